@@ -1,0 +1,22 @@
+"""One kernel interface with three back ends: Triton (GPU), Numba (CPU) and torch (the reference)."""
+
+import torch
+
+from radix_kernels.interface import Backend
+
+
+def load_backend(
+    name: str, device: torch.device, dtype: torch.dtype, *, threads: int = 1, deterministic: bool = False
+) -> Backend:
+    """Import only the back end that is asked for: Numba and Triton each take a second to load."""
+    if name == "numba":
+        from radix_kernels.cpu.backend import NumbaBackend
+
+        return NumbaBackend(threads)
+    if name == "triton":
+        from radix_kernels.gpu.backend import TritonBackend
+
+        return TritonBackend(device, dtype, deterministic)
+    from radix_kernels.reference import TorchBackend
+
+    return TorchBackend(device, dtype)

@@ -1,0 +1,85 @@
+"""What a caller asks of the prompt cache (breakpoints), and what it is billed (usage)."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+BLOCK_TOKENS = 16
+MAX_BREAKPOINTS = 4
+
+TTL: TypeAlias = Literal["5m", "1h"]
+TTL_S: dict[TTL, float] = {"5m": 300.0, "1h": 3600.0}
+
+READ_PRICE = 0.1  # as multiples of the price of plain input
+WRITE_PRICE: dict[TTL, float] = {"5m": 1.25, "1h": 2.0}
+
+# Why a request read or wrote less than its breakpoints asked for.
+Shortfall: TypeAlias = Literal["over_budget", "over_quota", "ttl_changed", "beyond_lookback"]
+
+
+@dataclass(frozen=True, slots=True)
+class Breakpoint:
+    """Asks to keep the first `position` tokens for `ttl`. It reads no entry that ends before `lookback_from`."""
+
+    position: int
+    ttl: TTL = "5m"
+    scope: Literal["org", "global"] = "org"
+    lookback_from: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """A prompt's bill. The buckets exclude each other, and add up to the prompt."""
+
+    cache_read_input_tokens: int
+    ephemeral_1h_input_tokens: int
+    ephemeral_5m_input_tokens: int
+    input_tokens: int
+    shortfalls: tuple[Shortfall, ...] = ()
+
+    @property
+    def cache_creation_input_tokens(self) -> int:
+        return self.ephemeral_1h_input_tokens + self.ephemeral_5m_input_tokens
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.cache_read_input_tokens + self.cache_creation_input_tokens + self.input_tokens
+
+    def cost(self, price: float = 1.0) -> float:
+        """The bill at `price` for each token of plain input."""
+        return price * (
+            READ_PRICE * self.cache_read_input_tokens
+            + WRITE_PRICE["1h"] * self.ephemeral_1h_input_tokens
+            + WRITE_PRICE["5m"] * self.ephemeral_5m_input_tokens
+            + self.input_tokens
+        )
+
+
+def floor_to_block(position: int) -> int:
+    return position - position % BLOCK_TOKENS
+
+
+def effective(breakpoints: Iterable[Breakpoint], num_tokens: int, min_tokens: int) -> tuple[Breakpoint, ...]:
+    """Check the breakpoints of a prompt, floor them to blocks, and drop those below the minimum."""
+    given = sorted(breakpoints, key=lambda point: point.position)
+    if len(given) > MAX_BREAKPOINTS:
+        raise ValueError(f"a prompt may have at most {MAX_BREAKPOINTS} breakpoints, but this one has {len(given)}")
+    for before, point in zip([None, *given], given, strict=False):
+        if point.ttl not in TTL_S or point.scope not in ("org", "global"):
+            raise ValueError(f"{point}: ttl must be '5m' or '1h', and scope 'org' or 'global'")
+        if not 0 <= point.position <= num_tokens:
+            raise ValueError(f"{point} lies outside the prompt of {num_tokens} tokens")
+        if before and (before.ttl, point.ttl) == ("5m", "1h"):
+            raise ValueError(f"the 1h breakpoint at {point.position} follows a 5m one; put the longer TTL first")
+        if before and (before.scope, point.scope) == ("org", "global"):
+            raise ValueError(f"the global breakpoint at {point.position} follows an org one; put the global first")
+    return tuple(
+        Breakpoint(position, point.ttl, point.scope, floor_to_block(point.lookback_from))
+        for point in given
+        if (position := floor_to_block(point.position)) >= max(min_tokens, 1)
+    )
+
+
+def public_length(breakpoints: Iterable[Breakpoint]) -> int:
+    """Where the public part of a path ends: at the last global one of these effective breakpoints."""
+    return max((point.position for point in breakpoints if point.scope == "global"), default=0)

@@ -1,0 +1,1 @@
+"""The front doors: thin translators between wire formats and the service."""

@@ -1,0 +1,79 @@
+"""Every setting of a server: the flags of `python -m runtime`, which are also the keywords of `Engine`."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+DType = Literal["auto", "float32", "float16", "bfloat16"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """Serve an LLM from a radix tree of KV cache."""
+
+    model_path: str = DEFAULT_MODEL
+    """A Hugging Face model name, or a folder."""
+    served_model_name: str | None = None
+    """The model name in replies. Default: the model path."""
+    chat_template: str | None = None
+    """A Jinja file to use in place of the model's chat template."""
+    context_length: int | None = None
+    """The most tokens in one sequence. Default: the model's, shrunk until the pool holds two."""
+    load_format: Literal["auto", "dummy"] = "auto"
+    """`dummy` makes random weights, and needs only a config.json."""
+
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    port: int = 30000
+    """The port to listen on; 0 picks a free one."""
+
+    device: str = "auto"
+    """`cpu`, `cuda`, `cuda:1` or another torch device. Default: CUDA if there is a card."""
+    dtype: DType = "auto"
+    """The type of the weights. Default: the checkpoint's."""
+    kv_cache_dtype: DType = "auto"
+    """The type of the KV pool. Default: float16 on the CPU, the model's type on a GPU."""
+    attention_backend: Literal["auto", "triton", "numba", "torch"] = "auto"
+    """The kernels. Default: triton on CUDA, numba on the CPU, torch elsewhere."""
+    threads: int | None = None
+    """CPU threads for the kernels. Default: the physical cores that this process may use."""
+    enable_deterministic_inference: bool = False
+    """On a GPU, make results independent of batch, chunking and cache hits. The CPU kernels always are."""
+    disable_cuda_graph: bool = False
+    """Launch every decode step eagerly."""
+
+    max_total_tokens: int | None = None
+    """The size of the KV pool. Default: from the available memory."""
+    mem_fraction_static: float | None = None
+    """The share of the device's memory for weights and KV pool."""
+    chunked_prefill_size: int | None = None
+    """The most tokens in one step. Default: by device."""
+    max_running_requests: int | None = None
+    """The most requests that run at once. Default: by device."""
+    max_queued_requests: int = 4096
+    """The most requests that wait; further ones are refused."""
+    schedule_policy: Literal["lpm", "fcfs"] = "lpm"
+    """Who is admitted first: the longest cached prefix (with ageing), or the first to come."""
+    radix_eviction_policy: Literal["lru"] = "lru"
+    """Which cached tokens go when the pool is full."""
+    disable_radix_cache: bool = False
+    """Reuse nothing between requests."""
+
+    api_key: str | None = None
+    """The key of a single tenant. With no key and no tenants file there is no check."""
+    tenants: str | None = None
+    """A TOML file of tenants, with their keys and quotas."""
+    admin_api_key: str | None = None
+    """The key for routes that see or change the whole cache."""
+
+    min_cacheable_tokens: int = 1024
+    """Breakpoints on shorter prefixes are ignored."""
+    lease_budget_tokens: int | None = None
+    """The most tokens that leases may keep. Default: half the pool."""
+    lookback_blocks: int | None = None
+    """How many content blocks a breakpoint looks back for an entry. Default: all; the hosted API: 20."""
+    prompt_order: Literal["tools-first", "template"] = "tools-first"
+    """On the Messages API, render tools ahead of the system text, or where the chat template puts them."""
+    ttl_scale: float = 1.0
+    """Multiplies every TTL: 0.01 makes 5 minutes last 3 seconds, for trying expiry."""

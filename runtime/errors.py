@@ -1,0 +1,28 @@
+"""Failures that are expected, each with a message that names the cause and the fix."""
+
+
+class RadixserveError(Exception):
+    """The base of every error that radixserve raises on purpose."""
+
+
+class ConfigError(RadixserveError, ValueError):
+    """The server cannot start with these flags, this model or this machine."""
+
+
+class InvalidRequestError(RadixserveError, ValueError):
+    """The request is wrong, and sending it again will not help."""
+
+
+class PromptTooLongError(InvalidRequestError):
+    """The prompt does not fit the context. Agents match on this wording to compact their history."""
+
+    def __init__(self, num_tokens: int, max_tokens: int) -> None:
+        super().__init__(f"prompt is too long: {num_tokens} tokens > {max_tokens} maximum")
+
+
+class OverloadedError(RadixserveError):
+    """The queue is full. The same request may succeed later."""
+
+
+class EngineError(RadixserveError):
+    """A forward pass failed, or the engine has stopped."""

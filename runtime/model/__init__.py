@@ -1,0 +1,1 @@
+"""Weights, layers, the KV pool, the sampler, and the runner that executes steps."""

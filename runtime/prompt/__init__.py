@@ -1,0 +1,1 @@
+"""From conversations to tokens, and from tokens back to text and tool calls."""

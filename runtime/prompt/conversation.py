@@ -1,0 +1,117 @@
+"""The protocol-neutral forms of a chat: what is asked, how it was tokenized, and the pieces of a reply."""
+
+from typing import Any, Literal, TypeAlias
+
+from msgspec import Struct
+
+from radix.billing import TTL, Breakpoint
+
+
+class Marker(Struct, frozen=True):
+    """A `cache_control` on a block."""
+
+    ttl: TTL = "5m"
+    scope: Literal["org", "global"] = "org"
+
+
+class Text(Struct, frozen=True):
+    text: str
+    marker: Marker | None = None
+
+
+class Thinking(Struct, frozen=True):
+    text: str
+
+
+class ToolCall(Struct, frozen=True):
+    id: str
+    name: str
+    arguments: Any  # decoded JSON, with its keys in the caller's order
+    marker: Marker | None = None
+
+
+class ToolReference(Struct, frozen=True):
+    """Stands for the definition of a deferred tool, which is rendered here instead of in the prefix."""
+
+    name: str
+
+
+class ToolResult(Struct, frozen=True):
+    call_id: str
+    content: tuple[str | ToolReference, ...]
+    marker: Marker | None = None
+
+
+Block: TypeAlias = Text | Thinking | ToolCall | ToolResult
+
+
+class Message(Struct, frozen=True):
+    """System messages at the start are the system prompt. Tool results are blocks of a user message."""
+
+    role: Literal["system", "user", "assistant"]
+    blocks: tuple[Block, ...]
+
+
+class Tool(Struct, frozen=True):
+    name: str
+    description: str | None
+    parameters: dict[str, Any]
+    deferred: bool = False
+    strict: bool = False
+    marker: Marker | None = None
+
+
+class Conversation(Struct, frozen=True, kw_only=True):
+    messages: tuple[Message, ...]
+    tools: tuple[Tool, ...] = ()
+    tools_first: bool = False  # render tools ahead of the system text, wherever the template has them
+    prefill: bool = False  # continue the last message, which is the assistant's
+    template_options: dict[str, Any] = {}  # such as enable_thinking
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    forced_tool: str | None = None  # with "required": this tool and no other
+    parallel_tool_calls: bool = True
+
+
+Section: TypeAlias = Literal["tools", "system", "messages"]
+
+
+class Span(Struct, frozen=True):
+    """Where a block of the conversation ends in the prompt."""
+
+    section: Section
+    path: str  # as on the Messages API: tools.0, system.1, messages.4.content.0
+    end: int  # in tokens; never includes one made from a later block
+
+
+class Prompt(Struct, frozen=True):
+    tokens: bytes  # packed
+    spans: tuple[Span, ...] = ()  # in wire order, so their ends never decrease
+    breakpoints: tuple[Breakpoint, ...] = ()  # one for each marker, not yet floored
+
+
+class Constraint(Struct, frozen=True):
+    """What a reply's text must be. A JSON schema is given as JSON text."""
+
+    kind: Literal["json_schema", "regex", "ebnf"]
+    source: str
+
+
+class TextDelta(Struct, frozen=True):
+    text: str
+
+
+class ThinkingDelta(Struct, frozen=True):
+    text: str
+
+
+class CallStart(Struct, frozen=True):
+    name: str
+
+
+class CallDelta(Struct, frozen=True):
+    """More of the latest call's arguments. Joined, they are a JSON object, unless the reply was cut short."""
+
+    json: str
+
+
+Delta: TypeAlias = TextDelta | ThinkingDelta | CallStart | CallDelta

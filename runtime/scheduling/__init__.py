@@ -1,0 +1,1 @@
+"""Requests in, steps out: no tensors, no clock and no I/O."""

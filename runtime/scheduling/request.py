@@ -1,0 +1,83 @@
+"""What goes into the scheduler (a request), and what comes out of it (events)."""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from radix.billing import Breakpoint, Usage
+
+
+class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How one sequence is continued. Values are checked before they get here."""
+
+    max_new_tokens: int = 128  # 0 only fills the cache; the context length also ends a sequence
+    min_new_tokens: int = 0  # until then, the stop ids cannot be sampled
+    stop_token_ids: frozenset[int] = frozenset()  # with the model's EOS ids, unless those are to be ignored
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0  # this and the next count generated tokens
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0  # counts the prompt too
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    seed: int = 0  # 63 bits; a draw depends only on (seed, position)
+    top_logprobs: int | None = None  # None: no logprobs; 0: only that of the token itself
+    score_from: int | None = None  # also give logprobs for the prompt's tokens from this position (>= 1) on
+    grammar: str | None = None  # an llguidance grammar that the output must follow
+
+
+class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    id: int
+    prompt: bytes  # packed token ids
+    params: SamplingParams
+    tenant: str
+    namespace: str
+    breakpoints: tuple[Breakpoint, ...] = ()
+    store: bool = True  # False reads the cache but adds nothing to it
+
+
+class Logprob(Struct, frozen=True, array_like=True):
+    """Of the model's own distribution: before penalties, bias, grammar and temperature."""
+
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+class _Event(Struct, frozen=True, array_like=True, tag=True, gc=False):
+    id: int
+
+
+class Admitted(_Event, frozen=True):
+    """The request has started, and its bill is fixed. Sent once, whatever retractions follow."""
+
+    cached_tokens: int
+    usage: Usage
+
+
+class Scored(_Event, frozen=True):
+    """Logprobs of the next run of prompt tokens."""
+
+    logprobs: list[Logprob]
+
+
+class Sampled(_Event, frozen=True):
+    """One more output token. A stop token is sent too."""
+
+    token: int
+    logprob: Logprob | None = None
+
+
+FinishReason: TypeAlias = Literal["stop", "length", "context", "abort", "error", "overloaded"]
+
+
+class Finished(_Event, frozen=True):
+    """The last event of every request."""
+
+    reason: FinishReason
+    message: str = ""
+    num_retractions: int = 0
+
+
+Event: TypeAlias = Admitted | Scored | Sampled | Finished

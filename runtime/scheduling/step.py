@@ -1,0 +1,99 @@
+"""The records between the scheduler and a runner.
+
+A runner keeps state by *row*: a table of the slots of each running request, its sampling settings, and the token
+sampled last. A step carries only the changes. Steps run in the order of their launch, so the scheduler may hand a
+slot or a row to a new request while an earlier step that uses it is still in flight.
+"""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from msgspec import Struct
+
+from radix.tokens import IntArray
+from runtime.scheduling.request import Logprob, SamplingParams
+
+PENDING = -1  # as an input token: the one that the previous step sampled for this row
+
+
+class Binding(Struct, frozen=True):
+    """From this step on, `row` belongs to another request."""
+
+    row: int
+    params: SamplingParams
+    tokens: IntArray  # the prompt, then any output from before a retraction
+    num_prompt_tokens: int
+
+
+class TableWrite(Struct, frozen=True):
+    """`table[row, start : start + len(slots)] = slots`: a cache hit, or a move to the tree's copy of some KV."""
+
+    row: int
+    start: int
+    slots: IntArray
+
+
+class Scoring(Struct, frozen=True):
+    """Asks for the logprob of `targets[i]` after the step's token number `first + i`."""
+
+    entry: int
+    first: int
+    targets: IntArray
+
+
+class SharedPrefix(Struct, frozen=True):
+    """Decode entries whose first `length` slots are the same ones. An entry is in at most one group."""
+
+    length: int
+    entries: IntArray
+
+
+class Step(Struct, frozen=True, kw_only=True):
+    """One forward pass. Entry i runs `lengths[i]` tokens of the request in `rows[i]`, from position `starts[i]`.
+
+    Bindings and table writes come first; the runner then adds `slots` to the table itself.
+    """
+
+    rows: IntArray
+    starts: IntArray
+    lengths: IntArray
+    num_decodes: int  # the first so many entries have one token each, and sample
+    sampled: IntArray  # the entries that sample a next token, ascending
+    tokens: IntArray  # of all entries, end to end; never PENDING in a row with a grammar
+    slots: IntArray  # where each token's KV goes, in 0 .. capacity - 1
+    bindings: list[Binding] = []
+    table_writes: list[TableWrite] = []
+    scorings: list[Scoring] = []
+    shared_prefixes: list[SharedPrefix] = []  # the very same list from step to step, until the groups change
+
+
+class StepResult(Struct, frozen=True):
+    tokens: list[int]  # one for each of `Step.sampled`
+    logprobs: dict[int, Logprob] = {}  # by entry, for the rows that want them
+    scores: list[list[Logprob]] = []  # one list for each of `Step.scorings`
+
+
+class Limits(Struct, frozen=True, kw_only=True):
+    """What a runner has room for."""
+
+    capacity: int  # slots in the KV pool
+    context_length: int  # at most `capacity`
+    max_rows: int
+    step_tokens: int
+    steps_in_flight: int = 1  # 2 where the host can plan while the device runs
+
+
+class RunnerInfo(Struct, frozen=True, kw_only=True):
+    limits: Limits
+    device: str
+    backend: str
+    dtype: str
+    kv_dtype: str
+    kv_bytes_per_token: int
+
+
+class Runner(Protocol):
+    info: RunnerInfo
+
+    def launch(self, step: Step) -> Callable[[], StepResult]:
+        """Start a step, and return a function that waits for its result. Either may raise, which fails the step."""
