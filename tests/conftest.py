@@ -1,7 +1,16 @@
 import os
 
+import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.support.models import make_checkpoint
 
 settings.register_profile("ci", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 settings.register_profile("deep", settings.get_profile("ci"), derandomize=False, max_examples=2000)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "ci"))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a tiny random Llama with a tokenizer and a ChatML template. Do not change its files."""
+    return make_checkpoint(tmp_path_factory.mktemp("tiny-llama"))
