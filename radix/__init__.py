@@ -1,0 +1,21 @@
+"""A token-granular radix tree of KV slots, and the prompt-cache contract on top of it. No torch, clock or I/O."""
+
+from radix.billing import Breakpoint, Usage
+from radix.cache import CacheFullError, CacheStats, Match, RadixCache, Sequence
+from radix.contract import PromptCache
+from radix.hashing import block_hashes
+from radix.tokens import Scope, pack
+
+__all__ = [
+    "Breakpoint",
+    "CacheFullError",
+    "CacheStats",
+    "Match",
+    "PromptCache",
+    "RadixCache",
+    "Scope",
+    "Sequence",
+    "Usage",
+    "block_hashes",
+    "pack",
+]

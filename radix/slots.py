@@ -1,0 +1,37 @@
+"""The slot allocator. A slot is free or taken, and taking or freeing it twice is caught."""
+
+import numpy as np
+
+from radix.tokens import unpack
+
+
+class SlotAllocator:
+    """A stack: the slots freed last go out first and in their order, so runs stay contiguous and warm."""
+
+    def __init__(self, capacity: int) -> None:
+        self.num_free = capacity
+        self._stack = np.arange(capacity, dtype=np.int32)  # the last `num_free` are free
+        self._taken = np.zeros(capacity, np.bool_)
+
+    def take(self, count: int) -> bytes:
+        assert 0 <= count <= self.num_free
+        top = len(self._stack) - self.num_free
+        slots = self._stack[top : top + count]
+        self._taken.put(slots, True)
+        self.num_free -= count
+        return slots.tobytes()
+
+    def free(self, packed: bytes) -> None:
+        slots = unpack(packed)
+        assert np.count_nonzero(self._taken.take(slots)) == len(slots), "a slot was freed twice"
+        self._taken.put(slots, False)
+        top = len(self._stack) - self.num_free
+        self._stack[top - len(slots) : top] = slots
+        self.num_free += len(slots)
+
+    def check(self, taken: bytes) -> None:
+        """Assert that these slots and the free ones make up the pool, each once."""
+        free = self._stack[len(self._stack) - self.num_free :]
+        places = np.bincount(np.concatenate([free, unpack(taken)]), minlength=len(self._stack))
+        assert (places == 1).all(), f"slots {np.flatnonzero(places != 1)[:8]} are lost or in two places"
+        assert self._taken.sum() == len(unpack(taken)) and not self._taken[free].any()
