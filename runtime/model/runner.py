@@ -1,0 +1,194 @@
+"""Runs the scheduler's steps on a model: the KV pool, the table of slots by row, and the token that each row sampled last.
+
+`launch` never waits for the device, and its host work is whole-array arithmetic. Only the function that it returns reads
+results back.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from radix.tokens import IntArray
+from radix_kernels import load_backend
+from radix_kernels.interface import Batch
+from runtime.config import Config
+from runtime.errors import ConfigError
+from runtime.model.checkpoint import ITEM_BYTES, ModelConfig
+from runtime.model.grammar import Grammars
+from runtime.model.logprobs import finite, pick_logprobs
+from runtime.model.machine import usable_cores
+from runtime.model.placement import choose_backend, choose_device, device_memory
+from runtime.model.sampler import Sampler
+from runtime.model.sizing import check_sizes, choose_limits, gigabytes
+from runtime.model.transfer import download, upload_ints
+from runtime.model.transformer import Transformer, rope_table
+from runtime.model.weights import DummyWeights, StoredWeights
+from runtime.scheduling.request import Logprob, SamplingParams
+from runtime.scheduling.step import PENDING, Binding, RunnerInfo, SharedPrefix, Step, StepResult
+
+_SCORED_LOGITS = 2**23  # prompt logprobs are computed for so many logits at a time
+
+
+class ModelRunner:
+    def __init__(self, model: Transformer, info: RunnerInfo, grammars: Grammars) -> None:
+        self.model = model
+        self.info = info
+        self.device = device = model.backend.device
+        limits, heads = info.limits, model.heads
+        # The last slot is scratch, for padding. Nothing is initialized: the host's pages stay untouched until used.
+        shape = len(model.layers), 2, heads.num_kv, limits.capacity + 1, heads.size
+        self.pool = torch.empty(shape, dtype=getattr(torch, info.kv_dtype), device=device)
+        self.table = torch.zeros(limits.max_rows, limits.context_length, dtype=torch.int32, device=device)
+        self.last_tokens = torch.zeros(limits.max_rows, dtype=torch.int32, device=device)
+        self.rope = rope_table(model.config, limits.context_length).to(device)
+        self.sampler = Sampler(limits.max_rows, model.config.vocab_size, device, grammars)
+        self._layer_pools = self.pool.unbind()
+        self._shared_source: list[SharedPrefix] = []
+        self._shared: list[tuple[int, IntArray]] = []
+
+    @torch.inference_mode()
+    def launch(self, step: Step) -> Callable[[], StepResult]:
+        self._apply_changes(step)
+        ends = step.lengths.cumsum()
+        last = ends[step.sampled] - 1
+        scored = [ends[s.entry] - step.lengths[s.entry] + s.first + np.arange(len(s.targets)) for s in step.scorings]
+        states = self._forward(step, ends, np.concatenate([last, *scored]))
+        sampled_states, *scored_states = states.split_with_sizes([len(last), *map(len, scored)])
+
+        read_sampled = self._sample(step, sampled_states, step.tokens[last])
+        read_scores = [
+            self._score(states, scoring.targets, self.sampler.num_top_logprobs(step.rows[scoring.entry]))
+            for scoring, states in zip(step.scorings, scored_states, strict=True)
+        ]
+        return lambda: StepResult(*read_sampled(), [read() for read in read_scores])
+
+    def _apply_changes(self, step: Step) -> None:
+        for binding in step.bindings:
+            self.sampler.bind(binding)
+        if step.table_writes:
+            uploaded = upload_ints(self.device, *(write.slots for write in step.table_writes))
+            for write, slots in zip(step.table_writes, uploaded, strict=True):
+                self.table[write.row, write.start : write.start + len(slots)] = slots
+        if step.shared_prefixes is not self._shared_source:  # back ends may keep their plan while the list stays
+            self._shared_source = step.shared_prefixes
+            self._shared = [(group.length, group.entries) for group in step.shared_prefixes]
+
+    def _forward(self, step: Step, ends: IntArray, keep: IntArray) -> Tensor:
+        """The final states of the step's tokens number `keep`."""
+        offsets = (step.starts + step.lengths - ends).repeat(step.lengths)
+        tokens, rows, positions, slots, kept = upload_ints(
+            self.device, step.tokens, step.rows.repeat(step.lengths), offsets + np.arange(ends[-1]), step.slots, keep
+        )
+        self.table[rows, positions] = slots
+        if (step.tokens == PENDING).any():
+            tokens = torch.where(tokens == PENDING, self.last_tokens[rows], tokens)
+        batch = Batch(
+            self.table, positions, slots, step.rows, step.starts, step.lengths, step.num_decodes, self._shared
+        )
+        plan = self.model.backend.plan(batch, self.model.heads)
+        keeps_all = len(step.sampled) == len(keep) == ends[-1]
+        return self.model.forward(tokens, self.rope, self._layer_pools, plan, None if keeps_all else kept)
+
+    def _sample(
+        self, step: Step, states: Tensor, previous_tokens: IntArray
+    ) -> Callable[[], tuple[list[int], dict[int, Logprob]]]:
+        entries = step.sampled
+        if not len(entries):
+            return lambda: ([], {})
+        rows, positions = step.rows[entries], (step.starts + step.lengths)[entries]
+        tokens, read_logprobs = self.sampler.sample(self.model.logits(states), rows, positions, previous_tokens)
+        self.last_tokens[upload_ints(self.device, rows)] = tokens
+        read_tokens = download(tokens)
+        return lambda: (read_tokens(), {int(entries[i]): logprob for i, logprob in read_logprobs().items()})
+
+    def _score(self, states: Tensor, targets: IntArray, num_top: int) -> Callable[[], list[Logprob]]:
+        (tokens,) = upload_ints(self.device, targets)
+        size = max(1, _SCORED_LOGITS // self.model.config.vocab_size)
+        reads = [
+            pick_logprobs(finite(self.model.logits(states[i : i + size])).log_softmax(1), tokens[i : i + size], num_top)
+            for i in range(0, len(targets), size)
+        ]
+        return lambda: [logprob for read in reads for logprob in read()]
+
+    def warm_up(self) -> None:
+        """Run a prefill and a decode, so that the first request finds the kernels compiled and the weights paged in."""
+
+        def ints(*values: int) -> IntArray:
+            return np.array(values, np.int32)
+
+        length = min(16, self.info.limits.context_length - 1, self.info.limits.step_tokens)
+        prompt = np.zeros(length, np.int32)
+        binding = Binding(0, SamplingParams(top_logprobs=1), prompt, length)
+        for start, tokens in ((0, prompt), (length, ints(PENDING))):
+            step = Step(
+                rows=ints(0),
+                starts=ints(start),
+                lengths=ints(len(tokens)),
+                num_decodes=int(start > 0),
+                sampled=ints(0),
+                tokens=tokens,
+                slots=np.arange(start, start + len(tokens), dtype=np.int32),
+                bindings=[] if start else [binding],
+            )
+            self.launch(step)()
+
+
+def load_runner(config: Config, folder: Path) -> ModelRunner:
+    """Load the checkpoint in `folder`, give the pool its memory, and warm up."""
+    model_config = ModelConfig.load(folder)
+    check_sizes(config, model_config.max_position_embeddings)
+    device = choose_device(config.device)
+    backend_name = choose_backend(config.attention_backend, device)
+    threads = config.threads or usable_cores()
+    torch.set_num_threads(threads if backend_name == "torch" else 1)  # an idle pool spins, and would slow Numba's
+
+    weights: StoredWeights | DummyWeights
+    if config.load_format == "dummy":
+        stated = model_config.dtype if model_config.dtype in ITEM_BYTES else "bfloat16"
+        weights = DummyWeights(
+            stated if config.dtype == "auto" else config.dtype, device, model_config.hidden_size**-0.5
+        )
+    else:
+        weights = StoredWeights(folder, config.dtype)
+    widened = backend_name == "torch" and device.type == "cpu"
+    weight_bytes = model_config.num_parameters * ITEM_BYTES["float32" if widened else weights.dtype]
+    if weight_bytes > (free_bytes := device_memory(device).free_bytes):
+        raise ConfigError(
+            f"too little memory on {device}: the weights need {gigabytes(weight_bytes)}, but only "
+            f"{gigabytes(free_bytes)} is free; free some, or use a smaller model"
+        )
+    backend = load_backend(
+        backend_name,
+        device,
+        getattr(torch, weights.dtype),
+        threads=threads,
+        deterministic=config.enable_deterministic_inference,
+    )
+    model = Transformer(model_config, weights, backend)
+
+    kv_dtype: str = config.kv_cache_dtype
+    if kv_dtype == "auto":
+        kv_dtype = "float16" if device.type == "cpu" else weights.dtype
+    token_bytes = model_config.kv_bytes_per_token(kv_dtype)
+    limits = choose_limits(
+        config,
+        on_gpu=device.type == "cuda",
+        memory=device_memory(device),
+        weight_bytes=weight_bytes,
+        token_bytes=token_bytes,
+        model_context=model_config.max_position_embeddings,
+    )
+    info = RunnerInfo(
+        limits=limits,
+        device=str(device),
+        backend=backend.name,
+        dtype=weights.dtype,
+        kv_dtype=kv_dtype,
+        kv_bytes_per_token=token_bytes,
+    )
+    runner = ModelRunner(model, info, Grammars(folder, model_config))
+    runner.warm_up()
+    return runner
