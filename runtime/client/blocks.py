@@ -1,0 +1,76 @@
+"""The parts of a Messages request in one normal form.
+
+Every function returns fresh plain data, so a caller's objects are never changed or shared.
+Key order is kept, since it reaches the prompt.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+Json: TypeAlias = dict[str, Any]
+Content: TypeAlias = str | Iterable[Any] | None  # text, or blocks: strings, dicts and the SDK's own objects
+
+BETA_HEADER = "anthropic-beta"
+
+
+def plain(value: Any) -> Any:
+    if hasattr(value, "model_dump"):
+        local = getattr(value, "__api_exclude__", None)  # fields that the SDK adds to a reply and never sends back
+        return value.model_dump(mode="json", by_alias=True, exclude_none=True, exclude=local, warnings=False)
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return value
+
+
+def as_blocks(content: Content) -> list[Json]:
+    if isinstance(content, str):
+        content = [content] if content else []
+    blocks = [{"type": "text", "text": item} if isinstance(item, str) else plain(item) for item in content or ()]
+    if isinstance(content, Mapping) or not all(isinstance(block, dict) for block in blocks):
+        raise TypeError("content must be a string or a list of blocks, and tools a list of definitions")
+    return blocks
+
+
+def as_messages(messages: Iterable[Any]) -> list[Json]:
+    """A whole reply may stand in for the assistant's message."""
+    result = []
+    for index, message in enumerate(map(plain, messages)):
+        if not isinstance(message, dict) or not {"role", "content"} <= message.keys():
+            raise TypeError(f"messages.{index} must have a role and a content")
+        fields = {"role": message["role"]} if message.get("type") == "message" else message
+        result.append(fields | {"content": as_blocks(message["content"])})
+    return result
+
+
+def take_marker(block: Json) -> Json | None:
+    """Remove a block's `cache_control`, and those of the blocks in a tool result. Returns the last of them."""
+    inner = block.get("content")
+    parts = [part for part in inner if isinstance(part, dict)] if isinstance(inner, list) else []
+    markers = [marker for part in [*parts, block] if (marker := part.pop("cache_control", None))]
+    return markers[-1] if markers else None
+
+
+def rendered(tools: Iterable[Json]) -> list[Json]:
+    """The tools that are part of the prefix."""
+    return [tool for tool in tools if not tool.get("defer_loading")]
+
+
+def betas_of(betas: str | Iterable[str], headers: Mapping[str, str]) -> frozenset[str]:
+    lists = [betas] if isinstance(betas, str) else list(betas)
+    lists += [value for name, value in headers.items() if name.lower() == BETA_HEADER]
+    return frozenset(beta.strip() for text in lists for beta in text.split(",")) - {""}
+
+
+def digest(role: str, block: Json) -> bytes:
+    """Names an unmarked block. The order of its own fields means nothing; the order inside them does."""
+    fields = sorted((name, value) for name, value in block.items() if value is not None)
+    return hashlib.blake2b(json.dumps([role, fields], default=repr).encode(), digest_size=16).digest()
+
+
+def first_difference(old: Iterable[object], new: Iterable[object]) -> int | None:
+    """None if one sequence only extends the other."""
+    return next((index for index, (was, now) in enumerate(zip(old, new, strict=False)) if was != now), None)

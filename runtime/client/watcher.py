@@ -1,0 +1,122 @@
+"""Notices when a turn reads less from the cache than the turn before it left there, and names the cause.
+
+It keeps digests of one request, never its text. It needs only the standard usage fields, so it works with any server.
+"""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from runtime.client.blocks import Json, as_blocks, as_messages, betas_of, digest, plain, rendered, take_marker
+
+Section: TypeAlias = Literal["tools", "system", "messages"]
+Cause: TypeAlias = Literal["model", "betas", "tools", "system", "messages", "scope", "expiry", "server"]
+
+_SECTIONS: tuple[Section, ...] = ("tools", "system", "messages")
+_TTL_S = {"5m": 300, "1h": 3600}
+
+
+@dataclass(frozen=True, slots=True)
+class Drop:
+    """`server` means that nothing on the caller's side explains it: a restart, a flush or a refused lease."""
+
+    cause: Cause
+    tokens_lost: int
+    detail: str
+
+    def __str__(self) -> str:
+        return f"cache reads dropped by {self.tokens_lost} tokens: {self.detail}"
+
+
+class _Block(NamedTuple):
+    section: Section
+    path: str
+    digest: bytes
+    marker: Json | None
+
+
+class _Turn(NamedTuple):
+    model: str | None
+    betas: frozenset[str]
+    blocks: list[_Block]  # through the last marker
+    kept: int  # the tokens read or written
+    at: float
+
+    @property
+    def num_global(self) -> int:
+        scopes = [(block.marker or {}).get("scope") for block in self.blocks]
+        return max((index + 1 for index, scope in enumerate(scopes) if scope == "global"), default=0)
+
+
+class Watcher:
+    """Watches one conversation. Show it every turn, in order."""
+
+    def __init__(self, *, clock: Callable[[], float] = time.time) -> None:
+        self._clock = clock  # by default the wall clock, which also runs while a laptop sleeps
+        self._last: _Turn | None = None
+
+    def observe(self, request: Mapping[str, Any], reply: Any) -> Drop | None:
+        """`request` is the keywords of `messages.create`, and `reply` the message, as an SDK object or a dict."""
+        message = plain(reply)
+        if not isinstance(message, dict) or not isinstance(usage := message.get("usage"), dict):
+            raise TypeError("reply must be a message with usage; for a stream, pass stream.get_final_message()")
+        read, written = usage.get("cache_read_input_tokens") or 0, usage.get("cache_creation_input_tokens") or 0
+        betas = betas_of(request.get("betas") or (), request.get("extra_headers") or {})
+        new = _Turn(request.get("model"), betas, _marked_prefix(request), read + written, self._clock())
+        if not new.blocks:
+            return None  # an unmarked request reads nothing by choice, and leaves the last turn's entries as they are
+        old, self._last = self._last, new
+        if old is None or read >= old.kept:
+            return None
+        if read and not written and len(new.blocks) < len(old.blocks):
+            return None  # it went back to an earlier turn, and read all of that
+        cause, detail = _cause(old, new, read, (usage.get("engine") or {}).get("miss") or {})
+        return Drop(cause, old.kept - read, detail)
+
+
+def _marked_prefix(request: Mapping[str, Any]) -> list[_Block]:
+    parts: list[tuple[Section, str, str, Json]] = []
+    for index, tool in enumerate(as_blocks(request.get("tools") or ())):
+        parts += [("tools", f"tools.{index}", "", tool) for tool in rendered([tool])]
+    for index, block in enumerate(as_blocks(request.get("system") or ())):
+        parts.append(("system", f"system.{index}", "", block))
+    for number, message in enumerate(as_messages(request.get("messages") or ())):
+        for index, block in enumerate(message["content"]):
+            parts.append(("messages", f"messages.{number}.content.{index}", message["role"], block))
+
+    blocks = []
+    for section, path, role, block in parts:
+        marker = take_marker(block)
+        blocks.append(_Block(section, path, digest(role, block), marker))
+    if blocks and (automatic := request.get("cache_control")):
+        blocks[-1] = blocks[-1]._replace(marker=automatic)
+    while blocks and not blocks[-1].marker:
+        blocks.pop()
+    return blocks
+
+
+def _cause(old: _Turn, new: _Turn, read: int, server_miss: Json) -> tuple[Cause, str]:
+    # These two lose everything, so if something was read, this server does not mind them.
+    if not read and old.model != new.model:
+        return "model", f"the model changed from {old.model} to {new.model}"
+    if not read and old.betas != new.betas:
+        return "betas", f"these betas were added or removed: {', '.join(sorted(old.betas ^ new.betas))}"
+
+    for was, now in zip_longest(old.blocks, new.blocks):
+        if was is None:
+            break
+        if now is None:
+            return was.section, f"the last marker no longer covers {was.path}"
+        if was.digest != now.digest:
+            # A block that was removed shows only in the old request, so the earlier section is the one that changed.
+            block = min(now, was, key=lambda block: _SECTIONS.index(block.section))
+            return block.section, f"{block.path} was changed, added or removed"
+
+    if old.num_global != new.num_global:
+        return "scope", "the global marker was added, moved or removed"
+    idle_s, ttl = new.at - old.at, (old.blocks[-1].marker or {}).get("ttl") or "5m"
+    if server_miss.get("reason") == "expired" or idle_s >= _TTL_S.get(ttl, float("inf")):
+        return "expiry", f"the {ttl} entry expired in the {idle_s:.0f} s since the last turn"
+    return "server", server_miss.get("detail") or "the prefix is unchanged and not yet due to expire"
