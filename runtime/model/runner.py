@@ -1,7 +1,7 @@
-"""Runs the scheduler's steps on a model: the KV pool, the table of slots by row, and the token that each row sampled last.
+"""Runs the scheduler's steps on a model: the KV pool, each row's slots, and the token that each row sampled last.
 
-`launch` never waits for the device, and its host work is whole-array arithmetic. Only the function that it returns reads
-results back.
+`launch` never waits for the device, and its host work is whole-array arithmetic. Only the function that it returns
+reads results back.
 """
 
 from collections.abc import Callable
@@ -54,7 +54,7 @@ class ModelRunner:
         self._apply_changes(step)
         ends = step.lengths.cumsum()
         last = ends[step.sampled] - 1
-        scored = [ends[s.entry] - step.lengths[s.entry] + s.first + np.arange(len(s.targets)) for s in step.scorings]
+        scored = [scoring.first + np.arange(len(scoring.targets)) for scoring in step.scorings]
         states = self._forward(step, ends, np.concatenate([last, *scored]))
         sampled_states, *scored_states = states.split_with_sizes([len(last), *map(len, scored)])
 
@@ -145,14 +145,8 @@ def load_runner(config: Config, folder: Path) -> ModelRunner:
     threads = config.threads or usable_cores()
     torch.set_num_threads(threads if backend_name == "torch" else 1)  # an idle pool spins, and would slow Numba's
 
-    weights: StoredWeights | DummyWeights
-    if config.load_format == "dummy":
-        stated = model_config.dtype if model_config.dtype in ITEM_BYTES else "bfloat16"
-        weights = DummyWeights(
-            stated if config.dtype == "auto" else config.dtype, device, model_config.hidden_size**-0.5
-        )
-    else:
-        weights = StoredWeights(folder, config.dtype)
+    dummy = config.load_format == "dummy"
+    weights = DummyWeights(model_config, config.dtype, device) if dummy else StoredWeights(folder, config.dtype)
     widened = backend_name == "torch" and device.type == "cpu"
     weight_bytes = model_config.num_parameters * ITEM_BYTES["float32" if widened else weights.dtype]
     if weight_bytes > (free_bytes := device_memory(device).free_bytes):

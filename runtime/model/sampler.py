@@ -98,9 +98,7 @@ class Sampler:
         if len(penalized):
             self._history[history_rows, tokens[at]] += 2
         reads = [(members, pick_logprobs(logprobs, tokens[on], count)) for count, members, on, logprobs in groups]
-        return tokens, lambda: {
-            i: logprob for members, read in reads for i, logprob in zip(members, read(), strict=True)
-        }
+        return tokens, lambda: dict(pair for members, read in reads for pair in zip(members, read(), strict=True))
 
     def _penalize(self, logits: Tensor, rows: Tensor, penalties: NDArray[np.float32]) -> Tensor:
         repetition, frequency, presence = upload(penalties, self._device).split(1, 1)

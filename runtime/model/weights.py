@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from runtime.errors import ConfigError
-from runtime.model.checkpoint import weight_files
+from runtime.model.checkpoint import ITEM_BYTES, ModelConfig, weight_files
 
 EMBEDDING = "model.embed_tokens.weight"
 
@@ -25,7 +25,7 @@ class Weights(Protocol):
 
 
 class StoredWeights:
-    def __init__(self, folder: Path, dtype: str = "auto") -> None:
+    def __init__(self, folder: Path, dtype: str) -> None:
         self._files: dict[str, Path] = {}
         self._types: dict[str, str] = {}
         for path in weight_files(folder):
@@ -59,10 +59,11 @@ class DummyWeights:
 
     _NUM_WINDOWS = 1_000_003  # prime, so that the rows of a matrix all differ
 
-    def __init__(self, dtype: str, device: torch.device, scale: float) -> None:
-        self.dtype = dtype
-        noise = torch.randn(2 * self._NUM_WINDOWS, generator=torch.Generator().manual_seed(0)) * scale
-        self._noise = noise.to(device, getattr(torch, dtype))
+    def __init__(self, config: ModelConfig, dtype: str, device: torch.device) -> None:
+        self.dtype = dtype if dtype != "auto" else config.dtype if config.dtype in ITEM_BYTES else "bfloat16"
+        widest = max(config.intermediate_size, config.hidden_size, config.num_attention_heads * config.head_dim)
+        noise = torch.randn(self._NUM_WINDOWS + widest, generator=torch.Generator().manual_seed(0))
+        self._noise = (noise * config.hidden_size**-0.5).to(device, getattr(torch, self.dtype))
 
     def get(self, name: str, *shape: int) -> Tensor:
         if name.endswith("norm.weight"):
