@@ -87,6 +87,13 @@ class RadixCache:
             sequence.commit()
             return sequence.hit
 
+    def grow_each(self, sequences: "list[Sequence]") -> IntArray:
+        """One more slot for each sequence, all or nothing: a decode step's worth, with one allocation."""
+        slots = unpack(self._allocate(len(sequences)))
+        for sequence, slot in zip(sequences, slots.tolist(), strict=True):
+            sequence._slots.append(slot)
+        return slots
+
     def evict(self, count: int) -> int:
         """Free `count` slots, or all that are evictable. Returns how many: more if a public prefix went whole."""
         freed = 0
@@ -138,14 +145,7 @@ class RadixCache:
             path = list(ancestry(sequence._node))[::-1]
             assert sequence._slots.tobytes().startswith(_slots(path, sequence.committed))
 
-    # The rest is for this package and the scheduler.
-
-    def _grow_each(self, sequences: "list[Sequence]") -> IntArray:
-        """One more slot for each sequence, all or nothing: a decode step's worth, with one allocation."""
-        slots = unpack(self._allocate(len(sequences)))
-        for sequence, slot in zip(sequences, slots.tolist(), strict=True):
-            sequence._slots.append(slot)
-        return slots
+    # The rest is for this package alone.
 
     def _allocate(self, count: int) -> bytes:
         if count > self._allocator.num_free:

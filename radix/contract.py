@@ -73,16 +73,16 @@ class PromptCache:
         namespace: str = "",
     ) -> Usage:
         """Take one whole request, as if its KV were computed at once, and return its bill."""
-        claim = self._claim(tokens, breakpoints, tenant, namespace, now)
+        claim = self.claim(tokens, breakpoints, tenant, namespace, now)
         try:
             with self.cache.open(claim.key, claim.scope) as sequence:
                 sequence.grow()
-                usage = self._admit(claim, now)
+                usage = self.admit(claim, now)
                 sequence.commit()
-                self._publish(claim, sequence, now)
+                self.publish(claim, sequence, now)
                 return usage
         finally:
-            self._close(claim)
+            self.close(claim)
 
     def probe(
         self,
@@ -126,7 +126,7 @@ class PromptCache:
         points = effective(breakpoints, len(key) // WIDTH, self.min_cacheable_tokens)
         return Claim(key, points, Scope(tenant, namespace, public_length(points)))
 
-    def _claim(
+    def claim(
         self, tokens: Tokens, breakpoints: Iterable[Breakpoint], tenant: str, namespace: str, now: float
     ) -> Claim:
         """A queued request holds the entry that it would read, but renews nothing."""
@@ -140,7 +140,7 @@ class PromptCache:
                 self._secure(claim, read, charged=self._paid_for(claim) >= read)
         return claim
 
-    def _admit(self, claim: Claim, now: float, *, store: bool = True) -> Usage:
+    def admit(self, claim: Claim, now: float, *, store: bool = True) -> Usage:
         """Fix the bill, renew what is read, and reserve what is to be written."""
         self.expire(now)
         usage, entries, writes, leased = self._quote(claim, store=store)
@@ -155,7 +155,7 @@ class PromptCache:
         self._secure(claim, min(leased, writes[-1].position) if writes else 0)
         return usage
 
-    def _publish(self, claim: Claim, sequence: Sequence, now: float) -> None:
+    def publish(self, claim: Claim, sequence: Sequence, now: float) -> None:
         """Lease the granted breakpoints whose KV is in the tree. Their clocks start anew until the prompt's all is."""
         self.expire(now)
         if done := [point for point in claim.writes if point.position <= sequence.committed]:
@@ -163,9 +163,9 @@ class PromptCache:
                 self._leases.renew(claim.key, claim.scope, point.position, point.ttl)
             self._secure(claim, max(done[-1].position, claim.writes[-1].position - claim.reserved))
         if sequence.committed >= len(claim.key) // WIDTH:
-            self._close(claim)
+            self.close(claim)
 
-    def _close(self, claim: Claim) -> None:
+    def close(self, claim: Claim) -> None:
         claim.writes = ()
         self._secure(claim, 0)
         self._claims.pop(claim, None)
