@@ -1,0 +1,106 @@
+"""Turns Python functions into native ones, and keeps them on disk.
+
+Numba's cache notices a change in a function's own file only, and two processes that save different signatures at once
+can mix them up. So each signature gets a folder of its own, named by all that its code depends on.
+"""
+
+import hashlib
+import inspect
+import operator
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numba
+from llvmlite import binding
+from numba import types
+from numba.extending import intrinsic, models, overload, register_model
+
+from radix_kernels.cpu import target
+
+# What a kernel's parameter can be, besides `int`. Each is one 64-bit word; `p + n` and `p[n]` count elements.
+Floats: TypeAlias = Any  # to float32
+Ints: TypeAlias = Any  # to int32
+Words: TypeAlias = Any  # to int64
+Stored: TypeAlias = Any  # to weights or KV, in the storage format that the kernel is compiled for
+
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+_ELEMENTS = {"float32": types.float32, "int32": types.int32, "int64": types.int64}
+
+
+class Pointer(types.CPointer):
+    """Numba has no 16-bit floats, so a pointer names their format, and `load` and `store` convert."""
+
+    def __init__(self, storage: str) -> None:
+        super().__init__(_ELEMENTS.get(storage, types.uint16))
+        self.storage = storage
+        self.name = f"{storage}_pointer"
+
+    @property
+    def key(self) -> str:
+        return self.storage
+
+
+register_model(Pointer)(models.PointerModel)
+
+
+def instruction(typer: Callable[..., Any]) -> Any:
+    """Define an operation by LLVM IR. `typer` takes a context and types, and returns a signature and its emitter."""
+    return intrinsic(typer)
+
+
+@instruction
+def _advance(_: Any, pointer: Any, count: Any) -> Any:
+    return pointer(pointer, types.int64), lambda _c, builder, _s, args: builder.gep(args[0], [args[1]])
+
+
+@overload(operator.add, strict=False)
+def _add_to_pointer(pointer: Any, count: Any) -> Any:
+    return (lambda pointer, count: _advance(pointer, count)) if isinstance(pointer, Pointer) else None
+
+
+def inline(function: Callable[..., Any]) -> Any:
+    """A helper of kernels, which LLVM merges into its callers."""
+    return numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+
+
+def subroutine(function: Callable[..., Any]) -> Any:
+    """A helper of kernels that is too large to be worth merging."""
+    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+
+
+@cache
+def _cache_folder() -> Path | None:
+    """None if nothing can be written there: the kernels are then compiled at each start."""
+    host = numba.__version__, sys.version, binding.get_host_cpu_name(), numba.config.CPU_NAME, sorted(target.FEATURES)
+    digest = hashlib.sha256(repr((host, target.TILE_NAME)).encode())
+    for source in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(source.read_bytes())
+    try:
+        root = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+        folder = Path(root, "radixserve", "cpu-kernels", digest.hexdigest()[:16])
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except (OSError, RuntimeError):
+        return None
+    return folder
+
+
+@cache
+def native(function: Callable[..., None], storage: str = "float32") -> Any:
+    """Compile or load `function`, typed by its annotations, which must be strings. The result has an `address`."""
+    pointers = {"Floats": "float32", "Ints": "int32", "Words": "int64", "Stored": storage}
+    kinds = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
+    signature = types.void(*(types.int64 if kind == "int" else Pointer(pointers[kind]) for kind in kinds))
+    folder, before = _cache_folder(), numba.config.CACHE_DIR
+    if folder is None:
+        return numba.cfunc(signature, **_OPTIONS)(function)
+    numba.config.CACHE_DIR = str(folder / f"{function.__name__}-{storage}")
+    try:
+        return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+    finally:
+        numba.config.CACHE_DIR = before

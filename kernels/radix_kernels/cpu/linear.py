@@ -1,0 +1,96 @@
+"""Weights as panels of LANES output columns, and their product with a step's tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from radix_kernels.cpu.compiler import Floats, Stored, inline, native
+from radix_kernels.cpu.memory import Arena
+from radix_kernels.cpu.target import LANES, TILE_ROWS
+from radix_kernels.cpu.team import task
+from radix_kernels.cpu.tile import multiply
+from radix_kernels.cpu.vector import LOG2_E, Vector, exp2, load, maximum, splat, store_some
+
+_STORAGE = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16_pairs"}
+_BLOCK_FLOATS = 1 << 16  # of the tokens that meet a panel together: half of a small second-level cache
+_MAX_BLOCK_ROWS = 32 * TILE_ROWS
+SCRATCH_FLOATS = 2 * _MAX_BLOCK_ROWS * LANES
+
+
+@inline
+def _silu(x: Vector) -> Vector:
+    return x / (splat(1.0) + exp2(maximum(splat(-80.0), x) * splat(-LOG2_E)))
+
+
+def _linear(
+    item: int,
+    sums: Floats,
+    out: Floats,
+    x: Floats,
+    panels: Stored,
+    bias: Floats,
+    tokens: int,
+    depth: int,
+    width: int,
+    parts: int,
+    block_rows: int,
+) -> None:
+    """An item is LANES columns of one block of tokens. With two parts, they are the gate's panel and then up's."""
+    block, strip = divmod(item, (width + LANES - 1) // LANES)
+    first, column = block * block_rows, strip * LANES
+    rows = min(block_rows, tokens - first)
+    tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
+    pace = (LANES + tiles - 1) // tiles  # between them, the tiles prefetch the next panel
+    for part in range(parts):
+        panel = panels + (strip * parts + part) * depth * LANES
+        for tile in range(tiles):
+            row, end = rows * tile // tiles, rows * (tile + 1) // tiles
+            ahead = panel + depth * (LANES + LANES * tile // tiles)
+            into = sums + (part * rows + row) * LANES
+            multiply(end - row, into, LANES, x + (first + row) * depth, depth, panel, depth, ahead, pace)
+    for row in range(rows):
+        value = load(sums + row * LANES) + load(bias + column)
+        if parts == 2:
+            value = _silu(value) * load(sums + (rows + row) * LANES)
+        store_some(out + (first + row) * width + column, value, width - column)
+
+
+class Matrix:
+    """One [width, depth] weight, or a gate and an up weight with their panels in turns. No bit of them is lost."""
+
+    def __init__(self, arena: Arena, weights: Sequence[Tensor], bias: Tensor | None = None) -> None:
+        dtype = weights[0].dtype if weights[0].dtype in _STORAGE else torch.float32
+        self.width, self.depth = weights[0].shape
+        self._parts, self._strips = len(weights), -(-self.width // LANES)
+        self._halves = 2 if dtype == torch.bfloat16 else 1
+        memory = arena.take(self._strips * self._parts * self.depth * LANES * dtype.itemsize)
+        shape = self._strips, self._parts, self.depth, LANES // self._halves, self._halves
+        self._panels = torch.from_numpy(memory).view(dtype).view(shape)
+        padding = -self.width % LANES
+        for part, weight in enumerate(weights):
+            padded = functional.pad(weight, (0, 0, 0, padding)) if padding else weight
+            by_lane = padded.detach().reshape(self._strips, self._halves, -1, self.depth)
+            for half in range(self._halves):
+                self._panels[:, part, :, :, half] = by_lane[:, half].mT
+        self._bias = torch.zeros(self.width + padding, dtype=torch.float32)
+        if bias is not None:
+            self._bias[: self.width] = bias.detach()
+        self._kernel = native(_linear, _STORAGE[dtype]).address
+        self._block_rows = min(max(_BLOCK_FLOATS // self.depth // TILE_ROWS, 4) * TILE_ROWS, _MAX_BLOCK_ROWS)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        half_lanes = LANES // self._halves
+        return self._panels[indices // LANES, 0, :, indices % half_lanes, indices % LANES // half_lanes].float()
+
+    def product(self, out: Tensor, x: Tensor) -> bytes:
+        tokens = x.shape[0]
+        blocks = -(-tokens // self._block_rows)
+        block_rows = -(-tokens // (max(blocks, 1) * TILE_ROWS)) * TILE_ROWS
+        blocks = -(-tokens // max(block_rows, 1))
+        pointers = out.data_ptr(), x.data_ptr(), self._panels.data_ptr(), self._bias.data_ptr()
+        sizes = tokens, self.depth, self.width, self._parts, block_rows
+        return task(self._kernel, blocks * self._strips, *pointers, *sizes)

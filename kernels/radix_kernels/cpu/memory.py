@@ -1,0 +1,34 @@
+"""Memory that suits the kernels: aligned, and on huge pages where the system has them."""
+
+import contextlib
+import mmap
+
+import numpy as np
+from numpy.typing import NDArray
+
+_HUGE_PAGE = 2 << 20
+_SLAB = 64 << 20
+
+
+def aligned(size: int) -> NDArray[np.uint8]:
+    """Zeroed bytes at the start of a page. They take no memory until they are touched."""
+    pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # a system built without them
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    whole = np.frombuffer(pages, np.uint8)
+    first = -whole.ctypes.data % _HUGE_PAGE
+    return whole[first : first + size]
+
+
+class Arena:
+    """Lays weights end to end: small ones share huge pages, and a prefetch past one runs into the next."""
+
+    def __init__(self) -> None:
+        self._rest = np.empty(0, np.uint8)
+
+    def take(self, size: int) -> NDArray[np.uint8]:
+        if size > len(self._rest):
+            self._rest = aligned(max(size, _SLAB))
+        taken, self._rest = self._rest[:size], self._rest[size + -size % 64 :]
+        return taken

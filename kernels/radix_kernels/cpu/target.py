@@ -1,0 +1,52 @@
+"""The register tile for this CPU. It is fixed at import, since packed weights and compiled code both depend on it."""
+
+import os
+import platform
+from typing import NamedTuple
+
+from llvmlite import binding
+from numba import config
+
+
+class Tile(NamedTuple):
+    """`rows` vectors of `lanes` floats: as many sums as stay in registers beside their operands."""
+
+    rows: int
+    lanes: int
+
+
+# LLVM splits a vector into the registers that the CPU has, so any tile is correct on any CPU.
+TILES = {
+    "avx512": Tile(8, 32),  # 16 of 32 registers
+    "avx2": Tile(6, 16),  # 12 of 16
+    "neon": Tile(5, 16),  # 20 of 32
+    "generic": Tile(4, 8),  # 8 of 16
+}
+
+
+def _features() -> frozenset[str]:
+    listed = config.CPU_FEATURES
+    if listed is None:
+        try:
+            listed = binding.get_host_cpu_features().flatten()
+        except RuntimeError:  # LLVM cannot list them on every system
+            listed = ""
+    return frozenset(feature[1:] for feature in listed.split(",") if feature.startswith("+"))
+
+
+def _tile_name() -> str:
+    if forced := os.environ.get("RADIXSERVE_CPU_TILE"):
+        if forced not in TILES:
+            raise ValueError(f"RADIXSERVE_CPU_TILE is {forced!r}; unset it, or use one of {', '.join(TILES)}")
+        return forced
+    if IS_ARM:
+        return "neon"
+    return "avx512" if "avx512f" in FEATURES else "avx2" if "avx" in FEATURES else "generic"
+
+
+FEATURES = _features()
+IS_ARM = platform.machine().lower() in ("arm64", "aarch64")
+IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+CONVERTS_FLOAT16 = IS_ARM or "f16c" in FEATURES
+TILE_NAME = _tile_name()
+TILE_ROWS, LANES = TILES[TILE_NAME]

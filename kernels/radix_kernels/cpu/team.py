@@ -1,0 +1,208 @@
+"""The threads that run kernels.
+
+A *task* is a kernel, a count of items and the kernel's arguments, as 64-bit words. Each thread starts on its own
+run of consecutive items, so that it streams through memory, and then takes what is left of the others' runs.
+The caller works too, and waits only for items that were taken: a helper that the system has not scheduled delays
+nobody. A thread with nothing to do spins briefly, then yields its core, then sleeps.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import queue
+import struct
+import threading
+import weakref
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+
+from radix_kernels.cpu.compiler import Words, inline, instruction, native, subroutine
+from radix_kernels.cpu.memory import aligned
+from radix_kernels.cpu.target import IS_X86
+from radix_kernels.cpu.vector import I64, call
+
+_MAX_ARGUMENTS = 16
+_TASK_WORDS = 2 + _MAX_ARGUMENTS
+_TASK = struct.Struct(f"{_TASK_WORDS}q")
+_PADDING = (0,) * _TASK_WORDS
+
+# The board that the threads share, in words. Those that different threads write lie on different cache lines.
+_LINE = 16
+_THREADS, _SCRATCH, _SCRATCH_BYTES, _YIELD, _SLEEP = range(5)
+_EPOCH, _CURRENT = _LINE, _LINE + 1
+_UNFINISHED = 2 * _LINE
+_CURSORS = 3 * _LINE  # one line for each thread: the end of its run in the high half, the next item in the low half
+
+_SPINS = 1000  # some 20 microseconds
+_YIELDS = 2000  # about a millisecond, which bridges the gap between two steps
+_NAP_US = 50
+
+
+def task(kernel: int, items: int, *arguments: int) -> bytes:
+    """`kernel(item, scratch, *arguments)` for each item. Tasks that are joined end to end run in order."""
+    return _TASK.pack(kernel, items, *arguments, *_PADDING[2 + len(arguments) :])
+
+
+@instruction
+def _read(_: Any, word: Any) -> Any:
+    return types.int64(word), lambda _c, builder, _s, args: builder.load_atomic(args[0], "acquire", 8)
+
+
+@instruction
+def _write(_: Any, word: Any, value: Any) -> Any:
+    def emit(_c: Any, builder: Any, _s: Any, args: Any) -> None:
+        builder.store_atomic(args[1], args[0], "release", 8)
+
+    return types.void(word, types.int64), emit
+
+
+@instruction
+def _fetch_add(_: Any, word: Any, value: Any) -> Any:
+    return types.int64(word, types.int64), lambda _c, builder, _s, args: builder.atomic_rmw("add", *args, "acq_rel")
+
+
+@instruction
+def _pause(_: Any) -> Any:
+    def emit(_c: Any, builder: Any, _s: Any, _a: Any) -> None:
+        if IS_X86:
+            call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+
+    return types.void(), emit
+
+
+def _emit_call(builder: Any, address: Any, *args: Any) -> None:
+    builder.call(builder.inttoptr(address, ir.FunctionType(ir.VoidType(), [I64] * len(args)).as_pointer()), args)
+
+
+@instruction
+def _call_libc(_: Any, address: Any, argument: Any) -> Any:
+    return types.void(types.int64, types.int64), lambda _c, builder, _s, args: _emit_call(builder, *args)
+
+
+@instruction
+def _call_kernel(_: Any, address_of_task: Any, item: Any, scratch: Any) -> Any:
+    """In every C calling convention of a 64-bit CPU, a function ignores the words beyond its own parameters."""
+
+    def emit(_c: Any, builder: Any, _s: Any, args: Any) -> None:
+        first = builder.inttoptr(args[0], I64.as_pointer())
+        words = [builder.load(builder.gep(first, [I64(index)])) for index in range(_TASK_WORDS)]
+        _emit_call(builder, words[0], args[1], args[2], *words[2:])
+
+    return types.void(types.int64, types.int64, types.int64), emit
+
+
+@instruction
+def _address(_: Any, pointer: Any) -> Any:
+    return types.int64(pointer), lambda _c, builder, _s, args: builder.ptrtoint(args[0], I64)
+
+
+@inline
+def _has_item(cursor: int) -> bool:
+    return cursor & 0xFFFFFFFF < cursor >> 32
+
+
+@subroutine
+def _work(board: Words, thread: int) -> None:
+    """A task cannot end while a thread holds items of it, so the task is read only after an item is taken."""
+    done = 0
+    for turn in range(board[_THREADS]):
+        cursor = board + _CURSORS + (thread + turn) % board[_THREADS] * _LINE
+        while _has_item(_read(cursor)):
+            taken = _fetch_add(cursor, 1)
+            if _has_item(taken):
+                _call_kernel(board[_CURRENT], taken & 0xFFFFFFFF, board[_SCRATCH] + thread * board[_SCRATCH_BYTES])
+                done += 1
+    if done:
+        _fetch_add(board + _UNFINISHED, -done)
+
+
+@inline
+def _wait(board: Words, waited: int) -> None:
+    if waited < _SPINS:
+        _pause()
+    else:
+        _call_libc(board[_YIELD if waited < _SPINS + _YIELDS else _SLEEP], _NAP_US)
+
+
+def _lead(board: Words, tasks: Words, count: int) -> None:
+    threads = board[_THREADS]
+    for index in range(count):
+        current = tasks + index * _TASK_WORDS
+        items = current[1]
+        if items == 1:
+            _call_kernel(_address(current), 0, board[_SCRATCH])
+            continue
+        board[_CURRENT] = _address(current)
+        _write(board + _UNFINISHED, items)
+        for thread in range(threads):
+            first, end = items * thread // threads, items * (thread + 1) // threads
+            _write(board + _CURSORS + thread * _LINE, end << 32 | first)
+        _write(board + _EPOCH, board[_EPOCH] + 1)
+        _work(board, 0)
+        waited = 0
+        while _read(board + _UNFINISHED):
+            _wait(board, waited)
+            waited += 1
+
+
+def _help(board: Words, thread: int) -> None:
+    """Return once no task has come for a while."""
+    seen, waited = -1, 0
+    while waited < _SPINS + _YIELDS:
+        epoch = _read(board + _EPOCH)
+        if epoch != seen:
+            _work(board, thread)
+            seen, waited = epoch, 0
+        _wait(board, waited)
+        waited += 1
+
+
+def _bind(function: Any, *parameters: Any) -> Any:
+    return ctypes.CFUNCTYPE(None, *parameters)(native(function).address)  # calls release the interpreter's lock
+
+
+class _Helper(threading.Thread):
+    def __init__(self, board: np.ndarray, index: int, asleep: list[_Helper]) -> None:
+        super().__init__(name=f"radix-kernels-{index}", daemon=True)
+        self._help = _bind(_help, ctypes.c_void_p, ctypes.c_int64)
+        self._board, self._index, self._asleep = board, index, asleep
+        self.alarm: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        asleep.append(self)
+        self.start()
+
+    def run(self) -> None:
+        while self.alarm.get():
+            self._help(self._board.ctypes.data, self._index)
+            self._asleep.append(self)
+
+
+class Team:
+    """The calling thread and `threads - 1` helpers, which end with the team. It takes one caller at a time."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._lead = _bind(_lead, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64)
+        self._board = aligned(8 * (_CURSORS + threads * _LINE)).view(np.int64)
+        self._board_address = self._board.ctypes.data
+        libc = ctypes.CDLL(None)
+        self._board[_THREADS] = threads
+        for word, function in ((_YIELD, libc.sched_yield), (_SLEEP, libc.usleep)):
+            self._board[word] = ctypes.cast(function, ctypes.c_void_p).value
+        self._asleep: list[_Helper] = []
+        for index in range(1, threads):
+            weakref.finalize(self, _Helper(self._board, index, self._asleep).alarm.put, False)
+
+    def reserve(self, scratch_floats: int) -> None:
+        """Give each thread at least so much scratch memory."""
+        size = -(-scratch_floats // 1024) * 4096
+        if size > self._board[_SCRATCH_BYTES]:
+            self._scratch = aligned(size * self.threads)
+            self._board[_SCRATCH], self._board[_SCRATCH_BYTES] = self._scratch.ctypes.data, size
+
+    def run(self, tasks: bytes) -> None:
+        for _ in range(len(self._asleep)):
+            self._asleep.pop().alarm.put(True)
+        self._lead(self._board_address, tasks, len(tasks) // _TASK.size)

@@ -1,0 +1,235 @@
+"""A vector of LANES floats, as a Numba type with arithmetic, loads and stores.
+
+Nothing here lets LLVM reorder arithmetic: an expression has the same bits wherever it is inlined.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import models, overload, register_model
+
+from radix_kernels.cpu.compiler import inline, instruction
+from radix_kernels.cpu.target import CONVERTS_FLOAT16, LANES
+
+Vector: TypeAlias = Any
+
+F32, I16, I32, I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
+FLOATS, SHORTS, INTS, HALVES = (ir.VectorType(kind, LANES) for kind in (F32, I16, I32, ir.HalfType()))
+LOG2_E = 1.4426950408889634
+
+
+class _VectorType(types.Type):
+    def __init__(self) -> None:
+        super().__init__("vector")
+
+
+_VECTOR = _VectorType()
+register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, FLOATS))
+
+
+def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+
+
+def shuffle(builder: Any, left: Any, right: Any, lanes: Sequence[int]) -> Any:
+    return builder.shuffle_vector(left, right, ir.VectorType(I32, len(lanes))(list(lanes)))
+
+
+def emit_splat(builder: Any, scalar: Any) -> Any:
+    single = builder.insert_element(ir.VectorType(scalar.type, LANES)(ir.Undefined), scalar, I32(0))
+    return shuffle(builder, single, single, [0] * LANES)
+
+
+def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)  # fused on every CPU that can
+
+
+def _all(kind: Any, value: float) -> Any:
+    return kind([value] * LANES)
+
+
+def _lanes_below(builder: Any, count: Any) -> Any:
+    return builder.icmp_signed("<", INTS(list(range(LANES))), emit_splat(builder, builder.trunc(count, I32)))
+
+
+def _larger(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+def _widen(builder: Any, bits: Any, storage: str) -> Any:
+    if storage == "float16" and CONVERTS_FLOAT16:
+        return builder.fpext(builder.bitcast(bits, HALVES), FLOATS)
+    high = builder.shl(builder.zext(bits, INTS), _all(INTS, 16))
+    if storage == "bfloat16":
+        return builder.bitcast(high, FLOATS)
+    moved = builder.and_(builder.ashr(high, _all(INTS, 3)), _all(INTS, 0x8FFFE000))
+    finite = builder.fmul(builder.bitcast(moved, FLOATS), _all(FLOATS, 2.0**112))
+    special = builder.icmp_unsigned("==", builder.and_(bits, _all(SHORTS, 0x7C00)), _all(SHORTS, 0x7C00))
+    return builder.select(special, builder.bitcast(builder.or_(moved, _all(INTS, 0x7F800000)), FLOATS), finite)
+
+
+def _round_off(builder: Any, bits: Any, places: int) -> Any:
+    """Shift right, to the nearest and ties to even."""
+    odd = builder.and_(builder.lshr(bits, _all(INTS, places)), _all(INTS, 1))
+    return builder.lshr(builder.add(builder.add(bits, odd), _all(INTS, (1 << places - 1) - 1)), _all(INTS, places))
+
+
+def _narrow(builder: Any, value: Any, storage: str) -> Any:
+    if storage == "float16" and CONVERTS_FLOAT16:
+        return builder.bitcast(builder.fptrunc(value, HALVES), SHORTS)
+    bits = builder.bitcast(value, INTS)
+    if storage == "bfloat16":
+        rounded = _round_off(builder, bits, 16)
+    else:
+        size = call(builder, f"llvm.fabs.v{LANES}f32", FLOATS, value)
+        normal = _round_off(builder, builder.sub(builder.bitcast(size, INTS), _all(INTS, 112 << 23)), 13)
+        tiny = builder.bitcast(builder.fadd(size, _all(FLOATS, 0.5)), INTS)  # the addition rounds to 2 ** -24
+        rounded = builder.select(builder.fcmp_ordered("<", size, _all(FLOATS, 2.0**-14)), tiny, normal)
+        rounded = builder.select(builder.fcmp_ordered("<", size, _all(FLOATS, 65520.0)), rounded, _all(INTS, 0x7C00))
+        rounded = builder.or_(rounded, builder.and_(builder.lshr(bits, _all(INTS, 16)), _all(INTS, 0x8000)))
+    is_nan = builder.fcmp_unordered("uno", value, value)
+    return builder.select(is_nan, _all(SHORTS, 0x7FFF), builder.trunc(rounded, SHORTS))
+
+
+def _widen_pairs(builder: Any, bits: Any) -> Any:
+    """Each 32-bit word holds lanes i and i + LANES / 2, so that a shift or a mask widens half a vector."""
+    kind = ir.VectorType(I32, LANES // 2)
+    words = builder.bitcast(bits, kind)
+    low, high = builder.shl(words, kind([16] * kind.count)), builder.and_(words, kind([-65536] * kind.count))
+    return builder.bitcast(shuffle(builder, low, high, range(LANES)), FLOATS)
+
+
+def emit_load(builder: Any, pointer: Any, storage: str) -> Any:
+    if storage == "float32":
+        return builder.load(builder.bitcast(pointer, FLOATS.as_pointer()), align=4)
+    bits = builder.load(builder.bitcast(pointer, SHORTS.as_pointer()), align=2)
+    return _widen_pairs(builder, bits) if storage == "bfloat16_pairs" else _widen(builder, bits, storage)
+
+
+@instruction
+def load(_: Any, pointer: Any) -> Any:
+    return _VECTOR(pointer), lambda _c, builder, _s, args: emit_load(builder, args[0], pointer.storage)
+
+
+@instruction
+def store(_: Any, pointer: Any, value: Any) -> Any:
+    def emit(_c: Any, builder: Any, _s: Any, args: Any) -> None:
+        data = args[1] if pointer.storage == "float32" else _narrow(builder, args[1], pointer.storage)
+        builder.store(data, builder.bitcast(args[0], data.type.as_pointer()), align=2)
+
+    return types.void(pointer, _VECTOR), emit
+
+
+@instruction
+def _lane_buffer(_: Any, like: Any) -> Any:
+    """Room on the stack for one vector, in the format of `like`."""
+
+    def emit(context: Any, builder: Any, _s: Any, _a: Any) -> Any:
+        room = cgutils.alloca_once(builder, FLOATS)
+        builder.store(_all(FLOATS, 0.0), room)
+        return builder.bitcast(room, context.get_value_type(like))
+
+    return like(like), emit
+
+
+@instruction
+def _copy(_: Any, to: Any, source: Any, count: Any) -> Any:
+    def emit(_c: Any, builder: Any, _s: Any, args: Any) -> None:
+        cgutils.raw_memcpy(builder, *args, to.dtype.bitwidth // 8)
+
+    return types.void(to, source, types.int64), emit
+
+
+@inline
+def load_some(pointer: Any, count: int) -> Vector:
+    """Read no more than `count` elements; the other lanes are zero."""
+    if count >= LANES:
+        return load(pointer)
+    buffer = _lane_buffer(pointer)
+    _copy(buffer, pointer, count)
+    return load(buffer)
+
+
+@inline
+def store_some(pointer: Any, value: Vector, count: int) -> None:
+    if count >= LANES:
+        store(pointer, value)
+    else:
+        buffer = _lane_buffer(pointer)
+        store(buffer, value)
+        _copy(pointer, buffer, count)
+
+
+@instruction
+def splat(_: Any, scalar: Any) -> Any:
+    return _VECTOR(types.float32), lambda _c, builder, _s, args: emit_splat(builder, args[0])
+
+
+@instruction
+def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
+    return _VECTOR(a, b, c), lambda _c, builder, _s, args: emit_fma(builder, *args)
+
+
+@instruction
+def maximum(_: Any, a: Any, b: Any) -> Any:
+    return _VECTOR(a, b), lambda _c, builder, _s, args: _larger(builder, *args)
+
+
+@instruction
+def keep_first(_: Any, count: Any, value: Any, filler: Any) -> Any:
+    def emit(_c: Any, builder: Any, _s: Any, args: Any) -> Any:
+        return builder.select(_lanes_below(builder, args[0]), args[1], args[2])
+
+    return _VECTOR(types.int64, value, filler), emit
+
+
+def _reduction(combine: Callable[[Any, Any, Any], Any]) -> Any:
+    def emit(_c: Any, builder: Any, _s: Any, args: Any) -> Any:
+        value = args[0]
+        while half := value.type.count // 2:
+            low, high = (shuffle(builder, value, value, range(first, first + half)) for first in (0, half))
+            value = combine(builder, low, high)
+        return builder.extract_element(value, I32(0))
+
+    return instruction(lambda _, value: (types.float32(value), emit))
+
+
+lane_sum = _reduction(ir.IRBuilder.fadd)
+lane_max = _reduction(_larger)
+
+# 2 ** x on [-0.5, 0.5] within 2e-7, highest power first.
+_EXP2_SERIES = (1.3264727e-3, 9.6715129e-3, 5.5507337e-2, 2.4022242e-1, 6.9314698e-1, 1.0)
+
+
+@instruction
+def exp2(_: Any, x: Any) -> Any:
+    """For x up to 127. Exactly 1 at 0, and exactly 0 from -127 down."""
+
+    def emit(_c: Any, builder: Any, _s: Any, args: Any) -> Any:
+        x = _larger(builder, _all(FLOATS, -127.0), args[0])
+        rounder = _all(FLOATS, 1.5 * 2**23 + 127)  # adding it leaves the biased exponent in the lowest bits
+        whole = builder.fadd(x, rounder)
+        fraction = builder.fsub(x, builder.fsub(whole, rounder))
+        series = _all(FLOATS, _EXP2_SERIES[0])
+        for coefficient in _EXP2_SERIES[1:]:
+            series = emit_fma(builder, series, fraction, _all(FLOATS, coefficient))
+        power = builder.shl(builder.bitcast(whole, INTS), _all(INTS, 23))
+        return builder.fmul(series, builder.bitcast(power, FLOATS))
+
+    return _VECTOR(x), emit
+
+
+def _define_operator(python_operator: Any, build: Callable[[Any, Any, Any], Any]) -> None:
+    apply = instruction(lambda _, a, b: (_VECTOR(a, b), lambda _c, builder, _s, args: build(builder, *args)))
+    overload(python_operator)(lambda a, b: (lambda a, b: apply(a, b)) if a == b == _VECTOR else None)
+
+
+_define_operator(operator.add, ir.IRBuilder.fadd)
+_define_operator(operator.sub, ir.IRBuilder.fsub)
+_define_operator(operator.mul, ir.IRBuilder.fmul)
+_define_operator(operator.truediv, ir.IRBuilder.fdiv)
