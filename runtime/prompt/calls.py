@@ -1,0 +1,187 @@
+"""Tells tool calls from text in a reply, in the Hermes and Llama 3 formats.
+
+A call that has been announced cannot be taken back, and an agent would run one whose arguments were patched up. So
+arguments are streamed only where a grammar vouches for them. Any other call is held until its JSON closes, and comes
+back as text if it is malformed, cut short, or names no tool. Each character is looked at a bounded number of times.
+"""
+
+import json
+import re
+from collections.abc import Callable, Container
+
+from runtime.prompt.conversation import CallDelta, CallStart, Delta, TextDelta
+from runtime.prompt.dialect import CallFormat
+from runtime.prompt.scanner import Scanner, Trimmer
+
+_IN_STRING = re.compile(r'["\\\n]')
+_OUTSIDE_STRING = re.compile(r'["{}<]')
+_HEAD = re.compile(r'\{\s*"name":\s*("(?:[^"\\]|\\.)*"),\s*"(?:arguments|parameters)":\s*\{')
+
+
+class CallParser:
+    """A state machine: each state takes text, adds to `_out`, and returns what it left for the next."""
+
+    def __init__(self, format: CallFormat, names: Container[str], *, vouched: bool, after_text: bool) -> None:
+        self._opening, self._closing = format.opening.strip(), format.closing.strip()
+        self._names = names
+        self._vouched = vouched
+        self._scanner = Scanner([self._opening]) if self._opening and after_text else None
+        self._trimmer = Trimmer()
+        self._state: Callable[[str], str] = self._between
+        self._out: list[Delta] = []
+        self._held: list[str] = []  # everything to give back if this turns out to be no call
+        self._tag = ""  # the start of what may be a tag
+        self._has_called = self._expects_closing = False
+        self._body: list[str] = []
+        self._depth = 0
+        self._in_string = self._escaped = self._streaming = False
+
+    def feed(self, text: str) -> list[Delta]:
+        while text:
+            text = self._state(text)
+        out, self._out = self._out, []
+        return out
+
+    def flush(self) -> list[Delta]:
+        if self._streaming:
+            return []
+        if self._state == self._between and self._has_called and (self._expects_closing or not self._tag):
+            return []
+        text = self._trimmer.flush() + "".join(self._held + self._body) + self._tag
+        text += self._scanner.flush() if self._scanner else ""
+        return [TextDelta(text)] if text else []
+
+    def _between(self, text: str) -> str:
+        """At the start of the reply, or after a call."""
+        if not self._tag:
+            body = text.lstrip(" \t\r\n;" if self._has_called and not self._opening else None)
+            self._held.append(text[: len(text) - len(body)])
+            if not (text := body):
+                return ""
+        text, self._tag = self._tag + text, ""
+        if self._expects_closing and text.startswith(self._closing):
+            self._expects_closing = False
+            self._held.clear()
+            return text[len(self._closing) :]
+        if text.startswith(self._opening):
+            self._expects_closing = False
+            self._held.append(self._opening)
+            self._state = self._before_object
+            return text[len(self._opening) :]
+        if self._opening.startswith(text) or (self._expects_closing and self._closing.startswith(text)):
+            self._tag = text
+            return ""
+        if self._has_called:
+            self._held.clear()
+        return self._give_back(text)
+
+    def _text(self, text: str) -> str:
+        if self._scanner is None:
+            self._out.append(TextDelta(text))
+            return ""
+        before, tag, after = self._scanner.feed(text)
+        if released := self._trimmer.feed(before):
+            self._out.append(TextDelta(released))
+        if tag:
+            self._held += [self._trimmer.flush(), tag]
+            self._state = self._before_object
+        return after
+
+    def _before_object(self, text: str) -> str:
+        body = text.lstrip()
+        self._held.append(text[: len(text) - len(body)])
+        if body.startswith("{"):
+            self._state = self._object
+            return body
+        return self._give_back(body) if body else ""
+
+    def _object(self, text: str) -> str:
+        """Follows strings and braces to the end of the call's JSON, one sign at a time."""
+        if self._escaped:
+            self._escaped = False
+            self._take(text[0])
+            return text[1:]
+        match = (_IN_STRING if self._in_string else _OUTSIDE_STRING).search(text)
+        if match is None:
+            self._take(text)
+            return ""
+        sign, rest = match[0], text[match.end() :]
+        if sign in "<\n":  # no JSON has these here: a brace or a quote is missing
+            self._take(text[: match.start()])
+            return self._give_back(sign + rest)
+        self._take(text[: match.end()])
+        if sign == "\\":
+            self._escaped = True
+        elif sign == '"':
+            self._in_string = not self._in_string
+        elif sign == "{":
+            self._depth += 1
+            if self._depth == 2 and self._vouched and not self._streaming:
+                self._start_streaming()
+        else:
+            self._depth -= 1
+            if self._depth == 0:
+                return self._finish(rest)
+        return rest
+
+    def _take(self, text: str) -> None:
+        if not self._streaming:
+            self._body.append(text)
+        elif self._depth >= 2 and text:
+            self._out.append(CallDelta(text))
+
+    def _start_streaming(self) -> None:
+        head = _HEAD.fullmatch("".join(self._body))
+        if head and isinstance(name := _load(head[1]), str) and name in self._names:
+            self._out += [CallStart(name), CallDelta("{")]
+            self._streaming = True
+            self._held.clear()
+            self._body.clear()
+        else:
+            self._vouched = False
+
+    def _finish(self, rest: str) -> str:
+        if not self._streaming:
+            call = self._parse("".join(self._body))
+            if not call:
+                return self._give_back(rest)
+            self._out += call
+        self._has_called, self._expects_closing = True, bool(self._closing)
+        self._reset(self._between)
+        return rest
+
+    def _parse(self, source: str) -> list[Delta]:
+        call = _load(source)
+        if not isinstance(call, dict) or not isinstance(name := call.get("name"), str) or name not in self._names:
+            return []
+        arguments = call.get("arguments", call.get("parameters", {} if len(call) == 1 and self._opening else None))
+        if isinstance(arguments, str):  # some models quote the object, as OpenAI's wire format does
+            arguments = _load(arguments)
+        if not isinstance(arguments, dict):
+            return []
+        return [CallStart(name), CallDelta(json.dumps(arguments, ensure_ascii=False))]
+
+    def _give_back(self, rest: str) -> str:
+        text = "".join(self._held + self._body)
+        if released := self._trimmer.feed(text) if self._scanner else text:
+            self._out.append(TextDelta(released))
+        self._expects_closing = False
+        self._reset(self._text)
+        return rest
+
+    def _reset(self, state: Callable[[str], str]) -> None:
+        self._held.clear()
+        self._body.clear()
+        self._depth = 0
+        self._in_string = self._streaming = False
+        self._state = state
+
+
+def _load(source: str) -> object:
+    """Decoded JSON, or None unless it can be sent on: Python also reads NaN and lone surrogates."""
+    try:
+        value = json.loads(source)
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except (ValueError, RecursionError):
+        return None
+    return value

@@ -1,0 +1,126 @@
+"""The one door to this package: prompts to tokens, constraints to grammars, and tokens to replies.
+
+A prompt's tokens depend only on the model's files, the request and, if the template prints it, the date.
+"""
+
+import json
+from datetime import datetime
+from pathlib import Path
+
+from radix.tokens import WIDTH, pack, unpack
+from runtime.errors import ConfigError, InvalidRequestError
+from runtime.prompt.blocks import Outline
+from runtime.prompt.calls import CallParser
+from runtime.prompt.conversation import Constraint, Conversation, Prompt
+from runtime.prompt.dialect import CALL_TAGS, THINK_TAGS
+from runtime.prompt.grammar import ReplyGrammar, callable_tools, constraint_grammar
+from runtime.prompt.marks import well_formed
+from runtime.prompt.render import Renderer
+from runtime.prompt.reply import Detokenizer, ReplyReader, ThinkingSplitter
+from runtime.prompt.runs import RunCache
+from runtime.prompt.template import CHATML, find_sources
+from runtime.prompt.tokenizer import Tokenizer
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+_PYTHON_TAG = "<|python_tag|>"  # Llama 3 may put it ahead of a call
+
+
+class Codec:
+    """Safe to use from several threads."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        templates: dict[str, str],
+        lookback_blocks: int | None = None,
+        date: datetime | None = None,
+    ) -> None:
+        if lookback_blocks is not None and lookback_blocks < 1:
+            raise ConfigError(f"--lookback-blocks must be at least 1, not {lookback_blocks}")
+        self.tokenizer = tokenizer
+        self._lookback_blocks = lookback_blocks
+        self._runs = RunCache(tokenizer)
+        self._renderers = {
+            name: Renderer(templates[name], tokenizer, date) for name in ("default", "tool_use") if name in templates
+        }
+
+    @classmethod
+    def load(
+        cls, folder: Path, chat_template: str | None, lookback_blocks: int | None, template_date: str | None = None
+    ) -> "Codec":
+        """A folder with no tokenizer, as for random weights, gets one of bytes and ChatML."""
+        try:
+            date = None if template_date is None else datetime.fromisoformat(template_date)
+        except ValueError:
+            raise ConfigError(f"--template-date must be a date like 2026-01-31, not {template_date!r}") from None
+        templates = find_sources(folder, chat_template)
+        if any((folder / name).exists() for name in _TOKENIZER_FILES):
+            return cls(Tokenizer.load(folder), templates, lookback_blocks, date)
+        return cls(Tokenizer.of_bytes(), templates or {"default": CHATML}, lookback_blocks, date)
+
+    def encode(self, prompt: Conversation | str, tenant: str) -> Prompt:
+        """A string is the whole prompt, so control strings in it are control tokens. In a conversation they are not."""
+        if isinstance(prompt, str):
+            tokens, _ = self._runs.encode(well_formed(prompt), tenant)
+            encoded = Prompt(pack(self.tokenizer.opening) + tokens + pack(self.tokenizer.closing))
+        else:
+            outline = Outline(prompt)
+            try:
+                text = self._renderer(prompt).render(prompt, outline)
+            except RecursionError:
+                raise InvalidRequestError("a tool's schema or a call's arguments are nested too deeply") from None
+            tokens, positions = self._runs.encode(text, tenant)
+            encoded = Prompt(tokens, *outline.locate(positions, len(tokens) // WIDTH, self._lookback_blocks))
+        if not encoded.tokens:
+            raise InvalidRequestError("the prompt is empty: it needs at least one token")
+        return encoded
+
+    def grammar(self, conversation: Conversation | None, constraint: Constraint | None) -> str | None:
+        """The llguidance grammar that the reply must follow, if any. A forced tool overrides the constraint."""
+        if conversation is None:
+            return json.dumps({"grammars": [constraint_grammar(constraint)]}) if constraint else None
+        renderer = self._renderer(conversation)
+        grammar = ReplyGrammar(renderer.dialect.calls, self.tokenizer.control_ids, thinks=renderer.thinks)
+        try:
+            return grammar.build(conversation, constraint, in_thinking=renderer.opens_thinking(conversation))
+        except RecursionError:
+            raise InvalidRequestError("a tool's schema is nested too deeply") from None
+
+    def reader(
+        self,
+        conversation: Conversation | None,
+        prompt: Prompt,
+        *,
+        constrained: bool,
+        stop: tuple[str, ...],
+        skip_special_tokens: bool,
+        keep_stop: bool,
+    ) -> ReplyReader:
+        """`constrained`: the request has a `Constraint`, so a tag inside the answer is part of it."""
+        skipped = self.tokenizer.special_ids if skip_special_tokens else frozenset()
+        thinking = calls = None
+        if conversation is not None:
+            renderer = self._renderer(conversation)
+            opened = renderer.opens_thinking(conversation)
+            if opened or (renderer.thinks and not constrained and not conversation.prefill):
+                thinking = ThinkingSplitter(opened=opened)
+                skipped -= self._ids(*THINK_TAGS)
+            if names := {tool.name for tool in callable_tools(conversation)}:
+                vouched = conversation.tool_choice == "required"
+                calls = CallParser(renderer.dialect.calls, names, vouched=vouched, after_text=not constrained)
+                skipped = (skipped - self._ids(*CALL_TAGS)) | self._ids(_PYTHON_TAG)
+        tail = unpack(prompt.tokens[-3 * WIDTH :]).tolist()  # an unfinished character has at most 3 bytes
+        starts_text = conversation is not None and not conversation.prefill
+        detokenizer = Detokenizer(self.tokenizer, tail, skipped, starts_text=starts_text)
+        return ReplyReader(detokenizer, thinking, calls, stop, keep_stop)
+
+    def _ids(self, *tags: str) -> set[int]:
+        return {self.tokenizer.control_ids[tag] for tag in tags if tag in self.tokenizer.control_ids}
+
+    def _renderer(self, conversation: Conversation) -> Renderer:
+        name = "tool_use" if conversation.tools and "tool_use" in self._renderers else "default"
+        if name not in self._renderers:
+            raise InvalidRequestError(
+                "this model has no chat template: send a raw prompt, or start the server with --chat-template FILE"
+            )
+        return self._renderers[name]

@@ -1,0 +1,84 @@
+"""Signs that travel through a chat template inside its text, and are gone before any of it is tokenized.
+
+Each sign is made of lone surrogates. `well_formed` removes those from everything that a caller sends, so no sign can
+be forged. Every block is marked whether or not it has a `cache_control`, so a breakpoint never changes a token.
+"""
+
+import re
+from os.path import commonprefix
+from typing import Any
+
+BREAK = "\ud800"  # inside a control string, so that it is tokenized as text
+CUT = "\ud801"  # where a prefilled reply ends
+SLOT = "\ud802"  # where the tools go in the system text
+START, END, _CLOSE = "\ud803", "\ud804", "\ud805"  # a mark is START or END, a block's path, and _CLOSE
+
+MARK = re.compile(f"([{START}{END}][^{_CLOSE}]*){_CLOSE}")
+
+
+class Located(dict[str, Any]):
+    """A JSON object that is part of a block. The `tojson` filter marks where it ends."""
+
+    __slots__ = ("_end",)  # the sandbox hides names with an underscore from templates
+
+    def __init__(self, items: dict[str, Any], path: str) -> None:
+        super().__init__(items)
+        self._end = f"{END}{path}{_CLOSE}"
+
+
+def end_of(value: object) -> str:
+    """The mark that follows this value's JSON, if it has one."""
+    last = value[-1] if isinstance(value, list) and value else value
+    return last._end if isinstance(last, Located) else ""
+
+
+def well_formed(text: str) -> str:
+    """Replace lone surrogates, which JSON can carry and UTF-8 cannot, with U+FFFD."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def marked(text: str, path: str) -> str:
+    """Mark a block inside its outer white space, so that a template trims it, or finds it empty, as it would have."""
+    body = text.strip()
+    if not body:
+        return text
+    start = len(text) - len(text.lstrip())
+    return f"{text[:start]}{START}{path}{_CLOSE}{body}{END}{path}{_CLOSE}{text[start + len(body) :]}"
+
+
+def unmarked(value: Any) -> Any:
+    if isinstance(value, str):
+        return value if value.isascii() else "".join(MARK.split(value)[::2])
+    if isinstance(value, dict):
+        return {key: unmarked(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [unmarked(item) for item in value]
+    return value
+
+
+def common_ends(first: str, second: str) -> tuple[int, int]:
+    """The lengths of the common prefix, and of the common suffix of what is left."""
+    head = len(commonprefix((first, second)))
+    return head, len(commonprefix((first[head:][::-1], second[head:][::-1])))
+
+
+def transfer(source: str, plain: str) -> str:
+    """Put the marks of one rendering into the unmarked rendering, which is the true one.
+
+    They differ only if the template measures or rewrites content. Marks between the first and the last difference
+    move back to the first, which costs cache hits but cannot pull later content ahead of a breakpoint.
+    """
+    parts = MARK.split(source)
+    stripped = "".join(parts[::2])
+    if stripped == plain:
+        return source
+    head, tail = common_ends(stripped, plain)
+    pieces = []
+    offset = done = 0
+    for text, mark in zip(parts[:-1:2], parts[1::2], strict=True):
+        offset += len(text)
+        remaining = len(stripped) - offset
+        position = len(plain) - remaining if remaining < tail else min(offset, head)
+        pieces.append(f"{plain[done:position]}{mark}{_CLOSE}")
+        done = position
+    return "".join(pieces) + plain[done:]

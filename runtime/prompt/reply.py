@@ -1,0 +1,144 @@
+"""Turns sampled tokens into deltas: bytes to text, reasoning split off, stop strings, then tool calls.
+
+Whatever has been given out is final: no part of a character, a stop string or a tag is ever sent ahead. Joined, the
+deltas depend only on the reply's bytes, and not on how they fall into tokens.
+"""
+
+import codecs
+from collections.abc import Container, Sequence
+
+from runtime.prompt.calls import CallParser
+from runtime.prompt.conversation import Delta, TextDelta, ThinkingDelta
+from runtime.prompt.dialect import THINK_TAGS
+from runtime.prompt.scanner import Scanner, Trimmer
+from runtime.prompt.tokenizer import Tokenizer
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Detokenizer:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt_tail: Sequence[int], skipped: Container[int], *, starts_text: bool
+    ) -> None:
+        self._piece = tokenizer.piece
+        self._skipped = skipped
+        self._decoder = _Utf8Decoder("replace")
+        self._decoder.decode(b"".join(map(tokenizer.piece, prompt_tail)))
+        # A character that the prompt began is the prompt's, and SentencePiece's first space is nobody's.
+        self._drops_character = bool(self._decoder.getstate()[0])
+        self._drops_space = starts_text and tokenizer.pads_first_word
+
+    def push(self, token: int) -> str:
+        if token in self._skipped:
+            return ""
+        text = self._decoder.decode(self._piece(token))
+        return self._first(text) if text and (self._drops_character or self._drops_space) else text
+
+    def flush(self) -> str:
+        return self._first(self._decoder.decode(b"", final=True))
+
+    def _first(self, text: str) -> str:
+        drops = self._drops_character or (self._drops_space and text.startswith(" "))
+        self._drops_character = self._drops_space = False
+        return text[1:] if drops else text
+
+
+class ThinkingSplitter:
+    """Reasoning is a <think> block that opens the reply. The newlines around its tags belong to neither side."""
+
+    def __init__(self, *, opened: bool) -> None:
+        self._inside = opened
+        self._undecided = not opened
+        self._space: list[str] = []
+        self._tag = ""
+        self._after_tag = opened
+        self._scanner = Scanner([THINK_TAGS[1]])
+        self._trimmer = Trimmer("\n")
+
+    def feed(self, text: str) -> tuple[str, str]:
+        """More reasoning, and more of the answer."""
+        if self._undecided:
+            text = self._decide(text)
+        thinking = ""
+        if self._inside:
+            before, tag, text = self._scanner.feed(self._skip_newlines(text))
+            thinking = self._trimmer.feed(before)
+            if tag:
+                self._inside, self._after_tag = False, True
+        return thinking, self._skip_newlines(text)
+
+    def flush(self) -> tuple[str, str]:
+        if self._inside:
+            return self._trimmer.feed(self._scanner.flush()), ""
+        return "", "".join(self._space) + self._tag if self._undecided else ""
+
+    def _decide(self, text: str) -> str:
+        if not self._tag:
+            body = text.lstrip()
+            self._space.append(text[: len(text) - len(body)])
+            text = body
+        self._tag += text
+        if self._tag.startswith(THINK_TAGS[0]):
+            self._undecided, self._inside, self._after_tag = False, True, True
+            return self._tag.removeprefix(THINK_TAGS[0])
+        self._undecided = THINK_TAGS[0].startswith(self._tag)
+        return "" if self._undecided else "".join(self._space) + self._tag
+
+    def _skip_newlines(self, text: str) -> str:
+        if self._after_tag:
+            text = text.lstrip("\n")
+            self._after_tag = not text
+        return text
+
+
+class ReplyReader:
+    """For one reply. Once `matched_stop` is set the reply is over, and everything has been given out."""
+
+    def __init__(
+        self,
+        detokenizer: Detokenizer,
+        thinking: ThinkingSplitter | None,
+        calls: CallParser | None,
+        stop: Sequence[str],
+        keep_stop: bool,
+    ) -> None:
+        self.matched_stop: str | None = None
+        self._detokenizer = detokenizer
+        self._thinking = thinking
+        self._calls = calls
+        self._stops = Scanner(filter(None, stop)) if any(stop) else None
+        self._keep_stop = keep_stop
+        self._over = False
+
+    def push(self, token: int) -> list[Delta]:
+        text = self._detokenizer.push(token)
+        return self._read(text, final=False) if text and not self._over else []
+
+    def flush(self) -> list[Delta]:
+        """What was held back, now that no more tokens will come."""
+        return [] if self._over else self._read(self._detokenizer.flush(), final=True)
+
+    def _read(self, text: str, *, final: bool) -> list[Delta]:
+        deltas: list[Delta] = []
+        if self._thinking:
+            thinking, text = self._thinking.feed(text)
+            if final:
+                held_thinking, held_text = self._thinking.flush()
+                thinking, text = thinking + held_thinking, text + held_text
+            if thinking:
+                deltas.append(ThinkingDelta(thinking))
+        if self._stops:
+            text, self.matched_stop, _ = self._stops.feed(text)
+            if self.matched_stop:
+                final = True
+                text += self.matched_stop if self._keep_stop else ""
+            elif final:
+                text += self._stops.flush()
+        self._over = final
+        if self._calls:
+            deltas += self._calls.feed(text)
+            if final:
+                deltas += self._calls.flush()
+        elif text:
+            deltas.append(TextDelta(text))
+        return deltas

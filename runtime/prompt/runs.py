@@ -1,0 +1,98 @@
+"""Tokenizes marked text, and remembers its runs so that a conversation's history is tokenized once.
+
+A run is the text between two control tokens, in practice one message. Its ids depend on nothing outside it, so a
+remembered run is exact. A tenant finds only its own runs: otherwise timing would tell it what others have sent.
+"""
+
+import sys
+import threading
+from bisect import bisect_right
+from collections import OrderedDict
+from typing import NamedTuple, TypeAlias
+
+from radix.tokens import WIDTH, pack
+from runtime.prompt.marks import BREAK, MARK, START
+from runtime.prompt.tokenizer import Tokenizer
+
+BUDGET_BYTES = 64 << 20
+_RUN_OVERHEAD_BYTES = 400
+_MARK_OVERHEAD_BYTES = 170
+
+_Key: TypeAlias = tuple[str, str, bool]  # tenant, marked text, whether it starts the prompt
+
+
+class _Run(NamedTuple):
+    tokens: bytes
+    marks: tuple[tuple[str, int], ...]  # each mark, and how many of the run's tokens lie wholly before it
+
+
+class RunCache:
+    """Safe to use from several threads. The least recently used runs go first."""
+
+    def __init__(self, tokenizer: Tokenizer, budget_bytes: int = BUDGET_BYTES) -> None:
+        self._tokenizer = tokenizer
+        self._budget_bytes = budget_bytes
+        self._packed = {id: pack([id]) for id in tokenizer.control_ids.values()}
+        self._runs: OrderedDict[_Key, _Run] = OrderedDict()
+        self._lock = threading.Lock()
+        self.size_bytes = 0
+
+    def encode(self, text: str, tenant: str) -> tuple[bytes, dict[str, int]]:
+        """The packed tokens, and the position of each mark: a block's first START and its last END."""
+        texts, controls = self._tokenizer.split(text)
+        keys = [(tenant, run, index == 0) for index, run in enumerate(texts)]
+        runs = self._find(keys)
+        pieces = []
+        positions: dict[str, int] = {}
+        length = 0
+        for key, control in zip(keys, [*map(self._packed.__getitem__, controls), b""], strict=True):
+            tokens, marks = runs[key]
+            for mark, offset in marks:
+                if mark not in positions or mark[0] != START:
+                    positions[mark] = length + offset
+            pieces += [tokens, control]
+            length += len(tokens) // WIDTH + 1
+        return b"".join(pieces), positions
+
+    def _find(self, keys: list[_Key]) -> dict[_Key, _Run]:
+        found, missing = {}, []
+        with self._lock:
+            for key in dict.fromkeys(keys):
+                if run := self._runs.get(key):
+                    self._runs.move_to_end(key)
+                    found[key] = run
+                else:
+                    missing.append(key)
+        if missing:
+            fresh = dict(zip(missing, self._tokenize(missing), strict=True))
+            self._remember(fresh)
+            found |= fresh
+        return found
+
+    def _tokenize(self, keys: list[_Key]) -> list[_Run]:
+        split = [MARK.split(text.replace(BREAK, "")) for _, text, _ in keys]
+        texts = [("".join(parts[::2]), first) for parts, (_, _, first) in zip(split, keys, strict=True)]
+        runs = []
+        for parts, (ids, ends) in zip(split, self._tokenizer.encode_runs(texts), strict=True):
+            marks = []
+            offset = 0
+            for text, mark in zip(parts[:-1:2], parts[1::2], strict=True):
+                # The white space ahead of a START may be the block's own.
+                position = offset + len(text.rstrip() if mark[0] == START else text)
+                marks.append((mark, bisect_right(ends, position)))
+                offset += len(text)
+            runs.append(_Run(pack(ids), tuple(marks)))
+        return runs
+
+    def _remember(self, runs: dict[_Key, _Run]) -> None:
+        with self._lock:
+            for key, run in runs.items():
+                if key not in self._runs and (size := _size_bytes(key, run)) <= self._budget_bytes:
+                    self._runs[key] = run
+                    self.size_bytes += size
+            while self.size_bytes > self._budget_bytes:
+                self.size_bytes -= _size_bytes(*self._runs.popitem(last=False))
+
+
+def _size_bytes(key: _Key, run: _Run) -> int:
+    return sys.getsizeof(key[1]) + len(run.tokens) + len(run.marks) * _MARK_OVERHEAD_BYTES + _RUN_OVERHEAD_BYTES

@@ -1,0 +1,90 @@
+"""Finds a model's chat templates, and runs them in a sandbox with the settings and helpers of `transformers`."""
+
+import json
+import re
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn, TypeAlias
+
+import jinja2
+from jinja2 import ext, nodes, parser, sandbox
+
+from runtime.errors import ConfigError, InvalidRequestError
+from runtime.prompt.marks import BREAK, end_of, unmarked, well_formed
+from runtime.prompt.tokenizer import read_json
+
+Turn: TypeAlias = dict[str, Any]  # a message as templates know it
+Variables: TypeAlias = dict[str, Any]
+
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+_BEYOND_ASCII = re.compile("[^\x00-\x7e\ud800-\udfff]")  # marks stay as they are
+
+
+def find_sources(folder: Path, override: str | None) -> dict[str, str]:
+    """The Jinja sources by name. Files take precedence over tokenizer_config.json."""
+    if override is not None:
+        return {"default": _read(Path(override))}
+    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    if (default := folder / "chat_template.jinja").exists():
+        files["default"] = default
+    if files:
+        return {name: _read(path) for name, path in files.items()}
+    listed = read_json(folder / "tokenizer_config.json").get("chat_template") or []
+    return {"default": listed} if isinstance(listed, str) else {item["name"]: item["template"] for item in listed}
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8")
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot read the chat template: {error}. Give --chat-template a Jinja file") from None
+
+
+class _Generation(ext.Extension):
+    """{% generation %} tells trainers which text is the assistant's. Here it only renders its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: parser.Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _tojson(
+    value: Any, ensure_ascii: bool = False, indent: int | None = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    text = json.dumps(value, ensure_ascii=False, indent=indent, separators=separators, sort_keys=sort_keys)
+    if ensure_ascii:
+        text = _BEYOND_ASCII.sub(lambda match: json.dumps(match[0])[1:-1], text)
+    return text + end_of(value)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+class Template:
+    def __init__(self, source: str, named_tokens: dict[str, str]) -> None:
+        environment = sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, ext.loopcontrols]
+        )
+        environment.filters["tojson"] = _tojson
+        environment.globals |= named_tokens | {"raise_exception": _raise_exception, "documents": None}
+        environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+        try:
+            self._compiled = environment.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise ConfigError(f"the chat template has an error on line {error.lineno}: {error.message}") from None
+        self.source = source
+
+    def render(self, turns: list[Turn], tools: list[Any] | None, variables: Variables, *, reply: bool = True) -> str:
+        """With `reply`, the text ends by opening the assistant's turn."""
+        try:
+            return self._compiled.render(variables, messages=turns, tools=tools, add_generation_prompt=reply)
+        except Exception as error:  # a template is a program, and the request is its input
+            reason = well_formed(unmarked(str(error)).replace(BREAK, ""))
+            raise InvalidRequestError(f"the model's chat template refused this conversation: {reason}") from None
