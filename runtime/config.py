@@ -18,6 +18,8 @@ class Config:
     """The model name in replies. Default: the model path."""
     chat_template: str | None = None
     """A Jinja file to use in place of the model's chat template."""
+    template_date: str | None = None
+    """The date for chat templates that print today's, like 2026-01-31, so that midnight spoils no prefix."""
     context_length: int | None = None
     """The most tokens in one sequence. Default: the model's, shrunk until the pool holds two."""
     load_format: Literal["auto", "dummy"] = "auto"
