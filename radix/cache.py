@@ -13,6 +13,7 @@ from radix.eviction import LRU
 from radix.slots import SlotAllocator
 from radix.tokens import DEFAULT_SCOPE, WIDTH, IntArray, Scope, Tokens, pack, unpack
 from radix.tree import Node, ancestry, audit, descendants, find_hit, merge, merge_path, split, walk
+from radix.view import MAX_NODES, TreeView, snapshot
 
 
 class CacheFullError(MemoryError):
@@ -126,6 +127,16 @@ class RadixCache:
     def stats(self) -> CacheStats:
         free, evictable, leased = self._allocator.num_free, self._cached - self._kept, self._kept - self._held
         return CacheStats(self.capacity, free, evictable, leased, self.capacity - free - evictable - leased)
+
+    def view(self, tenant: str | None = None, max_nodes: int = MAX_NODES) -> TreeView:
+        """A snapshot that draws itself: the whole tree, or what one tenant may see of it."""
+        return snapshot(self, tenant, max_nodes)
+
+    def __repr__(self) -> str:
+        return repr(self.view())
+
+    def _repr_svg_(self) -> str:
+        return self.view()._repr_svg_()
 
     def check(self) -> None:
         """Raise AssertionError if an invariant is broken. This visits every node and slot."""
