@@ -144,7 +144,7 @@ def _notes(node: "NodeView", owners: bool, namespaces: bool) -> str:
         notes.append(f"ref {node.ref_count}")
     for ttl, count in ("1h", node.leases_1h), ("5m", node.leases_5m):
         if count:
-            notes.append(f"{ttl} lease" if count == 1 else f"{count:,} {ttl} leases")
+            notes.append(f"{ttl} lease" if count == 1 else f"{count:,} leases of {ttl}")
     if node.leased and not (node.leases_1h or node.leases_5m):
         notes.append("leased")
     return ", ".join(notes)

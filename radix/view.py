@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 MAX_NODES = 32  # shown by default
 MAX_DEPTH = 12
-MAX_COUNTED = 16_384
+MAX_COUNTED = 12_000
 PREVIEW_TOKENS = 32
 
 _Children: TypeAlias = dict[Node, list[Node]]  # where a tenant sees other children than the tree has
@@ -56,6 +56,8 @@ class TreeView:
     tenant: str | None  # whose view this is; None for the whole tree
     num_nodes: int
     num_tokens: int
+    in_use_tokens: int
+    leased_tokens: int  # and not in use
     folded_nodes: int  # in the subtrees of the root's children that are not shown
     folded_tokens: int
     complete: bool  # if not, the tree was too large to count, and sums are lower bounds
@@ -112,7 +114,9 @@ def snapshot(cache: "RadixCache", tenant: str | None = None, max_nodes: int = MA
                 folded_tokens=folded_tokens,
             )
         )
-    totals = census.sizes[0] - 1, census.weights[0]
+    kept = [node for node in census.nodes if node.ref_count or node.pins]
+    in_use = sum(node.length for node in kept if node.ref_count)
+    totals = census.sizes[0] - 1, census.weights[0], in_use, sum(node.length for node in kept) - in_use
     return TreeView(tuple(views), cache.capacity, tenant, *totals, *folded(0), census.complete)
 
 
