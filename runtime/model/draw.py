@@ -7,6 +7,8 @@ There are two forms of one function. The CPU's goes row by row, which fixes the 
 the likely tokens. A device's goes by batch, never reads a value back, and sums integers, which is exact in any order.
 """
 
+import math
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -20,7 +22,8 @@ Floats = NDArray[np.float32]
 _GREEDY_BELOW = 1e-5
 _UNIFORM_ABOVE = 1e9
 _BLOCK = 512
-_WEIGHT_UNIT = 2.0**40  # the weight of the likeliest token; 2^23 of them fit in an int64
+_WEIGHT_BITS = 40
+_WEIGHT_UNIT = 2.0**_WEIGHT_BITS  # of the likeliest token; 2^23 such weights fit in an int64
 
 
 def draw_settings(params: SamplingParams, vocab_size: int) -> tuple[float, int, float, float]:
@@ -44,10 +47,16 @@ def uniforms(seeds: NDArray[np.uint64], positions: NDArray[np.integer]) -> Float
     return (bits >> 40).astype(np.float32) * np.float32(2.0**-24)
 
 
-def draw(logits: Tensor, settings: Floats, uniform: Floats) -> Tensor:
-    """[n, vocab] float32 logits, [n, 4] of `draw_settings` and [n] uniforms -> [n] int32 tokens."""
-    if not logits.is_cpu:
-        return draw_by_batch(logits, settings, uniform)
+def draw(logits: Tensor, settings: Floats, seeds: NDArray[np.uint64], positions: NDArray[np.integer]) -> Tensor:
+    """[n, vocab] float32 logits and [n, 4] of `draw_settings` -> [n] int32 tokens."""
+    if settings[:, 0].any():
+        return (draw_by_row if logits.is_cpu else draw_by_batch)(logits, settings, uniforms(seeds, positions))
+    if logits.is_cpu:  # numpy's argmax is vectorized, and torch's is not
+        return torch.from_numpy(logits.numpy().argmax(1).astype(np.int32))
+    return logits.argmax(1).int()
+
+
+def draw_by_row(logits: Tensor, settings: Floats, uniform: Floats) -> Tensor:
     rows = zip(logits.numpy(), settings.tolist(), uniform.tolist(), strict=True)
     return torch.tensor([_draw_row(row, u, *setting) for row, setting, u in rows], dtype=torch.int32)
 
@@ -60,9 +69,9 @@ def _draw_row(logits: Floats, uniform: float, temperature: float, top_k: float, 
         candidates = np.flatnonzero(logits >= np.partition(logits, -int(top_k))[-int(top_k)])
         logits = logits[candidates]
     weights = logits - logits.max()
-    if temperature != 1:
-        weights /= temperature
-    torch.from_numpy(weights).exp_()  # several times faster than numpy's without AVX-512
+    weights *= math.log2(math.e) / temperature
+    # Dropping what the other form rounds to zero also keeps clear of subnormal numbers, which are many times slower.
+    torch.threshold_(torch.from_numpy(weights), -_WEIGHT_BITS, -math.inf).exp2_()
     if top_p < 1:
         min_p = max(min_p, _nucleus_floor(weights, top_p))
     if min_p:
@@ -74,8 +83,9 @@ def _draw_row(logits: Floats, uniform: float, temperature: float, top_k: float, 
 def _nucleus_floor(weights: Floats, top_p: float) -> float:
     """The least weight among the fewest tokens that hold `top_p` of the total."""
     total = float(weights.sum())
-    # Tokens under this bound hold less than 1 - top_p between them, so the nucleus ends before them.
-    likely = np.sort(weights[weights >= min(1.0, (1 - top_p) * total / len(weights))])[::-1]
+    # Tokens under the bound hold less than 1 - top_p between them, so the nucleus ends before them.
+    bound = min(1.0, (1 - top_p) * total / len(weights))
+    likely = np.sort(weights.compress(weights >= bound))[::-1]
     last = np.searchsorted(likely.cumsum(dtype=np.float64), top_p * total)
     return float(likely[min(last, len(likely) - 1)])
 
@@ -92,8 +102,6 @@ def _invert_cdf(weights: Floats, uniform: float) -> int:
 
 
 def draw_by_batch(logits: Tensor, settings: Floats, uniform: Floats) -> Tensor:
-    if not settings[:, 0].any():
-        return logits.argmax(1).int()
     temperature, top_k, top_p, min_p, u = upload(np.column_stack([settings, uniform]), logits.device).split(1, 1)
     largest, greedy = logits.max(1, keepdim=True)
 

@@ -12,8 +12,8 @@ LOGIT_LIMIT = 1e30  # stands in for infinity, with room left in float32 to subtr
 
 
 def finite(logits: Tensor) -> Tensor:
-    """As float32, in place if they are already. NaN becomes the least likely value."""
-    return logits.float().nan_to_num_(-LOGIT_LIMIT, LOGIT_LIMIT, -LOGIT_LIMIT)
+    """As float32 within the limit, in place if they are float32 already. NaN becomes the least likely value."""
+    return logits.float().nan_to_num_(-LOGIT_LIMIT).clamp_(-LOGIT_LIMIT, LOGIT_LIMIT)
 
 
 def pick_logprobs(logprobs: Tensor, tokens: Tensor, num_top: int) -> Callable[[], list[Logprob]]:

@@ -44,7 +44,7 @@ class ModelRunner:
         self.table = torch.zeros(limits.max_rows, limits.context_length, dtype=torch.int32, device=device)
         self.last_tokens = torch.zeros(limits.max_rows, dtype=torch.int32, device=device)
         self.rope = rope_table(model.config, limits.context_length).to(device)
-        self.sampler = Sampler(limits.max_rows, model.config.vocab_size, device, grammars)
+        self.sampler = Sampler(limits.max_rows, limits.context_length, model.config.vocab_size, device, grammars)
         self._layer_pools = self.pool.unbind()
         self._shared_source: list[SharedPrefix] = []
         self._shared: list[tuple[int, IntArray]] = []

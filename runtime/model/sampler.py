@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from radix.tokens import IntArray
-from runtime.model.draw import draw, draw_settings, uniforms
+from runtime.model.draw import draw, draw_settings
 from runtime.model.grammar import Grammars
 from runtime.model.logprobs import LOGIT_LIMIT, finite, pick_logprobs
 from runtime.model.transfer import upload, upload_ints
@@ -25,7 +25,9 @@ _NO_PENALTIES = 1.0, 0.0, 0.0
 
 
 class Sampler:
-    def __init__(self, num_rows: int, vocab_size: int, device: torch.device, grammars: Grammars) -> None:
+    def __init__(
+        self, num_rows: int, context_length: int, vocab_size: int, device: torch.device, grammars: Grammars
+    ) -> None:
         self._vocab_size = vocab_size
         self._device = device
         self._grammars = grammars
@@ -33,6 +35,7 @@ class Sampler:
         self._settings = np.zeros((num_rows, 4), np.float32)
         self._num_top = np.full(num_rows, _NO_LOGPROBS)
         self._penalties = np.zeros((num_rows, 3), np.float32)  # repetition, frequency, presence
+        self._edited = np.zeros(num_rows, bool)  # in any of the four ways
         self._penalized = np.zeros(num_rows, bool)
         self._biased = np.zeros(num_rows, bool)
         self._constrained = np.zeros(num_rows, bool)
@@ -40,8 +43,10 @@ class Sampler:
         self._stop_ids = np.empty(num_rows, object)
         self._bias_ids = np.empty(num_rows, object)
         self._bias_values = np.empty(num_rows, object)
-        # For penalized rows only: twice the times that a token was generated, plus 1 if it is in the prompt.
-        self._history = torch.empty(num_rows, vocab_size, dtype=torch.int32, device=device)
+        # Kept for penalized rows only: their tokens, and for each id twice its count in the output, plus 1 if it is in
+        # the prompt. They are on the device because the host may not have seen the last token yet.
+        self._tokens = torch.empty(num_rows, context_length + 1, dtype=torch.int32, device=device)
+        self._counts = torch.empty(num_rows, vocab_size, dtype=torch.int32, device=device)
 
     def bind(self, binding: Binding) -> None:
         row, params = binding.row, binding.params
@@ -60,12 +65,16 @@ class Sampler:
 
         penalties = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
         self._penalized[row] = penalties != _NO_PENALTIES
+        self._edited[row] = (
+            self._penalized[row] or self._biased[row] or self._constrained[row] or params.min_new_tokens > 0
+        )
         if self._penalized[row]:
             self._penalties[row] = _bounded([max(penalties[0], 1 / LOGIT_LIMIT), *penalties[1:]])
             prompt, output = np.split(binding.tokens, [binding.num_prompt_tokens])
-            history = 2 * np.bincount(output, minlength=self._vocab_size).astype(np.int32)
-            history[prompt] |= 1
-            self._history[row] = upload(history, self._device)
+            counts = 2 * np.bincount(output, minlength=self._vocab_size)
+            counts[prompt] |= 1
+            padded = np.pad(binding.tokens, (0, self._tokens.shape[1] - len(binding.tokens)))
+            self._tokens[row], self._counts[row] = upload_ints(self._device, padded, counts)
 
     def num_top_logprobs(self, row: int) -> int:
         return max(0, int(self._num_top[row]))
@@ -86,27 +95,36 @@ class Sampler:
             on_device = upload(members, self._device)
             groups.append((count, members.tolist(), on_device, logits[on_device].log_softmax(1)))
 
-        penalized = np.flatnonzero(self._penalized[rows])
-        if len(penalized):
-            at, history_rows = upload_ints(self._device, penalized, rows[penalized])
-            logits[at] = self._penalize(logits[at], history_rows, self._penalties[rows[penalized]])
-        self._bias(logits, rows)
-        self._ban_stops(logits, rows, positions)
-        self._constrain(logits, rows, positions, previous_tokens)
-
-        tokens = draw(logits, self._settings[rows], uniforms(self._seeds[rows], positions))
-        if len(penalized):
-            self._history[history_rows, tokens[at]] += 2
+        edited = self._edited[rows].any()
+        if edited:
+            self._penalize(logits, rows, positions)
+            self._bias(logits, rows)
+            self._ban_stops(logits, rows, positions)
+            self._constrain(logits, rows, positions, previous_tokens)
+        tokens = draw(logits, self._settings[rows], self._seeds[rows], positions)
+        if edited:
+            self._remember(tokens, rows, positions)
         reads = [(members, pick_logprobs(logprobs, tokens[on], count)) for count, members, on, logprobs in groups]
         return tokens, lambda: dict(pair for members, read in reads for pair in zip(members, read(), strict=True))
 
-    def _penalize(self, logits: Tensor, rows: Tensor, penalties: NDArray[np.float32]) -> Tensor:
-        repetition, frequency, presence = upload(penalties, self._device).split(1, 1)
-        history = self._history[rows]
-        counts = (history >> 1).float()
-        repeated = torch.where(logits > 0, logits / repetition, logits * repetition)
-        logits = torch.where(history > 0, repeated, logits) - frequency * counts - presence * counts.sign()
-        return finite(logits).clamp_(-LOGIT_LIMIT, LOGIT_LIMIT)
+    def _penalize(self, logits: Tensor, rows: IntArray, positions: IntArray) -> None:
+        """Only at the ids in each sequence. A repeated id, or padding, is given the same value each time."""
+        members = np.flatnonzero(self._penalized[rows])
+        if len(members):
+            at, own_rows = upload_ints(self._device, members, rows[members])
+            repetition, frequency, presence = upload(self._penalties[rows[members]], self._device).split(1, 1)
+            ids = self._tokens[own_rows, : positions[members].max()]
+            values, counts = logits[at[:, None], ids], self._counts[own_rows[:, None], ids]
+            values = torch.where(counts > 0, torch.where(values > 0, values / repetition, values * repetition), values)
+            generated = (counts >> 1).float()
+            logits[at[:, None], ids] = finite(values - frequency * generated - presence * generated.sign())
+
+    def _remember(self, tokens: Tensor, rows: IntArray, positions: IntArray) -> None:
+        members = np.flatnonzero(self._penalized[rows])
+        if len(members):
+            at, own_rows, own_positions = upload_ints(self._device, members, rows[members], positions[members])
+            self._tokens[own_rows, own_positions] = tokens[at]
+            self._counts[own_rows, tokens[at]] += 2
 
     def _cells(self, members: NDArray[np.integer], tokens: NDArray[np.object_]) -> tuple[Tensor, ...]:
         """Row and column indices, from an array of token ids for each member."""
@@ -117,7 +135,7 @@ class Sampler:
         if len(members):
             cells = self._cells(members, self._bias_ids[rows[members]])
             biased = logits[cells] + upload(np.concatenate(self._bias_values[rows[members]]), self._device)
-            logits[cells] = biased.clamp_(-LOGIT_LIMIT, LOGIT_LIMIT)
+            logits[cells] = finite(biased)
 
     def _ban_stops(self, logits: Tensor, rows: IntArray, positions: IntArray) -> None:
         members = np.flatnonzero(positions < self._banned_until[rows])
