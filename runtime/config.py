@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from runtime.errors import ConfigError
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 DType = Literal["auto", "float32", "float16", "bfloat16"]
@@ -79,3 +81,13 @@ class Config:
     """On the Messages API, render tools ahead of the system text, or where the chat template puts them."""
     ttl_scale: float = 1.0
     """Multiplies every TTL: 0.01 makes 5 minutes last 3 seconds, for trying expiry."""
+
+    def __post_init__(self) -> None:
+        """Limits that depend on the model or the machine are checked where those are known."""
+        if not 0 <= self.port <= 65535:
+            raise ConfigError(f"--port must be between 0 and 65535, not {self.port}")
+        if not 0 < self.ttl_scale < float("inf"):
+            raise ConfigError(f"--ttl-scale must be a positive number, not {self.ttl_scale}")
+        for name, value in vars(self).items():
+            if isinstance(value, int) and not 0 <= value < 2**31:
+                raise ConfigError(f"--{name.replace('_', '-')} must be between 0 and {2**31 - 1:,}, not {value}")
