@@ -1,0 +1,177 @@
+"""The jobs of one call, run together. However the call ends, all of them are closed."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import ExitStack, asynccontextmanager
+from typing import TypeAlias
+
+from msgspec import Struct, to_builtins
+
+from runtime.api.bodies import MAX_BATCH, check_count
+from runtime.api.call import Json
+from runtime.engine.generation import Generation
+from runtime.engine.job import Admission, Finish, Job, Output
+from runtime.engine.service import Service
+from runtime.prompt.conversation import CallDelta, CallStart, Delta, TextDelta, ThinkingDelta
+from runtime.scheduling.request import Logprob
+
+
+class Choice:
+    """All that one sequence has produced so far."""
+
+    admission: Admission  # set before the first output
+
+    def __init__(self, index: int, job: Job, generation: Generation) -> None:
+        self.index = index  # among all the choices of the batch
+        self.job = job
+        self.generation = generation
+        self.tokens: list[int] = []
+        self.deltas: list[Delta] = []
+        self.logprobs: list[Logprob] = []
+        self.prompt_logprobs: list[Logprob] = []
+        self.finish: Finish | None = None
+
+    def add(self, output: Output) -> None:
+        self.tokens += output.tokens
+        self.deltas += output.deltas
+        self.logprobs += output.logprobs
+        self.prompt_logprobs += output.prompt_logprobs
+        self.finish = output.finish
+
+    @property
+    def has_calls(self) -> bool:
+        return any(type(delta) is CallStart for delta in self.deltas)
+
+
+Update: TypeAlias = tuple[Choice, Output]
+
+
+class Batch:
+    def __init__(self) -> None:
+        self.choices: list[Choice] = []
+        self.groups: list[list[Choice]] = []  # the choices of each job
+        self._readers: dict[asyncio.Task[list[Output]], list[Choice]] = {}
+        self._ready: asyncio.Queue[asyncio.Task[list[Output]]] = asyncio.Queue()
+        self._num_unfinished = 0
+
+    def add(self, job: Job, generation: Generation) -> None:
+        self.groups.append([Choice(len(self.choices) + index, job, generation) for index in range(job.n)])
+        self.choices += self.groups[-1]
+        self._num_unfinished += job.n
+
+    @property
+    def finished(self) -> bool:
+        return not self._num_unfinished
+
+    async def next(self) -> list[Update]:
+        """What one of the jobs has produced since it was last asked; nothing once all have finished."""
+        if self.finished:
+            return []
+        if len(self.groups) == 1:
+            return self._record(self.choices, await _read(self.choices))
+        if not self._readers:
+            for group in self.groups:
+                self._watch(group)
+        reader = await self._ready.get()
+        group = self._readers.pop(reader)
+        updates = self._record(group, reader.result())
+        if any(choice.finish is None for choice in group):
+            self._watch(group)
+        return updates
+
+    async def finish(self) -> None:
+        while await self.next():
+            pass
+
+    def close(self) -> None:
+        for reader in self._readers:
+            if not reader.cancel() and not reader.cancelled():
+                reader.exception()  # an earlier failure has ended the call, so this one needs no report
+
+    def _watch(self, group: list[Choice]) -> None:
+        reader = asyncio.create_task(_read(group))
+        reader.add_done_callback(self._ready.put_nowait)
+        self._readers[reader] = group
+
+    def _record(self, group: list[Choice], outputs: list[Output]) -> list[Update]:
+        updates = [(group[output.index], output) for output in outputs]
+        for choice, output in updates:
+            choice.add(output)
+            self._num_unfinished -= output.finish is not None
+        return updates
+
+
+async def _read(group: list[Choice]) -> list[Output]:
+    if not hasattr(group[0], "admission"):
+        admission = await group[0].generation.admission()
+        for choice in group:
+            choice.admission = admission
+    return await group[0].generation.next()
+
+
+@asynccontextmanager
+async def submit(service: Service, jobs: Sequence[Job]) -> AsyncIterator[Batch]:
+    """Start all the jobs, or none: one that is refused aborts the others."""
+    if len(jobs) > 1:
+        check_count("the batch", sum(job.n for job in jobs), MAX_BATCH, "sequences (prompts times n)")
+    batch = Batch()
+    with ExitStack() as stack:
+
+        async def start(job: Job) -> Generation:
+            return stack.enter_context(await service.submit(job))
+
+        # The core answers only between steps, so one job after another would cost a step each.
+        try:
+            async with asyncio.TaskGroup() as group:
+                starts = [group.create_task(start(job)) for job in jobs]
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        for job, started in zip(jobs, starts, strict=True):
+            batch.add(job, started.result())
+        stack.callback(batch.close)
+        yield batch
+
+
+class Part(Struct):
+    """A run of text or thinking, or one tool call, whose text is then its arguments."""
+
+    kind: type[TextDelta | ThinkingDelta | CallStart]
+    pieces: list[str]
+    name: str = ""
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+def join_deltas(deltas: Iterable[Delta]) -> list[Part]:
+    parts: list[Part] = []
+    for delta in deltas:
+        if isinstance(delta, CallStart):
+            parts.append(Part(CallStart, [], delta.name))
+        elif isinstance(delta, CallDelta):
+            parts[-1].pieces.append(delta.json)
+        elif parts and parts[-1].kind is type(delta):
+            parts[-1].pieces.append(delta.text)
+        elif delta.text:
+            parts.append(Part(type(delta), [delta.text]))
+    return parts
+
+
+def text_of(deltas: Iterable[Delta]) -> str:
+    return "".join([delta.text for delta in deltas if type(delta) is TextDelta])
+
+
+def engine_usage(admission: Admission) -> Json:
+    """`usage.engine`: the token-granular hit, and why the bill shows no more of it."""
+    return {"cached_tokens": admission.cached_tokens, "miss": to_builtins(admission.miss)}
+
+
+def cached_tokens_details(cached_tokens: int) -> Json | None:
+    """Where a hit came from, as SGLang reports it."""
+    return {"device": cached_tokens, "host": 0} if cached_tokens else None
+
+
+def token_text(piece: bytes) -> str:
+    """One token for people to read. A part of a character is spelt in escapes, so that no two tokens look alike."""
+    return piece.decode(errors="backslashreplace")

@@ -1,0 +1,86 @@
+"""An HTTP server around the app. Its port is bound apart from serving, so that a clash costs no model load."""
+
+import asyncio
+import errno
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from runtime.errors import ConfigError
+
+DRAIN_S = 30.0
+
+_BACKLOG = 2048
+_KEEP_ALIVE_S = 75  # longer than clients' and load balancers' idle times, so that they are the ones to close
+_LAST_WORDS_S = 1.0
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """A socket that refuses connections until a `Server` listens on it."""
+    with _explained(host, port):
+        choices = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+        family, kind, protocol, _, address = min(choices, key=lambda choice: choice[0] != socket.AF_INET)
+        listener = socket.socket(family, kind, protocol)
+        try:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+        except OSError:
+            listener.close()
+            raise
+    return listener
+
+
+@contextmanager
+def _explained(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise ConfigError(f"port {port} is in use on {host}; stop what is there, or pass another --port") from None
+        reason = getattr(error, "strerror", error)
+        raise ConfigError(f"cannot listen on {host}, port {port}: {reason}; check --host and --port") from None
+
+
+class _Uvicorn(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals are left to the owner of the process."""
+        yield
+
+
+class Server:
+    """Serves an app from now until `close`."""
+
+    def __init__(self, app: ASGIApp, listener: socket.socket) -> None:
+        host, port = listener.getsockname()[:2]
+        with _explained(host, port):
+            listener.listen(_BACKLOG)
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        config = uvicorn.Config(
+            app,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+        )
+        self._uvicorn = _Uvicorn(config)
+        self._serving = asyncio.create_task(self._uvicorn.serve([listener]))
+
+    async def drain(self, timeout_s: float = DRAIN_S) -> None:
+        """Take no more connections, and wait for the open requests."""
+        self._uvicorn.should_exit = True
+        await asyncio.wait([self._serving], timeout=timeout_s)
+
+    async def close(self) -> None:
+        """Close the service first: open requests then end with an error, which has a moment to reach the client."""
+        await self.drain(_LAST_WORDS_S)
+        for connection in list(self._uvicorn.server_state.connections):
+            connection.transport.abort()
+        await self._serving

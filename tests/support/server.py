@@ -1,0 +1,123 @@
+"""Real servers on loopback: in a thread of the test's process, or as `python -m runtime`."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+
+from runtime.api.app import create_app
+from runtime.api.flags import to_config
+from runtime.api.server import Server, bind
+from runtime.api.tenants import Tenants
+from runtime.engine.service import Service
+from runtime.scheduling.step import Limits, RunnerInfo, StepResult
+
+ROOT = Path(__file__).parents[2]
+
+
+class ScriptedRunner:
+    """Stands for a model that says `script` to every new request, and then repeats its last token."""
+
+    def __init__(self, capacity=32768, context_length=8192, max_rows=16, step_tokens=2048):
+        limits = Limits(capacity=capacity, context_length=context_length, max_rows=max_rows, step_tokens=step_tokens)
+        self.info = RunnerInfo(
+            limits=limits, device="cpu", backend="script", dtype="float32", kv_dtype="float32", kv_bytes_per_token=4
+        )
+        self.script = [100]
+        self.step_s = 0.0
+        self.error = None
+        self._rows = {}
+
+    def launch(self, step):
+        for binding in step.bindings:
+            self._rows[binding.row] = self.script, binding.num_prompt_tokens
+        if self.step_s:
+            time.sleep(self.step_s)
+        if self.error:
+            raise self.error
+        rows, ends = step.rows.tolist(), (step.starts + step.lengths).tolist()
+        tokens = []
+        for entry in step.sampled.tolist():
+            script, num_prompt_tokens = self._rows[rows[entry]]
+            tokens.append(script[min(ends[entry] - num_prompt_tokens, len(script) - 1)])
+        return lambda: StepResult(tokens, scores=[[] for _ in step.scorings])
+
+
+class LiveServer:
+    """The app under uvicorn, on a free port. With a `runner` it needs no torch and no second process."""
+
+    def __init__(self, runner=None, **flags):
+        self.runner = runner
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        self.run(self._start(to_config(flags)))
+        self.url = self._server.url
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+
+    def run(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
+    def stats(self):
+        return self.run(self.service.stats())
+
+    def wait_for(self, running, waiting=0):
+        wait_until(lambda: ((stats := self.stats()).running, stats.waiting) == (running, waiting))
+
+    def check_idle(self):
+        """No request is left in any layer, and every slot is in one place."""
+        self.wait_for(running=0)
+        self.run(self.service.check())
+        wait_until(lambda: not self.service._jobs and not self._server._uvicorn.server_state.tasks)
+
+    def say(self, text, then_stop=True):
+        """Make a scripted runner answer with this text."""
+        tokens = memoryview(self.service.codec.encode(text, "script").tokens).cast("i").tolist() if text else []
+        self.runner.script = tokens + [min(self.service.model.eos_token_ids)] * then_stop
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.http.close()
+        self.run(self.service.close())
+        self.run(self._server.close())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    async def _start(self, config):
+        tenants = Tenants(config)
+        self.service = await Service.start(config, quotas=tenants.quotas, runner=self.runner)
+        self._server = Server(create_app(self.service, tenants), bind("127.0.0.1", 0))
+
+
+@contextmanager
+def server_process(*args, **options):
+    """Yields the process, once it is ready, and its URL. `process.banner` is what it printed until then."""
+    process = subprocess.Popen(
+        [sys.executable, "-m", "runtime", "--port", "0", *map(str, args)],
+        **{"cwd": ROOT, "stdout": subprocess.PIPE, "text": True, "env": os.environ} | options,
+    )
+    with process:
+        try:
+            process.banner = ""
+            while not (line := process.stdout.readline()).startswith("ready on "):
+                assert line, f"the server ended with the status {process.wait()}"
+                process.banner += line
+            yield process, line.split()[-1]
+        finally:
+            process.kill()
+
+
+def wait_until(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
