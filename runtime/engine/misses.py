@@ -64,10 +64,13 @@ class Fingerprint:
     def end(self) -> int:
         return self.points[-1].position if self.points else 0
 
+    def link(self, position: int) -> tuple[bytes, int]:
+        """The digest of the prefix that ends at this block boundary, and its offset in the chain of any prompt."""
+        offset = (position // BLOCK_TOKENS - 1) * _DIGEST
+        return self.chain[offset : offset + _DIGEST], offset
+
     def agrees(self, other: "Fingerprint", position: int) -> bool:
-        """Whether both prompts have the same tokens up to this positive multiple of a block."""
-        stop = position // BLOCK_TOKENS * _DIGEST
-        return stop <= len(self.chain) and other.chain.startswith(self.chain[stop - _DIGEST : stop], stop - _DIGEST)
+        return position <= self.end and other.chain.startswith(*self.link(position))
 
     def common(self, other: "Fingerprint") -> int:
         """The tokens in the leading blocks that both prompts have."""
@@ -174,6 +177,7 @@ class _Request(NamedTuple):
     prompt: Fingerprint
     kept: int  # the tokens that it read or wrote
     at: float
+    entries: tuple[tuple[bytes, int, Breakpoint], ...]  # the link of each breakpoint that was kept
 
 
 @dataclass(slots=True)
@@ -209,10 +213,13 @@ def _num_bytes(prompt: Fingerprint) -> int:
 
 def _closest(new: Fingerprint, requests: Iterable[_Request]) -> _Request | None:
     """The first request among those that share the longest prefix with this prompt."""
-    best, common = None, 0
+    best, digest, offset = None, b"", 0
     for request in requests:
-        if best is None or new.agrees(request.prompt, common + BLOCK_TOKENS):
+        if request.prompt.chain.startswith(digest, offset):
             best, common = request, new.common(request.prompt)
+            if common == new.end:
+                break
+            digest, offset = new.link(common + BLOCK_TOKENS)
     return best
 
 
@@ -223,7 +230,9 @@ class MissFinder:
 
     def remember(self, fingerprint: Fingerprint, usage: Usage, now: float) -> None:
         history = self._histories.setdefault(fingerprint.tenant, _History())
-        history.add(_Request(fingerprint, usage.prompt_tokens - usage.input_tokens, now))
+        kept = usage.prompt_tokens - usage.input_tokens
+        entries = [(*fingerprint.link(point.position), point) for point in fingerprint.points if point.position <= kept]
+        history.add(_Request(fingerprint, kept, now, tuple(entries)))
 
     def forget(self, tenant: str | None) -> None:
         """Drop one tenant's history, or with None everybody's."""
@@ -281,19 +290,16 @@ class MissFinder:
         """Explain the deepest entry that was written for these very tokens, yet not read."""
         found, depth = None, read
         for request in recent:
-            old = request.prompt
-            if not new.agrees(old, depth + BLOCK_TOKENS):
-                continue
-            # If the global part itself was edited, the edit is the cause, not the boundary that it moved.
-            if (public := public_length(old.points)) and public <= new.end and not new.agrees(old, public):
-                continue
-            for point in old.points:
-                if depth < point.position <= request.kept and new.agrees(old, point.position):
-                    found, depth = (request, point), point.position
+            for digest, offset, point in request.entries:
+                if point.position > depth and new.chain.startswith(digest, offset):
+                    # If the global part itself was edited, the edit is the cause, not the boundary that it moved.
+                    public = public_length(request.prompt.points)
+                    if not 0 < public <= new.end or new.agrees(request.prompt, public):
+                        found, depth = (request, point), point.position
         if found is None:
             return None
 
-        (old, _, written_at), point = found
+        (old, _, written_at, _), point = found
         idle_s, ttl_s, lost = now - written_at, TTL_S[point.ttl] * self._ttl_scale, depth - read
         if idle_s >= ttl_s:
             detail = f"the entry at token {depth} was last marked {idle_s:.1f} s ago, and its TTL is {ttl_s:g} s"

@@ -1,5 +1,6 @@
 """Random traffic on a virtual clock: every bill is checked against a naive contract, and every promise directly."""
 
+import copy
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -155,6 +156,15 @@ class ContractMachine(RuleBasedStateMachine):
         for request, written, _ in self.promises:
             assert self.cache.peek(request.tokens, request.scope(self.oracle.min_tokens)).length >= written
             assert request.on(self.contract.probe, self.now).cache_read_input_tokens >= written
+
+    @invariant()
+    def inner_entries_are_the_oracles(self):
+        """A deeper entry hides these from most bills and from the count of leased tokens."""
+        for request in self.sent[-6:]:
+            for count in range(1, len(request.breakpoints)):
+                inner = request._replace(breakpoints=request.breakpoints[:count])
+                expected = inner.on(copy.copy(self.oracle).bill, self.now)
+                assert buckets(inner.on(self.contract.probe, self.now)) == expected, inner
 
     def teardown(self):
         if sent := getattr(self, "sent", None):

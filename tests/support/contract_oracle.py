@@ -40,6 +40,7 @@ class Oracle:
         self.refused = False  # the latest bill wrote less than it asked to
 
     def expire(self, now):
+        """This makes a new dict, so a bill on a shallow copy of the oracle leaves the original as it was."""
         self.deadlines = {lease: deadline for lease, deadline in self.deadlines.items() if now < deadline}
 
     def release(self, tenant):
