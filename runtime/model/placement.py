@@ -1,6 +1,5 @@
 """Which device and which kernels run the model. A choice that cannot work is refused before anything is loaded."""
 
-import os
 from importlib.util import find_spec
 
 import torch
@@ -30,7 +29,7 @@ def choose_backend(name: str, device: torch.device) -> str:
         return "numba" if device.type == "cpu" else "triton" if device.type == "cuda" and has_triton else "torch"
     if name == "numba" and device.type != "cpu":
         raise ConfigError(f"--attention-backend numba runs on the CPU, not on {device}; leave the flag out")
-    if name == "triton" and not (has_triton and (device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1")):
+    if name == "triton" and not (has_triton and device.type in ("cuda", "cpu")):  # on the CPU, it is interpreted
         raise ConfigError("--attention-backend triton needs Triton and a CUDA device; leave the flag out")
     return name
 
