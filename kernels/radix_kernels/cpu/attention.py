@@ -101,6 +101,9 @@ def sweep(
     item: int,
     scratch: Floats,
     partials: Floats,
+    all_queries: Ints,
+    num_query: int,
+    size: int,
     q: Floats,
     keys: Stored,
     values: Stored,
@@ -108,13 +111,11 @@ def sweep(
     table: Ints,
     table_stride: int,
     sweeps: Ints,
-    all_queries: Ints,
-    num_query: int,
+    num_sweeps: int,
     num_kv: int,
-    size: int,
 ) -> None:
     """An item is one sweep for one KV head. Its rows are the sweep's queries times the heads that share this one."""
-    job, kv_head = sweeps + item // num_kv * SWEEP_FIELDS, item % num_kv
+    job, kv_head = sweeps + item % num_sweeps * SWEEP_FIELDS, item // num_sweeps
     queries, group = all_queries + job[_FIRST_QUERY] * QUERY_FIELDS, num_query // num_kv
     padded, rows = _padded(size), job[_NUM_QUERIES] * group
     stride = padded + 2 * LANES
@@ -170,7 +171,7 @@ def sweep(
 
 
 def finish(
-    item: int, _: Floats, out: Floats, partials: Floats, queries: Ints, tokens: int, num_query: int, size: int
+    item: int, _: Floats, partials: Floats, queries: Ints, num_query: int, size: int, out: Floats, tokens: int
 ) -> None:
     """Fold what the sweeps left apart, and divide by the sum of the weights."""
     padded = _padded(size)

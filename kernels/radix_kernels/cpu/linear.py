@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from radix_kernels.cpu.compiler import Floats, Stored, inline, native
+from radix_kernels.cpu.compiler import Floats, Ints, Stored, inline, native
 from radix_kernels.cpu.memory import Arena
 from radix_kernels.cpu.target import LANES, TILE_ROWS
-from radix_kernels.cpu.team import task
+from radix_kernels.cpu.team import Task
 from radix_kernels.cpu.tile import multiply
-from radix_kernels.cpu.vector import LOG2_E, Vector, exp2, load, maximum, splat, store_some
+from radix_kernels.cpu.vector import LOG2_E, Vector, exp2, load, maximum, splat, store, store_some
 
 _STORAGE = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16_pairs"}
 _BLOCK_FLOATS = 1 << 16  # of the tokens that meet a panel together: half of a small second-level cache
@@ -23,7 +24,7 @@ SCRATCH_FLOATS = 2 * _MAX_BLOCK_ROWS * LANES
 
 @inline
 def _silu(x: Vector) -> Vector:
-    return x / (splat(1.0) + exp2(maximum(splat(-80.0), x) * splat(-LOG2_E)))
+    return x / (splat(1.0) + exp2(maximum(splat(-128 / LOG2_E), x) * splat(-LOG2_E)))
 
 
 def _linear(
@@ -59,6 +60,14 @@ def _linear(
         store_some(out + (first + row) * width + column, value, width - column)
 
 
+def _rows(item: int, lanes: Floats, out: Floats, indices: Ints, panels: Stored, depth: int, width: int) -> None:
+    """Unpack one row of the weight. One that does not exist is NaN, which harms no other token."""
+    index = indices[item]
+    for k in range(depth):
+        store(lanes, load(panels + (index // LANES * depth + k) * LANES) if 0 <= index < width else splat(np.nan))
+        out[item * depth + k] = lanes[index % LANES]
+
+
 class Matrix:
     """One [width, depth] weight, or a gate and an up weight with their panels in turns. No bit of them is lost."""
 
@@ -66,31 +75,37 @@ class Matrix:
         dtype = weights[0].dtype if weights[0].dtype in _STORAGE else torch.float32
         self.width, self.depth = weights[0].shape
         self._parts, self._strips = len(weights), -(-self.width // LANES)
-        self._halves = 2 if dtype == torch.bfloat16 else 1
+        halves = 2 if dtype == torch.bfloat16 else 1
         memory = arena.take(self._strips * self._parts * self.depth * LANES * dtype.itemsize)
-        shape = self._strips, self._parts, self.depth, LANES // self._halves, self._halves
+        shape = self._strips, self._parts, self.depth, LANES // halves, halves
         self._panels = torch.from_numpy(memory).view(dtype).view(shape)
         padding = -self.width % LANES
         for part, weight in enumerate(weights):
             padded = functional.pad(weight, (0, 0, 0, padding)) if padding else weight
-            by_lane = padded.detach().reshape(self._strips, self._halves, -1, self.depth)
-            for half in range(self._halves):
+            by_lane = padded.detach().reshape(self._strips, halves, -1, self.depth)
+            for half in range(halves):
                 self._panels[:, part, :, :, half] = by_lane[:, half].mT
         self._bias = torch.zeros(self.width + padding, dtype=torch.float32)
         if bias is not None:
             self._bias[: self.width] = bias.detach()
-        self._kernel = native(_linear, _STORAGE[dtype]).address
+        self._storage = _STORAGE[dtype]
         self._block_rows = min(max(_BLOCK_FLOATS // self.depth // TILE_ROWS, 4) * TILE_ROWS, _MAX_BLOCK_ROWS)
 
-    def rows(self, indices: Tensor) -> Tensor:
-        half_lanes = LANES // self._halves
-        return self._panels[indices // LANES, 0, :, indices % half_lanes, indices % LANES // half_lanes].float()
+    def rows(self, out: int, indices: int, count: int) -> Task:
+        return (
+            native(_rows, self._storage).address,
+            count,
+            out,
+            indices,
+            self._panels.data_ptr(),
+            self.depth,
+            self.width,
+        )
 
-    def product(self, out: Tensor, x: Tensor) -> bytes:
-        tokens = x.shape[0]
-        blocks = -(-tokens // self._block_rows)
-        block_rows = -(-tokens // (max(blocks, 1) * TILE_ROWS)) * TILE_ROWS
-        blocks = -(-tokens // max(block_rows, 1))
-        pointers = out.data_ptr(), x.data_ptr(), self._panels.data_ptr(), self._bias.data_ptr()
-        sizes = tokens, self.depth, self.width, self._parts, block_rows
-        return task(self._kernel, blocks * self._strips, *pointers, *sizes)
+    def product(self, out: int, x: int, tokens: int) -> Task:
+        blocks = max(-(-tokens // self._block_rows), 1)
+        block_rows = max(-(-tokens // (blocks * TILE_ROWS)), 1) * TILE_ROWS  # even blocks, of whole tiles
+        items = -(-tokens // block_rows) * self._strips
+        pointers = out, x, self._panels.data_ptr(), self._bias.data_ptr()
+        kernel = native(_linear, self._storage).address
+        return kernel, items, *pointers, tokens, self.depth, self.width, self._parts, block_rows

@@ -4,10 +4,18 @@ import contextlib
 import mmap
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
 _SLAB = 64 << 20
+
+
+def address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
+    """Kernels take bare addresses, so they cannot check these themselves."""
+    assert tensor.dtype == dtype and tensor.is_contiguous()
+    return tensor.data_ptr()
 
 
 def aligned(size: int) -> NDArray[np.uint8]:

@@ -6,10 +6,14 @@ by block, so that one long sequence still keeps every thread busy.
 
 import math
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
+import torch
 
-from radix_kernels.cpu.attention import BLOCK
+from radix_kernels.cpu.attention import BLOCK, partial_floats
+from radix_kernels.cpu.memory import address
+from radix_kernels.cpu.recording import varying
 from radix_kernels.interface import Batch, Heads
 
 MAX_SWEEP_QUERIES = 64
@@ -17,12 +21,26 @@ _FEW_QUERIES = 8  # a cut by block needs a partial for each query and block
 _BLOCKS_PER_SWEEP = 4
 
 
+class Words(NamedTuple):
+    """All that a task takes from a plan: addresses and counts."""
+
+    positions: int
+    slots: int
+    table: int
+    table_stride: int
+    queries: int
+    sweeps: int
+    num_sweeps: int
+    sweep_items: int
+    partials: int
+
+
 class Plan:
-    """`queries` and `sweeps` have the fields that `attention` names. Within a sweep, positions ascend."""
+    """Queries and sweeps have the fields that `attention` names. Within a sweep, positions ascend."""
 
     def __init__(self, batch: Batch, heads: Heads, threads: int) -> None:
-        self.batch, self.heads = batch, heads
-        self.num_partials = 0
+        self.heads = heads
+        self._num_partials = 0
         self._queries: list[tuple[int, int, int, int]] = []
         self._sweeps: list[tuple[int, int, int, int, int]] = []
         self._even_cuts = threads // math.gcd(threads, heads.num_kv)  # the fewest that give all threads equal work
@@ -42,16 +60,32 @@ class Plan:
             if entry not in grouped:
                 self._add([(token + i, start + i) for i in range(length)], row, -(-(start + length) // BLOCK))
             token += length
-        self.queries = np.array(self._queries, np.int32)
-        self.sweeps = np.array(self._sweeps, np.int32)
+        self.num_tokens = token
+        queries, sweeps = np.array(self._queries, np.int32), np.array(self._sweeps, np.int32)
+        partials = torch.empty(self._num_partials * heads.num_query * partial_floats(heads.size), dtype=torch.float32)
+        self._memory = batch, queries, sweeps, partials
+        assert batch.table.dtype == torch.int32 and batch.table.stride(1) == 1
+        self.words = Words(
+            *varying(
+                address(batch.positions, torch.int32),
+                address(batch.slots, torch.int32),
+                batch.table.data_ptr(),
+                batch.table.stride(0),
+                queries.ctypes.data,
+                sweeps.ctypes.data,
+                len(sweeps),
+                len(sweeps) * heads.num_kv,
+                partials.data_ptr(),
+            )
+        )
 
     def _add(self, tokens: list[tuple[int, int]], row: int, blocks: int) -> int:
         """Take (token, position) pairs over the first `blocks` blocks of a row. Return the index of the first query."""
         first, count = len(self._queries), len(tokens)
         lead = 1 if count <= _FEW_QUERIES else blocks
         for token, position in tokens:
-            self._queries.append((token, position, self.num_partials, lead))
-            self.num_partials += 1 + max(position // BLOCK + 1 - lead, 0)
+            self._queries.append((token, position, self._num_partials, lead))
+            self._num_partials += 1 + max(position // BLOCK + 1 - lead, 0)
         if count <= _FEW_QUERIES:
             self._cut_by_block(row, first, count, 0, blocks)
         else:

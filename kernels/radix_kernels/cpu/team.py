@@ -13,6 +13,7 @@ import queue
 import struct
 import threading
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -41,9 +42,11 @@ _YIELDS = 2000  # about a millisecond, which bridges the gap between two steps
 _NAP_US = 50
 
 
-def task(kernel: int, items: int, *arguments: int) -> bytes:
-    """`kernel(item, scratch, *arguments)` for each item. Tasks that are joined end to end run in order."""
-    return _TASK.pack(kernel, items, *arguments, *_PADDING[2 + len(arguments) :])
+Task = tuple[int, ...]  # (kernel, items, *arguments) calls `kernel(item, scratch, *arguments)` for each item
+
+
+def encode(tasks: Iterable[Task]) -> bytes:
+    return b"".join([_TASK.pack(*task, *_PADDING[len(task) :]) for task in tasks])
 
 
 @instruction
@@ -203,6 +206,7 @@ class Team:
             self._board[_SCRATCH], self._board[_SCRATCH_BYTES] = self._scratch.ctypes.data, size
 
     def run(self, tasks: bytes) -> None:
+        """Run encoded tasks, one after the other."""
         for _ in range(len(self._asleep)):
             self._asleep.pop().alarm.put(True)
         self._lead(self._board_address, tasks, len(tasks) // _TASK.size)

@@ -208,7 +208,7 @@ _EXP2_SERIES = (1.3264727e-3, 9.6715129e-3, 5.5507337e-2, 2.4022242e-1, 6.931469
 
 @instruction
 def exp2(_: Any, x: Any) -> Any:
-    """For x up to 127. Exactly 1 at 0, and exactly 0 from -127 down."""
+    """For x up to 128, which gives infinity. Exactly 1 at 0, and exactly 0 from -127 down."""
 
     def emit(_c: Any, builder: Any, _s: Any, args: Any) -> Any:
         x = _larger(builder, _all(FLOATS, -127.0), args[0])
