@@ -5,6 +5,7 @@ from radix.cache import CacheFullError, CacheStats, Match, RadixCache, Sequence
 from radix.contract import PromptCache
 from radix.hashing import block_hashes
 from radix.tokens import Scope, pack
+from radix.view import TreeView
 
 __all__ = [
     "Breakpoint",
@@ -15,6 +16,7 @@ __all__ = [
     "RadixCache",
     "Scope",
     "Sequence",
+    "TreeView",
     "Usage",
     "block_hashes",
     "pack",

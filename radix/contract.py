@@ -92,10 +92,11 @@ class PromptCache:
         now: float,
         tenant: str = DEFAULT_SCOPE.tenant,
         namespace: str = "",
+        store: bool = True,
     ) -> Usage:
-        """The bill that `bill` would return, with nothing written or renewed."""
+        """The bill that a request would get, with no effect. One that does not `store` can only read."""
         self.expire(now)
-        return self._quote(self._draft(tokens, breakpoints, tenant, namespace)).usage
+        return self._quote(self._draft(tokens, breakpoints, tenant, namespace), store=store).usage
 
     def expire(self, now: float) -> None:
         """End the leases that are due. Every call that takes `now` does this too."""

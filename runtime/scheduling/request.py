@@ -78,6 +78,7 @@ class Finished(_Event, frozen=True):
     reason: FinishReason
     message: str = ""
     num_retractions: int = 0
+    token: int | None = None  # the stop token
 
 
 Event: TypeAlias = Admitted | Scored | Sampled | Finished

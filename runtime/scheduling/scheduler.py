@@ -8,9 +8,10 @@
 
 from collections import Counter, deque
 
+from radix.billing import Usage, public_length
 from radix.cache import RadixCache
 from radix.contract import PromptCache
-from radix.tokens import WIDTH
+from radix.tokens import WIDTH, Scope
 from runtime.config import Config
 from runtime.errors import ConfigError
 from runtime.scheduling.batching import StepBuilder, share_budget
@@ -76,6 +77,19 @@ class Scheduler:
         if shed:
             self._finish(shed, "overloaded", "the queue is full; retry later, or raise --max-queued-requests")
 
+    def probe(self, request: Request, now: float) -> tuple[int, Usage]:
+        """The hit and the bill that a request would get now, with no effect."""
+        scope = Scope(request.tenant, request.namespace, public_length(request.breakpoints))
+        hit = min(self.cache.peek(request.prompt, scope).length, len(request.prompt) // WIDTH - 1)
+        return hit, self.contract.probe(
+            request.prompt,
+            request.breakpoints,
+            now=now,
+            tenant=request.tenant,
+            namespace=request.namespace,
+            store=self._stores(request),
+        )
+
     def abort(self, id: int, num_output_tokens: int | None = None) -> None:
         """End a request, if it has not ended. Output beyond `num_output_tokens` is not cached: nobody saw it."""
         if ticket := self._tickets.get(id):
@@ -125,7 +139,7 @@ class Scheduler:
                 run.sequence.tokens.append(token)
                 self._events.append(Sampled(run.ticket.request.id, token, result.logprobs.get(entry)))
                 if token in run.params.stop_token_ids:
-                    self._finish(run.ticket, "stop")
+                    self._finish(run.ticket, "stop", token=token)
                 elif len(run.sequence.tokens) == run.ticket.end:
                     by_request = run.ticket.end == run.ticket.num_prompt + run.params.max_new_tokens
                     self._finish(run.ticket, "length" if by_request else "context")
@@ -163,7 +177,7 @@ class Scheduler:
 
     def _leads(self, run: Run, ticket: Ticket, hit: int) -> bool:
         theirs, ours = run.ticket.claim, ticket.claim
-        if not self._stores(run.ticket) or run.sequence.flushed or theirs.scope[1:] != ours.scope[1:]:
+        if not self._stores(run.ticket.request) or run.sequence.flushed or theirs.scope[1:] != ours.scope[1:]:
             return False
         # The lengths that a wait would bring within reach: a longer hit, or an entry that is still to be leased.
         goals = [max(min(hit + _WORTH_WAITING_TOKENS, ticket.max_hit), min(ours.scope.public_length, ticket.max_hit))]
@@ -192,17 +206,17 @@ class Scheduler:
         self._runs_by_tenant[ticket.request.tenant] += 1
         if not ticket.admitted:
             ticket.admitted = True
-            usage = self.contract.admit(ticket.claim, now, store=self._stores(ticket))
+            usage = self.contract.admit(ticket.claim, now, store=self._stores(ticket.request))
             self._events.append(Admitted(ticket.request.id, sequence.hit, usage))
         self.contract.publish(ticket.claim, sequence, now)
         return True
 
-    def _stores(self, ticket: Ticket) -> bool:
-        return ticket.request.store and not self._config.disable_radix_cache
+    def _stores(self, request: Request) -> bool:
+        return request.store and not self._config.disable_radix_cache
 
     def _prefilled(self, run: Run, length: int, now: float) -> None:
         run.computed += length
-        if self._stores(run.ticket):
+        if self._stores(run.ticket.request):
             before = run.sequence.committed
             if run.sequence.commit(run.computed) and run.stale_from is None:
                 run.stale_from = before
@@ -231,7 +245,7 @@ class Scheduler:
         self._end(run)
         self._waiting.add(run.ticket)
 
-    def _finish(self, ticket: Ticket, reason: FinishReason, message: str = "") -> None:
+    def _finish(self, ticket: Ticket, reason: FinishReason, message: str = "", token: int | None = None) -> None:
         id = ticket.request.id
         if run := self._runs.get(id):
             self._end(run)
@@ -239,10 +253,10 @@ class Scheduler:
             self._waiting.remove(ticket)
         self.contract.close(ticket.claim)
         del self._tickets[id]
-        self._events.append(Finished(id, reason, message, ticket.num_retractions))
+        self._events.append(Finished(id, reason, message, ticket.num_retractions, token))
 
     def _end(self, run: Run) -> None:
-        if self._stores(run.ticket):
+        if self._stores(run.ticket.request):
             run.sequence.commit(run.computed)
             self._waiting.rerank()
         run.sequence.close()
@@ -252,6 +266,7 @@ class Scheduler:
         self._decoding.pop(run, None)
         self._runs_by_tenant[run.ticket.request.tenant] -= 1
         self._free_rows.append(run.row)
+        self._builder.regroup()
 
 
 def _lease_budget(config: Config, limits: Limits) -> int:

@@ -1,0 +1,176 @@
+"""The step loop. It has a process of its own, so HTTP, tokenizing and detokenizing never take its GIL.
+
+It lives as long as its socket: signals are the front's business, and when the front is gone, however it went, the
+loop ends.
+"""
+
+import gc
+import logging
+import select
+import signal
+import socket
+import sys
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec import Raw, msgpack
+
+from radix.view import snapshot
+from runtime.config import Config
+from runtime.engine import wire
+from runtime.errors import ConfigError
+from runtime.scheduling.scheduler import Scheduler
+from runtime.scheduling.step import Runner, Step, StepResult
+
+log = logging.getLogger("radixserve")
+
+
+class _Channel:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._unframer = wire.Unframer(wire.Command)
+        self._poll = select.poll()
+        self._poll.register(connection, select.POLLIN)
+
+    def receive(self, timeout_s: float | None) -> list[wire.Command]:
+        if not self._poll.poll(None if timeout_s is None else timeout_s * 1000):
+            return []
+        if not (data := self._connection.recv(2**20)):
+            raise ConnectionResetError
+        return self._unframer.feed(data)
+
+    def send(self, message: wire.Events | wire.Reply) -> None:
+        self._connection.sendall(wire.frame(message))
+
+    def reply(self, value: object = None, error: str | None = None) -> None:
+        self.send(wire.Reply(Raw(msgpack.encode(value)), error))
+
+
+class Core:
+    def __init__(self, channel: _Channel, scheduler: Scheduler, runner: Runner) -> None:
+        self._channel = channel
+        self._scheduler = scheduler
+        self._runner = runner
+        self._in_flight: deque[tuple[Step, Callable[[], StepResult] | Exception]] = deque()
+
+    def run(self) -> None:
+        """Keep as many steps in flight as the runner takes, so that the host plans while the device works."""
+        busy = False
+        while True:
+            for command in self._channel.receive(0 if busy else None):
+                self._obey(command)
+            step = self._scheduler.plan(time.monotonic())
+            self._send_events()
+            if step:
+                self._launch(step)
+            busy = bool(self._in_flight)
+            if busy and (not step or len(self._in_flight) == self._scheduler.limits.steps_in_flight):
+                self._complete()
+
+    def _launch(self, step: Step) -> None:
+        try:
+            self._in_flight.append((step, self._runner.launch(step)))
+        except Exception as error:
+            self._in_flight.append((step, error))
+
+    def _complete(self) -> None:
+        step, launched = self._in_flight.popleft()
+        try:
+            result = launched if isinstance(launched, Exception) else launched()
+        except Exception as error:
+            result = error
+        if isinstance(result, Exception):
+            log.error("a step of %d requests failed", len(step.rows), exc_info=result)
+        self._scheduler.complete(step, result, time.monotonic())
+        self._send_events()
+
+    def _send_events(self) -> None:
+        if events := self._scheduler.take_events():
+            self._channel.send(wire.Events(events))
+
+    def _obey(self, command: wire.Command) -> None:
+        scheduler, now = self._scheduler, time.monotonic()
+        scheduler.contract.expire(now)
+        match command:
+            case wire.Abort(id, num_output_tokens):
+                scheduler.abort(id, num_output_tokens)
+            case wire.Submit(requests):
+                for request in requests:
+                    scheduler.submit(request, now)
+                self._send_events()  # a refusal arrives ahead of the reply
+                self._channel.reply()
+            case wire.Probe(request):
+                self._channel.reply(scheduler.probe(request, now))
+            case wire.GetStats():
+                self._channel.reply(self._stats())
+            case wire.GetTree(tenant):
+                self._channel.reply(snapshot(scheduler.cache, tenant))
+            case wire.Flush():
+                scheduler.contract.flush()
+                self._channel.reply()
+            case wire.Release(tenant):
+                self._channel.reply(scheduler.contract.release(tenant))
+            case wire.Check():
+                try:
+                    scheduler.check()
+                except AssertionError as error:
+                    log.exception("an invariant is broken")
+                    self._channel.reply(error=f"an invariant is broken: {error}")
+                else:
+                    self._channel.reply()
+
+    def _stats(self) -> wire.Stats:
+        scheduler = self._scheduler
+        return wire.Stats(
+            **scheduler.cache.stats()._asdict(),
+            budget_tokens=scheduler.contract.budget_tokens,
+            running=scheduler.num_running,
+            waiting=scheduler.num_waiting,
+            computed_tokens=scheduler.computed_tokens,
+            evicted_tokens=scheduler.cache.evicted_tokens,
+            retractions=scheduler.num_retractions,
+        )
+
+
+def serve(connection: socket.socket, load: Callable[[Config, Path], Runner]) -> None:
+    """Wait for `Start`, load a runner, and run until the other end closes."""
+    channel = _Channel(connection)
+    try:
+        while not (commands := channel.receive(None)):
+            pass
+        (start,) = commands
+        assert isinstance(start, wire.Start)
+        try:
+            runner = load(start.config, Path(start.folder))
+            scheduler = Scheduler(start.config, runner.info.limits, start.quotas)
+        except ConfigError as error:
+            channel.reply(error=str(error))
+            return
+        channel.reply(wire.Ready(runner.info, scheduler.contract.budget_tokens))
+        Core(channel, scheduler, runner).run()
+    except ConnectionError:
+        pass
+    finally:
+        connection.close()
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    gc.disable()
+    from runtime.model.runner import load_runner  # torch loads while the front is still finding the model
+
+    def load(config: Config, folder: Path) -> Runner:
+        runner = load_runner(config, folder)
+        gc.collect(1)
+        gc.freeze()  # a full collection would otherwise walk all of torch and the compilers between two steps
+        gc.enable()
+        return runner
+
+    serve(socket.socket(fileno=int(sys.argv[1])), load)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,90 @@
+"""The service's end of the socket to the core, and the core's lifetime."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Self
+
+from msgspec import msgpack
+
+from runtime.engine import wire
+from runtime.errors import EngineError
+from runtime.scheduling.request import Event
+from runtime.scheduling.step import Runner
+
+_STOPPED = "the engine has stopped; if that was not asked for, its log has the cause"
+_EXIT_S = 5.0  # how long the core may take to end its step and leave
+
+
+class Link(asyncio.Protocol):
+    def __init__(self, on_events: Callable[[list[Event]], None], on_lost: Callable[[EngineError], None]) -> None:
+        self.stopped = asyncio.Event()
+        self._on_events = on_events
+        self._on_lost = on_lost
+        self._unframer = wire.Unframer(wire.Events | wire.Reply)
+        self._calls: deque[asyncio.Future[wire.Reply]] = deque()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._transport: asyncio.Transport
+
+    async def open(self, runner: Runner | None) -> Self:
+        """Start the core in a process, or in a thread around a runner that is given."""
+        ours, theirs = socket.socketpair()
+        if runner:
+            from runtime.engine.core import serve
+
+            threading.Thread(target=serve, args=(theirs, lambda *_: runner), daemon=True).start()
+        else:
+            with theirs:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", "runtime.engine.core", str(theirs.fileno())],
+                    env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                    process_group=0,  # Ctrl-C and a notebook's interrupt are for the front alone
+                )
+        self._transport, _ = await asyncio.get_running_loop().create_connection(lambda: self, sock=ours)
+        return self
+
+    def send(self, command: wire.Command) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(wire.frame(command))
+
+    async def call(self, command: wire.Command, kind: Any = None, error: type[Exception] = EngineError) -> Any:
+        """Send a command, and decode its reply as `kind`. The core answers between two steps."""
+        if self._transport.is_closing():
+            raise EngineError(_STOPPED)
+        self.send(command)
+        self._calls.append(future := asyncio.get_running_loop().create_future())
+        reply = await future
+        if reply.error is not None:
+            raise error(reply.error)
+        return msgpack.decode(reply.value, type=kind)
+
+    async def close(self, *, patient: bool = True) -> None:
+        self._transport.abort()
+        await self.stopped.wait()
+        if process := self._process:
+            try:
+                await asyncio.to_thread(process.wait, _EXIT_S if patient else 0)
+            except (subprocess.TimeoutExpired, RuntimeError):  # an interpreter that is exiting starts no thread
+                process.kill()
+                process.wait()
+
+    def data_received(self, data: bytes) -> None:
+        for message in self._unframer.feed(data):
+            if isinstance(message, wire.Events):
+                self._on_events(message.events)
+            elif not (future := self._calls.popleft()).done():
+                future.set_result(message)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.stopped.set()
+        for future in self._calls:
+            if not future.done():
+                future.set_exception(EngineError(_STOPPED))
+        self._on_lost(EngineError(_STOPPED))
