@@ -34,7 +34,7 @@ def draw_settings(params: SamplingParams, vocab_size: int) -> tuple[float, int, 
     return min(params.temperature, _UNIFORM_ABOVE), top_k, params.top_p, params.min_p
 
 
-def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def _mix(x: NDArray) -> NDArray:
     """The output function of SplitMix64."""
     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
     x = (x ^ (x >> 27)) * 0x94D049BB133111EB
@@ -86,7 +86,7 @@ def _nucleus_floor(weights: Floats, top_p: float) -> float:
     # Tokens under the bound hold less than 1 - top_p between them, so the nucleus ends before them.
     bound = min(1.0, (1 - top_p) * total / len(weights))
     likely = np.sort(weights.compress(weights >= bound))[::-1]
-    last = np.searchsorted(likely.cumsum(dtype=np.float64), top_p * total)
+    last = int(likely.cumsum(dtype=np.float64).searchsorted(top_p * total))
     return float(likely[min(last, len(likely) - 1)])
 
 

@@ -20,7 +20,7 @@ def pick_logprobs(logprobs: Tensor, tokens: Tensor, num_top: int) -> Callable[[]
     """For each row of [n, vocab], its token's logprob and the `num_top` largest."""
     ids = tokens[:, None].long()
     if num_top:
-        ids = torch.cat([ids, logprobs.topk(min(num_top, logprobs.shape[1])).indices], 1)
+        ids = torch.cat([ids, logprobs.topk(num_top).indices], 1)
     read_ids, read_values = download(ids), download(logprobs.gather(1, ids))
 
     def read() -> list[Logprob]:

@@ -52,7 +52,7 @@ class Sampler:
         row, params = binding.row, binding.params
         self._seeds[row] = params.seed % 2**64
         self._settings[row] = draw_settings(params, self._vocab_size)
-        self._num_top[row] = _NO_LOGPROBS if params.top_logprobs is None else params.top_logprobs
+        self._num_top[row] = _NO_LOGPROBS if params.top_logprobs is None else min(params.top_logprobs, self._vocab_size)
         self._constrained[row] = params.grammar is not None
         self._grammars.bind(binding)
 

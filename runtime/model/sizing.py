@@ -53,7 +53,7 @@ def choose_limits(
         if on_gpu or config.mem_fraction_static:
             fraction = config.mem_fraction_static or _DEVICE_FRACTION
             # What lies outside the fraction stays free for activations, even where other programs hold memory.
-            reserve = min((1 - fraction), 1 - _DEVICE_FRACTION) * memory.total_bytes
+            reserve = min(1 - fraction, 1 - _DEVICE_FRACTION) * memory.total_bytes
             room = min(fraction * memory.total_bytes - weight_bytes, memory.free_bytes - reserve)
         else:
             room = min(_HOST_SHARE * memory.free_bytes, max(_HOST_CONTEXTS * context, _HOST_TOKENS) * token_bytes)
