@@ -32,6 +32,7 @@ _WIRE_NAMES = {Thinking: "thinking", ToolCall: "tool_use", ToolResult: "tool_res
 class Item(NamedTuple):
     section: Section
     path: str
+    label: str  # in marks; only digits and dots, which no filter of a template changes
     block: Block | Tool
     marker: Marker | None
 
@@ -42,7 +43,9 @@ class Outline:
     def __init__(self, conversation: Conversation) -> None:
         if not conversation.messages:
             raise InvalidRequestError("messages: at least one message is required")
-        self.tools = [Item("tools", f"tools.{i}", tool, tool.marker) for i, tool in enumerate(conversation.tools)]
+        self.tools = [
+            Item("tools", f"tools.{i}", f"{i}", tool, tool.marker) for i, tool in enumerate(conversation.tools)
+        ]
         self.messages = list(_messages(conversation.messages))
         self._items = self.tools + [item for _, items in self.messages for item in items]
         names = set()
@@ -56,13 +59,13 @@ class Outline:
         self, positions: dict[str, int], num_tokens: int, lookback_blocks: int | None
     ) -> tuple[tuple[Span, ...], tuple[Breakpoint, ...]]:
         """Spans and breakpoints, from the positions of the marks. A template may have dropped any block."""
-        reach = accumulate((positions.get(END + item.path, 0) for item in self._items), max)
-        starts = (positions.get(START + item.path, num_tokens) for item in reversed(self._items))
+        reach = accumulate((positions.get(END + item.label, 0) for item in self._items), max)
+        starts = (positions.get(START + item.label, num_tokens) for item in reversed(self._items))
         limits = list(accumulate(starts, min, initial=num_tokens))[-2::-1]
         spans, breakpoints = [], []
         steps: list[int] = []  # the ends that look-back counts
         previous = None
-        for (section, path, block, marker), end in zip(self._items, map(min, reach, limits), strict=True):
+        for (section, path, _, block, marker), end in zip(self._items, map(min, reach, limits), strict=True):
             kind = type(block)
             if not _is_absent(block):
                 spans.append(Span(section, path, end))
@@ -84,17 +87,18 @@ def _messages(messages: tuple[Message, ...]) -> Iterator[tuple[str, list[Item]]]
     for message in messages:
         section: Section
         if message.role == "system" and index == 0:
-            section, stem, first = "system", "system", num_system_blocks
+            section, stem, label, first = "system", "system", "", num_system_blocks
             num_system_blocks += len(message.blocks)
         else:
-            section, stem, first = "messages", f"messages.{index}.content", 0
+            section, stem, label, first = "messages", f"messages.{index}.content", str(index), 0
             index += 1
         items = []
         for number, block in enumerate(message.blocks, first):
             if not isinstance(block, _ALLOWED[message.role]):
                 name = _WIRE_NAMES[type(block)]
                 raise InvalidRequestError(f"{stem}.{number}: a {message.role} message cannot hold a {name} block")
-            items.append(Item(section, f"{stem}.{number}", block, getattr(block, "marker", None)))
+            marker = None if isinstance(block, Thinking) else block.marker
+            items.append(Item(section, f"{stem}.{number}", f"{label}.{number}", block, marker))
         yield message.role, items
 
 

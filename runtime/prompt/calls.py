@@ -45,8 +45,8 @@ class CallParser:
     def flush(self) -> list[Delta]:
         if self._streaming:
             return []
-        if self._state == self._between and self._has_called and (self._expects_closing or not self._tag):
-            return []
+        if self._state == self._between and self._has_called and self._closing.startswith(self._tag):
+            return []  # at most a closing tag that was cut short
         text = self._trimmer.flush() + "".join(self._held + self._body) + self._tag
         text += self._scanner.flush() if self._scanner else ""
         return [TextDelta(text)] if text else []

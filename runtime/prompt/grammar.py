@@ -13,6 +13,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 from runtime.errors import InvalidRequestError
 from runtime.prompt.conversation import Constraint, Conversation, Tool
 from runtime.prompt.dialect import CALL_TAGS, THINK_TAGS, CallFormat
+from runtime.prompt.marks import well_formed
 
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _COMBINERS = ("allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties")
@@ -40,11 +41,11 @@ def constraint_grammar(constraint: Constraint) -> dict[str, Any]:
                 raise ValueError("it must be a JSON object")
             grammar = _json_grammar({} if schema is True else schema, lenient=False)
         elif constraint.kind == "regex":
-            grammar = {"lark_grammar": f"start: /{llguidance.regex_to_lark(constraint.source, '')}/"}
+            grammar = {"lark_grammar": f"start: /{llguidance.regex_to_lark(constraint.source)}/"}
         else:
             grammar = {"lark_grammar": any_to_lark(constraint.source)}
     except Exception as error:  # the EBNF converter raises nothing narrower
-        raise InvalidRequestError(f"the {constraint.kind} is not valid: {error}") from None
+        raise InvalidRequestError(f"the {constraint.kind} is not valid: {well_formed(str(error))}") from None
     checked([grammar], f"the {constraint.kind}")
     return grammar
 
@@ -103,7 +104,7 @@ class ReplyGrammar:
         if tools:
             many = conversation.parallel_tool_calls and conversation.forced_tool is None
             rules += self._call_rules(tools, many=many)
-            parts += [_arguments(tool) | {"name": f"tool{index}"} for index, tool in enumerate(tools)]
+            parts += [_arguments(tool, required) | {"name": f"tool{index}"} for index, tool in enumerate(tools)]
 
         opening = self._literal(self._format.opening)
         if required:
@@ -122,7 +123,7 @@ class ReplyGrammar:
             return checked([{"lark_grammar": lark}, *parts], "the tools' schemas")
         except InvalidRequestError:
             for tool in tools:  # find the one to blame
-                checked([_arguments(tool)], f"the schema of the tool {tool.name!r}")
+                checked([_arguments(tool, required)], f"the schema of the tool {tool.name!r}")
             raise
 
     def _call_rules(self, tools: list[Tool], *, many: bool) -> list[str]:
@@ -160,6 +161,7 @@ class ReplyGrammar:
         return json.dumps(text) if text else ""
 
 
-def _arguments(tool: Tool) -> dict[str, Any]:
+def _arguments(tool: Tool, required: bool) -> dict[str, Any]:
     """Keywords that llguidance cannot enforce are an error for a strict tool, and are passed over for any other."""
-    return _json_grammar(tool.parameters | {"type": "object"}, lenient=not tool.strict)
+    schema = tool.parameters if tool.strict or required else {}
+    return _json_grammar(schema | {"type": "object"}, lenient=not tool.strict)

@@ -5,15 +5,14 @@ be forged. Every block is marked whether or not it has a `cache_control`, so a b
 """
 
 import re
-from os.path import commonprefix
 from typing import Any
 
 BREAK = "\ud800"  # inside a control string, so that it is tokenized as text
 CUT = "\ud801"  # where a prefilled reply ends
 SLOT = "\ud802"  # where the tools go in the system text
-START, END, _CLOSE = "\ud803", "\ud804", "\ud805"  # a mark is START or END, a block's path, and _CLOSE
+START, END, _CLOSE = "\ud803", "\ud804", "\ud805"  # a mark is START or END, a block's label, and _CLOSE
 
-MARK = re.compile(f"([{START}{END}][^{_CLOSE}]*){_CLOSE}")
+MARK = re.compile(f"([{START}{END}][0-9.]*){_CLOSE}")
 
 
 class Located(dict[str, Any]):
@@ -21,9 +20,9 @@ class Located(dict[str, Any]):
 
     __slots__ = ("_end",)  # the sandbox hides names with an underscore from templates
 
-    def __init__(self, items: dict[str, Any], path: str) -> None:
+    def __init__(self, items: dict[str, Any], label: str) -> None:
         super().__init__(items)
-        self._end = f"{END}{path}{_CLOSE}"
+        self._end = f"{END}{label}{_CLOSE}"
 
 
 def end_of(value: object) -> str:
@@ -37,13 +36,13 @@ def well_formed(text: str) -> str:
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def marked(text: str, path: str) -> str:
+def marked(text: str, label: str) -> str:
     """Mark a block inside its outer white space, so that a template trims it, or finds it empty, as it would have."""
     body = text.strip()
     if not body:
         return text
     start = len(text) - len(text.lstrip())
-    return f"{text[:start]}{START}{path}{_CLOSE}{body}{END}{path}{_CLOSE}{text[start + len(body) :]}"
+    return f"{text[:start]}{START}{label}{_CLOSE}{body}{END}{label}{_CLOSE}{text[start + len(body) :]}"
 
 
 def unmarked(value: Any) -> Any:
@@ -58,8 +57,13 @@ def unmarked(value: Any) -> Any:
 
 def common_ends(first: str, second: str) -> tuple[int, int]:
     """The lengths of the common prefix, and of the common suffix of what is left."""
-    head = len(commonprefix((first, second)))
-    return head, len(commonprefix((first[head:][::-1], second[head:][::-1])))
+    head = _common_length(first, second)
+    return head, _common_length(first[head:][::-1], second[head:][::-1])
+
+
+def _common_length(first: str, second: str) -> int:
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
 
 
 def transfer(source: str, plain: str) -> str:

@@ -6,13 +6,12 @@ remembered run is exact. A tenant finds only its own runs: otherwise timing woul
 
 import sys
 import threading
-from bisect import bisect_right
 from collections import OrderedDict
 from typing import NamedTuple, TypeAlias
 
 from radix.tokens import WIDTH, pack
 from runtime.prompt.marks import BREAK, MARK, START
-from runtime.prompt.tokenizer import Tokenizer
+from runtime.prompt.tokenizer import Run, Tokenizer
 
 BUDGET_BYTES = 64 << 20
 _RUN_OVERHEAD_BYTES = 400
@@ -21,7 +20,7 @@ _MARK_OVERHEAD_BYTES = 170
 _Key: TypeAlias = tuple[str, str, bool]  # tenant, marked text, whether it starts the prompt
 
 
-class _Run(NamedTuple):
+class _Encoded(NamedTuple):
     tokens: bytes
     marks: tuple[tuple[str, int], ...]  # each mark, and how many of the run's tokens lie wholly before it
 
@@ -33,7 +32,7 @@ class RunCache:
         self._tokenizer = tokenizer
         self._budget_bytes = budget_bytes
         self._packed = {id: pack([id]) for id in tokenizer.control_ids.values()}
-        self._runs: OrderedDict[_Key, _Run] = OrderedDict()
+        self._runs: OrderedDict[_Key, _Encoded] = OrderedDict()
         self._lock = threading.Lock()
         self.size_bytes = 0
 
@@ -54,7 +53,7 @@ class RunCache:
             length += len(tokens) // WIDTH + 1
         return b"".join(pieces), positions
 
-    def _find(self, keys: list[_Key]) -> dict[_Key, _Run]:
+    def _find(self, keys: list[_Key]) -> dict[_Key, _Encoded]:
         found, missing = {}, []
         with self._lock:
             for key in dict.fromkeys(keys):
@@ -69,22 +68,24 @@ class RunCache:
             found |= fresh
         return found
 
-    def _tokenize(self, keys: list[_Key]) -> list[_Run]:
-        split = [MARK.split(text.replace(BREAK, "")) for _, text, _ in keys]
-        texts = [("".join(parts[::2]), first) for parts, (_, _, first) in zip(split, keys, strict=True)]
-        runs = []
-        for parts, (ids, ends) in zip(split, self._tokenizer.encode_runs(texts), strict=True):
-            marks = []
-            offset = 0
-            for text, mark in zip(parts[:-1:2], parts[1::2], strict=True):
+    def _tokenize(self, keys: list[_Key]) -> list[_Encoded]:
+        runs, marks = [], []
+        for _, text, is_first in keys:
+            parts = MARK.split(text.replace(BREAK, ""))
+            offsets = []
+            length = 0
+            for before, mark in zip(parts[:-1:2], parts[1::2], strict=True):
                 # The white space ahead of a START may be the block's own.
-                position = offset + len(text.rstrip() if mark[0] == START else text)
-                marks.append((mark, bisect_right(ends, position)))
-                offset += len(text)
-            runs.append(_Run(pack(ids), tuple(marks)))
-        return runs
+                offsets.append(length + len(before.rstrip() if mark[0] == START else before))
+                length += len(before)
+            runs.append(Run("".join(parts[::2]), is_first, offsets))
+            marks.append(parts[1::2])
+        return [
+            _Encoded(pack(ids), tuple(zip(names, positions, strict=True)))
+            for names, (ids, positions) in zip(marks, self._tokenizer.encode_runs(runs), strict=True)
+        ]
 
-    def _remember(self, runs: dict[_Key, _Run]) -> None:
+    def _remember(self, runs: dict[_Key, _Encoded]) -> None:
         with self._lock:
             for key, run in runs.items():
                 if key not in self._runs and (size := _size_bytes(key, run)) <= self._budget_bytes:
@@ -94,5 +95,5 @@ class RunCache:
                 self.size_bytes -= _size_bytes(*self._runs.popitem(last=False))
 
 
-def _size_bytes(key: _Key, run: _Run) -> int:
+def _size_bytes(key: _Key, run: _Encoded) -> int:
     return sys.getsizeof(key[1]) + len(run.tokens) + len(run.marks) * _MARK_OVERHEAD_BYTES + _RUN_OVERHEAD_BYTES

@@ -21,6 +21,7 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 _BEYOND_ASCII = re.compile("[^\x00-\x7e\ud800-\udfff]")  # marks stay as they are
 
 
@@ -54,6 +55,14 @@ class _Generation(ext.Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
+class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Jinja answers `message.role` by way of an AttributeError, which is most of the time of a long rendering."""
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+
 def _tojson(
     value: Any, ensure_ascii: bool = False, indent: int | None = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
@@ -69,7 +78,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 class Template:
     def __init__(self, source: str, named_tokens: dict[str, str]) -> None:
-        environment = sandbox.ImmutableSandboxedEnvironment(
+        environment = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, ext.loopcontrols]
         )
         environment.filters["tojson"] = _tojson

@@ -2,14 +2,16 @@
 
 Control tokens are split off here and not by the `tokenizers` library, which is only ever given text to treat as text.
 The runs between control tokens are tokenized independently, as that library does it, so the ids are the same.
+tokenizer.json is followed as it stands, whatever class tokenizer_config.json names: the model was trained with it.
 """
 
 import json
 import re
 import secrets
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
@@ -35,6 +37,14 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ConfigError(f"{path} must hold a JSON object")
     return content
+
+
+class Run(NamedTuple):
+    """Text with no control token in it."""
+
+    text: str
+    is_first: bool  # nothing precedes it in the prompt
+    offsets: Sequence[int] = ()  # of the characters whose positions in tokens are wanted
 
 
 class Tokenizer:
@@ -100,7 +110,7 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         """The ids of a raw prompt: control strings are control tokens, and BOS is added if the model has one."""
         runs, controls = self.split(well_formed(text))
-        encoded = self.encode_runs([(run, index == 0) for index, run in enumerate(runs)])
+        encoded = self.encode_runs([Run(run, index == 0) for index, run in enumerate(runs)])
         ids = self.opening + encoded[0][0]
         for control, (run_ids, _) in zip(controls, encoded[1:], strict=True):
             ids += (control, *run_ids)
@@ -118,13 +128,13 @@ class Tokenizer:
                     runs[index + 1] = runs[index + 1].lstrip()
         return runs, [self.control_ids[control] for control in controls]
 
-    def encode_runs(self, runs: Sequence[tuple[str, bool]]) -> list[tuple[list[int], list[int]]]:
-        """For each (text, starts the prompt): its ids, and the character at which each ends. Releases the GIL."""
-        texts = [text if first else self._lead + text for text, first in runs]
+    def encode_runs(self, runs: Sequence[Run]) -> list[tuple[list[int], list[int]]]:
+        """For each run its ids, and how many of them lie wholly before each of its offsets. Releases the GIL."""
+        texts = [run.text if run.is_first else self._lead + run.text for run in runs]
         encoded = []
-        for (_, first), encoding in zip(runs, self._backend.encode_batch(texts, add_special_tokens=False), strict=True):
-            skip, shift = (0, 0) if first else (1, len(self._lead))
-            encoded.append((encoding.ids[skip:], [end - shift for _, end in encoding.offsets[skip:]]))
+        for run, encoding in zip(runs, self._backend.encode_batch(texts, add_special_tokens=False), strict=True):
+            skip, shift = (0, 0) if run.is_first else (1, len(self._lead))
+            encoded.append((encoding.ids[skip:], [_count_before(encoding, at + shift) - skip for at in run.offsets]))
         return encoded
 
     def defuse(self, text: str, *, keep_tags: bool = False) -> str:
@@ -136,10 +146,9 @@ class Tokenizer:
     def piece(self, token: int) -> bytes:
         """The bytes of a token, which need not be whole characters. Models pad their vocabulary with empty ones."""
         piece = self._pieces.get(token)
-        if piece is None:
-            spelling = self._backend.id_to_token(token) if 0 <= token < 2**32 and token != self._lead_id else None
-            piece = self._pieces[token] = self._bytes_of(spelling or "")
-        return piece
+        if piece is None and 0 <= token < self._lead_id:
+            piece = self._pieces[token] = self._bytes_of(self._backend.id_to_token(token) or "")
+        return piece or b""
 
     def _bytes_of(self, spelling: str) -> bytes:
         if self._byte_level:
@@ -152,6 +161,10 @@ class Tokenizer:
         """The text of a whole sequence, special tokens included."""
         text = b"".join(map(self.piece, tokens)).decode(errors="replace")
         return text.removeprefix(" ") if self.pads_first_word else text
+
+
+def _count_before(encoding: tokenizers.Encoding, offset: int) -> int:
+    return bisect_right(range(len(encoding)), offset, key=lambda index: encoding.token_to_chars(index)[1])
 
 
 def _any_of(strings: Iterable[str]) -> re.Pattern[str]:

@@ -6,7 +6,6 @@ key order, so that appending to a conversation only appends to its prompt.
 
 import json
 from collections.abc import Iterator
-from itertools import groupby
 from typing import Any
 
 from runtime.errors import InvalidRequestError
@@ -55,18 +54,18 @@ class Writer:
         self._outline = outline
         self._dialect = dialect
         self._tokenizer = tokenizer
-        self._tools = {item.block.name: (item.path, item.block) for item in outline.tools if type(item.block) is Tool}
+        self._tools = {item.block.name: (item.label, item.block) for item in outline.tools if type(item.block) is Tool}
         self._call_names: dict[str, str] = {}
 
     def tools(self) -> list[Located]:
         """The definitions that belong in the prefix."""
         tools = []
-        for path, tool in self._tools.values():
+        for label, tool in self._tools.values():
             if not tool.deferred:
                 function = self._function(tool)
-                function["name"] = marked(function["name"], path)
-                function["parameters"] = Located(function["parameters"], path)
-                tools.append(Located({"type": "function", "function": Located(function, path)}, path))
+                function["name"] = marked(function["name"], label)
+                function["parameters"] = Located(function["parameters"], label)
+                tools.append(Located({"type": "function", "function": Located(function, label)}, label))
         return tools
 
     def turns(self, preface: str) -> list[Turn]:
@@ -88,12 +87,12 @@ class Writer:
             return
         texts: list[str] = []
         has_results = False
-        for _, path, block, _ in items:
+        for _, path, label, block, _ in items:
             if isinstance(block, Text):
-                texts.append(marked(self._tokenizer.defuse(block.text), path))
+                texts.append(marked(self._tokenizer.defuse(block.text), label))
                 continue
             assert isinstance(block, ToolResult)
-            content = marked(self._result(block, path), path)
+            content = marked(self._result(block, path), label)
             if not self._dialect.has_calls:
                 texts.append(f"<tool_response>\n{content}\n</tool_response>")
                 continue
@@ -118,15 +117,15 @@ class Writer:
 
     def _assistant(self, items: list[Item]) -> Iterator[Turn]:
         texts, thoughts, calls = [], [], []
-        for _, path, block, _ in items:
+        for _, _, label, block, _ in items:
             if isinstance(block, Text):
-                texts.append(marked(self._tokenizer.defuse(block.text, keep_tags=True), path))
+                texts.append(marked(self._tokenizer.defuse(block.text, keep_tags=True), label))
             elif isinstance(block, Thinking):
-                thoughts.append(marked(self._tokenizer.defuse(block.text), path))
+                thoughts.append(marked(self._tokenizer.defuse(block.text), label))
             elif isinstance(block, ToolCall) and self._dialect.has_calls:
-                calls.append(self._call(block, path))
+                calls.append(self._call(block, label))
             elif isinstance(block, ToolCall):
-                function = Located(self._call(block, path)["function"], path)
+                function = Located(self._call(block, label)["function"], label)
                 texts.append(HERMES.opening + _json(function) + HERMES.closing)
         first = turn("assistant", _join(*texts))
         if thoughts:
@@ -138,26 +137,32 @@ class Writer:
         for call in calls[per_turn:]:
             yield turn("assistant", "", tool_calls=[call])
 
-    def _call(self, call: ToolCall, path: str) -> dict[str, Any]:
+    def _call(self, call: ToolCall, label: str) -> dict[str, Any]:
         id, name, arguments = defused((call.id, call.name, call.arguments), self._tokenizer)
         self._call_names[call.id] = name
-        arguments = Located(arguments, path) if isinstance(arguments, dict) else arguments
-        function = Located({"name": marked(name, path), "arguments": arguments}, path)
+        arguments = Located(arguments, label) if isinstance(arguments, dict) else arguments
+        function = Located({"name": marked(name, label), "arguments": arguments}, label)
         return {"id": id, "type": "function", "function": function}
 
     def _fit(self, turns: list[Turn]) -> list[Turn]:
         """Make user text of the system messages that the template would refuse or move, and merge if it must."""
         dialect = self._dialect
-        if not dialect.has_late_system:
-            leading = next((i for i, each in enumerate(turns) if each["role"] != "system"), len(turns))
-            system = [turn("system", _join(*(each["content"] for each in turns[:leading])))] if leading else []
-            turns = system + turns[leading:]
-            for each in turns[1 if dialect.has_system and leading else 0 :]:
-                if each["role"] == "system":
-                    each["role"] = "user"
-        if not dialect.alternates:
+        if dialect.has_late_system and not dialect.alternates:
             return turns
-        merged = []
-        for role, group in groupby(turns, lambda each: each["role"] if len(each) == 2 else None):
-            merged += [turn(role, _join(*(each["content"] for each in group), separator="\n\n"))] if role else group
-        return merged
+        groups: list[list[Turn]] = []
+        leading = True
+        for each in turns:
+            leading = leading and each["role"] == "system"
+            if each["role"] == "system" and not (dialect.has_system if leading else dialect.has_late_system):
+                if not each["content"]:
+                    continue
+                each["role"] = "user"
+            if groups and (leading or dialect.alternates) and _can_merge(groups[-1][-1], each):
+                groups[-1].append(each)
+            else:
+                groups.append([each])
+        return [group[0] | {"content": _join(*(t["content"] for t in group), separator="\n\n")} for group in groups]
+
+
+def _can_merge(first: Turn, second: Turn) -> bool:
+    return first["role"] == second["role"] and first.keys() == second.keys() == {"role", "content"}
