@@ -10,6 +10,7 @@ from runtime.api import cache, info
 from runtime.api.access import Access, Gate
 from runtime.api.anthropic import routes as anthropic
 from runtime.api.call import Call, Handler
+from runtime.api.dashboard import Dashboard
 from runtime.api.dialects import ANTHROPIC, OPENAI, Dialect
 from runtime.api.endpoint import Endpoint
 from runtime.api.generate import generate
@@ -23,6 +24,7 @@ from runtime.engine.service import Service
 def create_app(service: Service, tenants: Tenants) -> Router:
     gate = Gate(tenants, service.config.host)
     metrics = Metrics(service)
+    dashboard = Dashboard(service)
 
     def route(
         methods: str, path: str, handler: Handler, access: Access = Access.TENANT, dialect: Dialect = OPENAI
@@ -39,6 +41,8 @@ def create_app(service: Service, tenants: Tenants) -> Router:
         route("POST", "/cache/probe", anthropic.probe, dialect=ANTHROPIC),
         route("POST", "/cache/release", cache.release),
         route("GET", "/cache/tree", cache.tree),
+        route("GET", "/cache/dashboard", dashboard.data),
+        route("GET HEAD", "/", dashboard.page, Access.OPEN),
         route("GET", "/cache/stats", cache.stats, Access.ADMIN),
         route("GET POST", "/flush_cache", cache.flush, Access.ADMIN),
         route("GET", "/metrics", metrics.scrape, Access.ADMIN),
