@@ -13,7 +13,7 @@ from torch import Tensor
 
 from radix.tokens import IntArray
 from radix_kernels import load_backend
-from radix_kernels.interface import Batch
+from radix_kernels.interface import Batch, Plan
 from runtime.config import Config
 from runtime.errors import ConfigError
 from runtime.model.checkpoint import ITEM_BYTES, ModelConfig
@@ -43,9 +43,16 @@ class ModelRunner:
         self.pool = torch.empty(shape, dtype=getattr(torch, info.kv_dtype), device=device)
         self.table = torch.zeros(limits.max_rows, limits.context_length, dtype=torch.int32, device=device)
         self.last_tokens = torch.zeros(limits.max_rows, dtype=torch.int32, device=device)
-        self.rope = rope_table(model.config, limits.context_length).to(device)
+        self.rope = rope = rope_table(model.config, limits.context_length).to(device)
         self.sampler = Sampler(limits.max_rows, limits.context_length, model.config.vocab_size, device, grammars)
-        self._layer_pools = self.pool.unbind()
+        self._layer_pools = pools = self.pool.unbind()
+
+        def forward_all(tokens: Tensor, plan: Plan) -> Tensor:
+            return model.forward(tokens, rope, pools, plan, None)
+
+        # A step that keeps every token always makes the same calls, which a back end may record once and replay.
+        replayable = getattr(model.backend, "replayable", None)
+        self._forward_all: Callable[[Tensor, Plan], Tensor] = replayable(forward_all) if replayable else forward_all
         self._shared_source: list[SharedPrefix] = []
         self._shared: list[tuple[int, IntArray]] = []
 
@@ -89,8 +96,9 @@ class ModelRunner:
             self.table, positions, slots, step.rows, step.starts, step.lengths, step.num_decodes, self._shared
         )
         plan = self.model.backend.plan(batch, self.model.heads)
-        keeps_all = len(step.sampled) == len(keep) == ends[-1]
-        return self.model.forward(tokens, self.rope, self._layer_pools, plan, None if keeps_all else kept)
+        if len(step.sampled) == len(keep) == ends[-1]:
+            return self._forward_all(tokens, plan)
+        return self.model.forward(tokens, self.rope, self._layer_pools, plan, kept)
 
     def _sample(
         self, step: Step, states: Tensor, previous_tokens: IntArray

@@ -56,7 +56,7 @@ def test_a_card_is_filled_to_the_fraction_and_keeps_room_when_others_use_it():
         (1, {"max_total_tokens": 20_000}, "needs 2.00 GB, but only 1.00 GB is free; at most 10000 tokens"),
         (8, {"context_length": 40_000}, "exceeds the model's 32768"),
         (8, {"max_total_tokens": 0}, "--max-total-tokens must be at least"),
-        (8, {"chunked_prefill_size": -1}, "--chunked-prefill-size must be at least"),
+        (8, {"chunked_prefill_size": 0}, "--chunked-prefill-size must be at least"),
         (8, {"mem_fraction_static": 1.5}, "at most 1"),
     ],
 )

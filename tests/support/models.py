@@ -121,10 +121,8 @@ def _write_weights(folder, config, seed, num_shards):
     tensors = {}
     for name, shape in _shapes(config).items():
         noise = torch.randn(shape, generator=generator)
-        if len(shape) == 2:
-            tensor = noise * 1.5 / shape[1] ** 0.5  # peaked attention, so that the output depends on the context
-        else:
-            tensor = 0.2 * noise + ("norm" in name)
+        # Matrices are large enough to give peaked attention, so that the output depends on the context.
+        tensor = noise * 1.5 / shape[1] ** 0.5 if len(shape) == 2 else 0.2 * noise + ("norm" in name)
         tensors[name] = tensor.to(getattr(torch, config["dtype"]))
 
     if num_shards == 1:
