@@ -8,13 +8,13 @@ from datetime import datetime
 from pathlib import Path
 
 from radix.tokens import WIDTH, pack, unpack
-from runtime.errors import ConfigError, InvalidRequestError
+from runtime.errors import ConfigError, InvalidRequestError, PromptTooLongError
 from runtime.prompt.blocks import Outline
 from runtime.prompt.calls import CallParser
 from runtime.prompt.conversation import Constraint, Conversation, Prompt
 from runtime.prompt.dialect import CALL_TAGS, THINK_TAGS
 from runtime.prompt.grammar import ReplyGrammar, callable_tools, constraint_grammar
-from runtime.prompt.marks import well_formed
+from runtime.prompt.marks import BREAK, unmarked, well_formed
 from runtime.prompt.render import Renderer
 from runtime.prompt.reply import Detokenizer, ReplyReader, ThinkingSplitter
 from runtime.prompt.runs import RunCache
@@ -22,6 +22,7 @@ from runtime.prompt.template import CHATML, find_sources
 from runtime.prompt.tokenizer import Tokenizer
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+_SAMPLE_CHARACTERS = 1 << 16
 _PYTHON_TAG = "<|python_tag|>"  # Llama 3 may put it ahead of a call
 
 
@@ -58,10 +59,13 @@ class Codec:
             return cls(Tokenizer.load(folder), templates, lookback_blocks, date)
         return cls(Tokenizer.of_bytes(), templates or {"default": CHATML}, lookback_blocks, date)
 
-    def encode(self, prompt: Conversation | str, tenant: str) -> Prompt:
-        """A string is the whole prompt, so control strings in it are control tokens. In a conversation they are not."""
+    def encode(self, prompt: Conversation | str, tenant: str, max_tokens: int | None = None) -> Prompt:
+        """A string is the whole prompt, so control strings in it are control tokens. In a conversation they are not.
+
+        `max_tokens` refuses only text that is too long whatever its tokens. The exact check is the caller's.
+        """
         if isinstance(prompt, str):
-            tokens, _ = self._runs.encode(well_formed(prompt), tenant)
+            tokens, _ = self._tokenize(well_formed(prompt), tenant, max_tokens)
             encoded = Prompt(pack(self.tokenizer.opening) + tokens + pack(self.tokenizer.closing))
         else:
             outline = Outline(prompt)
@@ -69,7 +73,7 @@ class Codec:
                 text = self._renderer(prompt).render(prompt, outline)
             except RecursionError:
                 raise InvalidRequestError("a tool's schema or a call's arguments are nested too deeply") from None
-            tokens, positions = self._runs.encode(text, tenant)
+            tokens, positions = self._tokenize(text, tenant, max_tokens)
             encoded = Prompt(tokens, *outline.locate(positions, len(tokens) // WIDTH, self._lookback_blocks))
         if not encoded.tokens:
             raise InvalidRequestError("the prompt is empty: it needs at least one token")
@@ -80,7 +84,7 @@ class Codec:
         if conversation is None:
             return json.dumps({"grammars": [constraint_grammar(constraint)]}) if constraint else None
         renderer = self._renderer(conversation)
-        grammar = ReplyGrammar(renderer.dialect.calls, self.tokenizer.control_ids, thinks=renderer.thinks)
+        grammar = ReplyGrammar(renderer.dialect, self.tokenizer.control_ids, thinks=renderer.thinks)
         try:
             return grammar.build(conversation, constraint, in_thinking=renderer.opens_thinking(conversation))
         except RecursionError:
@@ -113,6 +117,16 @@ class Codec:
         starts_text = conversation is not None and not conversation.prefill
         detokenizer = Detokenizer(self.tokenizer, tail, skipped, starts_text=starts_text)
         return ReplyReader(detokenizer, thinking, calls, stop, keep_stop)
+
+    def _tokenize(self, text: str, tenant: str, max_tokens: int | None) -> tuple[bytes, dict[str, int]]:
+        """Megabytes of text take the tokenizer minutes and gigabytes, so their count is estimated from a sample."""
+        if max_tokens and len(text) > _SAMPLE_CHARACTERS and len(text) > max_tokens * self.tokenizer.longest_token:
+            plain = unmarked(text).replace(BREAK, "")
+            if len(plain) > max_tokens * self.tokenizer.longest_token:
+                sample = plain[:_SAMPLE_CHARACTERS]
+                estimate = len(self.tokenizer.encode(sample)) * len(plain) // len(sample)
+                raise PromptTooLongError(max(estimate, max_tokens + 1), max_tokens)
+        return self._runs.encode(text, tenant)
 
     def _ids(self, *tags: str) -> set[int]:
         return {self.tokenizer.control_ids[tag] for tag in tags if tag in self.tokenizer.control_ids}

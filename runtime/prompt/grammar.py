@@ -12,7 +12,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from runtime.errors import InvalidRequestError
 from runtime.prompt.conversation import Constraint, Conversation, Tool
-from runtime.prompt.dialect import CALL_TAGS, THINK_TAGS, CallFormat
+from runtime.prompt.dialect import CALL_TAGS, THINK_TAGS, Dialect
 from runtime.prompt.marks import well_formed
 
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -41,7 +41,7 @@ def constraint_grammar(constraint: Constraint) -> dict[str, Any]:
                 raise ValueError("it must be a JSON object")
             grammar = _json_grammar({} if schema is True else schema, lenient=False)
         elif constraint.kind == "regex":
-            grammar = {"lark_grammar": f"start: /{llguidance.regex_to_lark(constraint.source)}/"}
+            grammar = {"lark_grammar": f"start: /{llguidance.regex_to_lark(constraint.source, 'd')}/"}
         else:
             grammar = {"lark_grammar": any_to_lark(constraint.source)}
     except Exception as error:  # the EBNF converter raises nothing narrower
@@ -83,8 +83,9 @@ def _closed(schema: Any, with_definitions: bool) -> Any:
 class ReplyGrammar:
     """Writes Lark for one model. A tag that is a token must be named by its id: no text matches a control token."""
 
-    def __init__(self, format: CallFormat, control_ids: dict[str, int], *, thinks: bool) -> None:
-        self._format = format
+    def __init__(self, dialect: Dialect, control_ids: dict[str, int], *, thinks: bool) -> None:
+        self._format = dialect.calls
+        self._knows_calls = dialect.has_calls
         self._control_ids = control_ids
         self._thinks = thinks
 
@@ -102,7 +103,8 @@ class ReplyGrammar:
             if not tools and not in_thinking:
                 return json.dumps({"grammars": parts})
         if tools:
-            many = conversation.parallel_tool_calls and conversation.forced_tool is None
+            # A model that was not trained to call tools does not know when to stop calling them.
+            many = conversation.parallel_tool_calls and conversation.forced_tool is None and self._knows_calls
             rules += self._call_rules(tools, many=many)
             parts += [_arguments(tool, required) | {"name": f"tool{index}"} for index, tool in enumerate(tools)]
 

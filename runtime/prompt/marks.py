@@ -4,6 +4,7 @@ Each sign is made of lone surrogates. `well_formed` removes those from everythin
 be forged. Every block is marked whether or not it has a `cache_control`, so a breakpoint never changes a token.
 """
 
+import json
 import re
 from typing import Any
 
@@ -13,10 +14,11 @@ SLOT = "\ud802"  # where the tools go in the system text
 START, END, _CLOSE = "\ud803", "\ud804", "\ud805"  # a mark is START or END, a block's label, and _CLOSE
 
 MARK = re.compile(f"([{START}{END}][0-9.]*){_CLOSE}")
+_MARK_AS_ITEM = re.compile(rf',\s*"({END}[0-9.]*{_CLOSE})"')
 
 
 class Located(dict[str, Any]):
-    """A JSON object that is part of a block. The `tojson` filter marks where it ends."""
+    """A JSON object that is part of a block. `marked_json` marks where it ends."""
 
     __slots__ = ("_end",)  # the sandbox hides names with an underscore from templates
 
@@ -25,10 +27,14 @@ class Located(dict[str, Any]):
         self._end = f"{END}{label}{_CLOSE}"
 
 
-def end_of(value: object) -> str:
-    """The mark that follows this value's JSON, if it has one."""
-    last = value[-1] if isinstance(value, list) and value else value
-    return last._end if isinstance(last, Located) else ""
+def marked_json(value: Any, **options: Any) -> str:
+    """`json.dumps`, with a mark after the value if it is `Located`, or after each item of a list that is."""
+    if isinstance(value, Located):
+        return json.dumps(value, ensure_ascii=False, **options) + value._end
+    if isinstance(value, list) and value and all(isinstance(item, Located) for item in value):
+        text = json.dumps([part for item in value for part in (item, item._end)], ensure_ascii=False, **options)
+        return _MARK_AS_ITEM.sub(r"\1", text)
+    return json.dumps(value, ensure_ascii=False, **options)
 
 
 def well_formed(text: str) -> str:

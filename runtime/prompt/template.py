@@ -10,7 +10,7 @@ import jinja2
 from jinja2 import ext, nodes, parser, sandbox
 
 from runtime.errors import ConfigError, InvalidRequestError
-from runtime.prompt.marks import BREAK, end_of, unmarked, well_formed
+from runtime.prompt.marks import BREAK, marked_json, unmarked, well_formed
 from runtime.prompt.tokenizer import read_json
 
 Turn: TypeAlias = dict[str, Any]  # a message as templates know it
@@ -66,10 +66,8 @@ class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
 def _tojson(
     value: Any, ensure_ascii: bool = False, indent: int | None = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    text = json.dumps(value, ensure_ascii=False, indent=indent, separators=separators, sort_keys=sort_keys)
-    if ensure_ascii:
-        text = _BEYOND_ASCII.sub(lambda match: json.dumps(match[0])[1:-1], text)
-    return text + end_of(value)
+    text = marked_json(value, indent=indent, separators=separators, sort_keys=sort_keys)
+    return _BEYOND_ASCII.sub(lambda match: json.dumps(match[0])[1:-1], text) if ensure_ascii else text
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -78,9 +76,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 class Template:
     def __init__(self, source: str, named_tokens: dict[str, str]) -> None:
-        environment = _Sandbox(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, ext.loopcontrols]
-        )
+        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, ext.loopcontrols])
         environment.filters["tojson"] = _tojson
         environment.globals |= named_tokens | {"raise_exception": _raise_exception, "documents": None}
         environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)

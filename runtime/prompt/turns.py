@@ -4,7 +4,6 @@ Every string of the caller's is defused here, and every block is marked. Blocks 
 key order, so that appending to a conversation only appends to its prompt.
 """
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +11,7 @@ from runtime.errors import InvalidRequestError
 from runtime.prompt.blocks import Item, Outline
 from runtime.prompt.conversation import Text, Thinking, Tool, ToolCall, ToolResult
 from runtime.prompt.dialect import HERMES, Dialect, turn
-from runtime.prompt.marks import Located, end_of, marked
+from runtime.prompt.marks import Located, marked, marked_json
 from runtime.prompt.template import Turn
 from runtime.prompt.tokenizer import Tokenizer
 
@@ -36,11 +35,7 @@ def defused(value: Any, tokenizer: Tokenizer) -> Any:
 
 def describe_tools(tools: list[Located]) -> str:
     """The built-in wording, for templates that have none."""
-    return _TOOLS_OPENING + "\n".join(map(_json, tools)) + _TOOLS_CLOSING
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False) + end_of(value)
+    return _TOOLS_OPENING + "\n".join(map(marked_json, tools)) + _TOOLS_CLOSING
 
 
 def _join(*texts: str, separator: str = "\n") -> str:
@@ -110,7 +105,7 @@ class Writer:
             if isinstance(part, str):
                 parts.append(self._tokenizer.defuse(part))
             elif part.name in self._tools:
-                parts.append(_json({"type": "function", "function": self._function(self._tools[part.name][1])}))
+                parts.append(marked_json({"type": "function", "function": self._function(self._tools[part.name][1])}))
             else:
                 raise InvalidRequestError(f"{path}: the tool reference {part.name!r} names none of `tools`")
         return _join(*parts)
@@ -126,7 +121,7 @@ class Writer:
                 calls.append(self._call(block, label))
             elif isinstance(block, ToolCall):
                 function = Located(self._call(block, label)["function"], label)
-                texts.append(HERMES.opening + _json(function) + HERMES.closing)
+                texts.append(HERMES.opening + marked_json(function) + HERMES.closing)
         first = turn("assistant", _join(*texts))
         if thoughts:
             first["reasoning_content"] = first["thinking"] = _join(*thoughts)
