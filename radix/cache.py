@@ -1,18 +1,16 @@
 """The cache: the only owner of KV slots.
 
 - Every slot is in exactly one place: free, one node, or the tail of one open sequence.
-- A node is in use (`ref_count` > 0), leased (`pins`), or evictable. The policy holds exactly the evictable leaves.
+- A node is in use (`ref_count` > 0), leased (`pins`), or evictable.
 - Tokens enter the tree only through `Sequence.commit`, which the caller calls once their KV has been written.
 """
 
 from array import array
-from collections import Counter
 from typing import NamedTuple, Self
 
-from radix.eviction import LRU
-from radix.slots import SlotAllocator
+from radix.index import Index
 from radix.tokens import DEFAULT_SCOPE, WIDTH, IntArray, Scope, Tokens, pack, unpack
-from radix.tree import Node, ancestry, audit, descendants, find_hit, merge, merge_path, split, walk
+from radix.tree import Node, ancestry, find_hit, joined_slots, merge_path
 from radix.view import MAX_NODES, TreeView, snapshot
 
 
@@ -42,40 +40,30 @@ class RadixCache:
         if not 0 < capacity < 2**31:
             raise ValueError(f"capacity must be between 1 and {2**31 - 1} tokens, not {capacity}")
         self.capacity = capacity
-        self.evicted_tokens = 0
-        self._root = Node()
-        self._flushed_roots: list[Node] = []  # what a flush could not free yet; no walk reaches it
-        self._allocator = SlotAllocator(capacity)
-        self._policy = LRU()
+        self._index = Index(capacity)
         self._sequences: set[Sequence] = set()
-        self._clock = 0
-        self._cached = 0  # tokens in nodes
-        self._held = 0  # of those, the ones in use
-        self._kept = 0  # in use or leased
-        self._pinned = 0  # leased
-        self._pinned_by: Counter[str | None] = Counter()
 
     def match_prefix(self, tokens: Tokens, scope: Scope = DEFAULT_SCOPE) -> Match:
         """The longest cached prefix. This counts as a use; the slots are good until the next eviction."""
-        path, length = find_hit(self._root, pack(tokens), scope)
-        match = Match(length, unpack(_slots(path, length)))
-        merge_path(self._touch(path, length))
+        path, length = find_hit(self._index.root, pack(tokens), scope)
+        match = Match(length, unpack(joined_slots(path)[: length * WIDTH]))
+        merge_path(self._index.touch(path, length))
         return match
 
     def peek(self, tokens: Tokens, scope: Scope = DEFAULT_SCOPE) -> Match:
         """What `match_prefix` would answer, with no effect."""
-        path, length = find_hit(self._root, pack(tokens), scope)
-        return Match(length, unpack(_slots(path, length)))
+        path, length = find_hit(self._index.root, pack(tokens), scope)
+        return Match(length, unpack(joined_slots(path)[: length * WIDTH]))
 
     def open(self, tokens: Tokens, scope: Scope = DEFAULT_SCOPE, *, max_hit: int | None = None) -> "Sequence":
         """Match a prefix and hold it, in one act, until the sequence is closed."""
         key = pack(tokens)
         if not 0 <= scope.public_length <= len(key) // WIDTH:
             raise ValueError(f"public_length {scope.public_length} lies outside the {len(key) // WIDTH} tokens")
-        path, length = find_hit(self._root, key, scope, max_hit)
-        slots = _slots(path, length)
-        node = self._touch(path, length)
-        self._hold(node)
+        path, length = find_hit(self._index.root, key, scope, max_hit)
+        slots = joined_slots(path)[: length * WIDTH]
+        node = self._index.touch(path, length)
+        self._index.hold(node)
         merge_path(node)
         sequence = Sequence(self, key, slots, scope, node)
         self._sequences.add(sequence)
@@ -97,35 +85,24 @@ class RadixCache:
 
     def evict(self, count: int) -> int:
         """Free `count` slots, or all that are evictable. Returns how many: more if a public prefix went whole."""
-        freed = 0
-        while freed < count and self._cached > self._kept:
-            leaf = self._policy.victim()
-            if leaf.length > count - freed and not leaf.boundary:
-                self._trim(leaf, count - freed)
-                freed = count
-            else:
-                freed += leaf.length
-                merge(self._drop(leaf))
-        self.evicted_tokens += freed
-        return freed
+        return self._index.evict(count)
 
     def flush(self) -> None:
         """Forget everything. Open sequences go on unharmed, but nothing of theirs can be matched again."""
-        for node in reversed(descendants(self._root)):
-            if node.is_evictable_leaf:
-                self._drop(node)
-            else:
-                merge(node)
-        self._flushed_roots = [root for root in (*self._flushed_roots, self._root) if root.children]
-        self._root = Node()
+        self._index.flush()
 
     @property
     def available(self) -> int:
         """The slots that a sequence could grow by: free or evictable."""
-        return self._allocator.num_free + self._cached - self._kept
+        return self._index.allocator.num_free + self._index.reclaimable
+
+    @property
+    def evicted_tokens(self) -> int:
+        return self._index.evicted
 
     def stats(self) -> CacheStats:
-        free, evictable, leased = self._allocator.num_free, self._cached - self._kept, self._kept - self._held
+        index = self._index
+        free, evictable, leased = index.allocator.num_free, index.resident - index.kept, index.kept - index.held
         return CacheStats(self.capacity, free, evictable, leased, self.capacity - free - evictable - leased)
 
     def view(self, tenant: str | None = None, max_nodes: int = MAX_NODES) -> TreeView:
@@ -140,150 +117,22 @@ class RadixCache:
 
     def check(self) -> None:
         """Raise AssertionError if an invariant is broken. This visits every node and slot."""
-        nodes = audit([self._root, *self._flushed_roots], [sequence._node for sequence in self._sequences])
         tails = [sequence._slots[sequence.committed :].tobytes() for sequence in self._sequences]
-        self._allocator.check(b"".join([node.slots for node in nodes] + tails))
-        assert set(self._policy) == {node for node in nodes if node.is_evictable_leaf}
-        assert self._cached == sum(node.length for node in nodes)
-        assert self._held == sum(node.length for node in nodes if node.ref_count)
-        assert self._kept == sum(node.length for node in nodes if node.ref_count or node.pins)
-        assert self._pinned == sum(node.length for node in nodes if node.pins)
-        pinned_by: Counter[str | None] = Counter()
-        for node in nodes:
-            pinned_by.update(dict.fromkeys(node.pins or (), node.length))
-        assert self._pinned_by == pinned_by
+        self._index.check([sequence._node for sequence in self._sequences], tails)
         for sequence in self._sequences:
             path = list(ancestry(sequence._node))[::-1]
-            assert sequence._slots.tobytes().startswith(_slots(path, sequence.committed))
-
-    # The rest is for this package alone.
+            assert sequence._slots.tobytes().startswith(joined_slots(path))
 
     def _allocate(self, count: int) -> bytes:
-        if count > self._allocator.num_free:
+        allocator = self._index.allocator
+        if count > allocator.num_free:
             if count > self.available:
                 raise CacheFullError(
                     f"{count} slots are needed, but only {self.available} of {self.capacity} are free or evictable; "
                     "close some sequences, or use a larger capacity"
                 )
-            self.evict(count - self._allocator.num_free)
-        return self._allocator.take(count)
-
-    def _touch(self, path: list[Node], length: int) -> Node:
-        """Stamp a path as used up to `length`, and return the node that ends there."""
-        if not path:
-            return self._root
-        last = path[-1] = split(path[-1], length)
-        listed = last.is_evictable_leaf
-        if listed:
-            self._policy.remove(last)
-        stamp = self._clock = self._clock + 1
-        for node in path:
-            node.stamp = stamp
-        if listed:
-            self._policy.add(last)
-        return last
-
-    def _publish(self, key: bytes, slots: bytes, scope: Scope) -> tuple[Node, bytes]:
-        """Put a prefix in the tree, and hold it. Returns its node, and the slots that the tree has for it."""
-        path, length = walk(self._root, key, scope)
-        known = _slots(path, length)
-        if path:
-            path[-1] = split(path[-1], length)
-        node = path[-1] if path else self._root
-        for owner, end in (scope.public, scope.public_length), (scope.private, len(key) // WIDTH):
-            if node.end < end:
-                if node.is_evictable_leaf:
-                    self._policy.remove(node)
-                part = slice(node.end * WIDTH, end * WIDTH)
-                node = Node(node, owner, key[part], slots[part])
-                self._cached += node.length
-                self._clock = node.stamp = self._clock + 1
-                self._policy.add(node)
-                path.append(node)
-        if scope.public_length:
-            next(node for node in path if node.end == scope.public_length).boundary = True
-        self._hold(self._touch(path, node.end))
-        return node, known
-
-    def _hold(self, last: Node) -> None:
-        if last.is_evictable_leaf:
-            self._policy.remove(last)
-        for node in ancestry(last):
-            if not node.ref_count:
-                self._held += node.length
-                self._kept += 0 if node.pins else node.length
-            node.ref_count += 1
-
-    def _unhold(self, last: Node) -> None:
-        for node in ancestry(last):
-            node.ref_count -= 1
-            if not node.ref_count:
-                self._held -= node.length
-                self._kept -= 0 if node.pins else node.length
-        self._settle(last)
-
-    def _pin(self, key: bytes, scope: Scope, position: int, payer: str | None) -> Node:
-        """Keep a cached prefix from eviction, without counting that as a use. Returns the node to unpin."""
-        path, length = walk(self._root, key[: position * WIDTH], scope)
-        assert length == position > 0
-        last = split(path[-1], position)
-        if last.is_evictable_leaf:
-            self._policy.remove(last)
-        for node in ancestry(last):
-            if node.pins is None:
-                node.pins = {}
-                self._pinned += node.length
-                self._kept += 0 if node.ref_count else node.length
-            if payer not in node.pins:
-                self._pinned_by[payer] += node.length
-            node.pins[payer] = node.pins.get(payer, 0) + 1
-        return last
-
-    def _unpin(self, last: Node, payer: str | None) -> None:
-        for node in ancestry(last):
-            assert node.pins
-            node.pins[payer] -= 1
-            if not node.pins[payer]:
-                del node.pins[payer]
-                self._pinned_by[payer] -= node.length
-            if not node.pins:
-                node.pins = None
-                self._pinned -= node.length
-                self._kept -= 0 if node.ref_count else node.length
-        self._settle(last)
-
-    def _settle(self, node: Node) -> None:
-        """After a path was let go: list its leaf and merge, or free what a flush has left behind."""
-        if node.is_evictable_leaf:
-            self._policy.add(node)
-        if self._flushed_roots and node.parent and list(ancestry(node))[-1].parent is not self._root:
-            while node.is_evictable_leaf:
-                node = self._drop(node)
-            self._flushed_roots = [root for root in self._flushed_roots if root.children]
-        merge_path(node)
-
-    def _trim(self, leaf: Node, count: int) -> None:
-        cut = -count * WIDTH
-        self._allocator.free(leaf.slots[cut:])
-        leaf.key, leaf.slots = leaf.key[:cut], leaf.slots[:cut]
-        leaf.end -= count
-        self._cached -= count
-
-    def _drop(self, leaf: Node) -> Node:
-        """Remove a leaf, and return its parent."""
-        parent = leaf.parent
-        assert parent is not None
-        self._policy.remove(leaf)
-        self._allocator.free(leaf.slots)
-        self._cached -= leaf.length
-        del parent.children[leaf.edge]
-        if parent.is_evictable_leaf:
-            self._policy.add(parent)
-        return parent
-
-
-def _slots(path: list[Node], length: int) -> bytes:
-    return b"".join([node.slots for node in path])[: length * WIDTH]
+            self.evict(count - allocator.num_free)
+        return allocator.take(count)
 
 
 class Sequence:
@@ -299,7 +148,7 @@ class Sequence:
         self.scope = scope
         self.hit = node.end
         self._cache = cache
-        self._root = cache._root
+        self._root = cache._index.root
         self._node = node
         self._slots = array("i", slots)
 
@@ -324,7 +173,7 @@ class Sequence:
     @property
     def flushed(self) -> bool:
         """The cache was flushed after this was opened, so commits do nothing."""
-        return self._root is not self._cache._root
+        return self._root is not self._cache._index.root
 
     def grow(self, count: int | None = None) -> IntArray:
         """Take slots for `count` more tokens (default: all that have none), or raise CacheFullError."""
@@ -352,12 +201,12 @@ class Sequence:
         if length <= self.committed or length < self.scope.public_length or self.flushed:
             return False
         cache, before, mine = self._cache, self._node, self._slots[:length].tobytes()
-        self._node, known = cache._publish(self.tokens[:length].tobytes(), mine, self.scope)
+        self._node, known = cache._index.publish(self.tokens[:length].tobytes(), mine, self.scope)
         duplicates = mine[before.end * WIDTH : len(known)]
-        cache._unhold(before)
+        cache._index.unhold(before)
         merge_path(self._node)
         if duplicates:
-            cache._allocator.free(duplicates)
+            cache._index.allocator.free(duplicates)
             self._slots[: len(known) // WIDTH] = array("i", known)
         return bool(duplicates)
 
@@ -367,9 +216,9 @@ class Sequence:
         if self not in cache._sequences:
             return
         cache._sequences.remove(self)
-        cache._allocator.free(self._slots[node.end :].tobytes())
-        cache._touch(list(ancestry(node))[::-1], node.end)
-        cache._unhold(node)
+        cache._index.allocator.free(self._slots[node.end :].tobytes())
+        cache._index.touch(list(ancestry(node))[::-1], node.end)
+        cache._index.unhold(node)
 
     def _require_open(self) -> None:
         if self not in self._cache._sequences:

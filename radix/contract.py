@@ -58,7 +58,8 @@ class PromptCache:
         if not 0 < ttl_scale < float("inf"):
             raise ValueError(f"ttl_scale must be a positive number, not {ttl_scale}")
         self._quotas = dict(quotas or {})
-        self._leases = Leases(cache, ttl_scale)
+        self._index = cache._index
+        self._leases = Leases(cache._index, ttl_scale)
         self._claims: dict[Claim, None] = {}  # the open ones that have breakpoints
         self._reserved = 0
         self._reserved_by: Counter[str] = Counter()
@@ -120,7 +121,7 @@ class PromptCache:
         self._leases.check()
         assert self._reserved == self._reserved_by.total() == sum(claim.reserved for claim in self._claims)
         assert self._budget_left() >= 0 and all(self._quota_left(tenant) >= 0 for tenant in self._quotas)
-        assert self._claims or len(self._leases) or not self.cache._pinned, "a pin has outlived its holder"
+        assert self._claims or len(self._leases) or not self._index.pinned, "a pin has outlived its holder"
 
     def _draft(self, tokens: Tokens, breakpoints: Iterable[Breakpoint], tenant: str, namespace: str) -> Claim:
         key = pack(tokens)
@@ -171,12 +172,21 @@ class PromptCache:
         self._secure(claim, 0)
         self._claims.pop(claim, None)
 
+    def _restore(self, key: bytes, scope: Scope, ttl: TTL, deadline: float, now: float) -> None:
+        """Take up a lease from an earlier run, if it is still live and today's budget and quota have room."""
+        self.expire(now)
+        end = len(key) // WIDTH
+        path, _ = walk(self._index.root, key, scope)
+        leased = max((min(node.end, end) for node in path if node.pins), default=0)
+        if deadline > now and not self._refusal(Claim(key, (), scope), end, end, leased):
+            self._leases.renew(key, scope, end, ttl, deadline)
+
     def _secure(self, claim: Claim, position: int, *, charged: bool = True) -> None:
         """Pin the claim's path up to `position`, and reserve from there to its last write."""
         before, payer = claim.pin, claim.scope.tenant if charged else None
-        claim.pin = (self.cache._pin(claim.key, claim.scope, position, payer), payer) if position else None
+        claim.pin = (self._index.pin(claim.key, claim.scope, position, payer), payer) if position else None
         if before:
-            self.cache._unpin(*before)
+            self._index.unpin(*before)
         if change := (claim.writes[-1].position - position if claim.writes else 0) - claim.reserved:
             claim.reserved += change
             self._reserved += change
@@ -186,7 +196,7 @@ class PromptCache:
         points, total = claim.breakpoints, len(claim.key) // WIDTH
         if not points:
             return _Quote(Usage(0, 0, 0, total), {}, (), 0)
-        path, length = walk(self.cache._root, claim.key[: points[-1].position * WIDTH], claim.scope)
+        path, length = walk(self._index.root, claim.key[: points[-1].position * WIDTH], claim.scope)
         live = dict(claim.entry)
         for node in path:
             if node.entries and node.end <= length and live.get(node.end) != "1h":
@@ -228,15 +238,15 @@ class PromptCache:
 
     def _paid_for(self, claim: Claim) -> int:
         """How much of the claim's path counts against its tenant's quota already."""
-        path, length = walk(self.cache._root, claim.key, claim.scope)
+        path, length = walk(self._index.root, claim.key, claim.scope)
         tenant = claim.scope.tenant
         return max((min(node.end, length) for node in path if node.pins and tenant in node.pins), default=0)
 
     def _budget_left(self) -> int:
-        return self.budget_tokens - self.cache._pinned - self._reserved
+        return self.budget_tokens - self._index.pinned - self._reserved
 
     def _quota_left(self, tenant: str) -> float:
-        return self._quotas.get(tenant, float("inf")) - self.cache._pinned_by[tenant] - self._reserved_by[tenant]
+        return self._quotas.get(tenant, float("inf")) - self._index.pinned_by[tenant] - self._reserved_by[tenant]
 
 
 def _covers(entries: dict[int, TTL], position: int, ttl: TTL) -> bool:

@@ -4,19 +4,22 @@ A lease pins its path, and is listed among the entries of the node where it ends
 equally long, so the order of renewal is the order of expiry.
 """
 
+import math
 from collections import OrderedDict
+from collections.abc import Callable
 
 from radix.billing import TTL, TTL_S
-from radix.cache import RadixCache
+from radix.index import Index
 from radix.tokens import Scope
 from radix.tree import Node
 
 
 class Leases:
-    def __init__(self, cache: RadixCache, ttl_scale: float) -> None:
-        self._cache = cache
+    def __init__(self, index: Index, ttl_scale: float) -> None:
+        self.on_change: Callable[[Node, str, TTL, float], None] = lambda *_: None  # told of each new deadline
+        self._index = index
         self._ttl_scale = ttl_scale
-        self._now = float("-inf")  # never goes back, whatever the caller's clock does
+        self._now = -math.inf  # never goes back, whatever the caller's clock does
         self._deadlines: dict[TTL, OrderedDict[tuple[Node, str], float]] = {ttl: OrderedDict() for ttl in TTL_S}
 
     def __len__(self) -> int:
@@ -29,16 +32,21 @@ class Leases:
             while deadlines and next(iter(deadlines.values())) <= self._now:
                 self._end(*next(iter(deadlines)), ttl)
 
-    def renew(self, key: bytes, scope: Scope, position: int, ttl: TTL) -> None:
-        """Start or restart the tenant's lease on a cached prefix."""
-        node = self._cache._pin(key, scope, position, scope.tenant)
+    def renew(self, key: bytes, scope: Scope, position: int, ttl: TTL, latest: float = math.inf) -> None:
+        """Start or restart the tenant's lease on a prefix of the tree. Only restored leases have a `latest` end."""
+        node = self._index.pin(key, scope, position, scope.tenant)
         lease, deadlines = (node, scope.tenant), self._deadlines[ttl]
         if deadlines.pop(lease, None) is not None:
-            self._cache._unpin(*lease)
-        deadlines[lease] = self._now + TTL_S[ttl] * self._ttl_scale
+            self._index.unpin(*lease)
+        deadlines[lease] = min(self._now + TTL_S[ttl] * self._ttl_scale, latest)
         node.entries = node.entries or set()
         node.entries.add((scope.tenant, ttl))
         node.boundary = position <= scope.public_length
+        if latest == math.inf:
+            self.on_change(node, scope.tenant, ttl, deadlines[lease])
+
+    def deadline(self, node: Node, tenant: str, ttl: TTL) -> float:
+        return self._deadlines[ttl][node, tenant]
 
     def release(self, tenant: str | None) -> int:
         """End one tenant's leases, or everybody's. Returns how many."""
@@ -46,6 +54,7 @@ class Leases:
         for ttl, deadlines in self._deadlines.items():
             for node, holder in list(deadlines):
                 if tenant in (holder, None):
+                    self.on_change(node, holder, ttl, self._now)
                     self._end(node, holder, ttl)
         return before - len(self)
 
@@ -59,4 +68,4 @@ class Leases:
         assert node.entries
         node.entries.remove((tenant, ttl))
         node.entries = node.entries or None
-        self._cache._unpin(node, tenant)
+        self._index.unpin(node, tenant)

@@ -1,6 +1,6 @@
 """The shape of the radix tree: nodes, walks, splits and merges. Nothing here recurses.
 
-- An edge holds a run of tokens and one slot for each, both packed.
+- An edge holds a run of tokens and, while it is on the device, one slot for each. Both are packed.
 - Children are keyed by (owner, first token), so a walk cannot even name another tenant's node.
 - A split or a merge keeps the identity of the *deeper* node, so a reference to a node always means the same prefix.
 - Holds, pins and recency apply to whole paths: a parent has at least those of its child.
@@ -8,18 +8,26 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from radix.billing import TTL
 from radix.tokens import WIDTH, Owner, Scope, common_length
+
+if TYPE_CHECKING:
+    from radix.copies import Chunk
+
+_NO_COPIES: "dict[str, Chunk]" = {}
 
 
 class Node:
     __slots__ = (
         "boundary",
         "children",
+        "copies",
         "end",
         "entries",
         "key",
+        "num_resident",
         "owner",
         "parent",
         "pins",
@@ -35,7 +43,9 @@ class Node:
         self.slots = slots
         self.end: int = (parent.end if parent else 0) + len(key) // WIDTH  # the length of the prefix that ends here
         self.children: dict[tuple[Owner, bytes], Node] = {}
-        self.stamp = 0  # of the last use; no two leaves have the same
+        self.num_resident = 0  # children that have slots
+        self.copies = _NO_COPIES  # by tier; replaced and never changed, so that nodes may share it
+        self.stamp = 0  # of the last use on the device; no two leaves have the same
         self.ref_count = 0  # open sequences whose path runs through here
         self.pins: dict[str | None, int] | None = None  # leases whose path runs through here, by who pays
         self.entries: set[tuple[str, TTL]] | None = None  # leases that end here, as (tenant, ttl)
@@ -54,10 +64,6 @@ class Node:
     @property
     def start(self) -> int:
         return self.end - len(self.key) // WIDTH
-
-    @property
-    def is_evictable_leaf(self) -> bool:
-        return not (self.children or self.ref_count or self.pins or self.parent is None)
 
 
 def walk(root: Node, key: bytes, scope: Scope) -> tuple[list[Node], int]:
@@ -83,11 +89,13 @@ def _follow(node: Node, key: bytes, owner: Owner, path: list[Node]) -> int:
 
 
 def find_hit(root: Node, key: bytes, scope: Scope, limit: int | None = None) -> tuple[list[Node], int]:
-    """Like `walk`, but only as far as a request may reuse.
+    """Like `walk`, but only as far as a request may reuse what is on the device.
 
     A public hit ends at a boundary. If it could end anywhere, timing would give away a prefix token by token.
     """
     path, length = walk(root, key, scope)
+    while path and not path[-1].slots:
+        length = path.pop().start
     if length <= scope.public_length:
         length = max((node.end for node in path if node.boundary and node.end <= length), default=0)
     if limit is not None and limit < length:
@@ -104,6 +112,7 @@ def split(node: Node, position: int) -> Node:
     cut = (position - node.start) * WIDTH
     upper = Node(node.parent, node.owner, node.key[:cut], node.slots[:cut])
     upper.stamp, upper.ref_count, upper.pins = node.stamp, node.ref_count, node.pins and dict(node.pins)
+    upper.copies, upper.num_resident = node.copies, int(bool(node.slots))
     node.parent, node.key, node.slots = upper, node.key[cut:], node.slots[cut:]
     upper.children[node.edge] = node
     return upper
@@ -114,7 +123,7 @@ def _mergeable(node: Node) -> bool:
         return False
     (child,) = node.children.values()
     same_use = child.stamp == node.stamp and child.ref_count == node.ref_count
-    return same_use and child.owner == node.owner and child.pins == node.pins
+    return same_use and child.owner == node.owner and child.pins == node.pins and child.copies == node.copies
 
 
 def merge(node: Node) -> None:
@@ -130,6 +139,10 @@ def merge_path(node: Node) -> None:
         if len(node.children) == 1:
             merge(node)
         node = parent
+
+
+def joined_slots(path: list[Node]) -> bytes:
+    return b"".join([node.slots for node in path])
 
 
 def ancestry(node: Node) -> Iterator[Node]:
@@ -154,7 +167,11 @@ def audit(roots: list[Node], held: list[Node]) -> list[Node]:
     for node in nodes:
         parent, children = node.parent, node.children.values()
         assert parent and parent.children[node.edge] is node and parent.end == node.start
-        assert len(node.key) == len(node.slots) > 0
+        assert node.key and len(node.slots) in (0, len(node.key)) and bool(node.slots) == bool(node.stamp)
+        assert node.num_resident == sum(bool(child.slots) for child in children) and (
+            node.slots or not node.num_resident
+        )
+        assert all(chunk.live and chunk.start <= node.start < chunk.end for chunk in node.copies.values())
         assert node.ref_count == holds[node] + sum(child.ref_count for child in children)
         assert all(child.stamp <= node.stamp for child in children)
         pins = Counter(tenant for tenant, _ in node.entries or ())

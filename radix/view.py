@@ -77,7 +77,7 @@ def snapshot(cache: "RadixCache", tenant: str | None = None, max_nodes: int = MA
     """The whole tree, or what `tenant` may see of it, folded to at most `max_nodes` nodes."""
     if max_nodes < 0:
         raise ValueError(f"max_nodes cannot be negative, but it is {max_nodes}")
-    root, children = (cache._root, {}) if tenant is None else _as_seen_by(cache, tenant)
+    root, children = (cache._index.root, {}) if tenant is None else _as_seen_by(cache, tenant)
     census = _Census(root, children)
     shown = census.heaviest(max_nodes)
 
@@ -163,7 +163,7 @@ def _as_seen_by(cache: "RadixCache", tenant: str) -> tuple[Node, _Children]:
     """A copy of the public part of the tree as if `tenant` alone had built it, with its real nodes hung below."""
     ends = Counter(sequence._node for sequence in cache._sequences if sequence.scope.tenant == tenant)
     holds = Counter(node for last in ends.elements() for node in ancestry(last) if node.owner[1] is None)
-    public, below = [cache._root], {}
+    public, below = [cache._index.root], {}
     for node in public:
         below[node] = [child for child in node.children.values() if child.owner[1] is None]
         public += below[node]
@@ -185,4 +185,4 @@ def _as_seen_by(cache: "RadixCache", tenant: str) -> tuple[Node, _Children]:
         elif shared:
             copy = copies[node] = shared[0]
             copy.key = node.key + copy.key
-    return copies[cache._root], children
+    return copies[cache._index.root], children

@@ -108,7 +108,7 @@ class Core:
             case wire.GetTree(tenant):
                 self._channel.reply(snapshot(scheduler.cache, tenant))
             case wire.Flush():
-                scheduler.contract.flush()
+                scheduler.tiers.flush()
                 self._channel.reply()
             case wire.Release(tenant):
                 self._channel.reply(scheduler.contract.release(tenant))

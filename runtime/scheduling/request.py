@@ -54,6 +54,7 @@ class Admitted(_Event, frozen=True):
 
     cached_tokens: int
     usage: Usage
+    loaded_tokens: dict[str, int] = {}  # of the cached tokens, those that were not on the device, by tier
 
 
 class Scored(_Event, frozen=True):

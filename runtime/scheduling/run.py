@@ -15,13 +15,15 @@ class Ticket:
         "claim",
         "end",
         "key",
+        "loaded",
         "num_prompt",
         "num_retractions",
         "request",
         "score_from",
+        "stores",
     )
 
-    def __init__(self, request: Request, claim: Claim, arrival: float, context_length: int) -> None:
+    def __init__(self, request: Request, claim: Claim, arrival: float, context_length: int, *, stores: bool) -> None:
         self.request = request
         self.claim = claim
         self.arrival = arrival
@@ -29,6 +31,8 @@ class Ticket:
         self.num_prompt = len(request.prompt) // WIDTH
         self.end = min(self.num_prompt + request.params.max_new_tokens, context_length)  # its greatest length
         self.score_from = min(request.params.score_from or self.num_prompt, self.num_prompt)  # the next to score
+        self.stores = stores
+        self.loaded: list[tuple[str, int, int]] = []  # for it, as (tier, start, end)
         self.admitted = False
         self.num_retractions = 0
 

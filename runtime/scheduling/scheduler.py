@@ -6,39 +6,45 @@
 - Every request gets exactly one `Finished`, and every run leaves through `_end`.
 """
 
+import math
 from collections import Counter, deque
+from collections.abc import Sequence
 
 from radix.billing import Usage, public_length
 from radix.cache import RadixCache
 from radix.contract import PromptCache
+from radix.copies import Load, Order, Part, TierSpec
+from radix.tiers import Tiers
 from radix.tokens import WIDTH, Scope
 from runtime.config import Config
 from runtime.errors import ConfigError
 from runtime.scheduling.batching import StepBuilder, share_budget
+from runtime.scheduling.deferral import should_wait
 from runtime.scheduling.request import Admitted, Event, Finished, FinishReason, Request, Sampled, Scored
 from runtime.scheduling.run import Run, Ticket
 from runtime.scheduling.step import Limits, Step, StepResult
 from runtime.scheduling.waiting import WaitingQueue
 
 _HEADROOM_TOKENS = 16  # left for each run at an admission, lest the newcomer be retracted at once
-_WORTH_WAITING_TOKENS = 16  # a request waits for a prefix in flight if that saves it so many tokens
-_OVERTAKE_FACTOR = 4  # a prompt need not queue behind one that has this many times its work left
 _MAX_PASSED_OVER = 256  # bounds the work of one round of admissions
 
 
 class Scheduler:
     """Call `plan` for a step, run it, and `complete` steps in the order planned. `take_events` has the outcome."""
 
-    def __init__(self, config: Config, limits: Limits, quotas: dict[str, int] | None = None) -> None:
+    def __init__(
+        self, config: Config, limits: Limits, quotas: dict[str, int] | None = None, tiers: Sequence[TierSpec] = ()
+    ) -> None:
         self.limits = limits
         self.cache = RadixCache(limits.capacity)
         self.contract = PromptCache(
             self.cache,
             min_cacheable_tokens=config.min_cacheable_tokens,
-            budget_tokens=_lease_budget(config, limits),
             quotas=quotas,
             ttl_scale=config.ttl_scale,
         )
+        self.tiers = Tiers(self.contract, list(tiers))
+        self.contract.budget_tokens = _lease_budget(config, limits, self.tiers.lease_capacity)
         self.computed_tokens = 0
         self.num_retractions = 0
         self._config = config
@@ -50,7 +56,9 @@ class Scheduler:
         self._decoding: dict[Run, None] = {}  # the runs whose known tokens were all planned
         self._runs_by_tenant: Counter[str] = Counter()
         self._free_rows = list(reversed(range(min(limits.max_rows, limits.step_tokens))))
-        self._in_flight: deque[tuple[Step, list[Run]]] = deque()
+        self._in_flight: deque[tuple[Step, list[Run], float]] = deque()
+        self._completed_at = -math.inf
+        self._loads: dict[Load, Ticket] = {}  # each has a row and memory promised, but its ticket still waits
         self._events: list[Event] = []
 
     @property
@@ -68,7 +76,7 @@ class Scheduler:
     def submit(self, request: Request, now: float) -> None:
         assert request.id not in self._tickets and 0 < len(request.prompt) // WIDTH < self.limits.context_length
         claim = self.contract.claim(request.prompt, request.breakpoints, request.tenant, request.namespace, now)
-        ticket = Ticket(request, claim, now, self.limits.context_length)
+        ticket = Ticket(request, claim, now, self.limits.context_length, stores=self._stores(request))
         # A burst that the free rows are about to take is not a queue yet.
         full = self.num_waiting >= self._config.max_queued_requests + len(self._free_rows)
         shed = self._waiting.to_shed(ticket) if full else None
@@ -98,7 +106,7 @@ class Scheduler:
             self._finish(ticket, "abort")
 
     def plan(self, now: float) -> Step | None:
-        """The next step, or None if nothing can run until a step completes or a request arrives."""
+        """The next step, or None if nothing can run until a step or a copy completes, or a request arrives."""
         self.contract.expire(now)
         if self._free_rows and self.num_waiting:
             self._admit(now)
@@ -107,23 +115,27 @@ class Scheduler:
             prefills = [run for run in self._prefilling if run not in self._decoding and run.num_unplanned]
             if self.cache.available >= len(decodes) + bool(prefills):
                 break
-            assert len(self._runs) > 1, "the lease budget leaves room for one longest sequence"
+            if len(self._runs) == 1:
+                return None  # the lease budget leaves room for one sequence, so it is copies that hold the rest
             self._retract(next(reversed(self._runs.values())))
         chunks = share_budget(prefills, min(self.limits.step_tokens, self.cache.available) - len(decodes))
         if not decodes and not chunks:
             return None
         step = self._builder.build(decodes, chunks)
         self._decoding.update((run, None) for run, _ in chunks if run.num_pending)
-        self._in_flight.append((step, decodes + [run for run, _ in chunks]))
+        self._in_flight.append((step, decodes + [run for run, _ in chunks], now))
         return step
 
     def complete(self, step: Step, result: StepResult | Exception, now: float) -> None:
-        planned, runs = self._in_flight.popleft()
+        planned, runs, planned_at = self._in_flight.popleft()
         assert planned is step
+        seconds, self._completed_at = now - max(planned_at, self._completed_at), now
         if isinstance(result, Exception):
             self._fail(runs, result)
             return
         self.computed_tokens += len(step.tokens)
+        if step.num_decodes < len(runs):
+            self.tiers.compute_rate.add(len(step.tokens), seconds)
         for scoring, logprobs in zip(step.scorings, result.scores, strict=True):
             if (run := runs[scoring.entry]).live:
                 run.ticket.score_from += len(logprobs)
@@ -144,14 +156,27 @@ class Scheduler:
                     by_request = run.ticket.end == run.ticket.num_prompt + run.params.max_new_tokens
                     self._finish(run.ticket, "length" if by_request else "context")
 
+    def copied(self, order: Order, num_done: int, seconds: list[float], now: float) -> None:
+        """Report an order of `tiers.take_orders` as done; see `Tiers.done`."""
+        self.tiers.done(order, num_done, seconds)
+        if isinstance(order, Load):
+            ticket = self._loads.pop(order)
+            self._waiting.rerank()
+            if self._tickets.get(ticket.request.id) is ticket:
+                ticket.loaded += [(part.chunk.tier, part.start, part.end) for part in order.parts[:num_done]]
+                if num_done == len(order.parts) and not self._should_wait(ticket, []):
+                    self._start(ticket, [], now)  # at once, before others can evict what was loaded
+
     def check(self) -> None:
         """Raise AssertionError if an invariant is broken. This visits every node and slot."""
         self.contract.check()
+        self.tiers.check()
         assert self.num_waiting == len(self._waiting) and self._runs_by_tenant.total() == len(self._runs)
         assert {*self._prefilling, *self._decoding} == set(self._runs.values())
         rows = self._free_rows + [run.row for run in self._runs.values()]
         assert sorted(rows) == list(range(min(self.limits.max_rows, self.limits.step_tokens)))
-        assert self._runs or not self.cache.stats().in_use, "slots are in use while nothing runs"
+        busy = self._runs or self._loads or any(tier.pending for tier in self.tiers.stats())
+        assert busy or not self.cache.stats().in_use, "slots are in use while nothing runs"
 
     @staticmethod
     def _can_run_ahead(run: Run) -> bool:
@@ -161,66 +186,64 @@ class Scheduler:
     def _admit(self, now: float) -> None:
         passed_over = 0
         for ticket in self._waiting.candidates(self._runs_by_tenant):
-            if not self._free_rows or passed_over == _MAX_PASSED_OVER:
+            if len(self._free_rows) <= len(self._loads) or passed_over == _MAX_PASSED_OVER:
                 return
-            if self._prefilling and self._should_wait(ticket):
+            parts = self.tiers.find(ticket.key, ticket.claim.scope, ticket.max_hit)
+            if self._should_wait(ticket, parts):
                 passed_over += 1
-            elif not self._start(ticket, now):
+            elif not self._start(ticket, parts, now):
                 return  # smaller requests must not take the memory that this one waits for
 
-    def _should_wait(self, ticket: Ticket) -> bool:
-        """Is the next step full without it, or is some run about to publish what it would compute?"""
-        hit = min(self.cache.peek(ticket.key, ticket.claim.scope).length, ticket.max_hit)
-        rivals = _OVERTAKE_FACTOR * (len(ticket.key) // WIDTH - hit)
-        backlog = sum(work for run in self._prefilling if 0 < (work := run.num_unplanned) <= rivals)
-        return backlog >= self.limits.step_tokens or any(self._leads(run, ticket, hit) for run in self._prefilling)
-
-    def _leads(self, run: Run, ticket: Ticket, hit: int) -> bool:
-        theirs, ours = run.ticket.claim, ticket.claim
-        if not self._stores(run.ticket.request) or run.sequence.flushed or theirs.scope[1:] != ours.scope[1:]:
+    def _should_wait(self, ticket: Ticket, parts: list[Part]) -> bool:
+        if ticket in self._loads.values() or (parts and parts[0].chunk.num_readers):
+            return True
+        if not self._prefilling:
             return False
-        # The lengths that a wait would bring within reach: a longer hit, or an entry that is still to be leased.
-        goals = [max(min(hit + _WORTH_WAITING_TOKENS, ticket.max_hit), min(ours.scope.public_length, ticket.max_hit))]
-        if goals[0] <= hit:
-            goals = []
-        if ours.breakpoints and not ticket.admitted:
-            goals += [point.position for point in theirs.writes if point.position <= ours.breakpoints[-1].position]
-        if theirs.scope.tenant != ours.scope.tenant:
-            goals = [goal for goal in goals if goal <= ours.scope.public_length]
-        return any(
-            goal > run.sequence.committed
-            and run.ticket.key.startswith(ticket.key[: max(goal, ours.scope.public_length) * WIDTH])
-            for goal in goals
-        )
+        hit = parts[-1].end if parts else self.cache.peek(ticket.key, ticket.claim.scope).length
+        return should_wait(ticket, min(hit, ticket.max_hit), self._prefilling, self.limits.step_tokens)
 
-    def _start(self, ticket: Ticket, now: float) -> bool:
+    def _start(self, ticket: Ticket, parts: list[Part], now: float) -> bool:
+        """Give a ticket a row, or first load `parts` for it. False if the memory for all its tokens is not there."""
         # Hold the match before counting memory, or the hit itself would be counted as evictable.
         sequence = self.cache.open(ticket.key, ticket.claim.scope, max_hit=ticket.max_hit)
-        promised = sum(max(run.num_unplanned, 0) for run in self._prefilling) + _HEADROOM_TOKENS * len(self._runs)
-        if len(sequence.tokens) - sequence.hit + promised > self.cache.available:
+        fits = len(sequence.tokens) - sequence.hit + self._promised() <= self.cache.available
+        if fits and parts:
+            self._loads[self.tiers.load(ticket.key, ticket.claim.scope, parts)] = ticket
+        if parts or not fits:
             sequence.close()
-            return False
+            return fits
         self._waiting.remove(ticket)
         run = self._runs[ticket.request.id] = Run(ticket, sequence, self._free_rows.pop())
         self._prefilling[run] = None
         self._runs_by_tenant[ticket.request.tenant] += 1
         if not ticket.admitted:
             ticket.admitted = True
-            usage = self.contract.admit(ticket.claim, now, store=self._stores(ticket.request))
-            self._events.append(Admitted(ticket.request.id, sequence.hit, usage))
-        self.contract.publish(ticket.claim, sequence, now)
+            usage = self.contract.admit(ticket.claim, now, store=ticket.stores)
+            self._events.append(Admitted(ticket.request.id, sequence.hit, usage, _by_tier(ticket.loaded, sequence.hit)))
+        self._publish(run, now)
         return True
+
+    def _promised(self) -> int:
+        """The slots that those who were admitted still need for their known tokens, and some to go on with."""
+        prefills = sum(max(run.num_unplanned, 0) for run in self._prefilling)
+        loads = sum(len(ticket.key) - len(load.key) for load, ticket in self._loads.items()) // WIDTH
+        return prefills + loads + _HEADROOM_TOKENS * len(self._runs)
+
+    def _publish(self, run: Run, now: float) -> None:
+        self.contract.publish(run.ticket.claim, run.sequence, now)
+        if run.ticket.stores:
+            self.tiers.save(run.sequence)
 
     def _stores(self, request: Request) -> bool:
         return request.store and not self._config.disable_radix_cache
 
     def _prefilled(self, run: Run, length: int, now: float) -> None:
         run.computed += length
-        if self._stores(run.ticket.request):
+        if run.ticket.stores:
             before = run.sequence.committed
             if run.sequence.commit(run.computed) and run.stale_from is None:
                 run.stale_from = before
-            self.contract.publish(run.ticket.claim, run.sequence, now)
+            self._publish(run, now)
             self._waiting.rerank()
         if run.computed == len(run.sequence.tokens):
             del self._prefilling[run]
@@ -233,7 +256,7 @@ class Scheduler:
             if run.live:
                 self._finish(run.ticket, "error", f"the forward pass failed: {type(error).__name__}: {error}")
         # Later steps may have leant on this one, if only on its table writes.
-        for _, later in self._in_flight:
+        for _, later, _ in self._in_flight:
             for run in later:
                 if run.live:
                     self._retract(run)
@@ -256,8 +279,9 @@ class Scheduler:
         self._events.append(Finished(id, reason, message, ticket.num_retractions, token))
 
     def _end(self, run: Run) -> None:
-        if self._stores(run.ticket.request):
+        if run.ticket.stores:
             run.sequence.commit(run.computed)
+            self.tiers.save(run.sequence)
             self._waiting.rerank()
         run.sequence.close()
         run.live = False
@@ -269,14 +293,25 @@ class Scheduler:
         self._builder.regroup()
 
 
-def _lease_budget(config: Config, limits: Limits) -> int:
-    """Leases must leave room for one longest sequence, or they could wedge the server."""
-    most = limits.capacity - limits.context_length
+def _by_tier(loaded: list[tuple[str, int, int]], hit: int) -> dict[str, int]:
+    """Which tier each token of a hit came from. A later load covers what an earlier one lost again."""
+    counts: Counter[str] = Counter()
+    for tier, start, end in reversed(loaded):
+        counts[tier] += max(min(end, hit) - start, 0)
+        hit = min(hit, start)
+    return dict(+counts)
+
+
+def _lease_budget(config: Config, limits: Limits, tier_tokens: int | None) -> int:
+    """Leases on the device must leave room for one longest sequence, or they could wedge the server."""
+    most = tier_tokens or limits.capacity - limits.context_length
     if config.lease_budget_tokens is None:
-        return min(limits.capacity // 2, most)
+        return min((tier_tokens or limits.capacity) // 2, most)
     if config.lease_budget_tokens > most:
         raise ConfigError(
-            f"--lease-budget-tokens {config.lease_budget_tokens} leaves no room for a sequence of "
+            f"--lease-budget-tokens {config.lease_budget_tokens} exceeds the largest tier; use at most {most}"
+            if tier_tokens
+            else f"--lease-budget-tokens {config.lease_budget_tokens} leaves no room for a sequence of "
             f"{limits.context_length} tokens in a pool of {limits.capacity}; use at most {most}, "
             "or raise --max-total-tokens, or lower --context-length"
         )

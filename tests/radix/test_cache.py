@@ -11,7 +11,7 @@ from radix.tree import descendants
 
 
 def lengths(cache):
-    return [node.length for node in descendants(cache._root)]
+    return [node.length for node in descendants(cache._index.root)]
 
 
 def test_a_held_prefix_is_not_evicted():

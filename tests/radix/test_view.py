@@ -100,7 +100,7 @@ def test_ten_thousand_nodes_fold_to_a_page_that_keeps_the_heaviest():
 @pytest.mark.parametrize("tenant", [None, "acme"])
 def test_a_tree_five_thousand_deep_draws(owner, tenant):
     cache = RadixCache(20_000)
-    node = cache._root
+    node = cache._index.root
     for _ in range(5000):
         node = Node(node, ("", owner), pack([1]), pack([0]))
         Node(node, ("", "acme"), pack([2]), pack([0]))
@@ -113,9 +113,9 @@ def test_a_tree_five_thousand_deep_draws(owner, tenant):
 def test_a_tree_too_large_to_count_says_so():
     cache = RadixCache(100_000)
     for token in range(MAX_COUNTED):
-        Node(cache._root, ("", "acme"), pack([token]), pack([0]))
+        Node(cache._index.root, ("", "acme"), pack([token]), pack([0]))
     assert cache.view().complete
-    Node(cache._root, ("", "globex"), pack([1]), pack([0]))
+    Node(cache._index.root, ("", "globex"), pack([1]), pack([0]))
     view = cache.view()
     assert not view.complete and view.num_nodes == MAX_COUNTED
     assert f"over {MAX_COUNTED:,} tokens" in repr(view) and "+ more nodes" in repr(view)
