@@ -6,8 +6,10 @@
 """
 
 from array import array
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
+from radix.adaptive import Adaptive
+from radix.eviction import Learner
 from radix.index import Index
 from radix.tokens import DEFAULT_SCOPE, WIDTH, IntArray, Scope, Tokens, pack, unpack
 from radix.tree import Node, ancestry, find_hit, joined_slots, merge_path
@@ -34,17 +36,28 @@ class CacheStats(NamedTuple):
 
 
 class RadixCache:
-    """Maps token prefixes to the slots that hold their KV, for a pool of `capacity` slots."""
+    """Maps token prefixes to the slots that hold their KV, for a pool of `capacity` slots.
 
-    def __init__(self, capacity: int) -> None:
+    When it is full, `lru` evicts what was used least recently, and `adaptive` what is least likely to come back soon.
+    """
+
+    def __init__(self, capacity: int, policy: Literal["lru", "adaptive"] | Learner = "lru") -> None:
         if not 0 < capacity < 2**31:
             raise ValueError(f"capacity must be between 1 and {2**31 - 1} tokens, not {capacity}")
+        if isinstance(policy, str) and policy not in ("lru", "adaptive"):
+            raise ValueError(f"policy must be 'lru' or 'adaptive', not {policy!r}")
         self.capacity = capacity
-        self._index = Index(capacity)
+        self._index = Index(
+            capacity, None if policy == "lru" else Adaptive(capacity) if policy == "adaptive" else policy
+        )
         self._sequences: set[Sequence] = set()
 
     def match_prefix(self, tokens: Tokens, scope: Scope = DEFAULT_SCOPE) -> Match:
         """The longest cached prefix. This counts as a use; the slots are good until the next eviction."""
+        if self._index.learner and scope.public_length * WIDTH <= len(pack(tokens)):
+            with self.open(tokens, scope) as sequence:
+                sequence.grow(0)
+                return Match(sequence.hit, sequence.slots)
         path, length = find_hit(self._index.root, pack(tokens), scope)
         match = Match(length, unpack(joined_slots(path)[: length * WIDTH]))
         merge_path(self._index.touch(path, length))
@@ -141,7 +154,7 @@ class Sequence:
     The slots of the first `committed` tokens are the tree's. The rest are this sequence's own tail.
     """
 
-    __slots__ = ("_cache", "_node", "_root", "_slots", "hit", "scope", "tokens")
+    __slots__ = ("_cache", "_node", "_root", "_since", "_slots", "_used", "hit", "scope", "tokens")
 
     def __init__(self, cache: RadixCache, key: bytes, slots: bytes, scope: Scope, node: Node) -> None:
         self.tokens = array("i", key)  # append to these as they are generated
@@ -151,6 +164,8 @@ class Sequence:
         self._root = cache._index.root
         self._node = node
         self._slots = array("i", slots)
+        self._since = learner.now if (learner := cache._index.learner) else 0
+        self._used = False  # one that is closed before it has grown was only a look, as at a failed admission
 
     def __enter__(self) -> Self:
         return self
@@ -184,6 +199,7 @@ class Sequence:
             raise ValueError(f"a sequence cannot grow by {count} slots")
         slots = self._cache._allocate(count)
         self._slots.frombytes(slots)
+        self._used = True
         return unpack(slots)
 
     def commit(self, length: int | None = None) -> bool:
@@ -218,6 +234,9 @@ class Sequence:
         cache._sequences.remove(self)
         cache._index.allocator.free(self._slots[node.end :].tobytes())
         cache._index.touch(list(ancestry(node))[::-1], node.end)
+        if cache._index.learner and self._used and node.end and not self.flushed:
+            scope = self.scope._replace(public_length=min(self.scope.public_length, node.end))
+            cache._index.observe(node, self.tokens[: node.end].tobytes(), scope, self._since)
         cache._index.unhold(node)
 
     def _require_open(self) -> None:

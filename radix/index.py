@@ -7,14 +7,14 @@
 
 from collections import Counter
 
-from radix.eviction import LRU
+from radix.eviction import LRU, Learner
 from radix.slots import SlotAllocator
 from radix.tokens import WIDTH, Scope
-from radix.tree import Node, ancestry, audit, descendants, joined_slots, merge, merge_path, split, walk
+from radix.tree import Node, ancestry, audit, descendants, graft, joined_slots, merge, merge_path, split, walk
 
 
 class Index:
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, learner: Learner | None = None) -> None:
         self.root = Node()
         self.allocator = SlotAllocator(capacity)
         self.leases_spill = False  # a larger tier keeps the leases, so they need not stay on the device
@@ -24,7 +24,8 @@ class Index:
         self.pinned = 0  # leased tokens, resident or not
         self.pinned_by: Counter[str | None] = Counter()
         self.evicted = 0
-        self._policy = LRU()
+        self.learner = learner
+        self._policy = learner or LRU()
         self._clock = 0
         self._borrowed: Counter[Node] = Counter()
         self._flushed_roots: list[Node] = []  # what a flush could not free yet; no walk reaches it
@@ -48,20 +49,19 @@ class Index:
             self._policy.add(last)
         return last
 
-    def graft(self, key: bytes, scope: Scope) -> list[Node]:
-        """The path that ends with `key`. Nodes that have to be made for it are not resident."""
-        path, length = walk(self.root, key, scope)
-        if path:
-            path[-1] = split(path[-1], length)
-        node = path[-1] if path else self.root
-        for owner, end in (scope.public, scope.public_length), (scope.private, len(key) // WIDTH):
-            if node.end < end:
-                path.append(node := Node(node, owner, key[node.end * WIDTH : end * WIDTH]))
-        return path
+    def observe(self, last: Node, key: bytes, scope: Scope, since: int) -> None:
+        """Tell the policy of a sequence that used this held path, and give the nodes their forecasts."""
+        assert self.learner
+        path = list(ancestry(last))
+        for end, forecast in self.learner.observe(key, scope, since):
+            while path and path[-1].end <= end:
+                path.pop().forecast = forecast
+            if path and path[-1].start < end:
+                split(path[-1], end).forecast = forecast
 
     def publish(self, key: bytes, slots: bytes, scope: Scope) -> tuple[Node, bytes]:
         """Make a prefix resident, and hold it. Returns its node, and the slots that it had already."""
-        path = self.graft(key, scope)
+        path, _ = graft(self.root, key, scope)
         known = joined_slots(path)
         for node in path:
             node.boundary |= node.end == scope.public_length

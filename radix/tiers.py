@@ -17,7 +17,7 @@ from radix.cache import Sequence
 from radix.contract import PromptCache
 from radix.copies import Chunk, Delete, LeaseNote, Load, Order, Part, Rate, StoredChunk, TierSpec, Write
 from radix.tokens import WIDTH, Scope, unpack
-from radix.tree import Node, ancestry, find_hit, merge_path, split, walk
+from radix.tree import Node, ancestry, find_hit, graft, merge_path, split, walk
 
 _MAX_BACKLOG = 1024  # paths that wait to be written to one tier; beyond that, the oldest are left unwritten
 _MAX_WRITES = 64  # in flight to one tier
@@ -137,6 +137,7 @@ class Tiers:
         for part in parts:
             part.chunk.num_readers += 1
         self._orders.append(load := Load(sequence, key, parts, sequence.grow()))
+        sequence._used = False  # the use is that of the request which waits for this
         return load
 
     def done(self, order: Order, num_done: int, seconds: list[float]) -> None:
@@ -286,7 +287,7 @@ class Tiers:
             self._orders.append(Delete(chunk))
 
     def _graft(self, chunk: Chunk, stored: StoredChunk) -> bool:
-        path = self._index.graft(stored.key, stored.scope)
+        path, _ = graft(self._index.root, stored.key, stored.scope)
         if any(chunk.tier in node.copies for node in path if node.end > chunk.start):
             self._index.tidy(path[-1])
             return False

@@ -8,7 +8,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from radix.billing import TTL
 from radix.tokens import WIDTH, Owner, Scope, common_length
@@ -26,6 +26,7 @@ class Node:
         "copies",
         "end",
         "entries",
+        "forecast",
         "key",
         "num_resident",
         "owner",
@@ -46,6 +47,7 @@ class Node:
         self.num_resident = 0  # children that have slots
         self.copies = _NO_COPIES  # by tier; replaced and never changed, so that nodes may share it
         self.stamp = 0  # of the last use on the device; no two leaves have the same
+        self.forecast: Any = None  # of the next use, if the eviction policy makes one
         self.ref_count = 0  # open sequences whose path runs through here
         self.pins: dict[str | None, int] | None = None  # leases whose path runs through here, by who pays
         self.entries: set[tuple[str, TTL]] | None = None  # leases that end here, as (tenant, ttl)
@@ -112,17 +114,29 @@ def split(node: Node, position: int) -> Node:
     cut = (position - node.start) * WIDTH
     upper = Node(node.parent, node.owner, node.key[:cut], node.slots[:cut])
     upper.stamp, upper.ref_count, upper.pins = node.stamp, node.ref_count, node.pins and dict(node.pins)
-    upper.copies, upper.num_resident = node.copies, int(bool(node.slots))
+    upper.copies, upper.num_resident, upper.forecast = node.copies, int(bool(node.slots)), node.forecast
     node.parent, node.key, node.slots = upper, node.key[cut:], node.slots[cut:]
     upper.children[node.edge] = node
     return upper
+
+
+def graft(root: Node, key: bytes, scope: Scope) -> tuple[list[Node], int]:
+    """The path that ends with `key`, and how much of it was there. Nodes that have to be made have no slots."""
+    path, length = walk(root, key, scope)
+    if path:
+        path[-1] = split(path[-1], length)
+    node = path[-1] if path else root
+    for owner, end in (scope.public, scope.public_length), (scope.private, len(key) // WIDTH):
+        if node.end < end:
+            path.append(node := Node(node, owner, key[node.end * WIDTH : end * WIDTH]))
+    return path, length
 
 
 def _mergeable(node: Node) -> bool:
     if len(node.children) != 1 or node.boundary:
         return False
     (child,) = node.children.values()
-    same_use = child.stamp == node.stamp and child.ref_count == node.ref_count
+    same_use = child.stamp == node.stamp and child.ref_count == node.ref_count and child.forecast == node.forecast
     return same_use and child.owner == node.owner and child.pins == node.pins and child.copies == node.copies
 
 

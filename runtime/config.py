@@ -45,7 +45,7 @@ class Config:
     enable_deterministic_inference: bool = False
     """On a GPU, make results independent of batch, chunking and cache hits. The CPU kernels always are."""
     disable_cuda_graph: bool = False
-    """Launch every decode step eagerly."""
+    """On a GPU, launch short steps eagerly too, instead of replaying them from CUDA graphs."""
 
     max_total_tokens: int | None = None
     """The size of the KV pool. Default: from the available memory."""
@@ -59,8 +59,8 @@ class Config:
     """The most requests that wait; further ones are refused."""
     schedule_policy: Literal["lpm", "fcfs"] = "lpm"
     """Who is admitted first: the longest cached prefix (with ageing), or the first to come."""
-    radix_eviction_policy: Literal["lru"] = "lru"
-    """Which cached tokens go when the pool is full."""
+    radix_eviction_policy: Literal["lru", "adaptive"] = "lru"
+    """Which cached tokens go when the pool is full: the least recently used, or the least likely to come back."""
     disable_radix_cache: bool = False
     """Reuse nothing between requests."""
 
@@ -81,6 +81,9 @@ class Config:
     """On the Messages API, render tools ahead of the system text, or where the chat template puts them."""
     ttl_scale: float = 1.0
     """Multiplies every TTL: 0.01 makes 5 minutes last 3 seconds, for trying expiry."""
+
+    request_log: str | None = None
+    """A file to append a line of counts and keyed hashes to for each request, for `simulate` and `explain`."""
 
     def __post_init__(self) -> None:
         """Limits that depend on the model or the machine are checked where those are known."""

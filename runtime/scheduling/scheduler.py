@@ -36,7 +36,7 @@ class Scheduler:
         self, config: Config, limits: Limits, quotas: dict[str, int] | None = None, tiers: Sequence[TierSpec] = ()
     ) -> None:
         self.limits = limits
-        self.cache = RadixCache(limits.capacity)
+        self.cache = RadixCache(limits.capacity, config.radix_eviction_policy)
         self.contract = PromptCache(
             self.cache,
             min_cacheable_tokens=config.min_cacheable_tokens,
