@@ -20,6 +20,10 @@ class PromptTooLongError(InvalidRequestError):
         super().__init__(f"prompt is too long: {num_tokens} tokens > {max_tokens} maximum")
 
 
+class TraceError(RadixserveError, ValueError):
+    """A log or a trace cannot be read, or lacks what the question needs."""
+
+
 class OverloadedError(RadixserveError):
     """The queue is full. The same request may succeed later."""
 

@@ -26,6 +26,7 @@ from runtime.engine.job import Admission, Job
 from runtime.engine.link import Link
 from runtime.engine.logline import log_request
 from runtime.engine.misses import Fingerprint, MissFinder, fingerprint
+from runtime.engine.request_log import RequestLog
 from runtime.errors import ConfigError, EngineError, InvalidRequestError, PromptTooLongError
 from runtime.model.checkpoint import ModelConfig, resolve
 from runtime.prompt.codec import Codec
@@ -62,6 +63,7 @@ class Service:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.observers: list[Callable[[Record], None]] = [log_request]
+        self._request_log: RequestLog | None = None
         self._link = Link(self._dispatch, self._lost)
         self._workers = ThreadPoolExecutor(4, "tokenize")
         self._misses = MissFinder(config.ttl_scale)
@@ -74,6 +76,9 @@ class Service:
         self = cls(config)
         await self._link.open(runner)
         try:
+            if config.request_log:
+                self._request_log = RequestLog(config.request_log, config.min_cacheable_tokens)
+                self.observers.append(self._request_log)
             folder = await asyncio.to_thread(resolve, config.model_path, config.load_format)
             self.model = ModelConfig.load(folder)
             start = wire.Start(config, str(folder), dict(quotas or {}))
@@ -85,6 +90,8 @@ class Service:
             )
         except BaseException:
             await self._link.close(patient=False)
+            if self._request_log:
+                self._request_log.close()
             raise
         self.info, self.budget_tokens = ready.info, ready.budget_tokens
         return self
@@ -92,6 +99,8 @@ class Service:
     async def close(self) -> None:
         self._workers.shutdown(wait=False)
         await self._link.close()
+        if self._request_log:
+            await asyncio.to_thread(self._request_log.close)
 
     @property
     def stopped(self) -> asyncio.Event:
