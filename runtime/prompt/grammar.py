@@ -74,8 +74,9 @@ def _closed(schema: Any, with_definitions: bool) -> Any:
     if "items" in schema:
         closed["items"] = _closed(schema["items"], with_definitions)
     listed, required = schema.get("properties"), schema.get("required", [])
-    stands_alone = isinstance(listed, dict) and not any(key in schema for key in _COMBINERS)
-    if stands_alone and isinstance(required, list) and all(name in list(schema["properties"]) for name in required):
+    if not isinstance(listed, dict) or not isinstance(required, list) or any(key in schema for key in _COMBINERS):
+        return closed
+    if all(isinstance(name, str) and name in listed for name in required):
         closed.setdefault("additionalProperties", False)
     return closed
 

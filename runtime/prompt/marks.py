@@ -11,10 +11,11 @@ from typing import Any
 BREAK = "\ud800"  # inside a control string, so that it is tokenized as text
 CUT = "\ud801"  # where a prefilled reply ends
 SLOT = "\ud802"  # where the tools go in the system text
-START, END, _CLOSE = "\ud803", "\ud804", "\ud805"  # a mark is START or END, a block's label, and _CLOSE
+# A mark is START or END, a block's label, and _CLOSE. `re` finds one fixed first character far faster than two.
+START, END, _CLOSE = "\ud803(", "\ud803)", "\ud804"
 
-MARK = re.compile(f"([{START}{END}][0-9.]*){_CLOSE}")
-_MARK_AS_ITEM = re.compile(rf',\s*"({END}[0-9.]*{_CLOSE})"')
+MARK = re.compile(f"(\ud803[()][0-9.]*){_CLOSE}")
+_MARK_AS_ITEM = re.compile(rf',\s*"({re.escape(END)}[0-9.]*{_CLOSE})"')
 
 
 class Located(dict[str, Any]):

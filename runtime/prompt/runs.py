@@ -47,7 +47,7 @@ class RunCache:
         for key, control in zip(keys, [*map(self._packed.__getitem__, controls), b""], strict=True):
             tokens, marks = runs[key]
             for mark, offset in marks:
-                if mark not in positions or mark[0] != START:
+                if mark not in positions or not mark.startswith(START):
                     positions[mark] = length + offset
             pieces += [tokens, control]
             length += len(tokens) // WIDTH + 1
@@ -76,7 +76,7 @@ class RunCache:
             length = 0
             for before, mark in zip(parts[:-1:2], parts[1::2], strict=True):
                 # The white space ahead of a START may be the block's own.
-                offsets.append(length + len(before.rstrip() if mark[0] == START else before))
+                offsets.append(length + len(before.rstrip() if mark.startswith(START) else before))
                 length += len(before)
             runs.append(Run("".join(parts[::2]), is_first, offsets))
             marks.append(parts[1::2])

@@ -56,8 +56,24 @@ class _Generation(ext.Extension):
 
 
 class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
+    """Jinja's rules, answered faster: looking up attributes is most of the time of a long rendering."""
+
+    def __init__(self) -> None:
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, ext.loopcontrols])
+        self._safe: set[tuple[type, str]] = set()
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """Jinja's verdict depends only on the type and the name."""
+        key = type(obj), attr
+        if key in self._safe:
+            return True
+        is_safe = super().is_safe_attribute(obj, attr, value)
+        if is_safe and len(self._safe) < 1024:  # a namespace's names may come from requests
+            self._safe.add(key)
+        return is_safe
+
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """Jinja answers `message.role` by way of an AttributeError, which is most of the time of a long rendering."""
+        """Jinja answers `message.role` by way of an AttributeError."""
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         return super().getattr(obj, attribute)
@@ -76,7 +92,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 class Template:
     def __init__(self, source: str, named_tokens: dict[str, str]) -> None:
-        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, ext.loopcontrols])
+        environment = _Sandbox()
         environment.filters["tojson"] = _tojson
         environment.globals |= named_tokens | {"raise_exception": _raise_exception, "documents": None}
         environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)

@@ -77,7 +77,7 @@ class Tokenizer:
         # matters to SentencePiece vocabularies: they put a space ahead of the first word only.
         self._lead = secrets.token_hex(8)
         backend.add_tokens([tokenizers.AddedToken(self._lead, normalized=False)])
-        self._lead_id = backend.token_to_id(self._lead)
+        [self._lead_id] = backend.encode(self._lead, add_special_tokens=False).ids
         framed = backend.encode(self._lead).ids
         lead = framed.index(self._lead_id)
         self.opening, self.closing = framed[:lead], framed[lead + 1 :]  # around a raw prompt, such as BOS
@@ -170,7 +170,12 @@ class Tokenizer:
 
 
 def _count_before(encoding: tokenizers.Encoding, offset: int) -> int:
-    return bisect_right(range(len(encoding)), offset, key=lambda index: encoding.token_to_chars(index)[1])
+    def end(index: int) -> int:
+        characters = encoding.token_to_chars(index)
+        assert characters is not None  # only a post-processor adds tokens that have none
+        return characters[1]
+
+    return bisect_right(range(len(encoding)), offset, key=end)
 
 
 def _any_of(strings: Iterable[str]) -> re.Pattern[str]:

@@ -64,8 +64,8 @@ def test_text_cannot_complete_a_control_string_with_the_templates_help(codec_of)
 
 def test_lone_surrogates_become_replacement_characters(codec_of):
     codec = codec_of("hermes")
-    broken = "a\ud800\ud801\ud802\ud803.0\ud805 \ud83d"
-    mended = "a\ufffd\ufffd\ufffd\ufffd.0\ufffd \ufffd"
+    broken = "a\ud800\ud801\ud802\ud803(.0\ud804 \ud83d"
+    mended = "a\ufffd\ufffd\ufffd\ufffd(.0\ufffd \ufffd"
     assert codec.encode(everywhere(broken, broken, True), "t") == codec.encode(everywhere(mended, mended, True), "t")
     assert ids_of(codec, broken) == codec.tokenizer.encode(broken) == ids_of(codec, mended)
 
