@@ -46,7 +46,7 @@ def build(tools=TOOLS, system=(RULES, TAIL), messages=HISTORY[:3], marked=("syst
 
 class Server:
     def __init__(self, ttl_scale=1.0, **options):
-        cache = RadixCache(1_000_000)
+        cache = RadixCache(100_000)
         self.contract = PromptCache(cache, min_cacheable_tokens=MIN_TOKENS, ttl_scale=ttl_scale, **options)
         self.finder = MissFinder(ttl_scale)
         self.ids = count()
@@ -125,6 +125,20 @@ def test_a_change_is_traced_to_its_block(send, change, expected):
     assert place(send(**change)) == expected
     assert send.compare() == Comparison(expected[0], expected[3])
     assert send(**change) is None
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_an_edit_among_tiny_blocks_is_placed_exactly(seed):
+    rng = random.Random(seed)
+    for _ in range(25):
+        send, before = Server(), [prose(rng.random(), rng.randint(1, 20)) for _ in range(12)] + [HISTORY[0]]
+        index = rng.randrange(12)
+        cut = rng.randrange(len(before[index]))
+        after = [*before[:index], before[index][:cut] + "!" * rng.randint(1, 20), *before[index + 1 :]]
+        send(messages=before)
+        miss = send(messages=after)
+        assert miss.block == f"messages.{index}.content.0"
+        assert 0 <= 850 + len("".join(before[:index])) + cut - miss.token_offset < 16
 
 
 def test_a_clock_in_the_first_line_is_found_whatever_the_question(send):
