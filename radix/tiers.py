@@ -54,7 +54,7 @@ class _Tier:
 
 
 class Tiers:
-    """Carry out the orders of `take_orders`, those of one tier in order (loads may overtake), and report each `done`."""
+    """Carry out `take_orders`, those of one tier in order (loads may overtake), and report each as `done`."""
 
     def __init__(self, contract: PromptCache, specs: list[TierSpec]) -> None:
         self.compute_rate = Rate()

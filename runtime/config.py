@@ -64,6 +64,13 @@ class Config:
     disable_radix_cache: bool = False
     """Reuse nothing between requests."""
 
+    host_cache_tokens: int = 0
+    """Keep copies of KV in so many tokens of host memory, below the pool."""
+    cache_dir: str | None = None
+    """Keep copies of KV, and leases, in this folder. They outlive the process."""
+    cache_dir_gb: float = 20.0
+    """The most that the cache folder may hold."""
+
     api_key: str | None = None
     """The key of a single tenant. With no key and no tenants file there is no check."""
     tenants: str | None = None
@@ -91,6 +98,10 @@ class Config:
             raise ConfigError(f"--port must be between 0 and 65535, not {self.port}")
         if not 0 < self.ttl_scale < float("inf"):
             raise ConfigError(f"--ttl-scale must be a positive number, not {self.ttl_scale}")
+        if not 0 < self.cache_dir_gb < float("inf"):
+            raise ConfigError(f"--cache-dir-gb must be a positive number, not {self.cache_dir_gb}")
+        if self.cache_dir == "":
+            raise ConfigError("--cache-dir is empty; name a folder, or leave the flag out")
         for name, value in vars(self).items():
             if isinstance(value, int) and not 0 <= value < 2**31:
                 raise ConfigError(f"--{name.replace('_', '-')} must be between 0 and {2**31 - 1:,}, not {value}")

@@ -13,6 +13,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from msgspec import Raw, msgpack
@@ -23,6 +24,7 @@ from runtime.engine import wire
 from runtime.errors import ConfigError
 from runtime.scheduling.scheduler import Scheduler
 from runtime.scheduling.step import Runner, Step, StepResult
+from runtime.storage.copier import Copier
 
 log = logging.getLogger("radixserve")
 
@@ -34,8 +36,11 @@ class _Channel:
         self._poll = select.poll()
         self._poll.register(connection, select.POLLIN)
 
-    def receive(self, timeout_s: float | None) -> list[wire.Command]:
-        if not self._poll.poll(None if timeout_s is None else timeout_s * 1000):
+    def wake_on(self, other: socket.socket) -> None:
+        self._poll.register(other, select.POLLIN)
+
+    def receive(self, *, wait: bool) -> list[wire.Command]:
+        if self._connection.fileno() not in dict(self._poll.poll(None if wait else 0)):
             return []
         if not (data := self._connection.recv(2**20)):
             raise ConnectionResetError
@@ -49,25 +54,51 @@ class _Channel:
 
 
 class Core:
-    def __init__(self, channel: _Channel, scheduler: Scheduler, runner: Runner) -> None:
+    def __init__(self, channel: _Channel, scheduler: Scheduler, runner: Runner, copier: Copier) -> None:
+        channel.wake_on(copier.ready)
         self._channel = channel
+        self._copier = copier
         self._scheduler = scheduler
         self._runner = runner
         self._in_flight: deque[tuple[Step, Callable[[], StepResult] | Exception]] = deque()
 
     def run(self) -> None:
         """Keep as many steps in flight as the runner takes, so that the host plans while the device works."""
-        busy = False
+        idle = False
         while True:
-            for command in self._channel.receive(0 if busy else None):
+            for command in self._channel.receive(wait=idle):
                 self._obey(command)
+            self._take_copies()
             step = self._scheduler.plan(time.monotonic())
             self._send_events()
+            freed = self._start_copies()
             if step:
                 self._launch(step)
-            busy = bool(self._in_flight)
-            if busy and (not step or len(self._in_flight) == self._scheduler.limits.steps_in_flight):
+            idle = not (self._in_flight or freed)
+            if self._in_flight and (not step or len(self._in_flight) == self._scheduler.limits.steps_in_flight):
                 self._complete()
+
+    def stop(self) -> None:
+        """Finish the writes that are due, so that a restart finds every live entry."""
+        self._scheduler.abort_all()
+        self._finish_copies()
+
+    def _start_copies(self) -> bool:
+        """True if that may have freed memory for a request, as when a tier turned a write down."""
+        before = self._scheduler.cache.available
+        for order in self._scheduler.tiers.take_orders():
+            self._copier.start(order)
+        return self._scheduler.cache.available > before
+
+    def _take_copies(self, *, wait: bool = False) -> None:
+        for outcome in self._copier.take_outcomes(wait=wait):
+            self._scheduler.copied(*outcome, time.monotonic())
+
+    def _finish_copies(self) -> None:
+        self._start_copies()
+        while self._copier.num_pending:
+            self._take_copies(wait=True)
+            self._start_copies()
 
     def _launch(self, step: Step) -> None:
         try:
@@ -109,6 +140,7 @@ class Core:
                 self._channel.reply(snapshot(scheduler.cache, tenant))
             case wire.Flush():
                 scheduler.tiers.flush()
+                self._finish_copies()  # what was flushed must not come back after a crash
                 self._channel.reply()
             case wire.Release(tenant):
                 self._channel.reply(scheduler.contract.release(tenant))
@@ -131,29 +163,36 @@ class Core:
             computed_tokens=scheduler.computed_tokens,
             evicted_tokens=scheduler.cache.evicted_tokens,
             retractions=scheduler.num_retractions,
+            tiers=[wire.TierStats(*tier) for tier in scheduler.tiers.stats()],
         )
 
 
-def serve(connection: socket.socket, load: Callable[[Config, Path], Runner]) -> None:
+def serve(
+    connection: socket.socket, load: Callable[[Config, Path], Runner], on_ready: Callable[[], None] = lambda: None
+) -> None:
     """Wait for `Start`, load a runner, and run until the other end closes."""
     channel = _Channel(connection)
-    try:
-        while not (commands := channel.receive(None)):
+    with connection, suppress(ConnectionError), ExitStack() as cleanup:
+        while not (commands := channel.receive(wait=True)):
             pass
         (start,) = commands
         assert isinstance(start, wire.Start)
         try:
+            copier = cleanup.enter_context(closing(Copier(start.config, Path(start.folder))))
             runner = load(start.config, Path(start.folder))
-            scheduler = Scheduler(start.config, runner.info.limits, start.quotas)
+            tiers, stored = copier.open(runner)
+            scheduler = Scheduler(start.config, runner.info.limits, start.quotas, tiers)
         except ConfigError as error:
             channel.reply(error=str(error))
             return
+        if stored:
+            scheduler.tiers.restore("disk", stored, time.monotonic())
+        del stored
+        core = Core(channel, scheduler, runner, copier)
+        cleanup.callback(core.stop)
+        on_ready()
         channel.reply(wire.Ready(runner.info, scheduler.contract.budget_tokens))
-        Core(channel, scheduler, runner).run()
-    except ConnectionError:
-        pass
-    finally:
-        connection.close()
+        core.run()
 
 
 def main() -> None:
@@ -162,14 +201,11 @@ def main() -> None:
     gc.disable()
     from runtime.model.runner import load_runner  # torch loads while the front is still finding the model
 
-    def load(config: Config, folder: Path) -> Runner:
-        runner = load_runner(config, folder)
-        gc.collect(1)
+    def freeze() -> None:
         gc.freeze()  # a full collection would otherwise walk all of torch and the compilers between two steps
         gc.enable()
-        return runner
 
-    serve(socket.socket(fileno=int(sys.argv[1])), load)
+    serve(socket.socket(fileno=int(sys.argv[1])), load_runner, freeze)
 
 
 if __name__ == "__main__":

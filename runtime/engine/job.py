@@ -64,6 +64,7 @@ class Admission(Struct, frozen=True, kw_only=True):
 
     usage: Usage
     cached_tokens: int  # the engine's token-granular hit
+    loaded_tokens: dict[str, int] = {}  # of those, the ones that were loaded, by tier: host or disk
     miss: Miss | None
     comparison: Comparison | None = None  # None: not asked, or no difference
 

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Self
@@ -18,7 +19,7 @@ from runtime.scheduling.request import Event
 from runtime.scheduling.step import Runner
 
 _STOPPED = "the engine has stopped; if that was not asked for, its log has the cause"
-_EXIT_S = 5.0  # how long the core may take to end its step and leave
+_EXIT_S = 30.0  # how long the core may take to end its step, finish its writes and leave
 
 
 class Link(asyncio.Protocol):
@@ -29,6 +30,7 @@ class Link(asyncio.Protocol):
         self._unframer = wire.Unframer(wire.Events | wire.Reply)
         self._calls: deque[asyncio.Future[wire.Reply]] = deque()
         self._process: subprocess.Popen[bytes] | None = None
+        self._thread: threading.Thread | None = None
         self._transport: asyncio.Transport
 
     async def open(self, runner: Runner | None) -> Self:
@@ -37,7 +39,8 @@ class Link(asyncio.Protocol):
         if runner:
             from runtime.engine.core import serve
 
-            threading.Thread(target=serve, args=(theirs, lambda *_: runner), daemon=True).start()
+            self._thread = threading.Thread(target=serve, args=(theirs, lambda *_: runner), daemon=True)
+            self._thread.start()
         else:
             with theirs:
                 self._process = subprocess.Popen(
@@ -68,12 +71,15 @@ class Link(asyncio.Protocol):
     async def close(self, *, patient: bool = True) -> None:
         self._transport.abort()
         await self.stopped.wait()
-        if process := self._process:
-            try:
-                await asyncio.to_thread(process.wait, _EXIT_S if patient else 0)
-            except (subprocess.TimeoutExpired, RuntimeError):  # an interpreter that is exiting starts no thread
-                process.kill()
-                process.wait()
+        deadline = time.monotonic() + _EXIT_S * patient
+        while self._is_running() and time.monotonic() < deadline:  # polled, as an exiting interpreter starts no thread
+            await asyncio.sleep(0.01)
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+
+    def _is_running(self) -> bool:
+        return self._process.poll() is None if self._process else bool(self._thread and self._thread.is_alive())
 
     def data_received(self, data: bytes) -> None:
         for message in self._unframer.feed(data):

@@ -15,6 +15,7 @@ def log_request(record: Record) -> None:
     parts = [f"id={record.job.id[:64]!a} tenant={record.job.tenant!a} prompt={total}"]
     if admission := record.admission:
         parts.append(f"cached={admission.cached_tokens} ({admission.cached_tokens / total:.0%})")
+        parts += [f"{tier}={count}" for tier, count in admission.loaded_tokens.items()]
         if record.prompt.breakpoints:
             usage = admission.usage
             parts.append(f"read={usage.cache_read_input_tokens} written={usage.cache_creation_input_tokens}")

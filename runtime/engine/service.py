@@ -14,7 +14,7 @@ from typing import NamedTuple, Self, TypeVar
 
 from msgspec.structs import replace
 
-from radix.billing import Usage, effective
+from radix.billing import effective
 from radix.hashing import namespace
 from radix.tokens import WIDTH, pack, unpack
 from radix.view import TreeView
@@ -140,8 +140,8 @@ class Service:
     async def probe(self, job: Job) -> Admission:
         """The admission that this job would get now, with no effect."""
         prepared = await self._off_loop(self._prepare, job)
-        cached_tokens, usage = await self._link.call(wire.Probe(prepared.request), tuple[int, Usage])
-        return self._admission(job, prepared.fingerprint, usage, cached_tokens)
+        admitted = await self._link.call(wire.Probe(prepared.request), Admitted)
+        return self._admission(job, prepared.fingerprint, admitted)
 
     def abort(self, tenant: str | None, id: str | None) -> None:
         """None stands for all."""
@@ -173,16 +173,16 @@ class Service:
             raise EngineError("the engine has stopped")
         return await asyncio.get_running_loop().run_in_executor(self._workers, work, job)
 
-    def _encode(self, job: Job) -> Prompt:
+    def _encode(self, job: Job, max_tokens: int | None = None) -> Prompt:
         if isinstance(job.prompt, list):
             check_token_ids("the prompt", job.prompt, self.model.vocab_size)
             return Prompt(pack(job.prompt))
-        return self.codec.encode(job.prompt, job.tenant)
+        return self.codec.encode(job.prompt, job.tenant, max_tokens)
 
     def _prepare(self, job: Job) -> _Prepared:
         vocab_size, context_length = self.model.vocab_size, self.info.limits.context_length
         check_job(job, vocab_size)
-        prompt = self._encode(job)
+        prompt = self._encode(job, context_length - 1)
         tokens = unpack(prompt.tokens)
         if not len(tokens):
             raise InvalidRequestError("the prompt is empty; send at least one token")
@@ -223,11 +223,12 @@ class Service:
             keep_stop=job.keep_stop,
         )
 
-    def _admission(self, job: Job, identity: Fingerprint, usage: Usage, cached_tokens: int) -> Admission:
+    def _admission(self, job: Job, identity: Fingerprint, admitted: Admitted) -> Admission:
         return Admission(
-            usage=usage,
-            cached_tokens=cached_tokens,
-            miss=self._misses.explain(identity, usage, time.monotonic()),
+            usage=admitted.usage,
+            cached_tokens=admitted.cached_tokens,
+            loaded_tokens=admitted.loaded_tokens,
+            miss=self._misses.explain(identity, admitted.usage, time.monotonic()),
             comparison=None if job.compare_with is None else self._misses.compare(identity, job.compare_with),
         )
 
@@ -240,9 +241,7 @@ class Service:
             generation = active.generation
             if isinstance(event, Admitted):
                 if not choice.index:  # the other choices share its prompt, and its bill
-                    generation.admit(
-                        self._admission(generation.job, active.fingerprint, event.usage, event.cached_tokens)
-                    )
+                    generation.admit(self._admission(generation.job, active.fingerprint, event))
                     self._misses.remember(active.fingerprint, event.usage, time.monotonic())
                 continue
             try:

@@ -71,8 +71,15 @@ class Ready(Struct, frozen=True):
     budget_tokens: int
 
 
+class TierStats(Struct, frozen=True):
+    name: str
+    capacity: int  # in tokens
+    tokens: int
+    pending: int  # at 0, all that the tier is going to keep is in it
+
+
 class Stats(Struct, frozen=True, kw_only=True):
-    """`free`, `evictable`, `leased` and `in_use` add up to `capacity`. The last three count from the start."""
+    """`free`, `evictable`, `leased` and `in_use` add up to `capacity`. The counters run from the start."""
 
     capacity: int
     free: int
@@ -85,6 +92,7 @@ class Stats(Struct, frozen=True, kw_only=True):
     computed_tokens: int
     evicted_tokens: int
     retractions: int
+    tiers: list[TierStats] = []
 
 
 def frame(message: Struct) -> bytes:

@@ -5,10 +5,12 @@ reads results back.
 """
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from radix.tokens import IntArray
@@ -18,8 +20,10 @@ from runtime.config import Config
 from runtime.errors import ConfigError
 from runtime.model.checkpoint import ITEM_BYTES, ModelConfig
 from runtime.model.grammar import Grammars
+from runtime.model.graphs import Graphs
 from runtime.model.logprobs import finite, pick_logprobs
 from runtime.model.machine import usable_cores
+from runtime.model.mover import PoolMover
 from runtime.model.placement import choose_backend, choose_device, device_memory
 from runtime.model.sampler import Sampler
 from runtime.model.sizing import check_sizes, choose_limits, gigabytes
@@ -27,9 +31,10 @@ from runtime.model.transfer import download, upload_ints
 from runtime.model.transformer import Transformer, rope_table
 from runtime.model.weights import DummyWeights, StoredWeights
 from runtime.scheduling.request import Logprob, SamplingParams
-from runtime.scheduling.step import PENDING, Binding, RunnerInfo, SharedPrefix, Step, StepResult
+from runtime.scheduling.step import PENDING, Binding, Limits, RunnerInfo, SharedPrefix, Step, StepResult
 
 _SCORED_LOGITS = 2**23  # prompt logprobs are computed for so many logits at a time
+_MARGIN_BYTES = 2**30  # for what the profiling pass does not meet: graphs, penalties, grammars, a fragmented heap
 
 
 class ModelRunner:
@@ -44,7 +49,11 @@ class ModelRunner:
         self.table = torch.zeros(limits.max_rows, limits.context_length, dtype=torch.int32, device=device)
         self.last_tokens = torch.zeros(limits.max_rows, dtype=torch.int32, device=device)
         self.rope = rope = rope_table(model.config, limits.context_length).to(device)
-        self.sampler = Sampler(limits.max_rows, limits.context_length, model.config.vocab_size, device, grammars)
+        fused_draw = getattr(model.backend, "draw", None)
+        self.sampler = Sampler(
+            limits.max_rows, limits.context_length, model.config.vocab_size, device, grammars, fused_draw
+        )
+        self.mover = PoolMover(self.pool)
         self._layer_pools = pools = self.pool.unbind()
 
         def forward_all(tokens: Tensor, plan: Plan) -> Tensor:
@@ -53,6 +62,7 @@ class ModelRunner:
         # A step that keeps every token always makes the same calls, which a back end may record once and replay.
         replayable = getattr(model.backend, "replayable", None)
         self._forward_all: Callable[[Tensor, Plan], Tensor] = replayable(forward_all) if replayable else forward_all
+        self.graphs: Graphs | None = None
         self._shared_source: list[SharedPrefix] = []
         self._shared: list[tuple[int, IntArray]] = []
 
@@ -95,8 +105,12 @@ class ModelRunner:
         batch = Batch(
             self.table, positions, slots, step.rows, step.starts, step.lengths, step.num_decodes, self._shared
         )
+        keeps_all = len(step.sampled) == len(keep) == ends[-1]
+        if self.graphs and len(tokens) <= self.graphs.sizes[-1]:
+            states = self.graphs.run(tokens, batch)
+            return states if keeps_all else states[kept]
         plan = self.model.backend.plan(batch, self.model.heads)
-        if len(step.sampled) == len(keep) == ends[-1]:
+        if keeps_all:
             return self._forward_all(tokens, plan)
         return self.model.forward(tokens, self.rope, self._layer_pools, plan, kept)
 
@@ -121,6 +135,14 @@ class ModelRunner:
         ]
         return lambda: [logprob for read in reads for logprob in read()]
 
+    @torch.inference_mode()
+    def use_graphs(self) -> None:
+        """From now on, pad short steps and replay them. Off a card they are only padded."""
+        limits = self.info.limits
+        self.graphs = Graphs(self.model, self._forward_all, limits.capacity, limits.step_tokens)
+        if self.device.type == "cuda":
+            self.graphs.capture(self.table)
+
     def warm_up(self) -> None:
         """Run a prefill and a decode, so that the first request finds the kernels compiled and the weights paged in."""
 
@@ -142,6 +164,44 @@ class ModelRunner:
                 bindings=[] if start else [binding],
             )
             self.launch(step)()
+        if self.device.type == "cuda":  # the head's kernel depends on the number of rows
+            shape = self.info.limits.max_rows, self.model.config.hidden_size
+            states = torch.zeros(shape, dtype=self.model.backend.activation_dtype, device=self.device)
+            for power in range(len(states).bit_length() + 1):
+                self.model.logits(states[: 1 << power])
+
+
+def _largest_step(limits: Limits) -> Step:
+    """As many tokens and rows as a step may have, all in slot 0, and all sampling with logprobs."""
+    rows = np.arange(min(limits.max_rows, limits.step_tokens), dtype=np.int32)
+    lengths = ((limits.step_tokens + rows) // len(rows)).clip(max=limits.context_length - 1)
+    zeros = np.zeros(lengths.sum(), np.int32)
+    bindings = [Binding(row, SamplingParams(top_p=0.9, top_logprobs=1), zeros[:1], 1) for row in rows.tolist()]
+    return Step(
+        rows=rows,
+        starts=np.zeros_like(rows),
+        lengths=lengths,
+        num_decodes=0,
+        sampled=rows,
+        tokens=zeros,
+        slots=zeros,
+        bindings=bindings,
+    )
+
+
+def _working_bytes(model: Transformer, info: RunnerInfo, grammars: Grammars) -> int:
+    """What a card needs beside weights and pool, measured on the largest step with a pool of one slot."""
+    before = torch.cuda.memory_reserved()
+    torch.cuda.reset_peak_memory_stats()
+    runner = ModelRunner(model, replace(info, limits=replace(info.limits, capacity=1)), grammars)
+    try:
+        runner.launch(_largest_step(info.limits))()
+    except torch.OutOfMemoryError:
+        raise ConfigError(
+            f"too little memory for a step of {info.limits.step_tokens} tokens; "
+            "lower --chunked-prefill-size or --max-running-requests"
+        ) from None
+    return torch.cuda.max_memory_reserved() - before + _MARGIN_BYTES
 
 
 def load_runner(config: Config, folder: Path) -> ModelRunner:
@@ -175,7 +235,8 @@ def load_runner(config: Config, folder: Path) -> ModelRunner:
     if kv_dtype == "auto":
         kv_dtype = "float16" if device.type == "cpu" else weights.dtype
     token_bytes = model_config.kv_bytes_per_token(kv_dtype)
-    limits = choose_limits(
+    limits_for = partial(
+        choose_limits,
         config,
         on_gpu=device.type == "cuda",
         memory=device_memory(device),
@@ -184,13 +245,19 @@ def load_runner(config: Config, folder: Path) -> ModelRunner:
         model_context=model_config.max_position_embeddings,
     )
     info = RunnerInfo(
-        limits=limits,
+        limits=limits_for(working_bytes=0),
         device=str(device),
         backend=backend.name,
         dtype=weights.dtype,
         kv_dtype=kv_dtype,
         kv_bytes_per_token=token_bytes,
     )
-    runner = ModelRunner(model, info, Grammars(folder, model_config))
+    grammars = Grammars(folder, model_config)
+    if device.type == "cuda":
+        info = replace(info, limits=limits_for(working_bytes=_working_bytes(model, info, grammars)))
+        torch.cuda.empty_cache()
+    runner = ModelRunner(model, info, grammars)
+    if backend_name == "triton" and not config.disable_cuda_graph:
+        runner.use_graphs()
     runner.warm_up()
     return runner

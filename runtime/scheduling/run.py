@@ -2,6 +2,7 @@
 
 from radix.cache import Sequence
 from radix.contract import Claim
+from radix.copies import Part
 from radix.tokens import WIDTH
 from runtime.scheduling.request import Request
 
@@ -32,7 +33,7 @@ class Ticket:
         self.end = min(self.num_prompt + request.params.max_new_tokens, context_length)  # its greatest length
         self.score_from = min(request.params.score_from or self.num_prompt, self.num_prompt)  # the next to score
         self.stores = stores
-        self.loaded: list[tuple[str, int, int]] = []  # for it, as (tier, start, end)
+        self.loaded: list[Part] = []  # from lower tiers, for it
         self.admitted = False
         self.num_retractions = 0
 

@@ -10,7 +10,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Sequence
 
-from radix.billing import Usage, public_length
+from radix.billing import public_length
 from radix.cache import RadixCache
 from radix.contract import PromptCache
 from radix.copies import Load, Order, Part, TierSpec
@@ -85,11 +85,17 @@ class Scheduler:
         if shed:
             self._finish(shed, "overloaded", "the queue is full; retry later, or raise --max-queued-requests")
 
-    def probe(self, request: Request, now: float) -> tuple[int, Usage]:
+    def abort_all(self) -> None:
+        for id in list(self._tickets):
+            self.abort(id)
+
+    def probe(self, request: Request, now: float) -> Admitted:
         """The hit and the bill that a request would get now, with no effect."""
         scope = Scope(request.tenant, request.namespace, public_length(request.breakpoints))
-        hit = min(self.cache.peek(request.prompt, scope).length, len(request.prompt) // WIDTH - 1)
-        return hit, self.contract.probe(
+        max_hit = len(request.prompt) // WIDTH - 1
+        parts = self.tiers.find(request.prompt, scope, max_hit)
+        hit = min(parts[-1].end if parts else self.cache.peek(request.prompt, scope).length, max_hit)
+        usage = self.contract.probe(
             request.prompt,
             request.breakpoints,
             now=now,
@@ -97,6 +103,7 @@ class Scheduler:
             namespace=request.namespace,
             store=self._stores(request),
         )
+        return Admitted(request.id, hit, usage, _by_tier(parts, hit))
 
     def abort(self, id: int, num_output_tokens: int | None = None) -> None:
         """End a request, if it has not ended. Output beyond `num_output_tokens` is not cached: nobody saw it."""
@@ -116,7 +123,8 @@ class Scheduler:
             if self.cache.available >= len(decodes) + bool(prefills):
                 break
             if len(self._runs) == 1:
-                return None  # the lease budget leaves room for one sequence, so it is copies that hold the rest
+                assert self._is_copying(), "the lease budget leaves room for one longest sequence"
+                return None
             self._retract(next(reversed(self._runs.values())))
         chunks = share_budget(prefills, min(self.limits.step_tokens, self.cache.available) - len(decodes))
         if not decodes and not chunks:
@@ -163,7 +171,7 @@ class Scheduler:
             ticket = self._loads.pop(order)
             self._waiting.rerank()
             if self._tickets.get(ticket.request.id) is ticket:
-                ticket.loaded += [(part.chunk.tier, part.start, part.end) for part in order.parts[:num_done]]
+                ticket.loaded += order.parts[:num_done]
                 if num_done == len(order.parts) and not self._should_wait(ticket, []):
                     self._start(ticket, [], now)  # at once, before others can evict what was loaded
 
@@ -175,8 +183,10 @@ class Scheduler:
         assert {*self._prefilling, *self._decoding} == set(self._runs.values())
         rows = self._free_rows + [run.row for run in self._runs.values()]
         assert sorted(rows) == list(range(min(self.limits.max_rows, self.limits.step_tokens)))
-        busy = self._runs or self._loads or any(tier.pending for tier in self.tiers.stats())
-        assert busy or not self.cache.stats().in_use, "slots are in use while nothing runs"
+        assert self._runs or self._is_copying() or not self.cache.stats().in_use, "slots are in use by nothing"
+
+    def _is_copying(self) -> bool:
+        return bool(self._loads) or any(tier.pending for tier in self.tiers.stats())
 
     @staticmethod
     def _can_run_ahead(run: Run) -> bool:
@@ -293,11 +303,11 @@ class Scheduler:
         self._builder.regroup()
 
 
-def _by_tier(loaded: list[tuple[str, int, int]], hit: int) -> dict[str, int]:
+def _by_tier(loaded: list[Part], hit: int) -> dict[str, int]:
     """Which tier each token of a hit came from. A later load covers what an earlier one lost again."""
     counts: Counter[str] = Counter()
-    for tier, start, end in reversed(loaded):
-        counts[tier] += max(min(end, hit) - start, 0)
+    for chunk, start, end in reversed(loaded):
+        counts[chunk.tier] += max(min(end, hit) - start, 0)
         hit = min(hit, start)
     return dict(+counts)
 

@@ -6,12 +6,16 @@ slot or a row to a new request while an earlier step that uses it is still in fl
 """
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
+import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from radix.tokens import IntArray
 from runtime.scheduling.request import Logprob, SamplingParams
+
+Buffer: TypeAlias = NDArray[np.uint8]  # [tokens, kv_bytes_per_token]
 
 PENDING = -1  # as an input token: the one that the previous step sampled for this row
 
@@ -92,8 +96,22 @@ class RunnerInfo(Struct, frozen=True, kw_only=True):
     kv_bytes_per_token: int
 
 
+class Mover(Protocol):
+    """Copies KV between the pool's slots and the rows of a host buffer. It is called from other threads."""
+
+    def buffer(self, num_tokens: int) -> Buffer: ...
+
+    def save(self, slots: IntArray, buffer: Buffer, rows: IntArray) -> None: ...
+
+    def load(self, slots: IntArray, buffer: Buffer, rows: IntArray) -> None:
+        """Takes effect after the steps that were launched before."""
+
+
 class Runner(Protocol):
     info: RunnerInfo
+
+    @property
+    def mover(self) -> Mover: ...
 
     def launch(self, step: Step) -> Callable[[], StepResult]:
         """Start a step, and return a function that waits for its result. Either may raise, which fails the step."""

@@ -260,7 +260,7 @@ def test_a_queued_request_keeps_its_entry_past_the_deadline():
     queued = harness.submit(text(40), breakpoints=[Breakpoint(32)])
     harness.now = 301
     harness.step()
-    assert harness.scheduler.probe(queued.request, harness.now)[1].cache_read_input_tokens == 0
+    assert harness.scheduler.probe(queued.request, harness.now).usage.cache_read_input_tokens == 0
     harness.drain()
     assert (queued.usage.cache_read_input_tokens, queued.cached >= 32) == (32, True)
 

@@ -9,6 +9,7 @@ from runtime.config import Config
 from runtime.scheduling.request import Admitted, Finished, Request, Sampled, SamplingParams, Scored
 from runtime.scheduling.scheduler import Scheduler
 from tests.support.fake_runner import FakeRunner, expected_output
+from tests.support.fake_storage import FakeStorage
 
 
 @dataclass
@@ -18,6 +19,7 @@ class Outcome:
     expected_scores: list
     expected_output: list
     cached: int | None = None
+    loaded: dict | None = None
     usage: Usage | None = None
     scores: list = field(default_factory=list)
     output: list = field(default_factory=list)
@@ -29,11 +31,12 @@ class Outcome:
 
 
 class Harness:
-    def __init__(self, config=None, quotas=None, **limits):
+    def __init__(self, config=None, quotas=None, tiers=(), **limits):
         self.config = config or Config(min_cacheable_tokens=16)
         self.runner = FakeRunner(**limits)
         self.limits = self.runner.info.limits
-        self.scheduler = Scheduler(self.config, self.limits, quotas)
+        self.scheduler = Scheduler(self.config, self.limits, quotas, tiers)
+        self.storage = FakeStorage(self.runner)
         self.cache = self.scheduler.cache
         self.now = 0.0
         self.num_steps = 0
@@ -70,6 +73,7 @@ class Harness:
             return False
         step = self.scheduler.plan(self.now)
         self._take_events()
+        self.order_copies()
         if step:
             self.num_steps += 1
             num_wrong = len(self.runner.wrong)
@@ -93,6 +97,22 @@ class Harness:
             self.scheduler.complete(step, result, self.now)
             self._take_events()
 
+    def order_copies(self):
+        for order in self.scheduler.tiers.take_orders():
+            self.storage.start(order)
+
+    def copy(self, lane, *, fail=False):
+        """Finish the oldest copy of a lane: a tier's name, or "load"."""
+        if outcome := self.storage.finish(lane, fail):
+            self.scheduler.copied(*outcome, self.now)
+            self._take_events()
+
+    def copy_all(self):
+        self.order_copies()
+        while lane := self.storage.busy_lane():
+            self.copy(lane)
+            self.order_copies()
+
     def step(self, count=1):
         for _ in range(count):
             while self.launch():
@@ -102,6 +122,7 @@ class Harness:
     def drain(self, max_steps=20_000):
         """Run until every request has ended, then make the idle check."""
         for _ in range(max_steps):
+            self.copy_all()
             if not self.unfinished and not self.in_flight:
                 break
             self.step()
@@ -121,7 +142,11 @@ class Harness:
                 case Admitted():
                     assert outcome.usage is None and event.usage.prompt_tokens == len(outcome.prompt)
                     assert event.cached_tokens < len(outcome.prompt)
-                    outcome.cached, outcome.usage = event.cached_tokens, event.usage
+                    outcome.cached, outcome.loaded, outcome.usage = (
+                        event.cached_tokens,
+                        event.loaded_tokens,
+                        event.usage,
+                    )
                 case Scored():
                     outcome.scores += event.logprobs
                 case Sampled():

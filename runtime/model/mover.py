@@ -1,0 +1,57 @@
+"""Copies KV between the pool and host buffers, from any thread, beside the steps.
+
+A buffer has one row of bytes for each token: [layers, 2, KV heads, head size]. On CUDA the copies run on a stream of
+their own, and each call returns when its copy is over.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from radix.tokens import IntArray
+from runtime.scheduling.step import Buffer
+
+
+class PoolMover:
+    def __init__(self, pool: Tensor) -> None:
+        self._tokens = pool.permute(3, 0, 1, 2, 4)  # [slots, layers, 2, G, d]
+        self._stream = torch.cuda.Stream(pool.device) if pool.is_cuda else None
+
+    def buffer(self, num_tokens: int) -> Buffer:
+        shape = num_tokens, self._tokens[0].numel() * self._tokens.element_size()
+        return torch.empty(shape, dtype=torch.uint8, pin_memory=self._stream is not None).numpy()
+
+    def save(self, slots: IntArray, buffer: Buffer, rows: IntArray) -> None:
+        with self._beside_steps():
+            for indices, host in self._runs(slots, buffer, rows):
+                host.copy_(self._tokens[indices], non_blocking=self._stream is not None)
+
+    def load(self, slots: IntArray, buffer: Buffer, rows: IntArray) -> None:
+        if self._stream:  # a step in flight may still use these slots, for a request that has since ended
+            self._stream.wait_stream(torch.cuda.default_stream(self._stream.device))
+        with self._beside_steps():
+            for indices, host in self._runs(slots, buffer, rows):
+                self._tokens[indices] = host.to(self._tokens.device, non_blocking=self._stream is not None)
+
+    @contextmanager
+    def _beside_steps(self) -> Iterator[None]:
+        with torch.inference_mode():
+            if not self._stream:
+                yield
+                return
+            with torch.cuda.stream(self._stream):
+                try:
+                    yield
+                finally:
+                    self._stream.synchronize()
+
+    def _runs(self, slots: IntArray, buffer: Buffer, rows: IntArray) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each run of rows that is contiguous in the buffer: its slots on the device, and a view of it."""
+        host = torch.from_numpy(buffer).view(self._tokens.dtype).view(-1, *self._tokens.shape[1:])
+        indices = torch.from_numpy(slots.astype(np.int64)).to(self._tokens.device)
+        for start, end in pairwise([0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist(), len(rows)]):
+            yield indices[start:end], host[rows[start] : rows[start] + end - start]

@@ -1,0 +1,1 @@
+"""The host and disk tiers: the threads that move KV, and the format of a cache folder."""

@@ -1,0 +1,108 @@
+"""The disk tier. Nothing that it reads is trusted before its checksum, fingerprint and tokens have been compared."""
+
+import logging
+import os
+import re
+from contextlib import suppress
+
+import numpy as np
+
+from radix.copies import Delete, LeaseNote, Part, StoredChunk, TierSpec, Write
+from radix.tokens import WIDTH, IntArray
+from runtime.scheduling.step import Mover
+from runtime.storage import chunkfile
+from runtime.storage.chunkfile import DamagedError, Head
+from runtime.storage.folder import UNFINISHED, Folder
+from runtime.storage.journal import Journal
+
+log = logging.getLogger("radixserve")
+
+_NAME = re.compile(rf"([0-9a-f]{{12}})-([0-9a-f]{{16}})\.safetensors({re.escape(UNFINISHED)})?")
+_FILE_BYTES = 4096  # allowed for each file's header, its last block, and its lines in the journal
+_FOLDER_BYTES = 16384  # allowed for the journal's spare lines
+
+
+class DiskStore:
+    def __init__(
+        self, folder: Folder, fingerprint: str, mover: Mover, max_bytes: int, token_bytes: int, chunk_tokens: int
+    ) -> None:
+        self.spec = TierSpec(
+            "disk",
+            max(max_bytes - _FOLDER_BYTES, 0),
+            chunk_tokens,
+            token_cost=token_bytes,
+            prefix_token_cost=WIDTH,
+            chunk_cost=_FILE_BYTES,
+            durable=True,
+        )
+        self._folder = folder
+        self._fingerprint = fingerprint
+        self._mover = mover
+        self._write_buffer, self._read_buffer = mover.buffer(chunk_tokens), mover.buffer(chunk_tokens)  # one per thread
+        self._foreign: dict[int, str] = {}  # the names of chunks that are of no use to this server
+        chunks = self._scan()
+        self._journal = Journal(folder, {chunk.id for chunk in chunks})
+        self.found = [chunk._replace(leases=self._journal.leases(chunk.id)) for chunk in chunks]
+
+    def write(self, order: Write) -> None:
+        kv = self._write_buffer[: len(order.slots)]
+        self._mover.save(order.slots, kv, np.arange(len(kv), dtype=np.int32))
+        with self._folder.create(self._name(order.chunk.id)) as file:
+            chunkfile.write(
+                file, Head(self._fingerprint, order.key, order.chunk.start, order.scope, order.boundary), kv
+            )
+
+    def read(self, part: Part, key: bytes, slots: IntArray) -> None:
+        chunk = part.chunk
+        if chunk.end - chunk.start > len(self._read_buffer):  # written by a server with a larger pool
+            self._read_buffer = self._mover.buffer(chunk.end - chunk.start)
+        kv = self._read_buffer[: chunk.end - chunk.start]
+        with open(self._folder.path / self._name(chunk.id), "rb") as file:
+            head, checksum = chunkfile.read_head(file, self.spec.token_cost)
+            same_tokens = head.key.startswith(key[: part.end * WIDTH]) and len(head.key) == chunk.end * WIDTH
+            if not same_tokens or (head.fingerprint, head.start) != (self._fingerprint, chunk.start):
+                raise DamagedError(f"{file.name} holds other tokens than it did")
+            chunkfile.read_kv(file, kv, checksum)
+        self._mover.load(slots, kv, np.arange(part.start - chunk.start, part.end - chunk.start, dtype=np.int32))
+
+    def delete(self, order: Delete) -> None:
+        self._journal.forget(order.chunk.id)
+        with suppress(FileNotFoundError):
+            (self._folder.path / self._name(order.chunk.id)).unlink()
+
+    def note(self, order: LeaseNote) -> None:
+        self._journal.add(order)
+
+    def _name(self, id: int) -> str:
+        return self._foreign.get(id) or f"{id:012x}-{self._fingerprint[:16]}.safetensors"
+
+    def _scan(self) -> list[StoredChunk]:
+        """The chunks in the folder, the oldest first. Those of other weights only count against the size."""
+        chunks: dict[int, StoredChunk] = {}
+        folder = os.fspath(self._folder.path)
+        for name in sorted(os.listdir(folder)):
+            if not (match := _NAME.fullmatch(name)):
+                continue
+            id, path = int(match[1], 16), f"{folder}/{name}"
+            try:
+                if match[3] or id in chunks:
+                    os.unlink(path)
+                elif self._fingerprint.startswith(match[2]):
+                    chunks[id] = self._examine(id, path)
+                else:
+                    chunks[id], self._foreign[id] = StoredChunk(id, os.stat(path).st_size + _FILE_BYTES), name
+            except (DamagedError, OSError) as error:
+                log.warning("dropping %s from the cache: %s", path, error)
+                try:
+                    os.unlink(path)
+                except OSError:
+                    chunks.setdefault(id, StoredChunk(id, _FILE_BYTES))  # so that its name is not used again
+        return list(chunks.values())
+
+    def _examine(self, id: int, path: str) -> StoredChunk:
+        with open(path, "rb") as file:
+            head, _ = chunkfile.read_head(file, self.spec.token_cost)
+        if head.fingerprint != self._fingerprint:
+            raise DamagedError("its name and its header give different fingerprints")
+        cost = self.spec.cost(head.start, len(head.key) // WIDTH)
+        return StoredChunk(id, cost, head.key, head.start, head.scope, head.boundary)
