@@ -16,7 +16,12 @@ _OWNER_CELLS = 20
 # In pixels. The font is monospaced, so a cell's width is known.
 _CELL, _ROW, _INDENT, _MARGIN, _TOP, _BAR = 7.3, 26, 18, 14, 62, 150
 _INK, _FAINT, _LINE = "#1f2937", "#6b7280", "#c3c9d3"
-_COLORS = {"in use": ("#d97706", "#fef0d5"), "leased": ("#2563eb", "#e0ebfe"), "evictable": ("#8792a2", "#f1f3f6")}
+_COLORS = {
+    "in use": ("#d97706", "#fef0d5"),
+    "leased": ("#2563eb", "#e0ebfe"),
+    "evictable": ("#8792a2", "#f1f3f6"),
+    "off the device": ("#a855f7", "#fff"),
+}
 
 
 class _Row(NamedTuple):
@@ -90,8 +95,9 @@ def svg(view: "TreeView") -> str:
         color = _INK if node else _FAINT
         shapes.append(_text(x + 7, y, row.label, color, 'xml:space="preserve" style="white-space:pre"'))
         shapes.append(_text(size_right, y, row.size, color, 'text-anchor="end"'))
-    for index, (state, (strong, pale)) in enumerate(_COLORS.items()):
-        x = _MARGIN + 84 * index
+    states = {_state(node) for node in view.nodes}
+    for index, (state, (strong, pale)) in enumerate(item for item in _COLORS.items() if item[0] in states):
+        x = _MARGIN + 96 * index
         shapes.append(_rect(x, height - 24, 12, 12, pale, f'rx="3" stroke="{strong}"'))
         shapes.append(_text(x + 18, height - 18, state, _FAINT))
     return (
@@ -104,7 +110,8 @@ def svg(view: "TreeView") -> str:
 def _title(view: "TreeView") -> str:
     whose = "Radix tree" if view.tenant is None else f"Radix tree as {printable(view.tenant, _OWNER_CELLS)} sees it"
     contents = f"{_count(view.num_tokens, 'token')} in {_count(view.num_nodes, 'node')}"
-    return f"{whose}: {'' if view.complete else 'over '}{contents}, of {_count(view.capacity, 'slot')}"
+    slots = f"{view.evictable_tokens + view.leased_tokens + view.in_use_tokens:,} of {_count(view.capacity, 'slot')}"
+    return f"{whose}: {'' if view.complete else 'over '}{contents}, using {slots}"
 
 
 def _rows(view: "TreeView") -> list[_Row]:
@@ -138,8 +145,8 @@ def _notes(node: "NodeView", owners: bool, namespaces: bool) -> str:
     notes = []
     if owners:
         notes.append("(public)" if node.owner is None else printable(node.owner, _OWNER_CELLS))
-    if namespaces and not node.depth:
-        notes.append(f"namespace {node.namespace + 1}")
+    if node.location != "device":
+        notes.append(f"on {node.location}" if node.location else "no KV")
     if node.ref_count:
         notes.append(f"ref {node.ref_count}")
     for ttl, count in ("1h", node.leases_1h), ("5m", node.leases_5m):
@@ -147,10 +154,14 @@ def _notes(node: "NodeView", owners: bool, namespaces: bool) -> str:
             notes.append(f"{ttl} lease" if count == 1 else f"{count:,} leases of {ttl}")
     if node.leased and not (node.leases_1h or node.leases_5m):
         notes.append("leased")
+    if namespaces and not node.depth:
+        notes.append(f"namespace {node.namespace + 1}")
     return ", ".join(notes)
 
 
 def _state(node: "NodeView") -> str:
+    if node.location != "device":
+        return "off the device"
     return "in use" if node.ref_count else "leased" if node.leased else "evictable"
 
 

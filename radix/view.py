@@ -36,6 +36,7 @@ class NodeView:
     tokens: tuple[int, ...]  # the first few
     owner: str | None  # a tenant, or None for the public
     namespace: int  # numbered in order of appearance, since a namespace may hold a secret salt
+    location: str  # "device", else the tiers that have a copy, such as "host+disk"; empty if its KV is nowhere
     ref_count: int
     leased: bool  # a lease ends here or further down
     leases_5m: int  # those that end here
@@ -56,8 +57,9 @@ class TreeView:
     tenant: str | None  # whose view this is; None for the whole tree
     num_nodes: int
     num_tokens: int
+    evictable_tokens: int  # these three are on the device, as in `CacheStats`
+    leased_tokens: int
     in_use_tokens: int
-    leased_tokens: int  # and not in use
     folded_nodes: int  # in the subtrees of the root's children that are not shown
     folded_tokens: int
     complete: bool  # if not, the tree was too large to count, and sums are lower bounds
@@ -104,6 +106,7 @@ def snapshot(cache: "RadixCache", tenant: str | None = None, max_nodes: int = MA
                 tokens=tuple(unpack(node.key[: PREVIEW_TOKENS * WIDTH]).tolist()),
                 owner=node.owner[1],
                 namespace=namespaces.setdefault(node.owner[0], len(namespaces)),
+                location="device" if node.slots else "+".join(sorted(node.copies, reverse=True)),
                 ref_count=node.ref_count,
                 leased=bool(node.pins),
                 leases_5m=ttls["5m"],
@@ -114,10 +117,20 @@ def snapshot(cache: "RadixCache", tenant: str | None = None, max_nodes: int = MA
                 folded_tokens=folded_tokens,
             )
         )
-    kept = [node for node in census.nodes if node.ref_count or node.pins]
-    in_use = sum(node.length for node in kept if node.ref_count)
-    totals = census.sizes[0] - 1, census.weights[0], in_use, sum(node.length for node in kept) - in_use
+    totals = census.sizes[0] - 1, census.weights[0], *_tokens_by_state(census.nodes)
     return TreeView(tuple(views), cache.capacity, tenant, *totals, *folded(0), census.complete)
+
+
+def _tokens_by_state(nodes: list[Node]) -> tuple[int, int, int]:
+    evictable = leased = in_use = 0
+    for node in nodes:
+        if node.ref_count:
+            in_use += len(node.slots)
+        elif node.pins:
+            leased += len(node.slots)
+        else:
+            evictable += len(node.slots)
+    return evictable // WIDTH, leased // WIDTH, in_use // WIDTH
 
 
 class _Census:
@@ -176,13 +189,13 @@ def _as_seen_by(cache: "RadixCache", tenant: str) -> tuple[Node, _Children]:
         own = [child for child in node.children.values() if child.owner[1] == tenant]
         entries = {entry for entry in node.entries or () if entry[0] == tenant}
         if own or entries or len(shared) > 1 or node in ends or node.parent is None:
-            copy = copies[node] = Node(None, node.owner, node.key)
-            copy.end, copy.ref_count, copy.entries = node.end, holds[node], entries
+            copy = copies[node] = Node(None, node.owner, node.key, node.slots)
+            copy.end, copy.copies, copy.ref_count, copy.entries = node.end, node.copies, holds[node], entries
             children[copy] = shared + own
             # Not `node.pins`: a queued request pins public tokens just as far as somebody else has leased them.
             if node.pins and (entries or any(child.pins for child in children[copy])):
                 copy.pins = {tenant: 1}
         elif shared:
             copy = copies[node] = shared[0]
-            copy.key = node.key + copy.key
+            copy.key, copy.slots = node.key + copy.key, copy.slots and node.slots + copy.slots
     return copies[cache._index.root], children

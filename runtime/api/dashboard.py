@@ -32,6 +32,7 @@ NUM_PREFIXES = 12
 class _Tokens(Struct):
     prompt: int = 0
     cached: int = 0
+    loaded: dict[str, int] = {}  # of the cached ones, by tier
 
 
 class _Traffic:
@@ -55,6 +56,8 @@ class _Traffic:
         for tokens in self._total, self._buckets.setdefault(bucket, _Tokens()):
             tokens.prompt += prompt_tokens
             tokens.cached += admission.cached_tokens
+            for tier, count in admission.loaded_tokens.items():
+                tokens.loaded[tier] = tokens.loaded.get(tier, 0) + count
         if len(self._buckets) > NUM_BUCKETS:
             del self._buckets[next(iter(self._buckets))]
         if record.ttft_s is not None:
@@ -115,7 +118,7 @@ def _own_pool(view: TreeView) -> Json:
         "capacity": view.capacity,
         "in_use": view.in_use_tokens,
         "leased": view.leased_tokens,
-        "evictable": view.num_tokens - view.in_use_tokens - view.leased_tokens,
+        "evictable": view.evictable_tokens,
     }
 
 

@@ -3,6 +3,7 @@ import re
 import shutil
 
 import pytest
+from msgspec.structs import replace
 from playwright.sync_api import expect, sync_playwright
 
 from runtime.api import dashboard
@@ -153,6 +154,20 @@ def test_the_page_follows_a_server_from_empty_to_stopped(page, tiny_model):
         page.set_viewport_size({"width": 360, "height": 640})
         assert page.locator("html").evaluate("html => html.scrollWidth") == 360
     expect(page.get_by_role("alert")).to_contain_text("does not answer")
+
+
+def test_the_page_splits_hits_by_tier(page, server):
+    observers, records = server.service.observers[:], []
+    server.service.observers[:] = [records.append]
+    ask(server, "acme-key")
+    admission = replace(records[0].admission, cached_tokens=70, loaded_tokens={"host": 20, "disk": 10})
+    for observer in observers * 2:
+        observer(replace(records[0], admission=admission))
+    page.goto(server.url)
+    use_key(page, "acme-key")
+    computed = 2 * (admission.usage.prompt_tokens - 70)
+    rows = ["reused on the device80", "loaded from host40", "loaded from disk20", f"tokens computed{computed}"]
+    expect(page.locator("#hits tr")).to_have_text(rows)
 
 
 def test_the_page_shows_what_its_key_may_see_and_users_text_as_text(page, server):

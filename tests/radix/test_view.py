@@ -7,6 +7,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from radix import Breakpoint, PromptCache, RadixCache, Scope, pack
+from radix.copies import TierSpec
+from radix.tiers import Tiers
 from radix.tree import Node
 from radix.view import MAX_COUNTED, MAX_DEPTH, MAX_NODES, TreeView
 
@@ -29,7 +31,7 @@ def test_a_cache_draws_its_nodes_holds_and_leases():
     cache.insert([1, 2, 9])
     with cache.open([1, 2, 3]):
         assert repr(cache).splitlines() == [
-            "Radix tree: 23 tokens in 6 nodes, of 1,000 slots",
+            "Radix tree: 23 tokens in 6 nodes, using 23 of 1,000 slots",
             "├─ 7 7 7 7 7 7 7 7 7 7 7 7 7 7 7 7  16  1h lease",
             "│  └─ 1 2                            2",
             "└─ 1 2                               2  ref 1",
@@ -38,11 +40,30 @@ def test_a_cache_draws_its_nodes_holds_and_leases():
             "   └─ 9                              1",
         ]
         assert {"1 2", "1h lease", "ref 1", "16"} <= set(svg_texts(cache))
-        assert (cache.view().in_use_tokens, cache.view().leased_tokens) == (3, 16)
+        view = cache.view()
+        assert (view.evictable_tokens, view.leased_tokens, view.in_use_tokens) == cache.stats()[2:] == (4, 16, 3)
+
+
+@pytest.mark.parametrize("tenant", [None, "acme"])
+def test_nodes_off_the_device_name_their_tiers_and_take_no_slots(tenant):
+    cache = RadixCache(10)
+    tiers = Tiers(PromptCache(cache), [TierSpec("host", 100, chunk_tokens=8), TierSpec("disk", 100, chunk_tokens=8)])
+    with cache.open([1, 2, 3, 4, 5], Scope("acme", public_length=2)) as sequence:
+        sequence.grow()
+        sequence.commit()
+        tiers.save(sequence)
+    while orders := tiers.take_orders():
+        for order in orders:
+            tiers.done(order, 1, [])
+    cache.evict(3)
+    view = cache.view(tenant)
+    assert [(node.tokens, node.location) for node in view.nodes] == [((1, 2), "device"), ((3, 4, 5), "host+disk")]
+    assert "5 tokens in 2 nodes, using 2 of 10 slots" in repr(view) and "acme, on host+disk" in repr(view)
+    assert "off the device" in svg_texts(view)
 
 
 def test_an_empty_cache_draws():
-    assert repr(RadixCache(5)) == "Radix tree: 0 tokens in 0 nodes, of 5 slots"
+    assert repr(RadixCache(5)) == "Radix tree: 0 tokens in 0 nodes, using 0 of 5 slots"
     assert repr(RadixCache(5)) in svg_texts(RadixCache(5))
     assert RadixCache(5).view("acme").nodes == ()
 
