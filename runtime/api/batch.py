@@ -1,18 +1,15 @@
 """The jobs of one call, run together. However the call ends, all of them are closed."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from typing import TypeAlias
 
-from msgspec import Struct, to_builtins
-
 from runtime.api.bodies import MAX_BATCH, check_count
-from runtime.api.call import Json
 from runtime.engine.generation import Generation
 from runtime.engine.job import Admission, Finish, Job, Output
 from runtime.engine.service import Service
-from runtime.prompt.conversation import CallDelta, CallStart, Delta, TextDelta, ThinkingDelta
+from runtime.prompt.conversation import CallStart, Delta
 from runtime.scheduling.request import Logprob
 
 
@@ -130,48 +127,3 @@ async def submit(service: Service, jobs: Sequence[Job]) -> AsyncIterator[Batch]:
             batch.add(job, started.result())
         stack.callback(batch.close)
         yield batch
-
-
-class Part(Struct):
-    """A run of text or thinking, or one tool call, whose text is then its arguments."""
-
-    kind: type[TextDelta | ThinkingDelta | CallStart]
-    pieces: list[str]
-    name: str = ""
-
-    @property
-    def text(self) -> str:
-        return "".join(self.pieces)
-
-
-def join_deltas(deltas: Iterable[Delta]) -> list[Part]:
-    parts: list[Part] = []
-    for delta in deltas:
-        if isinstance(delta, CallStart):
-            parts.append(Part(CallStart, [], delta.name))
-        elif isinstance(delta, CallDelta):
-            parts[-1].pieces.append(delta.json)
-        elif parts and parts[-1].kind is type(delta):
-            parts[-1].pieces.append(delta.text)
-        elif delta.text:
-            parts.append(Part(type(delta), [delta.text]))
-    return parts
-
-
-def text_of(deltas: Iterable[Delta]) -> str:
-    return "".join([delta.text for delta in deltas if type(delta) is TextDelta])
-
-
-def engine_usage(admission: Admission) -> Json:
-    """`usage.engine`: the token-granular hit, and why the bill shows no more of it."""
-    return {"cached_tokens": admission.cached_tokens, "miss": to_builtins(admission.miss)}
-
-
-def cached_tokens_details(cached_tokens: int) -> Json | None:
-    """Where a hit came from, as SGLang reports it."""
-    return {"device": cached_tokens, "host": 0} if cached_tokens else None
-
-
-def token_text(piece: bytes) -> str:
-    """One token for people to read. A part of a character is spelt in escapes, so that no two tokens look alike."""
-    return piece.decode(errors="backslashreplace")

@@ -6,7 +6,7 @@ of which is one write. Its first list comes once the request has been accepted, 
 
 import asyncio
 import secrets
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 from msgspec import Struct, field
@@ -49,7 +49,7 @@ class Call(Struct, frozen=True):
         return await asyncio.to_thread(function, *args)
 
 
-Handler: TypeAlias = Callable[[Call], Awaitable[Any]]
+Handler: TypeAlias = Callable[[Call], Coroutine[Any, Any, Any]]
 
 
 def parse_betas(values: list[str]) -> frozenset[str]:

@@ -4,13 +4,11 @@ The service lives on an event loop in a private thread, so callers need no loop,
 stream that is dropped, aborts its request. The core process ends with the `Engine`, at the latest when Python exits.
 """
 
-import asyncio
 import json
-import threading
 import weakref
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
-from concurrent.futures import CancelledError
-from typing import Any, Self, TypeVar
+from collections.abc import Iterable, Iterator, Mapping
+from types import AsyncGeneratorType
+from typing import Any, Self
 
 import msgspec
 
@@ -19,11 +17,10 @@ from runtime.api.anthropic import routes as anthropic
 from runtime.api.call import Call, Handler, Json, Stream, parse_betas
 from runtime.api.flags import to_config
 from runtime.api.generate import generate
+from runtime.api.loop import LoopThread
 from runtime.api.tenants import DEFAULT_TENANT, Tenants
 from runtime.engine.service import Service
-from runtime.errors import EngineError, InvalidRequestError
-
-T = TypeVar("T")
+from runtime.errors import InvalidRequestError
 
 
 class Engine:
@@ -36,7 +33,7 @@ class Engine:
     def __init__(self, model_path: Any = None, **flags: Any) -> None:
         config = to_config(flags if model_path is None else flags | {"model_path": model_path})
         self._tenants = Tenants(config)
-        self._loop = _LoopThread()
+        self._loop = LoopThread()
         try:
             self._service = self._loop.run(Service.start(config, quotas=self._tenants.quotas))
         except BaseException:
@@ -117,71 +114,31 @@ class Engine:
             encoded = json.dumps(body, allow_nan=False, default=_plain).encode()
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidRequestError(f"the request cannot be written as JSON: {error}") from None
-        result = self._loop.run(_accept(handler, Call(self._service, self._tenants.named(tenant), encoded, betas)))
-        return self._iterate(result) if isinstance(result, AsyncGenerator) else result
+        result = self._loop.run(handler(Call(self._service, self._tenants.named(tenant), encoded, betas)))
+        if not isinstance(result, AsyncGeneratorType):
+            return result
+        events = self._iterate(result)
+        next(events)
+        return events
 
-    def _iterate(self, stream: Stream) -> Iterator[Json]:
-        # A stream that is dropped is closed by the loop, which asyncio tells of every async generator's end.
-        while (events := self._loop.run(_next(stream))) is not None:
-            yield from events
-
-
-class _LoopThread:
-    def __init__(self) -> None:
-        self._loop = asyncio.new_event_loop()
-        self._lock = threading.Lock()
-        self._stopped = False
-        self._thread = threading.Thread(target=self._main, name="radixserve", daemon=True)
-        self._thread.start()
-
-    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        with self._lock:
-            if self._stopped:
-                coroutine.close()
-                raise EngineError("this Engine has been shut down")
-            future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+    def _iterate(self, stream: "AsyncGeneratorType[list[Json], None]") -> Iterator[Json]:
+        """The caller takes the first item. So a wrong request raises there, and `finally` runs even if nobody reads."""
         try:
-            return future.result()
-        except CancelledError:
-            raise EngineError("this Engine has been shut down") from None
+            self._loop.run(_next(stream))
+            yield {}
+            while (events := self._loop.run(_next(stream))) is not None:
+                yield from events
         finally:
-            future.cancel()
-
-    def stop(self, last: Callable[[], Awaitable[None]] | None = None) -> None:
-        with self._lock:
-            self._stopped = True
-        asyncio.run_coroutine_threadsafe(self._wind_up(last), self._loop)
-        if threading.current_thread() is not self._thread:  # the collector may run a finalizer on any thread
-            self._thread.join()
-
-    def _main(self) -> None:
-        self._loop.run_forever()
-        self._loop.close()
-
-    async def _wind_up(self, last: Callable[[], Awaitable[None]] | None) -> None:
-        try:
-            if last:
-                await last()
-            others = asyncio.all_tasks() - {asyncio.current_task()}
-            for task in others:
-                if not task.cancelling():  # one that was interrupted is cleaning up already
-                    task.cancel()
-            await asyncio.gather(*others, return_exceptions=True)
-            await self._loop.shutdown_asyncgens()
-        finally:
-            self._loop.stop()
-
-
-async def _accept(handler: Handler, call: Call) -> Any:
-    """Start a stream here, so that a wrong request raises at the call and not at the first item."""
-    result = await handler(call)
-    if isinstance(result, AsyncGenerator):
-        await anext(result)
-    return result
+            self._loop.start(_close(stream))
 
 
 async def _next(stream: Stream) -> list[Json] | None:
     return await anext(stream, None)
+
+
+async def _close(stream: "AsyncGeneratorType[list[Json], None]") -> None:
+    if not stream.ag_running:  # else an interrupt is cancelling it
+        await stream.aclose()
 
 
 def _from_sdk(params: Json, tenant: str) -> tuple[Json, str, frozenset[str]]:

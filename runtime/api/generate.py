@@ -7,10 +7,11 @@ from typing import Annotated, Any, TypeAlias, TypeVar
 from msgspec import Meta, Struct
 
 from radix.tokens import unpack
-from runtime.api.batch import Choice, cached_tokens_details, submit, text_of, token_text
+from runtime.api.batch import Choice, submit
 from runtime.api.bodies import Count, refuse_fields
 from runtime.api.call import Call, Json, Stream
 from runtime.api.fields import Sampling, is_batch, split_prompts
+from runtime.api.replies import hits_by_source, text_of, token_text
 from runtime.engine.job import Job
 from runtime.errors import InvalidRequestError
 from runtime.scheduling.request import Logprob
@@ -71,7 +72,7 @@ async def generate(call: Call) -> Json | list[Json] | Stream:
 
 
 def _job(call: Call, body: _Body, prompt: str | list[int], index: int, size: int) -> Job:
-    def own(name: str, value: T | list[T]) -> T:
+    def own(name: str, value: T | list[T] | None) -> T | None:
         """A field is either one value for the whole batch, or a list with one for each prompt."""
         if isinstance(value, list) and len(value) != size:
             raise InvalidRequestError(f"{name}: expected one value, or a list of {size}, but got {len(value)}")
@@ -119,14 +120,13 @@ class _Words:
         self._start_s = time.monotonic()
 
     def reply(self, choice: Choice, text: str) -> Json:
-        cached_tokens = choice.admission.cached_tokens
-        meta_info = {
+        meta_info: Json = {
             "id": choice.job.id,
             "finish_reason": None,
             "prompt_tokens": choice.generation.num_prompt_tokens,
             "completion_tokens": len(choice.tokens),
-            "cached_tokens": cached_tokens,
-            "cached_tokens_details": cached_tokens_details(cached_tokens),
+            "cached_tokens": choice.admission.cached_tokens,
+            "cached_tokens_details": hits_by_source(choice.admission),
         }
         if choice.finish is not None:
             meta_info["finish_reason"] = _finish_reason(choice)

@@ -1,4 +1,4 @@
-"""`cache_control`, as both chat protocols carry it. How many markers there are, and their order, the codec checks."""
+"""`cache_control`, as both chat protocols carry it. The codec checks the markers' number and order."""
 
 from typing import Literal
 
@@ -25,12 +25,6 @@ def to_marker(call: Call, control: CacheControl | None) -> Marker | None:
         return None
     is_global = control.scope == "global" and SCOPE_BETA in call.betas and call.caller.share_global
     return Marker(control.ttl or "5m", "global" if is_global else "org")
-
-
-def text_block(text: str, marker: Marker | None, path: str) -> Text:
-    if marker and not text:
-        raise InvalidRequestError(f"{path}: cache_control cannot be set for empty text blocks")
-    return Text(text, marker)
 
 
 def mark_last(message: Message, marker: Marker) -> Message | None:

@@ -15,6 +15,7 @@ from prometheus_client.registry import Collector
 from starlette.responses import Response
 
 from runtime.api.call import Call, Json
+from runtime.api.replies import hits_by_source
 from runtime.engine.generation import Record
 from runtime.engine.service import Service
 from runtime.engine.wire import Stats
@@ -93,6 +94,12 @@ class Metrics:
         ]
         self._readings.metrics = [GaugeMetricFamily(*each) for each in gauges]
         self._readings.metrics += [CounterMetricFamily(*each) for each in counters]
+        used = GaugeMetricFamily("radixserve:tier_tokens", "Tokens with a copy in a tier.", labels=["tier"])
+        room = GaugeMetricFamily("radixserve:tier_capacity_tokens", "The size of a tier.", labels=["tier"])
+        for tier in stats.tiers:
+            used.add_metric([tier.name], tier.tokens)
+            room.add_metric([tier.name], tier.capacity)
+        self._readings.metrics += [used, room]
         return Response(generate_latest(self._registry), media_type="text/plain; version=0.0.4")
 
     async def loads(self, call: Call) -> Json:
@@ -129,7 +136,8 @@ class Metrics:
             return
         usage, cached_tokens = record.admission.usage, record.admission.cached_tokens
         self._prompt.inc(usage.prompt_tokens)
-        self._cached.labels("device").inc(cached_tokens)
+        for source, count in (hits_by_source(record.admission) or {}).items():
+            self._cached.labels(source).inc(count)
         self._output.inc(record.output_tokens)
         for kind, count in (
             ("read", usage.cache_read_input_tokens),

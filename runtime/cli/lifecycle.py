@@ -4,6 +4,7 @@ SIGTERM lets open requests finish; Ctrl-C, or a second signal, does not. However
 """
 
 import asyncio
+import dataclasses
 import gc
 import logging
 import signal
@@ -32,7 +33,7 @@ def serve(config: Config) -> None:
     with bind(config.host, config.port) as listener, asyncio.Runner(loop_factory=new_event_loop) as runner:
         if tenants.keyless and not is_loopback(listener.getsockname()[0]):
             logger.warning("anybody who can reach %s may use this server, as it has no key; set --api-key", config.host)
-        runner.run(_serve(config, tenants, listener))
+        runner.run(_serve(dataclasses.replace(config, port=listener.getsockname()[1]), tenants, listener))
 
 
 class _Signals:

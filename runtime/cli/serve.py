@@ -5,6 +5,7 @@ import re
 
 import tyro
 
+from runtime.cli.main import COMMANDS
 from runtime.config import Config
 
 
@@ -12,6 +13,7 @@ def main(args: list[str]) -> None:
     config = tyro.cli(
         Config,
         prog="radixserve",
+        description=f"{Config.__doc__} The commands, each with its own --help: {', '.join(COMMANDS)}.",
         args=[re.sub(r"^--model(?=$|=)", "--model-path", arg) for arg in args],
         config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
     )

@@ -95,7 +95,8 @@ class LiveServer:
     async def _start(self, config):
         tenants = Tenants(config)
         self.service = await Service.start(config, quotas=tenants.quotas, runner=self.runner)
-        self._server = Server(create_app(self.service, tenants), bind("127.0.0.1", 0))
+        self.app = create_app(self.service, tenants)
+        self._server = Server(self.app, bind("127.0.0.1", 0))
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from runtime.api.anthropic.signatures import unseal
 from runtime.api.bodies import MAX_MESSAGES, MAX_TOOLS, Count, Name, check_conversation
 from runtime.api.call import Call
 from runtime.api.fields import Sampling
-from runtime.api.markers import CacheControl, mark_end, text_block, to_marker
+from runtime.api.markers import CacheControl, mark_end, to_marker
 from runtime.engine.job import Job
 from runtime.errors import InvalidRequestError
 from runtime.prompt import conversation as chat
@@ -54,8 +54,6 @@ class _ToolResult(_Block, tag="tool_result"):
 
 
 _Content: TypeAlias = _Text | _Thinking | _RedactedThinking | _ToolUse | _ToolResult
-
-_ROLE_OF = {_Thinking: "assistant", _RedactedThinking: "assistant", _ToolUse: "assistant", _ToolResult: "user"}
 
 
 class _Message(Struct):
@@ -167,15 +165,15 @@ def _conversation(call: Call, body: MessagesBody) -> chat.Conversation:
 
 
 def _system(call: Call, system: str | list[_Text]) -> tuple[chat.Text, ...]:
+    """The attribution block is left empty, which renders as nothing and keeps the paths in diagnostics true."""
     blocks = []
-    for index, block in enumerate([_Text(system)] if isinstance(system, str) else system):
-        if block.text.startswith(_ATTRIBUTION):
-            rest = block.text.partition("\n")[2].lstrip("\n")  # a proxy may have joined the blocks
-            blocks.append(chat.Text(rest, to_marker(call, block.cache_control) if rest else None))
-        else:
-            blocks.append(text_block(block.text, to_marker(call, block.cache_control), f"system.{index}"))
-    # An empty block renders as nothing, and keeps the paths in diagnostics true to the body.
-    return tuple(blocks) if any(block.text for block in blocks) else ()
+    for block in [_Text(system)] if isinstance(system, str) else system:
+        text, marker = block.text, to_marker(call, block.cache_control)
+        if text.startswith(_ATTRIBUTION):
+            text = text.partition("\n")[2].lstrip("\n")  # a proxy may have joined the blocks
+            marker = marker if text else None
+        blocks.append(chat.Text(text, marker))
+    return tuple(blocks) if any(block.text or block.marker for block in blocks) else ()
 
 
 def _message(call: Call, message: _Message, path: str) -> chat.Message:
@@ -185,14 +183,10 @@ def _message(call: Call, message: _Message, path: str) -> chat.Message:
 
 
 def _block(call: Call, block: _Content, role: str, path: str) -> chat.Block:
-    if _ROLE_OF.get(type(block), role) != role:
-        kind = block.__struct_config__.tag
-        raise InvalidRequestError(f"{path}: a {kind} block belongs in a message of the {_ROLE_OF[type(block)]}")
     marker = to_marker(call, block.cache_control)
     match block:
-        case _Text(""):
-            # Agents mark their newest system message even when it has nothing to say.
-            return text_block("", None if role == "system" else marker, path)
+        case _Text("") if role == "system":  # agents mark their newest one even when it has nothing to say
+            return chat.Text("")
         case _Text(text):
             return chat.Text(text, marker)
         case _ToolUse():

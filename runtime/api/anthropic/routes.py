@@ -6,9 +6,10 @@ import msgspec
 
 from runtime.api.anthropic.request import MessagesBody, to_job
 from runtime.api.anthropic.signatures import seal
-from runtime.api.batch import Choice, Part, engine_usage, join_deltas, submit
+from runtime.api.batch import Choice, submit
 from runtime.api.bodies import decode
 from runtime.api.call import Call, Json, Stream, new_id
+from runtime.api.replies import Part, engine_usage, join_deltas
 from runtime.engine.job import Admission, Job
 from runtime.errors import InvalidRequestError
 from runtime.prompt.conversation import CallDelta, CallStart, Delta, TextDelta, ThinkingDelta

@@ -1,9 +1,10 @@
 """`/v1/chat/completions`. Streamed or not, a choice has the same text, reasoning, calls and finish reason."""
 
-from runtime.api.batch import Choice, join_deltas, text_of, token_text
+from runtime.api.batch import Choice
 from runtime.api.call import Call, Json, Stream, new_id
 from runtime.api.openai.chat_request import ChatBody, to_conversation
 from runtime.api.openai.common import Completion, finish_reason
+from runtime.api.replies import join_deltas, text_of, token_text
 from runtime.engine.job import Output
 from runtime.errors import InvalidRequestError
 from runtime.prompt.conversation import CallDelta, CallStart, TextDelta, ThinkingDelta

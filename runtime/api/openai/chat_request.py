@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from radix.billing import MAX_BREAKPOINTS
 from runtime.api.bodies import MAX_MESSAGES, MAX_TOOLS, Count, Name, check_conversation, decode, refuse_fields
 from runtime.api.call import Call
-from runtime.api.markers import CacheControl, mark_end, mark_last, text_block, to_marker
+from runtime.api.markers import CacheControl, mark_end, mark_last, to_marker
 from runtime.api.openai.common import OpenAIBody
 from runtime.errors import InvalidRequestError
 from runtime.prompt import conversation as chat
@@ -125,7 +125,7 @@ def to_conversation(call: Call, body: ChatBody) -> chat.Conversation:
     thinking = {} if body.reasoning_effort is None else {"enable_thinking": body.reasoning_effort != "none"}
     choice = body.tool_choice or "auto"
     conversation = chat.Conversation(
-        messages=tuple(_message(call, message, f"messages.{index}") for index, message in enumerate(body.messages)),
+        messages=tuple(_message(call, message) for message in body.messages),
         tools=tuple(_tool(call, tool) for tool in body.tools or ()),
         prefill=bool(body.continue_final_message),
         template_options=thinking | (body.chat_template_kwargs or {}),
@@ -137,7 +137,7 @@ def to_conversation(call: Call, body: ChatBody) -> chat.Conversation:
     return mark_end(conversation, to_marker(call, body.cache_control or (_ONE_HOUR if is_implicit else None)))
 
 
-def _message(call: Call, message: _Message, path: str) -> chat.Message:
+def _message(call: Call, message: _Message) -> chat.Message:
     blocks: list[chat.Block]
     role: Literal["system", "user", "assistant"]
     if message.role == "tool":
@@ -146,10 +146,7 @@ def _message(call: Call, message: _Message, path: str) -> chat.Message:
         role, blocks = "user", [chat.ToolResult(message.tool_call_id or "", texts, to_marker(call, control))]
     else:
         role = "system" if message.role == "developer" else message.role
-        blocks = [
-            text_block(part.text, to_marker(call, part.cache_control), f"{path}.content.{index}")
-            for index, part in enumerate(message.parts)
-        ]
+        blocks = [chat.Text(part.text, to_marker(call, part.cache_control)) for part in message.parts]
     if role == "assistant":
         if message.reasoning_content:
             blocks.insert(0, chat.Thinking(message.reasoning_content))

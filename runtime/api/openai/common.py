@@ -7,10 +7,11 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from runtime.api.batch import Batch, Choice, cached_tokens_details, engine_usage, submit
+from runtime.api.batch import Batch, Choice, submit
 from runtime.api.bodies import Count
 from runtime.api.call import Call, Json, Stream
 from runtime.api.fields import Sampling
+from runtime.api.replies import engine_usage, hits_by_source
 from runtime.engine.job import Job, Output
 from runtime.errors import InvalidRequestError
 from runtime.prompt.conversation import Conversation
@@ -110,7 +111,7 @@ class Completion:
         }
         if not batch.finished:
             return usage
-        details = {"cached_tokens": _cached_tokens(batch)}
+        details = {"cached_tokens": sum(first.admission.cached_tokens for first in firsts)}
         if isinstance(firsts[0].job.prompt, Conversation):
             usage["engine"] = engine_usage(firsts[0].admission) | ({"notice": self._notice} if self._notice else {})
         if firsts[0].generation.prompt.breakpoints:
@@ -125,7 +126,7 @@ class Completion:
         """Where SGLang's load client looks for the hit."""
         if not self._body.return_cached_tokens_details:
             return {}
-        return {"sglext": {"cached_tokens_details": cached_tokens_details(_cached_tokens(batch))}}
+        return {"sglext": {"cached_tokens_details": hits_by_source(*(group[0].admission for group in batch.groups))}}
 
 
 def finish_reason(choice: Choice) -> str | None:
@@ -134,7 +135,3 @@ def finish_reason(choice: Choice) -> str | None:
     return (
         "tool_calls" if choice.finish.reason == "stop" and choice.has_calls else _FINISH_REASONS[choice.finish.reason]
     )
-
-
-def _cached_tokens(batch: Batch) -> int:
-    return sum(group[0].admission.cached_tokens for group in batch.groups)

@@ -1,14 +1,15 @@
 """`/v1/completions`: text or token ids in, alone or as a batch."""
 
-from collections import Counter
-from collections.abc import Sequence
+import codecs
+from typing import Any
 
 from radix.tokens import unpack
-from runtime.api.batch import Choice, text_of, token_text
+from runtime.api.batch import Choice
 from runtime.api.bodies import Count, refuse_fields
 from runtime.api.call import Call, Json, Stream
 from runtime.api.fields import split_prompts
 from runtime.api.openai.common import Completion, OpenAIBody, finish_reason
+from runtime.api.replies import text_of, token_text
 from runtime.engine.job import Output
 from runtime.errors import InvalidRequestError
 from runtime.prompt.conversation import Delta
@@ -47,14 +48,26 @@ async def completions(call: Call) -> Json | Stream:
     return completion.stream(jobs, words.update) if body.stream else await completion.whole(jobs, words.whole)
 
 
+class _Cursor:
+    """Counts the characters that a choice's tokens have spelt. A character may take several tokens."""
+
+    def __init__(self) -> None:
+        self.offset = 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def advance(self, piece: bytes) -> int:
+        start = self.offset
+        self.offset += len(self._decoder.decode(piece))
+        return start
+
+
 class _Words:
     """Words the choices of one reply. The first piece of each carries the echo."""
 
     def __init__(self, call: Call, body: _Body) -> None:
         self._tokenizer = call.service.codec.tokenizer
         self._body = body
-        self._started: set[int] = set()
-        self._offsets: Counter[int] = Counter()  # of each choice's next token, in characters
+        self._cursors: dict[int, _Cursor] = {}  # for each choice that has started
 
     def whole(self, choice: Choice) -> Json:
         return self._piece(choice, choice.deltas, choice.logprobs)
@@ -64,34 +77,30 @@ class _Words:
         return [piece] if piece["text"] or piece["logprobs"] or output.finish else []
 
     def _piece(self, choice: Choice, deltas: list[Delta], logprobs: list[Logprob]) -> Json:
-        text, unscored = text_of(deltas), []
-        if self._body.echo and choice.index not in self._started:
-            self._started.add(choice.index)
-            prompt = choice.job.prompt
-            text = (self._tokenizer.decode(prompt) if isinstance(prompt, list) else str(prompt)) + text
-            unscored = unpack(choice.generation.prompt.tokens)[:1].tolist()
-            logprobs = choice.prompt_logprobs + logprobs
-        return {
-            "index": choice.index,
-            "text": text,
-            "logprobs": None if self._body.logprobs is None else self._logprobs(choice, unscored, logprobs),
-            "finish_reason": finish_reason(choice),
-        }
+        echoes = self._body.echo and choice.index not in self._cursors
+        cursor = self._cursors.get(choice.index) or self._cursors.setdefault(choice.index, _Cursor())
+        prompt, echo = choice.job.prompt, ""
+        if echoes:
+            echo = self._tokenizer.decode(prompt) if isinstance(prompt, list) else str(prompt)
+        columns = None
+        if self._body.logprobs is not None:
+            columns = {name: list[Any]() for name in ("tokens", "token_logprobs", "top_logprobs", "text_offset")}
+            if echoes:
+                first = int(unpack(choice.generation.prompt.tokens)[0])  # it follows nothing, so it has no logprob
+                is_added = isinstance(prompt, str) and first in self._tokenizer.opening
+                self._add(columns, cursor, first, None, is_spelt=not is_added)
+                for each in choice.prompt_logprobs:
+                    self._add(columns, cursor, each.token, each, is_spelt=True)
+                cursor.offset = len(echo)
+            skipped = self._tokenizer.special_ids if choice.job.skip_special_tokens else frozenset()
+            for each in logprobs:
+                self._add(columns, cursor, each.token, each, is_spelt=each.token not in skipped)
+        text = echo + text_of(deltas)
+        return {"index": choice.index, "text": text, "logprobs": columns, "finish_reason": finish_reason(choice)}
 
-    def _logprobs(self, choice: Choice, unscored: Sequence[int], logprobs: list[Logprob]) -> Json:
-        """`unscored` is the prompt's first token, which follows nothing and so has no logprob."""
-        tokens = [self._text(token) for token in (*unscored, *(each.token for each in logprobs))]
-        offsets = []
-        for token in tokens:
-            offsets.append(self._offsets[choice.index])
-            self._offsets[choice.index] += len(token)
-        tops = [{self._text(token): logprob for token, logprob in each.top} for each in logprobs]
-        return {
-            "tokens": tokens,
-            "token_logprobs": [None] * len(unscored) + [each.logprob for each in logprobs],
-            "top_logprobs": [None] * len(unscored) + tops,
-            "text_offset": offsets,
-        }
-
-    def _text(self, token: int) -> str:
-        return token_text(self._tokenizer.piece(token))
+    def _add(self, columns: Json, cursor: _Cursor, token: int, score: Logprob | None, *, is_spelt: bool) -> None:
+        piece = self._tokenizer.piece
+        columns["tokens"].append(token_text(piece(token)))
+        columns["token_logprobs"].append(score and score.logprob)
+        columns["top_logprobs"].append(score and {token_text(piece(other)): logprob for other, logprob in score.top})
+        columns["text_offset"].append(cursor.advance(piece(token) if is_spelt else b""))

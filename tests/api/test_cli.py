@@ -1,0 +1,96 @@
+"""`python -m runtime`: its flags, its first words and the ways it ends."""
+
+import dataclasses
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import httpx
+import psutil
+import pytest
+
+from runtime.config import Config
+from tests.support.server import ROOT, server_process, wait_until
+
+
+def run(*args):
+    return subprocess.run([sys.executable, *args], capture_output=True, text=True, cwd=ROOT)
+
+
+def flags():
+    return ["--" + field.name.replace("_", "-") for field in dataclasses.fields(Config)]
+
+
+def test_help_lists_every_flag_and_imports_nothing_heavy():
+    done = run("-X", "importtime", "-m", "runtime", "--help")
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "tyro" in imported and not imported & {"torch", "numpy", "uvicorn", "huggingface_hub"}
+    assert all(flag in done.stdout for flag in flags())
+
+
+def test_the_manual_has_every_flag():
+    manual = (ROOT / "docs" / "configuration.md").read_text(encoding="utf-8")
+    assert [flag for flag in flags() if f"`{flag}`" not in manual] == []
+
+
+def test_a_port_in_use_is_one_line_before_any_model_is_looked_for():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        done = run("-m", "runtime", "--model=/no/such/folder", "--port", str(port), "--disable-radix-cache")
+    assert done.returncode == 1
+    assert (
+        done.stderr
+        == f"radixserve: error: port {port} is in use on 127.0.0.1; stop what is there, or pass another --port\n"
+    )
+
+
+@pytest.mark.parametrize(("key", "warns"), [([], True), (["--api-key", "k"], False)])
+def test_an_exposed_server_with_no_key_warns(key, warns):
+    # The model is missing, so the port is bound but never listens.
+    done = run("-m", "runtime", "--model", "/no/such/folder", "--host", "0.0.0.0", "--port", "0", *key)
+    *warnings, error = done.stderr.splitlines()
+    assert ["has no key" in line for line in warnings] == [True] * warns
+    assert done.returncode == 1 and error.startswith("radixserve: error: /no/such/folder")
+
+
+@pytest.fixture
+def serving(tiny_model):
+    """A server, its core process, and a stream from it that has begun."""
+    args = ["--model", tiny_model, "--max-total-tokens", 2048, "--attention-backend", "torch", "--threads", 1]
+    body = {"text": "a", "stream": True, "sampling_params": {"max_new_tokens": 200, "ignore_eos": True}}
+    with server_process(*args, stderr=subprocess.PIPE, process_group=0) as (process, url):
+        (core,) = psutil.Process(process.pid).children()
+        with httpx.stream("POST", f"{url}/generate", json=body, timeout=120, trust_env=False) as response:
+            lines = response.iter_lines()
+            next(lines)
+            yield process, core, lines
+        assert process.poll() is not None and not core.is_running()
+
+
+def test_sigterm_lets_open_requests_finish(serving):
+    process, core, lines = serving
+    core.suspend()
+    process.terminate()
+    wait_until(lambda: not any(each.status == "LISTEN" for each in psutil.Process(process.pid).net_connections()))
+    core.resume()
+    assert '"completion_tokens":200' in "".join(lines)
+    assert process.wait() == 0
+    assert all(line in process.banner for line in ("pool     2,048", "context  1,024", "budget   1,024"))
+    assert "output=200" in process.stderr.read()
+
+
+def test_ctrl_c_ends_everything(serving):
+    process, _, lines = serving
+    os.killpg(process.pid, signal.SIGINT)
+    assert [line for line in lines if line][-1] == "data: [DONE]"
+    assert process.wait() == 0 and "Traceback" not in process.stderr.read()
+
+
+def test_the_server_fails_when_its_core_dies(serving):
+    process, core, lines = serving
+    core.kill()
+    assert "the engine has stopped" in "".join(lines)
+    assert process.wait() == 1
+    assert process.stderr.read().splitlines()[-1].startswith("radixserve: error: the engine's process has died")
