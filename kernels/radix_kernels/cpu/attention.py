@@ -12,10 +12,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from radix_kernels.cpu.compiler import Floats, Ints, Stored, inline, subroutine
+from radix_kernels.cpu.compiler import Floats, Ints, Stored, as_ints, inline, subroutine
 from radix_kernels.cpu.rowwise import TOKENS_PER_ITEM
 from radix_kernels.cpu.target import LANES, TILE_ROWS
-from radix_kernels.cpu.tile import multiply, prefetch, transpose
+from radix_kernels.cpu.tile import PLANES, multiply, prefetch, transpose
 from radix_kernels.cpu.vector import (
     exp2,
     fma,
@@ -58,15 +58,28 @@ def _padded(size: int) -> int:
 
 
 @subroutine
-def _gather(
-    out: Floats, key_stride: int, lane_stride: int, pool: Stored, slots: Ints, count: int, known: int, size: int
-) -> None:
-    """Widen `count` rows of the pool. The first `known` slots are valid, and may be prefetched."""
-    for key in range(count):
-        row, ahead = pool + slots[key] * size, pool + slots[min(key + _KEYS_AHEAD, known - 1)] * size
+def _gather(panels: Floats, spare: Floats, keys: Stored, values: Stored, slots: Ints, known: int, size: int) -> None:
+    """Widen a block into panels: first the keys', with a key in each lane, then the values', with a value in each row.
+
+    Only the first `known` slots are valid.
+    """
+    padded, count = _padded(size), min(known, BLOCK)
+    for first in range(0, count, LANES):
+        for key in range(first, min(first + LANES, count)):
+            row, ahead = slots[key] * size, slots[min(key + _KEYS_AHEAD, known - 1)] * size
+            for i in range(0, size, LANES):
+                prefetch(keys + ahead + i)
+                prefetch(values + ahead + i)
+                store(spare + (i + key - first) * LANES, load_some(keys + row + i, size - i))
+                store(panels + (padded + i) * BLOCK + key * LANES, load_some(values + row + i, size - i))
         for i in range(0, size, LANES):
-            prefetch(ahead + i)
-            store(out + key * key_stride + i * lane_stride, load_some(row + i, size - i))
+            for quad in range(0, LANES, 4):
+                transpose(panels + first * padded + (i + quad) * LANES, spare + i * LANES + quad)
+
+
+@inline
+def _multiply(rows: int, out: Floats, out_stride: int, x: Floats, x_stride: int, depth: int, panel: Floats) -> None:
+    multiply(rows, (out, out_stride, x, x_stride, depth, panel, LANES, PLANES * LANES))
 
 
 @inline
@@ -97,11 +110,24 @@ def _fold(total: Floats, partial: Floats, padded: int) -> None:
     store(total + padded + LANES, largest)
 
 
+@inline
+def _keep(partials: Floats, partial: Floats, query: Ints, start: int, num_query: int, padded: int) -> None:
+    if query[_POSITION] < start:
+        return
+    stride, later = padded + 2 * LANES, max(start // BLOCK - query[_LEAD] + 1, 0)
+    place = partials + (query[_FIRST_PARTIAL] + later * num_query) * stride
+    if later or not start:
+        for i in range(0, stride, LANES):
+            store(place + i, load(partial + i))
+    else:
+        _fold(place, partial, padded)
+
+
 def sweep(
     item: int,
     scratch: Floats,
     partials: Floats,
-    all_queries: Ints,
+    queries: Ints,
     num_query: int,
     size: int,
     q: Floats,
@@ -115,59 +141,44 @@ def sweep(
     num_kv: int,
 ) -> None:
     """An item is one sweep for one KV head. Its rows are the sweep's queries times the heads that share this one."""
-    job, kv_head = sweeps + item % num_sweeps * SWEEP_FIELDS, item // num_sweeps
-    queries, group = all_queries + job[_FIRST_QUERY] * QUERY_FIELDS, num_query // num_kv
+    job, kv_head, group = sweeps + item % num_sweeps * SWEEP_FIELDS, item // num_sweeps, num_query // num_kv
     padded, rows = _padded(size), job[_NUM_QUERIES] * group
     stride = padded + 2 * LANES
-    key_panels, value_panels, key_rows = scratch, scratch + BLOCK * padded, scratch + 2 * BLOCK * padded
-    scores = key_rows + LANES * padded
+    key_panels, value_panels, scores = scratch, scratch + BLOCK * padded, scratch + 2 * BLOCK * padded
     fresh = scores + TILE_ROWS * BLOCK
-    q_rows = fresh + TILE_ROWS * stride
-    end = 0
-    for index in range(job[_NUM_QUERIES]):
-        query = queries + index * QUERY_FIELDS
-        end = max(end, query[_POSITION] + 1)
-        source = q + (query[_TOKEN] * num_query + kv_head * group) * size
-        for i in range(0, group * size, LANES):
-            store(q_rows + index * group * size + i, load_some(source + i, group * size - i))
-    end = min(end, job[_END_BLOCK] * BLOCK)
+    spare = fresh + TILE_ROWS * stride
+    q_rows = spare + LANES * padded
+    about = as_ints(q_rows + rows * padded)  # each row's query, with the index of its own head's first partial
+    for row in range(rows):
+        query, head = queries + (job[_FIRST_QUERY] + row // group) * QUERY_FIELDS, kv_head * group + row % group
+        own = about + row * QUERY_FIELDS
+        own[_POSITION], own[_LEAD] = query[_POSITION], query[_LEAD]
+        own[_FIRST_PARTIAL] = query[_FIRST_PARTIAL] * num_query + head
+        for i in range(0, size, LANES):
+            store(q_rows + row * padded + i, load_some(q + (query[_TOKEN] * num_query + head) * size + i, size - i))
+    end = about[(rows - 1) * QUERY_FIELDS + _POSITION] + 1
     keys, values = keys + kv_head * head_stride, values + kv_head * head_stride
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
 
-    for start in range(job[_FIRST_BLOCK] * BLOCK, end, BLOCK):
-        slots, known = table + job[_TABLE_ROW] * table_stride + start, end - start
-        for key in range(0, min(known, BLOCK), LANES):
-            _gather(key_rows, padded, 1, keys, slots + key, min(known - key, LANES), known - key, size)
-            for i in range(0, size, 4):
-                transpose(key_panels + key * padded + i * LANES, key_rows + i, padded)
-        _gather(value_panels, LANES, BLOCK, values, slots, min(known, BLOCK), known, size)
-
+    for start in range(job[_FIRST_BLOCK] * BLOCK, min(end, job[_END_BLOCK] * BLOCK), BLOCK):
+        slots = table + job[_TABLE_ROW] * table_stride + start
+        _gather(key_panels, spare, keys, values, slots, end - start, size)
+        last = 0
         for tile in range(tiles):
-            first = rows * tile // tiles
-            height = rows * (tile + 1) // tiles - first
-            count = min(queries[(first + height - 1) // group * QUERY_FIELDS + _POSITION] + 1 - start, BLOCK)
+            first, last = last, rows * (tile + 1) // tiles
+            height, own = last - first, about + first * QUERY_FIELDS
+            count = min(own[(height - 1) * QUERY_FIELDS + _POSITION] + 1 - start, BLOCK)
             if count <= 0:
                 continue
             for key in range(0, count, LANES):
-                panel = key_panels + key * padded
-                multiply(height, scores + key, BLOCK, q_rows + first * size, size, panel, size, panel + 256, LANES)
+                _multiply(height, scores + key, BLOCK, q_rows + first * padded, padded, size, key_panels + key * padded)
             for row in range(height):
-                visible = max(queries[(first + row) // group * QUERY_FIELDS + _POSITION] + 1 - start, 0)
+                visible = max(own[row * QUERY_FIELDS + _POSITION] + 1 - start, 0)
                 _weigh(scores + row * BLOCK, visible, count, fresh + row * stride + padded)
             for i in range(0, size, LANES):
-                panel = value_panels + i * BLOCK
-                multiply(height, fresh + i, stride, scores, BLOCK, panel, count, panel + 256, LANES)
+                _multiply(height, fresh + i, stride, scores, BLOCK, count, value_panels + i * BLOCK)
             for row in range(height):
-                query, head = queries + (first + row) // group * QUERY_FIELDS, kv_head * group + (first + row) % group
-                if query[_POSITION] < start:
-                    continue
-                own = max(start // BLOCK - query[_LEAD] + 1, 0)
-                total = partials + ((query[_FIRST_PARTIAL] + own) * num_query + head) * stride
-                if own or not start:
-                    for i in range(0, stride, LANES):
-                        store(total + i, load(fresh + row * stride + i))
-                else:
-                    _fold(total, fresh + row * stride, padded)
+                _keep(partials, fresh + row * stride, own + row * QUERY_FIELDS, start, num_query, padded)
 
 
 def finish(

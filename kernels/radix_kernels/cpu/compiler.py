@@ -58,6 +58,12 @@ def _advance(_: Any, pointer: Any, count: Any) -> Any:
     return pointer(pointer, types.int64), lambda _c, builder, _s, args: builder.gep(args[0], [args[1]])
 
 
+@instruction
+def as_ints(_: Any, pointer: Any) -> Any:
+    kind = Pointer("int32")
+    return kind(pointer), lambda context, builder, _s, args: builder.bitcast(args[0], context.get_value_type(kind))
+
+
 @overload(operator.add, strict=False)
 def _add_to_pointer(pointer: Any, count: Any) -> Any:
     return (lambda pointer, count: _advance(pointer, count)) if isinstance(pointer, Pointer) else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,12 +14,13 @@ from radix_kernels.cpu.compiler import Floats, Ints, Stored, inline, native
 from radix_kernels.cpu.memory import Arena
 from radix_kernels.cpu.target import LANES, TILE_ROWS
 from radix_kernels.cpu.team import Task
-from radix_kernels.cpu.tile import multiply
+from radix_kernels.cpu.tile import PLANES, multiply
 from radix_kernels.cpu.vector import LOG2_E, Vector, exp2, load, maximum, splat, store, store_some
 
 _STORAGE = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16_pairs"}
 _BLOCK_FLOATS = 1 << 16  # of the tokens that meet a panel together: half of a small second-level cache
 _MAX_BLOCK_ROWS = 32 * TILE_ROWS
+_AHEAD = 256  # weights between a prefetch and the load that it is for
 SCRATCH_FLOATS = 2 * _MAX_BLOCK_ROWS * LANES
 
 
@@ -41,18 +43,19 @@ def _linear(
     block_rows: int,
 ) -> None:
     """An item is LANES columns of one block of tokens. With two parts, they are the gate's panel and then up's."""
-    block, strip = divmod(item, (width + LANES - 1) // LANES)
-    first, column = block * block_rows, strip * LANES
-    rows = min(block_rows, tokens - first)
+    strips, turns = (width + LANES - 1) // LANES, (depth + PLANES - 1) // PLANES
+    first, strip = item // strips * block_rows, item % strips
+    rows, column = min(block_rows, tokens - first), strip * LANES
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-    pace = (LANES + tiles - 1) // tiles  # between them, the tiles prefetch the next panel
+    # The first tile reads the whole panel, so the tiles share out the prefetch of the next one.
+    pace, plane_stride = (LANES + tiles - 1) // tiles, strips * parts * turns * LANES
     for part in range(parts):
-        panel = panels + (strip * parts + part) * depth * LANES
+        panel = panels + (strip * parts + part) * turns * LANES
         for tile in range(tiles):
             row, end = rows * tile // tiles, rows * (tile + 1) // tiles
-            ahead = panel + depth * (LANES + LANES * tile // tiles)
-            into = sums + (part * rows + row) * LANES
-            multiply(end - row, into, LANES, x + (first + row) * depth, depth, panel, depth, ahead, pace)
+            ahead = panel + _AHEAD + turns * (LANES * (tiles - 1 + tile) // tiles)
+            into, source = sums + (part * rows + row) * LANES, x + (first + row) * depth
+            multiply(end - row, (into, LANES, source, depth, depth, panel, plane_stride, LANES, ahead, pace))
     for row in range(rows):
         value = load(sums + row * LANES) + load(bias + column)
         if parts == 2:
@@ -62,9 +65,10 @@ def _linear(
 
 def _rows(item: int, lanes: Floats, out: Floats, indices: Ints, panels: Stored, depth: int, width: int) -> None:
     """Unpack one row of the weight. One that does not exist is NaN, which harms no other token."""
-    index = indices[item]
+    index, strips, turns = indices[item], (width + LANES - 1) // LANES, (depth + PLANES - 1) // PLANES
     for k in range(depth):
-        store(lanes, load(panels + (index // LANES * depth + k) * LANES) if 0 <= index < width else splat(np.nan))
+        row = panels + ((k % PLANES * strips + index // LANES) * turns + k // PLANES) * LANES
+        store(lanes, load(row) if 0 <= index < width else splat(np.nan))
         out[item * depth + k] = lanes[index % LANES]
 
 
@@ -76,16 +80,15 @@ class Matrix:
         self.width, self.depth = weights[0].shape
         self._parts, self._strips = len(weights), -(-self.width // LANES)
         halves = 2 if dtype == torch.bfloat16 else 1
-        memory = arena.take(self._strips * self._parts * self.depth * LANES * dtype.itemsize)
-        shape = self._strips, self._parts, self.depth, LANES // halves, halves
-        self._panels = torch.from_numpy(memory).view(dtype).view(shape)
-        padding = -self.width % LANES
+        shape = PLANES, self._strips, self._parts, -(-self.depth // PLANES), LANES // halves, halves
+        self._panels = torch.from_numpy(arena.take(math.prod(shape) * dtype.itemsize)).view(dtype).view(shape)
+        padding = 0, -self.depth % PLANES, 0, -self.width % LANES
         for part, weight in enumerate(weights):
-            padded = functional.pad(weight, (0, 0, 0, padding)) if padding else weight
-            by_lane = padded.detach().reshape(self._strips, halves, -1, self.depth)
+            padded = functional.pad(weight, padding) if any(padding) else weight
+            split = padded.detach().reshape(self._strips, halves, LANES // halves, -1, PLANES)
             for half in range(halves):
-                self._panels[:, part, :, :, half] = by_lane[:, half].mT
-        self._bias = torch.zeros(self.width + padding, dtype=torch.float32)
+                self._panels[:, :, part, :, :, half] = split[:, half].permute(3, 0, 2, 1)
+        self._bias = torch.zeros(self._strips * LANES, dtype=torch.float32)
         if bias is not None:
             self._bias[: self.width] = bias.detach()
         self._storage = _STORAGE[dtype]

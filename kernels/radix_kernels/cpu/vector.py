@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
-from radix_kernels.cpu.compiler import inline, instruction
+from radix_kernels.cpu.compiler import instruction
 from radix_kernels.cpu.target import CONVERTS_FLOAT16, LANES
 
 Vector: TypeAlias = Any
@@ -116,53 +116,55 @@ def load(_: Any, pointer: Any) -> Any:
     return _VECTOR(pointer), lambda _c, builder, _s, args: emit_load(builder, args[0], pointer.storage)
 
 
+def _emit_stored(builder: Any, pointer: Any, value: Any, storage: str) -> tuple[Any, Any]:
+    data = value if storage == "float32" else _narrow(builder, value, storage)
+    return data, builder.bitcast(pointer, data.type.as_pointer())
+
+
 @instruction
 def store(_: Any, pointer: Any, value: Any) -> Any:
     def emit(_c: Any, builder: Any, _s: Any, args: Any) -> None:
-        data = args[1] if pointer.storage == "float32" else _narrow(builder, args[1], pointer.storage)
-        builder.store(data, builder.bitcast(args[0], data.type.as_pointer()), align=2)
+        builder.store(*_emit_stored(builder, args[0], args[1], pointer.storage), align=2)
 
     return types.void(pointer, _VECTOR), emit
 
 
-@instruction
-def _lane_buffer(_: Any, like: Any) -> Any:
-    """Room on the stack for one vector, in the format of `like`."""
-
-    def emit(context: Any, builder: Any, _s: Any, _a: Any) -> Any:
-        room = cgutils.alloca_once(builder, FLOATS)
-        builder.store(_all(FLOATS, 0.0), room)
-        return builder.bitcast(room, context.get_value_type(like))
-
-    return like(like), emit
+def _whole_or_masked(builder: Any, count: Any) -> Any:
+    """Masked loads and stores are slow on some CPUs, so only a last, partial vector uses them."""
+    return builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True)
 
 
 @instruction
-def _copy(_: Any, to: Any, source: Any, count: Any) -> Any:
-    def emit(_c: Any, builder: Any, _s: Any, args: Any) -> None:
-        cgutils.raw_memcpy(builder, *args, to.dtype.bitwidth // 8)
-
-    return types.void(to, source, types.int64), emit
-
-
-@inline
-def load_some(pointer: Any, count: int) -> Vector:
+def load_some(_: Any, pointer: Any, count: Any) -> Any:
     """Read no more than `count` elements; the other lanes are zero."""
-    if count >= LANES:
-        return load(pointer)
-    buffer = _lane_buffer(pointer)
-    _copy(buffer, pointer, count)
-    return load(buffer)
+    kind, suffix = (FLOATS, "f32") if pointer.storage == "float32" else (SHORTS, "i16")
+
+    def emit(_c: Any, builder: Any, _s: Any, args: Any) -> Any:
+        place, data = builder.bitcast(args[0], kind.as_pointer()), cgutils.alloca_once(builder, kind)
+        with _whole_or_masked(builder, args[1]) as (whole, masked):
+            with whole:
+                builder.store(builder.load(place, align=2), data)
+            with masked:
+                operands = place, I32(2), _lanes_below(builder, args[1]), kind(None)
+                builder.store(call(builder, f"llvm.masked.load.v{LANES}{suffix}.p0", kind, *operands), data)
+        return builder.load(data) if kind is FLOATS else _widen(builder, builder.load(data), pointer.storage)
+
+    return _VECTOR(pointer, types.int64), emit
 
 
-@inline
-def store_some(pointer: Any, value: Vector, count: int) -> None:
-    if count >= LANES:
-        store(pointer, value)
-    else:
-        buffer = _lane_buffer(pointer)
-        store(buffer, value)
-        _copy(pointer, buffer, count)
+@instruction
+def store_some(_: Any, pointer: Any, value: Any, count: Any) -> Any:
+    name = f"llvm.masked.store.v{LANES}{'f32' if pointer.storage == 'float32' else 'i16'}.p0"
+
+    def emit(_c: Any, builder: Any, _s: Any, args: Any) -> None:
+        data, place = _emit_stored(builder, args[0], args[1], pointer.storage)
+        with _whole_or_masked(builder, args[2]) as (whole, masked):
+            with whole:
+                builder.store(data, place, align=2)
+            with masked:
+                call(builder, name, ir.VoidType(), data, place, I32(2), _lanes_below(builder, args[2]))
+
+    return types.void(pointer, _VECTOR, types.int64), emit
 
 
 @instruction
