@@ -59,6 +59,7 @@ class Service:
     codec: Codec
     info: RunnerInfo
     budget_tokens: int
+    _has_tokenizer: bool
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -80,7 +81,7 @@ class Service:
                 self._request_log = RequestLog(config.request_log, config.min_cacheable_tokens)
                 self.observers.append(self._request_log)
             folder = await asyncio.to_thread(resolve, config.model_path, config.load_format)
-            self.model = ModelConfig.load(folder)
+            self.model, self._has_tokenizer = ModelConfig.load(folder), (folder / "tokenizer.json").exists()
             start = wire.Start(config, str(folder), dict(quotas or {}))
             ready, self.codec = await asyncio.gather(
                 self._link.call(start, wire.Ready, ConfigError),
@@ -191,6 +192,8 @@ class Service:
         check_token_ids("the tokenized prompt", [int(tokens.max())], vocab_size)
         params = job.params
         grammar = self.codec.grammar(_conversation(job), job.constraint)
+        if grammar and not self._has_tokenizer:
+            raise InvalidRequestError("structured output and forced tools need a tokenizer.json in the model's folder")
         eos = self.model.eos_token_ids | frozenset(self.codec.tokenizer.eos_token_ids)
         params = replace(
             params,

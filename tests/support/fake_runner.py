@@ -37,6 +37,20 @@ def expected_output(prompt, params, context_length):
     return scores, output
 
 
+class FakeMover:
+    def __init__(self, pool):
+        self.bytes = pool.view(np.uint8).reshape(-1, 8)
+
+    def buffer(self, num_tokens):
+        return np.zeros((num_tokens, 8), np.uint8)
+
+    def save(self, slots, buffer, rows):
+        buffer[rows] = self.bytes[slots]
+
+    def load(self, slots, buffer, rows):
+        self.bytes[slots] = buffer[rows]
+
+
 class FakeRunner:
     def __init__(self, capacity=256, context_length=128, max_rows=4, step_tokens=16, steps_in_flight=1):
         limits = Limits(
@@ -48,6 +62,7 @@ class FakeRunner:
         )
         self.info = RunnerInfo(limits=limits, device="cpu", backend="fake", dtype="", kv_dtype="", kv_bytes_per_token=8)
         self.pool = np.full(capacity, GARBAGE)
+        self.mover = FakeMover(self.pool)
         self.table = np.zeros((max_rows, context_length), int)
         self.bindings, self.histories, self.last = {}, {}, {}
         self.failures = 0  # so many of the next steps fail, after scribbling on their slots

@@ -230,11 +230,11 @@ ACTIONS = {
 }
 
 
-def simulate(seed, num_actions=1000):
-    """Returns the number of forward steps."""
+def simulate(seed, num_steps=1000):
+    """A step is one of the actions. Returns the number of forward passes."""
     world = World(random.Random(seed))
     try:
-        for _ in range(num_actions):
+        for _ in range(num_steps):
             world.act()
         return world.finish()
     except Exception as error:
@@ -243,9 +243,7 @@ def simulate(seed, num_actions=1000):
 
 
 if __name__ == "__main__":
-    goal, first = int(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 0
-    seed, steps = first, 0
-    while steps < goal:
-        steps += simulate(seed)
-        seed += 1
-    print(f"{steps:,} forward steps over seeds {first} to {seed - 1}: no invariant broken")
+    first = int(sys.argv[2]) if len(sys.argv) > 2 else 0
+    seeds = range(first, first + int(sys.argv[1]) // 1000)
+    passes = sum(map(simulate, seeds))
+    print(f"{len(seeds) * 1000:,} steps, with {passes:,} forward passes: no invariant was broken")

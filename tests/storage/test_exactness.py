@@ -1,0 +1,76 @@
+"""Tiers under a real model: the same bits, and never those of other weights."""
+
+import json
+import random
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from runtime.config import Config
+from runtime.model.mover import PoolMover
+from runtime.model.runner import load_runner
+from tests.support.engine import running
+
+PROMPT = random.Random(0).choices(range(3, 500), k=200)
+gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")]
+devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])
+
+
+def serve(model, device="cpu", **flags):
+    flags |= {"max_total_tokens": 512, "device": device, "enable_deterministic_inference": True}
+    runner = load_runner(Config(model_path=str(model), **flags), model)
+    with torch.inference_mode():
+        runner.pool.fill_(float("nan"))
+    return running(model, runner, **flags)
+
+
+@devices
+def test_a_hit_from_any_tier_has_the_bits_of_a_cold_run(tiny_model, tmp_path, device):
+    with serve(tiny_model, device, host_cache_tokens=2000, cache_dir=str(tmp_path)) as server:
+        _, cold = server.ask(PROMPT)
+        longer = PROMPT + [logprob.token for logprob in cold[:2]]
+        _, cold_longer = server.ask(longer, store=False, tenant="cold")
+        for token in range(3):
+            server.settle()
+            server.ask([token] * 250)
+        admission, logprobs = server.ask(PROMPT)
+        assert (admission.loaded_tokens, logprobs) == ({"host": 199}, cold)
+    with serve(tiny_model, device, cache_dir=str(tmp_path)) as server:
+        admission, logprobs = server.ask(longer)  # with KV that decode wrote
+        assert (admission.loaded_tokens, logprobs) == ({"disk": 201}, cold_longer)
+
+
+@pytest.mark.parametrize("change", [None, "weight", "rope", "kv_cache_dtype", "attention_backend"])
+def test_a_changed_model_under_the_same_path_never_hits(tiny_model, tmp_path, change):
+    model, flags = shutil.copytree(tiny_model, tmp_path / "model"), {"cache_dir": str(tmp_path)}
+    with serve(model, **flags) as server:
+        server.ask(PROMPT)
+    if change == "weight":
+        data = bytearray((model / "model.safetensors").read_bytes())
+        data[len(data) // 4 * 2] ^= 1
+        (model / "changed").write_bytes(data)
+        (model / "changed").replace(model / "model.safetensors")
+    elif change == "rope":
+        config = json.loads((model / "config.json").read_text())
+        (model / "config.json").write_text(json.dumps(config | {"rope_theta": 123.0}))
+    elif change:
+        flags[change] = {"kv_cache_dtype": "bfloat16", "attention_backend": "torch"}[change]
+    with serve(model, **flags) as server:
+        assert server.ask(PROMPT)[0].cached_tokens == (0 if change else 199)
+
+
+@devices
+def test_the_mover_reaches_scattered_slots_at_the_far_end_of_a_pool(device):
+    num_slots = 2**21 + 64 if device == "cuda" else 64  # on a card, beyond 2**31 elements
+    pool = torch.zeros(1, 2, 8, num_slots, 128, dtype=torch.bfloat16, device=device)
+    source, target = (num_slots - 1 - np.random.default_rng(0).permutation(40).astype(np.int32)).reshape(2, 20)
+    kv = pool[:, :, :, source] = torch.randn(1, 2, 8, 20, 128, dtype=torch.bfloat16, device=device)
+    mover, rows = PoolMover(pool), np.array([*range(20, 30), 3, 1, *range(8, 16)], np.int32)
+    buffer = mover.buffer(30)
+    if device == "cuda":
+        torch.cuda.synchronize()
+    mover.save(source, buffer, rows)
+    mover.load(target, buffer, rows)
+    assert torch.equal(pool[:, :, :, target], kv)
