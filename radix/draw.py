@@ -34,7 +34,8 @@ class _Row(NamedTuple):
 
 def printable(string: str, cells: int) -> str:
     """`string` with control and invisible characters spelled out, cut to a width in terminal cells."""
-    parts, used = [], 0
+    parts: list[str] = []
+    used = 0
     for char in string:
         part = char if char.isprintable() else ascii(char)[1:-1]
         used += _cells(part)

@@ -84,9 +84,10 @@ def snapshot(cache: "RadixCache", tenant: str | None = None, max_nodes: int = MA
     shown = census.heaviest(max_nodes)
 
     def folded(index: int) -> tuple[int, int]:
+        last = census.run(index)[-1]
         return (
-            census.sizes[index] - 1 - sum(census.sizes[child] for child in shown[index]),
-            census.weights[index] - census.nodes[index].length - sum(census.weights[child] for child in shown[index]),
+            census.sizes[last] - 1 - sum(census.sizes[child] for child in shown[index]),
+            census.weights[last] - census.nodes[last].length - sum(census.weights[child] for child in shown[index]),
         )
 
     views = []
@@ -95,15 +96,16 @@ def snapshot(cache: "RadixCache", tenant: str | None = None, max_nodes: int = MA
     while stack:
         depth, index = stack.pop()
         stack += [(depth + 1, child) for child in reversed(shown[index])]
-        node = census.nodes[index]
+        run = [census.nodes[each] for each in census.run(index)]
+        node, key = run[-1], b"".join([each.key for each in run])
         ttls = Counter(ttl for _, ttl in node.entries or ())
         folded_nodes, folded_tokens = folded(index)
         views.append(
             NodeView(
                 depth=depth,
-                start=node.start,
-                length=node.length,
-                tokens=tuple(unpack(node.key[: PREVIEW_TOKENS * WIDTH]).tolist()),
+                start=run[0].start,
+                length=len(key) // WIDTH,
+                tokens=tuple(unpack(key[: PREVIEW_TOKENS * WIDTH]).tolist()),
                 owner=node.owner[1],
                 namespace=namespaces.setdefault(node.owner[0], len(namespaces)),
                 location="device" if node.slots else "+".join(sorted(node.copies, reverse=True)),
@@ -155,6 +157,13 @@ class _Census:
             self.sizes[index] += sum(self.sizes[span])
             self.weights[index] += sum(self.weights[span])
 
+    def run(self, index: int) -> list[int]:
+        """The nodes that make one row: tiers cut an edge wherever a chunk ends, which is of no interest here."""
+        run = [index]
+        while (span := self._children.get(run[-1])) and _is_chunk_end(self.nodes[run[-1]], self.nodes[span.start]):
+            run.append(span.start)
+        return run
+
     def heaviest(self, count: int) -> dict[int, list[int]]:
         """Choose `count` nodes that hang together. Returns the chosen children of each, and of the root."""
         shown: dict[int, list[int]] = {}
@@ -164,12 +173,19 @@ class _Census:
             shown[index] = []
             if index:
                 shown[parent].append(index)
-            if (span := self._children.get(index)) and depth < MAX_DEPTH:
+            if (span := self._children.get(self.run(index)[-1])) and depth < MAX_DEPTH:
                 ranked = heapq.nlargest(count, range(span.start, span.stop), key=self.weights.__getitem__)
                 for rank, child in enumerate(ranked, 1):
                     # Later siblings count for less, so that one wide fan does not crowd out the rest of the tree.
                     heapq.heappush(frontier, (-self.weights[child] / rank, child, index, depth + 1))
         return shown
+
+
+def _is_chunk_end(node: Node, child: Node) -> bool:
+    def looks(each: Node) -> object:
+        return each.owner, each.ref_count, bool(each.pins), bool(each.slots) or each.copies.keys()
+
+    return len(node.children) == 1 and node.copies != child.copies and not node.entries and looks(node) == looks(child)
 
 
 def _as_seen_by(cache: "RadixCache", tenant: str) -> tuple[Node, _Children]:

@@ -3,7 +3,7 @@ from xml.etree import ElementTree
 
 import msgspec
 import pytest
-from hypothesis import assume, given
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
 from radix import Breakpoint, PromptCache, RadixCache, Scope, pack
@@ -47,7 +47,7 @@ def test_a_cache_draws_its_nodes_holds_and_leases():
 @pytest.mark.parametrize("tenant", [None, "acme"])
 def test_nodes_off_the_device_name_their_tiers_and_take_no_slots(tenant):
     cache = RadixCache(10)
-    tiers = Tiers(PromptCache(cache), [TierSpec("host", 100, chunk_tokens=8), TierSpec("disk", 100, chunk_tokens=8)])
+    tiers = Tiers(PromptCache(cache), [TierSpec("host", 100, chunk_tokens=1), TierSpec("disk", 100, chunk_tokens=8)])
     with cache.open([1, 2, 3, 4, 5], Scope("acme", public_length=2)) as sequence:
         sequence.grow()
         sequence.commit()
@@ -58,7 +58,8 @@ def test_nodes_off_the_device_name_their_tiers_and_take_no_slots(tenant):
     cache.evict(3)
     view = cache.view(tenant)
     assert [(node.tokens, node.location) for node in view.nodes] == [((1, 2), "device"), ((3, 4, 5), "host+disk")]
-    assert "5 tokens in 2 nodes, using 2 of 10 slots" in repr(view) and "acme, on host+disk" in repr(view)
+    assert "using 2 of 10 slots" in repr(view) and "acme, on host+disk" in repr(view)
+    assert view.num_nodes > 2 and "more node" not in repr(view)  # the cuts between chunks are not drawn
     assert "off the device" in svg_texts(view)
 
 
@@ -193,6 +194,7 @@ requests = st.tuples(
 
 
 @given(st.lists(requests, max_size=12))
+@example([(tenant, [(token,) * 16], 1, False, 0) for tenant, token in [("globex", 3), ("acme", 1), ("acme", 3)]])
 def test_a_tenants_view_is_the_same_without_the_others_traffic(traffic):
     def acme_sees(tenants):
         cache, now, partial_reads = RadixCache(10_000), 0, []
