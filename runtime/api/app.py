@@ -44,6 +44,7 @@ def create_app(service: Service, tenants: Tenants) -> Router:
         route("GET", "/cache/dashboard", dashboard.data),
         route("GET HEAD", "/", dashboard.page, Access.OPEN),
         route("GET", "/cache/stats", cache.stats, Access.ADMIN),
+        route("GET", "/cache/check", cache.check, Access.ADMIN),
         route("GET POST", "/flush_cache", cache.flush, Access.ADMIN),
         route("GET", "/metrics", metrics.scrape, Access.ADMIN),
         route("GET", "/v1/loads", metrics.loads, Access.ADMIN),

@@ -18,6 +18,12 @@ async def stats(call: Call) -> Json:
     return msgspec.to_builtins(await call.service.stats())
 
 
+async def check(call: Call) -> Response:
+    """Visits every node and slot between two steps, so it is for an idle server."""
+    await call.service.check()
+    return PlainTextResponse("Every invariant holds.\n")
+
+
 async def tree(call: Call) -> Json | Response:
     view = await call.service.tree(call.caller.visible_tenant)
     match call.query.get("format", "json"):
