@@ -23,6 +23,7 @@ from radix.tree import Node, graft
 _GHOST_BYTES_PER_SLOT = 32  # a slot's KV takes thousands of times as much
 _MIN_GHOST_BYTES = 4 << 20
 _NODE_BYTES = 800  # roughly, with its forecast
+_RANKS_PER_TICK = 16  # with many leaves, each is ranked less often
 _MULTIPLIERS = np.cumprod(np.full(BLOCK_TOKENS, 0x9E3779B1), dtype=np.uint32)
 
 
@@ -71,7 +72,8 @@ class Adaptive:
         return self._order[0][2]
 
     def observe(self, key: bytes, scope: Scope, since: int) -> list[tuple[int, Forecast]]:
-        self._rank()
+        if len(self._unranked) > _RANKS_PER_TICK:  # or the first eviction would have to rank them all
+            self._rank()
         self.now += 1
         for leaf in list(self._calendar.get(self.now, ())):
             self._unrank(leaf)
@@ -117,7 +119,7 @@ class Adaptive:
                 self._watch(forecast)
                 if forecast.leaf:
                     self._unrank(forecast.leaf)
-        # A prefix with more uses than the conversation has had turns is shared, and this is a new one that starts there.
+        # A prefix with more uses than the conversation has had turns is shared, and a new one starts there.
         if known[-1].ref_count > before.turn + 1:
             return 0, 0
         return before.turn + 1, round((before.pace**2 * idle) ** (1 / 3)) if before.pace else idle
@@ -144,9 +146,10 @@ class Adaptive:
                 leaf.forecast = Forecast(0, 0, Traits(1, 0, leaf.end, leaf.length, 0), self.now)
         bins = [age_bin(self.now - leaf.forecast.born) for leaf in leaves]
         worths = self._model.worth([leaf.forecast.cells for leaf in leaves], bins)
+        soonest = self.now + len(self._ranked) // _RANKS_PER_TICK
         for leaf, bin, worth in zip(leaves, bins, worths, strict=True):
             place = worth, leaf.stamp, leaf
-            until = leaf.forecast.born + AGES[bin + 1] if bin + 1 < len(AGES) else 0
+            until = max(leaf.forecast.born + AGES[bin + 1], soonest) if bin + 1 < len(AGES) else 0
             leaf.forecast.leaf = leaf
             self._order.add(place)
             self._ranked[leaf] = place, until

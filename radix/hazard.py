@@ -23,10 +23,11 @@ _BINS = len(AGES)
 _EDGES = np.array(AGES)
 _WIDTHS = np.diff(AGES, append=2 * AGES[-1]).astype(np.float32)
 _PRIOR = (1 / (_EDGES + _WIDTHS / 2 + 1)).astype(np.float32)
+_AHEAD = np.clip(np.arange(_BINS) - np.arange(_BINS)[:, None] + 0.5, 0, 1) * _WIDTHS  # ticks, from mid-bin on
 _OCTAVES = 32
 _SAMPLES = 8192
 _CONFIDENCE = 16.0  # the reuses that it takes to move a factor halfway from 1 to what was seen
-_ROWS_PER_TICK = 256  # spaces the fits, so that they cost so many samples a tick
+_ROWS_PER_TICK = 128  # spaces the fits, so that they cost so many samples a tick
 _NEVER = np.iinfo(np.int64).max
 
 
@@ -101,9 +102,8 @@ class ReuseModel:
 
     def worth(self, cells: list[Cells], bins: list[int]) -> list[float]:
         """Expected hits for each slot and tick, if kept for the best length of time: the Gittins index."""
-        ahead = np.clip(np.arange(_BINS) - np.array(bins)[:, None] + 0.5, 0, 1)  # from the middle of the present bin
-        rate = self._curves[np.array(cells)].prod(axis=1, dtype=np.float64) * _PRIOR + 1e-30
-        risk = rate * _WIDTHS * ahead
+        rate = self._curves[np.array(cells)].prod(axis=1) * _PRIOR + 1e-30
+        risk = rate * _AHEAD[bins]
         hits = np.exp(risk - risk.cumsum(axis=1)) * -np.expm1(-risk)
         worth: list[float] = (hits.cumsum(axis=1) / ((hits / rate).cumsum(axis=1) + 1e-30)).max(axis=1).tolist()
         return worth

@@ -1,5 +1,6 @@
 """radixserve's engine and server. What `__all__` lists is public; every other name in this package is internal."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from runtime.errors import (
@@ -9,9 +10,12 @@ from runtime.errors import (
     OverloadedError,
     PromptTooLongError,
     RadixserveError,
+    TraceError,
 )
 
 if TYPE_CHECKING:
+    from runtime.analysis.explanation import explain
+    from runtime.analysis.simulation import simulate
     from runtime.api.engine import Engine
 
 __all__ = [
@@ -22,13 +26,16 @@ __all__ = [
     "OverloadedError",
     "PromptTooLongError",
     "RadixserveError",
+    "TraceError",
+    "explain",
+    "simulate",
 ]
+
+_LAZY = {"Engine": "api.engine", "explain": "analysis.explanation", "simulate": "analysis.simulation"}
 
 
 def __getattr__(name: str) -> Any:
-    """`Engine` is imported on first use, so that `--help` and `runtime.client` start at once."""
-    if name == "Engine":
-        from runtime.api.engine import Engine
-
-        return Engine
+    """These are imported on first use, so that `--help` and `runtime.client` start at once."""
+    if name in _LAZY:
+        return getattr(import_module(f"runtime.{_LAZY[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

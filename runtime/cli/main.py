@@ -9,6 +9,8 @@ from runtime.errors import RadixserveError
 # Each command is a module with `main(args: list[str]) -> None`, imported only when it is asked for.
 COMMANDS = {
     "serve": "runtime.cli.serve",
+    "simulate": "runtime.cli.simulate",
+    "explain": "runtime.cli.explain",
 }
 
 

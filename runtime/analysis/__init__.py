@@ -1,0 +1,1 @@
+"""Questions about a cache, answered from logs and traces with no model running."""

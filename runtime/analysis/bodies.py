@@ -1,0 +1,118 @@
+"""Request bodies as a trace: they go through the server's own translators, chat template and tokenizer."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from radix.billing import effective, public_length
+from radix.hashing import namespace
+from radix.tokens import WIDTH, Scope
+from runtime.analysis.files import Numbered
+from runtime.analysis.sources import Item, convert, unwrap
+from runtime.api.anthropic.request import MessagesBody, to_job
+from runtime.api.bodies import decode
+from runtime.api.call import Call, parse_betas
+from runtime.api.openai.chat_request import ChatBody, to_conversation
+from runtime.api.tenants import DEFAULT_TENANT, Caller
+from runtime.config import DEFAULT_MODEL, Config
+from runtime.engine.job import Job
+from runtime.engine.service import Service
+from runtime.errors import InvalidRequestError, TraceError
+from runtime.model.checkpoint import resolve
+from runtime.prompt.codec import Codec
+from runtime.prompt.conversation import Prompt
+from runtime.prompt.tokenizer import Tokenizer
+
+_CHAT_FIELDS = {"prompt_cache_options", "max_completion_tokens", "chat_template_kwargs", "reasoning_effort"}
+
+
+class Body(Struct, frozen=True):
+    job: Job
+    prompt: Prompt
+    tokenizer: Tokenizer
+
+
+class _Envelope(Struct):
+    """What a body does not say. These keys may stand in the body itself, or in an object around it."""
+
+    time: float | str | None = None  # in seconds, or as in ISO 8601
+    timestamp: float | str | None = None  # likewise, but in ms, unless it is plainly seconds since the epoch
+    tenant: str = DEFAULT_TENANT
+    betas: list[str] = []
+    url: str = ""
+    output_length: int = 0
+
+
+def read_bodies(values: Numbered, model: str | None) -> list[Item]:
+    config = Config(model_path=model or DEFAULT_MODEL)
+    codec = Codec.load(resolve(config.model_path, "dummy"), None, None)
+    service = Service(config)  # never started: the translators read only its settings
+    items = []
+    for line, value in values:
+        envelope, fields = convert(line, value, _Envelope), unwrap(value)
+        betas = envelope.betas or convert(line, fields.get("betas") or [], list[str])
+        call = Call(service, Caller(envelope.tenant), betas=parse_betas(betas))
+        try:
+            job = _job(call, fields, envelope.url)
+            assert not isinstance(job.prompt, list)
+            prompt = codec.encode(job.prompt, job.tenant)
+        except (InvalidRequestError, UnicodeError, TypeError) as error:
+            raise TraceError(f"line {line}: {error}") from None
+        num_tokens = len(prompt.tokens) // WIDTH
+        markers = effective(prompt.breakpoints, num_tokens, config.min_cacheable_tokens)
+        item = Item(
+            line=line,
+            time_s=_seconds(line, envelope),
+            symbols=prompt.tokens,
+            num_tokens=num_tokens,
+            output_tokens=max(envelope.output_length, 0),
+            scope=Scope(job.tenant, namespace(job.cache_salt, *sorted(job.betas)), public_length(markers)),
+            markers=markers,
+            store=job.store,
+            body=Body(job, prompt, codec.tokenizer),
+        )
+        items.append(item)
+    return items
+
+
+def _job(call: Call, fields: dict[str, Any], url: str) -> Job:
+    text = msgspec.json.encode(fields)
+    if "chat/completions" in url or ("/messages" not in url and _is_chat(fields)):
+        body = decode(text, ChatBody)
+        return body.to_job(call, call.id, to_conversation(call, body))
+    return to_job(call, decode(text, MessagesBody))
+
+
+def _is_chat(fields: dict[str, Any]) -> bool:
+    """Does it have anything that only OpenAI's protocol has? What both protocols accept, they render alike."""
+
+    def objects(value: object) -> list[dict[str, Any]]:
+        return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
+
+    messages = objects(fields.get("messages"))
+    return (
+        not _CHAT_FIELDS.isdisjoint(fields)
+        or isinstance(fields.get("tool_choice"), str)
+        or any("function" in tool for tool in objects(fields.get("tools")))
+        or any(message.get("role") in ("tool", "developer") or "tool_calls" in message for message in messages)
+        or any("prompt_cache_breakpoint" in part for message in messages for part in objects(message.get("content")))
+        or ("system" not in fields and any(message.get("role") == "system" for message in messages[:1]))
+    )
+
+
+def _seconds(line: int, envelope: _Envelope) -> float | None:
+    given = envelope.timestamp if envelope.time is None else envelope.time
+    if given is None:
+        return None
+    try:
+        number = float(given)
+    except ValueError:
+        try:
+            moment = datetime.fromisoformat(str(given))
+        except ValueError:
+            raise TraceError(f"line {line}: the time {given!a} is neither a number nor like 2026-01-31T12:00") from None
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    in_ms = number >= 1e11 or (envelope.time is None and number < 1e9)
+    return number / 1000 if in_ms else number

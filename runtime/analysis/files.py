@@ -1,0 +1,122 @@
+"""The JSON values in a file, each with its line number, however the file was saved.
+
+A record that was cut short by a crash or a partial copy is skipped with a note. Any other damage is an error.
+"""
+
+import bz2
+import codecs
+import gzip
+import io
+import json
+import lzma
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from runtime.errors import TraceError
+
+Numbered: TypeAlias = Iterator[tuple[int, Any]]
+
+_COMPRESSED: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
+_PACKED = {b"PK\x03\x04": "a zip archive", b"\x28\xb5\x2f\xfd": "compressed with zstd", b"PAR1": "a Parquet file"}
+_BLANK = " \t\r\n\ufeff\x00\x1a\x1e"
+_GAP = re.compile(f"[{_BLANK},]*")
+_LOG_LINE = '{"v":'
+
+
+def read_values(path: Path, notes: list[str]) -> Numbered:
+    """JSON Lines, a JSON array, or indented objects one after another."""
+    try:
+        with path.open("rb") as file:
+            lines = _lines(file, notes)
+            head = []
+            for line in lines:
+                head.append(line)
+                if line.strip(_BLANK):
+                    break
+            if _is_json_lines(head[-1].strip(_BLANK) if head else ""):
+                yield from _json_lines(chain(head, lines), notes)
+            else:
+                yield from _document("".join(chain(head, lines)), notes)
+    except (OSError, zlib.error, lzma.LZMAError) as error:
+        raise TraceError(f"cannot be read: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _lines(file: io.BufferedReader, notes: list[str]) -> Iterator[str]:
+    try:
+        start = file.peek(8)
+        for magic, kind in _PACKED.items():
+            if start.startswith(magic):
+                raise TraceError(f"is {kind}; give JSON Lines, plain or compressed with gzip, bzip2 or xz")
+        for magic, unpack in _COMPRESSED.items():
+            if start.startswith(magic):
+                file = unpack(file)
+        yield from io.TextIOWrapper(file, _encoding(file.peek(4)[:4]), errors="replace")
+    except EOFError:
+        notes.append("the compressed data is cut short, so the end of the file is missing")
+
+
+def _encoding(start: bytes) -> str:
+    return "utf-8" if start.startswith(codecs.BOM_UTF8) else json.detect_encoding(start)
+
+
+def _is_json_lines(first: str) -> bool:
+    if first.startswith("["):
+        return bool(re.match(r"\[\s*\d", first))  # a prompt's token ids
+    try:
+        json.loads(first.rstrip(","))
+    except (ValueError, RecursionError):
+        return first.startswith(_LOG_LINE)
+    return True
+
+
+def _json_lines(lines: Iterable[str], notes: list[str]) -> Numbered:
+    damage = None
+    for number, line in enumerate(lines, 1):
+        if not (text := line.strip(_BLANK + ",")):
+            continue
+        if damage:
+            raise damage
+        try:
+            yield number, json.loads(text)
+        except (ValueError, RecursionError) as error:
+            if not _is_cut_short(text, error):
+                raise _invalid(number, error) from None
+            notes.append(f"line {number} is cut short, and was skipped")
+            # A server that was killed goes on with its log when it is restarted.
+            damage = None if text.startswith(_LOG_LINE[: len(text)]) else _invalid(number, error)
+
+
+def _document(text: str, notes: list[str]) -> Numbered:
+    decoder, offset, number, in_array = json.JSONDecoder(), 0, 1, False
+    while (gap := _GAP.match(text, offset)) and (start := gap.end()) < len(text):
+        number += text.count("\n", offset, start)
+        if text[start] == "[]"[in_array]:
+            offset, in_array = start + 1, not in_array
+            continue
+        try:
+            value, offset = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            if not _is_cut_short(text, error):
+                raise _invalid(getattr(error, "lineno", number), error) from None
+            notes.append(f"the record at line {number} is cut short, and was skipped")
+            return
+        yield number, value
+        number += text.count("\n", start, offset)
+    if in_array:
+        notes.append(f"the array is never closed, so the file may be cut short after line {number}")
+
+
+def _is_cut_short(text: str, error: Exception) -> bool:
+    """Did the text end in the middle of a value? At most a part of a number, a word or an escape is then left over."""
+    if not isinstance(error, json.JSONDecodeError) or not text.lstrip(_BLANK).startswith(("{", "[")):
+        return False
+    return error.msg.startswith("Unterminated") or bool(re.fullmatch(r"[\w.+\\-]{0,12}\s*", text[error.pos :]))
+
+
+def _invalid(number: int, error: Exception) -> TraceError:
+    cause = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else str(error)
+    return TraceError(f"line {number} is not valid JSON ({cause}); each request must be one JSON object")

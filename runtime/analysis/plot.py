@@ -1,0 +1,62 @@
+"""Draws a simulation. It uses no pyplot, so it needs no display and leaves no global state."""
+
+import io
+import os
+from typing import TYPE_CHECKING
+
+from runtime.errors import ConfigError
+
+try:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter, NullFormatter, PercentFormatter
+except ImportError:
+    raise ConfigError("plots need matplotlib: pip install 'radixserve[notebook]'") from None
+
+if TYPE_CHECKING:
+    from runtime.analysis.simulation import Simulation
+
+_MAX_TICKS = 9
+
+
+def plot(simulation: "Simulation", path: str | os.PathLike[str] | None) -> Figure:
+    rows = sorted(simulation.rows, key=lambda row: row.capacity)
+    capacities = list(dict.fromkeys(row.capacity for row in rows))
+    ticks = capacities[:: -(-len(capacities) // _MAX_TICKS)]
+    bills = {row.capacity: row.bill for row in rows if row.bill}
+    figure = _Figure(figsize=(10.5 if bills else 6.5, 4), layout="constrained")
+    panels = figure.subplots(1, 2 if bills else 1, squeeze=False)[0]
+
+    for policy in dict.fromkeys(row.policy for row in rows):
+        rates = [row.hit_rate for row in rows if row.policy == policy]
+        panels[0].plot(capacities, rates, "x:" if policy.startswith("block") else "o-", label=policy)
+    panels[0].axhline(simulation.ceiling, color="grey", linestyle="--", label="unlimited memory")
+    panels[0].set_ylabel("hit rate, by prompt tokens")
+    if bills:
+        for markers, label in ("none", "no markers"), ("5m", "5m markers"), ("1h", "1h markers"):
+            panels[1].plot(capacities, [bill[markers] for bill in bills.values()], "o-", label=label)
+        panels[1].set_ylabel("bill for the prompts")
+
+    for axes in panels:
+        axes.set(xscale="log", xlabel="capacity in tokens", xticks=ticks, ylim=(0, axes.get_ylim()[1] * 1.05 + 1e-3))
+        axes.xaxis.set(major_formatter=EngFormatter(sep=""), minor_formatter=NullFormatter())
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        axes.grid(alpha=0.3)
+        axes.legend(frameon=False)
+        if gb := rows[0].capacity_gb:
+            top = axes.secondary_xaxis("top")
+            top.set_xticks(ticks, [f"{tick * gb / rows[0].capacity:,.1f}" for tick in ticks])
+            top.xaxis.set_minor_formatter(NullFormatter())
+            top.set_xlabel("GB of 16-bit KV")
+    if path is not None:
+        try:
+            figure.savefig(path, dpi=150)
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"cannot save the plot as {os.fspath(path)}: {error}") from None
+    return figure
+
+
+class _Figure(Figure):
+    def _repr_png_(self) -> bytes:
+        """Jupyter shows an ordinary figure only once pyplot has been used."""
+        self.savefig(file := io.BytesIO(), format="png", dpi=100)
+        return file.getvalue()

@@ -1,0 +1,106 @@
+"""Replays prompts one at a time, with no outputs. Each function yields one number for each prompt.
+
+Here the capacity is what may be kept *between* prompts. The prompt at hand has room of its own, and is then a candidate
+for eviction like any other. That is the usual way to count, and the one for which Belady's rule is the optimum.
+"""
+
+from collections.abc import Iterator
+from itertools import takewhile
+
+import numpy as np
+from sortedcontainers import SortedList
+
+from radix.adaptive import Adaptive
+from radix.billing import TTL, Breakpoint
+from radix.cache import RadixCache
+from radix.contract import PromptCache
+from radix.tokens import WIDTH, Scope
+from radix.tree import Node
+from runtime.analysis.block_cache import BlockCache
+from runtime.analysis.trace import Trace
+
+
+class Belady:
+    """Evicts the leaf whose next use is furthest away. A forecast is the index of that use."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.now = 0  # the index of the prompt at hand, which the replay sets
+        self._trace = trace
+        self._next_uses = trace.next_uses()
+        self._order: SortedList[tuple[int, int, Node]] = SortedList()
+
+    def __iter__(self) -> Iterator[Node]:
+        return (leaf for _, _, leaf in self._order)
+
+    def add(self, leaf: Node) -> None:
+        self._order.add((leaf.forecast or 0, leaf.stamp, leaf))
+
+    def remove(self, leaf: Node) -> None:
+        self._order.remove((leaf.forecast or 0, leaf.stamp, leaf))
+
+    def victim(self) -> Node:
+        return self._order[-1][2]
+
+    def observe(self, key: bytes, scope: Scope, since: int) -> list[tuple[int, int]]:
+        ends = np.minimum(self._trace.ends[self._trace.pieces[self.now]], len(key) // WIDTH)
+        last_ends = dict(zip(self._next_uses[self.now].tolist(), ends.tolist(), strict=True))
+        return [(end, use) for use, end in last_ends.items()]
+
+
+def radix_hits(trace: Trace, capacity: int, policy: str) -> Iterator[int]:
+    oracle = Belady(trace) if policy == "belady" else None
+    room = min(capacity, int(trace.sizes.sum())) + trace.longest
+    cache = RadixCache(room, policy=oracle or (Adaptive(capacity) if policy == "adaptive" else "lru"))
+    for index, item in enumerate(trace.items):
+        if oracle:
+            oracle.now = index
+        tokens = trace.tokens(index)
+        yield cache.insert(tokens, item.scope) if item.store else cache.match_prefix(tokens, item.scope).length
+        cache.evict(cache.stats().evictable - capacity)
+
+
+def block_hits(trace: Trace, capacity: int, block_size: int) -> Iterator[int]:
+    cache = BlockCache(capacity // block_size)
+    # The piece of a block's last token names all that comes before it, as a chained hash would.
+    counts = trace.ends // block_size - trace.starts // block_size
+    lasts = counts.cumsum()
+    names = [range(last - count, last) for last, count in zip(lasts.tolist(), counts.tolist(), strict=True)]
+    for item, pieces in zip(trace.items, trace.pieces, strict=True):
+        hashes: list[int] = []
+        for piece in pieces.tolist():
+            hashes += names[piece]
+        if not item.store:
+            hashes = list(takewhile(cache.__contains__, hashes))
+        yield cache.acquire(hashes) * block_size
+        cache.release(hashes)
+
+
+def place_markers(trace: Trace, ttl: TTL) -> list[tuple[Breakpoint, ...]]:
+    """Mark each prompt as a client would that knows its own traffic.
+
+    That is at its end, where it leaves earlier prompts, and where later ones will leave it. Whether anything comes back
+    in time it does not know, so it always pays for the whole write.
+    """
+    markers = []
+    for item, pieces, known, uses in zip(trace.items, trace.pieces, trace.known(), trace.next_uses(), strict=True):
+        shared = int(trace.sizes[pieces] @ (uses < len(trace.items)))
+        public = item.scope.public_length
+        # A trace cannot tell how much of a partial block comes back.
+        ends = {position - position % trace.grain for position in (known, shared, item.num_tokens)}
+        points = [Breakpoint(public, ttl, "global")] if public else []
+        markers.append((*points, *(Breakpoint(end, ttl) for end in sorted(ends) if end > public)))
+    return markers
+
+
+def costs(trace: Trace, capacity: int, ttl: TTL) -> Iterator[float]:
+    """In tokens of plain input, with the server's default budget for leases. The prompts must be in order of time."""
+    budget = min(capacity // 2, int(trace.sizes.sum()) + trace.longest)
+    contract = PromptCache(
+        RadixCache(budget + trace.longest), min_cacheable_tokens=trace.min_cacheable_tokens, budget_tokens=budget
+    )
+    for index, (item, markers) in enumerate(zip(trace.items, place_markers(trace, ttl), strict=True)):
+        tokens, (tenant, namespace, _), now = trace.tokens(index), item.scope, item.time_s or 0
+        if item.store:
+            yield contract.bill(tokens, markers, now=now, tenant=tenant, namespace=namespace).cost()
+        else:
+            yield contract.probe(tokens, markers, now=now, tenant=tenant, namespace=namespace, store=False).cost()

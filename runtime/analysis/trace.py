@@ -1,0 +1,63 @@
+"""A trace, ready to replay: each prompt is a few *pieces*, the edges of the radix tree of all its prompts.
+
+A piece names one run of tokens after one prefix of one owner. So a prompt can be made up by repeating each piece's
+number as often as it is long, and such prompts share exactly the prefixes that the real ones did.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from radix.tokens import IntArray
+from radix.tree import Node, ancestry, descendants, graft
+from runtime.analysis.sources import Item, Source
+
+
+class Trace:
+    def __init__(self, source: Source) -> None:
+        self.items = source.items
+        self.grain = source.grain
+        self.num_tokens = sum(item.num_tokens for item in self.items)
+        self.longest = max(item.num_tokens for item in self.items)
+        logged = self.items[0].logged
+        self.min_cacheable_tokens = logged.min_cacheable_tokens if logged else 1024
+
+        root = Node()
+        ends = [enter(root, item, self.grain)[0][-1] for item in self.items]
+        nodes = descendants(root)
+        numbers = {node: number for number, node in enumerate(nodes)}
+        self.pieces: list[IntArray] = [np.array([numbers[n] for n in ancestry(end)][::-1], np.int32) for end in ends]
+        self.starts = np.array([node.start * self.grain for node in nodes])
+        self.ends = np.array([node.end * self.grain for node in nodes])
+        for item, pieces in zip(self.items, self.pieces, strict=True):
+            self.ends[pieces[-1]] = min(self.ends[pieces[-1]], item.num_tokens)
+        self.sizes = self.ends - self.starts
+        for node in nodes:  # spare the collector the cycles
+            node.children.clear()
+
+    def tokens(self, index: int) -> bytes:
+        pieces = self.pieces[index]
+        return pieces.repeat(self.sizes[pieces]).tobytes()
+
+    def known(self) -> list[int]:
+        """For each prompt, the longest prefix that an earlier one had: its hit in a cache without limit."""
+        seen = np.zeros(len(self.sizes), np.bool_)
+        lengths = []
+        for item, pieces in zip(self.items, self.pieces, strict=True):
+            lengths.append(int(self.sizes[pieces] @ seen[pieces]))
+            seen[pieces] |= item.store
+        return lengths
+
+    def next_uses(self) -> list[NDArray[np.int32]]:
+        """For each piece of each prompt, the index of the next prompt that has it; the number of prompts if none."""
+        upcoming = np.full(len(self.sizes), len(self.items), np.int32)
+        uses = []
+        for index in reversed(range(len(self.items))):
+            uses.append(upcoming[self.pieces[index]])
+            upcoming[self.pieces[index]] = index
+        return uses[::-1]
+
+
+def enter(root: Node, item: Item, grain: int) -> tuple[list[Node], int]:
+    """Add a prompt to a tree of symbols. Returns its path, and how many tokens were there already."""
+    path, known = graft(root, item.symbols, item.scope._replace(public_length=item.scope.public_length // grain))
+    return path, min(known * grain, item.num_tokens)

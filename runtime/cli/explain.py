@@ -1,0 +1,38 @@
+"""`python -m runtime explain`."""
+
+import dataclasses
+import json
+import sys
+from typing import Annotated
+
+import tyro
+from rich.console import Console
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Explain:
+    """Report hit rate and cost by tenant, tokens lost by reason, and the places where prefixes break."""
+
+    log: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="LOG")]
+    """A file of --request-log, or of Messages or chat request bodies."""
+    model: Annotated[str | None, tyro.conf.arg(aliases=["--model-path"])] = None
+    """The name or folder of the model whose tokenizer and template bodies go through. Default: the server's."""
+    top: int = 5
+    """How many places to list."""
+    json: bool = False
+    """Print JSON."""
+
+
+def main(args: list[str]) -> None:
+    config = (tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone)
+    flags = tyro.cli(Explain, prog="radixserve explain", args=args, config=config)
+
+    from runtime.analysis.explanation import explain
+
+    result = explain(flags.log, model=flags.model, top=flags.top)
+    for note in result.notes:
+        print(f"radixserve: warning: {flags.log}: {note}", file=sys.stderr)
+    if flags.json:
+        print(json.dumps(dataclasses.asdict(result), indent=2))
+    else:
+        Console(width=None if sys.stdout.isatty() else 120).print(dataclasses.replace(result, notes=[]))

@@ -1,0 +1,62 @@
+"""`python -m runtime simulate`."""
+
+import dataclasses
+import json
+import sys
+from typing import Annotated
+
+import tyro
+from rich.console import Console
+
+from runtime.analysis.simulation import simulate
+from runtime.analysis.timed import Deployment
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Simulate:
+    """Replay a trace through the real cache, and report the hit rate at each capacity."""
+
+    trace: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="TRACE")]
+    """A request log, a Mooncake trace, or Messages or chat request bodies."""
+    capacity: Annotated[list[str], tyro.conf.arg(metavar="TOKENS [TOKENS ...]")]
+    """Such as 500000, 500k or 3M; with --model, also 40GB."""
+    policy: Annotated[tuple[str, ...], tyro.conf.arg(metavar="NAME [NAME ...]")] = ("lru",)
+    """lru, adaptive, belady (the optimum), block16, block32, block64 (whole blocks, as in vLLM), or all."""
+    timed: bool = False
+    """Run the scheduler on the trace's clock, with outputs and leases. Default: prompts only, one at a time."""
+    bills: bool = False
+    """Compare the bills with no markers, 5m markers and 1h markers."""
+    sort: bool = False
+    """Replay in order of time. Default: in file order."""
+    model: Annotated[str | None, tyro.conf.arg(aliases=["--model-path"])] = None
+    """A model's name or folder: shows capacities in GB, and tokenizes request bodies."""
+    json: bool = False
+    """Print a list of {capacity, policy, hit_rate}."""
+    plot: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None
+    """Save a plot, as .png, .svg or .pdf."""
+    timed_server: tyro.conf.OmitArgPrefixes[Deployment] = dataclasses.field(default_factory=Deployment)
+
+
+def main(args: list[str]) -> None:
+    config = (tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone, tyro.conf.OmitArgPrefixes)
+    flags = tyro.cli(Simulate, prog="radixserve simulate", args=args, config=config)
+    result = simulate(
+        flags.trace,
+        flags.capacity,
+        flags.policy,
+        timed=flags.timed,
+        bills=flags.bills,
+        sort=flags.sort,
+        model=flags.model,
+        progress=sys.stderr.isatty(),
+        **vars(flags.timed_server),
+    )
+    for note in result.notes:
+        print(f"radixserve: warning: {flags.trace}: {note}", file=sys.stderr)
+    if flags.json:
+        rows = [{k: v for k, v in dataclasses.asdict(row).items() if v is not None} for row in result.rows]
+        print(json.dumps(rows, indent=2))
+    else:
+        Console(width=None if sys.stdout.isatty() else 120).print(dataclasses.replace(result, notes=[]))
+    if flags.plot:
+        result.plot(flags.plot)
