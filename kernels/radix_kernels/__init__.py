@@ -1,5 +1,7 @@
 """One kernel interface with three back ends: Triton (GPU), Numba (CPU) and torch (the reference)."""
 
+import os
+
 import torch
 
 from radix_kernels.interface import Backend
@@ -14,6 +16,8 @@ def load_backend(
 
         return NumbaBackend(threads)
     if name == "triton":
+        if device.type == "cpu":
+            os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, when it is first imported
         from radix_kernels.gpu.backend import TritonBackend
 
         return TritonBackend(device, dtype, deterministic)

@@ -5,9 +5,11 @@ A filter keeps every token that ties with the last one it keeps. Logits are fini
 
 There are two forms of one function. The CPU's goes row by row, which fixes the order of its sums and lets it sort only
 the likely tokens. A device's goes by batch, never reads a value back, and sums integers, which is exact in any order.
+A back end may bring a kernel that replaces both.
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -18,6 +20,7 @@ from runtime.model.transfer import upload
 from runtime.scheduling.request import SamplingParams
 
 Floats = NDArray[np.float32]
+FusedDraw = Callable[[Tensor, Tensor], Tensor]  # (logits, each row's settings and then its uniform number) -> tokens
 
 _GREEDY_BELOW = 1e-5
 _UNIFORM_ABOVE = 1e9
@@ -47,10 +50,19 @@ def uniforms(seeds: NDArray[np.uint64], positions: NDArray[np.integer]) -> Float
     return (bits >> 40).astype(np.float32) * np.float32(2.0**-24)
 
 
-def draw(logits: Tensor, settings: Floats, seeds: NDArray[np.uint64], positions: NDArray[np.integer]) -> Tensor:
+def draw(
+    logits: Tensor,
+    settings: Floats,
+    seeds: NDArray[np.uint64],
+    positions: NDArray[np.integer],
+    fused: FusedDraw | None = None,
+) -> Tensor:
     """[n, vocab] float32 logits and [n, 4] of `draw_settings` -> [n] int32 tokens."""
     if settings[:, 0].any():
-        return (draw_by_row if logits.is_cpu else draw_by_batch)(logits, settings, uniforms(seeds, positions))
+        uniform = uniforms(seeds, positions)
+        if fused:
+            return fused(logits, upload(np.column_stack([settings, uniform]), logits.device))
+        return (draw_by_row if logits.is_cpu else draw_by_batch)(logits, settings, uniform)
     if logits.is_cpu:  # numpy's argmax is vectorized, and torch's is not
         return torch.from_numpy(logits.numpy().argmax(1).astype(np.int32))
     return logits.argmax(1).int()
@@ -73,7 +85,8 @@ def _draw_row(logits: Floats, uniform: float, temperature: float, top_k: float, 
     # Dropping what the other form rounds to zero also keeps clear of subnormal numbers, which are many times slower.
     torch.threshold_(torch.from_numpy(weights), -_WEIGHT_BITS, -math.inf).exp2_()
     if top_p < 1:
-        min_p = max(min_p, _nucleus_floor(weights, top_p))
+        # Equal logits can differ in the last bit of their weights, as torch rounds an array's tail in another way.
+        min_p = max(min_p, _nucleus_floor(weights, top_p) * (1 - 2**-21))
     if min_p:
         weights *= weights >= min_p
     index = _invert_cdf(weights, uniform)

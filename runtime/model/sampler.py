@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from radix.tokens import IntArray
-from runtime.model.draw import draw, draw_settings
+from runtime.model.draw import FusedDraw, draw, draw_settings
 from runtime.model.grammar import Grammars
 from runtime.model.logprobs import LOGIT_LIMIT, finite, pick_logprobs
 from runtime.model.transfer import upload, upload_ints
@@ -26,11 +26,18 @@ _NO_PENALTIES = 1.0, 0.0, 0.0
 
 class Sampler:
     def __init__(
-        self, num_rows: int, context_length: int, vocab_size: int, device: torch.device, grammars: Grammars
+        self,
+        num_rows: int,
+        context_length: int,
+        vocab_size: int,
+        device: torch.device,
+        grammars: Grammars,
+        fused_draw: FusedDraw | None = None,
     ) -> None:
         self._vocab_size = vocab_size
         self._device = device
         self._grammars = grammars
+        self._fused_draw = fused_draw
         self._seeds = np.zeros(num_rows, np.uint64)
         self._settings = np.zeros((num_rows, 4), np.float32)
         self._num_top = np.full(num_rows, _NO_LOGPROBS)
@@ -101,7 +108,7 @@ class Sampler:
             self._bias(logits, rows)
             self._ban_stops(logits, rows, positions)
             self._constrain(logits, rows, positions, previous_tokens)
-        tokens = draw(logits, self._settings[rows], self._seeds[rows], positions)
+        tokens = draw(logits, self._settings[rows], self._seeds[rows], positions, self._fused_draw)
         if edited:
             self._remember(tokens, rows, positions)
         reads = [(members, pick_logprobs(logprobs, tokens[on], count)) for count, members, on, logprobs in groups]

@@ -39,22 +39,30 @@ def check_sizes(config: Config, model_context: int) -> None:
 
 
 def choose_limits(
-    config: Config, *, on_gpu: bool, memory: Memory, weight_bytes: int, token_bytes: int, model_context: int
+    config: Config,
+    *,
+    on_gpu: bool,
+    memory: Memory,
+    weight_bytes: int,
+    token_bytes: int,
+    model_context: int,
+    working_bytes: int = 0,
 ) -> Limits:
-    """`memory` is measured with the weights in place."""
+    """`memory` is measured with the weights in place. `working_bytes` of it must stay free for the steps."""
+    free_bytes = max(memory.free_bytes - working_bytes, 0)
     context = config.context_length or model_context
     if capacity := config.max_total_tokens:
-        if capacity * token_bytes > memory.free_bytes:
+        if capacity * token_bytes > free_bytes:
             raise ConfigError(
                 f"--max-total-tokens {capacity} needs {gigabytes(capacity * token_bytes)}, but only "
-                f"{gigabytes(memory.free_bytes)} is free; at most {memory.free_bytes // token_bytes} tokens fit"
+                f"{gigabytes(free_bytes)} is free; at most {free_bytes // token_bytes} tokens fit"
             )
     else:
         if on_gpu or config.mem_fraction_static:
             fraction = config.mem_fraction_static or _DEVICE_FRACTION
             # What lies outside the fraction stays free for activations, even where other programs hold memory.
             reserve = min(1 - fraction, 1 - _DEVICE_FRACTION) * memory.total_bytes
-            room = min(fraction * memory.total_bytes - weight_bytes, memory.free_bytes - reserve)
+            room = min(fraction * memory.total_bytes - weight_bytes, memory.free_bytes - reserve, free_bytes)
         else:
             room = min(_HOST_SHARE * memory.free_bytes, max(_HOST_CONTEXTS * context, _HOST_TOKENS) * token_bytes)
         capacity = min(int(room // token_bytes), 2**31 - 2)  # slots are int32

@@ -1,0 +1,25 @@
+"""Programmatic dependent launch: from Hopper on, a kernel may start while the one before it still runs.
+
+A chained kernel calls `await_inputs` in every program, before it reads anything that a kernel wrote and before it
+writes at all. Only the weights and the step's plan may be read earlier.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@triton.jit
+def await_inputs(CHAINED: tl.constexpr):
+    if CHAINED:
+        gdc_launch_dependents()
+        gdc_wait()
+
+
+@triton.jit
+def prefetch(pointers, NUM_BYTES: tl.constexpr):
+    """Start moving NUM_BYTES from each pointer into the L2 cache. Both must be multiples of 16."""
+    sizes = tl.full(pointers.shape, NUM_BYTES, tl.int32)
+    tl.inline_asm_elementwise(
+        "cp.async.bulk.prefetch.L2.global [$1], $2; // $0", "=r,l,r", [pointers, sizes], tl.int32, False, 1
+    )

@@ -1,0 +1,81 @@
+"""Replays the forward pass of a short step from a CUDA graph, because launching it takes longer than running it.
+
+A step is padded to the next bucket, in buffers that never move. Padding tokens write their KV to the scratch slot and
+belong to no entry, so nothing reads what they compute. A graph fixes only the number of tokens: decodes, prefill chunks
+and shared prefixes all replay. A bucket with no graph runs the same padded pass eagerly.
+"""
+
+import logging
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from radix_kernels.interface import Batch, Plan
+from runtime.model.transformer import Transformer
+
+log = logging.getLogger("radixserve")
+
+BUCKETS = (1, 2, 4, 8, *range(16, 128, 16), *range(128, 512, 32), *range(512, 1025, 64))
+
+
+class Graphs:
+    def __init__(
+        self, model: Transformer, forward: Callable[[Tensor, Plan], Tensor], scratch_slot: int, step_tokens: int
+    ) -> None:
+        self.sizes = BUCKETS[: bisect_left(BUCKETS, step_tokens) + 1]
+        self.captured: dict[int, torch.cuda.CUDAGraph] = {}
+        self._model, self._forward = model, forward
+        backend = model.backend
+        self._padding = torch.tensor([[0], [0], [scratch_slot]], dtype=torch.int32, device=backend.device)
+        self._inputs = self._padding.repeat(1, BUCKETS[-1])  # tokens, positions, slots
+        shape = self.sizes[-1], model.config.hidden_size
+        self._states = torch.empty(shape, dtype=backend.activation_dtype, device=backend.device)
+
+    def run(self, tokens: Tensor, batch: Batch) -> Tensor:
+        """The final state of every token, valid until the next call. They must fit the largest bucket."""
+        count = len(tokens)
+        size = self.sizes[bisect_left(self.sizes, count)]
+        self._inputs[:, :count] = torch.stack([tokens, batch.positions, batch.slots])
+        self._inputs[:, count:size] = self._padding
+        plan = self._plan(size, batch)
+        if graph := self.captured.get(size):
+            graph.replay()
+        else:
+            self._pass(size, plan)
+        return self._states[:count]
+
+    def capture(self, table: Tensor) -> None:
+        """Largest first, so that the others find their memory in its pool. A failure leaves the rest eager."""
+        zero = np.zeros(1, np.int32)
+        batch = Batch(table, self._inputs[1], self._inputs[2], zero, zero, zero + 1, num_decodes=1)
+        self._inputs[:] = self._padding
+        try:
+            pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+            torch.cuda.synchronize()
+            with torch.cuda.stream(stream):
+                for size in reversed(self.sizes):
+                    self.captured[size] = self._record(size, self._plan(size, batch), pool)
+        except Exception as error:
+            log.warning("CUDA graphs could not be captured, so short steps run eagerly and more slowly: %s", error)
+
+    def _record(self, size: int, plan: Plan, pool: "torch.cuda._POOL_HANDLE") -> torch.cuda.CUDAGraph:
+        self._pass(size, plan)  # compiling, and cuBLAS's set-up, cannot happen inside a capture
+        torch.cuda.synchronize()
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(pool)
+        try:
+            self._pass(size, plan)
+        finally:
+            graph.capture_end()
+        return graph
+
+    def _plan(self, size: int, batch: Batch) -> Plan:
+        padded = replace(batch, positions=self._inputs[1, :size], slots=self._inputs[2, :size])
+        return self._model.backend.plan(padded, self._model.heads)
+
+    def _pass(self, size: int, plan: Plan) -> None:
+        self._states[:size] = self._forward(self._inputs[0, :size], plan)

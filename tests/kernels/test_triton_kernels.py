@@ -1,0 +1,207 @@
+"""The Triton kernels against the reference: on the card if there is one, and otherwise in Triton's interpreter."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+
+from radix_kernels import load_backend
+from radix_kernels.interface import Heads
+from radix_kernels.reference import TorchBackend
+from runtime.model.draw import draw_by_row
+from tests.support.attention_cases import Sequences
+
+pytest.importorskip("triton")
+
+ON_CARD = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_CARD else "cpu")
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+REFERENCE = TorchBackend(DEVICE, torch.float32)
+HEADS = [Heads(6, 2, 64), Heads(4, 1, 128), Heads(7, 1, 80), *([Heads(32, 8, 128), Heads(2, 2, 16)] if ON_CARD else [])]
+
+both_modes = pytest.mark.parametrize("deterministic", [False, True], ids=["fast", "deterministic"])
+
+
+@pytest.fixture(
+    params=[pytest.param(dtype, marks=pytest.mark.gpu) for dtype in TOLERANCE] if ON_CARD else [torch.float32], ids=str
+)
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def ordered_products(monkeypatch):
+    """The interpreter multiplies with BLAS, whose sums depend on a row's place in its tile. A card's do not."""
+    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: np.einsum("ik,kj->ij", a, b, dtype=dtype))
+
+
+def triton_backend(dtype, deterministic=False):
+    return load_backend("triton", DEVICE, dtype, deterministic=deterministic)
+
+
+def random(*shape, dtype):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(sum(shape))).to(DEVICE, dtype)
+
+
+def assert_close(actual, expected, dtype):
+    """Row by row, so that one wrong token cannot hide among many."""
+    assert actual.shape == expected.shape
+    error = (actual.float() - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1)
+    assert error.max() < TOLERANCE[dtype]
+
+
+@both_modes
+@pytest.mark.parametrize("heads", HEADS, ids=str)
+def test_a_mixed_step_matches_the_reference(heads, dtype, deterministic):
+    sequences = Sequences.make(heads, [1, 17, 33, 600, 70, 560], DEVICE, dtype)
+    entries = [(0, 0, 1), (1, 16, 1), (2, 32, 1), (3, 599, 1), (4, 0, 70), (5, 500, 23)]
+    actual = sequences.attend(triton_backend(dtype, deterministic), entries)
+    assert_close(actual, sequences.attend(REFERENCE, entries), dtype)
+
+
+def test_a_long_prefill_matches_the_reference(dtype):
+    length = 2500 if ON_CARD else 300
+    sequences = Sequences.make(Heads(4, 1, 128), [40, length], DEVICE, dtype)
+    entries = [(0, 39, 1), (1, 10, length - 10)]
+    assert_close(sequences.attend(triton_backend(dtype), entries), sequences.attend(REFERENCE, entries), dtype)
+
+
+@both_modes
+def test_decodes_on_shared_prefixes_match_the_reference(dtype, deterministic):
+    lengths = [530 + 3 * row for row in range(14)]
+    shared = [(525, [0, 2, 3, 4, 5, 6, 7, 8, 9, 12]), (533, [1, 13])]  # more than one tile; a prefix to the very end
+    sequences = Sequences.make(Heads(8, 1, 64), lengths, DEVICE, dtype, shared)
+    entries = [(row, length - 1, 1) for row, length in enumerate(lengths)]
+    actual = sequences.attend(triton_backend(dtype, deterministic), entries, shared)
+    assert_close(actual, sequences.attend(REFERENCE, entries), dtype)
+
+
+def test_a_pool_of_another_type_is_converted(dtype):
+    sequences = Sequences.make(Heads(4, 2, 64), [90], DEVICE, dtype)
+    sequences.pool = sequences.pool.half()
+    entries = [(0, 80, 10)]
+    assert_close(sequences.attend(triton_backend(dtype), entries), sequences.attend(REFERENCE, entries), dtype)
+
+
+@pytest.mark.parametrize("heads", [Heads(4, 1, 128), Heads(3, 1, 64)] if ON_CARD else [Heads(4, 1, 16)], ids=str)
+def test_deterministic_attention_gives_the_same_bits_however_a_token_is_reached(heads, dtype, ordered_products):
+    length = 9400 if ON_CARD else 1050  # past several cuts
+    sequences = Sequences.make(heads, [length, length, 40], DEVICE, dtype, [(length - 20, [0, 1])])
+    backend = triton_backend(dtype, deterministic=True)
+    first = 0 if ON_CARD else 1018
+    prefill = sequences.attend(backend, [(0, first, length - first)])
+    for position in [length - 1, 1024, 1023]:
+        expected = prefill[position - first]
+        assert torch.equal(sequences.attend(backend, [(0, position, 1)])[0], expected)
+        assert torch.equal(sequences.attend(backend, [(2, 39, 1), (0, position - 5, 6)])[-1], expected)
+        entries = [(1, length - 1, 1), (2, 39, 1), (0, position, 1)]
+        assert torch.equal(sequences.attend(backend, entries, [(min(position, length - 20), [0, 2])])[2], expected)
+
+
+@both_modes
+@pytest.mark.parametrize("num_rows", [1, 70])
+def test_products_match_the_reference(num_rows, dtype, deterministic):
+    backend = triton_backend(dtype, deterministic)
+    x, bias = random(num_rows, 200, dtype=dtype), random(300, dtype=dtype)
+    gate, up = random(600, 200, dtype=dtype).div(14).chunk(2)
+    expected = REFERENCE.linear(x.float(), REFERENCE.pack(gate, bias))
+    assert_close(backend.linear(x, backend.pack(gate, bias)), expected, dtype)
+    expected = REFERENCE.gated_linear(x.float(), REFERENCE.pack_gated(gate, up))
+    assert_close(backend.gated_linear(x, backend.pack_gated(gate, up)), expected, dtype)
+
+
+def test_deterministic_products_give_the_same_bits_at_every_batch_size(dtype, ordered_products):
+    backend = triton_backend(dtype, deterministic=True)
+    sizes, columns, depth = ([1, 16, 17, 64, 100, 200, 400, 1000], 12288, 2048) if ON_CARD else ([1, 70], 96, 256)
+    x, weight = random(sizes[-1] + 600, depth, dtype=dtype), random(columns, depth, dtype=dtype) / 30
+    for matrix in backend.pack(weight), backend.pack(weight[: columns // 6]):
+        for product in backend.linear, backend.gated_linear:
+            whole = product(x, matrix)
+            for size in sizes:
+                assert torch.equal(product(x[-size:], matrix), whole[-size:])
+
+
+@pytest.mark.parametrize("with_update", [False, True])
+def test_add_norm_matches_the_reference(with_update, dtype):
+    residual, update, weight = random(11, 576, dtype=dtype).split(5)
+    expected_residual = residual.float().clone()
+    expected = REFERENCE.add_norm(expected_residual, update.float() if with_update else None, weight[0], 1e-5)
+    actual = triton_backend(dtype).add_norm(residual, update if with_update else None, weight[0], 1e-5)
+    assert_close(actual, expected, dtype)
+    assert_close(residual, expected_residual, dtype)
+
+
+def rope_inputs(heads, num_tokens, dtype):
+    angles = random(64, heads.size // 2, dtype=torch.float32)
+    qkv = random(num_tokens, (heads.num_query + 2 * heads.num_kv) * heads.size, dtype=dtype)
+    return qkv, torch.stack([angles.cos(), angles.sin()], 1)
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.parametrize("heads", [Heads(15, 5, 64), Heads(8, 2, 128), Heads(7, 1, 80)], ids=str)
+def test_rope_store_writes_its_slots_and_no_others(heads, normalize, dtype):
+    sequences = Sequences.make(heads, [60, 9], DEVICE, dtype)
+    batch = sequences.batch([(0, 59, 1), (1, 5, 4)])
+    qkv, rope = rope_inputs(heads, 5, dtype)
+    qk_norm = random(2, heads.size, dtype=dtype) if normalize else None
+    pool, expected_pool = torch.full_like(sequences.pool, torch.nan), torch.full_like(sequences.pool, torch.nan).float()
+    backend = triton_backend(dtype)
+
+    q = backend.rope_store(qkv, rope, qk_norm, 1e-6, pool, backend.plan(batch, heads))
+
+    expected_q = REFERENCE.rope_store(qkv.float(), rope, qk_norm, 1e-6, expected_pool, REFERENCE.plan(batch, heads))
+    assert_close(q, expected_q, dtype)
+    assert_close(pool[:, :, batch.slots].flatten(0, 2), expected_pool[:, :, batch.slots].flatten(0, 2), dtype)
+    assert torch.equal(pool.isnan(), expected_pool.isnan())
+
+
+@pytest.mark.parametrize("slot_major", [False, True])
+def test_slots_beyond_two_to_the_31_elements_give_the_same_result(slot_major):
+    """Only the pages that are touched take memory, so this runs without a card too."""
+    heads, capacity = Heads(4, 2, 128), (1 << 23) + 100
+    dtype = torch.float16 if ON_CARD else torch.float32
+    shape, order = ((capacity, 2, 2, 128), (1, 2, 0, 3)) if slot_major else ((2, 2, capacity, 128), (0, 1, 2, 3))
+    try:
+        pool = torch.empty(shape, dtype=torch.float16, device=DEVICE).permute(order)
+    except RuntimeError:
+        pytest.skip("needs 8 GiB of address space")
+    backend, (qkv, rope) = triton_backend(dtype), rope_inputs(heads, 20, dtype)
+    low = Sequences.make(heads, [20], DEVICE, dtype)
+    low.pool = low.pool.half()
+    high = dataclasses.replace(low, table=low.table + (capacity - 100), pool=pool)
+
+    results = []
+    for sequences in low, high:
+        plan = backend.plan(sequences.batch([(0, 0, 20)]), heads)
+        q = backend.rope_store(qkv, rope, None, 1e-6, sequences.pool, plan)
+        results.append([backend.attend(q, sequences.pool, plan), sequences.attend(backend, [(0, 19, 1)])])
+    assert torch.equal(torch.cat(results[0]), torch.cat(results[1]))
+    assert torch.equal(low.pool[:, :, low.table[0, :20]], pool[:, :, high.table[0, :20]])
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 40, 1, 0), (1.3, 0, 0.8, 0), (1, 0, 1, 0.05), (2, 300, 0.9, 0.01), (1, 0, 0, 1)],
+    ids=str,
+)
+def test_a_draw_matches_the_hosts(setting):
+    """Logits are rounded, so that filters meet ties; the last rows have huge logits and banned tokens."""
+    count, vocab_size = (200, 151_936) if ON_CARD else (5, 9000)
+    logits = (4 * random(count, vocab_size, dtype=torch.float32)).bfloat16().float()
+    logits[-1, 5:] = -torch.inf
+    logits[-2, :3] = torch.tensor([-1e30, 1e30, 1e30])
+    uniform = np.random.default_rng(0).random(count, np.float32)
+    uniform[:2] = 0, 0.999 if setting == (1, 0, 1, 0) else 1 - 2**-24  # both ends of what a filter keeps
+    settings = np.tile(np.float32(setting), (count, 1))
+    packed = torch.from_numpy(np.column_stack([settings, uniform])).to(DEVICE)
+
+    tokens = triton_backend(torch.float32).draw(logits, packed).cpu()
+
+    # Sums round differently, so the token may be that of a number next to the given one.
+    low, high = (
+        draw_by_row(logits.cpu(), settings, (uniform + shift).clip(0, 1 - 1e-12)) for shift in np.float64([-2e-6, 2e-6])
+    )
+    assert ((low <= tokens) & (tokens <= high)).all()
+    assert (low == high).float().mean() > 0.5
+    assert logits.cpu()[range(count), tokens].isfinite().all()

@@ -1,0 +1,166 @@
+"""A tiny model through the runner and the Triton kernels: on the card if there is one, else in the interpreter."""
+
+import logging
+import warnings
+
+import numpy as np
+import pytest
+import torch
+
+from radix.tokens import pack
+from runtime.config import Config
+from runtime.errors import ConfigError
+from runtime.model.runner import load_runner
+from runtime.scheduling.request import Finished, Request, SamplingParams
+from tests.support.driver import Driver, random_prompt
+from tests.support.models import make_checkpoint, make_config
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter also computes on padding
+
+ON_CARD = torch.cuda.is_available()
+needs_card = pytest.mark.skipif(not ON_CARD, reason="needs a CUDA card")
+
+PREFIX = random_prompt(600 if ON_CARD else 5)
+JOBS = [
+    ([*PREFIX, *random_prompt(1 + 2 * index, seed=1 + index)], {"max_new_tokens": 20 if ON_CARD else 3} | params)
+    for index, params in enumerate([{}, {"temperature": 0.8, "top_p": 0.9, "seed": 3}, {"repetition_penalty": 1.3}])
+]
+
+
+def load(folder, backend="triton", **flags):
+    sizes = {"max_total_tokens": 4000, "chunked_prefill_size": 2048, "max_running_requests": 8}
+    return load_runner(Config(**sizes | flags, attention_backend=backend), folder)
+
+
+def logprobs(outcomes):
+    return np.array([entry.logprob for outcome in outcomes for entry in outcome.logprobs])
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return make_checkpoint(tmp_path_factory.mktemp("qwen3"), "qwen3", attention_bias=True)
+
+
+@pytest.fixture(scope="module")
+def runner(folder):
+    return load(folder, dtype="float32", kv_cache_dtype="float32")
+
+
+@pytest.mark.parametrize("padded", [True, False], ids=["padded", "eager"])
+def test_generation_matches_the_torch_back_end(folder, runner, padded, monkeypatch):
+    assert runner.graphs and (len(runner.graphs.captured) == len(runner.graphs.sizes)) == ON_CARD
+    if not padded:
+        monkeypatch.setattr(runner, "graphs", None)
+    expected = Driver(load(folder, "torch", device="cpu", kv_cache_dtype="float32")).batch(JOBS)
+    driver = Driver(runner, steps_in_flight=2)
+
+    actual = driver.batch(JOBS)
+
+    assert [outcome.tokens for outcome in actual] == [outcome.tokens for outcome in expected]
+    assert logprobs(actual) == pytest.approx(logprobs(expected), abs=1e-3)
+    written = {slot for step in driver.steps for slot in step.slots.tolist()}
+    touched = set(runner.pool[0, 0, 0, :, 0].isfinite().nonzero().flatten().tolist())
+    assert touched - written == ({runner.info.limits.capacity} if padded else set())
+
+
+def test_a_failed_capture_warns_and_leaves_steps_eager(folder, monkeypatch, caplog):
+    runner = load(folder, disable_cuda_graph=True)
+    assert runner.graphs is None
+    expected = Driver(runner).generate([5, 6, 7], max_new_tokens=2)
+    embed = runner.model.backend.embed
+
+    def embed_and_wait(matrix, tokens):
+        tokens[0].item()  # which a capture forbids
+        return embed(matrix, tokens)
+
+    monkeypatch.setattr(runner.model.backend, "embed", embed_and_wait)
+    with caplog.at_level(logging.WARNING, "radixserve"), torch.inference_mode():
+        runner.use_graphs()
+        if not ON_CARD:
+            runner.graphs.capture(runner.table)
+    assert "CUDA graphs could not be captured" in caplog.text and not runner.graphs.captured
+    assert Driver(runner).generate([5, 6, 7], max_new_tokens=2).tokens == expected.tokens
+
+
+@pytest.mark.gpu
+@needs_card
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3"])
+def test_bfloat16_logprobs_are_close_to_transformers(architecture, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    folder = make_checkpoint(tmp_path, architecture)
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    for (prompt, _), outcome in zip(JOBS, Driver(load(folder)).batch(JOBS), strict=True):
+        with torch.no_grad():
+            logits = oracle(torch.tensor([prompt + outcome.tokens])).logits[0, len(prompt) - 1 : -1]
+        expected = logits.log_softmax(1)[range(len(logits)), outcome.tokens]
+        assert logprobs([outcome]) == pytest.approx(expected.numpy(), abs=0.15)
+
+
+@pytest.mark.gpu
+@needs_card
+def test_in_deterministic_mode_a_hit_gives_the_bits_of_a_miss(folder):
+    runner = load(folder, enable_deterministic_inference=True)
+    prompt, params = random_prompt(1500), {"temperature": 0.9, "top_k": 50, "seed": 7, "max_new_tokens": 30}
+    cold = Driver(runner).generate(prompt, **params)
+    for hit in 1, 63, 511, 512, 1025, 1499:
+        driver = Driver(runner, step_tokens=97 + hit)
+        driver.generate(prompt[:hit], max_new_tokens=1)
+        warm, *_ = driver.batch([(prompt, params), (prompt[:1200] + [3], params), (random_prompt(40, 1), params)])
+        assert warm == cold and warm.cached >= hit
+    continued = driver.generate(prompt + cold.tokens, **params)
+    assert continued.cached == 1529  # on KV that decode wrote
+    assert continued == Driver(runner).generate(prompt + cold.tokens, **params)
+
+
+@pytest.mark.gpu
+@needs_card
+def test_launching_a_step_never_waits_for_the_card(runner, monkeypatch):
+    launch = runner.launch
+
+    def strict_launch(step):
+        with warnings.catch_warnings(action="ignore"):
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                return launch(step)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(runner, "launch", strict_launch)
+    edits = {"logit_bias": ((4, 1.0),), "min_new_tokens": 2, "stop_token_ids": frozenset([2]), "score_from": 1}
+    outcomes = Driver(runner).batch([*JOBS, (random_prompt(1500, 9), edits)])
+    assert runner.info.limits.steps_in_flight == 2
+    assert {outcome.reason for outcome in outcomes} == {"length"}
+
+
+@pytest.mark.gpu
+@needs_card
+def test_running_out_of_memory_fails_the_step_and_publishes_nothing(tmp_path):
+    make_config(tmp_path, intermediate_size=65_536)
+    runner, prompt = load(tmp_path, load_format="dummy"), random_prompt(1900)
+    expected = Driver(runner).generate(prompt)
+    driver = Driver(runner)
+    driver.scheduler.submit(Request(id=0, prompt=pack(prompt), params=SamplingParams(), tenant="t", namespace=""), 0)
+    step = driver.scheduler.plan(0)
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(0.0)
+    try:
+        with pytest.raises(torch.OutOfMemoryError) as failure:
+            runner.launch(step)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+    driver.scheduler.complete(step, failure.value, 0)
+
+    last = driver.scheduler.take_events()[-1]
+    assert isinstance(last, Finished) and last.reason == "error"
+    again = driver.generate(prompt)
+    assert again == expected and again.cached == 0
+
+
+@pytest.mark.gpu
+@needs_card
+def test_a_step_that_can_never_fit_is_refused_at_the_start(tmp_path):
+    make_config(tmp_path, intermediate_size=1 << 20)
+    with pytest.raises(ConfigError, match="lower --chunked-prefill-size"):
+        load(tmp_path, load_format="dummy", chunked_prefill_size=200_000, max_running_requests=200)

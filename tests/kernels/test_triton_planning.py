@@ -1,0 +1,90 @@
+"""The host's plan of a step's attention, read back the way the kernels read it."""
+
+from collections import defaultdict
+from itertools import pairwise
+
+import numpy as np
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from radix_kernels.gpu import planning
+from radix_kernels.gpu.planning import Planner
+from radix_kernels.interface import Batch
+
+
+def make_batch(contexts, prefills=(), shared=()):
+    starts = np.array([*contexts, *(start for start, _ in prefills)], np.int32)
+    lengths = np.array([1] * len(contexts) + [length for _, length in prefills], np.int32)
+    rows = np.arange(len(starts), dtype=np.int32)
+    groups = [(length, np.array(entries, np.int32)) for length, entries in shared]
+    return Batch(torch.empty(0), torch.empty(0), torch.empty(0), rows, starts, lengths, len(contexts), groups)
+
+
+def unpack(plan):
+    _, at_items, at_queries, _, at_merges = plan[: planning.HEADER_FIELDS]
+    items = plan[at_items:at_queries].reshape(plan[0], planning.ITEM_FIELDS)
+    return items, plan[at_queries:at_merges].reshape(-1, 2), plan[at_merges:].reshape(plan[3], planning.MERGE_FIELDS)
+
+
+def key_ranges(plan):
+    """For each token, the (first key, end key, table row) that it is given, in the order of their folding."""
+    items, queries, merges = (part.tolist() for part in unpack(plan))
+    ranges, parts = defaultdict(list), {}
+    for first, count, position, row, start, end, part in items:
+        for rank, (token, first_part) in enumerate(queries[first : first + count]):
+            keys = start, max(min(end, position + rank + 1), start), row
+            if part < 0:
+                ranges[token].append(keys)
+            else:
+                assert first_part + part not in parts and first_part + part < planning.MAX_PARTS
+                parts[first_part + part] = token, keys
+    for token, first_part, end_part in merges:
+        assert token not in ranges
+        owners, ranges[token] = zip(*(parts.pop(part) for part in range(first_part, end_part)), strict=True)
+        assert set(owners) == {token}
+    assert not parts
+    return ranges
+
+
+@st.composite
+def batches(draw):
+    contexts = draw(st.lists(st.integers(0, 20_000), max_size=40))
+    prefills = draw(st.lists(st.tuples(st.integers(0, 20_000), st.integers(1, 200)), min_size=not contexts, max_size=3))
+    labels = np.array([draw(st.integers(0, 2)) for _ in contexts])
+    groups = [np.flatnonzero(labels == label) for label in (1, 2)]
+    shared = [(draw(st.integers(1, min(contexts[i] for i in group) + 1)), group) for group in groups if len(group)]
+    return make_batch(contexts, prefills, shared)
+
+
+@given(batches(), st.sampled_from([9, 16, 32]), st.sampled_from([1, 33, 400]), st.booleans())
+@example(make_batch([900_000] * 300, shared=[(800_000, range(300))]), 16, 400, True)  # too many parts
+def test_every_token_gets_each_of_its_keys_once_and_in_order(batch, tile_queries, width, deterministic):
+    plan = Planner(tile_queries, 64, width, deterministic).plan(batch)
+    assert len(plan) <= planning.max_plan_size(batch.lengths.sum())
+    ranges = key_ranges(plan)
+    tokens = [(row, batch.starts[row] + i) for row in batch.rows for i in range(batch.lengths[row])]
+    assert len(ranges) == len(tokens)
+    cuts = planning.CUTS.tolist()
+    for token, (own_row, position) in enumerate(tokens):
+        pieces = [piece for piece in ranges[token] if piece[0] < piece[1]]
+        assert pieces[0][0] == 0 and pieces[-1][1] == position + 1
+        assert all(before[1] == after[0] for before, after in pairwise(pieces))
+        for _, end, row in pieces:
+            assert row == own_row or any(
+                end <= n and {row, own_row} <= set(group) for n, group in batch.shared_prefixes
+            )
+        if deterministic:
+            assert all(end <= cuts[cuts.index(start) + 1] for start, end, _ in pieces[1:])
+
+
+def test_one_long_decode_is_spread_over_the_chip():
+    items, _, _ = unpack(Planner(16, 64, 33, False).plan(make_batch([8191])))
+    assert 30 <= len(items) <= 33
+
+
+def test_a_shared_prefix_is_read_once_for_each_tile_of_queries():
+    batch = make_batch([8192 + 99] * 64, shared=[(8192, range(64))])
+    for deterministic in False, True:
+        items, _, _ = unpack(Planner(16, 64, 33, deterministic).plan(batch))
+        assert (items[:, 5] - items[:, 4]).sum() == 4 * 8192 + 64 * 100
