@@ -41,7 +41,7 @@ def plot(simulation: "Simulation", path: str | os.PathLike[str] | None) -> Figur
         axes.xaxis.set(major_formatter=EngFormatter(sep=""), minor_formatter=NullFormatter())
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.grid(alpha=0.3)
-        axes.legend(frameon=False)
+        axes.legend(fontsize="small", framealpha=0.9)
         if gb := rows[0].capacity_gb:
             top = axes.secondary_xaxis("top")
             top.set_xticks(ticks, [f"{tick * gb / rows[0].capacity:,.1f}" for tick in ticks])

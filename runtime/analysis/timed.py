@@ -25,6 +25,7 @@ from runtime.scheduling.scheduler import Scheduler
 from runtime.scheduling.step import Limits, Step, StepResult
 
 _CHUNK_TOKENS = 512
+_MAX_CHUNKS = 512  # a large tier gets longer chunks than a server would give it, which makes the replay quicker
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +86,7 @@ class Replica:
 
     def __init__(self, deployment: Deployment, config: Config, limits: Limits, tally: _Tally) -> None:
         sizes = {"host": deployment.host_cache_tokens, "disk": deployment.disk_cache_tokens}
-        tiers = [TierSpec(name, size, _CHUNK_TOKENS) for name, size in sizes.items() if size]
+        tiers = [TierSpec(name, size, max(_CHUNK_TOKENS, size // _MAX_CHUNKS)) for name, size in sizes.items() if size]
         self.scheduler = Scheduler(config, limits, tiers=tiers)
         self._deployment = deployment
         self._tally = tally
