@@ -1,16 +1,20 @@
 """The jobs of one call, run together. However the call ends, all of them are closed."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from typing import TypeAlias
 
 from runtime.api.bodies import MAX_BATCH, check_count
+from runtime.api.call import Json
 from runtime.engine.generation import Generation
 from runtime.engine.job import Admission, Finish, Job, Output
 from runtime.engine.service import Service
 from runtime.prompt.conversation import CallStart, Delta
 from runtime.scheduling.request import Logprob
+
+_STARTED_TOGETHER = 256  # more would hold up other callers
+_MANY_TOKENS = 4096
 
 
 class Choice:
@@ -80,6 +84,13 @@ class Batch:
         while await self.next():
             pass
 
+    async def word(self, function: Callable[[Choice], Json]) -> list[Json]:
+        """Word the finished choices. With many tokens it leaves the event loop, so that streams go on."""
+        wording = map(function, self.choices)
+        if sum(len(choice.tokens) + len(choice.prompt_logprobs) for choice in self.choices) < _MANY_TOKENS:
+            return list(wording)
+        return await asyncio.to_thread(list, wording)
+
     def close(self) -> None:
         for reader in self._readers:
             if not reader.cancel() and not reader.cancelled():
@@ -117,13 +128,15 @@ async def submit(service: Service, jobs: Sequence[Job]) -> AsyncIterator[Batch]:
         async def start(job: Job) -> Generation:
             return stack.enter_context(await service.submit(job))
 
-        # The core answers only between steps, so one job after another would cost a step each.
-        try:
-            async with asyncio.TaskGroup() as group:
-                starts = [group.create_task(start(job)) for job in jobs]
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
-        for job, started in zip(jobs, starts, strict=True):
-            batch.add(job, started.result())
+        # The core answers only between steps, so one job at a time would cost a step each.
+        for offset in range(0, len(jobs), _STARTED_TOGETHER):
+            some = jobs[offset : offset + _STARTED_TOGETHER]
+            try:
+                async with asyncio.TaskGroup() as group:
+                    starts = [group.create_task(start(job)) for job in some]
+            except ExceptionGroup as errors:
+                raise errors.exceptions[0] from None
+            for job, started in zip(some, starts, strict=True):
+                batch.add(job, started.result())
         stack.callback(batch.close)
         yield batch

@@ -23,6 +23,8 @@ MAX_BLOCKS = 50_000
 MAX_TOOLS = 1024
 MAX_SCHEMA_BYTES = 256 * 2**10
 MAX_BATCH = 4096
+MIN_COUNTED_BYTES = 2**20  # count_tokens takes this, or so many bytes for each token of the context
+COUNTED_BYTES_PER_TOKEN = 16
 
 Name: TypeAlias = Annotated[str, Meta(min_length=1, max_length=256)]
 Count: TypeAlias = Annotated[int, Meta(ge=0)]

@@ -1,5 +1,6 @@
 """`/generate`, as SGLang has it. Each chunk of a stream holds all that its choice has produced so far."""
 
+import asyncio
 import time
 from collections import defaultdict
 from typing import Annotated, Any, TypeAlias, TypeVar
@@ -17,6 +18,8 @@ from runtime.errors import InvalidRequestError
 from runtime.scheduling.request import Logprob
 
 RequestId: TypeAlias = Annotated[str, Meta(pattern=r"\A[!-~]{1,128}\Z")]  # it is written to the log
+
+_SLOW_CHUNK_S = 0.001
 
 T = TypeVar("T")
 
@@ -67,7 +70,7 @@ async def generate(call: Call) -> Json | list[Json] | Stream:
         return _stream(call, jobs, words)
     async with submit(call.service, jobs) as batch:
         await batch.finish()
-    replies = [words.reply(choice, text_of(choice.deltas)) for choice in batch.choices]
+    replies = await batch.word(lambda choice: words.reply(choice, text_of(choice.deltas)))
     return replies if words.is_list else replies[0]
 
 
@@ -104,11 +107,15 @@ async def _stream(call: Call, jobs: list[Job], words: "_Words") -> Stream:
     async with submit(call.service, jobs) as batch:
         yield []
         while updates := await batch.next():
-            chunks = []
+            chunks, start_s = [], time.perf_counter()
             for choice, output in updates:
                 texts[choice.index] += text_of(output.deltas)
                 chunks.append(words.reply(choice, texts[choice.index]))
+            spent_s = time.perf_counter() - start_s
             yield chunks
+            # Chunks with logprobs grow long. Fewer of them leave most of the loop to the other streams.
+            if spent_s > _SLOW_CHUNK_S and not batch.finished:
+                await asyncio.sleep(min(10 * spent_s, 5))
 
 
 class _Words:

@@ -13,7 +13,7 @@ from runtime.engine.job import Job
 from runtime.errors import EngineError, OverloadedError
 from runtime.scheduling.request import SamplingParams
 
-_HEALTH_TENANT = "(health)"  # a name that no tenants file can give
+_HEALTH_TENANT = "(health)"
 
 
 async def health(call: Call) -> Response:

@@ -13,12 +13,11 @@ import msgspec
 from msgspec import Meta, Struct
 
 from runtime.config import Config
-from runtime.errors import ConfigError
+from runtime.errors import ConfigError, InvalidRequestError
 
 DEFAULT_TENANT = "default"
 
 _KEY = re.compile(r"[!-~]+")  # what an HTTP header can carry unchanged
-_NAME = re.compile(r"\w[\w .@+-]{0,63}")
 
 
 class Caller(Struct, frozen=True):
@@ -73,6 +72,8 @@ class Tenants:
 
     def named(self, name: str) -> Caller:
         """For code in this process, which is trusted to say who it acts for."""
+        if not _is_name(name):
+            raise InvalidRequestError("tenant: expected a name of 1 to 64 printable characters")
         return self._by_name.get(name) or Caller(name)
 
     def _add(self, key: str, caller: Caller, what: str) -> None:
@@ -87,6 +88,10 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     """The end of a message about a misspelt name."""
     near = difflib.get_close_matches(word, list(choices), n=1)
     return f"; did you mean {near[0]!r}?" if near else ""
+
+
+def _is_name(name: object) -> bool:
+    return isinstance(name, str) and 0 < len(name) <= 64 and name.isprintable()
 
 
 def _digest(key: str) -> bytes:
@@ -125,7 +130,7 @@ def _parse(document: dict[str, Any]) -> list[_Tenant]:
             tenant = msgspec.convert(table, _Tenant)
         except msgspec.ValidationError as error:
             raise ConfigError(f"tenant {number}: {error}".replace("$.", "")) from None
-        if not _NAME.fullmatch(tenant.name):
-            raise ConfigError(f"tenant {number} needs a name of 1 to 64 letters, digits, spaces or any of _.@+-")
+        if not _is_name(tenant.name):
+            raise ConfigError(f"tenant {number} needs a name of 1 to 64 printable characters")
         tenants.append(tenant)
     return tenants

@@ -47,14 +47,19 @@ class _Signals:
     def _on(self, number: int) -> None:
         if number == signal.SIGINT or self.stop.is_set():
             self.hurry.set()
+        self._number = number
         self.stop.set()
+
+    def die(self) -> None:
+        signal.signal(self._number, signal.SIG_DFL)
+        signal.raise_signal(self._number)
 
 
 async def _serve(config: Config, tenants: Tenants, listener: socket.socket) -> None:
     signals = _Signals()
     service = await first_of(Service.start(config, quotas=tenants.quotas), signals.stop.wait())
     if not isinstance(service, Service):
-        return
+        signals.die()  # the core has gone, but a download cannot be cancelled, and would be waited for
     server = None
     try:
         server = Server(create_app(service, tenants), listener)

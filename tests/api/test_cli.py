@@ -55,6 +55,18 @@ def test_an_exposed_server_with_no_key_warns(key, warns):
     assert done.returncode == 1 and error.startswith("radixserve: error: /no/such/folder")
 
 
+def test_ctrl_c_does_not_wait_for_a_download(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as hub:  # it never answers
+        hub.settimeout(60)
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}", "HF_HOME": str(tmp_path)}
+        command = [sys.executable, "-m", "runtime", "--model", "some/model", "--port", "0"]
+        with subprocess.Popen(command, cwd=ROOT, env=env, stderr=subprocess.PIPE) as process, hub.accept()[0]:
+            (core,) = psutil.Process(process.pid).children()
+            process.send_signal(signal.SIGINT)
+            assert process.wait() == -signal.SIGINT
+            assert not core.is_running() and b"Traceback" not in process.stderr.read()
+
+
 @pytest.fixture
 def serving(tiny_model):
     """A server, its core process, and a stream from it that has begun."""

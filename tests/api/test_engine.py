@@ -92,6 +92,8 @@ def test_a_wrong_request_raises_at_the_call(engine):
     for wrong in ({"max_tokens": 1}, {"temperature": float("nan")}, {"stop": object()}):
         with pytest.raises(InvalidRequestError):
             engine.generate("a", wrong)
+    with pytest.raises(InvalidRequestError, match="tenant"):
+        engine.generate("a", tenant=7)
 
 
 @pytest.mark.parametrize(

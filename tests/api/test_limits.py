@@ -23,6 +23,7 @@ BIG_SCHEMA = {"type": "object", "description": "x" * bodies.MAX_SCHEMA_BYTES}
         ("/v1/messages", {"system": [text("a")] * 50_000}, "messages: at most 50,000 blocks"),
         ("/v1/messages", {"tools": [WEATHER] * 1025}, "tools: expected `array` of length <= 1024"),
         ("/v1/messages", {"tools": [WEATHER | {"input_schema": BIG_SCHEMA}]}, "tools.0: at most 262,144 bytes"),
+        ("/v1/messages/count_tokens", {"system": "a" * 2**20}, "the body: at most 1,048,576 bytes for counting"),
         ("/v1/completions", {"json_schema": BIG_SCHEMA}, "json_schema: at most 262,144 bytes"),
         ("/v1/completions", {"regex": "a" * 2**19}, "regex: at most 262,144 characters"),
         ("/v1/completions", {"prompt": ["a"] * 4097}, "prompt: at most 4,096 prompts"),

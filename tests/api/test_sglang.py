@@ -6,6 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from radix.billing import Usage
+from runtime.api.replies import hits_by_source
+from runtime.engine.job import Admission
 from tests.support.chats import HELLO, MARK, events_of, prose, text
 from tests.support.server import wait_until
 
@@ -70,6 +73,19 @@ def test_a_batch_takes_settings_for_each_prompt(server):
     latest = {chunk["index"]: chunk for chunk in generate(server, **body, stream=True)}
     assert [(index, latest[index]["meta_info"]["id"], latest[index]["text"]) for index in range(3)] == expected
     assert isinstance(generate(server, text=["a"]), list)
+
+
+def test_a_large_batch_keeps_its_order(server):
+    prompts = [[5] * (1 + number % 7) for number in range(1000)]
+    replies = generate(server, input_ids=prompts)
+    assert [(each["meta_info"]["prompt_tokens"], each["text"]) for each in replies] == [
+        (len(prompt), "Hello world!") for prompt in prompts
+    ]
+
+
+def test_hits_are_told_apart_by_tier():
+    loaded = Admission(usage=Usage(0, 0, 0, 100), cached_tokens=90, loaded_tokens={"host": 20, "disk": 30}, miss=None)
+    assert hits_by_source(loaded, loaded) == {"device": 80, "host": 40, "storage": 60}
 
 
 def test_one_wrong_prompt_refuses_its_whole_batch(server):

@@ -7,7 +7,7 @@ import msgspec
 from runtime.api.anthropic.request import MessagesBody, to_job
 from runtime.api.anthropic.signatures import seal
 from runtime.api.batch import Choice, submit
-from runtime.api.bodies import decode
+from runtime.api.bodies import COUNTED_BYTES_PER_TOKEN, MIN_COUNTED_BYTES, check_count, decode
 from runtime.api.call import Call, Json, Stream, new_id
 from runtime.api.replies import Part, engine_usage, join_deltas
 from runtime.engine.job import Admission, Job
@@ -37,6 +37,9 @@ async def messages(call: Call) -> Json | Stream:
 
 
 async def count_tokens(call: Call) -> Json:
+    """It counts prompts that are too long as well, so only its own limit bounds the tokenizer's time and memory."""
+    limit = max(MIN_COUNTED_BYTES, COUNTED_BYTES_PER_TOKEN * call.service.info.limits.context_length)
+    check_count("the body", len(call.body), limit, "bytes for counting")
     _, job = await _read(call)
     return {"input_tokens": await call.service.count_tokens(job)}
 
@@ -112,7 +115,8 @@ class _BlockStream:
         events = self.close()
         self._open = part
         self._index += 1
-        return [*events, {"type": "content_block_start", "index": self._index, "content_block": _block(part, False)}]
+        block = _block(part, False) | ({"signature": ""} if part.kind is ThinkingDelta else {})
+        return [*events, {"type": "content_block_start", "index": self._index, "content_block": block}]
 
     def _delta(self, delta: Json) -> Json:
         return {"type": "content_block_delta", "index": self._index, "delta": delta}

@@ -80,7 +80,7 @@ class Completion:
     async def whole(self, jobs: list[Job], word: Callable[[Choice], Json]) -> Json:
         async with submit(self._call.service, jobs) as batch:
             await batch.finish()
-        choices = [word(choice) for choice in batch.choices]
+        choices = await batch.word(word)
         return self._head | {"choices": choices, "usage": self._usage(batch)} | self._extension(batch)
 
     async def stream(self, jobs: list[Job], word: Callable[[Choice, Output], list[Json]]) -> Stream:
@@ -91,8 +91,8 @@ class Completion:
             while updates := await batch.next():
                 chunks = [head | {"choices": [each]} for choice, output in updates for each in word(choice, output)]
                 if options.continuous_usage_stats:
-                    for chunk in chunks:
-                        chunk["usage"] = self._usage(batch)
+                    usage = {"usage": self._usage(batch)}
+                    chunks = [chunk | usage for chunk in chunks]
                 if batch.finished:
                     chunks[-1] |= self._extension(batch)
                     if options.include_usage:
