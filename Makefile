@@ -28,5 +28,5 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[dev,notebook]'
+	$(INSTALL) '.[dev,notebook,cluster]'
 	@touch $@ .venv/.runtime

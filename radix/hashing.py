@@ -23,9 +23,16 @@ def block_hashes(
     tokens: Tokens, *, tenant: str = DEFAULT_SCOPE.tenant, namespace: str = "", public_length: int = 0
 ) -> list[bytes]:
     """One SHA-256 for each full block of 16 tokens, over the hash before it, the tokens and their owner."""
-    key, private = pack(tokens), _field(tenant)
-    digest = sha256(_field(namespace)).digest()
-    hashes = []
+    return chain(chain_start(namespace), pack(tokens), tenant, public_length)
+
+
+def chain_start(namespace: str) -> bytes:
+    return sha256(_field(namespace)).digest()
+
+
+def chain(digest: bytes, key: bytes, tenant: str, public_length: int) -> list[bytes]:
+    """The hashes of the blocks that follow the one named `digest`."""
+    private, hashes = _field(tenant), []
     for end in range(_BLOCK_BYTES, len(key) + 1, _BLOCK_BYTES):
         owner = _PUBLIC if end <= public_length * WIDTH else private
         digest = sha256(digest + key[end - _BLOCK_BYTES : end] + owner).digest()

@@ -6,11 +6,19 @@
 """
 
 from collections import Counter
+from typing import Protocol
 
 from radix.eviction import LRU, Learner
 from radix.slots import SlotAllocator
 from radix.tokens import WIDTH, Scope
 from radix.tree import Node, ancestry, audit, descendants, graft, joined_slots, merge, merge_path, split, walk
+
+
+class Listener(Protocol):
+    def changed(self, root: Node, node: Node, start: int, stored: bool) -> None:
+        """The tokens of `node` from `start` on have entered the device, or are about to leave it."""
+
+    def cleared(self) -> None: ...
 
 
 class Index:
@@ -24,6 +32,7 @@ class Index:
         self.pinned = 0  # leased tokens, resident or not
         self.pinned_by: Counter[str | None] = Counter()
         self.evicted = 0
+        self.listener: Listener | None = None
         self.learner = learner
         self._policy = learner or LRU()
         self._clock = 0
@@ -159,6 +168,8 @@ class Index:
                 merge(node)
         self._flushed_roots = [root for root in (*self._flushed_roots, self.root) if root.children]
         self.root = Node()
+        if self.listener:
+            self.listener.cleared()
 
     def tidy(self, node: Node) -> None:
         """After a path has lost a hold, a lease or a copy: drop what has no reason to stay, and merge."""
@@ -206,10 +217,14 @@ class Index:
         self.resident += node.length
         self.kept += node.length if node.pins else 0
         self._list(node)
+        if self.listener:
+            self.listener.changed(self.root, node, node.start, True)
 
     def _displace(self, leaf: Node) -> None:
         assert leaf.parent
         self._policy.remove(leaf)
+        if self.listener:
+            self.listener.changed(self.root, leaf, leaf.start, False)
         self.allocator.free(leaf.slots)
         leaf.slots, leaf.stamp = b"", 0
         self.resident -= leaf.length
@@ -218,6 +233,8 @@ class Index:
         self._list(leaf.parent)
 
     def _trim(self, leaf: Node, count: int) -> None:
+        if self.listener:
+            self.listener.changed(self.root, leaf, leaf.end - count, False)
         cut = -count * WIDTH
         self.allocator.free(leaf.slots[cut:])
         leaf.key, leaf.slots = leaf.key[:cut], leaf.slots[:cut]

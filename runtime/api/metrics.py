@@ -84,6 +84,7 @@ class Metrics:
             ("sglang:kv_available_tokens", "Slots that are free.", stats.free),
             ("sglang:cache_hit_rate", "The reused share of the latest prompts.", self._hit_rate()),
             ("sglang:gen_throughput", "Tokens per second of the requests that ended lately.", self._throughput()),
+            ("radixserve:replicas", "Replicas that are up.", len(stats.by_replica())),
             ("radixserve:kv_leased_tokens", "Slots that only a lease keeps.", stats.leased),
             ("radixserve:lease_budget_tokens", "The most slots that leases may keep.", stats.budget_tokens),
         ]
@@ -106,9 +107,21 @@ class Metrics:
         """Only the core section has anything to say here, so `include` is checked and no more."""
         if not {name.strip() for name in call.query.get("include", "").split(",")} <= _LOAD_SECTIONS | {""}:
             raise InvalidRequestError(f"include: expected some of {', '.join(sorted(_LOAD_SECTIONS))}")
-        stats, info = await self._service.stats(), self._service.info
-        load = {
-            "dp_rank": 0,
+        replicas = (await self._service.stats()).by_replica()
+        return {
+            "timestamp": datetime.now(UTC).isoformat(),
+            "version": version("radixserve"),
+            "accelerator": self._service.info.device,
+            "num_accelerators": len(replicas) * self._service.config.num_ranks,
+            "process_start_time": self._start_time,
+            "loads": [self._load(replica, stats, 1 / len(replicas)) for replica, stats in replicas.items()],
+        }
+
+    def _load(self, replica: int, stats: Stats, share: float) -> Json:
+        """Throughput and hit rate are known for the whole server only, so each replica gets its mean."""
+        info = self._service.info
+        return {
+            "dp_rank": replica,
             "num_running_reqs": stats.running,
             "num_waiting_reqs": stats.waiting,
             "num_used_tokens": _held(stats),
@@ -116,17 +129,9 @@ class Metrics:
             "max_total_num_tokens": stats.capacity,
             "max_running_requests": info.limits.max_rows,
             "token_usage": _held(stats) / stats.capacity,
-            "gen_throughput": self._throughput(),
+            "gen_throughput": self._throughput() * share,
             "cache_hit_rate": self._hit_rate(),
             "utilization": stats.running / info.limits.max_rows,
-        }
-        return {
-            "timestamp": datetime.now(UTC).isoformat(),
-            "version": version("radixserve"),
-            "accelerator": info.device,
-            "num_accelerators": 1,
-            "process_start_time": self._start_time,
-            "loads": [load],
         }
 
     def _observe(self, record: Record) -> None:

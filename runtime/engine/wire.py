@@ -19,6 +19,7 @@ class Start(_Command, frozen=True):
     config: Config
     folder: str
     quotas: dict[str, int]
+    replica: int = 0
 
 
 class Submit(_Command, frozen=True):
@@ -42,6 +43,10 @@ class GetTree(_Command, frozen=True):
     tenant: str | None
 
 
+class GetHoldings(_Command, frozen=True):
+    pass
+
+
 class Flush(_Command, frozen=True):
     pass
 
@@ -54,7 +59,7 @@ class Check(_Command, frozen=True):
     pass
 
 
-Command: TypeAlias = Start | Submit | Abort | Probe | GetStats | GetTree | Flush | Release | Check
+Command: TypeAlias = Start | Submit | Abort | Probe | GetStats | GetTree | GetHoldings | Flush | Release | Check
 
 
 class Reply(Struct, frozen=True, tag=True):
@@ -93,6 +98,9 @@ class Stats(Struct, frozen=True, kw_only=True):
     evicted_tokens: int
     retractions: int
     tiers: list[TierStats] = []
+
+    def by_replica(self) -> "dict[int, Stats]":
+        return {0: self}
 
 
 def frame(message: Struct) -> bytes:
