@@ -47,6 +47,11 @@ class Config:
     disable_cuda_graph: bool = False
     """On a GPU, launch short steps eagerly too, instead of replaying them from CUDA graphs."""
 
+    tp_size: int = 1
+    """Split each layer, and its KV, by head over so many ranks."""
+    pp_size: int = 1
+    """Split the layers over so many stages of a pipeline, each of --tp-size ranks."""
+
     max_total_tokens: int | None = None
     """The size of the KV pool. Default: from the available memory."""
     mem_fraction_static: float | None = None
@@ -71,6 +76,13 @@ class Config:
     cache_dir_gb: float = 20.0
     """The most that the cache folder may hold."""
 
+    dp_size: int = 1
+    """Replicas behind this port, each with its own cache. More than one run on Ray Serve."""
+    ray_address: str | None = None
+    """Run the replicas on this Ray cluster (`auto` or HOST:PORT), of which this machine is a node. Default: locally."""
+    kv_events_config: str | None = None
+    """Publish KV events over ZeroMQ, with these JSON settings in vLLM's format; '{}' binds 127.0.0.1:5557."""
+
     api_key: str | None = None
     """The key of a single tenant. With no key and no tenants file there is no check."""
     tenants: str | None = None
@@ -92,14 +104,26 @@ class Config:
     request_log: str | None = None
     """A file to append a line of counts and keyed hashes to for each request, for `simulate` and `explain`."""
 
+    @property
+    def num_ranks(self) -> int:
+        return self.tp_size * self.pp_size
+
+    @property
+    def is_cluster(self) -> bool:
+        return self.dp_size > 1 or self.ray_address is not None
+
     def __post_init__(self) -> None:
         """Limits that depend on the model or the machine are checked where those are known."""
         if not 0 <= self.port <= 65535:
             raise ConfigError(f"--port must be between 0 and 65535, not {self.port}")
+        if self.dp_size < 1:
+            raise ConfigError(f"--dp-size must be at least 1, not {self.dp_size}")
         if not 0 < self.ttl_scale < float("inf"):
             raise ConfigError(f"--ttl-scale must be a positive number, not {self.ttl_scale}")
         if not 0 < self.cache_dir_gb < float("inf"):
             raise ConfigError(f"--cache-dir-gb must be a positive number, not {self.cache_dir_gb}")
+        if min(self.tp_size, self.pp_size) < 1:
+            raise ConfigError(f"--tp-size and --pp-size must be at least 1, not {self.tp_size} and {self.pp_size}")
         if self.cache_dir == "":
             raise ConfigError("--cache-dir is empty; name a folder, or leave the flag out")
         for name, value in vars(self).items():

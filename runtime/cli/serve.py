@@ -20,6 +20,13 @@ def main(args: list[str]) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("radixserve").setLevel(logging.INFO)
 
-    from runtime.cli.lifecycle import serve
+    from runtime.parallel import torchrun
 
-    serve(config)
+    if rank := torchrun.adopt(config):
+        from runtime.parallel.worker import join
+
+        join(config, rank)
+    else:
+        from runtime.cli.lifecycle import serve
+
+        serve(config)

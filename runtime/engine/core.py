@@ -14,6 +14,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
+from importlib import import_module
 from pathlib import Path
 
 from msgspec import Raw, msgpack
@@ -21,7 +22,9 @@ from msgspec import Raw, msgpack
 from radix.view import snapshot
 from runtime.config import Config
 from runtime.engine import wire
+from runtime.engine.kv_events import Publisher, open_publisher
 from runtime.errors import ConfigError
+from runtime.scheduling.prefixes import holdings_of
 from runtime.scheduling.scheduler import Scheduler
 from runtime.scheduling.step import Runner, Step, StepResult
 from runtime.storage.copier import Copier
@@ -54,10 +57,13 @@ class _Channel:
 
 
 class Core:
-    def __init__(self, channel: _Channel, scheduler: Scheduler, runner: Runner, copier: Copier) -> None:
+    def __init__(
+        self, channel: _Channel, scheduler: Scheduler, runner: Runner, copier: Copier, publisher: Publisher | None
+    ) -> None:
         channel.wake_on(copier.ready)
         self._channel = channel
         self._copier = copier
+        self._publisher = scheduler.cache._index.listener = publisher
         self._scheduler = scheduler
         self._runner = runner
         self._in_flight: deque[tuple[Step, Callable[[], StepResult] | Exception]] = deque()
@@ -74,6 +80,8 @@ class Core:
             freed = self._start_copies()
             if step:
                 self._launch(step)
+            if self._publisher:
+                self._publisher.send()
             idle = not (self._in_flight or freed)
             if self._in_flight and (not step or len(self._in_flight) == self._scheduler.limits.steps_in_flight):
                 self._complete()
@@ -138,6 +146,8 @@ class Core:
                 self._channel.reply(self._stats())
             case wire.GetTree(tenant):
                 self._channel.reply(snapshot(scheduler.cache, tenant))
+            case wire.GetHoldings():
+                self._channel.reply(holdings_of(scheduler.contract, now))
             case wire.Flush():
                 scheduler.tiers.flush()
                 self._finish_copies()  # what was flushed must not come back after a crash
@@ -178,6 +188,8 @@ def serve(
         (start,) = commands
         assert isinstance(start, wire.Start)
         try:
+            if publisher := open_publisher(start.config.kv_events_config, start.replica):
+                cleanup.callback(publisher.close)
             copier = cleanup.enter_context(closing(Copier(start.config, Path(start.folder))))
             runner = load(start.config, Path(start.folder))
             tiers, stored = copier.open(runner)
@@ -188,7 +200,7 @@ def serve(
         if stored:
             scheduler.tiers.restore("disk", stored, time.monotonic())
         del stored
-        core = Core(channel, scheduler, runner, copier)
+        core = Core(channel, scheduler, runner, copier, publisher)
         cleanup.callback(core.stop)
         on_ready()
         channel.reply(wire.Ready(runner.info, scheduler.contract.budget_tokens))
@@ -199,13 +211,25 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     gc.disable()
-    from runtime.model.runner import load_runner  # torch loads while the front is still finding the model
+    connection, ranks = socket.socket(fileno=int(sys.argv[1])), ExitStack()
+    if "--ranks" not in sys.argv:  # with ranks, the model is in their processes
+        import_module("runtime.model.runner")  # torch loads while the front is still finding the model
+
+    def load(config: Config, folder: Path) -> Runner:
+        if config.num_ranks > 1:
+            from runtime.parallel.replica import Replica
+
+            return ranks.enter_context(closing(Replica(config, folder, connection)))
+        from runtime.model.runner import load_runner
+
+        return load_runner(config, folder)
 
     def freeze() -> None:
         gc.freeze()  # a full collection would otherwise walk all of torch and the compilers between two steps
         gc.enable()
 
-    serve(socket.socket(fileno=int(sys.argv[1])), load_runner, freeze)
+    with ranks:
+        serve(connection, load, freeze)
 
 
 if __name__ == "__main__":

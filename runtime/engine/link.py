@@ -9,7 +9,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Protocol, TypeAlias
 
 from msgspec import msgpack
 
@@ -20,6 +20,26 @@ from runtime.scheduling.step import Runner
 
 _STOPPED = "the engine has stopped; if that was not asked for, its log has the cause"
 _EXIT_S = 30.0  # how long the core may take to end its step, finish its writes and leave
+
+
+class Cores(Protocol):
+    """What a service needs of a `Link`. A fleet of replicas offers the same."""
+
+    stopped: asyncio.Event
+
+    @property
+    def alive(self) -> bool: ...
+
+    async def open(self, runner: Runner | None, *, has_ranks: bool = False) -> None: ...
+
+    def send(self, command: wire.Abort) -> None: ...
+
+    async def call(self, command: wire.Command, kind: Any = None, error: type[Exception] = EngineError) -> Any: ...
+
+    async def close(self, *, patient: bool = True) -> None: ...
+
+
+Connect: TypeAlias = Callable[[Callable[[list[Event]], None], Callable[[EngineError], None]], Cores]
 
 
 class Link(asyncio.Protocol):
@@ -33,7 +53,7 @@ class Link(asyncio.Protocol):
         self._thread: threading.Thread | None = None
         self._transport: asyncio.Transport
 
-    async def open(self, runner: Runner | None) -> Self:
+    async def open(self, runner: Runner | None, *, has_ranks: bool = False) -> None:
         """Start the core in a process, or in a thread around a runner that is given."""
         ours, theirs = socket.socketpair()
         if runner:
@@ -44,14 +64,20 @@ class Link(asyncio.Protocol):
         else:
             with theirs:
                 self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "runtime.engine.core", str(theirs.fileno())],
+                    [sys.executable, "-P", "-m", "runtime.engine.core", str(theirs.fileno()), *["--ranks"] * has_ranks],
                     env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
                     stdin=subprocess.DEVNULL,
                     pass_fds=[theirs.fileno()],
                     process_group=0,  # Ctrl-C and a notebook's interrupt are for the front alone
                 )
-        self._transport, _ = await asyncio.get_running_loop().create_connection(lambda: self, sock=ours)
-        return self
+        await asyncio.get_running_loop().create_connection(lambda: self, sock=ours)
+
+    @property
+    def alive(self) -> bool:
+        return not self.stopped.is_set()
+
+    def disconnect(self) -> None:
+        self._transport.abort()
 
     def send(self, command: wire.Command) -> None:
         if not self._transport.is_closing():
@@ -69,7 +95,7 @@ class Link(asyncio.Protocol):
         return msgpack.decode(reply.value, type=kind)
 
     async def close(self, *, patient: bool = True) -> None:
-        self._transport.abort()
+        self.disconnect()
         await self.stopped.wait()
         deadline = time.monotonic() + _EXIT_S * patient
         while self._is_running() and time.monotonic() < deadline:  # polled, as an exiting interpreter starts no thread
@@ -80,6 +106,9 @@ class Link(asyncio.Protocol):
 
     def _is_running(self) -> bool:
         return self._process.poll() is None if self._process else bool(self._thread and self._thread.is_alive())
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport = transport
 
     def data_received(self, data: bytes) -> None:
         for message in self._unframer.feed(data):

@@ -23,7 +23,7 @@ from runtime.engine import wire
 from runtime.engine.checks import check_job, check_token_ids
 from runtime.engine.generation import Choice, Generation, Record
 from runtime.engine.job import Admission, Job
-from runtime.engine.link import Link
+from runtime.engine.link import Connect, Link
 from runtime.engine.logline import log_request
 from runtime.engine.misses import Fingerprint, MissFinder, fingerprint
 from runtime.engine.request_log import RequestLog
@@ -61,11 +61,11 @@ class Service:
     budget_tokens: int
     _has_tokenizer: bool
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, connect: Connect) -> None:
         self.config = config
         self.observers: list[Callable[[Record], None]] = [log_request]
         self._request_log: RequestLog | None = None
-        self._link = Link(self._dispatch, self._lost)
+        self._link = connect(self._dispatch, self._lost)
         self._workers = ThreadPoolExecutor(4, "tokenize")
         self._misses = MissFinder(config.ttl_scale)
         self._ids = itertools.count()
@@ -73,9 +73,17 @@ class Service:
         self._jobs: dict[tuple[str, str], _Active] = {}  # by tenant and id
 
     @classmethod
-    async def start(cls, config: Config, quotas: Mapping[str, int] | None = None, runner: Runner | None = None) -> Self:
-        self = cls(config)
-        await self._link.open(runner)
+    async def start(
+        cls,
+        config: Config,
+        quotas: Mapping[str, int] | None = None,
+        runner: Runner | None = None,
+        connect: Connect = Link,
+    ) -> Self:
+        if config.is_cluster and connect is Link:
+            raise ConfigError("dp_size and ray_address are for `python -m runtime`; an Engine is one replica")
+        self = cls(config, connect)
+        await self._link.open(runner, has_ranks=config.num_ranks > 1)
         try:
             if config.request_log:
                 self._request_log = RequestLog(config.request_log, config.min_cacheable_tokens)
@@ -109,7 +117,7 @@ class Service:
 
     @property
     def alive(self) -> bool:
-        return not self.stopped.is_set()
+        return self._link.alive
 
     async def submit(self, job: Job) -> Generation:
         started = time.monotonic()
@@ -170,7 +178,7 @@ class Service:
         await self._link.call(wire.Check())
 
     async def _off_loop(self, work: Callable[[Job], T], job: Job) -> T:
-        if not self.alive:
+        if self.stopped.is_set():
             raise EngineError("the engine has stopped")
         return await asyncio.get_running_loop().run_in_executor(self._workers, work, job)
 

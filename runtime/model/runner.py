@@ -7,6 +7,7 @@ reads results back.
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from radix.tokens import IntArray
 from radix_kernels import load_backend
-from radix_kernels.interface import Batch, Plan
+from radix_kernels.interface import Backend, Batch, Plan
 from runtime.config import Config
 from runtime.errors import ConfigError
 from runtime.model.checkpoint import ITEM_BYTES, ModelConfig
@@ -32,6 +33,8 @@ from runtime.model.transformer import Transformer, rope_table
 from runtime.model.weights import DummyWeights, StoredWeights
 from runtime.scheduling.request import Logprob, SamplingParams
 from runtime.scheduling.step import PENDING, Binding, Limits, RunnerInfo, SharedPrefix, Step, StepResult
+
+R = TypeVar("R", bound="ModelRunner")
 
 _SCORED_LOGITS = 2**23  # prompt logprobs are computed for so many logits at a time
 _MARGIN_BYTES = 2**30  # for what the profiling pass does not meet: graphs, penalties, grammars, a fragmented heap
@@ -189,11 +192,11 @@ def _largest_step(limits: Limits) -> Step:
     )
 
 
-def _working_bytes(model: Transformer, info: RunnerInfo, grammars: Grammars) -> int:
+def _working_bytes(kind: type[ModelRunner], model: Transformer, info: RunnerInfo, grammars: Grammars) -> int:
     """What a card needs beside weights and pool, measured on the largest step with a pool of one slot."""
     before = torch.cuda.memory_reserved()
     torch.cuda.reset_peak_memory_stats()
-    runner = ModelRunner(model, replace(info, limits=replace(info.limits, capacity=1)), grammars)
+    runner = kind(model, replace(info, limits=replace(info.limits, capacity=1)), grammars)
     try:
         runner.launch(_largest_step(info.limits))()
     except torch.OutOfMemoryError:
@@ -207,6 +210,15 @@ def _working_bytes(model: Transformer, info: RunnerInfo, grammars: Grammars) -> 
 def load_runner(config: Config, folder: Path) -> ModelRunner:
     """Load the checkpoint in `folder`, give the pool its memory, and warm up."""
     model_config = ModelConfig.load(folder)
+    weights, backend, weight_bytes = open_weights(config, folder, model_config, model_config.num_parameters)
+    model = Transformer(model_config, weights, backend)
+    return start_runner(ModelRunner, choose_limits, config, folder, model, weights.dtype, weight_bytes)
+
+
+def open_weights(
+    config: Config, folder: Path, model_config: ModelConfig, num_parameters: int
+) -> tuple[StoredWeights | DummyWeights, Backend, int]:
+    """The weights, still unread; the back end that is to hold them; and the memory that `num_parameters` will take."""
     check_sizes(config, model_config.max_position_embeddings)
     device = choose_device(config.device)
     backend_name = choose_backend(config.attention_backend, device)
@@ -216,7 +228,7 @@ def load_runner(config: Config, folder: Path) -> ModelRunner:
     dummy = config.load_format == "dummy"
     weights = DummyWeights(model_config, config.dtype, device) if dummy else StoredWeights(folder, config.dtype)
     widened = backend_name == "torch" and device.type == "cpu"
-    weight_bytes = model_config.num_parameters * ITEM_BYTES["float32" if widened else weights.dtype]
+    weight_bytes = num_parameters * ITEM_BYTES["float32" if widened else weights.dtype]
     if weight_bytes > (free_bytes := device_memory(device).free_bytes):
         raise ConfigError(
             f"too little memory on {device}: the weights need {gigabytes(weight_bytes)}, but only "
@@ -229,14 +241,26 @@ def load_runner(config: Config, folder: Path) -> ModelRunner:
         threads=threads,
         deterministic=config.enable_deterministic_inference,
     )
-    model = Transformer(model_config, weights, backend)
+    return weights, backend, weight_bytes
 
+
+def start_runner(
+    kind: type[R],
+    choose: Callable[..., Limits],
+    config: Config,
+    folder: Path,
+    model: Transformer,
+    dtype: str,
+    weight_bytes: int,
+) -> R:
+    """A warm runner around a model, or a part of one. `choose` takes the arguments of `choose_limits`."""
+    model_config, backend, device = model.config, model.backend, model.backend.device
     kv_dtype: str = config.kv_cache_dtype
     if kv_dtype == "auto":
-        kv_dtype = "float16" if device.type == "cpu" else weights.dtype
-    token_bytes = model_config.kv_bytes_per_token(kv_dtype)
+        kv_dtype = "float16" if device.type == "cpu" else dtype
+    token_bytes = len(model.layers) * 2 * model.heads.num_kv * model.heads.size * ITEM_BYTES[kv_dtype]
     limits_for = partial(
-        choose_limits,
+        choose,
         config,
         on_gpu=device.type == "cuda",
         memory=device_memory(device),
@@ -248,16 +272,16 @@ def load_runner(config: Config, folder: Path) -> ModelRunner:
         limits=limits_for(working_bytes=0),
         device=str(device),
         backend=backend.name,
-        dtype=weights.dtype,
+        dtype=dtype,
         kv_dtype=kv_dtype,
         kv_bytes_per_token=token_bytes,
     )
     grammars = Grammars(folder, model_config)
     if device.type == "cuda":
-        info = replace(info, limits=limits_for(working_bytes=_working_bytes(model, info, grammars)))
+        info = replace(info, limits=limits_for(working_bytes=_working_bytes(kind, model, info, grammars)))
         torch.cuda.empty_cache()
-    runner = ModelRunner(model, info, grammars)
-    if backend_name == "triton" and not config.disable_cuda_graph:
+    runner = kind(model, info, grammars)
+    if backend.name == "triton" and not config.disable_cuda_graph:
         runner.use_graphs()
     runner.warm_up()
     return runner

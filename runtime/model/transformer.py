@@ -41,8 +41,22 @@ class Transformer:
 
     def forward(self, tokens: Tensor, rope: Tensor, pools: Sequence[Tensor], plan: Plan, keep: Tensor | None) -> Tensor:
         """Write the KV of `tokens` to each layer's pool, and return the final states at `keep` (None: at all)."""
-        ops, eps, last = self.backend, self.config.rms_norm_eps, self.layers[-1]
-        residual, update = ops.embed(self.embedding, tokens), None
+        residual, update = self._run_layers(self._first_states(tokens), rope, pools, plan, keep)
+        if not len(residual):
+            return residual
+        return self.backend.add_norm(residual, update, self.final_norm, self.config.rms_norm_eps)
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self.backend.linear(states, self.head)
+
+    def _first_states(self, tokens: Tensor) -> Tensor:
+        return self.backend.embed(self.embedding, tokens)
+
+    def _run_layers(
+        self, residual: Tensor, rope: Tensor, pools: Sequence[Tensor], plan: Plan, keep: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The residual stream, and the last update, which is not yet added to it."""
+        ops, eps, last, update = self.backend, self.config.rms_norm_eps, self.layers[-1], None
         for layer, pool in zip(self.layers, pools, strict=True):
             x = ops.add_norm(residual, update, layer.attention_norm, eps)
             q = ops.rope_store(ops.linear(x, layer.qkv), rope, layer.qk_norm, eps, pool, plan)
@@ -50,13 +64,14 @@ class Transformer:
             if layer is last and keep is not None:  # the other tokens were needed only for their KV
                 residual, x = residual[keep], x[keep]
                 if not len(keep):
-                    return residual
-            x = ops.add_norm(residual, ops.linear(x, layer.output), layer.mlp_norm, eps)
-            update = ops.linear(ops.gated_linear(x, layer.gate_up), layer.down)
-        return ops.add_norm(residual, update, self.final_norm, eps)
+                    return residual, None
+            x = ops.add_norm(residual, self._update(x, layer.output), layer.mlp_norm, eps)
+            update = self._update(ops.gated_linear(x, layer.gate_up), layer.down)
+        return residual, update
 
-    def logits(self, states: Tensor) -> Tensor:
-        return self.backend.linear(states, self.head)
+    def _update(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """A product that returns to the residual stream."""
+        return self.backend.linear(x, matrix)
 
     def _place(self, vector: Tensor) -> Tensor:
         return vector.to(self.backend.device, self.backend.activation_dtype, copy=True)
@@ -67,7 +82,8 @@ class Transformer:
 
         config, ops = self.config, self.backend
         hidden, inner, size = config.hidden_size, config.intermediate_size, config.head_dim
-        widths = {"q": self.heads.num_query * size, "k": self.heads.num_kv * size, "v": self.heads.num_kv * size}
+        kv_width = config.num_key_value_heads * size
+        widths = {"q": config.num_attention_heads * size, "k": kv_width, "v": kv_width}
         qkv_bias = output_bias = qk_norm = None
         if config.qkv_bias:
             qkv_bias = torch.cat([get(f"self_attn.{part}_proj.bias", width) for part, width in widths.items()])

@@ -117,8 +117,10 @@ class Scheduler:
         self.contract.expire(now)
         if self._free_rows and self.num_waiting:
             self._admit(now)
+        if self.num_waiting:
+            self._share(now)
         while True:
-            decodes = [run for run in self._decoding if not run.num_pending or self._can_run_ahead(run)]
+            decodes = self._ready_decodes()
             prefills = [run for run in self._prefilling if run not in self._decoding and run.num_unplanned]
             if self.cache.available >= len(decodes) + bool(prefills):
                 break
@@ -188,6 +190,13 @@ class Scheduler:
     def _is_copying(self) -> bool:
         return bool(self._loads) or any(tier.pending for tier in self.tiers.stats())
 
+    def _ready_decodes(self) -> list[Run]:
+        if not self.limits.pipelined:
+            return [run for run in self._decoding if not run.num_pending or self._can_run_ahead(run)]
+        # Even micro-batches keep every stage busy. Steps in flight hold different runs, so each run gets its turn.
+        size = -(-len(self._decoding) // self.limits.steps_in_flight)
+        return [run for run in self._decoding if not run.num_pending][:size]
+
     @staticmethod
     def _can_run_ahead(run: Run) -> bool:
         """May it decode a token that is still being sampled? A grammar needs to see it first."""
@@ -203,6 +212,13 @@ class Scheduler:
                 passed_over += 1
             elif not self._start(ticket, parts, now):
                 return  # smaller requests must not take the memory that this one waits for
+
+    def _share(self, now: float) -> None:
+        """Long replies would keep their rows and memory for minutes, so the tenant with the most gives one up."""
+        ticket = self._waiting.overdue(self._runs_by_tenant, now)
+        if ticket and not self._should_wait(ticket, self.tiers.find(ticket.key, ticket.claim.scope, ticket.max_hit)):
+            ((tenant, _),) = self._runs_by_tenant.most_common(1)
+            self._retract(next(run for run in reversed(self._runs.values()) if run.ticket.request.tenant == tenant))
 
     def _should_wait(self, ticket: Ticket, parts: list[Part]) -> bool:
         if ticket in self._loads.values() or (parts and parts[0].chunk.num_readers):

@@ -85,6 +85,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_rows: int
     step_tokens: int
     steps_in_flight: int = 1  # 2 where the host can plan while the device runs
+    pipelined: bool = False  # steps in flight are in different stages: they split the decodes, and none is PENDING
 
 
 class RunnerInfo(Struct, frozen=True, kw_only=True):
@@ -94,6 +95,7 @@ class RunnerInfo(Struct, frozen=True, kw_only=True):
     dtype: str
     kv_dtype: str
     kv_bytes_per_token: int
+    rank_kv_bytes_per_token: tuple[int, ...] = ()  # each rank's share, if there are several
 
 
 class Mover(Protocol):

@@ -20,7 +20,8 @@ def hash_checkpoint(folder: Path, load_format: str) -> str:
 def fingerprint(checkpoint_hash: str, config: Config, info: RunnerInfo) -> str:
     device_type = info.device.partition(":")[0]
     exact = device_type == "cpu" or config.enable_deterministic_inference
-    return namespace(checkpoint_hash, info.dtype, info.kv_dtype, info.backend, device_type, str(exact))
+    sums = str(config.tp_size)  # partial sums round differently; a pipeline changes no bit
+    return namespace(checkpoint_hash, info.dtype, info.kv_dtype, info.backend, device_type, str(exact), sums)
 
 
 def _hash_file(path: Path) -> str:

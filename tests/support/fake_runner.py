@@ -52,13 +52,14 @@ class FakeMover:
 
 
 class FakeRunner:
-    def __init__(self, capacity=256, context_length=128, max_rows=4, step_tokens=16, steps_in_flight=1):
+    def __init__(self, capacity=256, context_length=128, max_rows=4, step_tokens=16, steps_in_flight=1, pipelined=False):
         limits = Limits(
             capacity=capacity,
             context_length=context_length,
             max_rows=max_rows,
             step_tokens=step_tokens,
             steps_in_flight=steps_in_flight,
+            pipelined=pipelined,
         )
         self.info = RunnerInfo(limits=limits, device="cpu", backend="fake", dtype="", kv_dtype="", kv_bytes_per_token=8)
         self.pool = np.full(capacity, GARBAGE)
@@ -105,7 +106,7 @@ class FakeRunner:
 
     def _compute(self, row, position, token, slot):
         if token == PENDING:
-            assert self.bindings[row].params.grammar is None
+            assert self.bindings[row].params.grammar is None and not self.info.limits.pipelined
             token = self.last[row]
         history = self.histories[row]
         if position + 1 == len(history):

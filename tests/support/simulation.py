@@ -47,6 +47,7 @@ class World:
             "max_rows": rng.choice([1, 3, 8]),
             "step_tokens": rng.choice([4, 16, 64]),
             "steps_in_flight": rng.choice([1, 2, 3]),
+            "pipelined": rng.random() < 0.3,
         }
         self.config = Config(
             min_cacheable_tokens=16,

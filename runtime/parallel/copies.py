@@ -1,0 +1,89 @@
+"""The tiers under several ranks. The core keeps their buffers in memory that it shares with the ranks of its machine.
+
+A buffer's row holds a whole token, laid out as with one rank, and each rank moves only its own layers and heads.
+The memory has no name, so it goes with the last process that holds it.
+"""
+
+import mmap
+import os
+import tempfile
+import threading
+from collections.abc import Callable
+from typing import BinaryIO
+
+import numpy as np
+
+from radix.tokens import IntArray
+from runtime.parallel.layout import Place
+from runtime.parallel.messages import Copy, Region
+from runtime.scheduling.step import Buffer, Mover
+
+
+def anonymous_file() -> BinaryIO:
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("radixserve-kv"), "r+b")
+    return tempfile.TemporaryFile()
+
+
+def _map(file: int, region: Region) -> Buffer:
+    return np.frombuffer(mmap.mmap(file, region.size, offset=region.offset), np.uint8)
+
+
+class SharedMover:
+    """The core's side. `copy` gets the fields of a `Copy`, and returns when every rank has carried it out."""
+
+    def __init__(self, file: int, token_bytes: int, copy: Callable[[bool, IntArray, Region, IntArray], None]) -> None:
+        self._file = file
+        self._token_bytes = token_bytes
+        self._copy = copy
+        self._buffers: list[tuple[Buffer, Region]] = []
+        self._growing = threading.Lock()
+
+    def buffer(self, num_tokens: int) -> Buffer:
+        with self._growing:
+            region = Region(os.fstat(self._file).st_size, num_tokens * self._token_bytes)
+            os.ftruncate(self._file, region.offset + region.size + -region.size % mmap.ALLOCATIONGRANULARITY)
+            buffer = _map(self._file, region).reshape(num_tokens, self._token_bytes)
+            self._buffers.append((buffer, region))
+        return buffer
+
+    def save(self, slots: IntArray, buffer: Buffer, rows: IntArray) -> None:
+        self._copy(True, slots, *self._locate(buffer, rows))
+
+    def load(self, slots: IntArray, buffer: Buffer, rows: IntArray) -> None:
+        self._copy(False, slots, *self._locate(buffer, rows))
+
+    def _locate(self, view: Buffer, rows: IntArray) -> tuple[Region, IntArray]:
+        buffer, region = next(pair for pair in self._buffers if np.may_share_memory(pair[0], view))
+        return region, rows + (view.ctypes.data - buffer.ctypes.data) // self._token_bytes
+
+
+class ShareCopier:
+    """A rank's side. KV passes through a buffer of the rank's own mover, which is pinned where there is a GPU."""
+
+    def __init__(self, file: int, place: Place, mover: Mover, share_bytes: int) -> None:
+        self._file = file
+        self._place = place
+        self._mover = mover
+        self._head_bytes = share_bytes // (len(place.layers) * 2 * len(place.kv_heads))
+        self._shares: dict[Region, Buffer] = {}
+
+    def carry_out(self, copy: Copy) -> None:
+        share, rows = self._share(copy.region), np.arange(len(copy.slots), dtype=np.int32)
+        staging = self._mover.buffer(len(rows))
+        by_head = staging.reshape(len(rows), *share.shape[1:])
+        if copy.saves:
+            self._mover.save(copy.slots, staging, rows)
+            share[copy.rows] = by_head
+        else:
+            by_head[:] = share[copy.rows]
+            self._mover.load(copy.slots, staging, rows)
+
+    def _share(self, region: Region) -> Buffer:
+        """[tokens, own layers, 2, own heads, bytes]"""
+        if region not in self._shares:
+            model, layers, heads = self._place.model, self._place.layers, self._place.kv_heads
+            shape = -1, model.num_hidden_layers, 2, model.num_key_value_heads, self._head_bytes
+            whole = _map(self._file, region).reshape(shape)
+            self._shares[region] = whole[:, layers.start : layers.stop, :, heads.start : heads.stop]
+        return self._shares[region]
