@@ -17,14 +17,15 @@ class SlotAllocator:
         assert 0 <= count <= self.num_free
         top = len(self._stack) - self.num_free
         slots = self._stack[top : top + count]
-        self._taken.put(slots, True)
+        self._taken[slots.astype(np.intp)] = True
         self.num_free -= count
         return slots.tobytes()
 
     def free(self, packed: bytes) -> None:
         slots = unpack(packed)
-        assert np.count_nonzero(self._taken.take(slots)) == len(slots), "a slot was freed twice"
-        self._taken.put(slots, False)
+        indices = slots.astype(np.intp)
+        assert np.count_nonzero(self._taken[indices]) == len(slots), "a slot was freed twice"
+        self._taken[indices] = False
         top = len(self._stack) - self.num_free
         self._stack[top - len(slots) : top] = slots
         self.num_free += len(slots)

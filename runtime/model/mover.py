@@ -31,8 +31,6 @@ class PoolMover:
                 host.copy_(self._tokens[indices], non_blocking=self._stream is not None)
 
     def load(self, slots: IntArray, buffer: Buffer, rows: IntArray) -> None:
-        if self._stream:  # a step in flight may still use these slots, for a request that has since ended
-            self._stream.wait_stream(torch.cuda.default_stream(self._stream.device))
         with self._beside_steps():
             for indices, host in self._runs(slots, buffer, rows):
                 self._tokens[indices] = host.to(self._tokens.device, non_blocking=self._stream is not None)
@@ -43,6 +41,8 @@ class PoolMover:
             if not self._stream:
                 yield
                 return
+            # A step in flight may still use these slots, for a request that has since ended.
+            self._stream.wait_stream(torch.cuda.default_stream(self._stream.device))
             with torch.cuda.stream(self._stream):
                 try:
                     yield

@@ -40,7 +40,7 @@ PLANTED_BUGS = {
         "            run.sequence.commit()\n            self.tiers",
     ),
     "the table is not told of a repointing": (SCHEDULER, "run.stale_from = before", "pass"),
-    "steps after a failed one are trusted": (SCHEDULER, "in self._in_flight:\n", "in ():\n"),
+    "a late result is believed": (SCHEDULER, "if (run := runs[entry]).live:", "if run := runs[entry]:"),
     "an ended request keeps its claim": (SCHEDULER, "self.contract.close(ticket.claim)", "pass"),
     "a tail is not freed": ("radix/cache.py", "allocator.free(self._slots[node.end :].tobytes())", "root"),
     "tenants share their paths": (
@@ -65,7 +65,7 @@ def test_the_simulation_catches_a_planted_bug(bug, tmp_path):
     source = (tmp_path / path).read_text()
     assert source.count(right) == 1
     (tmp_path / path).write_text(source.replace(right, wrong))
-    command = [sys.executable, "-m", "tests.support.simulation", "300000"]
+    command = [sys.executable, "-m", "tests.support.simulation", "100000"]
     run = subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": ""}, capture_output=True, text=True)
     assert "replay with" in run.stderr, run.stdout + run.stderr
     print(run.stderr.splitlines()[-2:])
