@@ -13,6 +13,7 @@ from radix.cache import RadixCache
 from runtime.scheduling.run import Ticket
 
 MAX_HEAD_START_S = 10.0
+MAX_UNFAIR_WAIT_S = 1.0
 _HALF_HEAD_START_TOKENS = 1024  # the hit that earns half of it
 _WINDOW = 1024  # of each tenant's requests, only so many of the oldest are ranked
 
@@ -52,6 +53,12 @@ class WaitingQueue:
         if len(largest) > len(self._tenants.get(newcomer.request.tenant, ())) + 1:
             return next((ticket for ticket in reversed(largest.values()) if not ticket.admitted), newcomer)
         return newcomer
+
+    def overdue(self, num_running: Mapping[str, int], now: float) -> Ticket | None:
+        """A request that has waited too long while some tenant runs at least two more than its own does."""
+        most = max(num_running.values(), default=0)
+        firsts = (next(iter(each.values())) for tenant, each in self._tenants.items() if num_running[tenant] + 1 < most)
+        return next((ticket for ticket in firsts if now - ticket.arrival >= MAX_UNFAIR_WAIT_S), None)
 
     def candidates(self, num_running: Mapping[str, int]) -> Iterator[Ticket]:
         """In the order of admission. The caller may remove each, and update `num_running`, as it goes."""

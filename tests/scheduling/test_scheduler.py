@@ -204,6 +204,21 @@ def test_one_tenants_flood_does_not_starve_another():
     harness.drain()
 
 
+@pytest.mark.parametrize("limits", [{"capacity": 1024}, {"max_rows": 8, "capacity": 600}], ids=["rows", "memory"])
+def test_long_replies_give_way_to_another_tenant(limits):
+    harness = Harness(context_length=256, step_tokens=256, **limits)
+    flood = [harness.submit(text(100, 1000 * i), 150) for i in range(4)]
+    harness.step(20)
+    other = harness.submit(text(150, 9000), 3, tenant="b")
+    harness.step(3)
+    assert other.cached is None and not harness.scheduler.num_retractions
+    harness.now += 1
+    harness.step(12)
+    assert other.finish.reason == "length" and not any(each.finish for each in flood)
+    assert harness.scheduler.num_retractions == 1
+    harness.drain()
+
+
 def test_a_long_prefill_holds_up_neither_short_prompts_nor_decodes():
     harness = Harness(capacity=4096, context_length=2048)
     harness.run(text(50, 5000))
