@@ -1,0 +1,214 @@
+"""A long, rough load on a real server: `python -m bench.soak`. The status is 1 if anything went wrong.
+
+Clients of several tenants use every API in waves that overflow the pool and the queue, with markers that soon expire.
+A third of them disconnect, read slowly or stop reading. Then come the idle check, a flood, and SIGTERM under load.
+"""
+
+import asyncio
+import random
+import time
+from collections import Counter
+from contextlib import suppress
+from statistics import median
+from typing import Any
+
+import tyro
+
+from bench.rig import WORDS, Reply, Server, key_of, serving
+
+_TENANTS = ["acme", "birch", "cedar", "delta"]
+_FLAGS = (
+    "--max-total-tokens 4096 --context-length 1024 --max-running-requests 16 --max-queued-requests 24 "
+    "--min-cacheable-tokens 64 --ttl-scale 0.02 --request-log {folder}/requests.jsonl"
+)
+_TIER_FLAGS = " --host-cache-tokens 8192 --cache-dir {folder}/cache --cache-dir-gb 0.008"
+_ROUTES = ["/v1/messages", "/v1/chat/completions", "/v1/completions", "/generate"]
+_MANNERS = ["patient"] * 6 + ["leaves", "slow", "stalls"]
+_SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+_BETA = "prompt-caching-scope-2026-01-05"
+_CANARY = "zanzibar"  # in every prompt, and so in no log
+_WAVE_S = 5.0
+_HANG_S = 120.0
+_MAX_GROWTH_MB = 8.0
+
+
+class Traffic:
+    """Conversations drawn from a fixed stock of texts, so that the server's bounded caches fill during the warm-up."""
+
+    def __init__(self, rng: random.Random) -> None:
+        self._rng = rng
+        self._systems = [self._text(100, 300) for _ in range(12)]
+        self._turns = [self._text(5, 60) for _ in range(100)]
+
+    def _text(self, least: int, most: int) -> str:
+        return " ".join([*self._rng.choices(WORDS, k=self._rng.randint(least, most)), _CANARY])
+
+    def request(self, history: list[str], *, stream: bool) -> tuple[str, dict[str, Any]]:
+        """Adds a turn to `history`, which is a system text and then the turns."""
+        rng = self._rng
+        if not history or len(history) > 7 or rng.random() < 0.2:
+            history[:] = [rng.choice(self._systems), rng.choice(self._turns)]
+        else:
+            history += rng.choices(self._turns, k=2)
+        route, length = rng.choice(_ROUTES), rng.choice([1, 4, 8, 8, 16, 16, 32, 96])
+        options = rng.choice([{}] * 5 + [{"n": 3}, {"stop": ["e "]}, {"json_schema": _SCHEMA}, {"presence_penalty": 1}])
+        if route == "/generate":
+            body = {"text": "\n".join(history), "sampling_params": options | {"max_new_tokens": length}}
+            return route, body | {"stream": stream}
+        body = {"stream": stream, "max_tokens": length, "no_store": rng.random() < 0.05}
+        if route == "/v1/completions":
+            prompt = "\n".join(history)
+            return route, body | options | {"prompt": rng.choice([prompt, [prompt, history[0]]]), "logprobs": 5}
+        marker = {"type": "ephemeral", "ttl": rng.choice(["5m", "5m", "1h"]), "scope": rng.choice(["org", "global"])}
+        system = [{"type": "text", "text": history[0], "cache_control": marker}]
+        turns = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(history[1:])]
+        if route == "/v1/messages":
+            return route, body | {"system": system, "messages": turns, "cache_control": {"type": "ephemeral"}}
+        return route, body | options | {"messages": [{"role": "system", "content": system}, *turns]}
+
+
+class Soak:
+    def __init__(self, server: Server, seed: int) -> None:
+        self.server = server
+        self.rng = random.Random(seed)
+        self.traffic = Traffic(self.rng)
+        self.outcomes: Counter[str] = Counter()
+        self.failures: Counter[str] = Counter()
+        self.refusals_s: list[float] = []
+        self.terminated = False
+
+    def expect(self, holds: object, failure: str) -> None:
+        if not holds:
+            self.failures[failure] += 1
+
+    async def client(self, number: int, end: float) -> None:
+        tenant, manner = _TENANTS[number % len(_TENANTS)], _MANNERS[number % len(_MANNERS)]
+        history: list[str] = []
+        while (wake := (time.monotonic() // _WAVE_S + self.rng.randint(1, 8)) * _WAVE_S) < end:
+            await asyncio.sleep(wake - time.monotonic())
+            route, body = self.traffic.request(history, stream=manner in ("slow", "stalls") or self.rng.random() < 0.6)
+            patience_s = {"leaves": self.rng.expovariate(4), "stalls": self.rng.uniform(1, 20)}.get(manner, _HANG_S)
+
+            async def dawdle(_: Reply) -> None:
+                await asyncio.sleep({"slow": 0.2, "stalls": _HANG_S}.get(manner, 0))
+
+            size = 2048 if manner in ("slow", "stalls") else 2**16
+            call = self.server.call(route, body, tenant, beta=_BETA, read_bytes=size, on_read=dawdle)
+            try:
+                self.judge(route, body["stream"], await asyncio.wait_for(call, patience_s))
+            except TimeoutError:
+                self.expect(patience_s < _HANG_S, f"{route} hung")
+                self.outcomes["disconnected"] += 1
+
+    def judge(self, route: str, stream: bool, reply: Reply) -> None:
+        self.expect(reply.complete, f"{route} was cut short")
+        if reply.status == (529 if route == "/v1/messages" else 429):
+            self.expect("retry-after" in reply.headers, f"{route} refused with no retry-after")
+            self.refusals_s.append(reply.seconds)
+            self.outcomes["refused"] += 1
+        elif reply.status == 200 and b'"error":{"' in reply.body:
+            self.expect(b"the queue is full" in reply.body, f"{route} ended with {bytes(reply.body[-200:])!r}")
+            self.outcomes["refused in the stream"] += 1
+        else:
+            self.expect(reply.status == 200, f"{route} gave {reply.status}: {bytes(reply.body[:200])!r}")
+            self.expect(not stream or reply.body.endswith((b"[DONE]\n\n", b'"message_stop"}\n\n')), "a stream had no end")
+            self.outcomes["served"] += 1
+
+    async def load(self, num_clients: int, seconds: float) -> None:
+        """Memory is compared between the second quarter of the run and its last."""
+        start = time.monotonic()
+        clients = asyncio.gather(*(self.client(number, start + seconds) for number in range(num_clients)))
+        samples = []
+        print("minute  requests  front MB  core MB  pool used  leased  retractions")
+        for tick in range(1, 81):
+            await asyncio.sleep(start + seconds * tick / 80 - time.monotonic())
+            for route in ("/health", "/metrics", "/cache/dashboard"):
+                self.expect((await self.server.call(route)).status == 200, f"{route} failed")
+            stats = await self.server.stats()
+            front, core = (each.memory_info().rss / 1e6 for each in (self.server.front, self.server.core))
+            samples.append((front, core, used := 1 - stats["free"] / stats["capacity"]))
+            if tick % 8 == 0:
+                row = f"{seconds * tick / 4800:6.1f}{self.outcomes.total():10,}{front:10.1f}{core:9.1f}{used:11.0%}"
+                print(f"{row}{stats['leased']:8}{stats['retractions']:13}", flush=True)
+        await clients
+        fronts, cores, pools = zip(*samples[20:], strict=True)
+        for name, sizes in (("front", fronts), ("core", cores)):
+            growth = median(sizes[-20:]) - median(sizes[:20])
+            self.expect(growth < _MAX_GROWTH_MB, f"the {name} grew")
+            print(f"The {name} grew by {growth:+.1f} MB.")
+        print(f"The pool was {median(pools):.0%} full at the median. Requests: {dict(self.outcomes)}.")
+        if self.refusals_s:
+            print(f"A refusal took {median(self.refusals_s):.2f} s at the median, {max(self.refusals_s):.2f} s at most.")
+
+    async def check_idle(self) -> None:
+        await asyncio.wait_for(self.server.until_idle(), _HANG_S)
+        self.expect((await self.server.call("/cache/check")).status == 200, "an invariant is broken")
+        for tenant in _TENANTS:
+            await self.server.call("/cache/release", b"", tenant)
+        await self.server.call("/flush_cache")
+        stats = await self.server.stats()
+        self.expect(stats["free"] == stats["capacity"], f"slots have leaked: {stats}")
+        self.expect(len(self.server.front.net_connections()) <= 2, "connections have leaked")
+        print(f"Idle, released and flushed: {stats['free']} of {stats['capacity']} slots are free.")
+
+    async def generate(self, tenant: str, length: int, **fields: Any) -> Reply:
+        body = {"prompt": _CANARY, "max_tokens": length, "ignore_eos": True}
+        return await self.server.call("/v1/completions", body | fields, tenant)
+
+    async def flood(self) -> None:
+        """One tenant keeps every row and the whole queue full of long requests, while another sends short ones."""
+
+        async def flooder() -> None:
+            while True:
+                if (await self.generate(_TENANTS[0], 1000, temperature=0)).status != 200:
+                    await asyncio.sleep(0.5)
+
+        alone = [await self.generate(_TENANTS[1], 8) for _ in range(10)]
+        flooders = asyncio.gather(*(flooder() for _ in range(64)))
+        await asyncio.sleep(1)
+        beside = [await asyncio.wait_for(self.generate(_TENANTS[1], 8), _HANG_S) for _ in range(10)]
+        flooders.cancel()
+        with suppress(asyncio.CancelledError):
+            await flooders
+        self.expect(all(reply.status == 200 for reply in beside), "a flood had another tenant refused")
+        for name, replies in (("alone", alone), ("beside a flood", beside)):
+            times = [reply.seconds * 1000 for reply in replies]
+            print(f"A short request {name}: {median(times):.0f} ms at the median, {max(times):.0f} ms at most.")
+
+    async def drain(self) -> None:
+        await self.server.until_idle()
+        metrics = (await self.server.call("/metrics")).body.decode()
+
+        async def terminate(_: Reply) -> None:
+            if not self.terminated:
+                self.terminated = True
+                self.server.process.terminate()
+
+        body = {"prompt": _CANARY, "max_tokens": 200, "n": 4, "ignore_eos": True, "stream": True}
+        reply = await self.server.call("/v1/completions", body, on_read=terminate)
+        self.expect(reply.body.count(b'"finish_reason":"length"') == 4, "SIGTERM cut a stream")
+        self.expect(self.server.process.wait(_HANG_S) == 0 and not self.server.core.is_running(), "no clean exit")
+        written = "".join(path.read_text() for path in (self.server.log, self.server.log.with_name("requests.jsonl")))
+        for word in (_CANARY, key_of(""), "Traceback", " ERROR ", " WARNING "):
+            at = (text := written + metrics).find(word)
+            self.expect(at < 0, f"the logs or the metrics have {text[at : at + 2000]!r}")
+
+    async def run(self, num_clients: int, seconds: float) -> None:
+        await self.load(num_clients, seconds)
+        await self.check_idle()
+        await self.flood()
+        await self.drain()
+
+
+def main(minutes: float = 20, clients: int = 200, tiers: bool = True, seed: int = 0) -> None:
+    with serving(_TENANTS, _FLAGS + _TIER_FLAGS * tiers) as server:
+        soak = Soak(server, seed)
+        asyncio.run(soak.run(clients, minutes * 60))
+    for failure, count in soak.failures.most_common(20):
+        print(f"FAILED {count} times: {failure}")
+    print("The soak failed." if soak.failures else "The soak passed.")
+    raise SystemExit(bool(soak.failures))
+
+
+if __name__ == "__main__":
+    tyro.cli(main, description=__doc__)
