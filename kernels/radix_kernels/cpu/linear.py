@@ -95,15 +95,8 @@ class Matrix:
         self._block_rows = min(max(_BLOCK_FLOATS // self.depth // TILE_ROWS, 4) * TILE_ROWS, _MAX_BLOCK_ROWS)
 
     def rows(self, out: int, indices: int, count: int) -> Task:
-        return (
-            native(_rows, self._storage).address,
-            count,
-            out,
-            indices,
-            self._panels.data_ptr(),
-            self.depth,
-            self.width,
-        )
+        kernel = native(_rows, self._storage).address
+        return kernel, count, out, indices, self._panels.data_ptr(), self.depth, self.width
 
     def product(self, out: int, x: int, tokens: int) -> Task:
         blocks = max(-(-tokens // self._block_rows), 1)

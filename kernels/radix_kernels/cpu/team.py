@@ -38,7 +38,7 @@ _UNFINISHED = 2 * _LINE
 _CURSORS = 3 * _LINE  # one line for each thread: the end of its run in the high half, the next item in the low half
 
 _SPINS = 1000  # some 20 microseconds
-_YIELDS = 2000  # about a millisecond, which bridges the gap between two steps
+_YIELDS = 4000  # a few milliseconds, which bridge the gap between two steps
 _NAP_US = 50
 
 
@@ -193,7 +193,7 @@ class Team:
         libc = ctypes.CDLL(None)
         self._board[_THREADS] = threads
         for word, function in ((_YIELD, libc.sched_yield), (_SLEEP, libc.usleep)):
-            self._board[word] = ctypes.cast(function, ctypes.c_void_p).value
+            self._board[word] = ctypes.cast(function, ctypes.c_void_p).value or 0
         self._asleep: list[_Helper] = []
         for index in range(1, threads):
             weakref.finalize(self, _Helper(self._board, index, self._asleep).alarm.put, False)

@@ -3,10 +3,11 @@
 Each output is a single chain of multiply-adds, from zero and in the order of the depth. Lanes and rows only hold
 different outputs side by side, so an output's bits do not depend on the tile that it falls into.
 
-A *panel* is a [depth, LANES] slice of the right-hand matrix. Its rows may be dealt out in turn to PLANES distant places,
+A *panel* is a [depth, LANES] slice of the right-hand matrix. Its rows may be dealt out to PLANES distant places,
 because a core reads several streams from memory faster than one.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -33,56 +34,53 @@ def prefetch(_: Any, pointer: Any) -> Any:
     return types.void(pointer), lambda _c, builder, _s, args: _emit_prefetch(builder, args[0])
 
 
-def _emit_opaque(builder: Any, pointer: Any) -> Any:
-    """The same pointer, from an empty piece of assembly that LLVM can neither see through nor move a load across.
-
-    Otherwise it gives each unrolled step pointers of its own, and hoists their loads, until the sums spill.
-    """
-    return builder.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0,~{memory}", [pointer], side_effect=True)
-
-
-def _emit_advance(builder: Any, cursor: Any, count: Any) -> Any:
-    pointer = builder.load(cursor)
-    builder.store(_emit_opaque(builder, builder.gep(pointer, [count])), cursor)
-    return pointer
+def _emit_opaque(builder: Any, value: Any) -> Any:
+    """The same value, out of an empty piece of assembly. LLVM would give each unrolled step pointers of its own."""
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], side_effect=True)
 
 
 def _emit_tile(builder: Any, rows: int, storage: str, args: Any) -> None:
-    out, out_stride, x, x_stride, depth, first_row, plane_stride, stride, *prefetching = args
+    out, out_stride, x, x_stride, depth, panel, plane_stride, stride, *prefetching = args
 
-    def element(pointer: Any, index: Any, stride: Any) -> Any:
-        return builder.gep(pointer, [builder.mul(index, stride)])
+    def walker(first: Any, stride: Any) -> Callable[[int], Any]:
+        cursor = cgutils.alloca_once_value(builder, first)
+        back_to_first_plane = builder.sub(stride, builder.mul(plane_stride, I64(PLANES - 1)))
 
+        def leave(plane: int) -> Any:
+            here, onward = builder.load(cursor), plane_stride if plane < PLANES - 1 else back_to_first_plane
+            builder.store(_emit_opaque(builder, builder.gep(here, [onward])), cursor)
+            return here
+
+        return leave
+
+    weights, ahead = walker(panel, stride), walker(*prefetching) if prefetching else None
     sums = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(rows)]
-    x_rows = [_emit_opaque(builder, element(x, I64(row), x_stride)) for row in range(rows)]
-    panel = cgutils.alloca_once_value(builder, first_row)
-    ahead = cgutils.alloca_once_value(builder, prefetching[0]) if prefetching else None
-
-    def step(k: Any, onward: Any) -> None:
-        weights = emit_load(builder, _emit_advance(builder, panel, onward), storage)
-        for x_row, total in zip(x_rows, sums, strict=True):
-            value = emit_splat(builder, builder.load(builder.gep(x_row, [k])))
-            builder.store(emit_fma(builder, value, weights, builder.load(total)), total)
-
-    def distance(plane: int, turn: Any) -> Any:
-        return plane_stride if plane < PLANES - 1 else builder.sub(turn, builder.mul(plane_stride, I64(plane)))
-
-    whole = builder.and_(depth, I64(-PLANES))
-    with cgutils.for_range_slice(builder, I64(0), whole, I64(PLANES)) as (k, _):
-        for plane in range(PLANES):
-            if prefetching:
-                _emit_prefetch(builder, _emit_advance(builder, ahead, distance(plane, prefetching[1])))
-            step(builder.add(k, I64(plane)), distance(plane, stride))
-    with cgutils.for_range_slice(builder, whole, depth, I64(1)) as (k, _):
-        step(k, plane_stride)
+    x_ends = [builder.gep(x, [builder.add(builder.mul(I64(row), x_stride), depth)]) for row in range(rows)]
+    x_ends = [_emit_opaque(builder, end) for end in x_ends]
+    counter = cgutils.alloca_once_value(builder, builder.neg(depth))
+    # Each step is a block that may end the loop. In one block, LLVM hoists the loads until the sums spill.
+    steps, done = [builder.append_basic_block() for _ in range(PLANES)], builder.append_basic_block()
+    builder.branch(steps[0])
+    for plane, step in enumerate(steps):
+        builder.position_at_end(step)
+        if ahead:
+            _emit_prefetch(builder, ahead(plane))
+        k, right = builder.load(counter), emit_load(builder, weights(plane), storage)
+        for x_end, total in zip(x_ends, sums, strict=True):
+            left = emit_splat(builder, builder.load(builder.gep(x_end, [k])))
+            builder.store(emit_fma(builder, left, right, builder.load(total)), total)
+        k = builder.add(_emit_opaque(builder, k), I64(1))
+        builder.store(k, counter)
+        builder.cbranch(builder.icmp_signed("!=", k, I64(0)), steps[(plane + 1) % PLANES], done).set_weights([99, 1])
+    builder.position_at_end(done)
     for row, total in enumerate(sums):
-        place = builder.bitcast(element(out, I64(row), out_stride), FLOATS.as_pointer())
-        builder.store(builder.load(total), place, align=4)
+        place = builder.gep(out, [builder.mul(I64(row), out_stride)])
+        builder.store(builder.load(total), builder.bitcast(place, FLOATS.as_pointer()), align=4)
 
 
 @instruction
 def multiply(_: Any, rows: Any, operands: Any) -> Any:
-    """out[:rows, :LANES] = x[:rows, :depth] @ panel, for at most TILE_ROWS rows.
+    """out[:rows, :LANES] = x[:rows, :depth] @ panel, for at most TILE_ROWS rows and a depth of at least 1.
 
     The operands are (out, out_stride, x, x_stride, depth, panel, plane_stride, stride). Row k of the panel is at
     `panel + k % PLANES * plane_stride + k // PLANES * stride`. Two more operands, which stand for `panel` and `stride`,
