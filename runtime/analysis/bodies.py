@@ -1,7 +1,8 @@
 """Request bodies as a trace: they go through the server's own translators, chat template and tokenizer."""
 
 from datetime import UTC, datetime
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, cast
 
 import msgspec
 from msgspec import Struct
@@ -48,7 +49,7 @@ class _Envelope(Struct):
 def read_bodies(values: Numbered, model: str | None) -> list[Item]:
     config = Config(model_path=model or DEFAULT_MODEL)
     codec = Codec.load(resolve(config.model_path, "dummy"), None, None)
-    service = Service(config)  # never started: the translators read only its settings
+    service = cast(Service, SimpleNamespace(config=config))  # the translators read nothing else of it
     items = []
     for line, value in values:
         envelope, fields = convert(line, value, _Envelope), unwrap(value)
