@@ -6,6 +6,7 @@
 """
 
 import asyncio
+import traceback
 from collections.abc import AsyncGenerator, Coroutine
 from contextlib import aclosing
 from typing import Any
@@ -47,6 +48,9 @@ class Endpoint:
             pass
         except Exception as error:
             await reply.fail(error)
+            # The error is in a cycle with its frames, which would keep the body until the next collection.
+            traceback.clear_frames(error.__traceback__)
+            error.__traceback__ = error.__context__ = None
 
     async def _read(self, request: Request, call_id: str) -> Call:
         if self._methods and request.method not in self._methods:

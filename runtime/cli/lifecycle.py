@@ -10,6 +10,8 @@ import logging
 import signal
 import socket
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from runtime.api.access import is_loopback
 from runtime.api.app import create_app
@@ -17,6 +19,7 @@ from runtime.api.endpoint import first_of
 from runtime.api.server import Server, bind
 from runtime.api.tenants import Tenants
 from runtime.config import Config
+from runtime.engine.link import Connect, Link
 from runtime.engine.service import Service
 from runtime.errors import EngineError
 
@@ -33,7 +36,25 @@ def serve(config: Config) -> None:
     with bind(config.host, config.port) as listener, asyncio.Runner(loop_factory=new_event_loop) as runner:
         if tenants.keyless and not is_loopback(listener.getsockname()[0]):
             logger.warning("anybody who can reach %s may use this server, as it has no key; set --api-key", config.host)
-        runner.run(_serve(dataclasses.replace(config, port=listener.getsockname()[1]), tenants, listener))
+        config = dataclasses.replace(config, port=listener.getsockname()[1])
+        with _cores(config) as connect:
+            interruption = runner.run(_serve(config, tenants, listener, connect))
+        if interruption:  # the core has gone, but a download cannot be cancelled, and would be waited for
+            signal.signal(interruption, signal.SIG_DFL)
+            signal.raise_signal(interruption)
+
+
+@contextmanager
+def _cores(config: Config) -> Iterator[Connect]:
+    if not config.is_cluster:
+        yield Link
+        return
+    from runtime.cluster.placement import ray_session
+
+    with ray_session(config.ray_address):
+        from runtime.cluster.application import Application
+
+        yield Application
 
 
 class _Signals:
@@ -47,23 +68,21 @@ class _Signals:
     def _on(self, number: int) -> None:
         if number == signal.SIGINT or self.stop.is_set():
             self.hurry.set()
-        self._number = number
+        self.number = number
         self.stop.set()
 
-    def die(self) -> None:
-        signal.signal(self._number, signal.SIG_DFL)
-        signal.raise_signal(self._number)
 
-
-async def _serve(config: Config, tenants: Tenants, listener: socket.socket) -> None:
+async def _serve(config: Config, tenants: Tenants, listener: socket.socket, connect: Connect) -> int | None:
+    """Returns the signal that interrupted the start, if one did."""
     signals = _Signals()
-    service = await first_of(Service.start(config, quotas=tenants.quotas), signals.stop.wait())
+    service = await first_of(Service.start(config, tenants.quotas, connect=connect), signals.stop.wait())
     if not isinstance(service, Service):
-        signals.die()  # the core has gone, but a download cannot be cancelled, and would be waited for
+        return signals.number
     server = None
     try:
         server = Server(create_app(service, tenants), listener)
         gc.freeze()  # what was made so far lives on, and need not lengthen the collector's pauses
+        gc.set_threshold(20_000)  # at the default, what one step makes for 256 streams starts a collection
         print(_summary(service, server.url), flush=True)
         await first_of(signals.stop.wait(), service.stopped.wait())
         if not signals.stop.is_set():
@@ -74,14 +93,22 @@ async def _serve(config: Config, tenants: Tenants, listener: socket.socket) -> N
         await service.close()
         if server:
             await server.close()
+    return None
 
 
 def _summary(service: Service, url: str) -> str:
     info, limits = service.info, service.info.limits
     pool_mib = limits.capacity * info.kv_bytes_per_token / 2**20
+    replicas = f"replicas {service.config.dp_size}, each with\n" if service.config.is_cluster else ""
+    ranks = ""
+    if shares := info.rank_kv_bytes_per_token:
+        layout = f"TP {service.config.tp_size} x PP {service.config.pp_size}"
+        ranks = f"ranks    {layout}, each with {limits.capacity * max(shares) / 2**20:,.0f} MiB of the pool\n"
     return (
+        f"{replicas}"
         f"model    {service.config.model_path} ({info.dtype} on {info.device}, {info.backend} kernels)\n"
         f"pool     {limits.capacity:,} tokens ({pool_mib:,.0f} MiB of {info.kv_dtype})\n"
+        f"{ranks}"
         f"context  {limits.context_length:,} tokens\n"
         f"budget   {service.budget_tokens:,} tokens for leases\n"
         f"ready on {url}"

@@ -1,5 +1,6 @@
 """Clients that leave, wait or read slowly, and a server that is full or failing."""
 
+import gc
 import json
 import socket
 import threading
@@ -11,6 +12,9 @@ import openai
 import pytest
 
 from runtime.api import endpoint, info
+from runtime.api.anthropic.request import MessagesBody
+from runtime.api.call import Call
+from runtime.engine.job import Job
 from tests.support.chats import HELLO, anthropic_client, events_of, openai_client
 from tests.support.server import LiveServer, ScriptedRunner, wait_until
 
@@ -174,3 +178,25 @@ def test_a_bug_of_ours_is_logged_by_its_place_and_not_by_its_words(server, monke
     response = server.http.get("/server_info")
     assert response.status_code == 500 and "a secret" not in response.text + caplog.text
     assert response.headers["request-id"] in caplog.text and "in server_info" in caplog.text
+
+
+def test_no_body_waits_for_the_garbage_collector(narrow):
+    """The server collects rarely, so a body in a reference cycle would keep its megabytes for long."""
+
+    def held():
+        return [each for each in gc.get_objects() if type(each) in (Call, Job, MessagesBody)]
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = len(held())
+        for stream in (False, True):
+            body = {"max_tokens": 2, "messages": HELLO, "stream": stream}
+            for change in ({}, {"system": "!" * 2**18}, {"temperature": -1}, {"tool_choice": {"type": "tool"}}):
+                narrow.http.post("/v1/messages", json=body | change)
+            with open_request(narrow, "/v1/messages", body | FOREVER):
+                narrow.wait_for(running=1)
+        narrow.check_idle()
+        wait_until(lambda: len(held()) <= before, timeout_s=10)
+    finally:
+        gc.enable()
