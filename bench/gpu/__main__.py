@@ -1,4 +1,4 @@
-"""Checks the GPU path, then measures it. Each measurement has a process of its own, so one that fails harms no other."""
+"""Checks the GPU path, then measures it. Each measurement has its own process, so a failure harms no other."""
 
 import json
 import multiprocessing

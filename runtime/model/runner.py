@@ -122,7 +122,8 @@ class ModelRunner:
     ) -> Callable[[], tuple[list[int], dict[int, Logprob]]]:
         entries = step.sampled
         if not len(entries):
-            return lambda: ([], {})
+            read_none = download(self.last_tokens[:0])  # it still waits for the step, whose KV is published next
+            return lambda: (read_none(), {})
         rows, positions = step.rows[entries], (step.starts + step.lengths)[entries]
         tokens, read_logprobs = self.sampler.sample(self.model.logits(states), rows, positions, previous_tokens)
         self.last_tokens[upload_ints(self.device, rows)] = tokens

@@ -106,7 +106,7 @@ def test_in_deterministic_mode_a_hit_gives_the_bits_of_a_miss(folder):
     for hit in 1, 63, 511, 512, 1025, 1499:
         driver = Driver(runner, step_tokens=97 + hit)
         driver.generate(prompt[:hit], max_new_tokens=1)
-        warm, *_ = driver.batch([(prompt, params), (prompt[:1200] + [3], params), (random_prompt(40, 1), params)])
+        warm, *_ = driver.batch([(prompt, params), ([*prompt[:1200], 3], params), (random_prompt(40, 1), params)])
         assert warm == cold and warm.cached >= hit
     continued = driver.generate(prompt + cold.tokens, **params)
     assert continued.cached == 1529  # on KV that decode wrote
@@ -131,6 +131,17 @@ def test_launching_a_step_never_waits_for_the_card(runner, monkeypatch):
     outcomes = Driver(runner).batch([*JOBS, (random_prompt(1500, 9), edits)])
     assert runner.info.limits.steps_in_flight == 2
     assert {outcome.reason for outcome in outcomes} == {"length"}
+
+
+@pytest.mark.gpu
+@needs_card
+def test_the_result_of_a_step_that_samples_nothing_still_waits_for_its_kv(runner):
+    scheduler = Driver(runner, step_tokens=100).scheduler
+    scheduler.submit(Request(id=0, prompt=pack(PREFIX), params=SamplingParams(), tenant="t", namespace=""), 0)
+    step = scheduler.plan(0)
+    torch.cuda._sleep(10**9)  # cycles
+    assert runner.launch(step)().tokens == []
+    assert torch.cuda.current_stream().query()
 
 
 @pytest.mark.gpu

@@ -14,13 +14,19 @@ from runtime.model.sizing import check_sizes, choose_limits
 GB = 10**9
 
 
-def limits(free_gb, total_gb=None, on_gpu=False, model_context=32_768, **flags):
+def limits(free_gb, total_gb=None, on_gpu=False, model_context=32_768, working_gb=0, **flags):
     """For a model of 10 GB with 100 kB of KV per token: a gigabyte holds 10,000 tokens."""
     memory = Memory(int((total_gb or free_gb + 10) * GB), int(free_gb * GB))
     config = Config(**flags)
     check_sizes(config, model_context)
     chosen = choose_limits(
-        config, on_gpu=on_gpu, memory=memory, weight_bytes=10 * GB, token_bytes=100_000, model_context=model_context
+        config,
+        on_gpu=on_gpu,
+        memory=memory,
+        weight_bytes=10 * GB,
+        token_bytes=100_000,
+        model_context=model_context,
+        working_bytes=working_gb * GB,
     )
     return chosen.capacity, chosen.context_length
 
@@ -46,6 +52,14 @@ def test_a_card_is_filled_to_the_fraction_and_keeps_room_when_others_use_it():
     alone, shared = limits(70, on_gpu=True)[0], limits(30, total_gb=80, on_gpu=True)[0]
     assert 550_000 < alone < 650_000
     assert 150_000 < shared < 250_000
+
+
+def test_the_pool_leaves_what_the_largest_step_needs():
+    assert limits(70, on_gpu=True, working_gb=2) == limits(70, on_gpu=True)
+    assert limits(70, on_gpu=True, working_gb=20)[0] == 500_000
+    assert limits(70, on_gpu=True, working_gb=2, mem_fraction_static=1)[0] == 680_000
+    with pytest.raises(ConfigError, match="at most 680000 tokens"):
+        limits(70, on_gpu=True, working_gb=2, max_total_tokens=690_000)
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,6 @@ def _softmax(
     """Positions start .. end of a table row -> the peak score (in base 2), the sum of weights, the weighted values."""
     SCALE: tl.constexpr = 1.4426950408889634 / SIZE**0.5
     columns = tl.arange(0, queries.shape[1])[None, :]
-    last_seen = tl.minimum(first_position + tl.arange(0, queries.shape[0]) // GROUP, end - 1)
     peak, mass, total = _empty(queries.shape[0], queries.shape[1])
     for first in tl.range(start, end, BLOCK_N, disable_licm=True):
         seen = first + tl.arange(0, BLOCK_N)
@@ -77,11 +76,8 @@ def _softmax(
         k = tl.load(keys + at, present, 0.0).to(queries.dtype)
         scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
         if first + BLOCK_N > tl.minimum(first_position + 1, end):
-            scores = tl.where(
-                seen[None, :] <= tl.minimum(first_position + tl.arange(0, queries.shape[0]) // GROUP, end - 1)[:, None],
-                scores,
-                float("-inf"),
-            )
+            last_seen = tl.minimum(first_position + tl.arange(0, queries.shape[0]) // GROUP, end - 1)
+            scores = tl.where(seen[None, :] <= last_seen[:, None], scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
         weights = tl.exp2(scores * SCALE - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)

@@ -5,7 +5,7 @@ between steps is read from buffers that never move, so a forward pass can be cap
 any later `plan` with as many tokens. Tokens beyond the batch's entries are padding: they get no attention.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -53,7 +53,9 @@ class TritonBackend:
         """The plan holds until the next one is made."""
         num_tokens = len(batch.positions)
         tile = tiles.attention_tile(self.chip, self.activation_dtype, heads.size, num_tokens, self.deterministic)
-        tile_queries = tile.rows // (heads.num_query // heads.num_kv)
+        group = heads.num_query // heads.num_kv
+        tile = replace(tile, rows=max(tile.rows, next_power_of_2(group)))
+        tile_queries = tile.rows // group
         width = max(self.chip.num_processors * tile.resident // heads.num_kv, 1)
         items = torch.from_numpy(planning.Planner(tile_queries, tile.keys, width, self.deterministic).plan(batch))
         self._items[: len(items)].copy_(items.pin_memory() if self._items.is_cuda else items, non_blocking=True)
@@ -139,6 +141,7 @@ class TritonBackend:
             min(tile.prefetch, depth) if depth % 32 == 0 else 0,
             num_warps=tile.warps,
             num_stages=tile.stages,
+            maxnreg=255,  # or the assembler spills to make room for more programs than shared memory allows
         )
         return out
 

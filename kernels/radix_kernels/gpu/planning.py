@@ -79,17 +79,17 @@ class Planner:
         num_entries = len(batch.rows)
         skipped = np.zeros(num_entries, np.int64)
         groups = []
-        for length, entries in batch.shared_prefixes if share else ():
-            length = min(length, batch.starts[entries].min())  # each decode keeps its own key for itself
+        for length, members in batch.shared_prefixes if share else ():
+            length = min(length, batch.starts[members].min())  # each decode keeps its own key for itself
             if self.deterministic:
                 length = CUTS[np.searchsorted(CUTS, length, "right") - 1]
             if length >= self.tile_keys:
-                skipped[entries] = length
-                groups.append(entries)
+                skipped[members] = length
+                groups.append(members)
 
         # A group is tiled like one more entry, whose queries all come after its keys.
-        leaders = np.array([entries[0] for entries in groups], np.int64)
-        lengths = np.concatenate([batch.lengths, np.array([len(entries) for entries in groups], np.int64)])
+        leaders = np.array([members[0] for members in groups], np.int64)
+        lengths = np.concatenate([batch.lengths, np.array([len(members) for members in groups], np.int64)])
         runs, ranks = _ragged(-(-lengths // self.tile_queries))
         sizes = np.minimum(lengths[runs] - ranks * self.tile_queries, self.tile_queries)
         own = runs < num_entries
