@@ -1,4 +1,4 @@
-"""A runner made of ranks. It lives in the core, which holds no weights and joins no collective, so it never hangs in one.
+"""A runner made of ranks. It lives in the core, which holds no weights, joins no collective, and so hangs in none.
 
 Every rank gets every step, in the same order, and a step is complete when all have answered. The replica stops as a
 whole: after the first rank that dies or fails, every call raises, every other rank is ended, and so is the core.

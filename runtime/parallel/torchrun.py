@@ -45,6 +45,8 @@ def adopt(config: Config) -> int:
             f"torchrun started {count} processes, but --tp-size {config.tp_size} and --pp-size {config.pp_size} "
             f"make {config.num_ranks}; make the two agree"
         )
+    if config.is_cluster:
+        raise ConfigError("torchrun makes one replica, so it excludes --dp-size and --ray-address; leave them out")
     if config.host_cache_tokens or config.cache_dir:
         raise ConfigError(
             "--host-cache-tokens and --cache-dir do not work under torchrun, as KV never crosses the network; "

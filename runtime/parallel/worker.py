@@ -42,7 +42,7 @@ class Worker:
         self._listener.start()
 
     def serve(self, config: Config, folder: Path) -> None:
-        """Does not return. After a failure it waits to be ended, so that the core hears the cause before its effects."""
+        """Never returns. After a failure it waits to be ended, so that the core hears the cause before its effects."""
         try:
             self._serve(config, folder)
         except ConfigError as error:

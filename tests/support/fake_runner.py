@@ -52,7 +52,9 @@ class FakeMover:
 
 
 class FakeRunner:
-    def __init__(self, capacity=256, context_length=128, max_rows=4, step_tokens=16, steps_in_flight=1, pipelined=False):
+    def __init__(
+        self, capacity=256, context_length=128, max_rows=4, step_tokens=16, steps_in_flight=1, pipelined=False
+    ):
         limits = Limits(
             capacity=capacity,
             context_length=context_length,
