@@ -8,6 +8,7 @@ import itertools
 import logging
 import random
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Self, TypeVar
@@ -39,6 +40,7 @@ log = logging.getLogger("radixserve")
 
 T = TypeVar("T")
 
+_TENANT_THREADS = 4  # half of the workers, so that one tenant's large prompts leave some to the others
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # sets the choices of a job far apart from those of the next seed
 
 
@@ -66,7 +68,8 @@ class Service:
         self.observers: list[Callable[[Record], None]] = [log_request]
         self._request_log: RequestLog | None = None
         self._link = connect(self._dispatch, self._lost)
-        self._workers = ThreadPoolExecutor(4, "tokenize")
+        self._workers = ThreadPoolExecutor(2 * _TENANT_THREADS, "tokenize")
+        self._turns: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_TENANT_THREADS))
         self._misses = MissFinder(config.ttl_scale)
         self._ids = itertools.count()
         self._requests: dict[int, tuple[_Active, Choice]] = {}
@@ -180,7 +183,8 @@ class Service:
     async def _off_loop(self, work: Callable[[Job], T], job: Job) -> T:
         if self.stopped.is_set():
             raise EngineError("the engine has stopped")
-        return await asyncio.get_running_loop().run_in_executor(self._workers, work, job)
+        async with self._turns[job.tenant]:
+            return await asyncio.get_running_loop().run_in_executor(self._workers, work, job)
 
     def _encode(self, job: Job, max_tokens: int | None = None) -> Prompt:
         if isinstance(job.prompt, list):
@@ -212,6 +216,7 @@ class Service:
             stop_token_ids=params.stop_token_ids
             | frozenset(token for token in eos if token < vocab_size and (grammar or not job.ignore_eos)),
             grammar=grammar,
+            grammar_owner=job.tenant if grammar else "",
         )
         request = Request(
             id=-1,

@@ -5,7 +5,7 @@ token: once the grammar is complete, or has failed, it allows only EOS.
 """
 
 import logging
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +17,8 @@ from runtime.scheduling.step import Binding
 
 logger = logging.getLogger(__name__)
 
+_KEPT_GRAMMARS = 16
+
 
 class Grammars:
     def __init__(self, folder: Path, config: ModelConfig) -> None:
@@ -25,6 +27,7 @@ class Grammars:
         self._eos_ids = sorted(config.eos_token_ids)
         self._matchers: dict[int, LLMatcher] = {}
         self._positions: dict[int, int] = {}  # of the first token that a row's matcher has not seen
+        self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)  # the choices of a request, and a batch, share one
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer | None:
@@ -35,10 +38,14 @@ class Grammars:
             logger.error("Requests with a grammar will end at once: llguidance cannot use %s (%s)", self._path, error)
             return None
 
+    def _compile(self, grammar: str, _owner: str) -> LLMatcher:
+        assert self._tokenizer is not None
+        return LLMatcher(self._tokenizer, grammar, log_level=0)
+
     def bind(self, binding: Binding) -> None:
         self._matchers.pop(binding.row, None)
         if binding.params.grammar is not None and self._tokenizer is not None:
-            matcher = LLMatcher(self._tokenizer, binding.params.grammar, log_level=0)
+            matcher = self._compiled(binding.params.grammar, binding.params.grammar_owner).deep_copy()
             matcher.consume_tokens(binding.tokens[binding.num_prompt_tokens :].tolist())
             self._matchers[binding.row], self._positions[binding.row] = matcher, len(binding.tokens)
 

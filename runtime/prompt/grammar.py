@@ -15,6 +15,9 @@ from runtime.prompt.conversation import Constraint, Conversation, Tool
 from runtime.prompt.dialect import CALL_TAGS, THINK_TAGS, Dialect
 from runtime.prompt.marks import well_formed
 
+MAX_SYMBOLS = 20_000  # about 2,000 properties. The step loop compiles a grammar, in time that can grow as the square
+
+_LIMITS = llguidance.LLParserLimits(max_grammar_size=MAX_SYMBOLS)
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _COMBINERS = ("allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties")
 _ANY_TEXT = "/(?s:.*)/"
@@ -52,9 +55,11 @@ def constraint_grammar(constraint: Constraint) -> dict[str, Any]:
 
 def checked(grammars: list[dict[str, Any]], subject: str) -> str:
     text = json.dumps({"grammars": grammars})
-    failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(text)
+    failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(text, limits=_LIMITS)
     if failed:
-        raise InvalidRequestError(f"{subject} cannot be enforced: {messages[0].strip()[:500]}")
+        problem = messages[0].strip()[:500]
+        hint = "; use fewer properties, rules or tools" if "too big" in problem else ""
+        raise InvalidRequestError(f"{subject} cannot be enforced: {problem}{hint}")
     return text
 
 

@@ -25,6 +25,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     top_logprobs: int | None = None  # None: no logprobs; 0: only that of the token itself
     score_from: int | None = None  # also give logprobs for the prompt's tokens from this position (>= 1) on
     grammar: str | None = None  # an llguidance grammar that the output must follow
+    grammar_owner: str = ""  # its tenant. Timing would show a compiled grammar that was shared between two
 
 
 class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
