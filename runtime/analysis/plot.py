@@ -26,9 +26,10 @@ def plot(simulation: "Simulation", path: str | os.PathLike[str] | None) -> Figur
     figure = _Figure(figsize=(10.5 if bills else 6.5, 4), layout="constrained")
     panels = figure.subplots(1, 2 if bills else 1, squeeze=False)[0]
 
-    for policy in dict.fromkeys(row.policy for row in rows):
-        rates = [row.hit_rate for row in rows if row.policy == policy]
-        panels[0].plot(capacities, rates, "x:" if policy.startswith("block") else "o-", label=policy)
+    for policy, routing in dict.fromkeys((row.policy, row.routing) for row in rows):
+        rates = [row.hit_rate for row in rows if (row.policy, row.routing) == (policy, routing)]
+        label = f"{policy}, {routing}" if routing else policy
+        panels[0].plot(capacities, rates, "x:" if policy.startswith("block") else "o-", label=label)
     panels[0].axhline(simulation.ceiling, color="grey", linestyle="--", label="unlimited memory")
     panels[0].set_ylabel("hit rate, by prompt tokens")
     if bills:

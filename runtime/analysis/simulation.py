@@ -4,8 +4,8 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import pairwise
-from typing import TYPE_CHECKING, Any, TypeVar
+from itertools import pairwise, product
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from rich.console import Console, RenderableType
 from rich.progress import Progress
@@ -38,6 +38,7 @@ class Row:
     capacity_gb: float | None = None
     bill: dict[str, float] | None = None  # by markers (none, 5m, 1h), as a share of the bill with none
     timing: Timing | None = None
+    routing: str | None = None  # with replicas: prefix, round-robin or pooled
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -62,7 +63,9 @@ class Simulation(Report):
         )
         lines: dict[object, dict[str, str]] = {}
         for row in self.rows:
-            cells = lines.setdefault((row.capacity, row.timing and row.policy), {"capacity": f"{row.capacity:,}"})
+            cells = lines.setdefault(
+                (row.capacity, row.timing and row.policy, row.routing), {"capacity": f"{row.capacity:,}"}
+            )
             if row.capacity_gb is not None:
                 cells["GB"] = f"{row.capacity_gb:,.2f}"
             cells |= _timed_cells(row, row.timing) if row.timing else {row.policy: f"{row.hit_rate:.1%}"}
@@ -77,7 +80,9 @@ class Simulation(Report):
 def _timed_cells(row: Row, timing: Timing) -> dict[str, str]:
     return {
         "policy": row.policy,
+        **({"routing": row.routing} if row.routing else {}),
         "hit rate": f"{row.hit_rate:.1%}",
+        **({"busiest": f"{max(timing.busiest.values()):.2f}" if timing.busiest else ""} if row.routing else {}),
         **{f"from {tier}": f"{rate:.1%}" for tier, rate in timing.tier_hit_rates.items()},
         "bill": f"{timing.cost:.1%}",
         "TTFT p50": f"{timing.ttft_p50_s:,.2f} s",
@@ -116,7 +121,7 @@ def simulate(
 
     rows = []
     with Progress(console=Console(stderr=True), transient=True, disable=not progress) as bar:
-        replays = len(capacities) * (len(policies) + bills * len(TTL_S))
+        replays = len(capacities) * (len(policies) * len(server.routings) + bills * len(TTL_S))
         task = bar.add_task("replaying", total=replays * len(prompts.items))
 
         def tick() -> None:
@@ -127,14 +132,15 @@ def simulate(
             if bills:
                 bill = {ttl: _total(costs(prompts, size, ttl), tick) / prompts.num_tokens for ttl in TTL_S}
                 row = replace(row, bill={"none": 1.0, "5m": bill["5m"], "1h": bill["1h"]})
-            for name in policies:
+            for name, routing in product(policies, server.routings):
                 if timed:
-                    rate, timing = replay_timed(prompts, size, "lru" if name == "lru" else "adaptive", server, tick)
+                    online: Literal["lru", "adaptive"] = "lru" if name == "lru" else "adaptive"
+                    rate, timing = replay_timed(prompts, size, online, server, tick, routing)
                 else:
                     block_size = int(name.removeprefix("block")) if name.startswith("block") else 0
                     hits = block_hits(prompts, size, block_size) if block_size else radix_hits(prompts, size, name)
                     rate, timing = _total(hits, tick) / prompts.num_tokens, None
-                rows.append(replace(row, policy=name, hit_rate=rate, timing=timing))
+                rows.append(replace(row, policy=name, hit_rate=rate, timing=timing, routing=routing))
     return Simulation(
         rows=rows,
         ceiling=sum(prompts.known()) / prompts.num_tokens,

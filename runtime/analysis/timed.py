@@ -2,28 +2,38 @@
 
 Only the passing of time is made up: steps and copies take what a `Deployment` says. Outputs take memory,
 but are never hit, because no trace tells whether a later prompt holds them.
+
+Replicas divide the capacity and the tiers between them, and a server's router chooses among them. The *pooled* cache
+that they are compared with is one scheduler with all of their memory and all of their speed.
 """
 
 import heapq
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import Literal
+from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
 from radix.billing import Breakpoint, effective
 from radix.copies import Load, Order, TierSpec, Write
+from radix.tokens import WIDTH
 from runtime.analysis.replay import place_markers
 from runtime.analysis.trace import Trace
 from runtime.config import Config
 from runtime.errors import ConfigError
-from runtime.scheduling.request import Admitted, Finished, Request, Sampled, SamplingParams
+from runtime.scheduling.request import Admitted, Event, Finished, Request, Sampled, SamplingParams
+from runtime.scheduling.routing import Router
 from runtime.scheduling.scheduler import Scheduler
 from runtime.scheduling.step import Limits, Step, StepResult
 
+Routing: TypeAlias = Literal["prefix", "round-robin", "pooled"]
+
+_MAX_REPLICAS = 4096
+_MAX_COAST = 256  # steps; leases that expire meanwhile are noticed only afterwards
+_COASTED = -2
 _CHUNK_TOKENS = 512
 _MAX_CHUNKS = 512  # a large tier gets longer chunks than a server would give it, which makes the replay quicker
 
@@ -52,12 +62,28 @@ class Deployment:
     """The size of the tier on disk."""
     disk_tokens_per_s: float = 200_000.0
     """How fast that tier is read or written."""
+    replicas: int = 1
+    """Divide the capacity and the tiers among so many replicas, each as fast as one server."""
+    routing: Literal["all", "prefix", "round-robin", "pooled"] = "all"
+    """With replicas: the server's policy, round-robin, one pooled cache of the same size, or all three."""
+
+    @property
+    def routings(self) -> tuple[Routing | None, ...]:
+        if self.replicas == 1:
+            return (None,)
+        return get_args(Routing) if self.routing == "all" else (self.routing,)
 
     def __post_init__(self) -> None:
         if self.markers not in ("trace", "none", "5m", "1h"):
             raise ConfigError(f"--markers must be trace, none, 5m or 1h, not {self.markers!r}")
+        if self.routing not in ("all", *get_args(Routing)):
+            raise ConfigError(f"--routing must be all, {', '.join(get_args(Routing))}, not {self.routing!r}")
+        if self.replicas not in range(1, _MAX_REPLICAS + 1):
+            raise ConfigError(f"--replicas must be between 1 and {_MAX_REPLICAS}, not {self.replicas}")
         for name, value in vars(self).items():
-            if name != "markers" and not (0 < value < math.inf or (value == 0 and name.endswith("cache_tokens"))):
+            if name not in ("markers", "routing") and not (
+                0 < value < math.inf or (value == 0 and name.endswith("cache_tokens"))
+            ):
                 raise ConfigError(f"--{name.replace('_', '-')} must be a positive number, not {value}")
 
 
@@ -69,6 +95,7 @@ class Timing:
     tier_hit_rates: dict[str, float]  # the part of the hit rate that was loaded from each tier
     retractions: int
     refused: int  # requests that found the queue full, or are too long for the capacity
+    busiest: dict[str, float] | None = None  # the most requests and prompt tokens of a replica, over the mean
 
 
 @dataclass
@@ -84,12 +111,21 @@ class _Tally:
 class Replica:
     """One scheduler on a made-up clock. Several may share a tally, each with the requests that a router gives it."""
 
-    def __init__(self, deployment: Deployment, config: Config, limits: Limits, tally: _Tally) -> None:
+    def __init__(
+        self,
+        deployment: Deployment,
+        config: Config,
+        limits: Limits,
+        tally: _Tally,
+        observe: Callable[[Event, float], None] | None = None,
+    ) -> None:
         sizes = {"host": deployment.host_cache_tokens, "disk": deployment.disk_cache_tokens}
         tiers = [TierSpec(name, size, max(_CHUNK_TOKENS, size // _MAX_CHUNKS)) for name, size in sizes.items() if size]
         self.scheduler = Scheduler(config, limits, tiers=tiers)
         self._deployment = deployment
+        self.served = Counter[str]()
         self._tally = tally
+        self._observe = observe
         self._rates = {"host": deployment.host_tokens_per_s, "disk": deployment.disk_tokens_per_s}
         self._busy_until: dict[tuple[str, type], float] = {}  # each tier's reads, and its writes, take turns
         self._agenda: list[tuple[float, int, Callable[[float], None]]] = []
@@ -99,6 +135,7 @@ class Replica:
 
     def submit(self, request: Request, now: float) -> None:
         self.advance(now)
+        self.served.update(requests=1, prompt_tokens=len(request.prompt) // WIDTH)
         self._arrivals[request.id] = now
         self.scheduler.submit(request, now)
         self._at(now, lambda _: None)  # requests of the same instant are planned together
@@ -107,7 +144,7 @@ class Replica:
         while self._agenda and self._agenda[0][0] < until:
             now, _, happen = heapq.heappop(self._agenda)
             happen(now)
-            if not self._stepping and (step := self.scheduler.plan(now)):
+            if not self._stepping and not self._coast(now, until) and (step := self.scheduler.plan(now)):
                 self._run(step, now)
             for order in self.scheduler.tiers.take_orders():
                 self._copy(order, now)
@@ -115,6 +152,22 @@ class Replica:
 
     def _at(self, time: float, happen: Callable[[float], None]) -> None:
         heapq.heappush(self._agenda, (time, next(self._serials), happen))
+
+    def _coast(self, now: float, until: float) -> bool:
+        """Take the decode steps that end before anything else can happen all at once, which is much quicker."""
+
+        def resume(_: float) -> None:
+            self._stepping = False
+
+        step_s = self._step_s(self.scheduler.num_running)
+        span_s = min(until, self._agenda[0][0] if self._agenda else math.inf) - now
+        if count := self.scheduler.coast(int(min(span_s / step_s, _MAX_COAST)), _COASTED):
+            self._stepping = True
+            self._at(now + count * step_s, resume)
+        return bool(count)
+
+    def _step_s(self, num_tokens: int) -> float:
+        return self._deployment.step_ms / 1000 + num_tokens / self._deployment.tokens_per_s
 
     def _run(self, step: Step, now: float) -> None:
         def complete(now: float) -> None:
@@ -125,7 +178,7 @@ class Replica:
         first = -2 - next(self._serials) % 2**20 * 1024
         tokens = list(range(first, first - len(step.sampled), -1))
         self._stepping = True
-        self._at(now + self._deployment.step_ms / 1000 + len(step.tokens) / self._deployment.tokens_per_s, complete)
+        self._at(now + self._step_s(len(step.tokens)), complete)
 
     def _copy(self, order: Order, now: float) -> None:
         parts = []
@@ -142,6 +195,8 @@ class Replica:
     def _count(self, now: float) -> None:
         tally, arrivals = self._tally, self._arrivals
         for event in self.scheduler.take_events():
+            if self._observe:
+                self._observe(event, now)
             if type(event) is Sampled:
                 if event.id in arrivals:
                     tally.ttfts_s.append(now - arrivals.pop(event.id))
@@ -156,9 +211,16 @@ class Replica:
 
 
 def replay_timed(
-    trace: Trace, capacity: int, policy: Literal["lru", "adaptive"], deployment: Deployment, tick: Callable[[], None]
+    trace: Trace,
+    capacity: int,
+    policy: Literal["lru", "adaptive"],
+    deployment: Deployment,
+    tick: Callable[[], None],
+    routing: Routing | None = None,
 ) -> tuple[float, Timing]:
     """The hit rate and the rest. The prompts must be in order of time; `tick` is called for each."""
+    deployment = _pooled(deployment) if routing == "pooled" else _divided(deployment)
+    capacity = max(capacity // deployment.replicas, 1)
     context_length = min(max(item.num_tokens + max(item.output_tokens, 1) for item in trace.items), capacity)
     limits = Limits(
         capacity=capacity,
@@ -167,8 +229,13 @@ def replay_timed(
         step_tokens=deployment.chunked_prefill_size,
     )
     config = Config(radix_eviction_policy=policy, min_cacheable_tokens=trace.min_cacheable_tokens)
-    tally = _Tally()
-    replica = Replica(deployment, config, limits, tally)
+    tally, router = _Tally(), Router() if routing == "prefix" else None
+    observe = router.observe if router else None
+    replicas = [Replica(deployment, config, limits, tally, observe) for _ in range(deployment.replicas)]
+    if router:
+        largest_tier = max(capacity, deployment.host_cache_tokens, deployment.disk_cache_tokens)
+        for number in range(len(replicas)):
+            router.add(number, largest_tier, limits.max_rows + config.max_queued_requests)
     for index, (item, markers) in enumerate(zip(trace.items, _markers(trace, deployment), strict=True)):
         tick()
         if item.num_tokens >= context_length:
@@ -183,21 +250,45 @@ def replay_timed(
             breakpoints=effective(markers, item.num_tokens, trace.min_cacheable_tokens),
             store=item.store,
         )
-        replica.submit(request, ((item.time_s or 0) - (trace.items[0].time_s or 0)) / deployment.load)
-    replica.advance(math.inf)
-    assert not replica.scheduler.num_waiting + replica.scheduler.num_running
+        now = ((item.time_s or 0) - (trace.items[0].time_s or 0)) / deployment.load
+        for replica in replicas:
+            replica.advance(now)
+        replicas[router.route([request], now) if router else index % len(replicas)].submit(request, now)
+    for replica in replicas:
+        replica.advance(math.inf)
+        assert not replica.scheduler.num_waiting + replica.scheduler.num_running
     if not tally.ttfts_s:
         raise ConfigError(f"no prompt of the trace fits into a capacity of {capacity:,} tokens; use a larger one")
+    return tally.cached_tokens / trace.num_tokens, _timing(replicas, tally, trace.num_tokens)
+
+
+def _pooled(deployment: Deployment) -> Deployment:
+    names = "tokens_per_s", "chunked_prefill_size", "max_running_requests", "host_tokens_per_s", "disk_tokens_per_s"
+    return replace(deployment, replicas=1, **{name: getattr(deployment, name) * deployment.replicas for name in names})
+
+
+def _divided(deployment: Deployment) -> Deployment:
+    return replace(
+        deployment,
+        host_cache_tokens=deployment.host_cache_tokens // deployment.replicas,
+        disk_cache_tokens=deployment.disk_cache_tokens // deployment.replicas,
+    )
+
+
+def _timing(replicas: list[Replica], tally: _Tally, num_tokens: int) -> Timing:
     p50, p99 = np.percentile(tally.ttfts_s, [50, 99]).tolist()
-    return tally.cached_tokens / trace.num_tokens, Timing(
+    served = sum((replica.served for replica in replicas), Counter[str]())
+    busiest = {name: max(each.served[name] for each in replicas) * len(replicas) / served[name] for name in served}
+    return Timing(
         ttft_p50_s=p50,
         ttft_p99_s=p99,
         cost=tally.cost / tally.billed_tokens,
         tier_hit_rates={
-            tier.name: tally.loaded_tokens[tier.name] / trace.num_tokens for tier in replica.scheduler.tiers.stats()
+            tier.name: tally.loaded_tokens[tier.name] / num_tokens for tier in replicas[0].scheduler.tiers.stats()
         },
-        retractions=replica.scheduler.num_retractions,
+        retractions=sum(replica.scheduler.num_retractions for replica in replicas),
         refused=tally.refused,
+        busiest=busiest if len(replicas) > 1 else None,
     )
 
 

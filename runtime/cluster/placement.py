@@ -25,6 +25,7 @@ _LOCAL_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this is what makes loopback the node's address
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_MODE": "token",
+    "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve's controller sets off Ray's own
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
 }
@@ -35,6 +36,7 @@ def ray_session(address: str | None) -> Iterator[None]:
     """Enter it on the main thread, before anything imports Ray: a local Ray ends with the thread that started it."""
     if not (find_spec("ray") and find_spec("fastapi")):
         raise ConfigError("--dp-size and --ray-address need Ray Serve: pip install 'radixserve[cluster]'")
+    os.environ.setdefault("RAY_COLOR_PREFIX", "0")
     if address is None:
         os.environ.update(_LOCAL_ENVIRONMENT)
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
@@ -59,14 +61,17 @@ def _start_local() -> None:
     # Even with the dashboard and usage reports off, Ray starts the dashboard's process, and that asks three cloud
     # metadata services where it runs. No option prevents it, and nothing here needs the process.
     with patch("ray._private.node.Node.start_api_server"):
-        ray.init(
-            "local",
-            num_cpus=usable_cores(),
-            resources={"TPU": 0},  # finding one would ask a metadata service too
-            object_store_memory=_OBJECT_STORE_BYTES,
-            include_dashboard=False,
-            logging_level=logging.ERROR,
-        )
+        try:
+            ray.init(
+                "local",
+                num_cpus=usable_cores(),
+                resources={"TPU": 0},  # finding one would ask a metadata service too
+                object_store_memory=_OBJECT_STORE_BYTES,
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+            )
+        except Exception as error:  # Ray raises plain ones
+            raise ConfigError(f"Ray could not start: {_first_line(error)}") from None
 
 
 def _connect(address: str) -> None:
@@ -77,8 +82,11 @@ def _connect(address: str) -> None:
     try:
         ray.init(address, logging_level=logging.ERROR)
     except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise ConfigError(f"cannot join Ray at {address}: {cause}") from None
+        raise ConfigError(f"cannot join Ray at {address}: {_first_line(error)}") from None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
 
 
 def place(config: Config, nodes: list[dict[str, float]]) -> tuple[Config, dict[str, Any]]:

@@ -17,7 +17,7 @@ from runtime.engine.link import Link
 from runtime.errors import ConfigError
 from runtime.model.checkpoint import resolve
 
-ORPHANED_S = 120.0
+_ORPHANED_S = 120.0
 
 
 class Greeting(NamedTuple):
@@ -51,6 +51,7 @@ class _Pipe(Link):
 
 class Replica:
     async def __init__(self, model_path: str, load_format: str, has_ranks: bool) -> None:  # type: ignore[misc]
+        _listen_as_the_node_does()
         self._context = serve.get_replica_context()
         self._loop = asyncio.get_running_loop()
         self._attached = False
@@ -80,13 +81,22 @@ class Replica:
             self._pipe.disconnect()
 
     async def check_health(self) -> None:
-        if time.monotonic() - self._called_at > ORPHANED_S:  # the front was killed, and nobody else can use us
+        if time.monotonic() - self._called_at > _ORPHANED_S:  # the front was killed, and nobody else can use us
             await asyncio.to_thread(serve.delete, self._context.app_name, _blocking=False)
         if not self._pipe.alive:
             raise RuntimeError("the engine's process has ended")
 
     async def __del__(self) -> None:
         await self._pipe.close()
+
+
+def _listen_as_the_node_does() -> None:
+    """Serve opens a port in each replica on every interface, with no option, even where Ray itself is on loopback."""
+    from ray.serve._private import replica
+
+    add_port, host = replica.add_port_to_grpc_server, ray.util.get_node_ip_address()
+    address = f"[{host}]:0" if ":" in host else f"{host}:0"
+    replica.add_port_to_grpc_server = lambda server, asked: add_port(server, address if asked == "[::]:0" else asked)
 
 
 def deliver(_: object, data: bytes | None) -> None:

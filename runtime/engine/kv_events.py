@@ -37,6 +37,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     enable_kv_cache_events: bool = True
     publisher: Literal["zmq", "null"] = "zmq"
     endpoint: str = "tcp://127.0.0.1:5557"
+    bind: bool | None = None  # None: bind an address of this machine, and connect to any other
     replay_endpoint: str | None = None
     topic: str = ""
     buffer_steps: Annotated[int, Meta(ge=0, lt=2**31)] = 10_000
@@ -73,7 +74,8 @@ class Publisher:
             self._socket.sndhwm = settings.hwm
             address = _address(settings.endpoint, replica)
             self._socket.ipv6 = "[" in address
-            (self._socket.bind if _OWN_ADDRESS.match(address) else self._socket.connect)(address)
+            binds = _OWN_ADDRESS.match(address) if settings.bind is None else settings.bind
+            (self._socket.bind if binds else self._socket.connect)(address)
             if settings.replay_endpoint:
                 self._replay = self._context.socket(zmq.ROUTER)
                 self._replay.sndhwm = 2 * settings.buffer_steps + 2  # beyond it, ZeroMQ would drop the end of a replay

@@ -166,6 +166,25 @@ class Scheduler:
                     by_request = run.ticket.end == run.ticket.num_prompt + run.params.max_new_tokens
                     self._finish(run.ticket, "length" if by_request else "context")
 
+    def coast(self, most: int, token: int) -> int:
+        """For simulators: skip up to `most` decode steps in which nothing would happen. Returns how many.
+
+        Each run gets that many of `token`, and no event.
+        """
+        runs = self._runs.values()
+        if self.num_waiting or self._prefilling or self._in_flight or not runs:
+            return 0
+        to_first_end = min(run.ticket.end - len(run.sequence.tokens) for run in runs)
+        count = min(most, to_first_end - 1, self.cache.available // len(runs))
+        if count <= 0:
+            return 0
+        for run in runs:
+            run.sequence.tokens.extend([token] * count)
+            run.sequence.grow(count)
+            run.computed += count
+        self.computed_tokens += count * len(runs)
+        return count
+
     def copied(self, order: Order, num_done: int, seconds: list[float], now: float) -> None:
         """Report an order of `tiers.take_orders` as done; see `Tiers.done`."""
         self.tiers.done(order, num_done, seconds)
