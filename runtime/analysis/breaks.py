@@ -47,9 +47,10 @@ def find_breaks(items: list[Item], grain: int) -> list[list[Occurrence]]:
             for size, _, latest in repeated:
                 votes[latest] += size
             earlier = items[max(votes, key=lambda latest: (votes[latest], latest))]
-            offset = min(common_length(item.symbols, earlier.symbols) * grain, item.num_tokens - 1)
-            occurrence = Occurrence(lost, offset, _block_at(item.logged, offset), item, earlier)
-            places.setdefault(_name(occurrence, _origin(repeated)), []).append(occurrence)
+            offset = min(common_length(item.symbols, earlier.symbols) * grain, hit)
+            if earlier.num_tokens - offset >= _MIN_LOST_TOKENS:  # or it goes on from there, and merely repeats itself
+                occurrence = Occurrence(lost, offset, _block_at(item.logged, offset), item, earlier)
+                places.setdefault(_name(occurrence, _origin(repeated)), []).append(occurrence)
         for name in names:
             seen[name] = seen.get(name, (index,))[0], index
     return sorted(places.values(), key=lambda place: -sum(each.lost for each in place))

@@ -67,13 +67,18 @@ def compare(old: Body, new: Body) -> Difference:
     was_end, now_end = _meet(was, now, start)
     cause = _tool_cause(old, new) or _text_cause(was, now, start, was_end, now_end, new)
     if cause not in ("white_space", "special_token"):  # show whole words
-        while start and (now[start - 1].isalnum() or now[start - 1] in "-:_") and now_end - start < _MAX_SHOWN // 2:
-            start -= 1
+        start -= _word_length(now[:start][::-1])
+        rest = _word_length(now[now_end:])
+        was_end, now_end = was_end + rest, now_end + rest
     shown = (
         text if len(text) <= _MAX_SHOWN else text[:_MAX_SHOWN] + "…"
         for text in (was[start:was_end], now[start:now_end])
     )
     return Difference(cause, now[:start][-_CONTEXT:], next(shown), next(shown), now[now_end:][:_CONTEXT])
+
+
+def _word_length(text: str) -> int:
+    return len(re.split(r"[^\w:-]", text[:_ANCHOR], maxsplit=1)[0])
 
 
 def _namespace(body: Body) -> str:

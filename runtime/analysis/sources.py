@@ -29,6 +29,7 @@ Kind: TypeAlias = Literal["Mooncake record", "log line", "request body", "list o
 T = TypeVar("T")
 
 _BLOCK_SIZES = [512, *(2**power for power in range(14, -1, -1))]  # Mooncake's own comes first
+_YEAR_5000_S = 1e11
 _Length: TypeAlias = Annotated[int, Meta(ge=0, le=2**27)]
 
 
@@ -203,6 +204,8 @@ def _log_items(values: Numbered) -> Iterator[Item]:
         length = logged.prompt_tokens
         if len(logged.blocks) != -(-length // BLOCK_TOKENS) * WIDTH or not logged.phrases or len(logged.phrases) % 8:
             raise TraceError(f"line {line}: its hashes do not fit a prompt of {length} tokens")
+        if logged.time >= _YEAR_5000_S:
+            raise TraceError(f"line {line}: the time {logged.time:.0f} looks like ms, but a log's times are in seconds")
         try:
             markers = effective(logged.markers, length, 1)
         except ValueError as error:

@@ -142,7 +142,7 @@ def test_the_promised_saving_is_what_moving_the_text_saves(served, model):
     moved = [body(f"You are a librarian. {prose(0)}", f"It is now 12:0{n}. Question {n}") for n in range(4)]
     before, after = explain(bodies, model=model), explain(moved, model=model)
     assert before.breaks[0].saving == pytest.approx(1 - after.tenants[0].cost / before.tenants[0].cost, abs=0.03)
-    assert "It is now «12:01»" in repr(before) or "It is now «12:02»" in repr(before) or "«12:03»" in repr(before)
+    assert all(f"It is now «12:0{line - 1}». " in repr(before) for line in before.breaks[0].lines)
     assert after.breaks == []
 
 
@@ -174,6 +174,7 @@ def test_bodies_tell_the_cause(model, cause, first, second):
 def test_breaks_come_worst_first_and_healthy_traffic_has_none(model):
     turns = [{"role": ("user", "assistant")[n % 2], "content": prose(n + 10, 300)} for n in range(7)]
     healthy = [body(prose(1), messages=turns[:end]) for end in (1, 3, 5, 7)] + [body(prose(1), prose(2))]
+    healthy.append(body(prose(1), messages=turns + turns[1:]))
     assert explain(healthy, model=model).breaks == []
     short = [body(f"Run {n}. {prose(3, 1200)}") for n in range(2)]
     long = [body(f"{prose(4, 100)} at 10:1{n} {prose(5, 3000)}") for n in range(4)]
@@ -225,6 +226,11 @@ def test_a_line_cut_by_a_crash_and_a_lost_key_are_noted(tmp_path):
     result = simulate(path, 1000)
     assert result.rows[0].hit_rate == 1 / 3
     assert "line 2 is cut short" in result.notes[0] and "line 4 has another hash key" in result.notes[1]
+
+
+def test_a_log_whose_times_were_turned_into_ms_is_refused():
+    with pytest.raises(TraceError, match=r"line 1: .* looks like ms"):
+        explain([json.loads(line) | {"time": 1.7e12} for line in SAMPLE.read_text().splitlines()])
 
 
 def test_a_log_that_cannot_be_written_harms_no_request(model, tmp_path, caplog):
