@@ -1,9 +1,9 @@
 """The jobs of one call, run together. However the call ends, all of them are closed."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import ExitStack, asynccontextmanager
-from typing import TypeAlias
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Self, TypeAlias
 
 from runtime.api.bodies import MAX_BATCH, check_count
 from runtime.api.call import Json
@@ -91,7 +91,12 @@ class Batch:
             return list(wording)
         return await asyncio.to_thread(list, wording)
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for group in self.groups:
+            group[0].generation.close()
         for reader in self._readers:
             if not reader.cancel() and not reader.cancelled():
                 reader.exception()  # an earlier failure has ended the call, so this one needs no report
@@ -117,16 +122,15 @@ async def _read(group: list[Choice]) -> list[Output]:
     return await group[0].generation.next()
 
 
-@asynccontextmanager
-async def submit(service: Service, jobs: Sequence[Job]) -> AsyncIterator[Batch]:
-    """Start all the jobs, or none: one that is refused aborts the others."""
+async def submit(service: Service, jobs: Sequence[Job]) -> Batch:
+    """Start all the jobs, or none: one that is refused aborts the others. Use the batch in a `with`."""
     if len(jobs) > 1:
         check_count("the batch", sum(job.n for job in jobs), MAX_BATCH, "sequences (prompts times n)")
     batch = Batch()
-    with ExitStack() as stack:
+    with ExitStack() as undo:
 
         async def start(job: Job) -> Generation:
-            return stack.enter_context(await service.submit(job))
+            return undo.enter_context(await service.submit(job))
 
         # The core answers only between steps, so one job at a time would cost a step each.
         for offset in range(0, len(jobs), _STARTED_TOGETHER):
@@ -138,5 +142,5 @@ async def submit(service: Service, jobs: Sequence[Job]) -> AsyncIterator[Batch]:
                 raise errors.exceptions[0] from None
             for job, started in zip(some, starts, strict=True):
                 batch.add(job, started.result())
-        stack.callback(batch.close)
-        yield batch
+        undo.pop_all()
+    return batch

@@ -68,7 +68,7 @@ async def generate(call: Call) -> Json | list[Json] | Stream:
     words = _Words(call, body, is_list=is_batch(given) or jobs[0].n > 1)
     if body.stream:
         return _stream(call, jobs, words)
-    async with submit(call.service, jobs) as batch:
+    with await submit(call.service, jobs) as batch:
         await batch.finish()
     replies = await batch.word(lambda choice: words.reply(choice, text_of(choice.deltas)))
     return replies if words.is_list else replies[0]
@@ -104,7 +104,7 @@ def _job(call: Call, body: _Body, prompt: str | list[int], index: int, size: int
 
 async def _stream(call: Call, jobs: list[Job], words: "_Words") -> Stream:
     texts: dict[int, str] = defaultdict(str)
-    async with submit(call.service, jobs) as batch:
+    with await submit(call.service, jobs) as batch:
         yield []
         while updates := await batch.next():
             chunks, start_s = [], time.perf_counter()

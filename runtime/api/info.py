@@ -28,8 +28,9 @@ async def health_generate(turn: asyncio.Lock, call: Call) -> Response:
     params = SamplingParams(max_new_tokens=1, temperature=0.0)
     job = Job(id=f"health-{call.id}", tenant=_HEALTH_TENANT, prompt=[0], params=params, store=False)
     with suppress(OverloadedError):  # busy is not broken
-        async with turn, submit(call.service, [job]) as batch:
-            await batch.finish()
+        async with turn:
+            with await submit(call.service, [job]) as batch:
+                await batch.finish()
     return Response()
 
 

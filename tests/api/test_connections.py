@@ -132,12 +132,12 @@ def test_a_client_that_does_not_read_holds_up_nobody(server):
 def test_streams_and_health_checks_go_on_while_a_huge_prompt_is_tokenized(server, monkeypatch):
     encode, entered, released = server.service.codec.encode, threading.Event(), threading.Event()
 
-    def slow(prompt, tenant):
+    def slow(prompt, *args):
         if isinstance(prompt, str) and len(prompt) > 10**6:
             entered.set()
             assert released.wait(60)
             prompt = "!" * 10_000
-        return encode(prompt, tenant)
+        return encode(prompt, *args)
 
     monkeypatch.setattr(server.service.codec, "encode", slow)
     with ThreadPoolExecutor() as pool:

@@ -29,7 +29,7 @@ async def messages(call: Call) -> Json | Stream:
         raise InvalidRequestError("max_tokens: required; 0 only fills the cache")
     if body.stream:
         return _stream(call, job, body.omits_thinking)
-    async with submit(call.service, [job]) as batch:
+    with await submit(call.service, [job]) as batch:
         await batch.finish()
     choice = batch.choices[0]
     content = [_block(part, body.omits_thinking) for part in join_deltas(choice.deltas)]
@@ -57,7 +57,7 @@ async def _read(call: Call) -> tuple[MessagesBody, Job]:
 
 
 async def _stream(call: Call, job: Job, omits_thinking: bool) -> Stream:
-    async with submit(call.service, [job]) as batch:
+    with await submit(call.service, [job]) as batch:
         yield []
         choice = batch.choices[0]
         admission = await choice.generation.admission()

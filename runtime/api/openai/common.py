@@ -78,7 +78,7 @@ class Completion:
         self._head = {"id": reply_id, "object": kind, "created": int(time.time()), "model": call.model_name}
 
     async def whole(self, jobs: list[Job], word: Callable[[Choice], Json]) -> Json:
-        async with submit(self._call.service, jobs) as batch:
+        with await submit(self._call.service, jobs) as batch:
             await batch.finish()
         choices = await batch.word(word)
         return self._head | {"choices": choices, "usage": self._usage(batch)} | self._extension(batch)
@@ -86,7 +86,7 @@ class Completion:
     async def stream(self, jobs: list[Job], word: Callable[[Choice, Output], list[Json]]) -> Stream:
         options = self._body.stream_options or _StreamOptions()
         head: Json = self._head | {"usage": None} if options.include_usage else self._head
-        async with submit(self._call.service, jobs) as batch:
+        with await submit(self._call.service, jobs) as batch:
             yield []
             while updates := await batch.next():
                 chunks = [head | {"choices": [each]} for choice, output in updates for each in word(choice, output)]
