@@ -2,7 +2,8 @@
 
 Many clients stream from a real server on a model so small that the steps matter little. The figure is tokens for each
 second of the front's CPU time, which is what one core could carry. Tokens per event shows how much of that is owed
-to coalescing; at 1.0 every token was an event of its own.
+to coalescing; at 1.0 every token was an event of its own. Tokens/s is by the wall clock, with the steps and the
+clients on the same machine.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ import json
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -53,12 +55,13 @@ async def _count_events(port: int, route: str, body: dict[str, Any]) -> int:
 
 
 async def _measure(front: psutil.Process, port: int, num_clients: int, num_tokens: int) -> None:
-    print(f"{'route':<22}{'tokens per CPU second':>22}{'tokens per event':>18}")
+    print(f"{'route':<22}{'tokens per CPU second':>22}{'tokens per event':>18}{'tokens/s':>12}")
     for route, body in _bodies(num_tokens).items():
-        before_s = sum(front.cpu_times()[:2])
+        before_s, started = sum(front.cpu_times()[:2]), time.perf_counter()
         num_events = sum(await asyncio.gather(*(_count_events(port, route, body) for _ in range(num_clients))))
         cpu_s, total = sum(front.cpu_times()[:2]) - before_s, num_clients * num_tokens
-        print(f"{route:<22}{total / cpu_s:>22,.0f}{total / num_events:>18.2f}")
+        rate = total / (time.perf_counter() - started)
+        print(f"{route:<22}{total / cpu_s:>22,.0f}{total / num_events:>18.2f}{rate:>12,.0f}")
 
 
 def main(clients: int = 256, tokens: int = 256) -> None:

@@ -20,9 +20,21 @@ class CacheFullError(MemoryError):
     """There are too few free and evictable slots. Nothing was changed."""
 
 
-class Match(NamedTuple):
-    length: int
-    slots: IntArray
+class Match:
+    """A cached prefix. Its slots are joined only when they are asked for."""
+
+    __slots__ = ("_runs", "length")
+
+    def __init__(self, length: int, runs: list[bytes]) -> None:
+        self.length = length
+        self._runs = runs
+
+    @property
+    def slots(self) -> IntArray:
+        return unpack(b"".join(self._runs))[: self.length]
+
+    def __repr__(self) -> str:
+        return f"Match(length={self.length}, slots={self.slots})"
 
 
 class CacheStats(NamedTuple):
@@ -57,16 +69,16 @@ class RadixCache:
         if self._index.learner and scope.public_length * WIDTH <= len(pack(tokens)):
             with self.open(tokens, scope) as sequence:
                 sequence.grow(0)
-                return Match(sequence.hit, sequence.slots)
+                return Match(sequence.hit, [sequence._slots.tobytes()])
         path, length = find_hit(self._index.root, pack(tokens), scope)
-        match = Match(length, unpack(joined_slots(path)[: length * WIDTH]))
+        match = Match(length, [node.slots for node in path])
         merge_path(self._index.touch(path, length))
         return match
 
     def peek(self, tokens: Tokens, scope: Scope = DEFAULT_SCOPE) -> Match:
         """What `match_prefix` would answer, with no effect."""
         path, length = find_hit(self._index.root, pack(tokens), scope)
-        return Match(length, unpack(joined_slots(path)[: length * WIDTH]))
+        return Match(length, [node.slots for node in path])
 
     def open(self, tokens: Tokens, scope: Scope = DEFAULT_SCOPE, *, max_hit: int | None = None) -> "Sequence":
         """Match a prefix and hold it, in one act, until the sequence is closed."""

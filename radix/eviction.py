@@ -27,10 +27,16 @@ class Learner(Protocol):
 
 
 class LRU:
-    """A leaf leaves this list before its stamp changes, and returns afterwards."""
+    """A leaf leaves this list before its stamp changes, and returns afterwards.
+
+    Most leaves that come back are used again at once, so the latest few are sorted in only when that is needed.
+    """
+
+    _MAX_UNSORTED = 32
 
     def __init__(self) -> None:
         self._stamps: SortedList[int] = SortedList()
+        self._unsorted: set[int] = set()
         self._leaves: dict[int, Node] = {}
 
     def __iter__(self) -> Iterator[Node]:
@@ -38,11 +44,21 @@ class LRU:
 
     def add(self, leaf: Node) -> None:
         self._leaves[leaf.stamp] = leaf
-        self._stamps.add(leaf.stamp)
+        self._unsorted.add(leaf.stamp)
+        if len(self._unsorted) > self._MAX_UNSORTED:
+            self._sort()
 
     def remove(self, leaf: Node) -> None:
         del self._leaves[leaf.stamp]
-        self._stamps.remove(leaf.stamp)
+        if leaf.stamp in self._unsorted:
+            self._unsorted.remove(leaf.stamp)
+        else:
+            self._stamps.remove(leaf.stamp)
 
     def victim(self) -> Node:
+        self._sort()
         return self._leaves[self._stamps[0]]
+
+    def _sort(self) -> None:
+        while self._unsorted:
+            self._stamps.add(self._unsorted.pop())

@@ -100,8 +100,10 @@ def find_hit(root: Node, key: bytes, scope: Scope, limit: int | None = None) -> 
         length = path.pop().start
     if length <= scope.public_length:
         length = max((node.end for node in path if node.boundary and node.end <= length), default=0)
-    if limit is not None and limit < length:
-        length = limit
+    elif limit is None or length <= limit:
+        return path, length
+    if limit is not None:
+        length = min(length, limit)
     while path and path[-1].start >= length:
         path.pop()
     return path, length

@@ -135,6 +135,7 @@ class Core:
         match command:
             case wire.Abort(id, num_output_tokens):
                 scheduler.abort(id, num_output_tokens)
+                self._send_events()  # ahead of the reply to any later command
             case wire.Submit(requests):
                 for request in requests:
                     scheduler.submit(request, now)

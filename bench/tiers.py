@@ -1,0 +1,147 @@
+"""What the host and disk tiers give and cost. docs/tiers.md has the method."""
+
+import asyncio
+import itertools
+import json
+import os
+import random
+import tempfile
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from statistics import median
+from typing import Any, Literal
+
+import tyro
+
+from bench.overheads import stopwatch
+from radix.tiers import Tiers
+from runtime.config import DEFAULT_MODEL, Config
+from runtime.engine.core import Core
+from runtime.engine.job import Admission, Job
+from runtime.engine.service import Service
+from runtime.model.checkpoint import resolve
+from runtime.model.runner import load_runner
+from runtime.prompt.conversation import Conversation, Marker, Message, Text
+from runtime.scheduling.request import SamplingParams
+
+Part = Literal["restart", "working-set", "write-through", "start-up"]
+
+_TINY = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
+_ids = itertools.count()
+_rng = random.Random(0)
+
+
+def _text(length: int) -> list[int]:
+    return _rng.choices(range(100, 40_000), k=length)
+
+
+@asynccontextmanager
+async def _serving(*, in_thread: bool = False, **flags: Any) -> AsyncIterator[Service]:
+    config = Config(**flags)
+    runner = load_runner(config, resolve(config.model_path, config.load_format)) if in_thread else None
+    service = await Service.start(config, runner=runner)
+    try:
+        yield service
+    finally:
+        await service.close()
+
+
+async def _ask(service: Service, prompt: Conversation | list[int], num_output: int = 1) -> tuple[Admission, float]:
+    params, started = SamplingParams(max_new_tokens=num_output, temperature=0), time.perf_counter()
+    job = Job(id=str(next(_ids)), tenant="bench", prompt=prompt, params=params, ignore_eos=True)
+    with await service.submit(job) as generation:
+        while await generation.next():
+            pass
+        return await generation.admission(), time.perf_counter() - started
+
+
+async def restart(model: str, folder: str) -> None:
+    prefix = _text(4000)
+    async with _serving(model_path=model, cache_dir=folder) as service:
+        _, cold_s = await _ask(service, prefix + _text(16))
+    print(f"first token after 4,000 + 16 tokens, cold: {cold_s:.2f} s")
+    for where in "the page cache", "the disk itself":
+        for path in Path(folder).rglob("*.safetensors") if where == "the disk itself" else ():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        async with _serving(model_path=model, cache_dir=folder) as service:
+            admission, warm_s = await _ask(service, prefix + _text(16))
+        assert admission.loaded_tokens == {"disk": 4000}
+        print(f"after a restart, from {where}: {warm_s:.3f} s, {cold_s / warm_s:.0f} times shorter")
+
+
+async def working_set(model: str, folder: str) -> None:
+    """16 chats of 4 turns grow to 512 tokens each, 4 at a time. The pool holds 2,048."""
+    turns = [[_text(416), _text(32), _text(32), _text(32)] for _ in range(16)]
+    setups: dict[str, dict[str, Any]] = {
+        "unlimited": {},
+        "pool alone": {"max_total_tokens": 2048},
+        "with host": {"max_total_tokens": 2048, "host_cache_tokens": 16384},
+        "with disk": {"max_total_tokens": 2048, "cache_dir": folder},
+    }
+    rates = {}
+    for name, flags in setups.items():
+        prompts = [sum(chat[:turn], []) for turn in range(1, 5) for chat in turns]  # noqa: RUF017
+        async with _serving(model_path=model, **flags) as service:
+            started, hits = time.perf_counter(), 0
+            for first in range(0, len(prompts), 4):
+                replies = await asyncio.gather(*(_ask(service, prompt) for prompt in prompts[first : first + 4]))
+                hits += sum(admission.cached_tokens for admission, _ in replies)
+            seconds = time.perf_counter() - started
+        rate = rates[name] = hits / sum(map(len, prompts))
+        print(f"{name}: hit rate {rate:.1%}, {rate / rates['unlimited']:.1%} of unlimited, in {seconds:.1f} s")
+
+
+async def write_through(model: str, folder: str) -> None:
+    """Nothing is shared, so every token is written to both tiers and none is read."""
+    calls: list[tuple[Any, list[str]]] = [(Core, ["_start_copies", "_take_copies"]), (Tiers, ["save", "find"])]
+    setups: list[dict[str, Any]] = [{}, {"host_cache_tokens": 16384, "cache_dir": folder}]
+    times: list[list[float]] = [[], []]
+    loop_s = 0.0
+    for _, (tiered, flags) in itertools.product(range(3), enumerate(setups)):
+        async with _serving(in_thread=True, model_path=model, **flags) as service:
+            with stopwatch(calls) as inside_s:
+                started = time.perf_counter()
+                await asyncio.gather(*(_ask(service, _text(384), 32) for _ in range(8)))
+                times[tiered].append(time.perf_counter() - started)
+        loop_s += inside_s[0] * tiered
+    print(f"the step loop's time on writing through: {loop_s / sum(times[1]):.2%}")
+    print(f"the whole run, with the copying threads on the same cores: {median(times[1]) / median(times[0]) - 1:+.1%}")
+
+
+async def start_up(model: str, folder: str) -> None:
+    config = json.loads((resolve(model) / "config.json").read_text()) | _TINY | {"num_key_value_heads": 1}
+    Path(folder, "config.json").write_text(json.dumps(config))
+    flags = {"model_path": folder, "load_format": "dummy", "min_cacheable_tokens": 16, "in_thread": True}
+
+    def prompt(number: int) -> Conversation:
+        return Conversation(messages=(Message("user", (Text(f"{number:05} " * 10, Marker("1h")),)),))
+
+    async with _serving(cache_dir=folder, **flags) as service:  # type: ignore[arg-type]
+        for first in range(0, 10_000, 100):
+            await asyncio.gather(*(_ask(service, prompt(number)) for number in range(first, first + 100)))
+    times: list[list[float]] = [[], []]
+    for _, full in itertools.product(range(3), (False, True)):
+        started = time.perf_counter()
+        async with _serving(cache_dir=folder if full else f"{folder}/empty", **flags) as service:  # type: ignore[arg-type]
+            times[full].append(time.perf_counter() - started)
+            for number in range(0, 10_000 * full, 500):
+                assert (await _ask(service, prompt(number)))[0].usage.cache_read_input_tokens
+    num_files = len(list(Path(folder).rglob("*.safetensors")))
+    print(f"10,000 entries in {num_files:,} files add {median(times[1]) - median(times[0]):.2f} s to start-up")
+
+
+def main(
+    parts: tuple[Part, ...] = ("restart", "working-set", "write-through", "start-up"), model: str = DEFAULT_MODEL
+) -> None:
+    benchmarks = {"restart": restart, "working-set": working_set, "write-through": write_through, "start-up": start_up}
+    for part in parts:
+        with tempfile.TemporaryDirectory() as folder:
+            asyncio.run(benchmarks[part](model, folder))
+
+
+if __name__ == "__main__":
+    tyro.cli(main, description=__doc__)
