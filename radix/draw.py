@@ -110,9 +110,10 @@ def svg(view: "TreeView") -> str:
 
 def _title(view: "TreeView") -> str:
     whose = "Radix tree" if view.tenant is None else f"Radix tree as {printable(view.tenant, _OWNER_CELLS)} sees it"
-    contents = f"{_count(view.num_tokens, 'token')} in {_count(view.num_nodes, 'node')}"
-    slots = f"{view.evictable_tokens + view.leased_tokens + view.in_use_tokens:,} of {_count(view.capacity, 'slot')}"
-    return f"{whose}: {'' if view.complete else 'over '}{contents}, using {slots}"
+    resident = view.evictable_tokens + view.leased_tokens + view.in_use_tokens
+    nodes = f"{'' if view.complete else 'over '}{_count(view.num_nodes, 'node')}"
+    rest = f", and {_count(view.num_tokens - resident, 'token')} off the device" if view.num_tokens > resident else ""
+    return f"{whose}: {nodes}, {resident:,} of {_count(view.capacity, 'slot')}{rest}"
 
 
 def _rows(view: "TreeView") -> list[_Row]:

@@ -31,7 +31,7 @@ def test_a_cache_draws_its_nodes_holds_and_leases():
     cache.insert([1, 2, 9])
     with cache.open([1, 2, 3]):
         assert repr(cache).splitlines() == [
-            "Radix tree: 23 tokens in 6 nodes, using 23 of 1,000 slots",
+            "Radix tree: 6 nodes, 23 of 1,000 slots",
             "├─ 7 7 7 7 7 7 7 7 7 7 7 7 7 7 7 7  16  1h lease",
             "│  └─ 1 2                            2",
             "└─ 1 2                               2  ref 1",
@@ -58,13 +58,13 @@ def test_nodes_off_the_device_name_their_tiers_and_take_no_slots(tenant):
     cache.evict(3)
     view = cache.view(tenant)
     assert [(node.tokens, node.location) for node in view.nodes] == [((1, 2), "device"), ((3, 4, 5), "host+disk")]
-    assert "using 2 of 10 slots" in repr(view) and "acme, on host+disk" in repr(view)
+    assert "2 of 10 slots, and 3 tokens off" in repr(view) and "acme, on host+disk" in repr(view)
     assert view.num_nodes > 2 and "more node" not in repr(view)  # the cuts between chunks are not drawn
     assert "off the device" in svg_texts(view)
 
 
 def test_an_empty_cache_draws():
-    assert repr(RadixCache(5)) == "Radix tree: 0 tokens in 0 nodes, using 0 of 5 slots"
+    assert repr(RadixCache(5)) == "Radix tree: 0 nodes, 0 of 5 slots"
     assert repr(RadixCache(5)) in svg_texts(RadixCache(5))
     assert RadixCache(5).view("acme").nodes == ()
 
@@ -140,7 +140,7 @@ def test_a_tree_too_large_to_count_says_so():
     Node(cache._index.root, ("", "globex"), pack([1]), pack([0]))
     view = cache.view()
     assert not view.complete and view.num_nodes == MAX_COUNTED
-    assert f"over {MAX_COUNTED:,} tokens" in repr(view) and "+ more nodes" in repr(view)
+    assert f"over {MAX_COUNTED:,} nodes" in repr(view) and "+ more nodes" in repr(view)
     assert cache.view("globex").complete and cache.view("globex").num_tokens == 1
 
 
