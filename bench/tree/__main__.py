@@ -14,6 +14,7 @@ from radix import RadixCache, pack
 
 _KEY_TOKENS = 8192
 _LEAF_TOKENS = 16
+_MAX_PEER_LEAVES = 20_000  # their cost grows with the tree, and a larger one would take minutes
 
 
 class Tree(Protocol):
@@ -64,13 +65,13 @@ def evicting(make: Callable[[int], Tree], num_leaves: int) -> Callable[[], float
 
     def measure() -> float:
         total = 0.0
-        for _ in range(20):
+        for _ in range(10):
             started = time.perf_counter()
             freed = evict()
             total += time.perf_counter() - started
             assert freed == _LEAF_TOKENS
             tree.insert([next(firsts)] * _LEAF_TOKENS)
-        return total / 20
+        return total / 10
 
     return measure
 
@@ -85,7 +86,7 @@ def main(rounds: int = 15) -> None:
     rows += [(f"Evict one of {count:,} leaves", evicting, count) for count in (200, 20_000, 200_000)]
     print("| µs |", " | ".join(trees), "|\n|---|" + "--:|" * len(trees))
     for title, prepare, size in rows:
-        measures = [prepare(make, size) for make in trees.values()]
+        measures = [prepare(make, size) for make in (trees.values() if size <= _MAX_PEER_LEAVES else [OurTree])]
         gc.collect()
         ours, *theirs = map(median, zip(*([measure() for measure in measures] for _ in range(rounds)), strict=True))
         cells = [f"{ours * 1e6:.1f}", *(f"{other * 1e6:,.1f} ({other / ours:,.1f}x)" for other in theirs)]
