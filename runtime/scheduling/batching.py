@@ -1,5 +1,8 @@
 """Turns the runs that were chosen for a step into the record that a runner executes, and takes their slots."""
 
+from array import array
+from collections.abc import Sequence
+
 import numpy as np
 
 from radix.cache import RadixCache
@@ -43,7 +46,7 @@ class StepBuilder:
             self._grouped, self._groups = decodes, [SharedPrefix(length, _ints(group)) for length, group in groups]
 
         starts = list(map(len, sequences))
-        tokens = [PENDING if run.num_pending else run.sequence.tokens[-1] for run in decodes]
+        tokens = array("i", [PENDING if run.num_pending else run.sequence.tokens[-1] for run in decodes])
         slots = [self._cache.grow_each(sequences)]
         sampled = list(range(len(decodes)))
         scorings = []
@@ -85,5 +88,5 @@ def _row_changes(runs: list[Run]) -> tuple[list[Binding], list[TableWrite]]:
     return bindings, writes
 
 
-def _ints(values: list[int]) -> IntArray:
+def _ints(values: Sequence[int]) -> IntArray:
     return np.array(values, np.int32)
