@@ -129,7 +129,10 @@ def serving(tenants: Sequence[str], flags: str, **shape: int) -> Iterator[Server
         flags = f"--load-format dummy --device cpu --threads 1 --port 0 {flags}"
         command = [sys.executable, "-m", "runtime", *(flag.format(folder=folder) for flag in flags.split())]
         log = folder / "log"
-        with log.open("w") as errors, subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, text=True) as run:
+        with (
+            log.open("w") as errors,
+            subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, text=True) as run,
+        ):
             try:
                 ready = next((line for line in run.stdout or () if line.startswith("ready on ")), None)
                 if not ready:

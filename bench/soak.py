@@ -15,6 +15,7 @@ from typing import Any
 import tyro
 
 from bench.rig import WORDS, Reply, Server, key_of, serving
+from runtime.engine.misses import MAX_REQUESTS
 
 _TENANTS = ["acme", "birch", "cedar", "delta"]
 _FLAGS = (
@@ -33,7 +34,7 @@ _MAX_GROWTH_MB = 8.0
 
 
 class Traffic:
-    """Conversations drawn from a fixed stock of texts, so that the server's bounded caches fill during the warm-up."""
+    """Ever new conversations from a fixed stock of texts, as new texts would take an hour to fill the tokenizer's cache."""
 
     def __init__(self, rng: random.Random) -> None:
         self._rng = rng
@@ -43,28 +44,28 @@ class Traffic:
     def _text(self, least: int, most: int) -> str:
         return " ".join([*self._rng.choices(WORDS, k=self._rng.randint(least, most)), _CANARY])
 
-    def request(self, history: list[str], *, stream: bool) -> tuple[str, dict[str, Any]]:
+    def request(self, history: list[str], route: str, *, stream: bool) -> dict[str, Any]:
         """Adds a turn to `history`, which is a system text and then the turns."""
         rng = self._rng
         if not history or len(history) > 7 or rng.random() < 0.2:
             history[:] = [rng.choice(self._systems), rng.choice(self._turns)]
         else:
             history += rng.choices(self._turns, k=2)
-        route, length = rng.choice(_ROUTES), rng.choice([1, 4, 8, 8, 16, 16, 32, 96])
+        length = rng.choice([1, 4, 8, 8, 16, 16, 32, 96])
         options = rng.choice([{}] * 5 + [{"n": 3}, {"stop": ["e "]}, {"json_schema": _SCHEMA}, {"presence_penalty": 1}])
         if route == "/generate":
-            body = {"text": "\n".join(history), "sampling_params": options | {"max_new_tokens": length}}
-            return route, body | {"stream": stream}
+            body = {"text": "<|im_end|>".join(history), "sampling_params": options | {"max_new_tokens": length}}
+            return body | {"stream": stream}
         body = {"stream": stream, "max_tokens": length, "no_store": rng.random() < 0.05}
         if route == "/v1/completions":
-            prompt = "\n".join(history)
-            return route, body | options | {"prompt": rng.choice([prompt, [prompt, history[0]]]), "logprobs": 5}
+            prompt = "<|im_end|>".join(history)
+            return body | options | {"prompt": rng.choice([prompt, [prompt, history[0]]]), "logprobs": 5}
         marker = {"type": "ephemeral", "ttl": rng.choice(["5m", "5m", "1h"]), "scope": rng.choice(["org", "global"])}
         system = [{"type": "text", "text": history[0], "cache_control": marker}]
         turns = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(history[1:])]
         if route == "/v1/messages":
-            return route, body | {"system": system, "messages": turns, "cache_control": {"type": "ephemeral"}}
-        return route, body | options | {"messages": [{"role": "system", "content": system}, *turns]}
+            return body | {"system": system, "messages": turns, "cache_control": {"type": "ephemeral"}}
+        return body | options | {"messages": [{"role": "system", "content": system}, *turns]}
 
 
 class Soak:
@@ -86,7 +87,8 @@ class Soak:
         history: list[str] = []
         while (wake := (time.monotonic() // _WAVE_S + self.rng.randint(1, 8)) * _WAVE_S) < end:
             await asyncio.sleep(wake - time.monotonic())
-            route, body = self.traffic.request(history, stream=manner in ("slow", "stalls") or self.rng.random() < 0.6)
+            route = self.rng.choice(_ROUTES)
+            body = self.traffic.request(history, route, stream=manner in ("slow", "stalls") or self.rng.random() < 0.6)
             patience_s = {"leaves": self.rng.expovariate(4), "stalls": self.rng.uniform(1, 20)}.get(manner, _HANG_S)
 
             async def dawdle(_: Reply) -> None:
@@ -111,8 +113,17 @@ class Soak:
             self.outcomes["refused in the stream"] += 1
         else:
             self.expect(reply.status == 200, f"{route} gave {reply.status}: {bytes(reply.body[:200])!r}")
-            self.expect(not stream or reply.body.endswith((b"[DONE]\n\n", b'"message_stop"}\n\n')), "a stream had no end")
+            self.expect(
+                not stream or reply.body.endswith((b"[DONE]\n\n", b'"message_stop"}\n\n')), "a stream had no end"
+            )
             self.outcomes["served"] += 1
+
+    async def warm_up(self, tenant: str, num_requests: int) -> None:
+        """Fill the tenant's history, from which misses are explained."""
+        history: list[str] = []
+        for _ in range(num_requests):
+            body = self.traffic.request(history, "/v1/messages", stream=False) | {"max_tokens": 0, "no_store": False}
+            (await self.server.call("/v1/messages", body, tenant, beta=_BETA)).json()
 
     async def load(self, num_clients: int, seconds: float) -> None:
         """Memory is compared between the second quarter of the run and its last."""
@@ -138,7 +149,9 @@ class Soak:
             print(f"The {name} grew by {growth:+.1f} MB.")
         print(f"The pool was {median(pools):.0%} full at the median. Requests: {dict(self.outcomes)}.")
         if self.refusals_s:
-            print(f"A refusal took {median(self.refusals_s):.2f} s at the median, {max(self.refusals_s):.2f} s at most.")
+            print(
+                f"A refusal took {median(self.refusals_s):.2f} s at the median, {max(self.refusals_s):.2f} s at most."
+            )
 
     async def check_idle(self) -> None:
         await asyncio.wait_for(self.server.until_idle(), _HANG_S)
@@ -194,6 +207,7 @@ class Soak:
             self.expect(at < 0, f"the logs or the metrics have {text[at : at + 2000]!r}")
 
     async def run(self, num_clients: int, seconds: float) -> None:
+        await asyncio.gather(*(self.warm_up(tenant, min(int(seconds), MAX_REQUESTS)) for tenant in _TENANTS))
         await self.load(num_clients, seconds)
         await self.check_idle()
         await self.flood()

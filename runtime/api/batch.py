@@ -5,11 +5,14 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Self, TypeAlias
 
-from runtime.api.bodies import MAX_BATCH, check_count
+from msgspec.structs import replace
+
+from runtime.api.bodies import MAX_BATCH, MAX_LOGPROBS, check_count
 from runtime.api.call import Json
 from runtime.engine.generation import Generation
 from runtime.engine.job import Admission, Finish, Job, Output
 from runtime.engine.service import Service
+from runtime.errors import InvalidRequestError
 from runtime.prompt.conversation import CallStart, Delta
 from runtime.scheduling.request import Logprob
 
@@ -122,15 +125,52 @@ async def _read(group: list[Choice]) -> list[Output]:
     return await group[0].generation.next()
 
 
+class _LogprobBudget:
+    """A call holds its logprobs until it ends, and their number is a product of four that are each modest."""
+
+    def __init__(self, jobs: Sequence[Job], context_length: int) -> None:
+        self._per_token = sum(map(self._width, jobs))
+        self._context_length = context_length
+        self._spent = 0
+
+    def fit_output(self, job: Job) -> Job:
+        """A job that sets no limit of its own, as a chat does by default, ends when it has had its share."""
+        params = job.params
+        if self._width(job) and params.max_new_tokens >= self._context_length:
+            share = max(MAX_LOGPROBS // max(self._per_token, 1), params.min_new_tokens, 1)
+            job = replace(job, params=replace(params, max_new_tokens=min(share, params.max_new_tokens)))
+        self._spend(job, min(job.params.max_new_tokens, self._context_length))
+        return job
+
+    def add_prompt(self, job: Job, num_tokens: int) -> None:
+        if job.params.score_from is not None:
+            self._spend(job, num_tokens - job.params.score_from)
+
+    def _spend(self, job: Job, num_tokens: int) -> None:
+        self._spent += self._width(job) * max(num_tokens, 0)
+        if self._spent > MAX_LOGPROBS:
+            raise InvalidRequestError(
+                f"a call may ask for at most {MAX_LOGPROBS:,} logprobs (sequences times tokens times alternatives); "
+                "lower n, the number of top logprobs or of tokens, or send the batch in parts"
+            )
+
+    @staticmethod
+    def _width(job: Job) -> int:
+        return 0 if job.params.top_logprobs is None else job.n * (job.params.top_logprobs + 1)
+
+
 async def submit(service: Service, jobs: Sequence[Job]) -> Batch:
     """Start all the jobs, or none: one that is refused aborts the others. Use the batch in a `with`."""
     if len(jobs) > 1:
         check_count("the batch", sum(job.n for job in jobs), MAX_BATCH, "sequences (prompts times n)")
-    batch = Batch()
+    batch, budget = Batch(), _LogprobBudget(jobs, service.info.limits.context_length)
+    jobs = [budget.fit_output(job) for job in jobs]
     with ExitStack() as undo:
 
         async def start(job: Job) -> Generation:
-            return undo.enter_context(await service.submit(job))
+            generation = undo.enter_context(await service.submit(job))
+            budget.add_prompt(job, generation.num_prompt_tokens)
+            return generation
 
         # The core answers only between steps, so one job at a time would cost a step each.
         for offset in range(0, len(jobs), _STARTED_TOGETHER):

@@ -23,6 +23,8 @@ MAX_BLOCKS = 50_000
 MAX_TOOLS = 1024
 MAX_SCHEMA_BYTES = 256 * 2**10
 MAX_BATCH = 4096
+MAX_BATCH_BYTES = 64 * 2**20
+MAX_LOGPROBS = 2**20
 MIN_COUNTED_BYTES = 2**20  # count_tokens takes this, or so many bytes for each token of the context
 COUNTED_BYTES_PER_TOKEN = 16
 

@@ -24,6 +24,7 @@ from runtime.api.dialects import Dialect
 from runtime.engine.service import Service
 
 PING_INTERVAL_S = 5.0
+BODY_TIMEOUT_S = 300.0
 
 _STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 
@@ -154,9 +155,13 @@ async def _read_body(request: Request) -> bytes:
     if declared.isdecimal() and int(declared) > MAX_BODY_BYTES:
         raise too_large
     chunks, size = [], 0
-    async for chunk in request.stream():
-        size += len(chunk)
-        if size > MAX_BODY_BYTES:
-            raise too_large
-        chunks.append(chunk)
+    try:
+        async with asyncio.timeout(BODY_TIMEOUT_S):
+            async for chunk in request.stream():
+                size += len(chunk)
+                if size > MAX_BODY_BYTES:
+                    raise too_large
+                chunks.append(chunk)
+    except TimeoutError:
+        raise HTTPException(408, f"the body must arrive within {BODY_TIMEOUT_S:g} s", {"connection": "close"}) from None
     return b"".join(chunks)

@@ -1,10 +1,12 @@
 """The request fields that several protocols share. A null is the same as a missing field."""
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from msgspec import Struct
 
-from runtime.api.bodies import MAX_BATCH, MAX_SCHEMA_BYTES, check_count, schema_text
+from radix.tokens import WIDTH
+from runtime.api.bodies import MAX_BATCH, MAX_BATCH_BYTES, MAX_SCHEMA_BYTES, check_count, schema_text
 from runtime.api.call import Call
 from runtime.engine.job import Job
 from runtime.errors import InvalidRequestError
@@ -12,6 +14,7 @@ from runtime.prompt.conversation import Constraint, Conversation
 from runtime.scheduling.request import SamplingParams
 
 _PASSED_ON = ("temperature", "top_p", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
+_ENTRY_BYTES = 64  # what a logit bias or a stop id takes in memory
 
 
 class Sampling(Struct, kw_only=True):
@@ -94,6 +97,24 @@ def split_prompts(prompts: str | list[Any], path: str) -> list[str | list[int]]:
     if len(set(map(type, prompts))) > 1:
         raise InvalidRequestError(f"{path}: expected a text, token ids, or a list of either; this is a mix")
     return list(prompts)
+
+
+def collect_jobs(jobs: Iterable[Job]) -> list[Job]:
+    """Every sequence gets a copy of its prompt and settings, so a small body could grow into gigabytes."""
+    collected, size = [], 0
+    for job in jobs:
+        assert not isinstance(job.prompt, Conversation)
+        texts = [*job.stop, job.constraint.source if job.constraint else ""]
+        num_entries = len(job.params.logit_bias) + len(job.params.stop_token_ids)
+        prompt_bytes = len(job.prompt) * (1 if isinstance(job.prompt, str) else WIDTH)
+        size += max(job.n, 1) * (prompt_bytes + sum(map(len, texts)) + num_entries * _ENTRY_BYTES)
+        if collected and size > MAX_BATCH_BYTES:
+            raise InvalidRequestError(
+                f"the batch: with a copy of its prompt and settings for each sequence it may take "
+                f"{MAX_BATCH_BYTES // 2**20} MiB; send it in parts"
+            )
+        collected.append(job)
+    return collected
 
 
 def is_batch(prompts: str | list[Any]) -> bool:

@@ -11,7 +11,7 @@ from radix.tokens import unpack
 from runtime.api.batch import Choice, submit
 from runtime.api.bodies import Count, refuse_fields
 from runtime.api.call import Call, Json, Stream
-from runtime.api.fields import Sampling, is_batch, split_prompts
+from runtime.api.fields import Sampling, collect_jobs, is_batch, split_prompts
 from runtime.api.replies import hits_by_source, text_of, token_text
 from runtime.engine.job import Job
 from runtime.errors import InvalidRequestError
@@ -64,7 +64,7 @@ async def generate(call: Call) -> Json | list[Json] | Stream:
     if given is None or (body.text is not None and body.input_ids is not None):
         raise InvalidRequestError("give either text or input_ids")
     prompts = split_prompts(given, "input_ids" if body.text is None else "text")
-    jobs = [_job(call, body, prompt, index, len(prompts)) for index, prompt in enumerate(prompts)]
+    jobs = collect_jobs(_job(call, body, prompt, index, len(prompts)) for index, prompt in enumerate(prompts))
     words = _Words(call, body, is_list=is_batch(given) or jobs[0].n > 1)
     if body.stream:
         return _stream(call, jobs, words)

@@ -22,7 +22,9 @@ from runtime.prompt.template import CHATML, find_sources
 from runtime.prompt.tokenizer import Tokenizer
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
-_SAMPLE_CHARACTERS = 1 << 16
+_SLICE_CHARACTERS = 1 << 16
+_CUT_TOKENS = 128  # more than a cut through a word or a control string adds to the count
+_USUAL_TOKEN_BYTES = 6  # text within this for each token of the context is tokenized without being counted first
 _PYTHON_TAG = "<|python_tag|>"  # Llama 3 may put it ahead of a call
 
 
@@ -119,14 +121,18 @@ class Codec:
         return ReplyReader(detokenizer, thinking, calls, stop, keep_stop)
 
     def _tokenize(self, text: str, tenant: str, max_tokens: int | None) -> tuple[bytes, dict[str, int]]:
-        """Megabytes of text take the tokenizer minutes and gigabytes, so their count is estimated from a sample."""
-        if max_tokens and len(text) > _SAMPLE_CHARACTERS and len(text) > max_tokens * self.tokenizer.longest_token:
-            plain = unmarked(text).replace(BREAK, "")
-            if len(plain) > max_tokens * self.tokenizer.longest_token:
-                sample = plain[:_SAMPLE_CHARACTERS]
-                estimate = len(self.tokenizer.encode(sample)) * len(plain) // len(sample)
-                raise PromptTooLongError(max(estimate, max_tokens + 1), max_tokens)
+        if max_tokens and len(text.encode(errors="replace")) > max(_SLICE_CHARACTERS, _USUAL_TOKEN_BYTES * max_tokens):
+            self._refuse_overflow(unmarked(text).replace(BREAK, ""), max_tokens)
         return self._runs.encode(text, tenant)
+
+    def _refuse_overflow(self, text: str, max_tokens: int) -> None:
+        """Megabytes take the tokenizer seconds and gigabytes, so it gets slices, and only until the context is full."""
+        count = 0
+        for slices, start in enumerate(range(0, len(text), _SLICE_CHARACTERS), 1):
+            end = min(start + _SLICE_CHARACTERS, len(text))
+            count += len(self.tokenizer.encode(text[start:end]))
+            if count - slices * _CUT_TOKENS > max_tokens:
+                raise PromptTooLongError(count * len(text) // end, max_tokens)
 
     def _ids(self, *tags: str) -> set[int]:
         return {self.tokenizer.control_ids[tag] for tag in tags if tag in self.tokenizer.control_ids}

@@ -10,7 +10,6 @@ import re
 import secrets
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -116,11 +115,6 @@ class Tokenizer:
         for control, (run_ids, _) in zip(controls, encoded[1:], strict=True):
             ids += (control, *run_ids)
         return ids + self.closing
-
-    @cached_property
-    def longest_token(self) -> int:
-        """In characters, at most."""
-        return max(map(len, self._backend.get_vocab()))
 
     def split(self, text: str) -> tuple[list[str], list[int]]:
         """The runs of text, some of them empty, and the control token between each two."""

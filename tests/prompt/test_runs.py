@@ -78,4 +78,7 @@ def test_text_that_cannot_fit_is_refused_without_being_tokenized(tmp_path, token
     with pytest.raises(PromptTooLongError, match=r"prompt is too long: \d{7} tokens > 100 maximum"):
         codec.encode(chat(user("word " * 1_000_000)), "t", max_tokens=100)
     assert sum(map(len, tokenized)) < 100_000
+    with pytest.raises(PromptTooLongError):
+        codec.encode("word " * 200_000, "t", max_tokens=100_000)
+    assert sum(map(len, tokenized)) < 200_000
     assert codec.encode("<|im_start|>" * 10_000, "t", max_tokens=10_000).tokens == pack([256] * 10_000)

@@ -7,7 +7,7 @@ from radix.tokens import unpack
 from runtime.api.batch import Choice
 from runtime.api.bodies import Count, refuse_fields
 from runtime.api.call import Call, Json, Stream
-from runtime.api.fields import split_prompts
+from runtime.api.fields import collect_jobs, split_prompts
 from runtime.api.openai.common import Completion, OpenAIBody, finish_reason
 from runtime.api.replies import text_of, token_text
 from runtime.engine.job import Output
@@ -33,7 +33,7 @@ async def completions(call: Call) -> Json | Stream:
         raise InvalidRequestError("best_of: not supported by this server; ask for n choices with logprobs instead")
     reply_id = f"cmpl-{call.id}"
     prompts = split_prompts(body.prompt, "prompt")
-    jobs = [
+    jobs = collect_jobs(
         body.to_job(
             call,
             reply_id if len(prompts) == 1 else f"{reply_id}-{index}",
@@ -43,7 +43,7 @@ async def completions(call: Call) -> Json | Stream:
             score_from=1 if body.echo and body.logprobs is not None else None,
         )
         for index, prompt in enumerate(prompts)
-    ]
+    )
     completion, words = Completion(call, body, reply_id, "text_completion"), _Words(call, body)
     return completion.stream(jobs, words.update) if body.stream else await completion.whole(jobs, words.whole)
 

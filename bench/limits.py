@@ -1,0 +1,181 @@
+"""What large and hostile requests cost a real server, and its other callers: `python -m bench.limits`.
+
+The first table sends each kind of request at a usual size and at ten times that, and gives the CPU time of the
+server's two processes. The second sends requests at and past each limit, while another tenant streams, sends short
+requests and polls /health. It gives the longest wait of each, and how far the server's memory rose.
+"""
+
+import asyncio
+import itertools
+import json
+import random
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from statistics import median
+from typing import Any, Literal
+
+import tyro
+
+from bench.rig import WORDS, Reply, Server, serving
+
+Case = tuple[str, dict[str, Any] | bytes]
+
+_CONTEXT = 131_072
+_FLAGS = f"--max-total-tokens {4 * _CONTEXT}"
+_rng = random.Random(0)
+
+
+def _text(num_words: int) -> str:
+    """Never the same twice, so that no cache helps."""
+    return " ".join(_rng.choices(WORDS, k=num_words))
+
+
+def _schema(num_properties: int) -> dict[str, Any]:
+    tag = _rng.getrandbits(16)
+    return {"type": "object", "properties": {f"f{tag}_{i}": {"type": "string"} for i in range(num_properties)}}
+
+
+def _tools(count: int, num_properties: int = 5) -> list[dict[str, Any]]:
+    return [{"name": f"t{i}", "description": _text(20), "input_schema": _schema(num_properties)} for i in range(count)]
+
+
+def _turns(count: int, num_words: int) -> list[dict[str, Any]]:
+    return [{"role": ("user", "assistant")[i % 2], "content": _text(num_words)} for i in range(count | 1)]
+
+
+def _completion(**fields: Any) -> Case:
+    return "/v1/completions", {"prompt": "a", "max_tokens": 1, "temperature": 0, "ignore_eos": True} | fields
+
+
+def _chat(**fields: Any) -> Case:
+    return "/v1/chat/completions", {"messages": _turns(1, 1), "temperature": 0, "ignore_eos": True} | fields
+
+
+def _probe(**fields: Any) -> Case:
+    """All that a request costs before its first step. Attention, which is not linear, would hide that."""
+    return "/cache/probe", {"messages": _turns(1, 1), "max_tokens": 1} | fields
+
+
+def _messages(**fields: Any) -> Case:
+    return "/v1/messages", _probe(**fields)[1]
+
+
+_SCALED: dict[str, tuple[int, Callable[[int], Case]]] = {
+    "words in a prompt": (10_000, lambda size: _probe(messages=_turns(1, size))),
+    "messages": (200, lambda size: _probe(messages=_turns(size, 30))),
+    "tools": (40, lambda size: _probe(tools=_tools(size))),
+    "optional properties in a schema": (50, lambda size: _completion(json_schema=_schema(size))),
+    "stop strings": (6, lambda size: _completion(stop=[_text(9) for _ in range(size)], max_tokens=64)),
+    "choices": (12, lambda size: _completion(n=size, max_tokens=16)),
+    "top logprobs": (12, lambda size: _chat(logprobs=True, top_logprobs=size, max_tokens=64)),
+    "prompts in a batch": (64, lambda size: _completion(prompt=[_text(8) for _ in range(size)])),
+}
+
+_EXTREME: dict[str, Callable[[], Case]] = {
+    "nothing unusual": lambda: _completion(max_tokens=200),
+    "a 5 MB prompt": lambda: _messages(messages=_turns(1, 830_000)),
+    "a 31 MB prompt": lambda: _messages(messages=[{"role": "user", "content": _text(1000) * 5100}]),
+    "10,000 messages, 30 MB": lambda: _messages(messages=_turns(1, 500) * 10_000),
+    "1,024 tools, 15 MB": lambda: _messages(tools=_tools(1024, 450)),
+    "1,900,000 token ids": lambda: _completion(prompt=[7] * 1_900_000),
+    "10 million JSON values": lambda: ("/generate", b'{"text": "a", "x": [%b{}]}' % (b"{}," * 10**7)),
+    "JSON a million deep": lambda: ("/generate", b"[" * 10**6),
+    "a 40 MB body": lambda: ("/generate", b" " * 40_000_000),
+    "2,000 optional properties, n = 128": lambda: _completion(json_schema=_schema(2000), n=128),
+    "7,000 optional properties": lambda: _completion(json_schema=_schema(7000)),
+    "a batch of 4,096": lambda: _completion(prompt=["a"] * 4096),
+    "the same, each with a 60 KB schema": lambda: _completion(prompt=["a"] * 4096, json_schema=_schema(2000)),
+    "a million logprobs": lambda: _chat(n=16, logprobs=True, top_logprobs=128, max_tokens=480),
+    "2 billion logprobs": lambda: _chat(n=128, logprobs=True, top_logprobs=128, max_tokens=_CONTEXT - 100),
+}
+
+
+def _cpu_s(server: Server) -> float:
+    return sum(sum(each.cpu_times()[:2]) for each in (server.front, server.core))
+
+
+async def _scaling(server: Server) -> None:
+    print("| Size | Usual | CPU ms | At 10 times, CPU ms | Ratio |\n|---|--:|--:|--:|--:|")
+    for name, (usual, make) in _SCALED.items():
+        costs = []
+        for size in (usual, 10 * usual):
+            start_s, count = _cpu_s(server), 0
+            while _cpu_s(server) - start_s < 0.5:  # the clock ticks in hundredths
+                (await server.call(*make(size), "sender")).json()
+                count += 1
+            costs.append((_cpu_s(server) - start_s) / count * 1000)
+        print(f"| {name} | {usual:,} | {costs[0]:.0f} | {costs[1]:.0f} | {costs[1] / costs[0]:.1f} |", flush=True)
+
+
+class _Neighbour:
+    """Another tenant, and a supervisor. Each list holds what one of them has seen."""
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self.arrivals: list[float] = []
+        self.requests_s: list[float] = []
+        self.checks_s: list[float] = []
+        self.memory_mb: list[float] = []
+
+    async def run(self) -> None:
+        await asyncio.gather(self._stream(), self._ask(), self._poll())
+
+    async def _stream(self) -> None:
+        async def note(reply: Reply) -> None:
+            self.arrivals.append(time.perf_counter())
+            reply.body.clear()
+
+        await self._server.call(*_completion(max_tokens=_CONTEXT, stream=True, logprobs=0), "neighbour", on_read=note)
+
+    async def _ask(self) -> None:
+        while True:
+            (reply := await self._server.call(*_completion(), "neighbour")).json()
+            self.requests_s.append(reply.seconds)
+            await asyncio.sleep(0.02)
+
+    async def _poll(self) -> None:
+        while True:
+            check = asyncio.create_task(self._server.call("/health"))
+            while not check.done():
+                self.memory_mb.append(sum(x.memory_info().rss for x in (self._server.front, self._server.core)) / 1e6)
+                await asyncio.sleep(0.01)
+            self.checks_s.append(check.result().seconds)
+
+
+async def _extremes(server: Server, only: str) -> None:
+    print("| Request | Status | Seconds | Memory, MB | Stream, ms | Short request, ms | /health, ms |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
+    for name in filter(lambda name: only in name, _EXTREME):
+        route, body = _EXTREME[name]()
+        data = body if isinstance(body, bytes) else json.dumps(body, separators=(",", ":")).encode()
+        neighbour = _Neighbour(server)
+        watching = asyncio.create_task(neighbour.run())
+        await asyncio.sleep(0.2)
+        before_mb = median(neighbour.memory_mb)
+        reply = await server.call(route, data, "sender")
+        await asyncio.sleep(0.2)
+        gaps_s = [b - a for a, b in itertools.pairwise([*neighbour.arrivals, time.perf_counter()])]
+        watching.cancel()
+        with suppress(asyncio.CancelledError):
+            await watching
+        waits = " | ".join(f"{max(each) * 1000:.0f}" for each in (gaps_s, neighbour.requests_s, neighbour.checks_s))
+        rise_mb = max(neighbour.memory_mb) - before_mb
+        print(f"| {name} | {reply.status} | {reply.seconds:.2f} | {rise_mb:+.0f} | {waits} |", flush=True)
+        if only and reply.status != 200:
+            print(reply.body.decode())
+        await server.until_idle()
+
+
+def main(table: Literal["both", "scaling", "extremes"] = "both", only: str = "") -> None:
+    """`--only TEXT` keeps the rows of the second table that have it, and prints their refusals."""
+    with serving(["sender", "neighbour"], _FLAGS, max_position_embeddings=_CONTEXT) as server:
+        asyncio.run(server.call(*_completion(json_schema=_schema(1)), "sender"))  # the first grammar has more to load
+        if table != "extremes":
+            asyncio.run(_scaling(server))
+        if table != "scaling":
+            asyncio.run(_extremes(server, only))
+
+
+if __name__ == "__main__":
+    tyro.cli(main, description=__doc__)

@@ -1,0 +1,92 @@
+"""Limits on what multiplies: each factor is allowed, and the product is not."""
+
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from llguidance import LLMatcher
+
+from runtime.api import batch, endpoint
+from runtime.engine.job import Job
+from runtime.model.checkpoint import ModelConfig
+from runtime.model.grammar import Grammars
+from runtime.scheduling.request import SamplingParams
+from runtime.scheduling.step import Binding
+from tests.support.chats import HELLO
+from tests.support.server import wait_until
+
+
+def schema(num_properties):
+    return {"type": "object", "properties": {f"p{i}": {"type": "string"} for i in range(num_properties)}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"n": 128, "logprobs": 128, "max_tokens": 64}, "at most 1,048,576 logprobs"),
+        ({"prompt": [[5] * 4000] * 3, "echo": True, "logprobs": 128}, "at most 1,048,576 logprobs"),
+        ({"prompt": ["a"] * 4096, "regex": "a" * 20_000}, "may take 64 MiB"),
+        ({"prompt": ["a"] * 4096, "logit_bias": dict.fromkeys(range(500), 1)}, "may take 64 MiB"),
+        ({"prompt": [[5] * 8000] * 32, "n": 128}, "may take 64 MiB"),
+        ({"json_schema": schema(7000)}, "use fewer properties"),
+    ],
+    ids=["output logprobs", "prompt logprobs", "grammars", "biases", "prompts", "properties"],
+)
+def test_a_product_that_is_too_large_is_refused(server, fields, message):
+    response = server.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1} | fields)
+    assert response.status_code == 400 and message in response.json()["error"]["message"]
+
+
+def test_a_chat_with_no_token_limit_ends_at_its_share_of_logprobs(server, monkeypatch):
+    monkeypatch.setattr(batch, "MAX_LOGPROBS", 60)
+    body = {"messages": HELLO, "n": 2, "logprobs": True, "top_logprobs": 2}
+    reply = server.http.post("/v1/chat/completions", json=body).json()
+    assert reply["usage"]["completion_tokens"] == 20
+    assert [choice["finish_reason"] for choice in reply["choices"]] == ["length"] * 2
+
+
+def test_a_body_that_never_ends_loses_its_connection(server, monkeypatch):
+    monkeypatch.setattr(endpoint, "BODY_TIMEOUT_S", 0.01)
+    with socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2])), timeout=60) as connection:
+        connection.sendall(b"POST /generate HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9\r\n\r\n{")
+        with connection.makefile("rb") as reply:
+            assert reply.read().startswith(b"HTTP/1.1 408")
+
+
+def test_one_tenants_slow_prompts_leave_threads_for_the_others(server, monkeypatch):
+    encode, held, release = server.service.codec.encode, [], threading.Event()
+
+    def slow_encode(prompt, tenant, max_tokens):
+        if tenant == "slow":
+            held.append(prompt)
+            release.wait()
+        return encode(prompt, tenant, max_tokens)
+
+    def count(tenant):
+        return server.run(server.service.count_tokens(Job(id="x", tenant=tenant, prompt="a", params=SamplingParams())))
+
+    monkeypatch.setattr(server.service.codec, "encode", slow_encode)
+    with ThreadPoolExecutor(17) as pool:
+        try:
+            slow = [pool.submit(count, "slow") for _ in range(16)]
+            wait_until(lambda: len(held) >= 4)
+            assert pool.submit(count, "other").result(30) == 1 and len(held) == 4
+        finally:
+            release.set()
+    assert [each.result() for each in slow] == [1] * 16
+
+
+def test_a_grammar_is_compiled_once_for_each_tenant_and_each_row_has_its_own_state(tiny_model):
+    grammars = Grammars(tiny_model, ModelConfig.load(tiny_model))
+    for row, owner in enumerate("aab"):
+        params = SamplingParams(grammar=LLMatcher.grammar_from_regex("~!"), grammar_owner=owner)
+        grammars.bind(Binding(row, params, np.array([5]), 1))
+    assert grammars._compiled.cache_info().misses == 2
+
+    def allowed(row, position, previous):
+        return np.flatnonzero(np.unpackbits(grammars.allowed(row, position, previous), bitorder="little")).tolist()
+
+    (first,) = allowed(0, 1, 5)
+    assert allowed(0, 2, first) != [first] and allowed(1, 1, 5) == [first]
