@@ -1,4 +1,4 @@
-"""The collectives between ranks: NCCL on CUDA, gloo on the CPU. Only activations and logits pass through them.
+"""The collectives between ranks: NCCL on CUDA, gloo on the CPU. No KV passes through them.
 
 A ring all-reduce adds each element in an order that depends on where it lies in the buffer, and so on the batch.
 Where hits must have the bits of misses, the parts are gathered and added in the order of the ranks.

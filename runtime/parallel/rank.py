@@ -36,13 +36,6 @@ class RankRunner(ModelRunner):
             step = replace(step, sampled=step.sampled[:0], bindings=[], scorings=[])
         return super().launch(step)
 
-    def run(self, step: Step) -> StepResult:
-        """When this returns, the step's KV is in the pool."""
-        result = self.launch(step)()
-        if self.device.type == "cuda":
-            torch.cuda.current_stream().synchronize()
-        return result
-
 
 def rank_device(name: str, index: int, count: int) -> str:
     """For rank `index` of the `count` on a machine. `cuda:2` is the first of their cards."""

@@ -69,7 +69,7 @@ class Worker:
         while True:
             match self._inbox.get():
                 case Run(id, step):
-                    result = runner.run(step)
+                    result = runner.launch(step)()
                     self._pipe.send(frame(Done(id, result=result if place.is_last and place.part == 0 else None)))
                 case Copy() as copy:
                     threads.submit(self._copy, copier, copy)
