@@ -24,10 +24,7 @@ from runtime.config import DEFAULT_MODEL
 from runtime.model.checkpoint import resolve
 
 ADMIN = "admin"
-WORDS = (
-    "time year people way day man thing woman life child world school state family student group country problem "
-    "hand part place case week company system program question work government number night point home water room"
-).split(" ")
+WORDS = ["time", "year", "people", "way", "day", "thing", "life", "child", "world", "school", "state", "family"]
 
 _SHAPE = {
     "hidden_size": 64,

@@ -34,7 +34,7 @@ _MAX_GROWTH_MB = 8.0
 
 
 class Traffic:
-    """Ever new conversations from a fixed stock of texts, as new texts would take an hour to fill the tokenizer's cache."""
+    """New conversations from a fixed stock of texts. New texts would take an hour to fill the tokenizer's cache."""
 
     def __init__(self, rng: random.Random) -> None:
         self._rng = rng

@@ -1,15 +1,17 @@
 """The step loop. It has a process of its own, so HTTP, tokenizing and detokenizing never take its GIL.
 
 It lives as long as its socket: signals are the front's business, and when the front is gone, however it went, the
-loop ends.
+loop ends. It also ends when the runner can no longer compute, so that a broken server does not look healthy.
 """
 
 import gc
 import logging
+import os
 import select
 import signal
 import socket
 import sys
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -19,17 +21,21 @@ from pathlib import Path
 
 from msgspec import Raw, msgpack
 
+from radix.tokens import pack
 from radix.view import snapshot
 from runtime.config import Config
 from runtime.engine import wire
 from runtime.engine.kv_events import Publisher, open_publisher
 from runtime.errors import ConfigError
 from runtime.scheduling.prefixes import holdings_of
+from runtime.scheduling.request import Request, SamplingParams
 from runtime.scheduling.scheduler import Scheduler
 from runtime.scheduling.step import Runner, Step, StepResult
 from runtime.storage.copier import Copier
 
 log = logging.getLogger("radixserve")
+
+_TRIAL = Request(id=-1, prompt=pack([0]), params=SamplingParams(max_new_tokens=1), tenant="", namespace="", store=False)
 
 
 class _Channel:
@@ -67,6 +73,7 @@ class Core:
         self._scheduler = scheduler
         self._runner = runner
         self._in_flight: deque[tuple[Step, Callable[[], StepResult] | Exception]] = deque()
+        self._failing = False  # the last step failed
 
     def run(self) -> None:
         """Keep as many steps in flight as the runner takes, so that the host plans while the device works."""
@@ -85,6 +92,10 @@ class Core:
             idle = not (self._in_flight or freed)
             if self._in_flight and (not step or len(self._in_flight) == self._scheduler.limits.steps_in_flight):
                 self._complete()
+                self._send_events()
+            if self._failing and self._fails_a_trial():
+                log.critical("the device cannot compute even one token, so the engine stops")
+                return
 
     def stop(self) -> None:
         """Finish the writes that are due, so that a restart finds every live entry."""
@@ -120,10 +131,23 @@ class Core:
             result = launched if isinstance(launched, Exception) else launched()
         except Exception as error:
             result = error
+        self._failing = isinstance(result, Exception)
         if isinstance(result, Exception):
             log.error("a step of %d requests failed", len(step.rows), exc_info=result)
         self._scheduler.complete(step, result, time.monotonic())
-        self._send_events()
+
+    def _fails_a_trial(self) -> bool:
+        """Some errors outlast their step, as CUDA's do. A token is tried alone, so no request can be the cause."""
+        scheduler, now = self._scheduler, time.monotonic()
+        if self._in_flight or scheduler.num_running or scheduler.num_waiting:
+            return False
+        scheduler.submit(_TRIAL, now)
+        if step := scheduler.plan(now):
+            self._launch(step)
+            self._complete()
+        scheduler.abort(_TRIAL.id)
+        scheduler.take_events()
+        return step is not None and self._failing
 
     def _send_events(self) -> None:
         if events := self._scheduler.take_events():
@@ -208,12 +232,22 @@ def serve(
         core.run()
 
 
+def _leave_if_orphaned(connection: socket.socket, ready: threading.Event) -> None:
+    """A model may take minutes to load, during which nothing reads the socket."""
+    poll = select.poll()
+    poll.register(connection, select.POLLHUP)
+    poll.poll()
+    if not ready.is_set():
+        os._exit(1)
+
+
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     gc.disable()
-    connection, ranks = socket.socket(fileno=int(sys.argv[1])), ExitStack()
+    connection, ranks, ready = socket.socket(fileno=int(sys.argv[1])), ExitStack(), threading.Event()
     if "--ranks" not in sys.argv:  # with ranks, the model is in their processes
+        threading.Thread(target=_leave_if_orphaned, args=(connection.dup(), ready), daemon=True).start()
         import_module("runtime.model.runner")  # torch loads while the front is still finding the model
 
     def load(config: Config, folder: Path) -> Runner:
@@ -228,6 +262,7 @@ def main() -> None:
     def freeze() -> None:
         gc.freeze()  # a full collection would otherwise walk all of torch and the compilers between two steps
         gc.enable()
+        ready.set()
 
     with ranks:
         serve(connection, load, freeze)

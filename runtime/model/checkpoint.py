@@ -5,6 +5,8 @@ are downloaded.
 """
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -202,6 +204,19 @@ def _missing_weights(folder: Path, load_format: str) -> list[str]:
     return [file.name for file in files if not file.exists()]
 
 
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    from huggingface_hub import utils
+
+    were_shown = not utils.are_progress_bars_disabled()
+    utils.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if were_shown:
+            utils.enable_progress_bars()
+
+
 def _from_hub(name: str, load_format: str) -> Path:
     from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
 
@@ -212,7 +227,8 @@ def _from_hub(name: str, load_format: str) -> Path:
             if has_tokenizer and not _missing_weights(folder, load_format):
                 return folder
         # The weights come last, so a copy that has them is complete, and a refusal costs no long download.
-        folder = Path(snapshot_download(name, allow_patterns=_SMALL_FILES))
+        with _no_progress_bars():  # they would bury a refusal
+            folder = Path(snapshot_download(name, allow_patterns=_SMALL_FILES))
         ModelConfig.load(folder)
         if missing := _missing_weights(folder, load_format):
             snapshot_download(name, revision=folder.name, allow_patterns=missing)

@@ -1,6 +1,5 @@
 """Bodies that are too large, too deep or simply wrong get an answer or a clear refusal, and never a 500."""
 
-import copy
 import json
 from typing import Any
 
@@ -11,6 +10,7 @@ from hypothesis import strategies as st
 from runtime import InvalidRequestError
 from runtime.api import bodies
 from tests.support.chats import HELLO, MARK, WEATHER, WEATHER_FUNCTION, WEATHER_SCHEMA, events_of, text
+from tests.support.mutations import ODD_NUMBERS, ODD_TEXTS, mutated, places
 
 BIG_SCHEMA = {"type": "object", "description": "x" * bodies.MAX_SCHEMA_BYTES}
 
@@ -172,29 +172,34 @@ KEYS = st.sampled_from(["type", "messages", "$ref", "properties", "-1", "5"])
 VALUES = SCALARS | st.lists(SCALARS, max_size=2) | st.dictionaries(KEYS, SCALARS, max_size=2)
 
 
-def places(value):
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-        yield value, key
-        if isinstance(item, list | dict):
-            yield from places(item)
-
-
 @pytest.mark.parametrize("route", VALID)
 def test_a_mutated_request_is_served_or_refused(tiny_server, route):
     assert tiny_server.http.post(route, json=VALID[route] | COMMON).status_code == 200
 
-    @given(st.data(), st.booleans())
-    def check(data, stream):
-        body = copy.deepcopy(VALID[route] | COMMON | {"stream": stream})
-        for _ in range(data.draw(st.integers(1, 3))):
-            spots = list(places(body))
-            holder, key = spots[data.draw(st.randoms(use_true_random=True)).randrange(len(spots))]
-            if data.draw(st.integers(0, 4)):
-                holder[key] = data.draw(VALUES)
-            else:
-                del holder[key]
+    @given(st.booleans().flatmap(lambda stream: mutated(VALID[route] | COMMON | {"stream": stream}, VALUES)))
+    def check(body):
         response = tiny_server.http.post(route, json=body)
         assert response.status_code in (200, 400), (body, response.text)
         assert not any("error" in event for event in events_of(response)), (body, response.text)
 
     check()
+
+
+@pytest.mark.parametrize("route", ["/v1/messages", "/v1/chat/completions", "/v1/completions", "/generate"])
+def test_every_text_and_number_may_be_extreme(tiny_server, route):
+    body = json.loads(json.dumps(VALID[route] | COMMON))
+    for holder, key in places(body):
+        right = holder[key]
+        is_length = key in ("max_tokens", "max_new_tokens")
+        for holder[key] in {str: ODD_TEXTS, int: ODD_NUMBERS}.get(type(right), []):
+            ends_soon = {"stop_token_ids": list(range(512))} if is_length else {}
+            response = tiny_server.http.post(route, content=json.dumps(body | ends_soon))
+            assert response.status_code in (200, 400) and response.json(), (key, holder[key], response.text)
+        holder[key] = right
+
+
+@pytest.mark.parametrize("value", [b"", b",", b"\xed\xa0\x80", b"\xff", b"a," * 10_000])
+@pytest.mark.parametrize("header", ["anthropic-beta", "x-api-key", "authorization", "host", "origin"])
+def test_a_header_may_hold_any_bytes(server, header, value):
+    response = server.http.post("/v1/messages", json={"messages": HELLO, "max_tokens": 1}, headers={header: value})
+    assert response.status_code in (200, 400, 403)
