@@ -89,8 +89,9 @@ def test_deterministic_attention_gives_the_same_bits_however_a_token_is_reached(
     length = 9400 if ON_CARD else 1050  # past several cuts
     sequences = Sequences.make(heads, [length, length, 40], DEVICE, dtype, [(length - 20, [0, 1])])
     backend = triton_backend(dtype, deterministic=True)
-    first = 0 if ON_CARD else 1018
-    prefill = sequences.attend(backend, [(0, first, length - first)])
+    first, narrow = 0 if ON_CARD else length - 64, triton_backend(dtype, deterministic=True)
+    narrow.chip = dataclasses.replace(narrow.chip, num_processors=1)  # so that no tile of the prefill is split
+    prefill = sequences.attend(narrow, [(0, first, length - first)])
     for position in [length - 1, 1024, 1023]:
         expected = prefill[position - first]
         assert torch.equal(sequences.attend(backend, [(0, position, 1)])[0], expected)

@@ -22,7 +22,7 @@ class Sequences:
         """`shared` lists (length, the rows whose first so many slots are the same)."""
         generator = torch.Generator().manual_seed(seed)
         capacity = sum(lengths) + 50
-        order = torch.randperm(capacity, generator=generator, dtype=torch.int32)
+        order = 1 + torch.randperm(capacity - 1, generator=generator, dtype=torch.int32)  # a masked index reads as 0
         table = torch.full((len(lengths), max(lengths) + 3), int(order[-1]), dtype=torch.int32)
         for row, slots in enumerate(order[: sum(lengths)].split(lengths)):
             table[row, : len(slots)] = slots

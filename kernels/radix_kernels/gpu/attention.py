@@ -158,7 +158,6 @@ def merge(
     SIZE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_D: tl.constexpr,
-    VARIANT: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
     UNROLL: tl.constexpr = 8  # parts whose loads are in flight together
@@ -171,27 +170,16 @@ def merge(
         fields = merges + index * MERGE_FIELDS
         token, first_part, end_part = tl.load(fields).to(tl.int64), tl.load(fields + 1), tl.load(fields + 2)
         peak, mass, total = _empty(BLOCK_HEADS, BLOCK_D)
-        if VARIANT == 1:
-            for part in tl.range(first_part, end_part, num_stages=8):
-                at = part * H + heads
-                real = heads < H
-                next_peak = tl.load(part_scales + 2 * at, real, 0.0)
+        for part in range(first_part, end_part, UNROLL):
+            loaded = ()
+            for i in tl.static_range(UNROLL):
+                at = (part + i) * H + heads
+                real = (heads < H) & (at < end_part * H)
+                next_peak = tl.load(part_scales + 2 * at, real, NO_SCORE)
                 next_mass = tl.load(part_scales + 2 * at + 1, real, 0.0)
                 next_total = tl.load(part_totals + at[:, None] * SIZE + columns, real[:, None] & (columns < SIZE), 0.0)
-                peak, mass, total = _fold(peak, mass, total, next_peak, next_mass, next_total)
-        else:
-            for part in range(first_part, end_part, UNROLL):
-                loaded = ()
-                for i in tl.static_range(UNROLL):
-                    at = (part + i) * H + heads
-                    real = (heads < H) & (at < end_part * H)
-                    next_peak = tl.load(part_scales + 2 * at, real, NO_SCORE)
-                    next_mass = tl.load(part_scales + 2 * at + 1, real, 0.0)
-                    next_total = tl.load(
-                        part_totals + at[:, None] * SIZE + columns, real[:, None] & (columns < SIZE), 0.0
-                    )
-                    loaded += ((next_peak, next_mass, next_total),)
-                for i in tl.static_range(UNROLL):
-                    peak, mass, total = _fold(peak, mass, total, *loaded[i])
+                loaded += ((next_peak, next_mass, next_total),)  # type: ignore[assignment]
+            for i in tl.static_range(UNROLL):
+                peak, mass, total = _fold(peak, mass, total, *loaded[i])
         inside = (heads < H)[:, None] & (columns < SIZE)
         tl.store(out + (token * H + heads)[:, None] * SIZE + columns, _normalize(mass, total), inside)

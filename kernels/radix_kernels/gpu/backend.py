@@ -117,9 +117,7 @@ class TritonBackend:
             num_stages=tile.stages,
         )
         grid = cdiv(heads.num_query, block_heads), min(len(q), 256)
-        self._launch(
-            attention.merge, grid, *buffers, heads.num_query, heads.size, block_heads, block_size, tile.variant
-        )
+        self._launch(attention.merge, grid, *buffers, heads.num_query, heads.size, block_heads, block_size)
         return out
 
     def draw(self, logits: Tensor, settings: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ CUTS = np.concatenate(
     + [np.arange(PIECES_PER_DOUBLING, 2 * PIECES_PER_DOUBLING) * (FIRST_PIECE << doubling) for doubling in range(18)]
 )
 
-SHORTEST_ITEM = 64  # keys
+SHORTEST_ITEM = 128  # keys
 LONG_ITEM = 1024  # keys; from here on an item's set-up costs little, and several rounds of them even out the load
 ROUNDS = 4
 

@@ -29,7 +29,6 @@ class AttentionTile:
     warps: int
     stages: int
     resident: int  # programs that one multiprocessor holds at once
-    variant: int = 0
 
 
 @dataclass(frozen=True, slots=True)
