@@ -51,7 +51,7 @@ def traces(folder: tyro.conf.Positional[Path], scale: float = 1) -> None:
     )
 
 
-def generated(requests: int = 4000, seed: int = 1) -> None:
+def generated(requests: int = 4000, seed: int = 0) -> None:
     """The workloads of bench/workloads.py."""
     compare((name, generate(name, requests, seed), [20_000, 60_000, 200_000]) for name in WORKLOADS)
 
