@@ -1,6 +1,6 @@
 """The chats on `transformers`' continuous batching, with its prefix sharing and CUDA graphs.
 
-It is several times slower without flash attention, which is a separate package. Where that is missing, the peer is
+It is meant to run with flash attention, which is a separate package. Where that is missing, the peer is
 given the FlashAttention-2 kernel inside torch.
 """
 
