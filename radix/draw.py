@@ -145,6 +145,8 @@ def _label(node: "NodeView") -> str:
 
 def _notes(node: "NodeView", owners: bool, namespaces: bool) -> str:
     notes = []
+    if node.replica is not None and not node.depth:
+        notes.append(f"replica {node.replica}")
     if owners:
         notes.append("(public)" if node.owner is None else printable(node.owner, _OWNER_CELLS))
     if node.location != "device":

@@ -113,7 +113,7 @@ class Index:
         assert length == position > 0
         last = split(path[-1], position)
         if not self.leases_spill:
-            self._unlist(last)
+            self._unlist(_last_resident(last))
         for node in ancestry(last):
             if node.pins is None:
                 node.pins = {}
@@ -136,7 +136,7 @@ class Index:
                 self.pinned -= node.length
                 self.kept -= node.length if node.slots and not node.ref_count else 0
         if not self.leases_spill:
-            self._list(last)
+            self._list(_last_resident(last))
         self.tidy(last)
 
     def evict(self, count: int) -> int:
@@ -240,6 +240,12 @@ class Index:
         leaf.key, leaf.slots = leaf.key[:cut], leaf.slots[:cut]
         leaf.end -= count
         self.resident -= count
+
+
+def _last_resident(node: Node) -> Node:
+    while not node.slots and node.parent:
+        node = node.parent
+    return node
 
 
 def _is_vacant(node: Node) -> bool:

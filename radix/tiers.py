@@ -2,9 +2,10 @@
 
 - A chunk is an immutable copy of a run of tokens in one tier. The nodes that it covers point to it.
 - Whatever is committed is written through to every tier. A write holds its nodes while it is in flight, and a leased
-  path is held until the largest tier has it or has failed to take it.
+  path is held until each tier that keeps leases has it or has failed to take it.
 - A load is a sequence whose KV comes from chunks instead of a forward pass. So it races with nothing.
-- Each tier drops its least recently used chunks, the deeper first. The largest never drops a leased one.
+- Each tier drops its least recently used chunks, the deeper first. One that keeps leases never drops a leased one.
+- A durable tier keeps leases, for the next run. So does the largest, if it is larger than the device.
 """
 
 from collections import OrderedDict, deque
@@ -43,6 +44,7 @@ class _Saving:
 class _Tier:
     def __init__(self, spec: TierSpec) -> None:
         self.spec = spec
+        self.keeps_leases = spec.durable
         self.chunks: OrderedDict[Chunk, None] = OrderedDict()  # least recently used first
         self.used = 0
         self.tokens = 0
@@ -63,7 +65,8 @@ class Tiers:
         self._tiers = {spec.name: _Tier(spec) for spec in specs}  # the fastest first
         largest = max(self._tiers.values(), key=lambda tier: tier.spec.capacity_tokens, default=None)
         self._lease_tier = largest if largest and largest.spec.capacity_tokens > self._cache.capacity else None
-        self._index.leases_spill = self._lease_tier is not None
+        if self._lease_tier:
+            self._index.leases_spill = self._lease_tier.keeps_leases = True
         self._leases.on_change = self._note
         self._orders: list[Order] = []
         self._next_id = 0
@@ -91,18 +94,25 @@ class Tiers:
         self._refresh(sequence._node)
         key = sequence.tokens[: sequence.committed].tobytes()
         for name, tier in self._tiers.items():
+            if tier.keeps_leases:
+                for chunk in _barely_leased(name, sequence._node):
+                    self._discard(chunk)  # its leased part is resident, and is written again by itself
             missing = [node for node in ancestry(sequence._node) if name not in node.copies]
             if missing:
                 tier.backlog.append(_Saving(key, sequence.scope))
-            if tier is self._lease_tier and (leased := next((node for node in missing if node.pins), None)):
+            if tier.keeps_leases and (leased := next((node for node in missing if node.pins), None)):
                 self._index.borrow(leased)
                 tier.leased.append(_Saving(key[: leased.end * WIDTH], sequence.scope, leased))
 
     def take_orders(self) -> list[Order]:
         for tier in self._tiers.values():
             while (queue := tier.leased or tier.backlog) and self._has_room_in_flight(tier):
-                if queue[0].failed or not self._write_next(tier, queue[0]):
-                    self._dismiss(queue.popleft())
+                node = self._first_missing(tier, saving := queue[0])
+                if node and self._write(tier, saving, node):
+                    continue
+                if node and saving.held and tier is self._lease_tier and _is_busy(tier):
+                    break  # no room, but the copies in flight may leave some
+                self._dismiss(queue.popleft())
         orders, self._orders = self._orders, []
         return orders
 
@@ -183,9 +193,11 @@ class Tiers:
             scope = Scope(lease.tenant, stored.scope.namespace, min(stored.scope.public_length, lease.position))
             key = stored.key[: lease.position * WIDTH]
             path, _ = walk(self._index.root, key, scope)
-            if self._lease_tier and all(name in node.copies for node in path):
+            if all(name in node.copies for node in path):
                 self._contract._restore(key, scope, lease.ttl, lease.deadline, now)
         self._make_room(tier, 0)
+        while tier.used > tier.spec.capacity:  # it has shrunk below its leases
+            self._discard(next(iter(tier.chunks)))
 
     def check(self) -> None:
         for name, tier in self._tiers.items():
@@ -201,20 +213,21 @@ class Tiers:
         tokens = sum(chunk.end - chunk.start for chunk in tier.writes)
         return len(tier.writes) < _MAX_WRITES and tokens <= self._cache.capacity // 8
 
-    def _write_next(self, tier: _Tier, saving: _Saving) -> bool:
-        """Order the write of the first run of this path that the tier lacks. False if there is none, or no room."""
-        name = tier.spec.name
+    def _first_missing(self, tier: _Tier, saving: _Saving) -> Node | None:
+        """The first run of this path that the tier lacks, cut to a chunk, if it can still be written."""
         path, length = walk(self._index.root, saving.key, saving.scope)
-        node = next((node for node in path if name not in node.copies), None)
-        if node is None or not node.slots:
-            return False
-        start = node.start
-        node = split(node, min(node.end, length, start + tier.spec.chunk_tokens))
-        chunk = Chunk(self._next_id, name, start, node.end, tier.spec.cost(start, node.end))
+        node = next((node for node in path if tier.spec.name not in node.copies), None)
+        if node is None or not node.slots or saving.failed:
+            return None
+        return split(node, min(node.end, length, node.start + tier.spec.chunk_tokens))
+
+    def _write(self, tier: _Tier, saving: _Saving, node: Node) -> bool:
+        """Order the write of a node. False if there is no room."""
+        chunk = Chunk(self._next_id, tier.spec.name, node.start, node.end, tier.spec.cost(node.start, node.end))
         slots, boundary = unpack(node.slots), node.boundary
         self._index.borrow(node)
         self._attach(chunk, node)
-        if not self._make_room(tier, chunk.cost):
+        if not self._make_room(tier, chunk.cost, for_lease=tier.keeps_leases and bool(node.pins)):
             self._detach(chunk)
             self._index.give_back(node)
             return False
@@ -263,13 +276,17 @@ class Tiers:
             for name, chunk in node.copies.items():
                 self._tiers[name].chunks.move_to_end(chunk)
 
-    def _make_room(self, tier: _Tier, cost: int) -> bool:
+    def _make_room(self, tier: _Tier, cost: int, *, for_lease: bool = False) -> bool:
+        """The copies of paths in use give way only to a lease."""
+
+        def is_needed(node: Node) -> bool:
+            return bool((node.pins and tier.keeps_leases) or (node.ref_count and not for_lease))
+
         for _ in range(len(tier.chunks)):
             if tier.used + cost <= tier.spec.capacity:
                 break
             chunk = next(iter(tier.chunks))
-            keeps_leases = tier is self._lease_tier
-            if chunk.num_readers or any(node.ref_count or (node.pins and keeps_leases) for node in _nodes(chunk)):
+            if chunk.num_readers or not chunk.ready or any(map(is_needed, _nodes(chunk))):
                 tier.chunks.move_to_end(chunk)
             else:
                 self._discard(chunk)
@@ -314,6 +331,20 @@ class Tiers:
             chunk.node = None
             self._tiers[chunk.tier].tokens -= chunk.end - chunk.start
             self._index.tidy(last)
+
+
+def _barely_leased(name: str, last: Node) -> list[Chunk]:
+    """The chunks whose leases end on this path, in their first half. Kept whole, they could overfill the tier."""
+    return [
+        chunk
+        for node in ancestry(last)
+        if node.pins and (chunk := node.copies.get(name)) and 2 * node.end < chunk.start + chunk.end
+        if next(each for each in _nodes(chunk) if each.pins) is node
+    ]
+
+
+def _is_busy(tier: _Tier) -> bool:
+    return bool(tier.writes) or any(chunk.num_readers for chunk in tier.chunks)
 
 
 def _nodes(chunk: Chunk) -> Iterator[Node]:

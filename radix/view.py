@@ -46,6 +46,7 @@ class NodeView:
     folded_nodes: int  # in the subtrees of its children that are not shown
     folded_tokens: int
     text: str | None = None  # `tokens`, decoded
+    replica: int | None = None  # where there are several, each of which numbers its own namespaces
 
 
 @dataclass(frozen=True, slots=True, repr=False)

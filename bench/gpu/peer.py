@@ -21,12 +21,13 @@ _LENT = "paged|flash_in_torch"
 
 
 def _flash_in_torch(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, **step: Any) -> tuple[Tensor, None]:
-    def full(value: Any) -> Any:
-        return value["full_attention"] if isinstance(value, dict) else value
-
-    k, v = step["cache"].update(k, v, module.layer_idx, step["read_index"], step["write_index"])
-    bounds = step["cu_seq_lens_q"].int(), full(step["cu_seq_lens_k"]).int()
-    longest = step["max_seqlen_q"], full(step["max_seqlen_k"])
+    if "max_seqlen_q" in step:  # as `transformers` 5.17 calls it
+        k, v = step["cache"].update(k, v, module.layer_idx, step["read_index"], step["write_index"])
+        longest = step["max_seqlen_q"], step["max_seqlen_k"]
+    else:
+        k, v = (part[0].transpose(0, 1) for part in step["cache"].update(k, v, module.layer_idx, step))
+        longest = step["max_length_q"], step["max_length_k"]
+    bounds = step["cu_seq_lens_q"].int(), step["cu_seq_lens_k"].int()
     q = q[0].transpose(0, 1).contiguous()
     return torch.ops.aten._flash_attention_forward(q, k, v, *bounds, *longest, 0.0, True, False)[0], None
 
@@ -38,7 +39,8 @@ def _load(lend_flash: bool) -> Any:
     if lend_flash and not (
         transformers.utils.is_flash_attn_2_available() or transformers.utils.is_flash_attn_3_available()
     ):
-        transformers.AttentionInterface.register(_LENT, _flash_in_torch)
+        for name in _LENT, _LENT.removeprefix("paged|"):  # later versions drop the prefix
+            transformers.AttentionInterface.register(name, _flash_in_torch)
         model.config._attn_implementation = _LENT
     return model
 

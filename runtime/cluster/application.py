@@ -21,16 +21,16 @@ from ray.serve.handle import DeploymentHandle
 from runtime.api.server import DRAIN_S
 from runtime.cluster.fleet import Fleet
 from runtime.cluster.placement import QUIET, place
-from runtime.cluster.replica import Greeting, Replica, deliver
+from runtime.cluster.replica import HEALTH_CHECK_S, Greeting, Replica, deliver
 from runtime.engine.link import Link
-from runtime.errors import ConfigError, EngineError
+from runtime.errors import ConfigError, EngineError, RadixserveError
 from runtime.scheduling.request import Event
 
 log = logging.getLogger("radixserve")
 
 _ROLL_CALL_S = 1.0
 _ROLL_CALL_TIMEOUT_S = 10.0
-_PATIENCE_S = 60.0  # until the user hears why start-up is waiting
+_STATUS_S = 10.0
 _RAY_ERRORS = RayError, RayServeException
 
 
@@ -108,7 +108,7 @@ class Application(Fleet):
         if task.cancelled() or not (error := task.exception()):
             return
         if self._ready.done():
-            log.error("the cluster has failed", exc_info=error)
+            log.error("the cluster has failed: %s", error, exc_info=not isinstance(error, RadixserveError) and error)
             self.stopped.set()
         else:
             self._ready.set_exception(error)
@@ -118,7 +118,7 @@ class Application(Fleet):
             Replica,
             num_replicas=self._start.config.dp_size,
             ray_actor_options=options,
-            health_check_period_s=1,
+            health_check_period_s=HEALTH_CHECK_S,
             graceful_shutdown_wait_loop_s=0.1,
             graceful_shutdown_timeout_s=DRAIN_S,
             logging_config=QUIET,
@@ -135,21 +135,27 @@ class Application(Fleet):
         self._deployment = asyncio.ensure_future(asyncio.to_thread(self._deploy, options))
         handle = await asyncio.shield(self._deployment)
         log.info("the replicas are the Serve application %s", self._name)
-        self._spawn(self._explain_delay())
+        self._spawn(self._watch_status())
         while True:
             with suppress(*_RAY_ERRORS, TimeoutError):
                 await self._take_roll_call(handle)
             await asyncio.sleep(_ROLL_CALL_S if self._ready.done() else _ROLL_CALL_S / 10)
 
-    async def _explain_delay(self) -> None:
-        while not self._ready.done():
-            await asyncio.sleep(_PATIENCE_S)
-            status = (await asyncio.to_thread(serve.status)).applications[self._name]
-            cause = " ".join(each.message for each in status.deployments.values()) or status.message
-            if status.status == "DEPLOY_FAILED" and not self._ready.done():
-                raise ConfigError(f"Ray Serve could not start the replicas: {cause}")
-            if not self._ready.done():
-                log.info("%d of %d replicas are up. %s", len(self._up), self._start.config.dp_size, cause)
+    async def _watch_status(self) -> None:
+        """While replicas are missing, ask Serve why. If it has given up, so does the server."""
+        said = ""
+        while True:
+            await asyncio.sleep(_STATUS_S)
+            if self._ready.done() and self.alive:
+                continue
+            with suppress(*_RAY_ERRORS):
+                if not (status := (await asyncio.to_thread(serve.status)).applications.get(self._name)):
+                    raise EngineError(f"the Serve application {self._name} has been deleted")
+                cause = " ".join(each.message for each in status.deployments.values()).strip() or status.message
+                if status.status == "DEPLOY_FAILED":
+                    raise ConfigError(f"Ray Serve could not start the replicas: {cause}")
+                if cause not in ("", said):
+                    log.info("waiting for replicas: %s", said := cause)
 
     async def _take_roll_call(self, handle: DeploymentHandle) -> None:
         answers = await handle.broadcast("roll_call").results_async(

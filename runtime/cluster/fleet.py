@@ -36,9 +36,9 @@ class Fleet:
     """A subclass brings the replicas: once `_recruit` is called, it calls `add_link` for each new core."""
 
     def __init__(self, on_events: Callable[[list[Event]], None], on_lost: Callable[[EngineError], None]) -> None:
+        """`on_lost` is for a link, whose requests all end with it. Here each gets its own event."""
         self.stopped = asyncio.Event()
         self._on_events = on_events
-        self._on_lost = on_lost
         self._links: dict[int, Link] = {}  # with those that are loading
         self._up: dict[int, wire.Ready] = {}
         self._leaving: set[int] = set()
@@ -46,6 +46,7 @@ class Fleet:
         self._last_stats: dict[int, wire.Stats] = {}
         self._earlier: Counter[str] = Counter()
         self._ready: asyncio.Future[wire.Ready] = asyncio.get_running_loop().create_future()
+        self._context_length = 0  # what the service was told, once it was
         self._start: wire.Start
         self.router: Router
 
@@ -73,7 +74,7 @@ class Fleet:
                 self._last_stats.update(answers)
                 return total_stats(answers, self._earlier)
             case wire.GetTree():
-                return forest((await self._call_all(command, kind)).values())
+                return forest(await self._call_all(command, kind))
             case wire.Flush():
                 self.router.flush()
                 self._note_missed(command)
@@ -109,7 +110,7 @@ class Fleet:
         except (ConfigError, EngineError) as error:
             if not self._ready.done():
                 self._ready.set_exception(error)
-            elif not self.stopped.is_set():
+            elif self._context_length and not self.stopped.is_set():
                 log.error("replica %d could not start: %s", number, error)
             await link.close(patient=False)
 
@@ -132,10 +133,6 @@ class Fleet:
         start = replace(self._start, config=config, folder=folder, replica=number)
         ready: wire.Ready = await link.call(start, wire.Ready, ConfigError)
         limits = ready.info.limits
-        if self._ready.done() and not (self._ready.cancelled() or self._ready.exception()):
-            context_length = self._ready.result().info.limits.context_length
-            if limits.context_length < context_length:
-                raise ConfigError(f"its context is {limits.context_length} tokens, but the others' is {context_length}")
         while True:
             stats: wire.Stats = await link.call(wire.GetStats(), wire.Stats)
             holdings = await link.call(wire.GetHoldings(), Holdings)
@@ -144,6 +141,10 @@ class Fleet:
             await link.call(missed.pop(), Any)
         if not link.alive:
             raise EngineError("it stopped at once")
+        if limits.context_length < self._context_length:
+            raise ConfigError(
+                f"its context is {limits.context_length} tokens, but the others' is {self._context_length}"
+            )
         self._missed.pop(number, None)
         capacity = max([stats.capacity, *(tier.capacity for tier in stats.tiers)])
         self.router.add(number, capacity, limits.max_rows + config.max_queued_requests)
@@ -152,7 +153,9 @@ class Fleet:
         if self._ready.done():
             log.info("replica %d is up", number)
         elif len(self._up) >= config.dp_size:
-            self._ready.set_result(min(self._up.values(), key=lambda each: each.info.limits.context_length))
+            least = min(self._up.values(), key=lambda each: each.info.limits.context_length)
+            self._context_length = least.info.limits.context_length
+            self._ready.set_result(least)
 
     def _choose(self, request: Request) -> int:
         if len(self._leaving) == len(self._up):

@@ -44,12 +44,12 @@ def ray_session(address: str | None) -> Iterator[None]:
     from ray import serve
 
     try:
+        logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
         if address is None:
             _start_local()
+            serve.start(proxy_location="Disabled", logging_config=QUIET)
         else:
-            _connect(address)
-        logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
-        serve.start(proxy_location="Disabled", logging_config=QUIET)
+            _connect(address)  # Serve's settings there are for its other users too, and stay as they are
         yield
     finally:
         ray.shutdown()

@@ -6,7 +6,6 @@
 """
 
 import asyncio
-import time
 from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
 
@@ -17,7 +16,9 @@ from runtime.engine.link import Link
 from runtime.errors import ConfigError
 from runtime.model.checkpoint import resolve
 
-_ORPHANED_S = 120.0
+HEALTH_CHECK_S = 1.0
+
+_ORPHANED_CHECKS = 60  # health checks with no roll call between them
 
 
 class Greeting(NamedTuple):
@@ -31,8 +32,10 @@ class _Pipe(Link):
         super().__init__(lambda _: None, lambda _: self._readable.set())
         self._readable = asyncio.Event()
         self._output = bytearray()
+        self.has_spoken = False
 
     def data_received(self, data: bytes) -> None:
+        self.has_spoken = True
         self._output += data
         self._readable.set()
 
@@ -55,6 +58,7 @@ class Replica:
         self._context = serve.get_replica_context()
         self._loop = asyncio.get_running_loop()
         self._attached = False
+        self._lonely_checks = 0
         self._pipe = _Pipe()
         await self._pipe.open(None, has_ranks=has_ranks)
         self._folder: str | ConfigError
@@ -62,10 +66,9 @@ class Replica:
             self._folder = str(await asyncio.to_thread(resolve, model_path, load_format))
         except ConfigError as error:
             self._folder = error
-        self._called_at = time.monotonic()
 
     async def roll_call(self) -> str:
-        self._called_at = time.monotonic()
+        self._lonely_checks = 0
         return self._context.replica_tag
 
     async def attach(self) -> AsyncIterator[Greeting | bytes]:
@@ -81,13 +84,14 @@ class Replica:
             self._pipe.disconnect()
 
     async def check_health(self) -> None:
-        if time.monotonic() - self._called_at > _ORPHANED_S:  # the front was killed, and nobody else can use us
+        self._lonely_checks += 1
+        if self._lonely_checks > _ORPHANED_CHECKS:  # the front was killed, and nobody else can use us
             await asyncio.to_thread(serve.delete, self._context.app_name, _blocking=False)
         if not self._pipe.alive:
             raise RuntimeError("the engine's process has ended")
 
     async def __del__(self) -> None:
-        await self._pipe.close()
+        await self._pipe.close(patient=self._pipe.has_spoken)  # a core that is still loading has nothing to save
 
 
 def _listen_as_the_node_does() -> None:

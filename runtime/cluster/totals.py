@@ -43,10 +43,11 @@ def total_stats(replicas: dict[int, Stats], earlier: dict[str, int]) -> FleetSta
     return FleetStats(**sums, tiers=tiers, replicas=replicas)
 
 
-def forest(views: Collection[TreeView]) -> TreeView:
+def forest(replicas: dict[int, TreeView]) -> TreeView:
     """The trees side by side under one root. A prefix that two replicas have shows twice."""
+    views = replicas.values()
     sums = {name: _sum(views, name) for name in _TREE_SUMS}
-    nodes = tuple(node for view in views for node in view.nodes)
+    nodes = tuple(replace(node, replica=number) for number, view in replicas.items() for node in view.nodes)
     return replace(next(iter(views)), nodes=nodes, complete=all(view.complete for view in views), **sums)
 
 

@@ -34,6 +34,9 @@ def check_job(job: Job, vocab_size: int) -> None:
     _within("the size of logit_bias", len(params.logit_bias), 0, MAX_LOGIT_BIASES)
     _within("the length of the request id", len(job.id), 1, MAX_NAME_LENGTH)
     _within("the length of cache_salt", len(job.cache_salt), 0, MAX_NAME_LENGTH)
+    for name in (job.tenant, *job.betas):  # from Python, these two do not come through JSON
+        if not (isinstance(name, str) and name and name.isprintable()):
+            raise InvalidRequestError(f"a tenant or a beta must be printable text, not {ascii(name)[:80]}")
     for stop in job.stop:
         _within("the length of a stop string", len(stop), 1, MAX_STOP_LENGTH)
     for _, bias in params.logit_bias:

@@ -174,6 +174,7 @@ class Generation:
 
     def _finish(self, choice: Choice, finish: Finish) -> None:
         output = self._output(choice)
-        output.deltas += choice.reader.flush()
+        if not self.error:  # nobody reads it then, and the reader may be what failed
+            output.deltas += choice.reader.flush()
         output.finish = choice.finish = finish
         self.num_unfinished -= 1

@@ -310,7 +310,8 @@ class MissFinder:
         if (before := public_length(old.points)) != (after := public_length(new.points)):
             detail = f"the global part of the prompt was {before} tokens long, and is now {after}"
             return Miss("scope_changed", detail, tokens_lost=lost)
-        return Miss("first_write", "an earlier request with this prefix ended before its entry was made")
+        detail = "an earlier request with this prefix ended before its entry was made, or ran on another replica"
+        return Miss("first_write", detail)
 
 
 def _changed_prompt(new: Fingerprint, recent: list[_Request], read: int) -> Miss | None:

@@ -129,10 +129,8 @@ class Service:
         if name in self._jobs and self._jobs[name].generation.num_unfinished:
             raise InvalidRequestError(f"the request id {job.id!r} is in use; choose another, or abort that request")
         seed = random.getrandbits(63) if job.seed is None else job.seed
-        requests = [
-            replace(request, id=next(self._ids), params=replace(request.params, seed=(seed + i * _SEED_STRIDE) % 2**63))
-            for i in range(job.n)
-        ]
+        settings = [replace(request.params, seed=(seed + i * _SEED_STRIDE) % 2**63) for i in range(job.n)]
+        requests = [replace(request, id=next(self._ids), params=each, billed=not i) for i, each in enumerate(settings)]
         choices = [Choice(each.id, i, self._reader(job, prompt)) for i, each in enumerate(requests)]
         generation = Generation(job, prompt, choices, request.params.stop_token_ids, self._abort, started)
         active = self._jobs[name] = _Active(generation, identity, {choice.id for choice in choices})
@@ -255,13 +253,12 @@ class Service:
         for event in events:
             active, choice = self._requests[event.id]
             generation = active.generation
-            if isinstance(event, Admitted):
-                if not choice.index:  # the other choices share its prompt, and its bill
+            try:
+                if not isinstance(event, Admitted):
+                    generation.take(choice, event)
+                elif not choice.index:  # the other choices share its prompt, and its bill
                     generation.admit(self._admission(generation.job, active.fingerprint, event))
                     self._misses.remember(active.fingerprint, event.usage, time.monotonic())
-                continue
-            try:
-                generation.take(choice, event)
             except Exception:
                 log.exception("reading a reply failed")
                 generation.fail(EngineError("reading the reply failed; the log has the cause"))

@@ -167,12 +167,12 @@ class Lease:
     def __init__(self, name: Name, anchor: Name) -> None:
         self.name = name
         self.anchor = anchor
-        self.terms: set[_Term] = set()
+        self.terms: Counter[tuple[int, TTL]] = Counter()  # how many tenants hold it, by replica and TTL
         self.reads = 0
 
     @property
     def holders(self) -> ReplicaSet:
-        return sum({1 << term.replica for term in self.terms})
+        return sum({1 << replica for replica, _ in self.terms})
 
 
 class _Term(NamedTuple):
@@ -206,7 +206,7 @@ class LeaseIndex:
         """With no `ttl`, as after a read, the entry keeps the longest that it has on this replica."""
         self._expire(now)
         lease = self._lease(path.name(position), path.anchor(position))
-        ttl = ttl or ("1h" if any((term.replica, term.ttl) == (replica, "1h") for term in lease.terms) else "5m")
+        ttl = ttl or ("1h" if (replica, "1h") in lease.terms else "5m")
         self._extend(lease, _Term(replica, path.scope.tenant, ttl), now + TTL_S[ttl] * self._ttl_scale)
 
     def adopt(self, replica: int, holdings: Holdings, now: float) -> None:
@@ -225,7 +225,8 @@ class LeaseIndex:
         return self._segments.setdefault(anchor, {}).setdefault(name, Lease(name, anchor))
 
     def _extend(self, lease: Lease, term: _Term, deadline: float) -> None:
-        lease.terms.add(term)
+        if (lease, term) not in self._deadlines[term.ttl]:
+            lease.terms[term.replica, term.ttl] += 1
         self._deadlines[term.ttl][lease, term] = deadline
         self._deadlines[term.ttl].move_to_end((lease, term))
 
@@ -236,7 +237,9 @@ class LeaseIndex:
 
     def _end(self, lease: Lease, term: _Term) -> None:
         del self._deadlines[term.ttl][lease, term]
-        lease.terms.remove(term)
+        lease.terms[held := (term.replica, term.ttl)] -= 1
+        if not lease.terms[held]:
+            del lease.terms[held]
         if not lease.terms:
             del self._segments[lease.anchor][lease.name]
             if not self._segments[lease.anchor]:

@@ -36,6 +36,7 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     namespace: str
     breakpoints: tuple[Breakpoint, ...] = ()
     store: bool = True  # False reads the cache but adds nothing to it
+    billed: bool = True  # False for a job's later choices, which must lease nothing that its bill does not show
 
 
 class Logprob(Struct, frozen=True, array_like=True):

@@ -263,7 +263,7 @@ class Scheduler:
         self._runs_by_tenant[ticket.request.tenant] += 1
         if not ticket.admitted:
             ticket.admitted = True
-            usage = self.contract.admit(ticket.claim, now, store=ticket.stores)
+            usage = self.contract.admit(ticket.claim, now, store=ticket.stores and ticket.request.billed)
             self._events.append(Admitted(ticket.request.id, sequence.hit, usage, _by_tier(ticket.loaded, sequence.hit)))
         self._publish(run, now)
         return True

@@ -67,6 +67,7 @@ def test_the_routes_about_the_cache_cover_all_replicas(serve, tmp_path):
     assert [each["leased"] > 0 for each in stats["replicas"].values()] == [True, True]
     assert stats["leased"] == sum(each["leased"] for each in stats["replicas"].values())
     assert http.get("/cache/tree").json()["leased_tokens"] == stats["leased"]
+    assert all(f"replica {number}" in http.get("/cache/tree?format=text").text for number in (0, 1))
     assert http.get("/cache/dashboard").json()["pool"]["leased"] == stats["leased"]
     assert [load["dp_rank"] for load in http.get("/v1/loads").json()["loads"]] == [0, 1]
     assert f"radixserve:kv_leased_tokens {stats['leased']}.0" in http.get("/metrics").text
@@ -152,6 +153,15 @@ def test_a_retired_replica_finishes_its_requests_and_gets_no_more(serve):
         events = [json.loads(line[6:]) for line in reply.iter_lines() if line.startswith("data: ")]
     assert events[-2]["usage"]["output_tokens"] == 200
     wait_until(lambda: list(server.stats().by_replica()) == [1 - number])
+
+
+def test_a_replica_that_was_down_hears_of_a_flush(serve, monkeypatch):
+    server, flushes = serve(), []
+    monkeypatch.setattr("radix.tiers.Tiers.flush", lambda tiers: flushes.append(tiers))
+    server.run(server.fleet.kill(1))
+    server.http.post("/flush_cache")
+    server.run(server.fleet.grow())
+    assert len(set(flushes)) == 2
 
 
 def test_a_late_replica_with_a_shorter_context_is_turned_away(serve, caplog):

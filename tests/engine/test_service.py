@@ -6,8 +6,10 @@ import threading
 
 import pytest
 
+from radix import Breakpoint
 from runtime.engine import wire
 from runtime.errors import EngineError, InvalidRequestError, OverloadedError
+from runtime.prompt.reply import ReplyReader
 from runtime.scheduling.request import SamplingParams
 from tests.support.engine import running
 from tests.support.fake_runner import FakeRunner, expected_output
@@ -45,6 +47,54 @@ def test_a_failed_step_fails_its_job_and_no_later_one(server):
     assert admission.cached_tokens == 0
     assert logprobs == expected_output([1, 2, 3], SamplingParams(max_new_tokens=3), 128)[1]
     assert [record.finish for record in server.records] == ["error", "length"]
+
+
+def test_requests_that_keep_failing_do_not_stop_an_engine_that_works(server):
+    for _ in range(10):
+        server.runner.failures = 1
+        with pytest.raises(EngineError, match="planted failure"):
+            server.ask([1, 2, 3])
+        assert server.settle().evictable == 0 == server.settle().running
+
+
+@pytest.mark.parametrize("steps_in_flight", [1, 2])
+def test_an_engine_that_can_no_longer_compute_stops(tiny_model, caplog, steps_in_flight):
+    runner = FakeRunner(steps_in_flight=steps_in_flight)
+    with pytest.raises(EngineError, match="has stopped"), running(tiny_model, runner) as server:
+        runner.failures = 10**9
+        with pytest.raises(EngineError, match="planted failure"):
+            server.ask([1, 2, 3])
+        server.wait(asyncio.wait_for(server.service.stopped.wait(), 20))
+    assert "cannot compute" in caplog.text
+
+
+@pytest.mark.parametrize("part", ["explain", "flush"])
+def test_a_bug_in_reading_one_job_fails_only_that_job(server, monkeypatch, part):
+    with monkeypatch.context() as patch:
+        patch.setattr(ReplyReader if part == "flush" else server.service._misses, part, None)
+        with pytest.raises(EngineError, match="reading the reply failed"):
+            server.ask([1, 2, 3])
+    assert len(server.ask([1, 2, 3])[1]) == 3
+
+
+def test_a_later_choice_gets_no_lease_that_the_first_was_refused(tiny_model):
+    runner, marked = GatedRunner(max_rows=1), [Breakpoint(32)]
+
+    async def scenario():
+        runner.gate.clear()
+        with await server.service.submit(server.job(list(range(100, 140)), marked, n=2)) as generation:
+            assert (await generation.admission()).usage.shortfalls == ("over_budget",)
+            release = asyncio.create_task(server.service.release("a"))
+            await asyncio.sleep(0)
+            runner.gate.set()
+            assert await release == 1
+            while await generation.next():
+                pass
+
+    with running(tiny_model, runner, lease_budget_tokens=32) as server:
+        server.ask(list(range(40)), marked)
+        server.wait(scenario())
+        assert server.settle().leased == 0
 
 
 def test_choices_share_one_prompt_and_one_record(server):

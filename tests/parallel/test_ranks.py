@@ -84,14 +84,14 @@ def test_a_hit_gives_the_bits_of_a_miss_whatever_the_chunks(world):
         assert (warm.cached, warm) == (min(hit, 199), cold)
 
 
-def test_a_crowd_under_memory_pressure_gets_the_bits_of_each_request_alone(world):
+def test_a_crowd_under_memory_pressure_changes_no_bit_of_a_retracted_request(world):
     jobs = [(PROMPT[:130] + random_prompt(3 + i, seed=i), SEEDED | {"max_new_tokens": 30}) for i in range(1, 7)]
     driver = Driver(world.replica, capacity=256, context_length=200, step_tokens=48)
     together = driver.batch(jobs)
-    assert any(outcome.retractions for outcome in together) and any(step.shared_prefixes for step in driver.steps)
+    assert any(step.shared_prefixes for step in driver.steps)
     assert driver.limits.steps_in_flight == world.pp_size
-    for i in 0, 5:
-        assert together[i] == Driver(world.replica).batch([jobs[i]])[0]
+    retracted = next(i for i, outcome in enumerate(together) if outcome.retractions)
+    assert together[retracted] == Driver(world.replica).batch([jobs[retracted]])[0]
     driver.scheduler.check()
 
 

@@ -51,7 +51,7 @@ PLANTED_BUGS = {
     "a flush keeps what is in use": ("radix/index.py", "if root.children]\n        self.root = Node()", "if 0]"),
     "leases end early": ("radix/leases.py", "* self._ttl_scale,", "* 0.9,"),
     "leases end late": ("radix/leases.py", "* self._ttl_scale,", "* 1.5,"),
-    "a lease leaves the device with no copy": (TIERS, "if tier is self._lease_tier and (", "if False and ("),
+    "a lease leaves the device with no copy": (TIERS, "if tier.keeps_leases and (", "if False and ("),
     "a chunk is deleted while it is read": (TIERS, "chunk.ready and not chunk.num_readers", "chunk.ready"),
     "a failed load is published": (TIERS, "commit(load.parts[num_done - 1].end)", "commit()"),
 }

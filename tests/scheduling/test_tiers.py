@@ -154,3 +154,69 @@ def test_tiers_keep_owners_apart():
     for prompt, breakpoints, hit in [(text(60), public, 32), (text(60), [], 0), ([*text(31), 999], public, 0)]:
         push_out(harness)
         assert harness.run(prompt, tenant="b", breakpoints=breakpoints, store=False).cached == hit
+
+
+@pytest.mark.parametrize("rival", ["running", "loading"])
+def test_unleased_copies_in_use_give_way_to_a_lease(rival):
+    harness = tiered(host=210, capacity=200, context_length=200)
+    marked = [text(48, 100 * i) for i in range(2)]
+    harness.run(marked[0], breakpoints=[Breakpoint(48)])
+    harness.run(text(130, 500))
+    if rival == "loading":
+        push_out(harness)
+    harness.submit(text(130, 500), 20)
+    harness.submit(marked[1], breakpoints=[Breakpoint(48)])
+    for _ in range(10):
+        harness.step()
+        harness.copy("host")
+    harness.drain()
+    push_out(harness)
+    assert [harness.run(prompt, breakpoints=[Breakpoint(48)]).cached for prompt in marked] == [47, 47]
+
+
+def durable(disk, host=0, after=None):
+    tiers = [TierSpec("host", host, 16)] * bool(host) + [TierSpec("disk", disk, 16, durable=True)]
+    harness = Harness(tiers=tiers, capacity=400, context_length=100)
+    if after:
+        harness.scheduler.tiers.restore("disk", harness.storage.take_over(after.storage), after.now)
+    return harness
+
+
+@pytest.mark.parametrize("host", [0, 2000])
+def test_a_disk_that_is_not_the_largest_tier_brings_leases_back(host):
+    first = durable(200, host)
+    first.run(text(64), breakpoints=[Breakpoint(64)])
+    for i in range(10):
+        first.run(text(90, 1000 + 100 * i))
+    second = durable(200, host, after=first)
+    for i in range(10):
+        second.run(text(90, 3000 + 100 * i))
+    outcome = second.run(text(64), breakpoints=[Breakpoint(64)])
+    assert (outcome.usage.cache_read_input_tokens, outcome.loaded) == (64, {"disk": 63})
+
+
+def test_a_restored_lease_that_was_partly_loaded_frees_the_device_when_it_ends():
+    first = durable(200)
+    first.run(text(64), breakpoints=[Breakpoint(64)])
+    second = durable(200, after=first)
+    assert second.run(text(21), store=False).cached == 20 == second.cache.stats().leased
+    second.scheduler.contract.release("a")
+    push_out(second)
+
+
+def test_a_disk_that_has_shrunk_below_its_leases_keeps_to_its_size():
+    first = durable(200)
+    first.run(text(96), breakpoints=[Breakpoint(96)])
+    second = durable(50, after=first)
+    second.drain()
+    assert second.storage.used("disk") == 48
+
+
+def test_a_lease_on_the_head_of_a_long_chunk_does_not_keep_its_tail():
+    harness = Harness(tiers=[TierSpec("host", 400, 128)], capacity=128, step_tokens=128)
+    marked = [text(16, 200 * i) for i in range(12)]
+    for prompt in marked:
+        harness.run(prompt + text(100, 5000))
+        assert harness.run(prompt, breakpoints=[Breakpoint(16)]).usage.cache_creation_input_tokens == 16
+    push_out(harness)
+    assert [harness.run(prompt, breakpoints=[Breakpoint(16)]).cached for prompt in marked] == [15] * 12

@@ -39,7 +39,7 @@ class ScriptedRunner:
             self._rows[binding.row] = self.script, binding.num_prompt_tokens
         if self.step_s:
             time.sleep(self.step_s)
-        if self.error:
+        if self.error and step.starts[0] + len(step.tokens) > 1:  # spares the engine's trial of one token
             raise self.error
         rows, ends = step.rows.tolist(), (step.starts + step.lengths).tolist()
         tokens = []

@@ -1,4 +1,4 @@
-"""Limits on what multiplies: each factor is allowed, and the product is not."""
+"""What one request may cost the others, also where each factor is allowed and their product is not."""
 
 import socket
 import threading
@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from llguidance import LLMatcher
 
+from runtime import InvalidRequestError
 from runtime.api import batch, endpoint
 from runtime.engine.job import Job
 from runtime.model.checkpoint import ModelConfig
@@ -90,3 +91,10 @@ def test_a_grammar_is_compiled_once_for_each_tenant_and_each_row_has_its_own_sta
 
     (first,) = allowed(0, 1, 5)
     assert allowed(0, 2, first) != [first] and allowed(1, 1, 5) == [first]
+
+
+@pytest.mark.parametrize("name", ["", "\ud800", "a\nb", None])
+def test_a_tenant_or_a_beta_from_python_must_be_text(server, name):
+    for fields in ({"tenant": name}, {"tenant": "a", "betas": frozenset([name])}):
+        with pytest.raises(InvalidRequestError, match="printable text"):
+            server.run(server.service.submit(Job(id="x", prompt="a", params=SamplingParams(), **fields)))

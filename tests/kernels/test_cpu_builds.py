@@ -1,0 +1,65 @@
+"""The kernels as other CPUs get them, and their cache on disk. Both are fixed at import, so each case is a process."""
+
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import radix_kernels
+
+PACKAGE = Path(radix_kernels.__file__).parent
+
+# `generic` also has no fused multiply-add and no float16 instructions on x86.
+OTHER_CPUS = [{"RADIXSERVE_CPU_TILE": "avx512"}, {"NUMBA_CPU_NAME": "generic"}, {"RADIXSERVE_CPU_TILE": "neon"}]
+
+# Loaded without the package's own __init__, which would import torch.
+PROBE = """
+import sys, types
+import numpy as np
+sys.modules["radix_kernels"] = types.ModuleType("radix_kernels")
+sys.modules["radix_kernels"].__path__ = [sys.argv[1]]
+from radix_kernels.cpu import compiler, probe
+kernel, out = compiler.native(probe.fill), np.zeros(64, np.float32)
+import ctypes
+ctypes.CFUNCTYPE(None, ctypes.c_void_p)(kernel.address)(out.ctypes.data)
+print(out[0], "loaded" if kernel.cache_hits else "compiled")
+"""
+KERNEL = """
+from radix_kernels.cpu.vector import LOG2_E, splat, store
+def fill(out: "Floats"):
+    store(out, splat(LOG2_E // 1))
+"""
+
+
+def python(*args, **environment):
+    done = subprocess.run([sys.executable, *args], env=os.environ | environment, capture_output=True, text=True)
+    return done.returncode, (done.stdout + done.stderr).strip()
+
+
+def test_the_kernels_pass_their_tests_as_built_for_other_cpus():
+    tests = "-m", "pytest", "-q", "-p", "no:cacheprovider", str(Path(__file__).with_name("test_cpu_kernels.py"))
+    selection = "fp16 or add_norm or (bf16 and not attention and not pool)"
+    with ThreadPoolExecutor() as pool:
+        results = pool.map(lambda cpu: python(*tests, "-k", selection, **cpu), OTHER_CPUS)
+    for cpu, (status, output) in zip(OTHER_CPUS, results, strict=True):
+        assert status == 0, f"{cpu}\n{output}"
+
+
+def test_compiled_code_is_kept_outside_the_package_until_a_helper_or_the_cpu_changes(tmp_path):
+    package = Path(shutil.copytree(PACKAGE, tmp_path / "package", ignore=shutil.ignore_patterns("__pycache__")))
+    (package / "cpu/probe.py").write_text(KERNEL)
+    files = set(package.rglob("*"))
+
+    def probe(cache=tmp_path / "cache", **environment):
+        return python("-B", "-c", PROBE, package, NUMBA_CACHE_DIR=str(cache), **environment)[1]
+
+    assert [probe(), probe()] == ["1.0 compiled", "1.0 loaded"]
+    assert probe(NUMBA_CPU_NAME="generic") == "1.0 compiled"
+    helper = package / "cpu/vector.py"
+    helper.write_text(helper.read_text().replace("LOG2_E = 1.", "LOG2_E = 2."))
+    assert probe() == "2.0 compiled"
+    assert probe(cache=helper / "not-a-folder") == "2.0 compiled"
+    assert set(package.rglob("*")) == files
+    assert "use one of avx512, avx2" in probe(RADIXSERVE_CPU_TILE="mmx")

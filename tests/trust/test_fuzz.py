@@ -1,0 +1,133 @@
+"""Whatever a parser is given, it answers or raises its own error. HYPOTHESIS_PROFILE=deep searches much longer."""
+
+import copy
+import gzip
+import json
+import shutil
+import time
+import zlib
+from contextlib import closing, suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from radix.tokens import WIDTH
+from runtime import ConfigError, TraceError, explain, simulate
+from runtime.api.tenants import Tenants
+from runtime.config import Config
+from runtime.storage import chunkfile
+from runtime.storage.folder import SUBFOLDER, Folder
+from runtime.storage.journal import Journal
+from tests.support.chats import MARK, WEATHER
+from tests.support.models import make_config
+from tests.support.mutations import EXTREMES, damaged, mutated
+
+TESTS = Path(__file__).parents[1]
+STORED = TESTS / "storage" / "format1" / SUBFOLDER
+LOG = [json.loads(line) for line in (TESTS / "analysis" / "log_v1.jsonl").read_text().splitlines()]
+MOONCAKE = [{"timestamp": i, "input_length": 600, "output_length": 2, "hash_ids": [1, 2 + i]} for i in range(2)]
+BODY = {"max_tokens": 2, "tools": [WEATHER], "messages": [{"role": "user", "content": "a"}], "cache_control": MARK}
+BODIES = [{"timestamp": 1, "body": BODY}, {"timestamp": 2, "body": copy.deepcopy(BODY) | {"system": "b"}}]
+TRACES = {"log": LOG, "mooncake": MOONCAKE, "bodies": BODIES, "tokens": [[1, 2, 3], [1, 2, 4]]}
+TENANTS = b'[[tenant]]\nname = "acme"\nkeys = ["sesame"]\nlease_quota_tokens = 9\nshare_global = true\n'
+
+
+@pytest.fixture(scope="module")
+def scratch(tmp_path_factory):
+    """Also a model with the tokenizer of bytes."""
+    make_config(folder := tmp_path_factory.mktemp("fuzz"))
+    return folder
+
+
+def analyse(path, model):
+    for report in (
+        lambda: simulate(path, 2048, ["lru", "belady"], bills=True, model=model),
+        lambda: simulate(path, 2048, timed=True, model=model),
+        lambda: explain(path, model=model),
+    ):
+        with suppress(TraceError):
+            assert repr(report()).encode()
+
+
+@pytest.mark.parametrize("kind", TRACES)
+def test_traces_and_logs_with_wrong_values(scratch, kind):
+    path, model = scratch / "trace", str(scratch) if kind == "bodies" else None
+    assert simulate(TRACES[kind], 2048, model=model).ceiling > 0
+
+    @given(mutated(TRACES[kind], EXTREMES))
+    def check(records):
+        path.write_text("\n".join(map(json.dumps, records)))
+        analyse(path, model)
+
+    check()
+
+
+LINES = "\n".join(map(json.dumps, LOG)).encode()
+FILES = [LINES, gzip.compress(LINES, mtime=0), json.dumps(MOONCAKE, indent=1).encode(), LINES.decode().encode("utf-16")]
+
+
+@given(st.sampled_from(FILES).flatmap(damaged))
+def test_trace_files_with_wrong_bytes(scratch, content):
+    (scratch / "trace").write_bytes(content)
+    analyse(scratch / "trace", None)
+
+
+@given(damaged(TENANTS))
+def test_tenants_files_with_wrong_bytes(scratch, content):
+    (scratch / "tenants").write_bytes(content)
+    try:
+        assert not Tenants(Config(tenants=str(scratch / "tenants"))).keyless
+    except ConfigError as error:
+        assert "\n" not in str(error) and str(error).encode()
+
+
+CHUNK = max(STORED.glob("*.safetensors")).read_bytes()
+HEADER_END = 8 + int.from_bytes(CHUNK[:8], "little")
+HEADER = json.loads(CHUNK[8:HEADER_END])
+
+
+def read_chunk(path):
+    with path.open("rb") as file:
+        head, checksum = chunkfile.read_head(file, HEADER["kv"]["shape"][1])
+        kv = np.empty((len(head.key) // WIDTH - head.start, HEADER["kv"]["shape"][1]), np.uint8)
+        chunkfile.read_kv(file, kv, checksum)
+    return head, kv.tobytes()
+
+
+def with_header(header):
+    text = json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + CHUNK[HEADER_END:]
+
+
+@given(damaged(CHUNK) | mutated(HEADER, EXTREMES).map(with_header))
+def test_a_chunk_file_reads_as_it_was_written_or_not_at_all(scratch, content):
+    expected = read_chunk(max(STORED.glob("*.safetensors")))
+    (scratch / "chunk").write_bytes(content)
+    with suppress(chunkfile.DamagedError):
+        assert read_chunk(scratch / "chunk") == expected
+
+
+JOURNAL = (STORED / "leases").read_bytes()
+
+
+def read_journal(path, content):
+    shutil.rmtree(path, ignore_errors=True)
+    with closing(Folder(str(path))) as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(time, "time", lambda: 0.0)
+        (folder.path / "leases").write_bytes(content)
+        journal = Journal(folder, range(4))
+        return {(chunk, *lease[:3]) for chunk in range(4) for lease in journal.leases(chunk)}
+
+
+@given(damaged(JOURNAL))
+def test_a_damaged_journal_invents_no_lease(scratch, content):
+    assert read_journal(scratch / "cache", content) <= read_journal(scratch / "cache", JOURNAL) != set()
+
+
+@given(damaged(JOURNAL.splitlines()[0][9:]))
+def test_nonsense_with_a_right_checksum_costs_only_its_line(scratch, text):
+    line = b"%08x %s\n" % (zlib.crc32(text), text)
+    assert read_journal(scratch / "cache", line + JOURNAL) >= read_journal(scratch / "cache", JOURNAL)
