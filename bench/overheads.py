@@ -84,7 +84,7 @@ def lpm_hit_rate() -> None:
     best = sum(map(unlimited.insert, prompts)) / total
     for policy in "lpm", "fcfs":
         limits = Limits(capacity=8192, context_length=2048, max_rows=64, step_tokens=512)
-        scheduler = Scheduler(Config(schedule_policy=policy), limits)  # type: ignore[arg-type]
+        scheduler = Scheduler(Config(schedule_policy=policy), limits)
         _submit(scheduler, prompts, 32)
         events = [event for _, events in _steps(scheduler, _no_model) for event in events]
         rate = sum(event.cached_tokens for event in events if isinstance(event, Admitted)) / total

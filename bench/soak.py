@@ -26,6 +26,8 @@ _TIER_FLAGS = " --host-cache-tokens 8192 --cache-dir {folder}/cache --cache-dir-
 _ROUTES = ["/v1/messages", "/v1/chat/completions", "/v1/completions", "/generate"]
 _MANNERS = ["patient"] * 6 + ["leaves", "slow", "stalls"]
 _SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+_OPTIONS: list[dict[str, Any]] = [{"n": 3}, {"stop": ["e "]}, {"json_schema": _SCHEMA}, {"presence_penalty": 1}]
+_OPTIONS += [{}] * 5
 _BETA = "prompt-caching-scope-2026-01-05"
 _CANARY = "zanzibar"  # in every prompt, and so in no log
 _WAVE_S = 5.0
@@ -52,11 +54,11 @@ class Traffic:
         else:
             history += rng.choices(self._turns, k=2)
         length = rng.choice([1, 4, 8, 8, 16, 16, 32, 96])
-        options = rng.choice([{}] * 5 + [{"n": 3}, {"stop": ["e "]}, {"json_schema": _SCHEMA}, {"presence_penalty": 1}])
+        options = rng.choice(_OPTIONS)
         if route == "/generate":
-            body = {"text": "<|im_end|>".join(history), "sampling_params": options | {"max_new_tokens": length}}
-            return body | {"stream": stream}
-        body = {"stream": stream, "max_tokens": length, "no_store": rng.random() < 0.05}
+            params = options | {"max_new_tokens": length}
+            return {"text": "<|im_end|>".join(history), "sampling_params": params, "stream": stream}
+        body: dict[str, Any] = {"stream": stream, "max_tokens": length, "no_store": rng.random() < 0.05}
         if route == "/v1/completions":
             prompt = "<|im_end|>".join(history)
             return body | options | {"prompt": rng.choice([prompt, [prompt, history[0]]]), "logprobs": 5}

@@ -190,7 +190,7 @@ def audit(roots: list[Node], held: list[Node]) -> list[Node]:
         assert all(chunk.live and chunk.start <= node.start < chunk.end for chunk in node.copies.values())
         assert node.ref_count == holds[node] + sum(child.ref_count for child in children)
         assert all(child.stamp <= node.stamp for child in children)
-        pins = Counter(tenant for tenant, _ in node.entries or ())
+        pins: Counter[str | None] = Counter(tenant for tenant, _ in node.entries or ())
         for child in children:
             pins.update(child.pins)
             assert child.owner == node.owner or (node.boundary and child.owner[0] == node.owner[0])

@@ -38,7 +38,7 @@ class OurTree:
         return partial(self._cache.evict, count)
 
 
-def matching(make: Callable[[int], Tree], depth: int) -> Callable[[], float]:
+def matching(make: Callable[[int], Tree], depth: int, /) -> Callable[[], float]:
     """A path of `depth` nodes, each with a sibling. A match counts as a use; no tree gathers the slots."""
     tree, tokens = make(2 * _KEY_TOKENS), list(range(_KEY_TOKENS))
     tree.insert(tokens)
@@ -56,7 +56,7 @@ def matching(make: Callable[[int], Tree], depth: int) -> Callable[[], float]:
     return measure
 
 
-def evicting(make: Callable[[int], Tree], num_leaves: int) -> Callable[[], float]:
+def evicting(make: Callable[[int], Tree], num_leaves: int, /) -> Callable[[], float]:
     """One call frees one leaf. The tree is refilled, untimed, after each."""
     tree, firsts = make((num_leaves + 1) * _LEAF_TOKENS), iter(range(2**31))
     for _ in range(num_leaves):
@@ -82,8 +82,10 @@ def main(rounds: int = 15) -> None:
         from bench.tree.sglang import SGLangTree
 
         trees |= {"SGLang Python": partial(SGLangTree, rust=False), "SGLang Rust": partial(SGLangTree, rust=True)}
-    rows = [(f"Match 8,192 tokens over {depth} nodes", matching, depth) for depth in (8, 64)]
-    rows += [(f"Evict one of {count:,} leaves", evicting, count) for count in (200, 20_000, 200_000)]
+    rows = [
+        *((f"Match 8,192 tokens over {depth} nodes", matching, depth) for depth in (8, 64)),
+        *((f"Evict one of {count:,} leaves", evicting, count) for count in (200, 20_000, 200_000)),
+    ]
     print("| µs |", " | ".join(trees), "|\n|---|" + "--:|" * len(trees))
     for title, prepare, size in rows:
         measures = [prepare(make, size) for make in (trees.values() if size <= _MAX_PEER_LEAVES else [OurTree])]

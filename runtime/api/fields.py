@@ -101,7 +101,8 @@ def split_prompts(prompts: str | list[Any], path: str) -> list[str | list[int]]:
 
 def collect_jobs(jobs: Iterable[Job]) -> list[Job]:
     """Every sequence gets a copy of its prompt and settings, so a small body could grow into gigabytes."""
-    collected, size = [], 0
+    collected: list[Job] = []
+    size = 0
     for job in jobs:
         assert not isinstance(job.prompt, Conversation)
         texts = [*job.stop, job.constraint.source if job.constraint else ""]
