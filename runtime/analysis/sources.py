@@ -30,7 +30,8 @@ T = TypeVar("T")
 
 _BLOCK_SIZES = [512, *(2**power for power in range(14, -1, -1))]  # Mooncake's own comes first
 _YEAR_5000_S = 1e11
-_Length: TypeAlias = Annotated[int, Meta(ge=0, le=2**27)]
+_MAX_LENGTH = 2**27
+_Length: TypeAlias = Annotated[int, Meta(ge=0, le=_MAX_LENGTH)]
 
 
 class Item(Struct, kw_only=True, gc=False):
@@ -103,6 +104,8 @@ def convert(line: int, value: Any, kind: type[T]) -> T:
         return msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError as error:
         raise TraceError(f"line {line}: {error}") from None
+    except UnicodeError:
+        raise TraceError(f"line {line}: a field has a lone surrogate, which is not text") from None
 
 
 def unwrap(value: dict[str, Any]) -> dict[str, Any]:
@@ -194,6 +197,15 @@ def _read_log(values: Numbered, notes: list[str]) -> list[Item]:
     return items
 
 
+def _counts(logged: "LogLine") -> Iterator[int]:
+    yield from (logged.output_tokens, logged.cached_tokens, logged.min_cacheable_tokens)
+    if usage := logged.usage:
+        yield from (usage.cache_read_input_tokens, usage.input_tokens)
+        yield from (usage.ephemeral_1h_input_tokens, usage.ephemeral_5m_input_tokens)
+    if logged.miss:
+        yield logged.miss.tokens_lost or 0
+
+
 def _log_items(values: Numbered) -> Iterator[Item]:
     from runtime.engine.request_log import VERSION, LogLine
 
@@ -204,6 +216,8 @@ def _log_items(values: Numbered) -> Iterator[Item]:
         length = logged.prompt_tokens
         if len(logged.blocks) != -(-length // BLOCK_TOKENS) * WIDTH or not logged.phrases or len(logged.phrases) % 8:
             raise TraceError(f"line {line}: its hashes do not fit a prompt of {length} tokens")
+        if not all(0 <= count <= _MAX_LENGTH for count in _counts(logged)):
+            raise TraceError(f"line {line}: a count of tokens is negative, or above {_MAX_LENGTH:,}")
         if logged.time >= _YEAR_5000_S:
             raise TraceError(f"line {line}: the time {logged.time:.0f} looks like ms, but a log's times are in seconds")
         try:
@@ -215,7 +229,7 @@ def _log_items(values: Numbered) -> Iterator[Item]:
             time_s=logged.time,
             symbols=logged.blocks,
             num_tokens=length,
-            output_tokens=max(logged.output_tokens, 0),
+            output_tokens=logged.output_tokens,
             scope=Scope(logged.tenant, logged.namespace, public_length(markers)),
             markers=markers,
             store=logged.store,

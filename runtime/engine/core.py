@@ -92,7 +92,9 @@ class Core:
             idle = not (self._in_flight or freed)
             if self._in_flight and (not step or len(self._in_flight) == self._scheduler.limits.steps_in_flight):
                 self._complete()
-                self._send_events()
+            while self._in_flight and isinstance(self._in_flight[-1][1], Exception):
+                self._complete()  # a further step would lean on rows that this one never bound
+            self._send_events()
             if self._failing and self._fails_a_trial():
                 log.critical("the device cannot compute even one token, so the engine stops")
                 return

@@ -3,6 +3,7 @@
 import json
 import random
 import socket
+from functools import partial
 
 import msgpack
 import pytest
@@ -158,11 +159,13 @@ def test_a_server_publishes_in_three_frames_and_replays_the_same(tiny_model, con
 
 def test_each_replica_publishes_its_own(tiny_model, context, sockets):
     with FleetServer(model=tiny_model, dp_size=2, kv_events_config=json.dumps(sockets)) as server:
-        for token, suffix in (7, ""), (8, "_dp1"):
+        for token in 7, 8:
             server.http.post("/generate", json={"input_ids": [token] * 16, "sampling_params": {"max_new_tokens": 1}})
-            mirror = Mirror()
-            wait_until(lambda: catch_up(mirror, context, sockets["replay_endpoint"] + suffix))  # noqa: B023
-            assert (list(mirror.prefixes.values()), mirror.replica) == ([(token,) * 16], token - 7)
+        mirrors = {"": Mirror(), "_dp1": Mirror()}
+        for suffix, mirror in mirrors.items():
+            wait_until(partial(catch_up, mirror, context, sockets["replay_endpoint"] + suffix))
+    assert [mirror.replica for mirror in mirrors.values()] == [0, 1]
+    assert sorted(list(mirror.prefixes.values()) for mirror in mirrors.values()) == [[(7,) * 16], [(8,) * 16]]
 
 
 def test_it_connects_to_an_endpoint_that_a_router_has_bound(context):

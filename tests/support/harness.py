@@ -129,6 +129,7 @@ class Harness:
         assert not self.unfinished, "requests are stuck"
         self.scheduler.check()
         assert self.scheduler.num_running == self.scheduler.num_waiting == self.cache.stats().in_use == 0
+        assert not self.scheduler.contract._claims, "a request has ended, but still holds its entry or its budget"
 
     def run(self, *args, **kwargs):
         outcome = self.submit(*args, **kwargs)
