@@ -4,8 +4,10 @@
 - Prompts are named every `SEGMENT_TOKENS`, and every block in their last segment. So a long prompt takes few names,
   and yet the next turn of a chat is told from its neighbours by a single block.
 - A replica's names cover at most so many tokens as it can hold, and the least recently used go first, as there.
+- A token is as *warm* as 1 when it is used, and cools with every prompt. A replica's sum is its working set.
 """
 
+import math
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from hashlib import sha256
@@ -18,6 +20,8 @@ from radix.tokens import WIDTH, Scope
 from radix.tree import ancestry, descendants
 
 SEGMENT_TOKENS = 256
+
+_COOLING_PROMPTS = 16  # for each replica: so many leave a token 1/e as warm
 
 Name: TypeAlias = bytes
 ReplicaSet: TypeAlias = int  # bit i stands for replica i
@@ -98,19 +102,21 @@ class PrefixIndex:
     def __init__(self) -> None:
         self._holders: dict[Name, ReplicaSet] = {}
         self._forks: Counter[Name] = Counter()
-        self._names: dict[int, OrderedDict[Name, int]] = {}  # of each replica, oldest first, with their own tokens
+        self._names: dict[int, OrderedDict[Name, tuple[int, float]]] = {}  # oldest first: (own tokens, last use)
         self._room: dict[int, int] = {}
+        self._warm: dict[int, float] = {}
+        self._clock = 0.0
 
     def __len__(self) -> int:
         return len(self._holders)
 
     def add_replica(self, replica: int, capacity: int) -> None:
-        self._names[replica], self._room[replica] = OrderedDict(), capacity
+        self._names[replica], self._room[replica], self._warm[replica] = OrderedDict(), capacity, 0.0
 
     def remove_replica(self, replica: int) -> None:
         for name in self._names.pop(replica):
             self._drop(name, replica)
-        del self._room[replica]
+        del self._room[replica], self._warm[replica]
 
     def find(self, path: Path) -> list[Match]:
         """The deepest first. Each replica is among the holders of at most one: its own deepest."""
@@ -135,21 +141,38 @@ class PrefixIndex:
     def add_fork(self, name: Name) -> None:
         self._forks[name] += 1
 
+    def working_sets(self, matches: list[Match]) -> dict[int, float]:
+        """Each replica's warm tokens, without those of the prompt that has these matches."""
+        warm = dict(self._warm)
+        for position, name, holders in matches:
+            for replica in members(holders):
+                own = position * math.exp(self._names[replica][name][1] - self._clock)
+                warm[replica] = max(warm[replica] - own, 0)
+        return warm
+
     def insert(self, stops: list[tuple[int, Name]], replica: int) -> None:
-        names, holders, bit, room = self._names[replica], self._holders, 1 << replica, self._room[replica]
+        tick = 1 / (_COOLING_PROMPTS * len(self._names))
+        now, cooling = self._clock + tick, math.exp(-tick)
+        self._clock, self._warm = now, {each: warm * cooling for each, warm in self._warm.items()}
+        names, holders, bit = self._names[replica], self._holders, 1 << replica
+        room, warm = self._room[replica], self._warm[replica]
         for index in reversed(range(len(stops))):  # so that a prefix outlives what follows it
             position, name = stops[index]
             if name in names:
-                names.move_to_end(name)
+                size, used = names.pop(name)
+                warm -= size * math.exp(used - now)
             else:
-                names[name] = size = position - (stops[index - 1][0] if index else 0)
+                size = position - (stops[index - 1][0] if index else 0)
                 holders[name] = holders.get(name, 0) | bit
                 room -= size
+            names[name] = size, now
+            warm += size
         while room < 0:
-            name, size = names.popitem(last=False)
+            name, (size, used) = names.popitem(last=False)
             self._drop(name, replica)
             room += size
-        self._room[replica] = room
+            warm -= size * math.exp(used - now)
+        self._room[replica], self._warm[replica] = room, warm
 
     def _drop(self, name: Name, replica: int) -> None:
         if rest := self._holders[name] & ~(1 << replica):

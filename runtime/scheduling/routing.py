@@ -4,7 +4,8 @@
 
 1. A replica with a full queue is passed over, unless all are full.
 2. The deepest live lease binds a request to its holders. Only a hot lease lets go, and only while they are all busy.
-3. Of those left, the cheapest wins: its load, less what its cached prefix saves. Both are counted in prefill tokens.
+3. Of those left, the cheapest wins: its load, and what the prompt would push out of its memory, less what its cached
+   prefix saves. All are counted in prefill tokens.
 
 A prefix is *hot* once `HOT_FORKS` prompts have branched off it for each replica that has it. Another copy then pays
 for itself, so what it saves counts for little, and new conversations go where there is room.
@@ -25,7 +26,7 @@ _HOME_TOKENS = 8192  # a conversation stays through the ups and downs of load, h
 _SEQUENCE_TOKENS = 256  # what one more sequence in the batch is as bad as
 _MEMORY_REQUESTS = 64  # for each replica: how far back `recent` looks
 _TOLERANCE = 1.1  # a replica may have had this multiple of the mean, before that counts against it
-_EXCESS_WEIGHT = 1.0
+_EXCESS_WEIGHT = 0.5
 
 
 class _Load:
@@ -128,10 +129,13 @@ class Router:
             else:
                 home = deepest.holders
         fair = _TOLERANCE * sum([load.recent for load in loads.values()]) / len(loads)
+        working_sets = self.prefixes.working_sets(matches)
 
         def cost(replica: int) -> tuple[float, float]:
             load, is_home = loads[replica], home >> replica & 1
             tokens = load.queued + _SEQUENCE_TOKENS * load.sequences - weight * hits.get(replica, 0)
+            fullness = (working_sets[replica] + path.num_tokens / 2) / load.capacity
+            tokens += _SAVING_WEIGHT * path.num_tokens * fullness**2  # the fuller, the warmer what it evicts
             if load.recent > fair and (load.sequences or not is_home):  # nobody is sent away from an idle replica
                 tokens += _EXCESS_WEIGHT * (load.recent - fair)
             return tokens - _HOME_TOKENS * is_home, load.recent

@@ -195,3 +195,11 @@ def test_skipping_quiet_steps_changes_no_result(chats, monkeypatch):
 def test_bad_flags_are_named(chats, flags):
     with pytest.raises(ConfigError, match=r"--replicas|--routing"):
         simulate(chats, "60k", **flags)
+
+
+def test_a_new_conversation_goes_where_the_least_is_warm_not_where_the_least_was_sent():
+    cluster, large, small = Cluster(size=2, capacity=10_000), text(0, 8000), text(1, 1000)
+    crowded, busy = cluster.send(request(large)), cluster.send(request(small))
+    assert crowded != busy and [cluster.send(request(small)) for _ in range(9)] == [busy] * 9
+    assert cluster.choose(request(text(2, 4000))).replica == busy
+    assert cluster.choose(request(large + text(3, 100))).replica == crowded
