@@ -12,6 +12,7 @@ from contextlib import suppress
 from statistics import median
 from typing import Any
 
+import psutil
 import tyro
 
 from bench.rig import WORDS, Reply, Server, key_of, serving
@@ -33,6 +34,12 @@ _CANARY = "zanzibar"  # in every prompt, and so in no log
 _WAVE_S = 5.0
 _HANG_S = 120.0
 _MAX_GROWTH_MB = 8.0
+
+
+def _own_mb(process: psutil.Process) -> float:
+    """Without the pages of mapped files, which the system drops when it likes, and which could so hide a leak."""
+    memory = process.memory_info()
+    return (memory.rss - getattr(memory, "shared", 0)) / 1e6
 
 
 class Traffic:
@@ -138,7 +145,7 @@ class Soak:
             for route in ("/health", "/metrics", "/cache/dashboard"):
                 self.expect((await self.server.call(route)).status == 200, f"{route} failed")
             stats = await self.server.stats()
-            front, core = (each.memory_info().rss / 1e6 for each in (self.server.front, self.server.core))
+            front, core = _own_mb(self.server.front), _own_mb(self.server.core)
             samples.append((front, core, used := 1 - stats["free"] / stats["capacity"]))
             if tick % 8 == 0:
                 row = f"{seconds * tick / 4800:6.1f}{self.outcomes.total():10,}{front:10.1f}{core:9.1f}{used:11.0%}"
