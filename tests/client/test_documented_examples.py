@@ -1,4 +1,4 @@
-"""The examples of two pages print what their comments say. The tokenizer is the real one; the model is scripted."""
+"""The examples of these pages print what their comments say. The tokenizer is the real one; the model is scripted."""
 
 import re
 
@@ -8,9 +8,9 @@ from tests.support.server import ROOT, LiveServer, ScriptedRunner
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize("page", ["prompt-caching.md", "clients.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/prompt-caching.md", "docs/clients.md"])
 def test_the_examples_print_what_they_say(page, capsys):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     code = "\n".join(block for block in blocks if not re.search("litellm|langchain", block))  # not dependencies
     expected = re.findall(r"^print\(.*\)  # (.*)$", code, re.MULTILINE)
     with LiveServer(ScriptedRunner()) as server:
