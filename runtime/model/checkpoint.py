@@ -20,14 +20,13 @@ ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 _WEIGHTS = "model.safetensors"
 _WEIGHT_INDEX = "model.safetensors.index.json"
 _SMALL_FILES = [
-    "config.json",
     "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
     _WEIGHT_INDEX,
+    "tokenizer_config.json",
+    "tokenizer.json",  # last, so that a copy with a tokenizer has all of these
 ]
 
 # By model type: the class in `transformers`, and that class's defaults where they are not ours.
@@ -217,8 +216,23 @@ def _no_progress_bars() -> Iterator[None]:
             utils.enable_progress_bars()
 
 
+def _fetch(name: str, folder: Path, files: list[str]) -> None:
+    """By name, since not every mirror can list a repository. A file that it lacks is for its reader to report."""
+    from huggingface_hub import errors, hf_hub_download
+
+    for file in files:
+        try:
+            hf_hub_download(name, file, revision=folder.name)
+        except errors.RemoteEntryNotFoundError:
+            pass
+        except errors.LocalEntryNotFoundError as error:  # a mirror's 404 lacks the header that the client looks for
+            cause = error.__cause__
+            if not (isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404):
+                raise
+
+
 def _from_hub(name: str, load_format: str) -> Path:
-    from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     try:
         if isinstance(cached := try_to_load_from_cache(name, "config.json"), str):
@@ -228,15 +242,17 @@ def _from_hub(name: str, load_format: str) -> Path:
                 return folder
         # The weights come last, so a copy that has them is complete, and a refusal costs no long download.
         with _no_progress_bars():  # they would bury a refusal
-            folder = Path(snapshot_download(name, allow_patterns=_SMALL_FILES))
+            folder = Path(hf_hub_download(name, "config.json")).parent
+            _fetch(name, folder, _SMALL_FILES)
         ModelConfig.load(folder)
-        if missing := _missing_weights(folder, load_format):
-            snapshot_download(name, revision=folder.name, allow_patterns=missing)
+        _fetch(name, folder, _missing_weights(folder, load_format))
         return folder
     except ConfigError:
         raise
     except errors.GatedRepoError:
         raise ConfigError(f"{name} is gated; accept its terms on Hugging Face, and set HF_TOKEN") from None
+    except errors.RemoteEntryNotFoundError:
+        raise ConfigError(f"{name} has no config.json; give a model in the format of transformers") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise ConfigError(f"{name} is no folder and no Hugging Face model (a private one needs HF_TOKEN)") from None
     except Exception as error:  # the client passes on the errors of whichever HTTP library it is built on

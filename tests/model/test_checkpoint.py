@@ -4,7 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
-from fnmatch import fnmatch
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -114,17 +114,18 @@ class FakeHub:
         self.snapshot = self.repo / "snapshots" / ("a" * 40)
         self.fetched = []
         self.failure = None
+        self.absent = errors.RemoteEntryNotFoundError.__new__(errors.RemoteEntryNotFoundError)
 
-    def snapshot_download(self, name, allow_patterns, revision=None):
+    def hf_hub_download(self, name, file, revision=None):
         if self.failure:
             raise self.failure
         for folder in (self.snapshot, self.repo / "refs"):
             folder.mkdir(parents=True, exist_ok=True)
         (self.repo / "refs/main").write_text(self.snapshot.name)
-        for file in self.source.iterdir():
-            if any(fnmatch(file.name, pattern) for pattern in allow_patterns):
-                self.fetched.append(shutil.copy(file, self.snapshot) and file.name)
-        return str(self.snapshot)
+        if not (self.source / file).exists():
+            raise self.absent
+        self.fetched.append(file)
+        return shutil.copy(self.source / file, self.snapshot)
 
     def fetched_weights(self):
         return sorted(name for name in self.fetched if name.endswith((".safetensors", ".bin")))
@@ -133,7 +134,7 @@ class FakeHub:
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     hub = FakeHub(tmp_path)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", hub.snapshot_download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hub.hf_hub_download)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub.cache))
     return hub
 
@@ -168,6 +169,23 @@ def test_hub_refusals_become_one_line_of_advice(hub, failure, advice):
         resolve("org/tiny")
 
 
-def test_a_name_that_cannot_be_a_model_is_refused(hub):
+@pytest.mark.parametrize("file", ["config.json", "model-00002-of-00002.safetensors"])
+def test_a_file_that_the_hub_lacks_is_named(hub, file):
+    (hub.source / file).unlink()
+    with pytest.raises(ConfigError, match=f"org/tiny has no {file}"):
+        resolve("org/tiny")
+
+
+def test_a_mirrors_plain_404_means_that_a_file_is_absent_but_its_503_does_not(hub):
+    hub.absent = errors.LocalEntryNotFoundError("no such file")
+    cause = hub.absent.__cause__ = errors.HfHubHTTPError.__new__(errors.HfHubHTTPError)
+    cause.response = SimpleNamespace(status_code=503)
+    with pytest.raises(ConfigError, match="cannot download"):
+        resolve("org/tiny")
+    cause.response.status_code = 404
+    assert resolve("org/tiny") == hub.snapshot
+
+
+def test_a_name_that_cannot_be_a_model_is_refused():
     with pytest.raises(ConfigError, match="no folder and no Hugging Face model"):
         resolve("models/not here/tiny")
