@@ -40,7 +40,9 @@ class Grammars:
 
     def _compile(self, grammar: str, _owner: str) -> LLMatcher:
         assert self._tokenizer is not None
-        return LLMatcher(self._tokenizer, grammar, log_level=0)
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
+        matcher.compute_bitmask()  # the first mask is the dear one, and copies inherit it
+        return matcher
 
     def bind(self, binding: Binding) -> None:
         self._matchers.pop(binding.row, None)
