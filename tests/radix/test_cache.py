@@ -24,6 +24,17 @@ def test_a_held_prefix_is_not_evicted():
     cache.check()
 
 
+@pytest.mark.parametrize(("capacity", "evicted"), [(1000, [1, 2]), (4096, [4, 4]), (100_000, [32, 32])])
+def test_decoding_in_a_full_pool_evicts_a_little_ahead(capacity, evicted):
+    cache = RadixCache(capacity)
+    cache.insert(np.arange(1, capacity + 1))
+    with cache.open([0]) as sequence:
+        for expected in evicted:
+            cache.grow_each([sequence])
+            assert cache.evicted_tokens == expected
+        cache.check()
+
+
 @pytest.mark.parametrize("form", [list, tuple, np.array, pack, lambda tokens: np.array(tokens, np.uint16)])
 def test_tokens_may_come_in_any_form(form):
     cache = RadixCache(10)
