@@ -15,7 +15,7 @@ from radix.tokens import DEFAULT_SCOPE, WIDTH, IntArray, Scope, Tokens, pack, un
 from radix.tree import Node, ancestry, find_hit, joined_slots, merge_path
 from radix.view import MAX_NODES, TreeView, snapshot
 
-_MAX_SPARE_SLOTS = 32  # a decode step that must evict frees this many, or 0.1% of a small pool, so the next need not
+_EVICTION_UNIT = 32  # a decode step evicts a multiple of this, or of 0.1% of a small pool, so that the next need not
 
 
 class CacheFullError(MemoryError):
@@ -105,7 +105,7 @@ class RadixCache:
 
     def grow_each(self, sequences: "list[Sequence]") -> IntArray:
         """One more slot for each sequence, all or nothing: a decode step's worth, with one allocation."""
-        slots = unpack(self._allocate(len(sequences), spare=min(self.capacity // 1024, _MAX_SPARE_SLOTS)))
+        slots = unpack(self._allocate(len(sequences), min(-(-self.capacity // 1024), _EVICTION_UNIT)))
         for sequence, slot in zip(sequences, slots.tolist(), strict=True):
             sequence._slots.append(slot)
         return slots
@@ -150,7 +150,7 @@ class RadixCache:
             path = list(ancestry(sequence._node))[::-1]
             assert sequence._slots.tobytes().startswith(joined_slots(path))
 
-    def _allocate(self, count: int, spare: int = 0) -> bytes:
+    def _allocate(self, count: int, unit: int = 1) -> bytes:
         allocator = self._index.allocator
         if count > allocator.num_free:
             if count > self.available:
@@ -158,7 +158,7 @@ class RadixCache:
                     f"{count} slots are needed, but only {self.available} of {self.capacity} are free or evictable; "
                     "close some sequences, or use a larger capacity"
                 )
-            self.evict(max(count - allocator.num_free, spare))
+            self.evict(-((allocator.num_free - count) // unit) * unit)
         return allocator.take(count)
 
 

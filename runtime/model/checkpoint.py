@@ -6,7 +6,7 @@ are downloaded.
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -231,6 +231,14 @@ def _fetch(name: str, folder: Path, files: list[str]) -> None:
                 raise
 
 
+def _reach_hub(name: str) -> None:
+    """Fail at once with no network, where a download would retry for minutes. Any answer will do."""
+    from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url
+
+    with suppress(errors.HfHubHTTPError):
+        get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=constants.HF_HUB_ETAG_TIMEOUT)
+
+
 def _from_hub(name: str, load_format: str) -> Path:
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
@@ -240,6 +248,8 @@ def _from_hub(name: str, load_format: str) -> Path:
             has_tokenizer = (folder / "tokenizer.json").exists() and (folder / "tokenizer_config.json").exists()
             if has_tokenizer and not _missing_weights(folder, load_format):
                 return folder
+        else:
+            _reach_hub(name)
         # The weights come last, so a copy that has them is complete, and a refusal costs no long download.
         with _no_progress_bars():  # they would bury a refusal
             folder = Path(hf_hub_download(name, "config.json")).parent

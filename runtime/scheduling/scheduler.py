@@ -178,9 +178,9 @@ class Scheduler:
         count = min(most, to_first_end - 1, self.cache.available // len(runs))
         if count <= 0:
             return 0
+        self.cache.grow_each([run.sequence for run in runs] * count)
         for run in runs:
             run.sequence.tokens.extend([token] * count)
-            run.sequence.grow(count)
             run.computed += count
         self.computed_tokens += count * len(runs)
         return count

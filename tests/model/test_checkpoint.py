@@ -135,6 +135,7 @@ class FakeHub:
 def hub(tmp_path, monkeypatch):
     hub = FakeHub(tmp_path)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", hub.hf_hub_download)
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", lambda url, timeout: None)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub.cache))
     return hub
 
