@@ -44,12 +44,12 @@ def test_chats_with_one_system_prompt_stick_and_spread_and_a_restart_is_forgotte
     chats = [Chat(seed, SYSTEM, marked) for seed in range(40)]
     converse(server.http, chats, 3, at_once)
     assert all(stuck for chat in chats for stuck in chat.stuck())
-    computed = [stats["computed_tokens"] for stats in stats_of(server.http)["replicas"].values()]
-    assert max(computed) < 1.5 * sum(computed) / 4
+    computed = {int(number): stats["computed_tokens"] for number, stats in stats_of(server.http)["replicas"].items()}
+    assert max(computed.values()) < 1.5 * sum(computed.values()) / 4
 
     router = server.fleet.router
     names, leases = len(router.prefixes), len(router.leases)
-    server.run(server.fleet.kill(1))
+    server.run(server.fleet.kill(sorted(computed, key=computed.get)[1]))  # with no load, one may have had no chat
     server.run(server.fleet.grow())
     assert 0.6 * names < len(router.prefixes) < 0.9 * names and 0.6 * leases <= len(router.leases) <= 0.9 * leases
     converse(server.http, chats, 2, at_once)
