@@ -75,6 +75,7 @@ class Router:
         """`capacity` is that of its largest tier, in tokens. It has room for `max_sequences`, running or waiting."""
         recent = min((load.recent for load in self._loads.values()), default=0)  # lest it get all that is new
         self._loads[replica] = _Load(capacity, max_sequences, recent)
+        self._loads = dict(sorted(self._loads.items()))  # ties go to the lowest number, whichever was up first
         self.prefixes.add_replica(replica, capacity)
 
     def adopt(self, replica: int, holdings: Holdings, now: float) -> None:
