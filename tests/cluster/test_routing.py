@@ -183,6 +183,14 @@ def test_the_simulator_sets_the_policy_beside_round_robin_and_a_pooled_cache(cha
     assert "busiest" in repr(result) and "round-robin" in repr(result)
 
 
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1)])
+def test_a_choice_does_not_depend_on_which_replica_was_up_first(order):
+    router = Router()
+    for replica in order:
+        router.add(replica, 10_000, 10)
+    assert [router.route([request(text(seed, 100))], 0) for seed in range(3)] == [0, 1, 2]
+
+
 def test_skipping_quiet_steps_changes_no_result(chats, monkeypatch):
     (quick,) = simulate(chats, "60k", timed=True, replicas=2, routing="prefix").rows
     monkeypatch.setattr(timed, "_MAX_COAST", 0)
