@@ -105,7 +105,7 @@ class RadixCache:
 
     def grow_each(self, sequences: "list[Sequence]") -> IntArray:
         """One more slot for each sequence, all or nothing: a decode step's worth, with one allocation."""
-        slots = unpack(self._allocate(len(sequences), min(-(-self.capacity // 1024), _EVICTION_UNIT)))
+        slots = unpack(self._allocate(len(sequences), min(self.capacity // 1024, _EVICTION_UNIT) or 1))
         for sequence, slot in zip(sequences, slots.tolist(), strict=True):
             sequence._slots.append(slot)
         return slots
