@@ -11,10 +11,10 @@ from unittest.mock import patch
 import tyro
 
 from radix import Breakpoint, PromptCache, RadixCache, Sequence, pack
-from radix.tiers import Tiers
+from radix.tiers.bookkeeping import Tiers
+from runtime import wire
 from runtime.config import DEFAULT_MODEL, Config
-from runtime.engine import wire
-from runtime.model.checkpoint import resolve
+from runtime.model.config import resolve
 from runtime.scheduling import batching
 from runtime.scheduling.request import Admitted, Event, Request, SamplingParams
 from runtime.scheduling.scheduler import Scheduler
@@ -164,7 +164,7 @@ def main(
     if "lpm" in parts:
         lpm_hit_rate()
     if "cache-time" in parts or "full-pool" in parts:
-        from runtime.model.runner import load_runner
+        from runtime.execution.runner import load_runner
 
         runner = load_runner(Config(model_path=model), resolve(model))
         runner.pool.zero_()  # a server whose pool is full has touched its pages

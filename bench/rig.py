@@ -21,7 +21,7 @@ import httptools
 import psutil
 
 from runtime.config import DEFAULT_MODEL
-from runtime.model.checkpoint import resolve
+from runtime.model.config import resolve
 
 ADMIN = "admin"
 WORDS = ["time", "year", "people", "way", "day", "thing", "life", "child", "world", "school", "state", "family"]

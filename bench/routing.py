@@ -19,8 +19,8 @@ import numpy as np
 from bench.rig import Server, serving
 from radix import Breakpoint, Usage, pack
 from runtime import simulate
+from runtime.routing.router import Router
 from runtime.scheduling.request import Admitted, Finished, Request, SamplingParams
-from runtime.scheduling.routing import Router
 
 PROMPT_TOKENS = 8000
 CAPACITIES = {"mooncake_conversation": "10M", "mooncake_synthetic": "10M", "coding_agents": "3M"}

@@ -16,7 +16,7 @@ import psutil
 import tyro
 
 from bench.rig import WORDS, Reply, Server, key_of, serving
-from runtime.engine.misses import MAX_REQUESTS
+from runtime.front.misses import MAX_REQUESTS
 
 _TENANTS = ["acme", "birch", "cedar", "delta"]
 _FLAGS = (

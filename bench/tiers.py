@@ -16,13 +16,13 @@ from typing import Any, Literal
 import tyro
 
 from bench.overheads import stopwatch
-from radix.tiers import Tiers
+from radix.tiers.bookkeeping import Tiers
 from runtime.config import DEFAULT_MODEL, Config
-from runtime.engine.core import Core
-from runtime.engine.job import Admission, Job
-from runtime.engine.service import Service
-from runtime.model.checkpoint import resolve
-from runtime.model.runner import load_runner
+from runtime.core.loop import Core
+from runtime.execution.runner import load_runner
+from runtime.front.job import Admission, Job
+from runtime.front.service import Service
+from runtime.model.config import resolve
 from runtime.prompt.conversation import Conversation, Marker, Message, Text
 from runtime.scheduling.request import SamplingParams
 

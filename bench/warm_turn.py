@@ -12,7 +12,7 @@ import tyro
 
 from radix.tokens import WIDTH
 from runtime.config import DEFAULT_MODEL
-from runtime.model.checkpoint import resolve
+from runtime.model.config import resolve
 from runtime.prompt.codec import Codec
 from runtime.prompt.conversation import Conversation, Marker, Message, Prompt, Text, Tool
 

@@ -1,11 +1,11 @@
 """A token-granular radix tree of KV slots, and the prompt-cache contract on top of it. No torch, clock or I/O."""
 
-from radix.billing import Breakpoint, Usage
 from radix.cache import CacheFullError, CacheStats, Match, RadixCache, Sequence
-from radix.contract import PromptCache
+from radix.contract.billing import Breakpoint, Usage
+from radix.contract.prompt_cache import PromptCache
 from radix.hashing import block_hashes
 from radix.tokens import Scope, pack
-from radix.view import TreeView
+from radix.views.snapshot import TreeView
 
 __all__ = [
     "Breakpoint",

@@ -8,12 +8,12 @@
 from array import array
 from typing import Literal, NamedTuple, Self
 
-from radix.adaptive import Adaptive
-from radix.eviction import Learner
-from radix.index import Index
 from radix.tokens import DEFAULT_SCOPE, WIDTH, IntArray, Scope, Tokens, pack, unpack
-from radix.tree import Node, ancestry, find_hit, joined_slots, merge_path
-from radix.view import MAX_NODES, TreeView, snapshot
+from radix.tree.adaptive import Adaptive
+from radix.tree.eviction import Learner
+from radix.tree.index import Index
+from radix.tree.nodes import Node, ancestry, find_hit, joined_slots, merge_path
+from radix.views.snapshot import MAX_NODES, TreeView, snapshot
 
 _EVICTION_UNIT = 32  # a decode step evicts a multiple of this, or of 0.1% of a small pool, so that the next need not
 

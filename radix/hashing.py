@@ -2,7 +2,7 @@
 
 from hashlib import sha256
 
-from radix.billing import BLOCK_TOKENS
+from radix.contract.billing import BLOCK_TOKENS
 from radix.tokens import DEFAULT_SCOPE, WIDTH, Tokens, pack
 
 _BLOCK_BYTES = BLOCK_TOKENS * WIDTH

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 
 from radix.cache import Sequence
-from radix.tree import Node, ancestry
+from radix.tree.nodes import Node, ancestry
 
 
 def shared_prefixes(sequences: list[Sequence], min_length: int) -> list[tuple[int, list[int]]]:

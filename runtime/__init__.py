@@ -16,7 +16,7 @@ from runtime.errors import (
 if TYPE_CHECKING:
     from runtime.analysis.explanation import explain
     from runtime.analysis.simulation import simulate
-    from runtime.api.engine import Engine
+    from runtime.embedded.engine import Engine
 
 __all__ = [
     "ConfigError",
@@ -31,7 +31,7 @@ __all__ = [
     "simulate",
 ]
 
-_LAZY = {"Engine": "api.engine", "explain": "analysis.explanation", "simulate": "analysis.simulation"}
+_LAZY = {"Engine": "embedded.engine", "explain": "analysis.explanation", "simulate": "analysis.simulation"}
 
 
 def __getattr__(name: str) -> Any:

@@ -9,9 +9,9 @@ import os
 from importlib import import_module
 from pathlib import Path
 
-from runtime.api.app import create_app
-from runtime.api.tenants import Tenants
 from runtime.config import Config
+from runtime.http.app import create_app
+from runtime.http.tenants import Tenants
 from tests.support.engine import running
 from tests.support.fake_runner import FakeRunner
 

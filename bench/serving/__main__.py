@@ -16,8 +16,8 @@ from bench.serving.rows import ROWS, Chats, Ours, Peer, Row, first_token_s
 from bench.serving.servers import measure_start
 from radix_kernels.cpu.target import TILE_NAME
 from runtime.config import DEFAULT_MODEL
-from runtime.model.checkpoint import ModelConfig, resolve
-from runtime.model.machine import usable_cores
+from runtime.execution.machine import usable_cores
+from runtime.model.config import ModelConfig, resolve
 
 _NAMES = (*ROWS, "first-token", "start")
 

@@ -14,7 +14,7 @@ from radix_kernels.cpu.memory import aligned
 from radix_kernels.cpu.target import LANES
 from radix_kernels.cpu.team import Task, Team, encode
 from radix_kernels.cpu.vector import fma, load, splat, store
-from runtime.model.checkpoint import ModelConfig
+from runtime.model.config import ModelConfig
 
 _CHAINS = 6
 _READ_BYTES = 1 << 30  # far more than any cache holds

@@ -16,7 +16,8 @@ from typing import Any
 
 import psutil
 
-from runtime.model.checkpoint import ModelConfig, weight_files
+from runtime.checkpoint.files import weight_files
+from runtime.model.config import ModelConfig
 
 _START_TIMEOUT_S = 300
 _POOL_TOKENS = 4096

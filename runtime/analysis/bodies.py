@@ -7,24 +7,24 @@ from typing import Any, cast
 import msgspec
 from msgspec import Struct
 
-from radix.billing import effective, public_length
+from radix.contract.billing import effective, public_length
 from radix.hashing import namespace
 from radix.tokens import WIDTH, Scope
 from runtime.analysis.files import Numbered
 from runtime.analysis.sources import Item, convert, unwrap
-from runtime.api.anthropic.request import MessagesBody, to_job
-from runtime.api.bodies import decode
-from runtime.api.call import Call, parse_betas
-from runtime.api.openai.chat_request import ChatBody, to_conversation
-from runtime.api.tenants import DEFAULT_TENANT, Caller
 from runtime.config import DEFAULT_MODEL, Config
-from runtime.engine.job import Job
-from runtime.engine.service import Service
 from runtime.errors import InvalidRequestError, TraceError
-from runtime.model.checkpoint import resolve
+from runtime.front.job import Job
+from runtime.front.service import Service
+from runtime.model.config import resolve
 from runtime.prompt.codec import Codec
 from runtime.prompt.conversation import Prompt
 from runtime.prompt.tokenizer import Tokenizer
+from runtime.protocols.anthropic.request import MessagesBody, to_job
+from runtime.protocols.bodies import decode
+from runtime.protocols.call import Call, parse_betas
+from runtime.protocols.caller import DEFAULT_TENANT, Caller
+from runtime.protocols.openai.chat_request import ChatBody, to_conversation
 
 _CHAT_FIELDS = {"prompt_cache_options", "max_completion_tokens", "chat_template_kwargs", "reasoning_effort"}
 

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from radix.tokens import common_length
-from radix.tree import Node
+from radix.tree.nodes import Node
 from runtime.analysis.sources import Item
 from runtime.analysis.trace import enter
-from runtime.engine.request_log import LogLine
+from runtime.front.request_log import LogLine
 
 _MIN_LOST_TOKENS = 128  # less may be boilerplate, such as the framing of a turn
 

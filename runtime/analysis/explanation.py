@@ -8,20 +8,20 @@ from rich.console import RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from radix.billing import READ_PRICE, Usage
 from radix.cache import RadixCache
-from radix.contract import PromptCache
+from radix.contract.billing import READ_PRICE, Usage
+from radix.contract.prompt_cache import PromptCache
 from runtime.analysis.breaks import Occurrence, find_breaks
 from runtime.analysis.causes import ADVICE, Cause, compare
 from runtime.analysis.report import Report, printable, table
 from runtime.analysis.sources import Item, Source, TraceLike, by_time, read_source
 from runtime.analysis.trace import Trace
 from runtime.config import Config
-from runtime.engine.generation import Record
-from runtime.engine.job import Admission
-from runtime.engine.misses import MissFinder, fingerprint
-from runtime.engine.request_log import to_line
 from runtime.errors import ConfigError, TraceError
+from runtime.front.generation import Record
+from runtime.front.job import Admission
+from runtime.front.misses import MissFinder, fingerprint
+from runtime.front.request_log import to_line
 
 _FINE_PHRASE_TOKENS = 16  # bodies are not logged, so their phrases can be short
 _MAX_COMPARED = 25  # of a place's occurrences

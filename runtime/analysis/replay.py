@@ -10,12 +10,12 @@ from itertools import takewhile
 import numpy as np
 from sortedcontainers import SortedList
 
-from radix.adaptive import Adaptive
-from radix.billing import TTL, Breakpoint
 from radix.cache import RadixCache
-from radix.contract import PromptCache
+from radix.contract.billing import TTL, Breakpoint
+from radix.contract.prompt_cache import PromptCache
 from radix.tokens import WIDTH, Scope
-from radix.tree import Node
+from radix.tree.adaptive import Adaptive
+from radix.tree.nodes import Node
 from runtime.analysis.block_cache import BlockCache
 from runtime.analysis.trace import Trace
 

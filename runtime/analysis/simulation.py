@@ -11,7 +11,7 @@ from rich.console import Console, RenderableType
 from rich.progress import Progress
 from rich.text import Text
 
-from radix.billing import TTL_S
+from radix.contract.billing import TTL_S
 from runtime.analysis.replay import block_hits, costs, radix_hits
 from runtime.analysis.report import Report, table
 from runtime.analysis.sources import Source, TraceLike, by_time, read_source
@@ -169,7 +169,7 @@ def _policies(names: list[str], timed: bool) -> list[str]:
 
 
 def _token_bytes(model: str) -> int:
-    from runtime.model.checkpoint import ModelConfig, resolve
+    from runtime.model.config import ModelConfig, resolve
 
     return ModelConfig.load(resolve(model, "dummy")).kv_bytes_per_token("float16")
 

@@ -15,14 +15,14 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
-from radix.billing import BLOCK_TOKENS, Breakpoint, effective, public_length
+from radix.contract.billing import BLOCK_TOKENS, Breakpoint, effective, public_length
 from radix.tokens import DEFAULT_SCOPE, WIDTH, Scope, pack
 from runtime.analysis.files import Numbered, read_values
 from runtime.errors import TraceError
 
 if TYPE_CHECKING:
     from runtime.analysis.bodies import Body
-    from runtime.engine.request_log import LogLine
+    from runtime.front.request_log import LogLine
 
 TraceLike: TypeAlias = str | os.PathLike[str] | Iterable[Any]
 Kind: TypeAlias = Literal["Mooncake record", "log line", "request body", "list of token ids"]
@@ -207,7 +207,7 @@ def _counts(logged: "LogLine") -> Iterator[int]:
 
 
 def _log_items(values: Numbered) -> Iterator[Item]:
-    from runtime.engine.request_log import VERSION, LogLine
+    from runtime.front.request_log import VERSION, LogLine
 
     for line, value in values:
         if value["v"] != VERSION:

@@ -17,15 +17,15 @@ from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
-from radix.billing import Breakpoint, effective
-from radix.copies import Load, Order, TierSpec, Write
+from radix.contract.billing import Breakpoint, effective
+from radix.tiers.copies import Load, Order, TierSpec, Write
 from radix.tokens import WIDTH
 from runtime.analysis.replay import place_markers
 from runtime.analysis.trace import Trace
 from runtime.config import Config
 from runtime.errors import ConfigError
+from runtime.routing.router import Router
 from runtime.scheduling.request import Admitted, Event, Finished, Request, Sampled, SamplingParams
-from runtime.scheduling.routing import Router
 from runtime.scheduling.scheduler import Scheduler
 from runtime.scheduling.step import Limits, Step, StepResult
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from radix.tokens import IntArray
-from radix.tree import Node, ancestry, descendants, graft
+from radix.tree.nodes import Node, ancestry, descendants, graft
 from runtime.analysis.sources import Item, Source
 
 

@@ -13,15 +13,15 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from runtime.api.access import is_loopback
-from runtime.api.app import create_app
-from runtime.api.endpoint import first_of
-from runtime.api.server import Server, bind
-from runtime.api.tenants import Tenants
 from runtime.config import Config
-from runtime.engine.link import Connect, Link
-from runtime.engine.service import Service
 from runtime.errors import EngineError
+from runtime.front.link import Connect, Link
+from runtime.front.service import Service
+from runtime.http.access import is_loopback
+from runtime.http.app import create_app
+from runtime.http.endpoint import first_of
+from runtime.http.server import Server, bind
+from runtime.http.tenants import Tenants
 
 if sys.platform == "win32":
     from asyncio import new_event_loop

@@ -18,12 +18,12 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from runtime.api.server import DRAIN_S
-from runtime.cluster.fleet import Fleet
 from runtime.cluster.placement import QUIET, place
 from runtime.cluster.replica import HEALTH_CHECK_S, Greeting, Replica, deliver
-from runtime.engine.link import Link
 from runtime.errors import ConfigError, EngineError, RadixserveError
+from runtime.front.fleet import Fleet
+from runtime.front.link import Link
+from runtime.http.server import DRAIN_S
 from runtime.scheduling.request import Event
 
 log = logging.getLogger("radixserve")

@@ -16,7 +16,7 @@ from unittest.mock import patch
 
 from runtime.config import Config
 from runtime.errors import ConfigError
-from runtime.model.machine import usable_cores
+from runtime.execution.machine import usable_cores
 
 QUIET = {"log_level": "ERROR", "enable_access_log": False}
 

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import ray
 from ray import serve
 
-from runtime.engine.link import Link
 from runtime.errors import ConfigError
-from runtime.model.checkpoint import resolve
+from runtime.front.link import Link
+from runtime.model.config import resolve
 
 HEALTH_CHECK_S = 1.0
 

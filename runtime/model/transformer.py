@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from radix_kernels.interface import Backend, Heads, Matrix, Plan
-from runtime.model.checkpoint import ModelConfig
+from runtime.model.config import ModelConfig
 from runtime.model.weights import EMBEDDING, Weights
 
 

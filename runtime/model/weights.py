@@ -11,8 +11,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from runtime.checkpoint.files import weight_files
 from runtime.errors import ConfigError
-from runtime.model.checkpoint import ITEM_BYTES, ModelConfig, weight_files
+from runtime.model.config import ITEM_BYTES, ModelConfig
 
 EMBEDDING = "model.embed_tokens.weight"
 

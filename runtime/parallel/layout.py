@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from runtime.config import Config
 from runtime.errors import ConfigError
-from runtime.model.checkpoint import ModelConfig
+from runtime.model.config import ModelConfig
 
 
 def _splits_tensors(model: ModelConfig, size: int) -> bool:

@@ -14,7 +14,7 @@ from msgspec import Struct, msgpack
 
 from radix.tokens import IntArray
 from runtime.config import Config
-from runtime.model.checkpoint import ModelConfig
+from runtime.model.config import ModelConfig
 from runtime.scheduling.step import RunnerInfo, Step, StepResult
 
 _HEADER_BYTES = 4

@@ -13,10 +13,10 @@ from msgspec.structs import replace
 
 from runtime.config import Config
 from runtime.errors import ConfigError
-from runtime.model.machine import usable_cores
-from runtime.model.placement import choose_device
-from runtime.model.runner import ModelRunner, open_weights, start_runner
-from runtime.model.sizing import choose_limits
+from runtime.execution.machine import usable_cores
+from runtime.execution.placement import choose_device
+from runtime.execution.runner import ModelRunner, open_weights, start_runner
+from runtime.execution.sizing import choose_limits
 from runtime.parallel.group import Group
 from runtime.parallel.layout import Place
 from runtime.parallel.shard import Shard

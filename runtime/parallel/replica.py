@@ -25,8 +25,8 @@ from msgspec.structs import replace
 from radix.tokens import IntArray
 from runtime.config import Config
 from runtime.errors import ConfigError, EngineError
-from runtime.model.checkpoint import ModelConfig
-from runtime.model.sizing import check_sizes
+from runtime.execution.sizing import check_sizes
+from runtime.model.config import ModelConfig
 from runtime.parallel import torchrun
 from runtime.parallel.copies import SharedMover, anonymous_file
 from runtime.parallel.layout import check_layout

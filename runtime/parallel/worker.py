@@ -20,7 +20,7 @@ from typing import NoReturn
 
 from runtime.config import Config
 from runtime.errors import ConfigError
-from runtime.model.checkpoint import ModelConfig, resolve
+from runtime.model.config import ModelConfig, resolve
 from runtime.parallel import torchrun
 from runtime.parallel.copies import ShareCopier
 from runtime.parallel.layout import Place, check_layout

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
-from radix.billing import MAX_BREAKPOINTS, Breakpoint
+from radix.contract.billing import MAX_BREAKPOINTS, Breakpoint
 from runtime.errors import InvalidRequestError
 from runtime.prompt.conversation import (
     Block,

@@ -4,7 +4,7 @@ from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
-from radix.billing import TTL, Breakpoint
+from radix.contract.billing import TTL, Breakpoint
 
 
 class Marker(Struct, frozen=True):

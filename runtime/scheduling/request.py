@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from radix.billing import Breakpoint, Usage
+from radix.contract.billing import Breakpoint, Usage
 
 
 class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -1,8 +1,8 @@
 """The scheduler's state of one request, from its submission to its last event."""
 
 from radix.cache import Sequence
-from radix.contract import Claim
-from radix.copies import Part
+from radix.contract.prompt_cache import Claim
+from radix.tiers.copies import Part
 from radix.tokens import WIDTH
 from runtime.scheduling.request import Request
 

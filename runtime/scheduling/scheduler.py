@@ -10,11 +10,11 @@ import math
 from collections import Counter, deque
 from collections.abc import Sequence
 
-from radix.billing import public_length
 from radix.cache import RadixCache
-from radix.contract import PromptCache
-from radix.copies import Load, Order, Part, TierSpec
-from radix.tiers import Tiers
+from radix.contract.billing import public_length
+from radix.contract.prompt_cache import PromptCache
+from radix.tiers.bookkeeping import Tiers
+from radix.tiers.copies import Load, Order, Part, TierSpec
 from radix.tokens import WIDTH, Scope
 from runtime.config import Config
 from runtime.errors import ConfigError

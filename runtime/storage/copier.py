@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from radix.copies import Delete, LeaseNote, Load, Order, StoredChunk, TierSpec, Write
+from radix.tiers.copies import Delete, LeaseNote, Load, Order, StoredChunk, TierSpec, Write
 from runtime.config import Config
 from runtime.scheduling.step import Runner
 from runtime.storage.disk import DiskStore

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from radix.copies import Delete, LeaseNote, Part, StoredChunk, TierSpec, Write
+from radix.tiers.copies import Delete, LeaseNote, Part, StoredChunk, TierSpec, Write
 from radix.tokens import WIDTH, IntArray
 from runtime.scheduling.step import Mover
 from runtime.storage import chunkfile

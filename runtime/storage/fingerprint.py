@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from radix.hashing import namespace
+from runtime.checkpoint.files import weight_files
 from runtime.config import Config
-from runtime.model.checkpoint import weight_files
 from runtime.scheduling.step import RunnerInfo
 
 

@@ -2,9 +2,9 @@
 
 import psutil
 
-from radix.copies import Delete, Part, TierSpec, Write
-from radix.slots import SlotAllocator
+from radix.tiers.copies import Delete, Part, TierSpec, Write
 from radix.tokens import IntArray, unpack
+from radix.tree.slots import SlotAllocator
 from runtime.errors import ConfigError
 from runtime.scheduling.step import Mover
 

@@ -14,10 +14,10 @@ import pytest
 from radix import Breakpoint, Usage, pack
 from runtime import ConfigError, TraceError, explain, simulate
 from runtime.cli.main import main
-from runtime.engine import request_log
-from runtime.engine.generation import Record
-from runtime.engine.job import Admission, Job, Miss
-from runtime.engine.request_log import RequestLog, to_line
+from runtime.front import request_log
+from runtime.front.generation import Record
+from runtime.front.job import Admission, Job, Miss
+from runtime.front.request_log import RequestLog, to_line
 from runtime.prompt.conversation import Prompt, Span
 from runtime.scheduling.request import SamplingParams
 from tests.support.models import make_config

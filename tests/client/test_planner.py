@@ -188,4 +188,4 @@ def test_every_plan_obeys_the_apis_rules_and_leaves_its_input_alone(conversation
 def test_importing_the_client_loads_nothing_of_the_server():
     code = "import sys, runtime.client; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"torch", "numpy", "msgspec", "radix", "anthropic", "runtime.engine", "runtime.api"} & set(modules)
+    assert not {"torch", "numpy", "msgspec", "radix", "anthropic", "runtime.front", "runtime.protocols"} & set(modules)

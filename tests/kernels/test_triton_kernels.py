@@ -9,7 +9,7 @@ import torch
 from radix_kernels import load_backend
 from radix_kernels.interface import Heads
 from radix_kernels.reference import TorchBackend
-from runtime.model.draw import draw_by_row
+from runtime.execution.draw import draw_by_row
 from tests.support.attention_cases import Sequences
 
 pytest.importorskip("triton")

@@ -6,8 +6,8 @@ from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
 from runtime.config import DEFAULT_MODEL, Config
-from runtime.model.checkpoint import resolve
-from runtime.model.runner import load_runner
+from runtime.execution.runner import load_runner
+from runtime.model.config import resolve
 from tests.support.driver import Driver, random_prompt
 from tests.support.models import make_checkpoint
 

@@ -7,9 +7,9 @@ from safetensors.torch import load_file, save_file
 
 from runtime.config import Config
 from runtime.errors import ConfigError
-from runtime.model import placement
-from runtime.model.machine import Memory
-from runtime.model.runner import load_runner
+from runtime.execution import placement
+from runtime.execution.machine import Memory
+from runtime.execution.runner import load_runner
 from tests.support.driver import Driver, random_prompt
 from tests.support.models import make_checkpoint, make_config
 

@@ -8,7 +8,7 @@ import torch
 
 from runtime.config import Config
 from runtime.errors import ConfigError
-from runtime.model.checkpoint import ModelConfig
+from runtime.model.config import ModelConfig
 from runtime.model.weights import StoredWeights
 from runtime.parallel import torchrun
 from runtime.parallel.layout import Place, check_layout

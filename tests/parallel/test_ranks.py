@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from radix import Breakpoint
 from runtime.config import Config
 from runtime.errors import EngineError
-from runtime.model.runner import load_runner
+from runtime.execution.runner import load_runner
 from runtime.parallel.messages import Run, frame
 from runtime.parallel.replica import Replica
 from runtime.scheduling.step import Step, TableWrite

@@ -3,7 +3,7 @@ from functools import cache
 import pytest
 
 from runtime.config import DEFAULT_MODEL
-from runtime.model.checkpoint import resolve
+from runtime.model.config import resolve
 from runtime.prompt.codec import Codec
 from tests.support.prompts import ALL_TEMPLATES, template_source, write_tokenizer
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from radix.billing import effective
+from radix.contract.billing import effective
 from radix.tokens import WIDTH, unpack
 from runtime.errors import InvalidRequestError
 from runtime.prompt.conversation import Marker, Text, Thinking, Tool, ToolCall, ToolResult

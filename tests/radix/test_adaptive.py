@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from bench.workloads import generate
-from radix import CacheFullError, RadixCache, Scope, adaptive, pack
-from radix.hazard import ReuseModel, Traits, age_bin, locate
+from radix import CacheFullError, RadixCache, Scope, pack
+from radix.tree import adaptive
+from radix.tree.hazard import ReuseModel, Traits, age_bin, locate
 from runtime import simulate
 
 

@@ -6,8 +6,8 @@ import pytest
 from radix import CacheFullError, RadixCache, Scope, block_hashes, pack
 from radix.hashing import namespace
 from radix.sharing import shared_prefixes
-from radix.slots import SlotAllocator
-from radix.tree import descendants
+from radix.tree.nodes import descendants
+from radix.tree.slots import SlotAllocator
 
 
 def lengths(cache):

@@ -7,10 +7,10 @@ from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
 from radix import Breakpoint, PromptCache, RadixCache, Scope, pack
-from radix.copies import TierSpec
-from radix.tiers import Tiers
-from radix.tree import Node
-from radix.view import MAX_COUNTED, MAX_DEPTH, MAX_NODES, TreeView
+from radix.tiers.bookkeeping import Tiers
+from radix.tiers.copies import TierSpec
+from radix.tree.nodes import Node
+from radix.views.snapshot import MAX_COUNTED, MAX_DEPTH, MAX_NODES, TreeView
 
 
 def svg_texts(drawable):

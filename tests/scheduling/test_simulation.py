@@ -32,7 +32,7 @@ def test_a_seed_replays_exactly():
     assert simulate(7, 500) == simulate(7, 500)
 
 
-SCHEDULER, TIERS = "runtime/scheduling/scheduler.py", "radix/tiers.py"
+SCHEDULER, TIERS = "runtime/scheduling/scheduler.py", "radix/tiers/bookkeeping.py"
 PLANTED_BUGS = {
     "KV is published before it is written": (
         SCHEDULER,
@@ -48,9 +48,9 @@ PLANTED_BUGS = {
         "return self.namespace, self.tenant",
         "return self.namespace, 'a'",
     ),
-    "a flush keeps what is in use": ("radix/index.py", "if root.children]\n        self.root = Node()", "if 0]"),
-    "leases end early": ("radix/leases.py", "* self._ttl_scale,", "* 0.9,"),
-    "leases end late": ("radix/leases.py", "* self._ttl_scale,", "* 1.5,"),
+    "a flush keeps what is in use": ("radix/tree/index.py", "if root.children]\n        self.root = Node()", "if 0]"),
+    "leases end early": ("radix/contract/leases.py", "* self._ttl_scale,", "* 0.9,"),
+    "leases end late": ("radix/contract/leases.py", "* self._ttl_scale,", "* 1.5,"),
     "a lease leaves the device with no copy": (TIERS, "if tier.keeps_leases and (", "if False and ("),
     "a chunk is deleted while it is read": (TIERS, "chunk.ready and not chunk.num_readers", "chunk.ready"),
     "a failed load is published": (TIERS, "commit(load.parts[num_done - 1].end)", "commit()"),

@@ -3,7 +3,7 @@
 import pytest
 
 from radix import Breakpoint
-from radix.copies import TierSpec
+from radix.tiers.copies import TierSpec
 from runtime.config import Config
 from runtime.errors import ConfigError
 from tests.support.harness import Harness

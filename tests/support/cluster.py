@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
-from runtime.api.app import create_app
-from runtime.api.server import Server, bind
-from runtime.api.tenants import Tenants
-from runtime.cluster.fleet import Fleet
-from runtime.engine.service import Service
+from runtime.front.fleet import Fleet
+from runtime.front.service import Service
+from runtime.http.app import create_app
+from runtime.http.server import Server, bind
+from runtime.http.tenants import Tenants
 from tests.support.server import LiveServer, ScriptedRunner, wait_until
 
 MARK = {"cache_control": {"type": "ephemeral"}}

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from msgspec.structs import replace
 
 from runtime.config import Config
-from runtime.engine.job import Job
-from runtime.engine.service import Service
+from runtime.front.job import Job
+from runtime.front.service import Service
 from runtime.scheduling.request import SamplingParams
 
 

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from radix.copies import Delete, LeaseNote, Load, StoredChunk, StoredLease, Write
+from radix.tiers.copies import Delete, LeaseNote, Load, StoredChunk, StoredLease, Write
 from tests.support.fake_runner import GARBAGE
 
 

@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from radix import Usage, pack
-from radix.billing import effective
+from radix.contract.billing import effective
 from runtime.config import Config
 from runtime.scheduling.request import Admitted, Finished, Request, Sampled, SamplingParams, Scored
 from runtime.scheduling.scheduler import Scheduler

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import httpx
 
-from runtime.api.app import create_app
-from runtime.api.flags import to_config
-from runtime.api.server import Server, bind
-from runtime.api.tenants import Tenants
-from runtime.engine.service import Service
+from runtime.embedded.flags import to_config
+from runtime.front.service import Service
+from runtime.http.app import create_app
+from runtime.http.server import Server, bind
+from runtime.http.tenants import Tenants
 from runtime.scheduling.step import Limits, RunnerInfo, StepResult
 
 ROOT = Path(__file__).parents[2]

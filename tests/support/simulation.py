@@ -11,8 +11,8 @@ import sys
 from typing import NamedTuple
 
 from radix import Breakpoint, pack
-from radix.billing import TTL_S, public_length
-from radix.copies import TierSpec
+from radix.contract.billing import TTL_S, public_length
+from radix.tiers.copies import TierSpec
 from runtime.config import Config
 from runtime.scheduling.request import Admitted, Finished, Sampled
 from tests.support.fake_runner import VOCAB

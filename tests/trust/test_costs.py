@@ -9,10 +9,11 @@ import pytest
 from llguidance import LLMatcher
 
 from runtime import InvalidRequestError
-from runtime.api import batch, endpoint
-from runtime.engine.job import Job
-from runtime.model.checkpoint import ModelConfig
-from runtime.model.grammar import Grammars
+from runtime.execution.grammar import Grammars
+from runtime.front.job import Job
+from runtime.http import endpoint
+from runtime.model.config import ModelConfig
+from runtime.protocols import batch
 from runtime.scheduling.request import SamplingParams
 from runtime.scheduling.step import Binding
 from tests.support.chats import HELLO

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 
 from radix.tokens import WIDTH
 from runtime import ConfigError, TraceError, explain, simulate
-from runtime.api.tenants import Tenants
 from runtime.config import Config
+from runtime.http.tenants import Tenants
 from runtime.storage import chunkfile
 from runtime.storage.folder import SUBFOLDER, Folder
 from runtime.storage.journal import Journal

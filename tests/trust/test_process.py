@@ -13,8 +13,8 @@ import httpx
 import psutil
 import pytest
 
+from runtime import wire
 from runtime.config import Config
-from runtime.engine import wire
 from tests.support.models import make_config
 from tests.support.server import ROOT, server_process, wait_until
 
@@ -66,8 +66,9 @@ def test_secrets_stay_out_of_logs_and_a_killed_server_leaves_no_process(tiny_mod
 
 ENDLESS_LOAD = """
 import sys, time, types
-from runtime.engine import core
-sys.modules["runtime.model.runner"] = types.SimpleNamespace(load_runner=lambda *_: print(flush=True) or time.sleep(600))
+from runtime.core import loop as core
+slow_runner = types.SimpleNamespace(load_runner=lambda *_: print(flush=True) or time.sleep(600))
+sys.modules["runtime.execution.runner"] = slow_runner
 core.main()
 """
 

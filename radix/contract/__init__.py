@@ -1,0 +1,1 @@
+"""The prompt-cache contract: breakpoints, bills and leases."""

@@ -1,0 +1,1 @@
+"""The radix tree, its slots, and the order in which it is evicted."""

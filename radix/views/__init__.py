@@ -1,0 +1,1 @@
+"""Snapshots and drawings of the tree, for people."""

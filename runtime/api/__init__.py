@@ -1,1 +1,0 @@
-"""The front doors: thin translators between wire formats and the service."""

@@ -1,0 +1,1 @@
+"""The core process: the step loop around the scheduler and the runner."""

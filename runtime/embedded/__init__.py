@@ -1,0 +1,1 @@
+"""`Engine`: the server as a Python object, with no HTTP."""

@@ -1,1 +1,0 @@
-"""The step loop in its own process, and the protocol-neutral service in front of it."""

@@ -1,0 +1,30 @@
+"""Logprobs of the model's own distribution. Each is finite, and depends only on its own row of logits."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from runtime.execution.transfer import download
+from runtime.scheduling.request import Logprob
+
+LOGIT_LIMIT = 1e30  # stands in for infinity, with room left in float32 to subtract and to divide by a temperature
+
+
+def finite(logits: Tensor) -> Tensor:
+    """As float32 within the limit, in place if they are float32 already. NaN becomes the least likely value."""
+    return logits.float().nan_to_num_(-LOGIT_LIMIT).clamp_(-LOGIT_LIMIT, LOGIT_LIMIT)
+
+
+def pick_logprobs(logprobs: Tensor, tokens: Tensor, num_top: int) -> Callable[[], list[Logprob]]:
+    """For each row of [n, vocab], its token's logprob and the `num_top` largest."""
+    ids = tokens[:, None].long()
+    if num_top:
+        ids = torch.cat([ids, logprobs.topk(num_top).indices], 1)
+    read_ids, read_values = download(ids), download(logprobs.gather(1, ids))
+
+    def read() -> list[Logprob]:
+        rows = zip(read_ids(), read_values(), strict=True)
+        return [Logprob(ids[0], values[0], list(zip(ids[1:], values[1:], strict=True))) for ids, values in rows]
+
+    return read

@@ -1,0 +1,163 @@
+"""Each row's sampling settings, and their effect on its logits.
+
+Settings live in host arrays by row, so a step pays only for the features that its rows use, and nothing waits for the
+device. Edits are elementwise, in this order: penalties, bias, the ban on stopping early, the grammar.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from radix.tokens import IntArray
+from runtime.execution.draw import FusedDraw, draw, draw_settings
+from runtime.execution.grammar import Grammars
+from runtime.execution.logprobs import LOGIT_LIMIT, finite, pick_logprobs
+from runtime.execution.transfer import upload, upload_ints
+from runtime.scheduling.request import Logprob
+from runtime.scheduling.step import Binding
+
+_NO_LOGPROBS = -1
+_BANNED = -2 * LOGIT_LIMIT  # under every logit, yet finite: a grammar that allows only EOS overrules the ban
+_NO_PENALTIES = 1.0, 0.0, 0.0
+
+
+class Sampler:
+    def __init__(
+        self,
+        num_rows: int,
+        context_length: int,
+        vocab_size: int,
+        device: torch.device,
+        grammars: Grammars,
+        fused_draw: FusedDraw | None = None,
+    ) -> None:
+        self._vocab_size = vocab_size
+        self._device = device
+        self._grammars = grammars
+        self._fused_draw = fused_draw
+        self._seeds = np.zeros(num_rows, np.uint64)
+        self._settings = np.zeros((num_rows, 4), np.float32)
+        self._num_top = np.full(num_rows, _NO_LOGPROBS)
+        self._penalties = np.zeros((num_rows, 3), np.float32)  # repetition, frequency, presence
+        self._edited = np.zeros(num_rows, bool)  # in any of the four ways
+        self._penalized = np.zeros(num_rows, bool)
+        self._biased = np.zeros(num_rows, bool)
+        self._constrained = np.zeros(num_rows, bool)
+        self._banned_until = np.zeros(num_rows, np.int64)  # the first position at which a stop token may stand
+        self._stop_ids = np.empty(num_rows, object)
+        self._bias_ids = np.empty(num_rows, object)
+        self._bias_values = np.empty(num_rows, object)
+        # Kept for penalized rows only: their tokens, and for each id twice its count in the output, plus 1 if it is in
+        # the prompt. They are on the device because the host may not have seen the last token yet.
+        self._tokens = torch.empty(num_rows, context_length + 1, dtype=torch.int32, device=device)
+        self._counts = torch.empty(num_rows, vocab_size, dtype=torch.int32, device=device)
+
+    def bind(self, binding: Binding) -> None:
+        row, params = binding.row, binding.params
+        self._seeds[row] = params.seed % 2**64
+        self._settings[row] = draw_settings(params, self._vocab_size)
+        self._num_top[row] = _NO_LOGPROBS if params.top_logprobs is None else min(params.top_logprobs, self._vocab_size)
+        self._constrained[row] = params.grammar is not None
+        self._grammars.bind(binding)
+
+        self._banned_until[row] = min(binding.num_prompt_tokens + params.min_new_tokens, 2**31)
+        self._stop_ids[row] = np.array([i for i in params.stop_token_ids if 0 <= i < self._vocab_size], np.int32)
+        bias = {token: value for token, value in params.logit_bias if 0 <= token < self._vocab_size}
+        self._biased[row] = bool(bias)
+        if bias:
+            self._bias_ids[row], self._bias_values[row] = np.array(list(bias)), _bounded(list(bias.values()))
+
+        penalties = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
+        self._penalized[row] = penalties != _NO_PENALTIES
+        self._edited[row] = (
+            self._penalized[row] or self._biased[row] or self._constrained[row] or params.min_new_tokens > 0
+        )
+        if self._penalized[row]:
+            self._penalties[row] = _bounded([max(penalties[0], 1 / LOGIT_LIMIT), *penalties[1:]])
+            prompt, output = np.split(binding.tokens, [binding.num_prompt_tokens])
+            counts = 2 * np.bincount(output, minlength=self._vocab_size)
+            counts[prompt] |= 1
+            padded = np.pad(binding.tokens, (0, self._tokens.shape[1] - len(binding.tokens)))
+            self._tokens[row], self._counts[row] = upload_ints(self._device, padded, counts)
+
+    def num_top_logprobs(self, row: int) -> int:
+        return max(0, int(self._num_top[row]))
+
+    def sample(
+        self, logits: Tensor, rows: IntArray, positions: IntArray, previous_tokens: IntArray
+    ) -> tuple[Tensor, Callable[[], dict[int, Logprob]]]:
+        """Draw the token at `positions[i]` of `rows[i]` from `logits[i]`, which is overwritten.
+
+        Returns the tokens, on the device, and a function that waits for the logprobs, by i.
+        """
+        logits = finite(logits)
+        # Grouped by count, because how `topk` orders ties depends on it.
+        num_top = self._num_top[rows]
+        groups = []
+        for count in set(num_top.tolist()) - {_NO_LOGPROBS}:
+            members = np.flatnonzero(num_top == count)
+            on_device = upload(members, self._device)
+            groups.append((count, members.tolist(), on_device, logits[on_device].log_softmax(1)))
+
+        edited = self._edited[rows].any()
+        if edited:
+            self._penalize(logits, rows, positions)
+            self._bias(logits, rows)
+            self._ban_stops(logits, rows, positions)
+            self._constrain(logits, rows, positions, previous_tokens)
+        tokens = draw(logits, self._settings[rows], self._seeds[rows], positions, self._fused_draw)
+        if edited:
+            self._remember(tokens, rows, positions)
+        reads = [(members, pick_logprobs(logprobs, tokens[on], count)) for count, members, on, logprobs in groups]
+        return tokens, lambda: dict(pair for members, read in reads for pair in zip(members, read(), strict=True))
+
+    def _penalize(self, logits: Tensor, rows: IntArray, positions: IntArray) -> None:
+        """Only at the ids in each sequence. A repeated id, or padding, is given the same value each time."""
+        members = np.flatnonzero(self._penalized[rows])
+        if len(members):
+            at, own_rows = upload_ints(self._device, members, rows[members])
+            repetition, frequency, presence = upload(self._penalties[rows[members]], self._device).split(1, 1)
+            ids = self._tokens[own_rows, : positions[members].max()]
+            values, counts = logits[at[:, None], ids], self._counts[own_rows[:, None], ids]
+            values = torch.where(counts > 0, torch.where(values > 0, values / repetition, values * repetition), values)
+            generated = (counts >> 1).float()
+            logits[at[:, None], ids] = finite(values - frequency * generated - presence * generated.sign())
+
+    def _remember(self, tokens: Tensor, rows: IntArray, positions: IntArray) -> None:
+        members = np.flatnonzero(self._penalized[rows])
+        if len(members):
+            at, own_rows, own_positions = upload_ints(self._device, members, rows[members], positions[members])
+            self._tokens[own_rows, own_positions] = tokens[at]
+            self._counts[own_rows, tokens[at]] += 2
+
+    def _cells(self, members: NDArray[np.integer], tokens: NDArray[np.object_]) -> tuple[Tensor, ...]:
+        """Row and column indices, from an array of token ids for each member."""
+        return upload_ints(self._device, members.repeat(list(map(len, tokens))), np.concatenate(tokens))
+
+    def _bias(self, logits: Tensor, rows: IntArray) -> None:
+        members = np.flatnonzero(self._biased[rows])
+        if len(members):
+            cells = self._cells(members, self._bias_ids[rows[members]])
+            biased = logits[cells] + upload(np.concatenate(self._bias_values[rows[members]]), self._device)
+            logits[cells] = finite(biased)
+
+    def _ban_stops(self, logits: Tensor, rows: IntArray, positions: IntArray) -> None:
+        members = np.flatnonzero(positions < self._banned_until[rows])
+        if len(members):
+            logits[self._cells(members, self._stop_ids[rows[members]])] = logits.new_full((), _BANNED)
+
+    def _constrain(self, logits: Tensor, rows: IntArray, positions: IntArray, previous_tokens: IntArray) -> None:
+        members = np.flatnonzero(self._constrained[rows])
+        if len(members):
+            masks = [self._grammars.allowed(int(rows[i]), int(positions[i]), int(previous_tokens[i])) for i in members]
+            bits = upload(np.stack(masks), self._device)[:, :, None]
+            allowed = (bits >> torch.arange(8, dtype=torch.uint8, device=self._device)) & 1
+            at = upload(members, self._device)
+            logits[at] = logits[at].masked_fill_(allowed.flatten(1)[:, : self._vocab_size] == 0, -torch.inf)
+
+
+def _bounded(values: list[float]) -> NDArray[np.float32]:
+    return np.clip(values, -LOGIT_LIMIT, LOGIT_LIMIT).astype(np.float32)

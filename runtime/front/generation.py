@@ -1,0 +1,180 @@
+"""One job while it runs: the core's events go in, and text comes out.
+
+Events are read as they arrive, whether or not the caller is listening. So a stop string ends its request at once,
+and a slow caller gets fewer and larger outputs while holding up nobody.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Self
+
+from msgspec import Struct
+
+from radix.contract.billing import Usage
+from radix.tokens import WIDTH
+from runtime.errors import EngineError, OverloadedError, RadixserveError
+from runtime.front.job import Admission, Finish, Job, Output
+from runtime.prompt.conversation import Prompt
+from runtime.prompt.reply import ReplyReader
+from runtime.scheduling.request import Event, Finished, Logprob, Sampled, Scored
+
+
+class Record(Struct, frozen=True, kw_only=True):
+    """A job that has ended, for logs and metrics."""
+
+    job: Job
+    prompt: Prompt
+    admission: Admission | None  # None if it never left the queue
+    time: float  # of its arrival, since the epoch
+    ttft_s: float | None
+    duration_s: float
+    output_tokens: int
+    finish: str  # the first choice's reason, or "error" or "overloaded"
+
+
+class Choice:
+    __slots__ = ("finish", "id", "index", "num_tokens", "prompt_logprobs", "reader")
+
+    def __init__(self, id: int, index: int, reader: ReplyReader) -> None:
+        self.id = id  # of its request in the core
+        self.index = index
+        self.reader = reader
+        self.num_tokens = 0
+        self.prompt_logprobs: list[Logprob] = []
+        self.finish: Finish | None = None
+
+
+class Generation:
+    def __init__(
+        self,
+        job: Job,
+        prompt: Prompt,
+        choices: list[Choice],
+        stop_token_ids: frozenset[int],
+        abort: Callable[[Choice], None],
+        started: float,
+    ) -> None:
+        self.job = job
+        self.prompt = prompt
+        self.choices = choices
+        self.admitted: Admission | None = None
+        self.error: RadixserveError | None = None
+        self.num_unfinished = len(choices)
+        self._stop_token_ids = stop_token_ids
+        self._abort = abort
+        self._started = started
+        self._ttft_s: float | None = None
+        self._outputs: dict[int, Output] = {}
+        self._changed = asyncio.Event()
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        return len(self.prompt.tokens) // WIDTH
+
+    async def admission(self) -> Admission:
+        """Wait until the job leaves the queue. One that is aborted there reads and writes nothing."""
+        while not self.admitted:
+            if self.error:
+                raise self.error
+            if self.choices[0].finish:
+                return Admission(usage=Usage(0, 0, 0, self.num_prompt_tokens), cached_tokens=0, miss=None)
+            await self._change()
+        return self.admitted
+
+    async def next(self) -> list[Output]:
+        """What is new, or [] once every choice has finished."""
+        while not self._outputs and self.num_unfinished:
+            await self._change()
+        if self.error:
+            raise self.error
+        outputs, self._outputs = self._outputs, {}
+        return list(outputs.values())
+
+    def close(self) -> None:
+        """Abort whatever still runs."""
+        for choice in self.choices:
+            self._cut(choice, Finish("abort"))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    # The rest is for the service.
+
+    def admit(self, admission: Admission) -> None:
+        self.admitted = admission
+        self._changed.set()
+
+    def take(self, choice: Choice, event: Event) -> None:
+        if choice.finish:
+            return
+        if isinstance(event, Sampled):
+            self._sampled(choice, event)
+        elif isinstance(event, Scored):
+            choice.prompt_logprobs += event.logprobs
+        elif isinstance(event, Finished):
+            if event.reason == "overloaded":
+                self.fail(OverloadedError(event.message))
+            elif event.reason == "error":
+                self.fail(EngineError(event.message))
+            else:
+                self._finish(choice, Finish(event.reason, event.token, event.num_retractions))
+
+    def fail(self, error: RadixserveError) -> None:
+        if self.num_unfinished:
+            self.error = error
+            self.close()
+
+    def record(self) -> Record:
+        duration_s, first = time.monotonic() - self._started, self.choices[0].finish
+        assert first
+        failure = self.error and ("overloaded" if isinstance(self.error, OverloadedError) else "error")
+        return Record(
+            job=self.job,
+            prompt=self.prompt,
+            admission=self.admitted,
+            time=time.time() - duration_s,
+            ttft_s=self._ttft_s,
+            duration_s=duration_s,
+            output_tokens=sum(choice.num_tokens for choice in self.choices),
+            finish=failure or first.reason,
+        )
+
+    async def _change(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()
+
+    def _sampled(self, choice: Choice, event: Sampled) -> None:
+        if self._ttft_s is None:
+            self._ttft_s = time.monotonic() - self._started
+        output = self._output(choice)
+        choice.num_tokens += 1
+        output.tokens.append(event.token)
+        if event.logprob:
+            output.logprobs.append(event.logprob)
+        if event.token not in self._stop_token_ids:
+            output.deltas += choice.reader.push(event.token)
+            if (matched := choice.reader.matched_stop) is not None:
+                self._cut(choice, Finish("stop_string", matched))
+
+    def _output(self, choice: Choice) -> Output:
+        if not (output := self._outputs.get(choice.index)):
+            output = self._outputs[choice.index] = Output(index=choice.index, prompt_logprobs=choice.prompt_logprobs)
+            choice.prompt_logprobs = []
+            self._changed.set()
+        return output
+
+    def _cut(self, choice: Choice, finish: Finish) -> None:
+        if not choice.finish:
+            self._abort(choice)
+            self._finish(choice, finish)
+
+    def _finish(self, choice: Choice, finish: Finish) -> None:
+        output = self._output(choice)
+        if not self.error:  # nobody reads it then, and the reader may be what failed
+            output.deltas += choice.reader.flush()
+        output.finish = choice.finish = finish
+        self.num_unfinished -= 1

@@ -1,0 +1,86 @@
+"""The one protocol-neutral request that every front door makes, and the updates that it gets back."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from radix.contract.billing import Usage
+from runtime.prompt.conversation import Constraint, Conversation, Delta
+from runtime.scheduling.request import Logprob, SamplingParams
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    """`params` is checked by the service, which also fills in the seed, the EOS ids and the grammar."""
+
+    id: str  # unique among the tenant's running jobs
+    tenant: str
+    prompt: Conversation | str | list[int]
+    params: SamplingParams
+    n: int = 1
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    keep_stop: bool = False  # leave the stop string in the text
+    constraint: Constraint | None = None
+    betas: frozenset[str] = frozenset()
+    cache_salt: str = ""
+    store: bool = True
+    compare_with: str | None = None  # the id of an earlier job, for `Admission.comparison`
+
+
+class Miss(Struct, frozen=True, omit_defaults=True):
+    """Why a request read less than it might have."""
+
+    reason: Literal[
+        "no_marker",
+        "too_short",
+        "first_write",
+        "expired",
+        "lease_refused",
+        "beyond_lookback",
+        "ttl_changed",
+        "scope_changed",
+        "betas_changed",
+        "tools_changed",
+        "system_changed",
+        "messages_changed",
+    ]
+    detail: str = ""  # a sentence for people, with no prompt text in it
+    block: str | None = None  # the first block that differs
+    token_offset: int | None = None
+    tokens_lost: int | None = None
+
+
+class Comparison(Struct, frozen=True):
+    """How a prompt differs from that of one earlier job, in the terms of the Messages API's diagnostics."""
+
+    type: Literal["tools_changed", "system_changed", "messages_changed", "previous_message_not_found", "unavailable"]
+    cache_missed_input_tokens: int | None = None
+
+
+class Admission(Struct, frozen=True, kw_only=True):
+    """The first update of a job."""
+
+    usage: Usage
+    cached_tokens: int  # the engine's token-granular hit
+    loaded_tokens: dict[str, int] = {}  # of those, the ones that were loaded, by tier: host or disk
+    miss: Miss | None
+    comparison: Comparison | None = None  # None: not asked, or no difference
+
+
+class Finish(Struct, frozen=True):
+    reason: Literal["stop", "stop_string", "length", "context", "abort"]
+    matched: int | str | None = None  # the stop token or stop string
+    num_retractions: int = 0
+
+
+class Output(Struct, kw_only=True):
+    """What one choice has produced since its last update."""
+
+    index: int
+    tokens: list[int] = []  # with the stop token
+    deltas: list[Delta] = []
+    logprobs: list[Logprob] = []  # one for each token, if they were asked for
+    prompt_logprobs: list[Logprob] = []  # all of them, in the choice's first output
+    finish: Finish | None = None

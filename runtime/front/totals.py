@@ -1,0 +1,55 @@
+"""What several replicas say about their caches, as one answer."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from radix.views.snapshot import TreeView
+from runtime.wire import Stats, TierStats
+
+COUNTERS = "computed_tokens", "evicted_tokens", "retractions"
+
+_TREE_SUMS = (
+    "capacity",
+    "num_nodes",
+    "num_tokens",
+    "evictable_tokens",
+    "leased_tokens",
+    "in_use_tokens",
+    "folded_nodes",
+    "folded_tokens",
+)
+
+
+class FleetStats(Stats, frozen=True, kw_only=True):
+    replicas: dict[int, Stats]
+
+    def by_replica(self) -> dict[int, Stats]:
+        return self.replicas
+
+
+def total_stats(replicas: dict[int, Stats], earlier: dict[str, int]) -> FleetStats:
+    """`earlier` has the counters of replicas that are gone, so that no counter ever falls."""
+    names = [name for name in Stats.__struct_fields__ if name != "tiers"]
+    sums = {name: earlier.get(name, 0) + _sum(replicas.values(), name) for name in names}
+    by_name: dict[str, list[TierStats]] = {}
+    for stats in replicas.values():
+        for tier in stats.tiers:
+            by_name.setdefault(tier.name, []).append(tier)
+    tiers = [
+        TierStats(name, *(_sum(parts, field) for field in TierStats.__struct_fields__[1:]))
+        for name, parts in by_name.items()
+    ]
+    return FleetStats(**sums, tiers=tiers, replicas=replicas)
+
+
+def forest(replicas: dict[int, TreeView]) -> TreeView:
+    """The trees side by side under one root. A prefix that two replicas have shows twice."""
+    views = replicas.values()
+    sums = {name: _sum(views, name) for name in _TREE_SUMS}
+    nodes = tuple(replace(node, replica=number) for number, view in replicas.items() for node in view.nodes)
+    return replace(next(iter(views)), nodes=nodes, complete=all(view.complete for view in views), **sums)
+
+
+def _sum(records: Collection[object], name: str) -> Any:
+    return sum(getattr(record, name) for record in records)

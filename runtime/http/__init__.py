@@ -1,0 +1,1 @@
+"""The HTTP server: sockets, limits, keys, tenants, metrics and the dashboard."""

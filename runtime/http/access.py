@@ -1,0 +1,63 @@
+"""Who may call a route.
+
+A server with no keys trusts its network, but not a browser: no page of another origin can drive it, neither
+directly nor by pointing its own host name at the loopback address.
+"""
+
+import ipaddress
+from enum import Enum, auto
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+
+from runtime.http.tenants import Tenants
+from runtime.protocols.caller import Caller
+
+
+class Access(Enum):
+    OPEN = auto()  # tells nothing about any tenant
+    TENANT = auto()
+    ADMIN = auto()  # sees or changes the whole cache
+
+
+class Gate:
+    def __init__(self, tenants: Tenants, host: str) -> None:
+        self._tenants = tenants
+        self._is_local = is_loopback(host)
+
+    def admit(self, headers: Headers, access: Access) -> Caller:
+        if access is Access.OPEN:
+            return Caller()
+        if self._tenants.keyless:
+            self._refuse_foreign_pages(headers)
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        keys = [headers.get("x-api-key", ""), token.strip() if scheme.lower() == "bearer" else ""]
+        caller = self._tenants.identify(keys)
+        if caller is None:
+            problem = "the API key is not valid" if any(keys) else "send an API key as x-api-key or as a Bearer token"
+            raise HTTPException(401, problem, {"www-authenticate": "Bearer"})
+        if access is Access.ADMIN and not caller.is_admin:
+            raise HTTPException(403, "this route covers all tenants, and needs the key given as --admin-api-key")
+        return caller
+
+    def _refuse_foreign_pages(self, headers: Headers) -> None:
+        host = headers.get("host", "").lower()
+        origin = headers.get("origin")
+        is_foreign = origin is not None and origin.lower().partition("://")[2] != host
+        if is_foreign or headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+            raise HTTPException(403, "a server with no key refuses web pages of other origins; set --api-key")
+        name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+        if self._is_local and name and not (is_loopback(name) or _address(name)):
+            raise HTTPException(403, "a local server with no key answers only to localhost or an IP; set --api-key")
+
+
+def is_loopback(host: str) -> bool:
+    address = _address(host)
+    return address.is_loopback if address else host.rstrip(".").rpartition(".")[2] == "localhost"
+
+
+def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None

@@ -1,0 +1,179 @@
+"""Prometheus metrics and `/v1/loads`. What SGLang also measures has its name, since gateways look for those.
+
+Counters and histograms move when a request ends. Labels hold the names of tenants, and nothing that a caller chose.
+"""
+
+import time
+from collections import deque
+from datetime import UTC, datetime
+from importlib.metadata import version
+from typing import NamedTuple
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+from starlette.responses import Response
+
+from runtime.errors import InvalidRequestError
+from runtime.front.generation import Record
+from runtime.front.service import Service
+from runtime.protocols.call import Call, Json
+from runtime.protocols.replies import hits_by_source
+from runtime.wire import Stats
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
+_LOAD_SECTIONS = {"core", "memory", "spec", "lora", "disagg", "queues", "all"}
+_RECENT_REQUESTS = 256
+_RECENT_S = 30.0
+
+
+class _Recent(NamedTuple):
+    start_s: float
+    end_s: float
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+
+
+class _Readings(Collector):
+    """The values that are read from the core at each scrape."""
+
+    def __init__(self) -> None:
+        self.metrics: list[Metric] = []
+
+    def collect(self) -> list[Metric]:
+        return self.metrics
+
+
+class Metrics:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._start_time = time.time()
+        self._recent: deque[_Recent] = deque(maxlen=_RECENT_REQUESTS)
+        self._readings = _Readings()
+        self._registry = registry = CollectorRegistry()
+        registry.register(self._readings)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(name, meaning, labels, registry=registry)
+
+        def histogram(name: str, meaning: str) -> Histogram:
+            return Histogram(name, meaning, buckets=_SECONDS, registry=registry)
+
+        self._prompt = counter("sglang:prompt_tokens", "Prompt tokens, cached or not.")
+        self._cached = counter("sglang:cached_tokens", "Prompt tokens that the engine reused.", "cache_source")
+        self._cached.labels("device")
+        self._output = counter("sglang:generation_tokens", "Generated tokens.")
+        self._requests = counter("radixserve:requests", "Requests that have ended.", "tenant", "finish")
+        self._billed = counter("radixserve:billed_tokens", "Tokens, by the line of the bill.", "tenant", "kind")
+        self._misses = counter("radixserve:cache_misses", "Requests that read less than they might.", "reason")
+        self._ttft = histogram("sglang:time_to_first_token_seconds", "From arrival to the first token.")
+        self._itl = histogram("sglang:inter_token_latency_seconds", "Each request's mean time between tokens.")
+        self._latency = histogram("sglang:e2e_request_latency_seconds", "From arrival to the last token.")
+        service.observers.append(self._observe)
+
+    async def scrape(self, call: Call) -> Response:
+        stats = await self._service.stats()
+        gauges = [
+            ("sglang:num_running_reqs", "Sequences that are running.", stats.running),
+            ("sglang:num_queue_reqs", "Sequences that are waiting.", stats.waiting),
+            ("sglang:max_total_num_tokens", "Slots in the KV pool.", stats.capacity),
+            ("sglang:token_usage", "The share of the pool that cannot be evicted.", _held(stats) / stats.capacity),
+            ("sglang:kv_used_tokens", "Slots that are in use or leased.", _held(stats)),
+            ("sglang:kv_evictable_tokens", "Slots that are cached, and may be evicted.", stats.evictable),
+            ("sglang:kv_available_tokens", "Slots that are free.", stats.free),
+            ("sglang:cache_hit_rate", "The reused share of the latest prompts.", self._hit_rate()),
+            ("sglang:gen_throughput", "Tokens per second of the requests that ended lately.", self._throughput()),
+            ("radixserve:replicas", "Replicas that are up.", len(stats.by_replica())),
+            ("radixserve:kv_leased_tokens", "Slots that only a lease keeps.", stats.leased),
+            ("radixserve:lease_budget_tokens", "The most slots that leases may keep.", stats.budget_tokens),
+        ]
+        counters = [
+            ("sglang:evicted_tokens", "Tokens that were evicted.", stats.evicted_tokens),
+            ("radixserve:computed_tokens", "Tokens that ran through the model.", stats.computed_tokens),
+            ("radixserve:retractions", "Times that a sequence was requeued for lack of memory.", stats.retractions),
+        ]
+        self._readings.metrics = [GaugeMetricFamily(*each) for each in gauges]
+        self._readings.metrics += [CounterMetricFamily(*each) for each in counters]
+        used = GaugeMetricFamily("radixserve:tier_tokens", "Tokens with a copy in a tier.", labels=["tier"])
+        room = GaugeMetricFamily("radixserve:tier_capacity_tokens", "The size of a tier.", labels=["tier"])
+        for tier in stats.tiers:
+            used.add_metric([tier.name], tier.tokens)
+            room.add_metric([tier.name], tier.capacity)
+        self._readings.metrics += [used, room]
+        return Response(generate_latest(self._registry), media_type="text/plain; version=0.0.4")
+
+    async def loads(self, call: Call) -> Json:
+        """Only the core section has anything to say here, so `include` is checked and no more."""
+        if not {name.strip() for name in call.query.get("include", "").split(",")} <= _LOAD_SECTIONS | {""}:
+            raise InvalidRequestError(f"include: expected some of {', '.join(sorted(_LOAD_SECTIONS))}")
+        replicas = (await self._service.stats()).by_replica()
+        return {
+            "timestamp": datetime.now(UTC).isoformat(),
+            "version": version("radixserve"),
+            "accelerator": self._service.info.device,
+            "num_accelerators": len(replicas) * self._service.config.num_ranks,
+            "process_start_time": self._start_time,
+            "loads": [self._load(replica, stats, 1 / len(replicas)) for replica, stats in replicas.items()],
+        }
+
+    def _load(self, replica: int, stats: Stats, share: float) -> Json:
+        """Throughput and hit rate are known for the whole server only, so each replica gets its mean."""
+        info = self._service.info
+        return {
+            "dp_rank": replica,
+            "num_running_reqs": stats.running,
+            "num_waiting_reqs": stats.waiting,
+            "num_used_tokens": _held(stats),
+            "num_total_tokens": _held(stats),
+            "max_total_num_tokens": stats.capacity,
+            "max_running_requests": info.limits.max_rows,
+            "token_usage": _held(stats) / stats.capacity,
+            "gen_throughput": self._throughput() * share,
+            "cache_hit_rate": self._hit_rate(),
+            "utilization": stats.running / info.limits.max_rows,
+        }
+
+    def _observe(self, record: Record) -> None:
+        tenant = record.job.tenant
+        self._requests.labels(tenant, record.finish).inc()
+        if record.admission is None:
+            return
+        usage, cached_tokens = record.admission.usage, record.admission.cached_tokens
+        self._prompt.inc(usage.prompt_tokens)
+        for source, count in (hits_by_source(record.admission) or {}).items():
+            self._cached.labels(source).inc(count)
+        self._output.inc(record.output_tokens)
+        for kind, count in (
+            ("read", usage.cache_read_input_tokens),
+            ("write_5m", usage.ephemeral_5m_input_tokens),
+            ("write_1h", usage.ephemeral_1h_input_tokens),
+            ("input", usage.input_tokens),
+            ("output", record.output_tokens),
+        ):
+            self._billed.labels(tenant, kind).inc(count)
+        if miss := record.admission.miss:
+            self._misses.labels(miss.reason).inc()
+        self._latency.observe(record.duration_s)
+        if record.ttft_s is not None:
+            self._ttft.observe(record.ttft_s)
+            if (gaps := record.output_tokens / record.job.n - 1) > 0:
+                self._itl.observe((record.duration_s - record.ttft_s) / gaps)
+        now = time.monotonic()
+        self._recent.append(
+            _Recent(now - record.duration_s, now, usage.prompt_tokens, cached_tokens, record.output_tokens)
+        )
+
+    def _hit_rate(self) -> float:
+        prompt_tokens = sum(each.prompt_tokens for each in self._recent)
+        return sum(each.cached_tokens for each in self._recent) / max(prompt_tokens, 1)
+
+    def _throughput(self) -> float:
+        now = time.monotonic()
+        recent = [each for each in self._recent if now - each.end_s < _RECENT_S]
+        span_s = now - min((each.start_s for each in recent), default=now)
+        return sum(each.output_tokens for each in recent) / span_s if span_s else 0.0
+
+
+def _held(stats: Stats) -> int:
+    return stats.in_use + stats.leased

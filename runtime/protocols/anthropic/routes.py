@@ -1,0 +1,180 @@
+"""The Messages API. Streamed or not, a reply has the same blocks, stop reason and usage."""
+
+from typing import Any
+
+import msgspec
+
+from runtime.errors import InvalidRequestError
+from runtime.front.job import Admission, Job
+from runtime.prompt.conversation import CallDelta, CallStart, Delta, TextDelta, ThinkingDelta
+from runtime.protocols.anthropic.request import MessagesBody, to_job
+from runtime.protocols.anthropic.signatures import seal
+from runtime.protocols.batch import Choice, submit
+from runtime.protocols.bodies import COUNTED_BYTES_PER_TOKEN, MIN_COUNTED_BYTES, check_count, decode
+from runtime.protocols.call import Call, Json, Stream, new_id
+from runtime.protocols.replies import Part, engine_usage, join_deltas
+
+_STOP_REASONS = {
+    "stop": "end_turn",
+    "stop_string": "stop_sequence",
+    "length": "max_tokens",
+    "context": "model_context_window_exceeded",
+    "abort": "pause_turn",
+}
+
+
+async def messages(call: Call) -> Json | Stream:
+    body, job = await _read(call)
+    if body.max_tokens is None:
+        raise InvalidRequestError("max_tokens: required; 0 only fills the cache")
+    if body.stream:
+        return _stream(call, job, body.omits_thinking)
+    with await submit(call.service, [job]) as batch:
+        await batch.finish()
+    choice = batch.choices[0]
+    content = [_block(part, body.omits_thinking) for part in join_deltas(choice.deltas)]
+    return _message(call, job, choice.admission, content, len(choice.tokens)) | _ending(choice)
+
+
+async def count_tokens(call: Call) -> Json:
+    """It counts prompts that are too long as well, so only its own limit bounds the tokenizer's time and memory."""
+    limit = max(MIN_COUNTED_BYTES, COUNTED_BYTES_PER_TOKEN * call.service.info.limits.context_length)
+    check_count("the body", len(call.body), limit, "bytes for counting")
+    _, job = await _read(call)
+    return {"input_tokens": await call.service.count_tokens(job)}
+
+
+async def probe(call: Call) -> Json:
+    """The usage that a Messages body would get now, with no effect on the cache."""
+    _, job = await _read(call)
+    admission = await call.service.probe(job)
+    return _usage(admission, 0) | {"diagnostics": _diagnostics(admission)}
+
+
+async def _read(call: Call) -> tuple[MessagesBody, Job]:
+    body = await call.read(MessagesBody)
+    return body, await call.compute(to_job, call, body)
+
+
+async def _stream(call: Call, job: Job, omits_thinking: bool) -> Stream:
+    with await submit(call.service, [job]) as batch:
+        yield []
+        choice = batch.choices[0]
+        admission = await choice.generation.admission()
+        yield [{"type": "message_start", "message": _message(call, job, admission, [], 0)}]
+        blocks = _BlockStream(omits_thinking)
+        while updates := await batch.next():
+            events = [event for _, output in updates for delta in output.deltas for event in blocks.add(delta)]
+            if batch.finished:
+                usage = _usage(admission, len(choice.tokens))
+                events += blocks.close()
+                events += [
+                    {"type": "message_delta", "delta": _ending(choice), "usage": usage},
+                    {"type": "message_stop"},
+                ]
+            yield events
+
+
+class _BlockStream:
+    """Turns deltas into the events that open, fill and close content blocks."""
+
+    def __init__(self, omits_thinking: bool) -> None:
+        self._omits_thinking = omits_thinking
+        self._index = -1
+        self._open: Part | None = None
+
+    def add(self, delta: Delta) -> list[Json]:
+        if isinstance(delta, CallStart):
+            return self._start(Part(CallStart, [], delta.name))
+        if isinstance(delta, CallDelta):
+            return [self._delta({"type": "input_json_delta", "partial_json": delta.json})]
+        if not delta.text:
+            return []
+        part = self._open
+        events = []
+        if part is None or part.kind is not type(delta):
+            events = self._start(part := Part(type(delta), []))
+        if isinstance(delta, TextDelta):
+            events.append(self._delta({"type": "text_delta", "text": delta.text}))
+        elif self._omits_thinking:
+            part.pieces.append(delta.text)
+        else:
+            events.append(self._delta({"type": "thinking_delta", "thinking": delta.text}))
+        return events
+
+    def close(self) -> list[Json]:
+        part, self._open = self._open, None
+        if part is None:
+            return []
+        stop = {"type": "content_block_stop", "index": self._index}
+        if part.kind is ThinkingDelta:
+            return [self._delta({"type": "signature_delta", "signature": seal(part.text)}), stop]
+        return [stop]
+
+    def _start(self, part: Part) -> list[Json]:
+        events = self.close()
+        self._open = part
+        self._index += 1
+        block = _block(part, False) | ({"signature": ""} if part.kind is ThinkingDelta else {})
+        return [*events, {"type": "content_block_start", "index": self._index, "content_block": block}]
+
+    def _delta(self, delta: Json) -> Json:
+        return {"type": "content_block_delta", "index": self._index, "delta": delta}
+
+
+def _block(part: Part, omits_thinking: bool) -> Json:
+    if part.kind is TextDelta:
+        return {"type": "text", "text": part.text}
+    if part.kind is ThinkingDelta:
+        shown, sealed = ("", part.text) if omits_thinking else (part.text, "")
+        return {"type": "thinking", "thinking": shown, "signature": seal(sealed)}
+    try:
+        arguments = decode(part.text.encode(), dict[str, Any])
+    except InvalidRequestError:  # the call was cut short, as the stop reason tells
+        arguments = {}
+    return {"type": "tool_use", "id": f"toolu_{new_id()}", "name": part.name, "input": arguments}
+
+
+def _message(call: Call, job: Job, admission: Admission, content: list[Json], num_output_tokens: int) -> Json:
+    return {
+        "id": job.id,
+        "type": "message",
+        "role": "assistant",
+        "model": call.model_name,
+        "content": content,
+        "stop_reason": None,
+        "stop_sequence": None,
+        "usage": _usage(admission, num_output_tokens),
+        "diagnostics": _diagnostics(admission),
+    }
+
+
+def _ending(choice: Choice) -> Json:
+    assert choice.finish is not None
+    reason = choice.finish.reason
+    return {
+        "stop_reason": "tool_use" if reason == "stop" and choice.has_calls else _STOP_REASONS[reason],
+        "stop_sequence": choice.finish.matched if reason == "stop_string" else None,
+    }
+
+
+def _usage(admission: Admission, num_output_tokens: int) -> Json:
+    usage = admission.usage
+    return {
+        "input_tokens": usage.input_tokens,
+        "cache_creation_input_tokens": usage.cache_creation_input_tokens,
+        "cache_read_input_tokens": usage.cache_read_input_tokens,
+        "cache_creation": {
+            "ephemeral_5m_input_tokens": usage.ephemeral_5m_input_tokens,
+            "ephemeral_1h_input_tokens": usage.ephemeral_1h_input_tokens,
+        },
+        "output_tokens": num_output_tokens,
+        "engine": engine_usage(admission),
+    }
+
+
+def _diagnostics(admission: Admission) -> Json | None:
+    if admission.comparison is None:
+        return None
+    reason = msgspec.structs.asdict(admission.comparison)
+    return {"cache_miss_reason": {name: value for name, value in reason.items() if value is not None}}

@@ -1,0 +1,61 @@
+"""`cache_control`, as both chat protocols carry it. The codec checks the markers' number and order."""
+
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from radix.contract.billing import TTL
+from runtime.errors import InvalidRequestError
+from runtime.prompt.conversation import Block, Conversation, Marker, Message, Text, Thinking
+from runtime.protocols.call import Call
+
+SCOPE_BETA = "prompt-caching-scope-2026-01-05"
+
+
+class CacheControl(Struct, frozen=True):
+    type: Literal["ephemeral"]
+    ttl: TTL | None = None
+    scope: Literal["org", "global"] | None = None
+
+
+def to_marker(call: Call, control: CacheControl | None) -> Marker | None:
+    """The global scope needs both the beta and a tenant that may share; without them it means org."""
+    if control is None:
+        return None
+    is_global = control.scope == "global" and SCOPE_BETA in call.betas and call.caller.share_global
+    return Marker(control.ttl or "5m", "global" if is_global else "org")
+
+
+def mark_last(message: Message, marker: Marker) -> Message | None:
+    """The message with a marker on its last block that can take one; None if there is no such block."""
+    blocks: list[Block] = list(message.blocks)
+    for index, block in reversed(list(enumerate(blocks))):
+        if not isinstance(block, Thinking) and not (isinstance(block, Text) and not block.text):
+            blocks[index] = replace(block, marker=_merge(block.marker, marker))
+            return replace(message, blocks=tuple(blocks))
+    return None
+
+
+def mark_end(conversation: Conversation, marker: Marker | None) -> Conversation:
+    """Apply a top-level `cache_control`."""
+    if marker is None:
+        return conversation
+    messages = conversation.messages
+    for index in reversed(range(len(messages))):
+        if marked := mark_last(messages[index], marker):
+            return replace(conversation, messages=(*messages[:index], marked, *messages[index + 1 :]))
+    tools = conversation.tools
+    for index in reversed(range(len(tools))):
+        if not tools[index].deferred:
+            tool = replace(tools[index], marker=_merge(tools[index].marker, marker))
+            return replace(conversation, tools=(*tools[:index], tool, *tools[index + 1 :]))
+    return conversation
+
+
+def _merge(own: Marker | None, outer: Marker) -> Marker:
+    if own and own.ttl != outer.ttl:
+        raise InvalidRequestError(
+            f"cache_control: ttl={outer.ttl!r} falls on a block that is already marked with ttl={own.ttl!r}"
+        )
+    return own or outer

@@ -1,0 +1,177 @@
+"""The body of `/v1/chat/completions`, and the conversation in it.
+
+A marker is either Anthropic's `cache_control`, in the four places where LiteLLM forwards it, or OpenAI's
+`prompt_cache_breakpoint`. Both of OpenAI's TTLs are served as one hour.
+"""
+
+from contextlib import suppress
+from typing import Annotated, Any, Literal, TypeAlias
+
+from msgspec import Meta, Struct
+
+from radix.contract.billing import MAX_BREAKPOINTS
+from runtime.errors import InvalidRequestError
+from runtime.prompt import conversation as chat
+from runtime.protocols.bodies import MAX_MESSAGES, MAX_TOOLS, Count, Name, check_conversation, decode, refuse_fields
+from runtime.protocols.call import Call
+from runtime.protocols.markers import CacheControl, mark_end, mark_last, to_marker
+from runtime.protocols.openai.common import OpenAIBody
+
+_OpenAITTL: TypeAlias = Literal["30m", "12h"]
+
+_ONE_HOUR = CacheControl("ephemeral", "1h")
+
+
+class _Breakpoint(Struct):
+    ttl: _OpenAITTL | None = None
+
+
+class _CacheOptions(Struct):
+    mode: Literal["implicit", "explicit"] | None = None
+    ttl: _OpenAITTL | None = None
+
+
+class _Part(Struct, tag_field="type", kw_only=True):
+    cache_control: CacheControl | None = None
+    prompt_cache_breakpoint: _Breakpoint | None = None
+
+
+class _Text(_Part, tag="text"):
+    text: str
+
+
+class _Refusal(_Part, tag="refusal", rename={"text": "refusal"}):
+    text: str
+
+
+class _FunctionCall(Struct):
+    name: Name
+    arguments: str | dict[str, Any] | None = None
+
+
+class _ToolCall(Struct, kw_only=True):
+    id: str | None = None
+    function: _FunctionCall
+    cache_control: CacheControl | None = None
+
+
+class _Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[_Text | _Refusal] | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[_ToolCall] | None = None
+    tool_call_id: str | None = None
+    cache_control: CacheControl | None = None
+
+    @property
+    def parts(self) -> list[_Text | _Refusal]:
+        return [_Text(self.content)] if isinstance(self.content, str) else self.content or []
+
+
+class _Function(Struct):
+    name: Name
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+    cache_control: CacheControl | None = None
+
+
+class _Tool(Struct, tag_field="type", tag="function"):
+    function: _Function
+    cache_control: CacheControl | None = None
+
+
+class _ForcedTool(Struct, tag_field="type", tag="function"):
+    function: _Function
+
+
+class ChatBody(OpenAIBody, kw_only=True):
+    messages: Annotated[list[_Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    max_completion_tokens: Count | None = None
+    tools: Annotated[list[_Tool], Meta(max_length=MAX_TOOLS)] | None = None
+    tool_choice: Literal["auto", "none", "required"] | _ForcedTool | None = None
+    parallel_tool_calls: bool | None = None
+    logprobs: bool | None = None
+    top_logprobs: Count | None = None
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool | None = None
+    cache_control: CacheControl | None = None
+    prompt_cache_options: _CacheOptions | None = None
+    functions: Any = None
+    audio: Any = None
+
+    @property
+    def breakpoints(self) -> list[_Part]:
+        return [part for message in self.messages for part in message.parts if part.prompt_cache_breakpoint]
+
+    @property
+    def notice(self) -> str | None:
+        settings = [self.prompt_cache_options, *(part.prompt_cache_breakpoint for part in self.breakpoints)]
+        if any(each and each.ttl == "12h" for each in settings):
+            return "a ttl of 12h was served as 1h, which is the longest that this server keeps; a read renews it"
+        return None
+
+
+def to_conversation(call: Call, body: ChatBody) -> chat.Conversation:
+    refuse_fields(body, "functions", "audio")
+    options = body.prompt_cache_options
+    is_implicit = options is not None and options.mode != "explicit"
+    # Surplus breakpoints are no error on this API: the latest ones are written.
+    for part in body.breakpoints[is_implicit - MAX_BREAKPOINTS :]:
+        part.cache_control = part.cache_control or _ONE_HOUR
+    if body.continue_final_message and body.messages[-1].role != "assistant":
+        raise InvalidRequestError("continue_final_message: the last message must be the assistant's")
+    thinking = {} if body.reasoning_effort is None else {"enable_thinking": body.reasoning_effort != "none"}
+    choice = body.tool_choice or "auto"
+    conversation = chat.Conversation(
+        messages=tuple(_message(call, message) for message in body.messages),
+        tools=tuple(_tool(call, tool) for tool in body.tools or ()),
+        prefill=bool(body.continue_final_message),
+        template_options=thinking | (body.chat_template_kwargs or {}),
+        tool_choice="required" if isinstance(choice, _ForcedTool) else choice,
+        forced_tool=choice.function.name if isinstance(choice, _ForcedTool) else None,
+        parallel_tool_calls=body.parallel_tool_calls is not False,
+    )
+    check_conversation(conversation)
+    return mark_end(conversation, to_marker(call, body.cache_control or (_ONE_HOUR if is_implicit else None)))
+
+
+def _message(call: Call, message: _Message) -> chat.Message:
+    blocks: list[chat.Block]
+    role: Literal["system", "user", "assistant"]
+    if message.role == "tool":
+        control = next((part.cache_control for part in reversed(message.parts) if part.cache_control), None)
+        texts = tuple(part.text for part in message.parts)
+        role, blocks = "user", [chat.ToolResult(message.tool_call_id or "", texts, to_marker(call, control))]
+    else:
+        role = "system" if message.role == "developer" else message.role
+        blocks = [chat.Text(part.text, to_marker(call, part.cache_control)) for part in message.parts]
+    if role == "assistant":
+        if message.reasoning_content:
+            blocks.insert(0, chat.Thinking(message.reasoning_content))
+        blocks += [_tool_call(call, each) for each in message.tool_calls or ()]
+    result = chat.Message(role, tuple(blocks))
+    marker = to_marker(call, message.cache_control)
+    return (marker and mark_last(result, marker)) or result
+
+
+def _tool_call(call: Call, tool_call: _ToolCall) -> chat.ToolCall:
+    arguments = tool_call.function.arguments or {}
+    if isinstance(arguments, str):
+        # A call that was cut short comes back in the history too, and stays the text that it was.
+        with suppress(InvalidRequestError):
+            arguments = decode(arguments.encode(), dict[str, Any])
+    marker = to_marker(call, tool_call.cache_control)
+    return chat.ToolCall(tool_call.id or "", tool_call.function.name, arguments, marker)
+
+
+def _tool(call: Call, tool: _Tool) -> chat.Tool:
+    function = tool.function
+    return chat.Tool(
+        function.name,
+        function.description,
+        {"type": "object", "properties": {}} if function.parameters is None else function.parameters,
+        strict=bool(function.strict),
+        marker=to_marker(call, tool.cache_control or function.cache_control),
+    )

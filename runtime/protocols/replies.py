@@ -1,0 +1,60 @@
+"""The pieces of a reply that several protocols word alike."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct, to_builtins
+
+from runtime.front.job import Admission
+from runtime.prompt.conversation import CallDelta, CallStart, Delta, TextDelta, ThinkingDelta
+from runtime.protocols.call import Json
+
+
+class Part(Struct):
+    """A run of text or thinking, or one tool call, whose text is then its arguments."""
+
+    kind: type[TextDelta | ThinkingDelta | CallStart]
+    pieces: list[str]
+    name: str = ""
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+def join_deltas(deltas: Iterable[Delta]) -> list[Part]:
+    parts: list[Part] = []
+    for delta in deltas:
+        if isinstance(delta, CallStart):
+            parts.append(Part(CallStart, [], delta.name))
+        elif isinstance(delta, CallDelta):
+            parts[-1].pieces.append(delta.json)
+        elif parts and parts[-1].kind is type(delta):
+            parts[-1].pieces.append(delta.text)
+        elif delta.text:
+            parts.append(Part(type(delta), [delta.text]))
+    return parts
+
+
+def text_of(deltas: Iterable[Delta]) -> str:
+    return "".join([delta.text for delta in deltas if type(delta) is TextDelta])
+
+
+def token_text(piece: bytes) -> str:
+    """One token for people to read. A part of a character is spelt in escapes, so that no two tokens look alike."""
+    return piece.decode(errors="backslashreplace")
+
+
+def engine_usage(admission: Admission) -> Json:
+    """`usage.engine`: the token-granular hit, and why the bill shows no more of it."""
+    usage = {"cached_tokens": admission.cached_tokens, "miss": to_builtins(admission.miss)}
+    return usage | {"loaded_tokens": admission.loaded_tokens} if admission.loaded_tokens else usage
+
+
+def hits_by_source(*admissions: Admission) -> dict[str, int] | None:
+    """SGLang's `cached_tokens_details`: where the hits came from, or None if there were none."""
+    total = host = storage = 0
+    for admission in admissions:
+        total += admission.cached_tokens
+        host += admission.loaded_tokens.get("host", 0)
+        storage += admission.loaded_tokens.get("disk", 0)
+    return {"device": total - host - storage, "host": host, "storage": storage} if total else None

@@ -1,0 +1,1 @@
+"""Chooses a replica for each request: no tensors, no clock and no I/O."""

@@ -1,0 +1,156 @@
+"""The service and the step loop together, on the fake runner."""
+
+import asyncio
+import logging
+import threading
+
+import pytest
+
+from radix import Breakpoint
+from runtime import wire
+from runtime.errors import EngineError, InvalidRequestError, OverloadedError
+from runtime.prompt.reply import ReplyReader
+from runtime.scheduling.request import SamplingParams
+from tests.support.engine import running
+from tests.support.fake_runner import FakeRunner, expected_output
+
+
+class GatedRunner(FakeRunner):
+    """A step takes until the gate is open."""
+
+    def __init__(self, **limits):
+        super().__init__(**limits)
+        self.gate = threading.Event()
+        self.gate.set()
+
+    def launch(self, step):
+        assert self.gate.wait(60)
+        return super().launch(step)
+
+
+@pytest.fixture(params=[1, 2])
+def server(tiny_model, request):
+    runner = GatedRunner(max_rows=2, steps_in_flight=request.param)
+    with running(tiny_model, runner, max_queued_requests=1) as server:
+        server.runner, server.records = runner, []
+        server.service.observers.append(server.records.append)
+        yield server
+        assert server.settle().in_use == 0 and not runner.wrong
+        assert not server.service._requests and not server.service._jobs
+
+
+def test_a_failed_step_fails_its_job_and_no_later_one(server):
+    server.runner.failures = 1
+    with pytest.raises(EngineError, match="planted failure"):
+        server.ask([1, 2, 3])
+    admission, logprobs = server.ask([1, 2, 3])
+    assert admission.cached_tokens == 0
+    assert logprobs == expected_output([1, 2, 3], SamplingParams(max_new_tokens=3), 128)[1]
+    assert [record.finish for record in server.records] == ["error", "length"]
+
+
+def test_requests_that_keep_failing_do_not_stop_an_engine_that_works(server):
+    for _ in range(10):
+        server.runner.failures = 1
+        with pytest.raises(EngineError, match="planted failure"):
+            server.ask([1, 2, 3])
+        assert server.settle().evictable == 0 == server.settle().running
+
+
+@pytest.mark.parametrize("steps_in_flight", [1, 2])
+def test_an_engine_that_can_no_longer_compute_stops(tiny_model, caplog, steps_in_flight):
+    runner = FakeRunner(steps_in_flight=steps_in_flight)
+    with pytest.raises(EngineError, match="has stopped"), running(tiny_model, runner) as server:
+        runner.failures = 10**9
+        with pytest.raises(EngineError, match="planted failure"):
+            server.ask([1, 2, 3])
+        server.wait(asyncio.wait_for(server.service.stopped.wait(), 20))
+    assert "cannot compute" in caplog.text
+
+
+@pytest.mark.parametrize("part", ["explain", "flush"])
+def test_a_bug_in_reading_one_job_fails_only_that_job(server, monkeypatch, part):
+    with monkeypatch.context() as patch:
+        patch.setattr(ReplyReader if part == "flush" else server.service._misses, part, None)
+        with pytest.raises(EngineError, match="reading the reply failed"):
+            server.ask([1, 2, 3])
+    assert len(server.ask([1, 2, 3])[1]) == 3
+
+
+def test_a_later_choice_gets_no_lease_that_the_first_was_refused(tiny_model):
+    runner, marked = GatedRunner(max_rows=1), [Breakpoint(32)]
+
+    async def scenario():
+        runner.gate.clear()
+        with await server.service.submit(server.job(list(range(100, 140)), marked, n=2)) as generation:
+            assert (await generation.admission()).usage.shortfalls == ("over_budget",)
+            release = asyncio.create_task(server.service.release("a"))
+            await asyncio.sleep(0)
+            runner.gate.set()
+            assert await release == 1
+            while await generation.next():
+                pass
+
+    with running(tiny_model, runner, lease_budget_tokens=32) as server:
+        server.ask(list(range(40)), marked)
+        server.wait(scenario())
+        assert server.settle().leased == 0
+
+
+def test_choices_share_one_prompt_and_one_record(server):
+    admission, logprobs = server.ask(list(range(50)), n=3)
+    assert (admission.cached_tokens, len(logprobs), server.settle().computed_tokens) == (0, 9, 50 + 2 + 3 * 2)
+    assert [record.output_tokens for record in server.records] == [9]
+
+
+def test_a_job_that_overflows_the_queue_is_refused_whole(server):
+    with pytest.raises(OverloadedError, match="max-queued-requests"):
+        server.ask([1, 2, 3], n=4)
+    assert server.settle().waiting == 0 and [record.finish for record in server.records] == ["overloaded"]
+
+
+def test_an_id_is_the_tenants_own_and_is_free_again_after_an_abort(server):
+    async def scenario():
+        service, long = server.service, SamplingParams(max_new_tokens=100)
+        server.runner.gate.clear()
+        first = await service.submit(server.job([1], id="x", params=long))
+        with pytest.raises(InvalidRequestError, match="in use"):
+            await service.submit(server.job([1], id="x"))
+        service.abort("b", "x")
+        assert first.num_unfinished
+        service.abort("a", "x")
+        assert (await first.next())[0].finish.reason == "abort"
+        server.runner.gate.set()
+
+    server.wait(scenario())
+    assert len(server.ask([1], id="x")[1]) == 3
+    assert server.records[0].finish == "abort" and server.records[0].admission  # its bill is recorded all the same
+
+
+def test_a_submission_that_is_cancelled_leaves_nothing_behind(server):
+    async def scenario():
+        server.runner.gate.clear()
+        with await server.service.submit(server.job([1])):
+            second = asyncio.create_task(server.service.submit(server.job([2])))
+            while len(server.service._jobs) < 2:
+                await asyncio.sleep(0.001)
+            second.cancel()
+            await asyncio.wait([second])
+        server.runner.gate.set()
+
+    server.wait(scenario())
+    assert server.settle().running == 0 and [record.finish for record in server.records] == ["abort"] * 2
+
+
+def test_the_log_line_has_the_hit_and_keeps_an_id_on_one_line(server, caplog):
+    caplog.set_level(logging.INFO, "radixserve")
+    for _ in range(2):
+        server.ask(list(range(10)), id="a\nb")
+    server.settle()
+    assert "prompt=10 cached=9 (90%)" in caplog.messages[-1] and "\n" not in caplog.messages[-1]
+
+
+def test_messages_survive_any_cut_of_the_stream():
+    messages = [wire.Abort(1, 2), wire.Release("t" * 300), wire.Flush()]
+    data, unframer = b"".join(map(wire.frame, messages)), wire.Unframer(wire.Command)
+    assert [message for byte in data for message in unframer.feed(bytes([byte]))] == messages
