@@ -1,10 +1,14 @@
 """One kernel interface with three back ends: Triton (GPU), Numba (CPU) and torch (the reference)."""
 
-import os
+from __future__ import annotations
 
-import torch
+import os
+from typing import TYPE_CHECKING
 
 from radix_kernels.interface import Backend
+
+if TYPE_CHECKING:
+    import torch
 
 
 def load_backend(

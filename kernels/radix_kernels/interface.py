@@ -3,18 +3,29 @@
 Shapes: T tokens in the step, D hidden size, H query heads, G KV heads, d head size.
 Attention reads *all* keys and values through the slot table, those of this step included, so its arithmetic
 cannot depend on where a cache hit or a chunk ended.
+
+This file does not import torch, so that a process without it can describe a model in these terms.
 """
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
-from torch import Tensor, device, dtype
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+    from torch import Tensor, device, dtype
 
-Matrix: TypeAlias = Any  # a weight in the back end's own layout
+# These are in each back end's own layout.
+Matrix: TypeAlias = Any  # a weight and its bias
+PackedRouter: TypeAlias = Any  # what chooses among the experts of one layer
+PackedExperts: TypeAlias = Any  # the weights of all the experts of one layer
 Plan: TypeAlias = Any  # what a back end works out once per step, for all layers
+
+# `gelu` is the exact form, with erf. `gelu_tanh` is its approximation by tanh, and `relu2` is relu squared.
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +33,26 @@ class Heads:
     num_query: int
     num_kv: int
     size: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Routing:
+    """How a token chooses its experts. All of it is computed in float32, the router's logits too.
+
+    1. The logits become scores, by a softmax over all experts or by a sigmoid of each.
+    2. An expert's rank is its score plus the router's bias, if there is one.
+    3. The experts form `num_groups` equal groups of neighbours. A group's rank is the sum of its two best ranks,
+       and only the `top_groups` best groups take part.
+    4. The `top_k` experts of the best rank are chosen, best first. In every tie the lower number wins.
+    5. Their weights are their scores, divided by the sum of those if `normalize` is set, and multiplied by `scale`.
+    """
+
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = False
+    scale: float = 1.0
+    num_groups: int = 1
+    top_groups: int = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,8 +77,18 @@ class Backend(Protocol):
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         """Take an [out, in] weight from the host, for `linear` and `embed`."""
 
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
-        """Take two [out, in] weights from the host, for `gated_linear`."""
+    def pack_gated(
+        self, gate: Tensor, up: Tensor, biases: tuple[Tensor, Tensor] | None = None, activation: Activation = "silu"
+    ) -> Matrix:
+        """Take two [out, in] weights from the host, and perhaps a bias for each, for `gated_linear`."""
+
+    def pack_router(self, weight: Tensor, bias: Tensor | None, routing: Routing) -> PackedRouter:
+        """Take an [experts, D] weight from the host, for `route`. The float32 bias is that of `Routing`, step 2."""
+
+    def pack_experts(
+        self, count: int, experts: Iterable[tuple[Tensor, Tensor, Tensor]], activation: Activation
+    ) -> PackedExperts:
+        """Take each expert's gate [I, D], up [I, D] and down [D, I] from the host, one expert at a time."""
 
     def plan(self, batch: Batch, heads: Heads) -> Plan: ...
 
@@ -58,18 +99,47 @@ class Backend(Protocol):
         """[T, in] -> [T, out]"""
 
     def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        """silu(x @ gate.T) * (x @ up.T)"""
+        """activation(x @ gate.T + its bias) * (x @ up.T + its bias)"""
+
+    def route(self, x: Tensor, router: PackedRouter) -> tuple[Tensor, Tensor]:
+        """[T, D] -> the chosen experts [T, top_k] int32, and their weights [T, top_k] float32.
+
+        Every chosen number is that of an expert, even in a row of NaN: padding tokens hold anything.
+        """
+
+    def run_experts(self, x: Tensor, experts: PackedExperts, chosen: Tensor, weights: Tensor) -> Tensor:
+        """Each token through the gated MLPs that `route` chose; their weighted sum, added in that order. -> [T, D]"""
+
+    def add(self, x: Tensor, update: Tensor) -> None:
+        """x += update, both [T, D]"""
+
+    def scale(self, x: Tensor, factor: float) -> None:
+        """x *= factor"""
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
+        """x *= sigmoid(gate), for x [T, D] and gate [T, 1]"""
+
+    def norm_columns(self, x: Tensor, first: int, weight: Tensor, eps: float) -> None:
+        """Replace `x[:, first : first + len(weight)]` by its RMS norm."""
 
     def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         """Add `update` to `residual` in place, and return the RMS norm of the sum."""
 
     def rope_store(
-        self, qkv: Tensor, rope: Tensor, qk_norm: Tensor | None, eps: float, pool: Tensor, plan: Plan
+        self,
+        qkv: Tensor,
+        rope: Tensor,
+        qk_norm: Tensor | None,
+        eps: float,
+        pool: Tensor,
+        plan: Plan,
+        query_scales: Tensor | None = None,
     ) -> Tensor:
         """Normalize (if asked) and rotate q and k, write k and v to their slots, and return q.
 
         qkv: [T, (H + 2G) * d]; rope: [context, 2, d / 2] float32 cosines and sines, for the two halves of a head;
-        qk_norm: [2, d]; pool: one layer's [2, G, slots, d]. The result is for `attend` alone.
+        qk_norm: [2, d]; pool: one layer's [2, G, slots, d]; query_scales: [context] float32, a factor for the q
+        at each position. The result is for `attend` alone.
         """
 
     def attend(self, q: Tensor, pool: Tensor, plan: Plan) -> Tensor:
