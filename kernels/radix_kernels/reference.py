@@ -1,0 +1,172 @@
+"""The torch back end: the definition that the others are tested against, and the fallback for any device."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from radix_kernels.interface import Activation, Batch, Heads, Routing
+
+Plan = tuple[Batch, Heads]
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+    "relu2": lambda x: functional.relu(x).square(),
+}
+
+
+class Matrix(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    activation: Activation = "silu"  # only for `gated_linear`
+
+
+class Router(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    routing: Routing
+
+
+class Expert(NamedTuple):
+    gate_up: Matrix
+    down: Matrix
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return functional.rms_norm(x.float(), x.shape[-1:], weight.float(), eps).to(x.dtype)
+
+
+def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+    cos, sin = angles[:, None].unbind(2)  # [T, 1, d / 2]
+    low, high = x.float().chunk(2, -1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
+
+
+def _best(ranks: Tensor, count: int) -> Tensor:
+    """The columns of each row's largest values. A stable sort lets the lower column win a tie, which topk does not."""
+    return ranks.argsort(dim=1, descending=True, stable=True)[:, :count]
+
+
+def _keep_best_groups(ranks: Tensor, routing: Routing) -> Tensor:
+    groups = ranks.unflatten(1, (routing.num_groups, -1))
+    group_ranks = groups.topk(2).values.sum(2)
+    dropped = torch.ones_like(group_ranks, dtype=torch.bool)
+    dropped.scatter_(1, _best(group_ranks, routing.top_groups), False)
+    return groups.masked_fill(dropped[:, :, None], -torch.inf).flatten(1)
+
+
+class TorchBackend:
+    name = "torch"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.activation_dtype = torch.float32 if device.type == "cpu" else dtype
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        place = self.device, self.activation_dtype
+        return Matrix(weight.to(*place), None if bias is None else bias.to(*place))
+
+    def pack_gated(
+        self, gate: Tensor, up: Tensor, biases: tuple[Tensor, Tensor] | None = None, activation: Activation = "silu"
+    ) -> Matrix:
+        bias = torch.cat(biases) if biases else None
+        return self.pack(torch.cat([gate, up]), bias)._replace(activation=activation)
+
+    def pack_router(self, weight: Tensor, bias: Tensor | None, routing: Routing) -> Router:
+        place = self.device, torch.float32
+        return Router(weight.to(*place), None if bias is None else bias.to(*place), routing)
+
+    def pack_experts(
+        self, count: int, experts: Iterable[tuple[Tensor, Tensor, Tensor]], activation: Activation
+    ) -> list[Expert]:
+        return [Expert(self.pack_gated(gate, up, None, activation), self.pack(down)) for gate, up, down in experts]
+
+    def plan(self, batch: Batch, heads: Heads) -> Plan:
+        return batch, heads
+
+    def embed(self, matrix: Matrix, tokens: Tensor) -> Tensor:
+        return matrix.weight[tokens]
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return functional.linear(x, matrix.weight, matrix.bias)
+
+    def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        gate, up = self.linear(x, matrix).chunk(2, -1)
+        return ACTIVATIONS[matrix.activation](gate) * up
+
+    def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+        routing = router.routing
+        logits = functional.linear(x.float(), router.weight)
+        scores = logits.softmax(1) if routing.scoring == "softmax" else logits.sigmoid()
+        ranks = scores if router.bias is None else scores + router.bias
+        if routing.top_groups < routing.num_groups:
+            ranks = _keep_best_groups(ranks, routing)
+        chosen = _best(ranks, routing.top_k)
+        weights = scores.gather(1, chosen)
+        if routing.normalize:
+            weights /= weights.sum(1, keepdim=True) + 1e-20  # sigmoids can all be zero
+        return chosen.int(), weights * routing.scale
+
+    def run_experts(self, x: Tensor, experts: list[Expert], chosen: Tensor, weights: Tensor) -> Tensor:
+        outputs = x.new_empty(*chosen.shape, x.shape[1])  # [T, top_k, D]
+        for number in chosen.unique().tolist():
+            tokens, choices = torch.where(chosen == number)
+            hidden = self.gated_linear(x[tokens], experts[number].gate_up)
+            outputs[tokens, choices] = self.linear(hidden, experts[number].down)
+        return (outputs * weights[:, :, None]).sum(1).to(x.dtype)
+
+    def add(self, x: Tensor, update: Tensor) -> None:
+        x += update
+
+    def scale(self, x: Tensor, factor: float) -> None:
+        x *= factor
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
+        x *= gate.float().sigmoid()
+
+    def norm_columns(self, x: Tensor, first: int, weight: Tensor, eps: float) -> None:
+        columns = x[:, first : first + len(weight)]
+        columns.copy_(_rms_norm(columns, weight, eps))
+
+    def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        if update is not None:
+            residual += update
+        return _rms_norm(residual, weight, eps)
+
+    def rope_store(
+        self,
+        qkv: Tensor,
+        rope: Tensor,
+        qk_norm: Tensor | None,
+        eps: float,
+        pool: Tensor,
+        plan: Plan,
+        query_scales: Tensor | None = None,
+    ) -> Tensor:
+        batch, heads = plan
+        q, k, v = qkv.unflatten(1, (-1, heads.size)).split([heads.num_query, heads.num_kv, heads.num_kv], 1)
+        if qk_norm is not None:
+            q = _rms_norm(q, qk_norm[0], eps)
+            k = _rms_norm(k, qk_norm[1], eps)
+        angles = rope[batch.positions]
+        pool[:, :, batch.slots] = torch.stack([_rotate(k, angles), v]).transpose(1, 2).to(pool.dtype)
+        if query_scales is not None:
+            angles = angles * query_scales[batch.positions, None, None]
+        return _rotate(q, angles)
+
+    def attend(self, q: Tensor, pool: Tensor, plan: Plan) -> Tensor:
+        batch, _ = plan
+        outputs = []
+        for row, start, queries in zip(batch.rows, batch.starts, q.split(batch.lengths.tolist()), strict=True):
+            seen = torch.arange(start + len(queries), device=q.device)
+            k, v = pool[:, :, batch.table[row, : len(seen)]].to(q.dtype)  # [G, seen, d]
+            causal = seen <= seen[start:, None]
+            output = functional.scaled_dot_product_attention(queries.transpose(0, 1), k, v, causal, enable_gqa=True)
+            outputs.append(output.transpose(0, 1).flatten(1))
+        return torch.cat(outputs)
