@@ -19,7 +19,7 @@ import numpy as np
 from bench.rig import Server, serving
 from radix import Breakpoint, Usage, pack
 from runtime import simulate
-from runtime.routing.router import Router
+from runtime.routing.router import ReplicaRouter
 from runtime.scheduling.request import Admitted, Finished, Request, SamplingParams
 
 PROMPT_TOKENS = 8000
@@ -38,7 +38,7 @@ def _turns(marked: bool) -> Iterator[Request]:
             yield Request(id=next(ids), prompt=prompt, params=params, tenant="a", namespace="", breakpoints=points)
 
 
-def _serve(router: Router, request: Request) -> float:
+def _serve(router: ReplicaRouter, request: Request) -> float:
     """The seconds of all that the router does for a request."""
     usage = Usage(0, 0, len(request.prompt) // 4, 0)
     start = time.perf_counter()
@@ -48,8 +48,8 @@ def _serve(router: Router, request: Request) -> float:
     return time.perf_counter() - start
 
 
-def _router(replicas: int, capacity: int) -> Router:
-    router = Router()
+def _router(replicas: int, capacity: int) -> ReplicaRouter:
+    router = ReplicaRouter()
     for replica in range(replicas):
         router.add(replica, capacity, 4096)
     return router

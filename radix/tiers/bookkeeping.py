@@ -16,7 +16,7 @@ from typing import NamedTuple
 from radix.cache import Sequence
 from radix.contract.billing import TTL
 from radix.contract.prompt_cache import PromptCache
-from radix.tiers.copies import Chunk, Delete, LeaseNote, Load, Order, Part, Rate, StoredChunk, TierSpec, Write
+from radix.tiers.copies import Chunk, ChunkPart, Delete, LeaseNote, Load, Order, Rate, StoredChunk, TierSpec, Write
 from radix.tokens import WIDTH, Scope, unpack
 from radix.tree.nodes import Node, ancestry, find_hit, graft, merge_path, split, walk
 
@@ -24,7 +24,7 @@ _MAX_BACKLOG = 1024  # paths that wait to be written to one tier; beyond that, t
 _MAX_WRITES = 64  # in flight to one tier
 
 
-class TierStats(NamedTuple):
+class TierUsage(NamedTuple):
     name: str
     capacity: int  # in tokens, not counting what the tier spends on headers
     tokens: int
@@ -76,9 +76,9 @@ class Tiers:
         """The size in tokens of the tier that keeps the leases, unless that is the device."""
         return self._lease_tier.spec.capacity_tokens if self._lease_tier else None
 
-    def stats(self) -> list[TierStats]:
+    def stats(self) -> list[TierUsage]:
         return [
-            TierStats(
+            TierUsage(
                 name,
                 tier.spec.capacity_tokens,
                 tier.tokens,
@@ -116,14 +116,14 @@ class Tiers:
         orders, self._orders = self._orders, []
         return orders
 
-    def find(self, key: bytes, scope: Scope, max_hit: int) -> list[Part]:
+    def find(self, key: bytes, scope: Scope, max_hit: int) -> list[ChunkPart]:
         """The copies that would lengthen the device's hit, if loading them beats recomputing."""
         if not self._tiers:
             return []
         path, length = walk(self._index.root, key, scope)
         if not path or path[-1].slots or (hit := find_hit(self._index.root, key, scope)[1]) >= max_hit:
             return []
-        parts: list[Part] = []
+        parts: list[ChunkPart] = []
         length, usable = min(length, max(max_hit, scope.public_length)), 0
         for node in path:
             if node.end <= hit:
@@ -132,13 +132,13 @@ class Tiers:
             if node.start >= length or not (chunk := next((chunk for chunk in chunks if chunk.ready), None)):
                 break
             start = parts.pop().start if parts and parts[-1].chunk is chunk else node.start
-            parts.append(Part(chunk, start, end := min(node.end, length)))
+            parts.append(ChunkPart(chunk, start, end := min(node.end, length)))
             if end > scope.public_length or (node.boundary and end == node.end):
                 usable = end  # a public hit ends at a boundary, here as on the device
         parts = [part._replace(end=min(part.end, usable)) for part in parts if part.start < usable]
         return parts if parts and self._beats_recomputing(parts) else []
 
-    def load(self, key: bytes, scope: Scope, parts: list[Part]) -> Load:
+    def load(self, key: bytes, scope: Scope, parts: list[ChunkPart]) -> Load:
         """Order the load of what `find` returned. The caller has made sure that the device has room."""
         end = parts[-1].end
         key, scope = key[: end * WIDTH], scope._replace(public_length=min(scope.public_length, end))
@@ -251,7 +251,7 @@ class Tiers:
                 self._tiers[name].num_notes += 1
                 self._orders.append(LeaseNote(chunk, node.end, tenant, ttl, deadline))
 
-    def _beats_recomputing(self, parts: list[Part]) -> bool:
+    def _beats_recomputing(self, parts: list[ChunkPart]) -> bool:
         load_s = sum(self._tiers[part.chunk.tier].load_rate.seconds(part.end - part.start) for part in parts)
         compute_s = self.compute_rate.seconds(parts[-1].end - parts[0].start)
         if compute_s and load_s > compute_s:

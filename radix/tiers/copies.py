@@ -46,7 +46,7 @@ class Chunk:
     node: "Node | None" = field(default=None, repr=False)  # the deepest that it covers
 
 
-class Part(NamedTuple):
+class ChunkPart(NamedTuple):
     chunk: Chunk
     start: int
     end: int
@@ -65,7 +65,7 @@ class Write:
 class Load:
     sequence: "Sequence"
     key: bytes
-    parts: list[Part]  # end to end
+    parts: list[ChunkPart]  # end to end
     slots: IntArray  # for all of them
 
 

@@ -24,7 +24,7 @@ _COLORS = {
 }
 
 
-class _Row(NamedTuple):
+class _Line(NamedTuple):
     depth: int
     label: str
     size: str
@@ -116,11 +116,11 @@ def _title(view: "TreeView") -> str:
     return f"{whose}: {nodes}, {resident:,} of {_count(view.capacity, 'slot')}{rest}"
 
 
-def _rows(view: "TreeView") -> list[_Row]:
+def _rows(view: "TreeView") -> list[_Line]:
     owners = view.tenant is not None or any(node.owner != "default" for node in view.nodes)
     namespaces = any(node.namespace for node in view.nodes)
     more = "" if view.complete else "+"
-    rows: list[_Row] = []
+    rows: list[_Line] = []
     ancestors: list[TreeView | NodeView] = [view]
 
     def fold_up_to(depth: int) -> None:
@@ -128,11 +128,11 @@ def _rows(view: "TreeView") -> list[_Row]:
             parent = ancestors.pop()
             if parent.folded_nodes:
                 label = f"… {parent.folded_nodes:,}{more} more node{'s' * (parent.folded_nodes > 1)}"
-                rows.append(_Row(len(ancestors), label, f"{parent.folded_tokens:,}{more}"))
+                rows.append(_Line(len(ancestors), label, f"{parent.folded_tokens:,}{more}"))
 
     for node in view.nodes:
         fold_up_to(node.depth + 1)
-        rows.append(_Row(node.depth, _label(node), f"{node.length:,}", _notes(node, owners, namespaces), node))
+        rows.append(_Line(node.depth, _label(node), f"{node.length:,}", _notes(node, owners, namespaces), node))
         ancestors.append(node)
     fold_up_to(0)
     return rows
@@ -181,7 +181,7 @@ def _left(depth: int) -> int:
     return _MARGIN + _INDENT * (depth + 1)
 
 
-def _label_width(row: _Row) -> float:
+def _label_width(row: _Line) -> float:
     return _CELL * _cells(row.label) + 14
 
 

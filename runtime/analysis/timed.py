@@ -24,7 +24,7 @@ from runtime.analysis.replay import place_markers
 from runtime.analysis.trace import Trace
 from runtime.config import Config
 from runtime.errors import ConfigError
-from runtime.routing.router import Router
+from runtime.routing.router import ReplicaRouter
 from runtime.scheduling.request import Admitted, Event, Finished, Request, Sampled, SamplingParams
 from runtime.scheduling.scheduler import Scheduler
 from runtime.scheduling.step import Limits, Step, StepResult
@@ -229,7 +229,7 @@ def replay_timed(
         step_tokens=deployment.chunked_prefill_size,
     )
     config = Config(radix_eviction_policy=policy, min_cacheable_tokens=trace.min_cacheable_tokens)
-    tally, router = _Tally(), Router() if routing == "prefix" else None
+    tally, router = _Tally(), ReplicaRouter() if routing == "prefix" else None
     observe = router.observe if router else None
     replicas = [Replica(deployment, config, limits, tally, observe) for _ in range(deployment.replicas)]
     if router:

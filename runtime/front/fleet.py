@@ -23,7 +23,7 @@ from runtime.errors import ConfigError, EngineError
 from runtime.front.link import Link
 from runtime.front.totals import COUNTERS, forest, total_stats
 from runtime.routing.prefixes import Holdings
-from runtime.routing.router import Router, path_of
+from runtime.routing.router import ReplicaRouter, path_of
 from runtime.scheduling.request import Event, Finished, Request
 
 log = logging.getLogger("radixserve")
@@ -48,7 +48,7 @@ class Fleet:
         self._ready: asyncio.Future[wire.Ready] = asyncio.get_running_loop().create_future()
         self._context_length = 0  # what the service was told, once it was
         self._start: wire.Start
-        self.router: Router
+        self.router: ReplicaRouter
 
     async def open(self, runner: object, *, has_ranks: bool = False) -> None:
         """Replicas are recruited by `Start`, which says what they are to be."""
@@ -60,7 +60,7 @@ class Fleet:
     async def call(self, command: wire.Command, kind: Any = None, error: type[Exception] = EngineError) -> Any:
         match command:
             case wire.Start():
-                self._start, self.router = command, Router(command.config.ttl_scale)
+                self._start, self.router = command, ReplicaRouter(command.config.ttl_scale)
                 self._recruit()
                 return await self._ready
             case wire.Submit(requests):

@@ -33,7 +33,7 @@ def members(replicas: ReplicaSet) -> Iterator[int]:
         replicas ^= 1 << index
 
 
-class Path:
+class PromptPath:
     """The names of one prompt. A public prefix is named only as a whole, since that is how it can be hit."""
 
     def __init__(self, key: bytes, scope: Scope) -> None:
@@ -69,7 +69,7 @@ class Path:
         return [(position, self.name(position)) for position in range(start + BLOCK_TOKENS, end + 1, BLOCK_TOKENS)]
 
 
-class Match(NamedTuple):
+class ReplicaMatch(NamedTuple):
     position: int
     name: Name
     holders: ReplicaSet
@@ -89,7 +89,7 @@ def holdings_of(contract: PromptCache, now: float) -> Holdings:
             continue
         nodes = list(ancestry(node))[::-1]
         public = max((each.end for each in nodes if each.owner[1] is None), default=0)
-        path = Path(b"".join(each.key for each in nodes), Scope(node.owner[1] or "", node.owner[0], public))
+        path = PromptPath(b"".join(each.key for each in nodes), Scope(node.owner[1] or "", node.owner[0], public))
         if not node.children:
             holdings.paths.append(path.stops)
         for tenant, ttl in node.entries or ():
@@ -118,7 +118,7 @@ class PrefixIndex:
             self._drop(name, replica)
         del self._room[replica], self._warm[replica]
 
-    def find(self, path: Path) -> list[Match]:
+    def find(self, path: PromptPath) -> list[ReplicaMatch]:
         """The deepest first. Each replica is among the holders of at most one: its own deepest."""
         holders, stops = self._holders, path.stops
         count = 0
@@ -130,7 +130,7 @@ class PrefixIndex:
         matches, seen = [], 0
         for position, name in reversed(stops):
             if new := holders.get(name, 0) & ~seen:
-                matches.append(Match(position, name, new))
+                matches.append(ReplicaMatch(position, name, new))
                 seen |= new
         return matches
 
@@ -141,7 +141,7 @@ class PrefixIndex:
     def add_fork(self, name: Name) -> None:
         self._forks[name] += 1
 
-    def working_sets(self, matches: list[Match]) -> dict[int, float]:
+    def working_sets(self, matches: list[ReplicaMatch]) -> dict[int, float]:
         """Each replica's warm tokens, without those of the prompt that has these matches."""
         warm = dict(self._warm)
         for position, name, holders in matches:
@@ -215,7 +215,7 @@ class LeaseIndex:
     def __len__(self) -> int:
         return sum(map(len, self._deadlines.values()))
 
-    def find(self, path: Path, limit: int, now: float) -> Lease | None:
+    def find(self, path: PromptPath, limit: int, now: float) -> Lease | None:
         """The deepest live one that ends at or before `limit`."""
         self._expire(now)
         for start in reversed(range(0, limit, SEGMENT_TOKENS)):
@@ -225,7 +225,7 @@ class LeaseIndex:
                         return lease
         return None
 
-    def renew(self, path: Path, position: int, replica: int, ttl: TTL | None, now: float) -> None:
+    def renew(self, path: PromptPath, position: int, replica: int, ttl: TTL | None, now: float) -> None:
         """With no `ttl`, as after a read, the entry keeps the longest that it has on this replica."""
         self._expire(now)
         lease = self._lease(path.name(position), path.anchor(position))

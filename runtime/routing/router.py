@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from radix.contract.billing import Usage, public_length
 from radix.tokens import Scope
-from runtime.routing.prefixes import Holdings, Lease, LeaseIndex, Match, Path, PrefixIndex, members
+from runtime.routing.prefixes import Holdings, Lease, LeaseIndex, PrefixIndex, PromptPath, ReplicaMatch, members
 from runtime.scheduling.request import Admitted, Event, Finished, Request, Sampled
 
 HOT_FORKS = 4
@@ -29,7 +29,7 @@ _TOLERANCE = 1.1  # a replica may have had this multiple of the mean, before tha
 _EXCESS_WEIGHT = 0.5
 
 
-class _Load:
+class _ReplicaLoad:
     __slots__ = ("capacity", "max_sequences", "queued", "recent", "sequences")
 
     def __init__(self, capacity: int, max_sequences: int, recent: float) -> None:
@@ -40,17 +40,17 @@ class _Load:
         self.recent = recent  # prompt tokens, fading with each request to any replica
 
 
-class Choice(NamedTuple):
+class RouteDecision(NamedTuple):
     replica: int
     hit: int  # the tokens that it is thought to have
-    match: Match | None  # the deepest anywhere
+    match: ReplicaMatch | None  # the deepest anywhere
     lease: Lease | None
 
 
 class _Trip:
     __slots__ = ("path", "queued", "replica", "request", "usage")
 
-    def __init__(self, request: Request, path: Path | None, replica: int, queued: int) -> None:
+    def __init__(self, request: Request, path: PromptPath | None, replica: int, queued: int) -> None:
         self.request = request
         self.path = path  # until the prompt is computed; None for all but the first of a job's requests
         self.replica = replica
@@ -58,23 +58,23 @@ class _Trip:
         self.usage: Usage | None = None
 
 
-def path_of(request: Request) -> Path:
-    return Path(request.prompt, Scope(request.tenant, request.namespace, public_length(request.breakpoints)))
+def path_of(request: Request) -> PromptPath:
+    return PromptPath(request.prompt, Scope(request.tenant, request.namespace, public_length(request.breakpoints)))
 
 
-class Router:
+class ReplicaRouter:
     """Replicas are small numbers. `route` each job, and `observe` every event of its requests."""
 
     def __init__(self, ttl_scale: float = 1.0) -> None:
         self.prefixes = PrefixIndex()
         self.leases = LeaseIndex(ttl_scale)
-        self._loads: dict[int, _Load] = {}
+        self._loads: dict[int, _ReplicaLoad] = {}
         self._trips: dict[int, _Trip] = {}
 
     def add(self, replica: int, capacity: int, max_sequences: int) -> None:
         """`capacity` is that of its largest tier, in tokens. It has room for `max_sequences`, running or waiting."""
         recent = min((load.recent for load in self._loads.values()), default=0)  # lest it get all that is new
-        self._loads[replica] = _Load(capacity, max_sequences, recent)
+        self._loads[replica] = _ReplicaLoad(capacity, max_sequences, recent)
         self._loads = dict(sorted(self._loads.items()))  # ties go to the lowest number, whichever was up first
         self.prefixes.add_replica(replica, capacity)
 
@@ -111,7 +111,7 @@ class Router:
     def replica_of(self, id: int) -> int | None:
         return trip.replica if (trip := self._trips.get(id)) else None
 
-    def choose(self, request: Request, path: Path, now: float) -> Choice:
+    def choose(self, request: Request, path: PromptPath, now: float) -> RouteDecision:
         """There must be a replica that is not retired."""
         loads = self._loads
         candidates = [replica for replica, load in loads.items() if load.sequences < load.max_sequences]
@@ -142,7 +142,7 @@ class Router:
             return tokens - _HOME_TOKENS * is_home, load.recent
 
         replica = min(candidates, key=cost)
-        return Choice(replica, hits.get(replica, 0), deepest, lease)
+        return RouteDecision(replica, hits.get(replica, 0), deepest, lease)
 
     def route(self, requests: list[Request], now: float) -> int:
         """Choose for the requests of one job, which share their prompt, and count them as sent."""

@@ -8,13 +8,13 @@ import numpy as np
 from radix.cache import RadixCache
 from radix.sharing import shared_prefixes
 from radix.tokens import IntArray
-from runtime.scheduling.run import Run
+from runtime.scheduling.state import RunningRequest
 from runtime.scheduling.step import PENDING, Binding, Scoring, SharedPrefix, Step, TableWrite
 
 _MIN_SHARED_TOKENS = 64  # below this, a pass of its own costs more than it saves
 
 
-def share_budget(runs: list[Run], budget: int) -> list[tuple[Run, int]]:
+def share_budget(runs: list[RunningRequest], budget: int) -> list[tuple[RunningRequest, int]]:
     """Split a step's prefill tokens: half to the oldest, so that it ends, and the rest shortest first."""
     if not runs or budget <= 0:
         return []
@@ -30,14 +30,14 @@ def share_budget(runs: list[Run], budget: int) -> list[tuple[Run, int]]:
 class StepBuilder:
     def __init__(self, cache: RadixCache) -> None:
         self._cache = cache
-        self._grouped: list[Run] = []
+        self._grouped: list[RunningRequest] = []
         self._groups: list[SharedPrefix] = []
 
     def regroup(self) -> None:
         """Call this when a decoding sequence has moved in the tree."""
         self._grouped, self._groups = [], []
 
-    def build(self, decodes: list[Run], chunks: list[tuple[Run, int]]) -> Step:
+    def build(self, decodes: list[RunningRequest], chunks: list[tuple[RunningRequest, int]]) -> Step:
         runs = decodes + [run for run, _ in chunks]
         bindings, table_writes = _row_changes([run for run in runs if run.stale_from is not None])
         sequences = [run.sequence for run in decodes]
@@ -77,7 +77,7 @@ class StepBuilder:
         )
 
 
-def _row_changes(runs: list[Run]) -> tuple[list[Binding], list[TableWrite]]:
+def _row_changes(runs: list[RunningRequest]) -> tuple[list[Binding], list[TableWrite]]:
     bindings, writes = [], []
     for run in runs:
         if not run.bound:

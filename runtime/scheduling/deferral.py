@@ -3,20 +3,20 @@
 from collections.abc import Collection
 
 from radix.tokens import WIDTH
-from runtime.scheduling.run import Run, Ticket
+from runtime.scheduling.state import RunningRequest, Ticket
 
 _WORTH_WAITING_TOKENS = 16  # a request waits for a prefix in flight if that saves it so many tokens
 _OVERTAKE_FACTOR = 4  # a prompt need not queue behind one that has this many times its work left
 
 
-def should_wait(ticket: Ticket, hit: int, prefilling: Collection[Run], step_tokens: int) -> bool:
+def should_wait(ticket: Ticket, hit: int, prefilling: Collection[RunningRequest], step_tokens: int) -> bool:
     """Is the next step full without it, or is some run about to publish what it would compute?"""
     rivals = _OVERTAKE_FACTOR * (len(ticket.key) // WIDTH - hit)
     backlog = sum(work for run in prefilling if 0 < (work := run.num_unplanned) <= rivals)
     return backlog >= step_tokens or any(_leads(run, ticket, hit) for run in prefilling)
 
 
-def _leads(run: Run, ticket: Ticket, hit: int) -> bool:
+def _leads(run: RunningRequest, ticket: Ticket, hit: int) -> bool:
     theirs, ours = run.ticket.claim, ticket.claim
     namespace, public = ours.scope.namespace, ours.scope.public_length
     if not run.ticket.stores or run.sequence.flushed:

@@ -14,14 +14,14 @@ from radix.cache import RadixCache
 from radix.contract.billing import public_length
 from radix.contract.prompt_cache import PromptCache
 from radix.tiers.bookkeeping import Tiers
-from radix.tiers.copies import Load, Order, Part, TierSpec
+from radix.tiers.copies import ChunkPart, Load, Order, TierSpec
 from radix.tokens import WIDTH, Scope
 from runtime.config import Config
 from runtime.errors import ConfigError
 from runtime.scheduling.batching import StepBuilder, share_budget
 from runtime.scheduling.deferral import should_wait
 from runtime.scheduling.request import Admitted, Event, Finished, FinishReason, Request, Sampled, Scored
-from runtime.scheduling.run import Run, Ticket
+from runtime.scheduling.state import RunningRequest, Ticket
 from runtime.scheduling.step import Limits, Step, StepResult
 from runtime.scheduling.waiting import WaitingQueue
 
@@ -51,12 +51,12 @@ class Scheduler:
         self._waiting = WaitingQueue(self.cache, by_prefix=config.schedule_policy == "lpm")
         self._builder = StepBuilder(self.cache)
         self._tickets: dict[int, Ticket] = {}
-        self._runs: dict[int, Run] = {}  # in order of admission
-        self._prefilling: dict[Run, None] = {}  # the runs whose known tokens are not all computed
-        self._decoding: dict[Run, None] = {}  # the runs whose known tokens were all planned
+        self._runs: dict[int, RunningRequest] = {}  # in order of admission
+        self._prefilling: dict[RunningRequest, None] = {}  # the runs whose known tokens are not all computed
+        self._decoding: dict[RunningRequest, None] = {}  # the runs whose known tokens were all planned
         self._runs_by_tenant: Counter[str] = Counter()
         self._free_rows = list(reversed(range(min(limits.max_rows, limits.step_tokens))))
-        self._in_flight: deque[tuple[Step, list[Run], float]] = deque()
+        self._in_flight: deque[tuple[Step, list[RunningRequest], float]] = deque()
         self._completed_at = -math.inf
         self._loads: dict[Load, Ticket] = {}  # each has a row and memory promised, but its ticket still waits
         self._events: list[Event] = []
@@ -209,7 +209,7 @@ class Scheduler:
     def _is_copying(self) -> bool:
         return bool(self._loads) or any(tier.pending for tier in self.tiers.stats())
 
-    def _ready_decodes(self) -> list[Run]:
+    def _ready_decodes(self) -> list[RunningRequest]:
         if not self.limits.pipelined:
             return [run for run in self._decoding if not run.num_pending or self._can_run_ahead(run)]
         # Even micro-batches keep every stage busy. Steps in flight hold different runs, so each run gets its turn.
@@ -217,7 +217,7 @@ class Scheduler:
         return [run for run in self._decoding if not run.num_pending][:size]
 
     @staticmethod
-    def _can_run_ahead(run: Run) -> bool:
+    def _can_run_ahead(run: RunningRequest) -> bool:
         """May it decode a token that is still being sampled? A grammar needs to see it first."""
         return len(run.sequence.tokens) + run.num_pending < run.ticket.end and run.params.grammar is None
 
@@ -239,7 +239,7 @@ class Scheduler:
             ((tenant, _),) = self._runs_by_tenant.most_common(1)
             self._retract(next(run for run in reversed(self._runs.values()) if run.ticket.request.tenant == tenant))
 
-    def _should_wait(self, ticket: Ticket, parts: list[Part]) -> bool:
+    def _should_wait(self, ticket: Ticket, parts: list[ChunkPart]) -> bool:
         if ticket in self._loads.values() or (parts and parts[0].chunk.num_readers):
             return True
         if not self._prefilling:
@@ -247,7 +247,7 @@ class Scheduler:
         hit = parts[-1].end if parts else self.cache.peek(ticket.key, ticket.claim.scope).length
         return should_wait(ticket, min(hit, ticket.max_hit), self._prefilling, self.limits.step_tokens)
 
-    def _start(self, ticket: Ticket, parts: list[Part], now: float) -> bool:
+    def _start(self, ticket: Ticket, parts: list[ChunkPart], now: float) -> bool:
         """Give a ticket a row, or first load `parts` for it. False if the memory for all its tokens is not there."""
         # Hold the match before counting memory, or the hit itself would be counted as evictable.
         sequence = self.cache.open(ticket.key, ticket.claim.scope, max_hit=ticket.max_hit)
@@ -258,7 +258,7 @@ class Scheduler:
             sequence.close()
             return fits
         self._waiting.remove(ticket)
-        run = self._runs[ticket.request.id] = Run(ticket, sequence, self._free_rows.pop())
+        run = self._runs[ticket.request.id] = RunningRequest(ticket, sequence, self._free_rows.pop())
         self._prefilling[run] = None
         self._runs_by_tenant[ticket.request.tenant] += 1
         if not ticket.admitted:
@@ -274,7 +274,7 @@ class Scheduler:
         loads = sum(len(ticket.key) - len(load.key) for load, ticket in self._loads.items()) // WIDTH
         return prefills + loads + _HEADROOM_TOKENS * len(self._runs)
 
-    def _publish(self, run: Run, now: float) -> None:
+    def _publish(self, run: RunningRequest, now: float) -> None:
         self.contract.publish(run.ticket.claim, run.sequence, now)
         if run.ticket.stores:
             self.tiers.save(run.sequence)
@@ -282,7 +282,7 @@ class Scheduler:
     def _stores(self, request: Request) -> bool:
         return request.store and not self._config.disable_radix_cache
 
-    def _prefilled(self, run: Run, length: int, now: float) -> None:
+    def _prefilled(self, run: RunningRequest, length: int, now: float) -> None:
         run.computed += length
         if run.ticket.stores:
             before = run.sequence.committed
@@ -296,7 +296,7 @@ class Scheduler:
             if run.computed == run.ticket.end:
                 self._finish(run.ticket, "length")
 
-    def _fail(self, runs: list[Run], error: Exception) -> None:
+    def _fail(self, runs: list[RunningRequest], error: Exception) -> None:
         for run in runs:
             if run.live:
                 self._finish(run.ticket, "error", f"the forward pass failed: {type(error).__name__}: {error}")
@@ -306,7 +306,7 @@ class Scheduler:
                 if run.live:
                     self._retract(run)
 
-    def _retract(self, run: Run) -> None:
+    def _retract(self, run: RunningRequest) -> None:
         run.ticket.key = run.sequence.tokens.tobytes()
         run.ticket.num_retractions += 1
         self.num_retractions += 1
@@ -323,7 +323,7 @@ class Scheduler:
         del self._tickets[id]
         self._events.append(Finished(id, reason, message, ticket.num_retractions, token))
 
-    def _end(self, run: Run) -> None:
+    def _end(self, run: RunningRequest) -> None:
         if run.ticket.stores:
             run.sequence.commit(run.computed)
             self.tiers.save(run.sequence)
@@ -338,7 +338,7 @@ class Scheduler:
         self._builder.regroup()
 
 
-def _by_tier(loaded: list[Part], hit: int) -> dict[str, int]:
+def _by_tier(loaded: list[ChunkPart], hit: int) -> dict[str, int]:
     """Which tier each token of a hit came from. A later load covers what an earlier one lost again."""
     counts: Counter[str] = Counter()
     for chunk, start, end in reversed(loaded):

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 
 from radix.cache import RadixCache
-from runtime.scheduling.run import Ticket
+from runtime.scheduling.state import Ticket
 
 MAX_HEAD_START_S = 10.0
 MAX_UNFAIR_WAIT_S = 1.0

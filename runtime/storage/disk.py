@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from radix.tiers.copies import Delete, LeaseNote, Part, StoredChunk, TierSpec, Write
+from radix.tiers.copies import ChunkPart, Delete, LeaseNote, StoredChunk, TierSpec, Write
 from radix.tokens import WIDTH, IntArray
 from runtime.scheduling.step import Mover
 from runtime.storage import chunkfile
@@ -52,7 +52,7 @@ class DiskStore:
                 file, Head(self._fingerprint, order.key, order.chunk.start, order.scope, order.boundary), kv
             )
 
-    def read(self, part: Part, key: bytes, slots: IntArray) -> None:
+    def read(self, part: ChunkPart, key: bytes, slots: IntArray) -> None:
         chunk = part.chunk
         if chunk.end - chunk.start > len(self._read_buffer):  # written by a server with a larger pool
             self._read_buffer = self._mover.buffer(chunk.end - chunk.start)

@@ -2,7 +2,7 @@
 
 import psutil
 
-from radix.tiers.copies import Delete, Part, TierSpec, Write
+from radix.tiers.copies import ChunkPart, Delete, TierSpec, Write
 from radix.tokens import IntArray, unpack
 from radix.tree.slots import SlotAllocator
 from runtime.errors import ConfigError
@@ -26,7 +26,7 @@ class HostStore:
         rows = self._rows[order.chunk.id] = self._allocator.take(len(order.slots))
         self._mover.save(order.slots, self._buffer, unpack(rows))
 
-    def read(self, part: Part, key: bytes, slots: IntArray) -> None:
+    def read(self, part: ChunkPart, key: bytes, slots: IntArray) -> None:
         rows = unpack(self._rows[part.chunk.id])[part.start - part.chunk.start : part.end - part.chunk.start]
         self._mover.load(slots, self._buffer, rows)
 

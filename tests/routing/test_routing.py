@@ -13,7 +13,7 @@ from runtime import simulate
 from runtime.analysis import timed
 from runtime.errors import ConfigError
 from runtime.routing.prefixes import SEGMENT_TOKENS, holdings_of
-from runtime.routing.router import BUSY_SEQUENCES, Router, path_of
+from runtime.routing.router import BUSY_SEQUENCES, ReplicaRouter, path_of
 from runtime.scheduling.request import Admitted, Finished, Request, SamplingParams
 
 IDS = itertools.count()
@@ -32,7 +32,7 @@ class Cluster:
     """A router whose replicas bill with real contracts."""
 
     def __init__(self, size=4, capacity=1_000_000, max_sequences=1000):
-        self.router = Router()
+        self.router = ReplicaRouter()
         self.contracts = [PromptCache(RadixCache(capacity), min_cacheable_tokens=16) for _ in range(size)]
         for replica in range(size):
             self.router.add(replica, capacity, max_sequences)
@@ -185,7 +185,7 @@ def test_the_simulator_sets_the_policy_beside_round_robin_and_a_pooled_cache(cha
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1)])
 def test_a_choice_does_not_depend_on_which_replica_was_up_first(order):
-    router = Router()
+    router = ReplicaRouter()
     for replica in order:
         router.add(replica, 10_000, 10)
     assert [router.route([request(text(seed, 100))], 0) for seed in range(3)] == [0, 1, 2]

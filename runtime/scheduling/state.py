@@ -2,7 +2,7 @@
 
 from radix.cache import Sequence
 from radix.contract.prompt_cache import Claim
-from radix.tiers.copies import Part
+from radix.tiers.copies import ChunkPart
 from radix.tokens import WIDTH
 from runtime.scheduling.request import Request
 
@@ -33,7 +33,7 @@ class Ticket:
         self.end = min(self.num_prompt + request.params.max_new_tokens, context_length)  # its greatest length
         self.score_from = min(request.params.score_from or self.num_prompt, self.num_prompt)  # the next to score
         self.stores = stores
-        self.loaded: list[Part] = []  # from lower tiers, for it
+        self.loaded: list[ChunkPart] = []  # from lower tiers, for it
         self.admitted = False
         self.num_retractions = 0
 
@@ -43,7 +43,7 @@ class Ticket:
         return (self.score_from if self.score_from < self.num_prompt else len(self.key) // WIDTH) - 1
 
 
-class Run:
+class RunningRequest:
     """A ticket's stay in a row. A retraction ends it, and the results of its steps in flight are then ignored.
 
     `computed <= len(sequence) <= len(sequence.tokens) + num_pending`: written, planned, and known or being sampled.
