@@ -18,7 +18,8 @@ import tyro
 from bench.overheads import stopwatch
 from radix.tiers.bookkeeping import Tiers
 from runtime.config import DEFAULT_MODEL, Config
-from runtime.core.loop import Core
+from runtime.core.loop import StepLoop
+from runtime.core.startup import core_around
 from runtime.execution.runner import load_runner
 from runtime.front.job import Admission, Job
 from runtime.front.service import Service
@@ -41,7 +42,7 @@ def _text(length: int) -> list[int]:
 async def _serving(*, in_thread: bool = False, **flags: Any) -> AsyncIterator[Service]:
     config = Config(**flags)
     runner = load_runner(config, resolve(config.model_path, config.load_format)) if in_thread else None
-    service = await Service.start(config, runner=runner)
+    service = await Service.start(config, core=runner and core_around(runner))
     try:
         yield service
     finally:
@@ -97,7 +98,7 @@ async def working_set(model: str, folder: str) -> None:
 
 async def write_through(model: str, folder: str) -> None:
     """Nothing is shared, so every token is written to both tiers and none is read."""
-    calls: list[tuple[Any, list[str]]] = [(Core, ["_start_copies", "_take_copies"]), (Tiers, ["save", "find"])]
+    calls: list[tuple[Any, list[str]]] = [(StepLoop, ["_start_copies", "_take_copies"]), (Tiers, ["save", "find"])]
     setups: list[dict[str, Any]] = [{}, {"host_cache_tokens": 16384, "cache_dir": folder}]
     times: list[list[float]] = [[], []]
     loop_s = 0.0

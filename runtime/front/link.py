@@ -1,10 +1,7 @@
-"""The service's end of the socket to the core, and the core's lifetime."""
+"""The front's connection to one core: it starts the core, sends it commands, and passes on its events."""
 
 import asyncio
-import os
 import socket
-import subprocess
-import sys
 import threading
 import time
 from collections import deque
@@ -16,10 +13,13 @@ from msgspec import msgpack
 from runtime import wire
 from runtime.errors import EngineError
 from runtime.scheduling.request import Event
-from runtime.scheduling.step import Runner
+from runtime.wire.process import Child, kill, spawn
 
 _STOPPED = "the engine has stopped; if that was not asked for, its log has the cause"
 _EXIT_S = 30.0  # how long the core may take to end its step, finish its writes and leave
+
+# A function that is a whole core, given its end of the socket. It lets tests run one in a thread, with no torch.
+ThreadCore: TypeAlias = Callable[[socket.socket], None]
 
 
 class Cores(Protocol):
@@ -30,7 +30,7 @@ class Cores(Protocol):
     @property
     def alive(self) -> bool: ...
 
-    async def open(self, runner: Runner | None, *, has_ranks: bool = False) -> None: ...
+    async def open(self, core: ThreadCore | None = None, *, has_ranks: bool = False) -> None: ...
 
     def send(self, command: wire.Abort) -> None: ...
 
@@ -39,6 +39,7 @@ class Cores(Protocol):
     async def close(self, *, patient: bool = True) -> None: ...
 
 
+# Makes the `Cores` of a service from its two callbacks, `on_events` and `on_lost`.
 Connect: TypeAlias = Callable[[Callable[[list[Event]], None], Callable[[EngineError], None]], Cores]
 
 
@@ -49,27 +50,19 @@ class Link(asyncio.Protocol):
         self._on_lost = on_lost
         self._unframer = wire.Unframer(wire.Events | wire.Reply)
         self._calls: deque[asyncio.Future[wire.Reply]] = deque()
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: Child | None = None
         self._thread: threading.Thread | None = None
         self._transport: asyncio.Transport
 
-    async def open(self, runner: Runner | None, *, has_ranks: bool = False) -> None:
-        """Start the core in a process, or in a thread around a runner that is given."""
-        ours, theirs = socket.socketpair()
-        if runner:
-            from runtime.core.loop import serve
-
-            self._thread = threading.Thread(target=serve, args=(theirs, lambda *_: runner), daemon=True)
+    async def open(self, core: ThreadCore | None = None, *, has_ranks: bool = False) -> None:
+        """Start the core's process, or run `core` in a thread if it is given."""
+        if core:
+            ours, theirs = socket.socketpair()
+            self._thread = threading.Thread(target=core, args=(theirs,), daemon=True)
             self._thread.start()
         else:
-            with theirs:
-                self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "runtime.core.loop", str(theirs.fileno()), *["--ranks"] * has_ranks],
-                    env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                    stdin=subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno()],
-                    process_group=0,  # Ctrl-C and a notebook's interrupt are for the front alone
-                )
+            arguments = ["--ranks"] if has_ranks else []
+            self._process, ours = spawn("runtime.core", *arguments)
         await asyncio.get_running_loop().create_connection(lambda: self, sock=ours)
 
     @property
@@ -88,24 +81,29 @@ class Link(asyncio.Protocol):
         if self._transport.is_closing():
             raise EngineError(_STOPPED)
         self.send(command)
-        self._calls.append(future := asyncio.get_running_loop().create_future())
+        future = asyncio.get_running_loop().create_future()
+        self._calls.append(future)
         reply = await future
         if reply.error is not None:
             raise error(reply.error)
         return msgpack.decode(reply.value, type=kind)
 
     async def close(self, *, patient: bool = True) -> None:
+        """Hang up, which ends the core. If `patient`, it gets time to finish its writes before it is killed."""
         self.disconnect()
         await self.stopped.wait()
-        deadline = time.monotonic() + _EXIT_S * patient
-        while self._is_running() and time.monotonic() < deadline:  # polled, as an exiting interpreter starts no thread
-            await asyncio.sleep(0.01)
+        if patient:
+            deadline = time.monotonic() + _EXIT_S
+            # This polls, because an interpreter that is exiting cannot start a thread to wait in.
+            while self._is_running() and time.monotonic() < deadline:
+                await asyncio.sleep(0.01)
         if self._process:
-            self._process.kill()
-            self._process.wait()
+            kill(self._process)
 
     def _is_running(self) -> bool:
-        return self._process.poll() is None if self._process else bool(self._thread and self._thread.is_alive())
+        if self._process:
+            return self._process.poll() is None
+        return self._thread is not None and self._thread.is_alive()
 
     def connection_made(self, transport: Any) -> None:
         self._transport = transport
@@ -114,7 +112,9 @@ class Link(asyncio.Protocol):
         for message in self._unframer.feed(data):
             if isinstance(message, wire.Events):
                 self._on_events(message.events)
-            elif not (future := self._calls.popleft()).done():
+                continue
+            future = self._calls.popleft()
+            if not future.done():  # its caller may have been cancelled
                 future.set_result(message)
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -25,7 +25,7 @@ from runtime.errors import ConfigError, EngineError, InvalidRequestError, Prompt
 from runtime.front.checks import check_job, check_token_ids
 from runtime.front.generation import Choice, Generation, Record
 from runtime.front.job import Admission, Job
-from runtime.front.link import Connect, Link
+from runtime.front.link import Connect, Link, ThreadCore
 from runtime.front.logline import log_request
 from runtime.front.misses import Fingerprint, MissFinder, fingerprint
 from runtime.front.request_log import RequestLog
@@ -34,7 +34,7 @@ from runtime.prompt.codec import Codec
 from runtime.prompt.conversation import Conversation, Prompt
 from runtime.prompt.reply import ReplyReader
 from runtime.scheduling.request import Admitted, Event, Finished, Request
-from runtime.scheduling.step import Runner, RunnerInfo
+from runtime.scheduling.step import RunnerInfo
 
 log = logging.getLogger("radixserve")
 
@@ -80,13 +80,13 @@ class Service:
         cls,
         config: Config,
         quotas: Mapping[str, int] | None = None,
-        runner: Runner | None = None,
+        core: ThreadCore | None = None,
         connect: Connect = Link,
     ) -> Self:
         if config.is_cluster and connect is Link:
             raise ConfigError("dp_size and ray_address are for `python -m runtime`; an Engine is one replica")
         self = cls(config, connect)
-        await self._link.open(runner, has_ranks=config.num_ranks > 1)
+        await self._link.open(core, has_ranks=config.num_ranks > 1)
         try:
             if config.request_log:
                 self._request_log = RequestLog(config.request_log, config.min_cacheable_tokens)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from radix.views.snapshot import TreeView
-from runtime.wire import Stats, TierStats
+from runtime.wire import Stats, TierUsage
 
 COUNTERS = "computed_tokens", "evicted_tokens", "retractions"
 
@@ -32,12 +32,12 @@ def total_stats(replicas: dict[int, Stats], earlier: dict[str, int]) -> FleetSta
     """`earlier` has the counters of replicas that are gone, so that no counter ever falls."""
     names = [name for name in Stats.__struct_fields__ if name != "tiers"]
     sums = {name: earlier.get(name, 0) + _sum(replicas.values(), name) for name in names}
-    by_name: dict[str, list[TierStats]] = {}
+    by_name: dict[str, list[TierUsage]] = {}
     for stats in replicas.values():
         for tier in stats.tiers:
             by_name.setdefault(tier.name, []).append(tier)
     tiers = [
-        TierStats(name, *(_sum(parts, field) for field in TierStats.__struct_fields__[1:]))
+        TierUsage(name, *(_sum(parts, field) for field in TierUsage.__struct_fields__[1:]))
         for name, parts in by_name.items()
     ]
     return FleetStats(**sums, tiers=tiers, replicas=replicas)

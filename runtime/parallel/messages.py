@@ -1,45 +1,42 @@
-"""What the core and its ranks say to each other: msgpack records, each behind its length, over a stream socket.
+"""The messages between the core and its ranks.
 
-Each rank has a socket of its own, apart from the process group. Nobody waits in a collective for work to arrive, and
-the end of a socket tells of a death whatever the collectives are doing.
+Each rank has a socket of its own, apart from the process group. So no rank waits in a collective for work to arrive,
+and a closed socket reports a death whatever the collectives are doing.
 """
 
-import socket
-import threading
-from contextlib import suppress
-from typing import Any, TypeAlias
+import hashlib
+from typing import TypeAlias
 
-import numpy as np
-from msgspec import Struct, msgpack
+from msgspec import Struct
 
 from radix.tokens import IntArray
 from runtime.config import Config
 from runtime.model.config import ModelConfig
 from runtime.scheduling.step import RunnerInfo, Step, StepResult
 
-_HEADER_BYTES = 4
-
 
 class _Call(Struct, frozen=True, tag=True):
-    """Gets a `Done` with its id."""
+    """Every rank answers a call with a `Done` that has its id."""
 
     id: int
 
 
-class Start(_Call, frozen=True):
+class LoadRank(_Call, frozen=True):
+    """The first call: load this rank's share of the model."""
+
     config: Config
-    model: ModelConfig
+    model_digest: str  # each rank reads the model's config itself, and checks it against this
     folder: str
     rank: int
     meeting: str  # where the process group meets: the path of a file, or under torchrun a prefix in its store
 
 
-class Run(_Call, frozen=True):
+class RunStep(_Call, frozen=True):
     step: Step
 
 
 class Region(Struct, frozen=True):
-    """Of the memory that the core shares with its ranks."""
+    """A range of bytes in the memory that the core shares with its ranks."""
 
     offset: int
     size: int
@@ -48,7 +45,7 @@ class Region(Struct, frozen=True):
 class Copy(_Call, frozen=True):
     """Move the rank's share of some KV. It begins once the steps sent before it have ended."""
 
-    saves: bool  # to the region, and not from it
+    saves: bool  # true from the pool to the region, false the other way
     slots: IntArray
     region: Region
     rows: IntArray
@@ -60,8 +57,8 @@ class Stop(Struct, frozen=True, tag=True):
 
 class Done(Struct, frozen=True, tag=True):
     id: int
-    info: RunnerInfo | None = None  # for `Start`
-    result: StepResult | None = None  # for `Run`, from the first rank of the last stage
+    info: RunnerInfo | None = None  # for `LoadRank`
+    result: StepResult | None = None  # for `RunStep`, from the first rank of the last stage
     error: str | None = None  # for `Copy`
 
 
@@ -71,42 +68,17 @@ class Failed(Struct, frozen=True, tag=True):
     cause: str
 
 
-ToRank: TypeAlias = Start | Run | Copy | Stop
+class Greeting(Struct, frozen=True):
+    """Opens a TCP connection under torchrun. A rank sends its own number, and the core answers with 0."""
+
+    start_name: str
+    rank: int
+
+
+ToRank: TypeAlias = LoadRank | RunStep | Copy | Stop
 FromRank: TypeAlias = Done | Failed
 
 
-def frame(message: Struct) -> bytes:
-    data = msgpack.encode(message, enc_hook=lambda array: array.astype("<i4", copy=False).tobytes())
-    return len(data).to_bytes(_HEADER_BYTES, "little") + data
-
-
-class Pipe:
-    """Any thread may send, and one receives."""
-
-    def __init__(self, connection: socket.socket, kind: Any) -> None:
-        self._connection = connection
-        self._reader = connection.makefile("rb")
-        self._decoder = msgpack.Decoder(kind, dec_hook=lambda _, data: np.frombuffer(data, "<i4").astype(np.int32))
-        self._sending = threading.Lock()
-
-    def send(self, framed: bytes) -> None:
-        """It is for the receiving thread to notice that the other end is gone."""
-        with self._sending, suppress(OSError):
-            self._connection.sendall(framed)
-
-    def receive(self) -> Any:
-        """None at the end of the stream."""
-        with suppress(OSError):
-            size = int.from_bytes(self._reader.read(_HEADER_BYTES), "little")
-            if size and len(data := self._reader.read(size)) == size:
-                return self._decoder.decode(data)
-        return None
-
-    def hang_up(self) -> None:
-        """Wakes every thread that waits on this pipe, at either end."""
-        with suppress(OSError):
-            self._connection.shutdown(socket.SHUT_RDWR)
-
-    def close(self) -> None:
-        self._reader.close()
-        self._connection.close()
+def model_digest(model: ModelConfig) -> str:
+    """Equal in two processes if they read the same model, so the config's repr must not hold a set of strings."""
+    return hashlib.sha256(repr(model).encode()).hexdigest()

@@ -1,8 +1,8 @@
-"""Ranks that torchrun started, perhaps on several machines. Torch is imported late: the front uses this module too.
+"""Connects the core to ranks that torchrun started, perhaps on several machines.
 
-Its process 0 is an ordinary server, whose core starts rank 0 and listens for the others until all have called.
-They find the address in torchrun's store. Each start has a name of its own, so nothing left in the store by an earlier
-attempt is believed.
+torchrun's process 0 is an ordinary server, whose core starts rank 0 and listens until all the other ranks have called.
+They find its address in torchrun's store. Each start has a random name, so an address left in the store by an earlier
+attempt is not believed. Torch is imported late, because the front uses this module too.
 """
 
 import os
@@ -18,6 +18,8 @@ import psutil
 
 from runtime.config import Config
 from runtime.errors import ConfigError
+from runtime.parallel.messages import Greeting
+from runtime.wire import frame
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -26,7 +28,7 @@ PATIENCE = timedelta(minutes=30)  # another machine may still be downloading the
 
 _ADOPTED = "RADIXSERVE_TORCHRUN"
 _ADDRESS = "radixserve/core"
-_NAME_BYTES = 16
+_NAME_BYTES = 8
 _POLL_S = 0.2
 _GREETING_S = 5.0
 # A machine that loses power closes no socket. These give it ten seconds of silence.
@@ -38,7 +40,10 @@ def adopt(config: Config) -> int:
 
     Only the command line does so. An `Engine` in somebody's training job keeps to ranks of its own.
     """
-    if "TORCHELASTIC_RUN_ID" not in os.environ or (count := int(os.environ["WORLD_SIZE"])) == 1:
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return 0
+    count = int(os.environ["WORLD_SIZE"])
+    if count == 1:
         return 0
     if count != config.num_ranks:
         raise ConfigError(
@@ -73,7 +78,7 @@ def open_store(*, may_host: bool = False) -> "Store":
 
 
 def own_address() -> str:
-    """On the interface that the user gave gloo, or else on the one that leads to torchrun's master."""
+    """This machine's address on the interface that the user gave gloo, or else on the route to torchrun's master."""
     name = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
     for address in psutil.net_if_addrs().get(name, []):
         if address.family == socket.AF_INET:
@@ -86,36 +91,45 @@ def own_address() -> str:
 
 def accept_ranks(num_ranks: int, check: Callable[[], None], cleanup: ExitStack) -> tuple[str, list[socket.socket]]:
     """The name of this start, and a socket to each rank from 1 on. `check` may end the wait by raising."""
-    store, name, host = open_store(may_host=True), secrets.token_hex(_NAME_BYTES // 2), own_address()
-    cleanup.callback(lambda: store)  # if the store is served from here, it must outlive this call
+    store = open_store(may_host=True)
+    cleanup.callback(lambda: store)  # keeps a store that is served from here alive until the core ends
+    name = secrets.token_hex(_NAME_BYTES)
+    host = own_address()
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     deadline = time.monotonic() + PATIENCE.total_seconds()
-    ranks: dict[int, socket.socket] = {}
-    with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
+    missing = {_greeting(name, rank): rank for rank in range(1, num_ranks)}
+    connections: dict[int, socket.socket] = {}
+    with socket.create_server((host, 0), family=family) as listener:
         listener.settimeout(_POLL_S)
         store.set(_ADDRESS, f"{name} {host} {listener.getsockname()[1]}")
-        while missing := {_greeting(name, rank): rank for rank in range(1, num_ranks) if rank not in ranks}:
+        while missing:
             check()
             if time.monotonic() > deadline:
                 raise ConfigError(f"ranks {list(missing.values())} never called {host}; see their machines' logs")
             with suppress(OSError):
                 connection = cleanup.enter_context(listener.accept()[0])
                 connection.settimeout(_GREETING_S)
-                if rank := missing.get(connection.recv(len(_greeting(name, 0)))):
-                    connection.sendall(name.encode())
-                    ranks[rank] = _tuned(connection)
-                else:
+                greeting = connection.recv(max(map(len, missing)))
+                if greeting not in missing:
                     connection.close()
-    return name, [ranks[rank] for rank in sorted(ranks)]
+                    continue
+                connection.sendall(_greeting(name, 0))
+                connections[missing[greeting]] = _tuned(connection)
+                del missing[greeting]
+    return name, [connections[rank] for rank in sorted(connections)]
 
 
 def call_core(rank: int) -> socket.socket:
-    store, deadline = open_store(), time.monotonic() + PATIENCE.total_seconds()
+    """Connect to the core, trying again until it listens."""
+    store = open_store()
+    deadline = time.monotonic() + PATIENCE.total_seconds()
     while True:
         name, host, port = store.get(_ADDRESS).decode().split()
         with suppress(OSError), ExitStack() as on_failure:
             connection = on_failure.enter_context(socket.create_connection((host, int(port)), _GREETING_S))
             connection.sendall(_greeting(name, rank))
-            if connection.recv(_NAME_BYTES) == name.encode():
+            answer = _greeting(name, 0)
+            if connection.recv(len(answer)) == answer:
                 on_failure.pop_all()
                 return _tuned(connection)
         if host.startswith("127.") and not own_address().startswith("127."):
@@ -133,7 +147,8 @@ def _master() -> tuple[str, int]:
 
 
 def _greeting(name: str, rank: int) -> bytes:
-    return name.encode() + rank.to_bytes(4, "little")
+    """Greetings are compared as bytes and never decoded, because anybody may call the port."""
+    return frame(Greeting(name, rank))
 
 
 def _tuned(connection: socket.socket) -> socket.socket:

@@ -8,7 +8,6 @@ import gc
 import os
 import queue
 import shutil
-import signal
 import socket
 import sys
 import threading
@@ -24,19 +23,21 @@ from runtime.model.config import ModelConfig, resolve
 from runtime.parallel import torchrun
 from runtime.parallel.copies import ShareCopier
 from runtime.parallel.layout import Place, check_layout
-from runtime.parallel.messages import Copy, Done, Failed, Pipe, Run, Start, Stop, ToRank, frame
+from runtime.parallel.messages import Copy, Done, Failed, LoadRank, RunStep, Stop, ToRank, model_digest
+from runtime.wire import Channel
+from runtime.wire.process import ignore_stop_signals, join_parent
 
 _COPY_THREADS = 3  # as many as the core has
 
 
 class Worker:
-    def __init__(self, connection: socket.socket, memory: int = -1) -> None:
-        """`memory` is the file that it shares with the core, if the core started it."""
-        self._pipe = Pipe(connection, ToRank)
-        self._memory = memory
-        self._inbox: queue.SimpleQueue[Run | Copy] = queue.SimpleQueue()
-        self.start: Start = self._pipe.receive()
-        if not isinstance(self.start, Start):
+    def __init__(self, connection: socket.socket, shared_memory: int = -1) -> None:
+        """`shared_memory` is the file that holds the tiers' buffers. Only a rank that the core started has it."""
+        self._channel = Channel(connection, ToRank)
+        self._shared_memory = shared_memory
+        self._inbox: queue.SimpleQueue[RunStep | Copy] = queue.SimpleQueue()
+        self.orders: LoadRank = self._channel.receive()
+        if not isinstance(self.orders, LoadRank):
             sys.exit(1)
         self._listener = threading.Thread(target=self._listen)
         self._listener.start()
@@ -46,59 +47,65 @@ class Worker:
         try:
             self._serve(config, folder)
         except ConfigError as error:
-            self._pipe.send(frame(Failed(str(error))))
+            self._channel.send(Failed(str(error)))
         except BaseException:
-            self._pipe.send(frame(Failed(f"an exception\n{traceback.format_exc()}")))
+            self._channel.send(Failed(f"an exception\n{traceback.format_exc()}"))
         self._listener.join()
 
     def _serve(self, config: Config, folder: Path) -> NoReturn:
-        start = self.start
-        if ModelConfig.load(folder) != start.model:
+        orders = self.orders
+        model = ModelConfig.load(folder)
+        if model_digest(model) != orders.model_digest:
             raise ConfigError(f"{folder} holds another model than rank 0's; give all the same --model-path")
+
         gc.disable()
         from runtime.parallel.rank import load_rank
 
-        place = Place(start.model, config.tp_size, config.pp_size, start.rank)
-        index, count = torchrun.local_ranks() if torchrun.is_adopted() else (start.rank, config.num_ranks)
-        runner = load_rank(config, folder, place, start.meeting, index, count)
-        copier = ShareCopier(self._memory, place, runner.mover, runner.info.kv_bytes_per_token)
-        threads = ThreadPoolExecutor(_COPY_THREADS, "copy")
-        gc.freeze()
+        place = Place(model, config.tp_size, config.pp_size, orders.rank)
+        if torchrun.is_adopted():
+            local_rank, num_local_ranks = torchrun.local_ranks()
+        else:
+            local_rank = orders.rank
+            num_local_ranks = config.num_ranks
+        runner = load_rank(config, folder, place, orders.meeting, local_rank, num_local_ranks)
+        copier = ShareCopier(self._shared_memory, place, runner.mover, runner.info.kv_bytes_per_token)
+        copy_threads = ThreadPoolExecutor(_COPY_THREADS, "copy")
+        gc.freeze()  # a full collection would otherwise walk all of torch between two steps
         gc.enable()
-        self._pipe.send(frame(Done(start.id, info=runner.info)))
+        self._channel.send(Done(orders.id, info=runner.info))
+
+        reports_results = place.is_last and place.part == 0
         while True:
             match self._inbox.get():
-                case Run(id, step):
+                case RunStep(id, step):
                     result = runner.launch(step)()
-                    self._pipe.send(frame(Done(id, result=result if place.is_last and place.part == 0 else None)))
+                    self._channel.send(Done(id, result=result if reports_results else None))
                 case Copy() as copy:
-                    threads.submit(self._copy, copier, copy)
+                    copy_threads.submit(self._copy, copier, copy)
 
     def _copy(self, copier: ShareCopier, copy: Copy) -> None:
         try:
             copier.carry_out(copy)
         except Exception as error:
-            self._pipe.send(frame(Done(copy.id, error=repr(error))))
+            self._channel.send(Done(copy.id, error=repr(error)))
         else:
-            self._pipe.send(frame(Done(copy.id)))
+            self._channel.send(Done(copy.id))
 
     def _listen(self) -> NoReturn:
-        message = None
+        was_stopped = False
         try:
-            while isinstance(message := self._pipe.receive(), Run | Copy):
+            for message in iter(self._channel.receive, None):
+                if isinstance(message, Stop):
+                    was_stopped = True
+                    break
                 self._inbox.put(message)
-            if not torchrun.is_adopted():  # a core that was killed cannot clean up
-                shutil.rmtree(Path(self.start.meeting).parent, ignore_errors=True)
-            elif message is None and self.start.rank:
-                print(f"radixserve: error: rank {self.start.rank} has lost rank 0; see its log", file=sys.stderr)
+            if not torchrun.is_adopted():
+                # A core that was killed cannot remove its scratch folder.
+                shutil.rmtree(Path(self.orders.meeting).parent, ignore_errors=True)
+            elif self.orders.rank and not was_stopped:
+                print(f"radixserve: error: rank {self.orders.rank} has lost rank 0; see its log", file=sys.stderr)
         finally:
-            os._exit(0 if isinstance(message, Stop) else 1)
-
-
-def _leave_signals_to_the_front() -> None:
-    """torchrun and systemd signal every process, and the front needs its ranks to finish the open requests."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            os._exit(0 if was_stopped else 1)
 
 
 def join(config: Config, rank: int) -> None:
@@ -106,15 +113,14 @@ def join(config: Config, rank: int) -> None:
     folder = resolve(config.model_path, config.load_format)
     check_layout(config, ModelConfig.load(folder))
     worker = Worker(torchrun.call_core(rank))
-    _leave_signals_to_the_front()
-    worker.serve(replace(worker.start.config, device=config.device, threads=config.threads), folder)
+    ignore_stop_signals()
+    worker.serve(replace(worker.orders.config, device=config.device, threads=config.threads), folder)
 
 
 def main() -> None:
-    _leave_signals_to_the_front()
-    connection, memory = map(int, sys.argv[1:])
-    worker = Worker(socket.socket(fileno=connection), memory)
-    worker.serve(worker.start.config, Path(worker.start.folder))
+    connection, (shared_memory,) = join_parent()
+    worker = Worker(connection, int(shared_memory))
+    worker.serve(worker.orders.config, Path(worker.orders.folder))
 
 
 if __name__ == "__main__":

@@ -63,7 +63,7 @@ def cluster(tiny_model):
 
 
 def cores(cluster):
-    return [each for each in cluster.front.children(recursive=True) if "runtime.core.loop" in each.cmdline()]
+    return [each for each in cluster.front.children(recursive=True) if "runtime.core" in each.cmdline()]
 
 
 def test_later_turns_read_what_the_turn_before_wrote(cluster):

@@ -14,6 +14,7 @@ import pytest
 
 import runtime
 from runtime import ConfigError, Engine, EngineError, InvalidRequestError, PromptTooLongError
+from runtime.core.startup import core_around
 from runtime.front.service import Service
 from runtime.protocols.markers import SCOPE_BETA
 from tests.support.chats import HELLO, MARK, prose, text
@@ -34,7 +35,7 @@ def slow_engine(tiny_model, monkeypatch):
     """A request on it outlasts any test."""
     runner = ScriptedRunner(capacity=2**18, context_length=2**17)
     runner.step_s, start = 0.005, Service.start
-    monkeypatch.setattr(Service, "start", lambda *args, **kwargs: start(*args, **kwargs, runner=runner))
+    monkeypatch.setattr(Service, "start", lambda *args, **kwargs: start(*args, **kwargs, core=core_around(runner)))
     with Engine(model=tiny_model) as engine:
         yield engine
 

@@ -7,7 +7,6 @@ import threading
 import pytest
 
 from radix import Breakpoint
-from runtime import wire
 from runtime.errors import EngineError, InvalidRequestError, OverloadedError
 from runtime.prompt.reply import ReplyReader
 from runtime.scheduling.request import SamplingParams
@@ -148,9 +147,3 @@ def test_the_log_line_has_the_hit_and_keeps_an_id_on_one_line(server, caplog):
         server.ask(list(range(10)), id="a\nb")
     server.settle()
     assert "prompt=10 cached=9 (90%)" in caplog.messages[-1] and "\n" not in caplog.messages[-1]
-
-
-def test_messages_survive_any_cut_of_the_stream():
-    messages = [wire.Abort(1, 2), wire.Release("t" * 300), wire.Flush()]
-    data, unframer = b"".join(map(wire.frame, messages)), wire.Unframer(wire.Command)
-    assert [message for byte in data for message in unframer.feed(bytes([byte]))] == messages

@@ -11,9 +11,9 @@ from runtime.errors import ConfigError
 from runtime.model.config import ModelConfig
 from runtime.model.weights import StoredWeights
 from runtime.parallel import torchrun
+from runtime.parallel.coordinator import Coordinator
 from runtime.parallel.layout import Place, check_layout
 from runtime.parallel.rank import rank_device
-from runtime.parallel.replica import Replica
 from runtime.parallel.shard import Shard
 from runtime.scheduling.step import PENDING
 from runtime.storage.fingerprint import fingerprint
@@ -37,9 +37,9 @@ SMOL = {"num_attention_heads": 9, "num_key_value_heads": 3, "intermediate_size":
 )
 def test_sizes_that_cannot_work_are_refused_before_a_rank_starts(tmp_path, monkeypatch, shape, flags, message):
     make_config(tmp_path, **shape)
-    monkeypatch.delattr(Replica, "_spawn")
+    monkeypatch.delattr(Coordinator, "_spawn")
     with socket.socket() as front, pytest.raises(ConfigError, match=message):
-        Replica(Config(**flags), tmp_path, front)
+        Coordinator(Config(**flags), tmp_path, front)
 
 
 @pytest.mark.parametrize("flag", ["tp_size", "pp_size"])

@@ -14,8 +14,8 @@ from radix import Breakpoint
 from runtime.config import Config
 from runtime.errors import EngineError
 from runtime.execution.runner import load_runner
-from runtime.parallel.messages import Run, frame
-from runtime.parallel.replica import Replica
+from runtime.parallel.coordinator import Coordinator
+from runtime.parallel.messages import RunStep
 from runtime.scheduling.step import Step, TableWrite
 from tests.support.driver import Driver, random_prompt
 from tests.support.engine import running
@@ -45,7 +45,7 @@ def world(request, tmp_path_factory):
     one = load_runner(Config(**flags), folder)
     front, core = socket.socketpair()
     with front, core:
-        replica = Replica(Config(tp_size=tp_size, pp_size=pp_size, **flags), folder, core)
+        replica = Coordinator(Config(tp_size=tp_size, pp_size=pp_size, **flags), folder, core)
         replica.pool = torch.empty(0)  # for the driver to spoil; the real ones are out of its reach
         yield SimpleNamespace(**locals())
         replica.close()
@@ -157,8 +157,8 @@ def test_an_exception_in_one_rank_ends_all_those_that_wait_for_it(world, monkeyp
     broken = replace(step, table_writes=[TableWrite(10**6, 0, zero)])
 
     def broadcast(run):
-        for rank, pipe in reversed(list(enumerate(replica._pipes))):
-            pipe.send(frame(run if rank else Run(run.id, broken)))
+        for rank, channel in reversed(list(enumerate(replica._channels))):
+            channel.send(run if rank else RunStep(run.id, broken))
 
     monkeypatch.setattr(replica, "_broadcast", broadcast)
     with pytest.raises(EngineError, match=r"(?s)rank 0: an exception.*IndexError"):

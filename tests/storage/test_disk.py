@@ -14,6 +14,7 @@ import pytest
 from safetensors import safe_open
 
 from radix import Breakpoint
+from runtime.core.startup import core_around
 from runtime.errors import ConfigError
 from runtime.scheduling.request import SamplingParams
 from runtime.storage import chunkfile, folder, journal
@@ -216,7 +217,7 @@ def test_a_folder_that_cannot_be_written_costs_a_warning(server, tmp_path, caplo
 def test_a_second_server_on_the_folder_is_refused(server, monkeypatch):
     monkeypatch.setattr(folder, "_LOCK_WAIT_S", 0)
     with server() as first, pytest.raises(ConfigError, match="another server"):
-        first.wait(type(first.service).start(first.service.config, runner=FakeRunner()))
+        first.wait(type(first.service).start(first.service.config, core=core_around(FakeRunner())))
 
 
 def test_files_are_private_safetensors_and_others_are_left_alone(server, files, tmp_path):

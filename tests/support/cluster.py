@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
+from runtime.core.startup import core_around
 from runtime.front.fleet import Fleet
 from runtime.front.service import Service
 from runtime.http.app import create_app
@@ -32,7 +33,7 @@ class ThreadFleet(Fleet):
     async def grow(self, runner=None):
         number, link = self.add_link()
         self.runners[number] = runner or self.new_runner()
-        await link.open(self.runners[number])
+        await link.open(core_around(self.runners[number]))
         await self.bring_up(number, link, self._start.folder)
 
     async def kill(self, number):

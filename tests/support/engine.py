@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from msgspec.structs import replace
 
 from runtime.config import Config
+from runtime.core.startup import core_around
 from runtime.front.job import Job
 from runtime.front.service import Service
 from runtime.scheduling.request import SamplingParams
@@ -55,7 +56,7 @@ class Running:
 def running(model, runner, quotas=None, **flags):
     with asyncio.Runner() as driver:
         config = Config(model_path=str(model), **{"min_cacheable_tokens": 16} | flags)
-        service = driver.run(Service.start(config, quotas, runner=runner))
+        service = driver.run(Service.start(config, quotas, core=runner and core_around(runner)))
         try:
             yield Running(driver.get_loop(), service)
             driver.run(service.check())

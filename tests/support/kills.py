@@ -10,7 +10,6 @@ import sys
 import time
 import traceback
 
-import runtime.core.loop  # noqa: F401  (loaded once, and not in each life)
 from radix import Breakpoint
 from runtime.scheduling.request import SamplingParams
 from tests.support.engine import running

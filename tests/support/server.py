@@ -11,6 +11,7 @@ from pathlib import Path
 
 import httpx
 
+from runtime.core.startup import core_around
 from runtime.embedded.flags import to_config
 from runtime.front.service import Service
 from runtime.http.app import create_app
@@ -94,7 +95,8 @@ class LiveServer:
 
     async def _start(self, config):
         tenants = Tenants(config)
-        self.service = await Service.start(config, quotas=tenants.quotas, runner=self.runner)
+        core = core_around(self.runner) if self.runner else None
+        self.service = await Service.start(config, quotas=tenants.quotas, core=core)
         self.app = create_app(self.service, tenants)
         self._server = Server(self.app, bind("127.0.0.1", 0))
 

@@ -66,7 +66,7 @@ def test_secrets_stay_out_of_logs_and_a_killed_server_leaves_no_process(tiny_mod
 
 ENDLESS_LOAD = """
 import sys, time, types
-from runtime.core import loop as core
+from runtime.core import __main__ as core
 slow_runner = types.SimpleNamespace(load_runner=lambda *_: print(flush=True) or time.sleep(600))
 sys.modules["runtime.execution.runner"] = slow_runner
 core.main()

@@ -1,21 +1,24 @@
-"""What the service and the core say to each other: msgpack records, each behind its length, over a socket pair."""
+"""The messages between the front and the core.
 
-from typing import Any, TypeAlias
+The front sends commands. The core answers each but `Abort` with a `Reply`, in order, and sends `Events` at any time.
+"""
 
-from msgspec import Raw, Struct, msgpack
+from typing import TypeAlias
+
+from msgspec import Raw, Struct
 
 from runtime.config import Config
 from runtime.scheduling.request import Event, Request
 from runtime.scheduling.step import RunnerInfo
 
-_HEADER_BYTES = 4
-
 
 class _Command(Struct, frozen=True, tag=True):
-    """All but `Abort` get a `Reply`, in order."""
+    pass
 
 
 class Start(_Command, frozen=True):
+    """The first command: load the model in `folder`. The reply is `Ready`."""
+
     config: Config
     folder: str
     quotas: dict[str, int]
@@ -28,10 +31,12 @@ class Submit(_Command, frozen=True):
 
 class Abort(_Command, frozen=True):
     id: int
-    num_output_tokens: int
+    num_output_tokens: int  # how many the caller saw; later ones are not cached
 
 
 class Probe(_Command, frozen=True):
+    """Ask how a request would be admitted now, without running it."""
+
     request: Request
 
 
@@ -44,7 +49,7 @@ class GetTree(_Command, frozen=True):
 
 
 class GetHoldings(_Command, frozen=True):
-    pass
+    """Ask which prefixes and leases the cache holds, for the router."""
 
 
 class Flush(_Command, frozen=True):
@@ -52,11 +57,13 @@ class Flush(_Command, frozen=True):
 
 
 class Release(_Command, frozen=True):
+    """End all leases of a tenant."""
+
     tenant: str
 
 
 class Check(_Command, frozen=True):
-    pass
+    """Assert every invariant of the scheduler and the cache."""
 
 
 Command: TypeAlias = Start | Submit | Abort | Probe | GetStats | GetTree | GetHoldings | Flush | Release | Check
@@ -76,11 +83,11 @@ class Ready(Struct, frozen=True):
     budget_tokens: int
 
 
-class TierStats(Struct, frozen=True):
+class TierUsage(Struct, frozen=True):
     name: str
     capacity: int  # in tokens
     tokens: int
-    pending: int  # at 0, all that the tier is going to keep is in it
+    pending: int  # writes still to finish; at 0, the tier holds all that it is going to keep
 
 
 class Stats(Struct, frozen=True, kw_only=True):
@@ -97,28 +104,7 @@ class Stats(Struct, frozen=True, kw_only=True):
     computed_tokens: int
     evicted_tokens: int
     retractions: int
-    tiers: list[TierStats] = []
+    tiers: list[TierUsage] = []
 
     def by_replica(self) -> "dict[int, Stats]":
         return {0: self}
-
-
-def frame(message: Struct) -> bytes:
-    data = msgpack.encode(message)
-    return len(data).to_bytes(_HEADER_BYTES, "little") + data
-
-
-class Unframer:
-    """Takes a stream in any pieces, and gives back whole messages."""
-
-    def __init__(self, kind: Any) -> None:
-        self._decode = msgpack.Decoder(kind).decode
-        self._buffer = bytearray()
-
-    def feed(self, data: bytes) -> list[Any]:
-        buffer, messages = self._buffer, []
-        buffer += data
-        while len(buffer) >= (end := _HEADER_BYTES + int.from_bytes(buffer[:_HEADER_BYTES], "little")):
-            messages.append(self._decode(buffer[_HEADER_BYTES:end]))
-            del buffer[:end]
-        return messages

@@ -1,0 +1,78 @@
+"""Carries out the front's commands between two steps, and answers them."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from msgspec import Raw, msgpack
+
+from radix.views.snapshot import snapshot
+from runtime import wire
+from runtime.routing.prefixes import holdings_of
+from runtime.scheduling.scheduler import Scheduler
+
+log = logging.getLogger("radixserve")
+
+
+def reply(channel: wire.Channel, value: object = None, error: str | None = None) -> None:
+    channel.send(wire.Reply(Raw(msgpack.encode(value)), error))
+
+
+def send_events(channel: wire.Channel, scheduler: Scheduler) -> None:
+    events = scheduler.take_events()
+    if events:
+        channel.send(wire.Events(events))
+
+
+def carry_out(
+    command: wire.Command, channel: wire.Channel, scheduler: Scheduler, finish_copies: Callable[[], None]
+) -> None:
+    now = time.monotonic()
+    scheduler.contract.expire(now)
+    match command:
+        case wire.Abort(id, num_output_tokens):
+            scheduler.abort(id, num_output_tokens)
+            send_events(channel, scheduler)  # so that they arrive ahead of the reply to any later command
+        case wire.Submit(requests):
+            for request in requests:
+                scheduler.submit(request, now)
+            send_events(channel, scheduler)  # so that a refusal arrives ahead of the reply
+            reply(channel)
+        case wire.Probe(request):
+            reply(channel, scheduler.probe(request, now))
+        case wire.GetStats():
+            reply(channel, _stats(scheduler))
+        case wire.GetTree(tenant):
+            reply(channel, snapshot(scheduler.cache, tenant))
+        case wire.GetHoldings():
+            reply(channel, holdings_of(scheduler.contract, now))
+        case wire.Flush():
+            scheduler.tiers.flush()
+            finish_copies()  # what was flushed must not come back after a crash
+            reply(channel)
+        case wire.Release(tenant):
+            reply(channel, scheduler.contract.release(tenant))
+        case wire.Check():
+            reply(channel, error=_broken_invariant(scheduler))
+
+
+def _broken_invariant(scheduler: Scheduler) -> str | None:
+    try:
+        scheduler.check()
+    except AssertionError as error:
+        log.exception("an invariant is broken")
+        return f"an invariant is broken: {error}"
+    return None
+
+
+def _stats(scheduler: Scheduler) -> wire.Stats:
+    return wire.Stats(
+        **scheduler.cache.stats()._asdict(),
+        budget_tokens=scheduler.contract.budget_tokens,
+        running=scheduler.num_running,
+        waiting=scheduler.num_waiting,
+        computed_tokens=scheduler.computed_tokens,
+        evicted_tokens=scheduler.cache.evicted_tokens,
+        retractions=scheduler.num_retractions,
+        tiers=[wire.TierUsage(*tier) for tier in scheduler.tiers.stats()],
+    )

@@ -1,0 +1,57 @@
+"""The life of a core on its socket: wait for `Start`, build the parts, and run the step loop until the front leaves."""
+
+import socket
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from pathlib import Path
+
+from runtime import wire
+from runtime.config import Config
+from runtime.core.commands import reply
+from runtime.core.kv_events import open_publisher
+from runtime.core.loop import StepLoop
+from runtime.errors import ConfigError
+from runtime.scheduling.scheduler import Scheduler
+from runtime.scheduling.step import Runner
+from runtime.storage.copier import Copier
+
+
+def serve(
+    connection: socket.socket, load: Callable[[Config, Path], Runner], on_ready: Callable[[], None] = lambda: None
+) -> None:
+    channel = wire.Channel(connection, wire.Command)
+    with connection, suppress(ConnectionError), ExitStack() as cleanup:
+        start = channel.receive()
+        if start is None:
+            return
+        assert isinstance(start, wire.Start)
+        config = start.config
+        folder = Path(start.folder)
+        try:
+            publisher = open_publisher(config.kv_events_config, start.replica)
+            if publisher:
+                cleanup.callback(publisher.close)
+            copier = cleanup.enter_context(closing(Copier(config, folder)))
+            runner = load(config, folder)
+            tiers, stored = copier.open(runner)
+            scheduler = Scheduler(config, runner.info.limits, start.quotas, tiers)
+        except ConfigError as error:
+            reply(channel, error=str(error))
+            return
+        if stored:
+            scheduler.tiers.restore("disk", stored, time.monotonic())
+        del stored  # it lists every file of the cache folder, and this function runs for the server's whole life
+
+        scheduler.cache._index.listener = publisher
+        loop = StepLoop(channel, scheduler, runner, copier, publisher)
+        cleanup.callback(loop.stop)
+        on_ready()
+        reply(channel, wire.Ready(runner.info, scheduler.contract.budget_tokens))
+        loop.run()
+
+
+def core_around(runner: Runner) -> Callable[[socket.socket], None]:
+    """A core for a runner that exists already. Tests and benchmarks have the front run it in a thread."""
+    return partial(serve, load=lambda *_: runner)

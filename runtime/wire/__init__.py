@@ -1,0 +1,47 @@
+"""How the server's processes start and talk.
+
+`messages` is what the front and the core say to each other, `framing` is how any message crosses a socket, and
+`process` starts a child that lives as long as its socket. Callers write `wire.Submit` or `wire.frame`.
+"""
+
+from runtime.wire.framing import Channel, Unframer, frame
+from runtime.wire.messages import (
+    Abort,
+    Check,
+    Command,
+    Events,
+    Flush,
+    GetHoldings,
+    GetStats,
+    GetTree,
+    Probe,
+    Ready,
+    Release,
+    Reply,
+    Start,
+    Stats,
+    Submit,
+    TierUsage,
+)
+
+__all__ = [
+    "Abort",
+    "Channel",
+    "Check",
+    "Command",
+    "Events",
+    "Flush",
+    "GetHoldings",
+    "GetStats",
+    "GetTree",
+    "Probe",
+    "Ready",
+    "Release",
+    "Reply",
+    "Start",
+    "Stats",
+    "Submit",
+    "TierUsage",
+    "Unframer",
+    "frame",
+]
