@@ -7,7 +7,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
+
 import radix_kernels
+
+pytestmark = pytest.mark.slow
 
 PACKAGE = Path(radix_kernels.__file__).parent
 
@@ -39,8 +43,9 @@ def python(*args, **environment):
 
 
 def test_the_kernels_pass_their_tests_as_built_for_other_cpus():
-    tests = "-m", "pytest", "-q", "-p", "no:cacheprovider", str(Path(__file__).with_name("test_cpu_kernels.py"))
-    selection = "fp16 or add_norm or (bf16 and not attention and not pool)"
+    files = [str(Path(__file__).with_name(name)) for name in ("test_cpu_kernels.py", "test_cpu_experts.py")]
+    tests = "-m", "pytest", "-q", "-p", "no:cacheprovider", *files
+    selection = "fp16 or add_norm or rowwise or (bf16 and not attention and not pool)"
     with ThreadPoolExecutor() as pool:
         results = pool.map(lambda cpu: python(*tests, "-k", selection, **cpu), OTHER_CPUS)
     for cpu, (status, output) in zip(OTHER_CPUS, results, strict=True):

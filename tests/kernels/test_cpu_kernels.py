@@ -10,7 +10,7 @@ import torch
 
 from radix_kernels.cpu.backend import NumbaBackend
 from radix_kernels.interface import Heads
-from radix_kernels.reference import TorchBackend
+from radix_kernels.reference import ACTIVATIONS, TorchBackend
 from tests.support.attention_cases import Sequences
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -57,10 +57,24 @@ def test_products_match_the_reference(dtype, tokens, width, depth):
     assert_close(ours, theirs)
 
 
-def test_the_gate_saturates_without_overflow():
-    ops, x = backend(1), torch.tensor([[-1e30], [-1e4], [-90.0], [-20.0], [0.0], [20.0], [90.0], [1e4]])
-    one = torch.ones(1, 1)
-    assert_close(ops.gated_linear(x, ops.pack_gated(one, one)), torch.nn.functional.silu(x) * x)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_gated_products_with_biases_match_the_reference_fp16(activation):
+    gate, up = torch.randn(2, 75, 37).half() / 4
+    biases = tuple(torch.randn(2, 75).half())
+    x = torch.randn(20, 37)
+    ours, theirs = (
+        ops.gated_linear(x, ops.pack_gated(gate, up, biases, activation)) for ops in (backend(2), REFERENCE)
+    )
+    assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations_are_accurate_and_saturate_without_overflow_fp16(activation):
+    extremes = torch.tensor([-1e30, -1e4, -90.0, 0.0, 90.0, 1e4, 1e18])
+    x = torch.cat([torch.linspace(-20, 20, 4001), extremes])[:, None]
+    one, zero = torch.ones(1, 1).half(), torch.zeros(1, 1).half()
+    matrix = backend(1).pack_gated(one, zero, (zero[0], one[0]), activation)
+    assert_close(backend(1).gated_linear(x, matrix), ACTIVATIONS[activation](x.double()).float(), 1e-6)
 
 
 @each_dtype
@@ -96,6 +110,22 @@ def test_add_norm_matches_the_reference(tokens, size, adds):
     assert torch.equal(residual, expected)
 
 
+@pytest.mark.parametrize(("tokens", "size"), [(0, 8), (1, 5), (19, 100)])
+@pytest.mark.parametrize("operation", ["add", "scale", "sigmoid_gate", "norm_columns"])
+def test_rowwise_operations_match_the_reference(tokens, size, operation):
+    arguments = {
+        "add": [torch.randn(tokens, size)],
+        "scale": [0.22],
+        "sigmoid_gate": [torch.randn(tokens, 1) ** 5 * 10],
+        "norm_columns": [1, torch.randn(size - 3), 0.1],
+    }[operation]
+    actual = torch.randn(tokens, size)
+    expected = actual.clone()
+    getattr(backend(2), operation)(actual, *arguments)
+    getattr(REFERENCE, operation)(expected, *arguments)
+    assert_close(actual, expected, 1e-6)
+
+
 class Layer:
     """The projections of whole sequences, which steps then write to an all-NaN pool and attend over."""
 
@@ -108,12 +138,13 @@ class Layer:
         angles = 7 * torch.rand(max(lengths), heads.size // 2)
         self.rope = torch.stack([angles.cos(), angles.sin()], 1)
         self.qk_norm = 1 + torch.rand(2, heads.size) if qk_norm else None
+        self.query_scales = None
         self.pool = self.sequences.pool.fill_(torch.nan)
 
     def store(self, ops, entries, groups=()):
         plan = ops.plan(self.sequences.batch(entries, groups), self.sequences.heads)
         qkv = torch.cat([self.qkv[row][start : start + n] for row, start, n in entries])
-        return ops.rope_store(qkv, self.rope, self.qk_norm, EPS, self.pool, plan), plan
+        return ops.rope_store(qkv, self.rope, self.qk_norm, EPS, self.pool, plan, self.query_scales), plan
 
     def step(self, ops, entries, groups=()):
         q, plan = self.store(ops, entries, groups)
@@ -127,8 +158,14 @@ class Layer:
 @each_dtype
 @pytest.mark.parametrize(
     ("heads", "qk_norm"),
-    [(Heads(9, 3, 64), False), (Heads(2, 2, 16), True), (Heads(7, 1, 128), True), (Heads(4, 2, 42), True)],
-    ids=["grouped", "ungrouped", "one-kv-head", "odd-size"],
+    [
+        pytest.param(Heads(9, 3, 64), False, id="grouped"),
+        pytest.param(Heads(2, 2, 16), True, id="ungrouped"),
+        pytest.param(Heads(7, 1, 128), True, id="one-kv-head"),
+        pytest.param(Heads(4, 2, 42), True, id="odd-size"),
+        pytest.param(Heads(3, 3, 80), False, id="size-80"),
+        pytest.param(Heads(4, 1, 96), True, id="size-96"),
+    ],
 )
 def test_rope_and_attention_match_the_reference(dtype, heads, qk_norm):
     layer = Layer(heads, [1, 17, 33, 128, 300], dtype, qk_norm=qk_norm)
@@ -139,6 +176,17 @@ def test_rope_and_attention_match_the_reference(dtype, heads, qk_norm):
     torch.testing.assert_close(stored, layer.pool, equal_nan=True)
     # Over our own KV, so that a key that was rounded the other way does not loosen the comparison.
     assert_close(torch.cat(actual), REFERENCE.attend(q, stored, plan))
+
+
+def test_queries_are_scaled_by_position_fp16():
+    layer = Layer(Heads(4, 2, 96), [150, 9], torch.float16, qk_norm=True)
+    layer.query_scales = 0.5 + torch.rand(150)
+    layer.whole(backend(2))
+    entries = [(1, 8, 1), (0, 100, 50)]
+    actual = torch.cat(layer.step(backend(2), entries))
+    stored = layer.pool.clone()
+    q, plan = layer.store(REFERENCE, entries)
+    assert_close(actual, REFERENCE.attend(q, stored, plan))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])

@@ -13,7 +13,7 @@ from __future__ import annotations
 import numpy as np
 
 from radix_kernels.cpu.compiler import Floats, Ints, Stored, as_ints, inline, subroutine
-from radix_kernels.cpu.rowwise import TOKENS_PER_ITEM
+from radix_kernels.cpu.rowwise import tokens_of
 from radix_kernels.cpu.target import LANES, TILE_ROWS
 from radix_kernels.cpu.tile import PLANES, multiply, prefetch, transpose
 from radix_kernels.cpu.vector import (
@@ -79,7 +79,7 @@ def _gather(panels: Floats, spare: Floats, keys: Stored, values: Stored, slots: 
 
 @inline
 def _multiply(rows: int, out: Floats, out_stride: int, x: Floats, x_stride: int, depth: int, panel: Floats) -> None:
-    multiply(rows, (out, out_stride, x, x_stride, depth, panel, LANES, PLANES * LANES))
+    multiply(rows, (out, out_stride, x, x_stride, 0, depth, panel, LANES, PLANES * LANES))
 
 
 @inline
@@ -187,7 +187,7 @@ def finish(
     """Fold what the sweeps left apart, and divide by the sum of the weights."""
     padded = _padded(size)
     stride = padded + 2 * LANES
-    for index in range(item * TOKENS_PER_ITEM, min((item + 1) * TOKENS_PER_ITEM, tokens)):
+    for index in tokens_of(item, tokens):
         query = queries + index * QUERY_FIELDS
         for head in range(num_query):
             total = partials + (query[_FIRST_PARTIAL] * num_query + head) * stride

@@ -4,20 +4,22 @@ A token's results have the same bits whatever the batch, the chunking, the cache
 No kernel uses torch's threads. Keep those to one, or they spin on the cores that the kernels need.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
-from radix_kernels.cpu import attention, linear, rowwise
+from radix_kernels.cpu import activations, attention, panels, rowwise
 from radix_kernels.cpu.compiler import native
+from radix_kernels.cpu.experts import Experts
 from radix_kernels.cpu.linear import Matrix
 from radix_kernels.cpu.memory import Arena, address
 from radix_kernels.cpu.plan import MAX_SWEEP_QUERIES, Plan
 from radix_kernels.cpu.recording import Recording
-from radix_kernels.cpu.rowwise import TOKENS_PER_ITEM, float_bits
+from radix_kernels.cpu.router import Router
+from radix_kernels.cpu.rowwise import float_bits, token_items
 from radix_kernels.cpu.team import Task, Team, encode
-from radix_kernels.interface import Batch, Heads
+from radix_kernels.interface import Activation, Batch, Heads, Routing
 
 Forward = Callable[[Tensor, Plan], Tensor]
 
@@ -26,14 +28,11 @@ _MAX_RECORDED_TOKENS = 32  # in a larger step, Python's share is too small to be
 
 
 def _pool_words(pool: Tensor, heads: Heads) -> tuple[int, int, int]:
-    """The keys, the values, and the distance between heads."""
-    half, head, *rest = pool.stride()
-    assert rest == [heads.size, 1] and pool.shape[1] == heads.num_kv
-    return pool.data_ptr(), pool.data_ptr() + half * pool.itemsize, head
-
-
-def _items(tokens: int) -> int:
-    return -(-tokens // TOKENS_PER_ITEM)
+    """The address of the keys, that of the values, and the distance between heads."""
+    values_offset, head_stride, *inner_strides = pool.stride()
+    assert inner_strides == [heads.size, 1] and pool.shape[1] == heads.num_kv
+    keys = pool.data_ptr()
+    return keys, keys + values_offset * pool.itemsize, head_stride
 
 
 class NumbaBackend:
@@ -43,66 +42,115 @@ class NumbaBackend:
 
     def __init__(self, threads: int) -> None:
         self._team = Team(threads)
-        self._team.reserve(linear.SCRATCH_FLOATS)
+        self._team.reserve(panels.SCRATCH_FLOATS)
         self._arena = Arena()
         self._recording: Recording | None = None
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        return Matrix(self._arena, [weight], bias)
+        return Matrix(self._arena, [weight], () if bias is None else [bias])
 
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
-        return Matrix(self._arena, [gate, up])
+    def pack_gated(
+        self, gate: Tensor, up: Tensor, biases: tuple[Tensor, Tensor] | None = None, activation: Activation = "silu"
+    ) -> Matrix:
+        return Matrix(self._arena, [gate, up], biases or (), activations.CODES[activation])
+
+    def pack_router(self, weight: Tensor, bias: Tensor | None, routing: Routing) -> Router:
+        router = Router(self._arena, weight, bias, routing)
+        self._team.reserve(router.scratch_floats)
+        return router
+
+    def pack_experts(
+        self, count: int, experts: Iterable[tuple[Tensor, Tensor, Tensor]], activation: Activation
+    ) -> Experts:
+        packed = Experts(self._arena, count, experts, activations.CODES[activation])
+        self._team.reserve(packed.scratch_floats)
+        return packed
 
     def plan(self, batch: Batch, heads: Heads) -> Plan:
-        self._team.reserve(attention.scratch_floats(heads.size, MAX_SWEEP_QUERIES * heads.num_query // heads.num_kv))
+        most_rows = MAX_SWEEP_QUERIES * heads.num_query // heads.num_kv
+        self._team.reserve(attention.scratch_floats(heads.size, most_rows))
         return Plan(batch, heads, self._team.threads)
 
     def embed(self, matrix: Matrix, tokens: Tensor) -> Tensor:
         tokens = tokens.int()
         out = self._empty(len(tokens), matrix.depth)
-        self._run(matrix.rows(out.data_ptr(), address(tokens, torch.int32), len(tokens)))
+        self._run(matrix.embed(out, tokens))
         return out
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        tokens, depth = x.shape
-        assert depth == matrix.depth
-        out = self._empty(tokens, matrix.width)
-        self._run(matrix.product(out.data_ptr(), address(x), tokens))
+        out = self._empty(x.shape[0], matrix.width)
+        self._run(matrix.product(out, x))
         return out
 
-    gated_linear = linear
+    gated_linear = linear  # the matrix knows that it is gated
+
+    def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+        logits = self.linear(x, router.matrix)
+        shape = x.shape[0], router.routing.top_k
+        chosen = self._empty(*shape).view(torch.int32)
+        weights = self._empty(*shape)
+        self._run(router.choose(chosen, weights, logits))
+        return chosen, weights
+
+    def run_experts(self, x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor) -> Tensor:
+        return experts.run(x, chosen, weights, self._empty, self._run)
+
+    def add(self, x: Tensor, update: Tensor) -> None:
+        assert update.shape == x.shape
+        self._run_rowwise(rowwise.add, x, address(update))
+
+    def scale(self, x: Tensor, factor: float) -> None:
+        self._run_rowwise(rowwise.scale, x, float_bits(factor))
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
+        assert gate.shape == (x.shape[0], 1)
+        self._run_rowwise(rowwise.sigmoid_gate, x, address(gate))
+
+    def norm_columns(self, x: Tensor, first: int, weight: Tensor, eps: float) -> None:
+        assert 0 <= first <= x.shape[1] - len(weight)
+        self._run_rowwise(rowwise.norm_columns, x, first, address(weight), len(weight), float_bits(eps))
 
     def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         tokens, size = residual.shape
-        assert weight.shape == (size,) and (update is None or update.shape == residual.shape)
+        assert weight.shape == (size,)
+        assert update is None or update.shape == residual.shape
         out = self._empty(tokens, size)
-        pointers = out.data_ptr(), address(residual), address(weight), 0 if update is None else address(update)
-        kernel = native(rowwise.add_norm).address
-        self._run((kernel, _items(tokens), *pointers, update is not None, tokens, size, float_bits(eps)))
+        self._run_rowwise(rowwise.add_norm, residual, address(update), out.data_ptr(), address(weight), float_bits(eps))
         return out
 
     def rope_store(
-        self, qkv: Tensor, rope: Tensor, qk_norm: Tensor | None, eps: float, pool: Tensor, plan: Plan
+        self,
+        qkv: Tensor,
+        rope: Tensor,
+        qk_norm: Tensor | None,
+        eps: float,
+        pool: Tensor,
+        plan: Plan,
+        query_scales: Tensor | None = None,
     ) -> Tensor:
-        words, heads, tokens = plan.words, plan.heads, plan.num_tokens
+        heads = plan.heads
+        tokens = plan.num_tokens
         assert qkv.shape == (tokens, (heads.num_query + 2 * heads.num_kv) * heads.size)
         q = self._empty(tokens, heads.num_query * heads.size)
-        norm = (0, False, 0) if qk_norm is None else (address(qk_norm), True, float_bits(eps))
-        places = *_pool_words(pool, heads), words.positions, words.slots
-        sizes = tokens, heads.num_query, heads.num_kv, heads.size
         kernel = native(rowwise.rope_store, _POOL_STORAGE[pool.dtype]).address
-        self._run((kernel, _items(tokens), q.data_ptr(), address(qkv), address(rope), *norm, *places, *sizes))
+        inputs = address(qkv), address(rope), address(query_scales), address(qk_norm), float_bits(eps)
+        places = *_pool_words(pool, heads), plan.words.positions, plan.words.slots
+        sizes = tokens, heads.num_query, heads.num_kv, heads.size
+        self._run((kernel, token_items(tokens), q.data_ptr(), *inputs, *places, *sizes))
         return q
 
     def attend(self, q: Tensor, pool: Tensor, plan: Plan) -> Tensor:
-        words, heads, tokens = plan.words, plan.heads, plan.num_tokens
+        words = plan.words
+        heads = plan.heads
+        tokens = plan.num_tokens
         out = self._empty(tokens, heads.num_query * heads.size)
-        inputs = address(q), *_pool_words(pool, heads), words.table, words.table_stride, words.sweeps, words.num_sweeps
-        common = words.partials, words.queries, heads.num_query, heads.size
         sweep = native(attention.sweep, _POOL_STORAGE[pool.dtype]).address
+        finish = native(attention.finish).address
+        common = words.partials, words.queries, heads.num_query, heads.size
+        kv = *_pool_words(pool, heads), words.table, words.table_stride
         self._run(
-            (sweep, words.sweep_items, *common, *inputs, heads.num_kv),
-            (native(attention.finish).address, _items(tokens), *common, out.data_ptr(), tokens),
+            (sweep, words.sweep_items, *common, address(q), *kv, words.sweeps, words.num_sweeps, heads.num_kv),
+            (finish, token_items(tokens), *common, out.data_ptr(), tokens),
         )
         return out
 
@@ -129,12 +177,17 @@ class NumbaBackend:
 
         return run
 
-    def _empty(self, rows: int, columns: int) -> Tensor:
+    def _empty(self, *shape: int) -> Tensor:
         if self._recording:
-            return self._recording.empty(rows, columns)
-        return torch.empty(rows, columns, dtype=torch.float32)
+            return self._recording.empty(*shape)
+        return torch.empty(*shape, dtype=torch.float32)
 
     def _run(self, *tasks: Task) -> None:
         if self._recording:
             self._recording.tasks += tasks
         self._team.run(encode(tasks))
+
+    def _run_rowwise(self, kernel: Callable[..., None], x: Tensor, *arguments: int) -> None:
+        """Run a kernel whose parameters are (item, scratch, x, *arguments, tokens, size)."""
+        tokens, size = x.shape
+        self._run((native(kernel).address, token_items(tokens), address(x), *arguments, tokens, size))

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numba
-from llvmlite import binding
+from llvmlite import binding, ir
 from numba import types
 from numba.extending import intrinsic, models, overload, register_model
 
@@ -64,6 +64,12 @@ def as_ints(_: Any, pointer: Any) -> Any:
     return kind(pointer), lambda context, builder, _s, args: builder.bitcast(args[0], context.get_value_type(kind))
 
 
+@instruction
+def address_of(_: Any, pointer: Any) -> Any:
+    """Zero for an optional argument that was left out."""
+    return types.int64(pointer), lambda _c, builder, _s, args: builder.ptrtoint(args[0], ir.IntType(64))
+
+
 @overload(operator.add, strict=False)
 def _add_to_pointer(pointer: Any, count: Any) -> Any:
     return (lambda pointer, count: _advance(pointer, count)) if isinstance(pointer, Pointer) else None
@@ -77,6 +83,11 @@ def inline(function: Callable[..., Any]) -> Any:
 def subroutine(function: Callable[..., Any]) -> Any:
     """A helper of kernels that is too large to be worth merging."""
     return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+
+
+@inline
+def ceil_div(dividend: int, divisor: int) -> int:
+    return (dividend + divisor - 1) // divisor
 
 
 @cache

@@ -12,8 +12,10 @@ _HUGE_PAGE = 2 << 20
 _SLAB = 64 << 20
 
 
-def address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
-    """Kernels take bare addresses, so they cannot check these themselves."""
+def address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
+    """Zero for None. Kernels take bare addresses, so the type and the layout are checked here."""
+    if tensor is None:
+        return 0
     assert tensor.dtype == dtype and tensor.is_contiguous()
     return tensor.data_ptr()
 

@@ -1,4 +1,4 @@
-"""The kernels that take each token by itself: the residual sum with its norm, and RoPE with the KV store."""
+"""The kernels that take each token by itself: sums, scales, norms, and RoPE with the KV store."""
 
 from __future__ import annotations
 
@@ -7,16 +7,44 @@ import struct
 
 import numpy as np
 
-from radix_kernels.cpu.compiler import Floats, Ints, Stored, subroutine
+from radix_kernels.cpu.activations import sigmoid
+from radix_kernels.cpu.compiler import Floats, Ints, Stored, address_of, inline, subroutine
 from radix_kernels.cpu.target import LANES
-from radix_kernels.cpu.vector import LOG2_E, fma, lane_sum, load_some, splat, store_some
+from radix_kernels.cpu.vector import LOG2_E, Vector, fma, lane_sum, load_some, splat, store_some
 
-TOKENS_PER_ITEM = 8
+_TOKENS_PER_ITEM = 8
+
+
+def token_items(tokens: int) -> int:
+    """The number of items of a task whose kernel loops over `tokens_of`."""
+    return math.ceil(tokens / _TOKENS_PER_ITEM)
+
+
+@inline
+def tokens_of(item: int, tokens: int) -> range:
+    return range(item * _TOKENS_PER_ITEM, min((item + 1) * _TOKENS_PER_ITEM, tokens))
 
 
 def float_bits(value: float) -> int:
-    """A task's arguments are all integers."""
+    """A task's arguments are all integers, so a float travels as its bits."""
     return struct.unpack("q", struct.pack("d", value))[0]
+
+
+@inline
+def float_from_bits(bits: int) -> np.float64:
+    return np.int64(bits).view(np.float64)
+
+
+@inline
+def _add_row(row: Floats, update: Floats, size: int) -> None:
+    for i in range(0, size, LANES):
+        store_some(row + i, load_some(row + i, size - i) + load_some(update + i, size - i), size - i)
+
+
+@inline
+def _scale_row(row: Floats, factor: Vector, size: int) -> None:
+    for i in range(0, size, LANES):
+        store_some(row + i, load_some(row + i, size - i) * factor, size - i)
 
 
 @subroutine
@@ -25,40 +53,62 @@ def _normalize(out: Floats, x: Floats, weight: Floats, size: int, eps_bits: int)
     for i in range(0, size, LANES):
         value = load_some(x + i, size - i)
         squares = fma(value, value, squares)
-    scale = splat(1 / math.sqrt(lane_sum(squares) / size + np.int64(eps_bits).view(np.float64)))
+    factor = splat(1 / math.sqrt(lane_sum(squares) / size + float_from_bits(eps_bits)))
     for i in range(0, size, LANES):
-        store_some(out + i, load_some(x + i, size - i) * scale * load_some(weight + i, size - i), size - i)
+        store_some(out + i, load_some(x + i, size - i) * factor * load_some(weight + i, size - i), size - i)
+
+
+def add(item: int, _: Floats, x: Floats, update: Floats, tokens: int, size: int) -> None:
+    for token in tokens_of(item, tokens):
+        _add_row(x + token * size, update + token * size, size)
+
+
+def scale(item: int, _: Floats, x: Floats, factor_bits: int, tokens: int, size: int) -> None:
+    for token in tokens_of(item, tokens):
+        _scale_row(x + token * size, splat(float_from_bits(factor_bits)), size)
+
+
+def sigmoid_gate(item: int, _: Floats, x: Floats, gate: Floats, tokens: int, size: int) -> None:
+    for token in tokens_of(item, tokens):
+        _scale_row(x + token * size, sigmoid(splat(gate[token])), size)
+
+
+def norm_columns(
+    item: int, _: Floats, x: Floats, first: int, weight: Floats, columns: int, eps_bits: int, tokens: int, size: int
+) -> None:
+    for token in tokens_of(item, tokens):
+        part = x + token * size + first
+        _normalize(part, part, weight, columns, eps_bits)
 
 
 def add_norm(
     item: int,
     _: Floats,
-    out: Floats,
     residual: Floats,
-    weight: Floats,
     update: Floats,
-    has_update: int,
+    out: Floats,
+    weight: Floats,
+    eps_bits: int,
     tokens: int,
     size: int,
-    eps_bits: int,
 ) -> None:
-    for token in range(item * TOKENS_PER_ITEM, min((item + 1) * TOKENS_PER_ITEM, tokens)):
+    for token in tokens_of(item, tokens):
         row = residual + token * size
-        if has_update:
-            for i in range(0, size, LANES):
-                total = load_some(row + i, size - i) + load_some(update + token * size + i, size - i)
-                store_some(row + i, total, size - i)
+        if address_of(update):
+            _add_row(row, update + token * size, size)
         _normalize(out + token * size, row, weight, size, eps_bits)
 
 
 @subroutine
-def _rotate(out: Stored, x: Floats, angles: Floats, half: int, scale: float) -> None:
+def _rotate(out: Stored, x: Floats, angles: Floats, half: int, factor: float) -> None:
     for i in range(0, half, LANES):
         left = half - i
-        cos, sin = load_some(angles + i, left), load_some(angles + half + i, left)
-        low, high = load_some(x + i, left), load_some(x + half + i, left)
-        store_some(out + i, (low * cos - high * sin) * splat(scale), left)
-        store_some(out + half + i, (high * cos + low * sin) * splat(scale), left)
+        cos = load_some(angles + i, left)
+        sin = load_some(angles + half + i, left)
+        low = load_some(x + i, left)
+        high = load_some(x + half + i, left)
+        store_some(out + i, (low * cos - high * sin) * splat(factor), left)
+        store_some(out + half + i, (high * cos + low * sin) * splat(factor), left)
 
 
 def rope_store(
@@ -67,8 +117,8 @@ def rope_store(
     q: Floats,
     qkv: Floats,
     rope: Floats,
+    query_scales: Floats,
     qk_norm: Floats,
-    has_norm: int,
     eps_bits: int,
     keys: Stored,
     values: Stored,
@@ -81,17 +131,23 @@ def rope_store(
     size: int,
 ) -> None:
     """q comes out scaled, so that its product with a key is the base-2 logarithm of that key's weight."""
-    for token in range(item * TOKENS_PER_ITEM, min((item + 1) * TOKENS_PER_ITEM, tokens)):
+    for token in tokens_of(item, tokens):
         angles = rope + positions[token] * size
+        q_factor = LOG2_E / math.sqrt(size)
+        if address_of(query_scales):
+            q_factor *= query_scales[positions[token]]
         for head in range(num_query + num_kv):
-            x = source = qkv + (token * (num_query + 2 * num_kv) + head) * size
-            if has_norm:
+            is_query = head < num_query
+            source = qkv + (token * (num_query + 2 * num_kv) + head) * size
+            x = source
+            if address_of(qk_norm):
                 x = normed
-                _normalize(x, source, qk_norm + (0 if head < num_query else size), size, eps_bits)
-            if head < num_query:
-                _rotate(q + (token * num_query + head) * size, x, angles, size // 2, LOG2_E / math.sqrt(size))
+                _normalize(x, source, qk_norm if is_query else qk_norm + size, size, eps_bits)
+            if is_query:
+                _rotate(q + (token * num_query + head) * size, x, angles, size // 2, q_factor)
                 continue
             place = (head - num_query) * head_stride + slots[token] * size
             _rotate(keys + place, x, angles, size // 2, 1.0)
+            value = source + num_kv * size
             for i in range(0, size, LANES):
-                store_some(values + place + i, load_some(source + num_kv * size + i, size - i), size - i)
+                store_some(values + place + i, load_some(value + i, size - i), size - i)

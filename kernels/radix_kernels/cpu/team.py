@@ -20,7 +20,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from radix_kernels.cpu.compiler import Words, inline, instruction, native, subroutine
+from radix_kernels.cpu.compiler import Words, address_of, inline, instruction, native, subroutine
 from radix_kernels.cpu.memory import aligned
 from radix_kernels.cpu.target import IS_X86
 from radix_kernels.cpu.vector import I64, call
@@ -97,11 +97,6 @@ def _call_kernel(_: Any, address_of_task: Any, item: Any, scratch: Any) -> Any:
     return types.void(types.int64, types.int64, types.int64), emit
 
 
-@instruction
-def _address(_: Any, pointer: Any) -> Any:
-    return types.int64(pointer), lambda _c, builder, _s, args: builder.ptrtoint(args[0], I64)
-
-
 @inline
 def _has_item(cursor: int) -> bool:
     return cursor & 0xFFFFFFFF < cursor >> 32
@@ -136,9 +131,9 @@ def _lead(board: Words, tasks: Words, count: int) -> None:
         current = tasks + index * _TASK_WORDS
         items = current[1]
         if items == 1:
-            _call_kernel(_address(current), 0, board[_SCRATCH])
+            _call_kernel(address_of(current), 0, board[_SCRATCH])
             continue
-        board[_CURRENT] = _address(current)
+        board[_CURRENT] = address_of(current)
         _write(board + _UNFINISHED, items)
         for thread in range(threads):
             first, end = items * thread // threads, items * (thread + 1) // threads

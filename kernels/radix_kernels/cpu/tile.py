@@ -39,8 +39,14 @@ def _emit_opaque(builder: Any, value: Any) -> Any:
     return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], side_effect=True)
 
 
+def _emit_row_number(builder: Any, x_rows: Any, row: int) -> Any:
+    if isinstance(x_rows.type, ir.PointerType):
+        return builder.sext(builder.load(builder.gep(x_rows, [I64(row)])), I64)
+    return builder.add(x_rows, I64(row))
+
+
 def _emit_tile(builder: Any, rows: int, storage: str, args: Any) -> None:
-    out, out_stride, x, x_stride, depth, panel, plane_stride, stride, *prefetching = args
+    out, out_stride, x, x_stride, x_rows, depth, panel, plane_stride, stride, *prefetching = args
 
     def walker(first: Any, stride: Any) -> Callable[[int], Any]:
         cursor = cgutils.alloca_once_value(builder, first)
@@ -55,8 +61,10 @@ def _emit_tile(builder: Any, rows: int, storage: str, args: Any) -> None:
 
     weights, ahead = walker(panel, stride), walker(*prefetching) if prefetching else None
     sums = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(rows)]
-    x_ends = [builder.gep(x, [builder.add(builder.mul(I64(row), x_stride), depth)]) for row in range(rows)]
-    x_ends = [_emit_opaque(builder, end) for end in x_ends]
+    x_ends = []
+    for row in range(rows):
+        start = builder.mul(_emit_row_number(builder, x_rows, row), x_stride)
+        x_ends.append(_emit_opaque(builder, builder.gep(x, [builder.add(start, depth)])))
     counter = cgutils.alloca_once_value(builder, builder.neg(depth))
     # Each step is a block that may end the loop. In one block, LLVM hoists the loads until the sums spill.
     steps, done = [builder.append_basic_block() for _ in range(PLANES)], builder.append_basic_block()
@@ -80,17 +88,18 @@ def _emit_tile(builder: Any, rows: int, storage: str, args: Any) -> None:
 
 @instruction
 def multiply(_: Any, rows: Any, operands: Any) -> Any:
-    """out[:rows, :LANES] = x[:rows, :depth] @ panel, for at most TILE_ROWS rows and a depth of at least 1.
+    """out[:rows, :LANES] = x[x_rows, :depth] @ panel, for at most TILE_ROWS rows and a depth of at least 1.
 
-    The operands are (out, out_stride, x, x_stride, depth, panel, plane_stride, stride). Row k of the panel is at
-    `panel + k % PLANES * plane_stride + k // PLANES * stride`. Two more operands, which stand for `panel` and `stride`,
-    give addresses to prefetch meanwhile.
+    The operands are (out, out_stride, x, x_stride, x_rows, depth, panel, plane_stride, stride).
+    `x_rows` points to a list of row numbers, or is the number of the first of consecutive rows.
+    Row k of the panel is at `panel + k % PLANES * plane_stride + k // PLANES * stride`.
+    Two more operands, which stand for `panel` and `stride`, give addresses to prefetch meanwhile.
     """
 
     def emit(_c: Any, builder: Any, _s: Any, args: Any) -> None:
         for height in range(1, TILE_ROWS + 1):  # a loop for each, so that the sums are registers
             with builder.if_then(builder.icmp_signed("==", args[0], I64(height))):
-                _emit_tile(builder, height, operands[5].storage, cgutils.unpack_tuple(builder, args[1]))
+                _emit_tile(builder, height, operands[6].storage, cgutils.unpack_tuple(builder, args[1]))
 
     return types.void(types.int64, types.unliteral(operands)), emit
 
