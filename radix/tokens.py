@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 WIDTH = 4  # bytes in a packed token or slot
+BLOCK_TOKENS = 16  # breakpoints and hashes lie on multiples of this
 
 IntArray: TypeAlias = NDArray[np.int32]
 Tokens: TypeAlias = Sequence[int] | NDArray[np.integer] | bytes
@@ -35,6 +36,11 @@ def pack(tokens: Tokens) -> bytes:
 def unpack(packed: bytes) -> IntArray:
     """A read-only view of packed tokens or slots."""
     return np.frombuffer(packed, np.int32)
+
+
+def pad_to_block(key: bytes) -> bytes:
+    """Fill up a last, partial block with the token -1, so that it can be hashed like the others."""
+    return key + b"\xff" * (-len(key) % (BLOCK_TOKENS * WIDTH))
 
 
 def common_length(first: bytes, second: bytes, offset: int = 0) -> int:

@@ -4,11 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-BLOCK_TOKENS = 16
-MAX_BREAKPOINTS = 4
+from radix.tokens import BLOCK_TOKENS
+from radix.ttl import TTL, TTL_S
 
-TTL: TypeAlias = Literal["5m", "1h"]
-TTL_S: dict[TTL, float] = {"5m": 300.0, "1h": 3600.0}
+MAX_BREAKPOINTS = 4
 
 READ_PRICE = 0.1  # as multiples of the price of plain input
 WRITE_PRICE: dict[TTL, float] = {"5m": 1.25, "1h": 2.0}

@@ -8,10 +8,10 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable
 
-from radix.contract.billing import TTL, TTL_S
 from radix.tokens import Scope
 from radix.tree.index import Index
 from radix.tree.nodes import Node
+from radix.ttl import TTL, TTL_S
 
 
 class Leases:

@@ -10,10 +10,11 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from radix.cache import RadixCache, Sequence
-from radix.contract.billing import TTL, Breakpoint, Shortfall, Usage, effective, public_length
+from radix.contract.billing import Breakpoint, Shortfall, Usage, effective, public_length
 from radix.contract.leases import Leases
 from radix.tokens import DEFAULT_SCOPE, WIDTH, Scope, Tokens, pack
 from radix.tree.nodes import Node, walk
+from radix.ttl import TTL
 
 
 class Claim:

@@ -14,11 +14,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from radix.cache import Sequence
-from radix.contract.billing import TTL
 from radix.contract.prompt_cache import PromptCache
 from radix.tiers.copies import Chunk, ChunkPart, Delete, LeaseNote, Load, Order, Rate, StoredChunk, TierSpec, Write
 from radix.tokens import WIDTH, Scope, unpack
 from radix.tree.nodes import Node, ancestry, find_hit, graft, merge_path, split, walk
+from radix.ttl import TTL
 
 _MAX_BACKLOG = 1024  # paths that wait to be written to one tier; beyond that, the oldest are left unwritten
 _MAX_WRITES = 64  # in flight to one tier

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from radix.contract.billing import TTL
 from radix.tokens import IntArray, Scope
+from radix.ttl import TTL
 
 if TYPE_CHECKING:
     from radix.cache import Sequence

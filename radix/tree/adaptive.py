@@ -15,8 +15,7 @@ from itertools import groupby
 import numpy as np
 from sortedcontainers import SortedList
 
-from radix.contract.billing import BLOCK_TOKENS
-from radix.tokens import WIDTH, Scope
+from radix.tokens import BLOCK_TOKENS, WIDTH, Scope
 from radix.tree.hazard import AGES, ReuseModel, Traits, age_bin, locate
 from radix.tree.nodes import Node, graft
 

@@ -10,8 +10,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from radix.contract.billing import TTL
 from radix.tokens import WIDTH, Owner, Scope, common_length
+from radix.ttl import TTL
 
 if TYPE_CHECKING:
     from radix.tiers.copies import Chunk

@@ -11,11 +11,12 @@ import numpy as np
 from sortedcontainers import SortedList
 
 from radix.cache import RadixCache
-from radix.contract.billing import TTL, Breakpoint
+from radix.contract.billing import Breakpoint
 from radix.contract.prompt_cache import PromptCache
 from radix.tokens import WIDTH, Scope
 from radix.tree.adaptive import Adaptive
 from radix.tree.nodes import Node
+from radix.ttl import TTL
 from runtime.analysis.block_cache import BlockCache
 from runtime.analysis.trace import Trace
 

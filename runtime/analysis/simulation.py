@@ -11,7 +11,7 @@ from rich.console import Console, RenderableType
 from rich.progress import Progress
 from rich.text import Text
 
-from radix.contract.billing import TTL_S
+from radix.ttl import TTL_S
 from runtime.analysis.replay import block_hits, costs, radix_hits
 from runtime.analysis.report import Report, table
 from runtime.analysis.sources import Source, TraceLike, by_time, read_source

@@ -15,8 +15,8 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
-from radix.contract.billing import BLOCK_TOKENS, Breakpoint, effective, public_length
-from radix.tokens import DEFAULT_SCOPE, WIDTH, Scope, pack
+from radix.contract.billing import Breakpoint, effective, public_length
+from radix.tokens import BLOCK_TOKENS, DEFAULT_SCOPE, WIDTH, Scope, pack
 from runtime.analysis.files import Numbered, read_values
 from runtime.errors import TraceError
 

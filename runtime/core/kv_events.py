@@ -10,24 +10,20 @@ import re
 import threading
 import time
 from collections import deque
-from functools import lru_cache
 from queue import Empty, SimpleQueue
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
 
-from radix.contract.billing import BLOCK_TOKENS
-from radix.hashing import chain, chain_start
-from radix.tokens import WIDTH, Owner, unpack
+from radix.hashing import BlockHasher
+from radix.tokens import BLOCK_TOKENS, WIDTH, Owner, Scope, unpack
 from radix.tree.nodes import Node
 from runtime.errors import ConfigError
 
 log = logging.getLogger("radixserve")
 
 _MEDIUM = "GPU"  # routers know the fastest tier by this name, whatever the device
-_CHUNK_TOKENS = 1024
-_REMEMBERED_CHUNKS = 4096
 _REPLAY_POLL_S = 0.05
 _END_OF_REPLAY = (-1).to_bytes(8, "big", signed=True)
 _OWN_ADDRESS = re.compile(r"ipc://|tcp://(\*|0\.0\.0\.0|\[::1?\]|127\.[\d.]+|localhost):")
@@ -66,7 +62,7 @@ class Publisher:
         self._batches: SimpleQueue[tuple[float, list[_Change | None]] | None] = SimpleQueue()
         self._sent: deque[tuple[bytes, bytes]] = deque(maxlen=settings.buffer_steps if settings.replay_endpoint else 0)
         self._num_sent = 0
-        self._chunk_hashes = lru_cache(_REMEMBERED_CHUNKS)(_chunk_hashes)
+        self._hasher = BlockHasher()
         self._context = zmq.Context()
         self._replay = None
         try:
@@ -145,13 +141,8 @@ class Publisher:
         stored, edges, first, last = change
         key = b"".join([key for _, key in reversed(edges)])[: last * BLOCK_TOKENS * WIDTH]
         (namespace, tenant), public = edges[0][0], sum(len(key) for owner, key in edges if owner[1] is None) // WIDTH
-        digest, hashes = chain_start(namespace), []
-        for start in range(0, len(key) // WIDTH, _CHUNK_TOKENS):
-            chunk = key[start * WIDTH : (start + _CHUNK_TOKENS) * WIDTH]
-            digest, numbers = self._chunk_hashes(
-                digest, chunk, tenant or "", min(max(public - start, 0), _CHUNK_TOKENS)
-            )
-            hashes += numbers
+        digests = self._hasher.hashes(key, Scope(tenant or "", namespace, public))
+        hashes = [int.from_bytes(digest[-8:], "big") for digest in digests]
         if not stored:
             return {"type": "BlockRemoved", "block_hashes": hashes[first:][::-1], "medium": _MEDIUM}
         return {
@@ -174,12 +165,6 @@ def open_publisher(flag: str | None, replica: int) -> Publisher | None:
     except (msgspec.DecodeError, UnicodeError) as error:
         raise ConfigError(f"--kv-events-config takes a JSON object, like '{{}}' for the defaults: {error}") from None
     return Publisher(settings, replica) if settings.enable_kv_cache_events and settings.publisher == "zmq" else None
-
-
-def _chunk_hashes(digest: bytes, key: bytes, tenant: str, public_length: int) -> tuple[bytes, list[int]]:
-    """Each event needs the hashes of a whole prefix, so these are remembered."""
-    digests = chain(digest, key, tenant, public_length)
-    return digests[-1], [int.from_bytes(each[-8:], "big") for each in digests]
 
 
 def _address(endpoint: str, replica: int) -> str:

@@ -17,9 +17,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from radix.contract.billing import BLOCK_TOKENS, TTL_S, Breakpoint, Usage, effective, floor_to_block, public_length
-from radix.hashing import block_hashes
-from radix.tokens import WIDTH, IntArray, unpack
+from radix.contract.billing import Breakpoint, Usage, effective, floor_to_block, public_length
+from radix.hashing import block_hashes, window_hashes
+from radix.tokens import BLOCK_TOKENS, WIDTH, IntArray, unpack
+from radix.ttl import TTL_S
 from runtime.front.job import Comparison, Job, Miss
 from runtime.prompt.conversation import Conversation, Prompt, Section, Span
 
@@ -122,12 +123,7 @@ def _digest(value: object) -> bytes:
 
 def _sketch(tokens: IntArray, salt: bytes) -> bytes:
     """A one-permutation MinHash. Unlike the chain, it still recognises a prompt whose first line has changed."""
-    count = max(len(tokens) - _SHINGLE + 1, 0)
-    wide = tokens.astype(np.uint64)
-    runs = np.full(count, int.from_bytes(salt), np.uint64)
-    for shift in range(_SHINGLE):
-        runs = (runs ^ wide[shift : shift + count]) * np.uint64(0x9E3779B97F4A7C15)
-        runs ^= runs >> np.uint64(29)
+    runs = window_hashes(tokens, _SHINGLE, seed=int.from_bytes(salt))
     smallest = np.full(_BUCKETS, _EMPTY, np.uint32)
     np.minimum.at(smallest, (runs % np.uint64(_BUCKETS)).astype(np.intp), (runs >> np.uint64(32)).astype(np.uint32))
     return smallest.tobytes()

@@ -19,9 +19,9 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from radix.contract.billing import BLOCK_TOKENS, Breakpoint, Usage, effective, public_length
-from radix.hashing import block_hashes, namespace
-from radix.tokens import WIDTH, unpack
+from radix.contract.billing import Breakpoint, Usage, effective, public_length
+from radix.hashing import block_hashes, namespace, window_hashes
+from radix.tokens import WIDTH, pad_to_block, unpack
 from runtime.errors import ConfigError
 from runtime.front.generation import Record
 from runtime.front.job import Miss
@@ -62,7 +62,7 @@ def to_line(record: Record, key: bytes, min_cacheable_tokens: int, phrase_tokens
     job, tokens, admission = record.job, record.prompt.tokens, record.admission
     markers = effective(record.prompt.breakpoints, len(tokens) // WIDTH, min_cacheable_tokens)
     secret = namespace(key.hex(), job.cache_salt, *sorted(job.betas))
-    padded = tokens + b"\xff" * (-len(tokens) % (BLOCK_TOKENS * WIDTH))
+    padded = pad_to_block(tokens)
     chain = block_hashes(padded, tenant=job.tenant, namespace=secret, public_length=public_length(markers))
     miss = admission.miss if admission else None
     return LogLine(
@@ -90,15 +90,12 @@ def to_line(record: Record, key: bytes, min_cacheable_tokens: int, phrase_tokens
 
 def _phrases(tokens: bytes, key: bytes, mean: int) -> bytes:
     """Cut where the content says so. Then text is recognised even after an edit has shifted it, or broken its chain."""
-    wide = unpack(tokens).astype(np.uint64)
-    mixed = np.full(max(len(wide) - _WINDOW, 0), int.from_bytes(key[:8]), np.uint64)
-    for shift in range(_WINDOW):
-        mixed = (mixed ^ wide[shift : shift + len(mixed)]) * np.uint64(0x9E3779B97F4A7C15)
-        mixed ^= mixed >> np.uint64(29)
+    num_tokens = len(tokens) // WIDTH
+    mixed = window_hashes(unpack(tokens)[:-1], _WINDOW, seed=int.from_bytes(key[:8]))
     cuts = np.flatnonzero(mixed % np.uint64(mean * 3 // 4) == 0) + _WINDOW
     parts, start = [], 0
-    for cut in [*cuts.tolist(), len(wide)]:
-        while cut - start >= (1 if cut == len(wide) else mean // 4):
+    for cut in [*cuts.tolist(), num_tokens]:
+        while cut - start >= (1 if cut == num_tokens else mean // 4):
             end = min(cut, start + 8 * mean)
             digest = blake2b(tokens[start * WIDTH : end * WIDTH], key=key[8:], digest_size=4).digest()
             parts += [end.to_bytes(4, "little"), digest]

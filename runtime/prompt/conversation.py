@@ -4,7 +4,8 @@ from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
-from radix.contract.billing import TTL, Breakpoint
+from radix.contract.billing import Breakpoint
+from radix.ttl import TTL
 
 
 class Marker(Struct, frozen=True):

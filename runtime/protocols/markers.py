@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from radix.contract.billing import TTL
+from radix.ttl import TTL
 from runtime.errors import InvalidRequestError
 from runtime.prompt.conversation import Block, Conversation, Marker, Message, Text, Thinking
 from runtime.protocols.call import Call

@@ -10,16 +10,13 @@
 import math
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
-from hashlib import sha256
 from typing import NamedTuple, TypeAlias
 
-from radix.contract.billing import BLOCK_TOKENS, TTL, TTL_S, floor_to_block
 from radix.contract.prompt_cache import PromptCache
-from radix.hashing import namespace
-from radix.tokens import WIDTH, Scope
+from radix.hashing import SEGMENT_TOKENS, SegmentChain
+from radix.tokens import BLOCK_TOKENS, WIDTH, Scope
 from radix.tree.nodes import ancestry, descendants
-
-SEGMENT_TOKENS = 256
+from radix.ttl import TTL, TTL_S
 
 _COOLING_PROMPTS = 16  # for each replica: so many leave a token 1/e as warm
 
@@ -33,35 +30,18 @@ def members(replicas: ReplicaSet) -> Iterator[int]:
         replicas ^= 1 << index
 
 
-class PromptPath:
+class PromptPath(SegmentChain):
     """The names of one prompt. A public prefix is named only as a whole, since that is how it can be hit."""
 
     def __init__(self, key: bytes, scope: Scope) -> None:
+        super().__init__(key, scope)
         self.scope = scope
         self.num_tokens = len(key) // WIDTH
-        self._key = key
-        self._tenant = bytes.fromhex(namespace(scope.tenant))
-        self._links = [bytes.fromhex(namespace(scope.namespace))]
-        self.stops: list[tuple[int, Name]] = []  # by position
-        end, public = floor_to_block(self.num_tokens), scope.public_length
-        for position in range(SEGMENT_TOKENS, end + 1, SEGMENT_TOKENS):
-            self._links.append(name := self.name(position))
-            if position > public:
-                self.stops.append((position, name))
-        if public:
-            self.stops.insert(0, (public, self.name(public)))
-        self.stops += self.blocks_after(max(end - end % SEGMENT_TOKENS, public))
-
-    def name(self, position: int) -> Name:
-        start = (position - 1) // SEGMENT_TOKENS * SEGMENT_TOKENS
-        public = min(max(self.scope.public_length, start), position)
-        header = b"%4d%4d" % (position - start, public - start)
-        tenant = self._tenant if public < position else b""
-        return sha256(header + self.anchor(position) + tenant + self._key[start * WIDTH : position * WIDTH]).digest()
-
-    def anchor(self, position: int) -> Name:
-        """The name of all the segments before the one that `position` ends in."""
-        return self._links[(position - 1) // SEGMENT_TOKENS]
+        public = scope.public_length
+        segment_ends = range(0, self.num_tokens + 1, SEGMENT_TOKENS)
+        self.stops = [(public, self.name(public))] if public else []
+        self.stops += [(end, name) for end, name in zip(segment_ends, self.links, strict=True) if end > public]
+        self.stops += self.blocks_after(max(segment_ends[-1], public))
 
     def blocks_after(self, start: int) -> list[tuple[int, Name]]:
         """The blocks from `start` to the end of its segment."""

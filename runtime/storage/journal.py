@@ -13,8 +13,8 @@ from contextlib import suppress
 
 from msgspec import DecodeError, json
 
-from radix.contract.billing import TTL
 from radix.tiers.copies import LeaseNote, StoredLease
+from radix.ttl import TTL
 from runtime.storage.folder import Folder, private
 
 log = logging.getLogger("radixserve")

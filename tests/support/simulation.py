@@ -11,8 +11,9 @@ import sys
 from typing import NamedTuple
 
 from radix import Breakpoint, pack
-from radix.contract.billing import TTL_S, public_length
+from radix.contract.billing import public_length
 from radix.tiers.copies import TierSpec
+from radix.ttl import TTL_S
 from runtime.config import Config
 from runtime.scheduling.request import Admitted, Finished, Sampled
 from tests.support.fake_runner import VOCAB
