@@ -9,6 +9,13 @@ from pathlib import Path
 import pytest
 
 pytest.importorskip("triton")
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+KERNELS = {
+    *("activate_multiply", "add", "add_norm", "norm_columns", "rope_store", "scale", "sigmoid_gate"),
+    *("choose_experts", "sort_choices", "expert_matmul", "sum_choices"),
+    *("attend", "merge", "matmul", "draw"),
+}
 
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}  # an A100 has 163 KiB, but its tiles also serve the consumer cards
 
@@ -34,7 +41,7 @@ def kernels():
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_every_kernel_fits_the_card_without_spills(kernels, capability):
     names = {kernel["name"] for kernel in kernels[capability]}
-    assert names == {"add_norm", "attend", "draw", "matmul", "merge", "rope_store", "silu_multiply"}
+    assert names == KERNELS
     assert [kernel for kernel in kernels[capability] if kernel["shared"] > SHARED_BYTES[capability]] == []
     assert [kernel for kernel in kernels[capability] if kernel["spilled"]] == []
 
@@ -42,6 +49,6 @@ def test_every_kernel_fits_the_card_without_spills(kernels, capability):
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_products_and_attention_use_tensor_cores_and_pipelined_loads(kernels, capability):
     for kernel in kernels[capability]:
-        if kernel["name"] in ("attend", "matmul") and kernel["dtype"] == "torch.bfloat16":
+        if kernel["name"] in ("attend", "matmul", "expert_matmul") and kernel["dtype"] == "torch.bfloat16":
             by_warp_groups = capability == 90 and kernel["constants"]["BLOCK_M"] >= 64
             assert kernel["instructions"] == ["wgmma.mma_async" if by_warp_groups else "mma.sync", "cp.async.cg"]

@@ -1,58 +1,40 @@
 """The Triton kernels against the reference: on the card if there is one, and otherwise in Triton's interpreter."""
 
 import dataclasses
+from typing import get_args
 
 import numpy as np
 import pytest
 import torch
 
-from radix_kernels import load_backend
-from radix_kernels.interface import Heads
-from radix_kernels.reference import TorchBackend
+from radix_kernels.interface import Activation, Heads
 from runtime.execution.draw import draw_by_row
 from tests.support.attention_cases import Sequences
+from tests.support.triton_cases import (
+    DEVICE,
+    ON_CARD,
+    REFERENCE,
+    TRITON_MARKS,
+    assert_close,
+    both_modes,
+    every_dtype,
+    order_products,
+    random,
+    triton_backend,
+)
 
 pytest.importorskip("triton")
+pytestmark = TRITON_MARKS
 
-ON_CARD = torch.cuda.is_available()
-DEVICE = torch.device("cuda" if ON_CARD else "cpu")
-TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
-REFERENCE = TorchBackend(DEVICE, torch.float32)
-HEADS = [Heads(6, 2, 64), Heads(4, 1, 128), Heads(7, 1, 80), *([Heads(32, 8, 128), Heads(2, 2, 16)] if ON_CARD else [])]
-
-both_modes = pytest.mark.parametrize("deterministic", [False, True], ids=["fast", "deterministic"])
+HEADS = [Heads(6, 2, 64), Heads(4, 1, 128), Heads(7, 1, 80), Heads(2, 2, 96), Heads(12, 1, 32)]
+if ON_CARD:
+    HEADS += [Heads(32, 8, 128), Heads(96, 8, 128), Heads(2, 2, 16)]
 
 
-@pytest.fixture(
-    params=[pytest.param(dtype, marks=pytest.mark.gpu) for dtype in TOLERANCE] if ON_CARD else [torch.float32], ids=str
-)
-def dtype(request):
-    return request.param
-
-
-@pytest.fixture
-def ordered_products(monkeypatch):
-    """The interpreter multiplies with BLAS, whose sums depend on a row's place in its tile. A card's do not."""
-    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: np.einsum("ik,kj->ij", a, b, dtype=dtype))
-
-
-def triton_backend(dtype, deterministic=False):
-    return load_backend("triton", DEVICE, dtype, deterministic=deterministic)
-
-
-def random(*shape, dtype):
-    return torch.randn(*shape, generator=torch.Generator().manual_seed(sum(shape))).to(DEVICE, dtype)
-
-
-def assert_close(actual, expected, dtype):
-    """Row by row, so that one wrong token cannot hide among many."""
-    assert actual.shape == expected.shape
-    error = (actual.float() - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1)
-    assert error.max() < TOLERANCE[dtype]
-
-
+@pytest.mark.slow
 @both_modes
 @pytest.mark.parametrize("heads", HEADS, ids=str)
+@every_dtype
 def test_a_mixed_step_matches_the_reference(heads, dtype, deterministic):
     sequences = Sequences.make(heads, [1, 17, 33, 600, 70, 560], DEVICE, dtype)
     entries = [(0, 0, 1), (1, 16, 1), (2, 32, 1), (3, 599, 1), (4, 0, 70), (5, 500, 23)]
@@ -60,6 +42,8 @@ def test_a_mixed_step_matches_the_reference(heads, dtype, deterministic):
     assert_close(actual, sequences.attend(REFERENCE, entries), dtype)
 
 
+@pytest.mark.slow
+@every_dtype
 def test_a_long_prefill_matches_the_reference(dtype):
     length = 2500 if ON_CARD else 300
     sequences = Sequences.make(Heads(4, 1, 128), [40, length], DEVICE, dtype)
@@ -67,7 +51,9 @@ def test_a_long_prefill_matches_the_reference(dtype):
     assert_close(sequences.attend(triton_backend(dtype), entries), sequences.attend(REFERENCE, entries), dtype)
 
 
+@pytest.mark.slow
 @both_modes
+@every_dtype
 def test_decodes_on_shared_prefixes_match_the_reference(dtype, deterministic):
     lengths = [530 + 3 * row for row in range(14)]
     shared = [(525, [0, 2, 3, 4, 5, 6, 7, 8, 9, 12]), (533, [1, 13])]  # more than one tile; a prefix to the very end
@@ -77,6 +63,7 @@ def test_decodes_on_shared_prefixes_match_the_reference(dtype, deterministic):
     assert_close(actual, sequences.attend(REFERENCE, entries), dtype)
 
 
+@every_dtype
 def test_a_pool_of_another_type_is_converted(dtype):
     sequences = Sequences.make(Heads(4, 2, 64), [90], DEVICE, dtype)
     sequences.pool = sequences.pool.half()
@@ -84,8 +71,11 @@ def test_a_pool_of_another_type_is_converted(dtype):
     assert_close(sequences.attend(triton_backend(dtype), entries), sequences.attend(REFERENCE, entries), dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("heads", [Heads(4, 1, 128), Heads(3, 1, 64)] if ON_CARD else [Heads(4, 1, 16)], ids=str)
-def test_deterministic_attention_gives_the_same_bits_however_a_token_is_reached(heads, dtype, ordered_products):
+@every_dtype
+def test_deterministic_attention_gives_the_same_bits_however_a_token_is_reached(heads, dtype, monkeypatch):
+    order_products(monkeypatch)
     length = 9400 if ON_CARD else 1050  # past several cuts
     sequences = Sequences.make(heads, [length, length, 40], DEVICE, dtype, [(length - 20, [0, 1])])
     backend = triton_backend(dtype, deterministic=True)
@@ -102,6 +92,7 @@ def test_deterministic_attention_gives_the_same_bits_however_a_token_is_reached(
 
 @both_modes
 @pytest.mark.parametrize("num_rows", [1, 70])
+@every_dtype
 def test_products_match_the_reference(num_rows, dtype, deterministic):
     backend = triton_backend(dtype, deterministic)
     x, bias = random(num_rows, 200, dtype=dtype), random(300, dtype=dtype)
@@ -112,7 +103,31 @@ def test_products_match_the_reference(num_rows, dtype, deterministic):
     assert_close(backend.gated_linear(x, backend.pack_gated(gate, up)), expected, dtype)
 
 
-def test_deterministic_products_give_the_same_bits_at_every_batch_size(dtype, ordered_products):
+@both_modes
+@every_dtype
+def test_a_product_can_have_a_single_column(dtype, deterministic):
+    """The gate of a shared expert is such a product. All terms are positive, so that no result is close to zero."""
+    backend = triton_backend(dtype, deterministic)
+    x = random(5, 256, dtype=dtype).abs()
+    weight = random(1, 256, dtype=dtype).abs()
+    assert_close(backend.linear(x, backend.pack(weight)), REFERENCE.linear(x.float(), REFERENCE.pack(weight)), dtype)
+
+
+@both_modes
+@pytest.mark.parametrize("activation", get_args(Activation))
+@every_dtype
+def test_gated_products_take_biases_and_every_activation(activation, dtype, deterministic):
+    backend = triton_backend(dtype, deterministic)
+    x = random(70 if ON_CARD else 3, 64, dtype=dtype)
+    gate, up = random(2 * 1100, 64, dtype=dtype).div(6).chunk(2)
+    biases = random(2, 1100, dtype=dtype).unbind()
+    expected = REFERENCE.gated_linear(x.float(), REFERENCE.pack_gated(gate, up, biases, activation))
+    assert_close(backend.gated_linear(x, backend.pack_gated(gate, up, biases, activation)), expected, dtype)
+
+
+@every_dtype
+def test_deterministic_products_give_the_same_bits_at_every_batch_size(dtype, monkeypatch):
+    order_products(monkeypatch)
     backend = triton_backend(dtype, deterministic=True)
     sizes, columns, depth = ([1, 16, 17, 64, 100, 200, 400, 1000], 12288, 2048) if ON_CARD else ([1, 70], 96, 256)
     x, weight = random(sizes[-1] + 600, depth, dtype=dtype), random(columns, depth, dtype=dtype) / 30
@@ -124,6 +139,7 @@ def test_deterministic_products_give_the_same_bits_at_every_batch_size(dtype, or
 
 
 @pytest.mark.parametrize("with_update", [False, True])
+@every_dtype
 def test_add_norm_matches_the_reference(with_update, dtype):
     residual, update, weight = random(11, 576, dtype=dtype).split(5)
     expected_residual = residual.float().clone()
@@ -133,30 +149,52 @@ def test_add_norm_matches_the_reference(with_update, dtype):
     assert_close(residual, expected_residual, dtype)
 
 
+@pytest.mark.parametrize("operation", ["add", "scale", "sigmoid_gate", "norm_columns"])
+@every_dtype
+def test_an_operation_in_place_matches_the_reference(operation, dtype):
+    x = random(5, 1100, dtype=dtype)
+    other = random(6, 1100, dtype=dtype)[:5]
+    arguments = {
+        "add": [other],
+        "scale": [0.22],
+        "sigmoid_gate": [other[:, :1]],
+        "norm_columns": [100, other[0, :600], 1e-5],
+    }[operation]
+    expected = x.float().clone()
+    getattr(REFERENCE, operation)(expected, *arguments)
+    getattr(triton_backend(dtype), operation)(x, *arguments)
+    assert_close(x, expected, dtype)
+
+
 def rope_inputs(heads, num_tokens, dtype):
     angles = random(64, heads.size // 2, dtype=torch.float32)
     qkv = random(num_tokens, (heads.num_query + 2 * heads.num_kv) * heads.size, dtype=dtype)
     return qkv, torch.stack([angles.cos(), angles.sin()], 1)
 
 
-@pytest.mark.parametrize("normalize", [False, True])
-@pytest.mark.parametrize("heads", [Heads(15, 5, 64), Heads(8, 2, 128), Heads(7, 1, 80)], ids=str)
-def test_rope_store_writes_its_slots_and_no_others(heads, normalize, dtype):
+@pytest.mark.parametrize(("normalize", "scale_queries"), [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize("heads", [Heads(15, 5, 64), Heads(8, 2, 128), Heads(7, 1, 80), Heads(3, 3, 96)], ids=str)
+@every_dtype
+def test_rope_store_writes_its_slots_and_no_others(heads, normalize, scale_queries, dtype):
     sequences = Sequences.make(heads, [60, 9], DEVICE, dtype)
     batch = sequences.batch([(0, 59, 1), (1, 5, 4)])
     qkv, rope = rope_inputs(heads, 5, dtype)
     qk_norm = random(2, heads.size, dtype=dtype) if normalize else None
-    pool, expected_pool = torch.full_like(sequences.pool, torch.nan), torch.full_like(sequences.pool, torch.nan).float()
+    scales = torch.linspace(1.1, 2, len(rope), device=DEVICE) if scale_queries else None
+    pool = torch.full_like(sequences.pool, torch.nan)
+    expected_pool = pool.float().clone()
     backend = triton_backend(dtype)
 
-    q = backend.rope_store(qkv, rope, qk_norm, 1e-6, pool, backend.plan(batch, heads))
+    q = backend.rope_store(qkv, rope, qk_norm, 1e-6, pool, backend.plan(batch, heads), scales)
 
-    expected_q = REFERENCE.rope_store(qkv.float(), rope, qk_norm, 1e-6, expected_pool, REFERENCE.plan(batch, heads))
+    plan = REFERENCE.plan(batch, heads)
+    expected_q = REFERENCE.rope_store(qkv.float(), rope, qk_norm, 1e-6, expected_pool, plan, scales)
     assert_close(q, expected_q, dtype)
     assert_close(pool[:, :, batch.slots].flatten(0, 2), expected_pool[:, :, batch.slots].flatten(0, 2), dtype)
     assert torch.equal(pool.isnan(), expected_pool.isnan())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("slot_major", [False, True])
 def test_slots_beyond_two_to_the_31_elements_give_the_same_result(slot_major):
     """Only the pages that are touched take memory, so this runs without a card too."""

@@ -14,12 +14,10 @@ from runtime.execution.runner import load_runner
 from runtime.scheduling.request import Finished, Request, SamplingParams
 from tests.support.driver import Driver, random_prompt
 from tests.support.models import make_checkpoint, make_config
+from tests.support.triton_cases import ON_CARD, TRITON_MARKS, needs_card
 
 pytest.importorskip("triton")
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter also computes on padding
-
-ON_CARD = torch.cuda.is_available()
-needs_card = pytest.mark.skipif(not ON_CARD, reason="needs a CUDA card")
+pytestmark = [*TRITON_MARKS, pytest.mark.slow]
 
 PREFIX = random_prompt(600 if ON_CARD else 5)
 JOBS = [

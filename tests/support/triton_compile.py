@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from typing import get_args
 
 import numpy as np
 import torch
@@ -17,8 +18,17 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from radix_kernels.gpu import tiles
-from radix_kernels.gpu.backend import TritonBackend
-from radix_kernels.interface import Batch, Heads
+from radix_kernels.gpu.backend import Experts, Matrix, Router, TritonBackend
+from radix_kernels.interface import Activation, Batch, Heads, Routing
+
+# name -> (hidden size, an expert's inner size, number of experts, routing)
+MIXTURES = {
+    "Qwen3-30B-A3B": (2048, 768, 128, Routing(top_k=8, normalize=True)),
+    "Mixtral-8x7B": (4096, 14336, 8, Routing(top_k=2, normalize=True)),
+    "GLM-4.5-Air": (4096, 1408, 128, Routing(top_k=8, scoring="sigmoid", normalize=True)),
+}
+GROUPED_ROUTING = Routing(top_k=8, scoring="sigmoid", num_groups=8, top_groups=4)
+STEP_SIZES = [1 << power for power in range(14)]
 
 
 class AbsentCard:
@@ -31,52 +41,85 @@ class AbsentCard:
 
 
 class CompilingBackend(TritonBackend):
+    """Compiles each kernel instead of launching it. Its tensors are never touched, so they take no memory."""
+
     def __init__(self, capability, dtype, deterministic, kernels):
         super().__init__(torch.device("cpu"), dtype, deterministic)
-        self.activation_dtype, self.kernels = dtype, kernels
-        self.chip, self.chained = tiles.Chip(capability, 132), capability >= 90
+        self.activation_dtype = dtype
+        self.chip = tiles.Chip(capability, 132)
+        self.kernels = kernels
 
-    def _launch(self, kernel, grid, *arguments, **options):
-        compiled = kernel.warmup(
-            *arguments, self.chained, grid=grid, launch_pdl=self.chained, enable_fp_fusion=True, **options
-        )
-        constants = {name: value for name, value in zip(kernel.arg_names, arguments, strict=False) if name.isupper()}
+    def _launch(self, kernel, grid, *arguments, **keywords):
+        compiled = kernel.warmup(*arguments, grid=grid, **keywords, **self._launch_options())
+        constants = {name: value for name, value in keywords.items() if name.isupper()}
         self.kernels.setdefault(compiled.hash, (compiled, self.activation_dtype, constants))
 
 
 def attention(backend, heads, num_tokens):
-    def empty(*shape):
-        return torch.empty(shape, dtype=backend.activation_dtype)
-
-    indices, zero = torch.zeros(num_tokens, dtype=torch.int32), np.zeros(1, np.int32)
+    empty = backend._empty
+    indices = torch.zeros(num_tokens, dtype=torch.int32)
+    zero = np.zeros(1, np.int32)
     batch = Batch(torch.zeros(1, 1024, dtype=torch.int32), indices, indices, zero, zero, zero + num_tokens, 0)
-    plan, pool = backend.plan(batch, heads), empty(2, heads.num_kv, 64, heads.size)
+    plan = backend.plan(batch, heads)
+    pool = empty(2, heads.num_kv, 64, heads.size)
     qkv = empty(num_tokens, (heads.num_query + 2 * heads.num_kv) * heads.size)
     qk_norm = empty(2, heads.size) if heads.size == 128 else None
-    backend.attend(backend.rope_store(qkv, torch.empty(16), qk_norm, 1e-6, pool, plan), pool, plan)
+    query_scales = torch.empty(16) if heads.size == 96 else None
+    q = backend.rope_store(qkv, torch.empty(16), qk_norm, 1e-6, pool, plan, query_scales)
+    backend.attend(q, pool, plan)
+
+
+def products(backend):
+    """Each tile once."""
+    seen = set()
+    for columns in 4096, 6144, 28672:
+        product = backend.linear if columns < 8192 else backend.gated_linear
+        for num_rows in STEP_SIZES:
+            tile = tiles.product_tile(backend.chip, backend.activation_dtype, num_rows, columns)
+            if tile not in seen:
+                seen.add(tile)
+                product(backend._empty(num_rows, 4096), Matrix(backend._empty(columns, 4096), None))
+
+
+def mixture(backend, hidden_size, inner_size, num_experts, routing):
+    empty = backend._empty
+    bias = torch.empty(num_experts) if routing.scoring == "sigmoid" else None
+    router = Router(empty(num_experts, hidden_size), bias, routing)
+    gate_up = empty(num_experts, 2 * inner_size, hidden_size)
+    experts = Experts(gate_up, empty(num_experts, hidden_size, inner_size), "silu")
+    for num_tokens in STEP_SIZES:
+        x = empty(num_tokens, hidden_size)
+        backend.run_experts(x, experts, *backend.route(x, router))
+
+
+def small_kernels(backend):
+    x = torch.zeros(100, 4096, dtype=torch.bfloat16)
+    backend.add_norm(x, x, x[0], 1e-6)
+    backend.norm_columns(x, 1024, x[0, :1024], 1e-6)
+    backend.add(x, x)
+    backend.scale(x, 0.5)
+    backend.sigmoid_gate(x, x[:, :1])
+    backend.draw(torch.empty(1, 128256), torch.empty(1, 5))
+    backend.route(x, Router(torch.empty(256, 4096), torch.empty(256), GROUPED_ROUTING))
+    for activation in get_args(Activation):
+        backend.gated_linear(x[:, :16], Matrix(x[:64, :16], None, activation))
 
 
 def launch_everything(capability, kernels):
-    for deterministic in False, True:
-        backend = CompilingBackend(capability, torch.bfloat16, deterministic, kernels)
-        for heads in Heads(9, 3, 64), Heads(32, 8, 128):
+    fast = CompilingBackend(capability, torch.bfloat16, False, kernels)
+    deterministic = CompilingBackend(capability, torch.bfloat16, True, kernels)
+    wide = CompilingBackend(capability, torch.float32, True, kernels)
+    for backend in fast, deterministic:
+        for heads in Heads(9, 3, 64), Heads(32, 32, 96), Heads(32, 8, 128):
             for num_tokens in 1, 2 * tiles.LONG_STEP_TOKENS:
                 attention(backend, heads, num_tokens)
-    for dtype in torch.bfloat16, torch.float32:
-        backend = CompilingBackend(capability, dtype, True, kernels)
-        seen = set()
-        for columns in 4096, 6144, 28672:
-            for num_rows in (1 << power for power in range(14)):
-                if (tile := tiles.product_tile(backend.chip, dtype, num_rows, columns)) not in seen:
-                    seen.add(tile)
-                    product = backend.linear if columns < 8192 else backend.gated_linear
-                    product(torch.empty(num_rows, 4096, dtype=dtype), (torch.empty(columns, 4096, dtype=dtype), None))
     attention(CompilingBackend(capability, torch.float32, False, kernels), Heads(32, 8, 128), 1)
-    backend = CompilingBackend(capability, torch.bfloat16, False, kernels)
-    x = torch.zeros(100, 4096, dtype=torch.bfloat16)
-    backend.add_norm(x, x, x[0], 1e-6)
-    backend.draw(torch.empty(1, 128256), torch.empty(1, 5))
-    backend.gated_linear(x[:, :16], (x[:64, :16], None))
+    products(deterministic)
+    products(wide)
+    for shape in MIXTURES.values():
+        mixture(fast, *shape)
+    mixture(wide, *MIXTURES["Qwen3-30B-A3B"])
+    small_kernels(fast)
 
 
 def describe(compiled, dtype, constants):

@@ -1,12 +1,13 @@
-"""The Triton back end. On CPU tensors it runs the same kernels in Triton's interpreter, in float32.
+"""The Triton back end: it packs weights and launches the kernels. On the CPU they run in Triton's interpreter.
 
 Nothing here waits for the device. How a kernel is launched depends only on the number of tokens, and what differs
-between steps is read from buffers that never move, so a forward pass can be captured once and replayed after
-any later `plan` with as many tokens. Tokens beyond the batch's entries are padding: they get no attention.
+between steps is read from buffers that never move. So a forward pass can be captured once as a CUDA graph, and replayed
+after any later `plan` with as many tokens. Tokens beyond the batch's entries are padding: they get no attention.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,11 +15,38 @@ from torch.nn import functional
 from triton import cdiv, next_power_of_2
 
 from radix_kernels.gpu import attention, layers, matmul, planning, sampling, tiles
-from radix_kernels.interface import Batch, Heads
-
-Matrix = tuple[Tensor, Tensor | None]
+from radix_kernels.gpu.experts import expert_matmul, sort_choices, sum_choices
+from radix_kernels.gpu.routing import choose_experts
+from radix_kernels.interface import Activation, Batch, Heads, Routing
 
 MAX_STEP_TOKENS = 1 << 18
+MAX_GRID_HEIGHT = 65535  # CUDA's limit on the second axis of a launch
+
+
+class Matrix(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    activation: Activation = "silu"  # only for `gated_linear`
+
+
+class Router(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    routing: Routing
+
+
+class Experts(NamedTuple):
+    gate_up: Tensor  # [experts, 2I, D], with gate and up interleaved
+    down: Tensor  # [experts, D, I]
+    activation: Activation
+
+
+class SortedChoices(NamedTuple):
+    """The result of `sort_choices`."""
+
+    order: Tensor
+    bounds: Tensor
+    top_k: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,111 +65,314 @@ class TritonBackend:
         self.activation_dtype = torch.float32 if device.type == "cpu" else dtype
         self.deterministic = deterministic
         self.chip = tiles.Chip.of(device)
-        self.chained = self.chip.capability >= 90
         self._items = torch.zeros(planning.max_plan_size(MAX_STEP_TOKENS), dtype=torch.int32, device=device)
         self._parts: dict[Heads, tuple[Tensor, Tensor]] = {}
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        place = self.device, self.activation_dtype
-        return weight.to(*place).contiguous(), None if bias is None else bias.to(*place)
+        return Matrix(self._place(weight), None if bias is None else self._place(bias))
 
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
-        """Rows of gate and up take turns, so that each pair of results meets in one thread."""
-        return self.pack(torch.stack([gate.to(self.device), up.to(self.device)], 1).flatten(0, 1))
+    def pack_gated(
+        self, gate: Tensor, up: Tensor, biases: tuple[Tensor, Tensor] | None = None, activation: Activation = "silu"
+    ) -> Matrix:
+        bias = self._interleave(*biases) if biases else None
+        return Matrix(self._interleave(gate, up), bias, activation)
+
+    def pack_router(self, weight: Tensor, bias: Tensor | None, routing: Routing) -> Router:
+        """Tensor cores multiply 16-bit numbers exactly and add in float32, so a weight of that type stays as it is."""
+        dtype = weight.dtype if weight.dtype == self.activation_dtype else torch.float32
+        if bias is not None:
+            bias = bias.to(self.device, torch.float32).contiguous()
+        return Router(weight.to(self.device, dtype).contiguous(), bias, routing)
+
+    def pack_experts(
+        self, count: int, experts: Iterable[tuple[Tensor, Tensor, Tensor]], activation: Activation
+    ) -> Experts:
+        for number, (gate, up, down) in enumerate(experts):
+            if number == 0:
+                inner_size, hidden_size = gate.shape
+                gate_ups = self._empty(count, 2 * inner_size, hidden_size)
+                downs = self._empty(count, hidden_size, inner_size)
+            gate_ups[number] = self._interleave(gate, up)
+            downs[number] = down
+        return Experts(gate_ups, downs, activation)
 
     def plan(self, batch: Batch, heads: Heads) -> Plan:
         """The plan holds until the next one is made."""
         num_tokens = len(batch.positions)
-        tile = tiles.attention_tile(self.chip, self.activation_dtype, heads.size, num_tokens, self.deterministic)
         group = heads.num_query // heads.num_kv
+        tile = tiles.attention_tile(self.chip, self.activation_dtype, heads.size, num_tokens, self.deterministic)
         tile = replace(tile, rows=max(tile.rows, next_power_of_2(group)))
         tile_queries = tile.rows // group
         width = max(self.chip.num_processors * tile.resident // heads.num_kv, 1)
-        items = torch.from_numpy(planning.Planner(tile_queries, tile.keys, width, self.deterministic).plan(batch))
-        self._items[: len(items)].copy_(items.pin_memory() if self._items.is_cuda else items, non_blocking=True)
+
+        planner = planning.Planner(tile_queries, tile.keys, width, self.deterministic)
+        items = torch.from_numpy(planner.plan(batch))
+        if self._items.is_cuda:
+            items = items.pin_memory()  # so that the copy does not wait for the card
+        self._items[: len(items)].copy_(items, non_blocking=True)
         if heads not in self._parts:
-            totals = torch.empty(planning.MAX_PARTS, heads.num_query, heads.size, device=self.device)
-            self._parts[heads] = totals, torch.empty(planning.MAX_PARTS, heads.num_query, 2, device=self.device)
-        num_programs = width + min(4 * (num_tokens - 1), 8 * width) + num_tokens // tile_queries
-        return Plan(batch, heads, tile, min(num_programs, 65535))
+            totals = self._empty(planning.MAX_PARTS, heads.num_query, heads.size, dtype=torch.float32)
+            scales = self._empty(planning.MAX_PARTS, heads.num_query, 2, dtype=torch.float32)
+            self._parts[heads] = totals, scales
+
+        # A graph fixes the launch, so this guesses the number of items from the number of tokens alone.
+        for_decodes = width + min(4 * (num_tokens - 1), 8 * width)
+        for_prefills = num_tokens // tile_queries
+        return Plan(batch, heads, tile, min(for_decodes + for_prefills, MAX_GRID_HEIGHT))
 
     def embed(self, matrix: Matrix, tokens: Tensor) -> Tensor:
-        return functional.embedding(tokens, matrix[0])
+        return functional.embedding(tokens, matrix.weight)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if self.deterministic or tiles.beats_cublas(self.chip, x.dtype, len(x)):
-            return self._product(x, matrix, gated=False)
-        return functional.linear(x, *matrix)
-
-    def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if self.deterministic or tiles.beats_cublas(self.chip, x.dtype, len(x)):
-            return self._product(x, matrix, gated=True)
-        pairs = functional.linear(x, *matrix)
-        size, block = pairs.shape[1] // 2, 1024
-        out = x.new_empty(len(x), size)
-        self._launch(layers.silu_multiply, (len(x), cdiv(size, block)), pairs, out, size, block)
+        if self._uses_cublas(x):
+            return functional.linear(x, matrix.weight, matrix.bias)
+        columns = len(matrix.weight)
+        out = self._empty(len(x), columns)
+        tile = tiles.product_tile(self.chip, x.dtype, len(x), columns)
+        self._product(x, matrix.weight, matrix.bias, None, out, tile)
         return out
 
+    def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        columns = len(matrix.weight)
+        out = self._empty(len(x), columns // 2)
+        if self._uses_cublas(x):
+            pairs = functional.linear(x, matrix.weight, matrix.bias)
+            self._launch_elementwise(layers.activate_multiply, out.shape, pairs, out, matrix.activation)
+        else:
+            tile = tiles.product_tile(self.chip, x.dtype, len(x), columns)
+            self._product(x, matrix.weight, matrix.bias, matrix.activation, out, tile)
+        return out
+
+    def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+        routing = router.routing
+        num_tokens = len(x)
+        num_experts = len(router.weight)
+        logits = self._empty(num_tokens, num_experts, dtype=torch.float32)
+        tile = tiles.router_tile(self.chip, router.weight.dtype, num_tokens)
+        self._product(x, router.weight, None, None, logits, tile)
+
+        chosen = self._empty(num_tokens, routing.top_k, dtype=torch.int32)
+        weights = self._empty(num_tokens, routing.top_k, dtype=torch.float32)
+        group_size = num_experts // routing.num_groups
+        self._launch(
+            choose_experts,
+            (num_tokens,),
+            *(logits, router.bias, chosen, weights, float(routing.scale)),
+            TOP_K=routing.top_k,
+            SCORING=routing.scoring,
+            NORMALIZE=routing.normalize,
+            NUM_GROUPS=routing.num_groups,
+            TOP_GROUPS=routing.top_groups,
+            GROUP_SIZE=group_size,
+            BLOCK_GROUPS=next_power_of_2(routing.num_groups),
+            BLOCK_MEMBERS=next_power_of_2(group_size),
+            num_warps=1,
+        )
+        return chosen, weights
+
+    def run_experts(self, x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor) -> Tensor:
+        choices = self._sort_choices(chosen, len(experts.down))
+        hidden = self._expert_product(x.contiguous(), experts.gate_up, experts.activation, choices)
+        results = self._expert_product(hidden, experts.down, None, choices)
+        out = self._empty(*x.shape)
+        self._launch_elementwise(sum_choices, out.shape, results, weights.contiguous(), out, choices.top_k)
+        return out
+
+    def add(self, x: Tensor, update: Tensor) -> None:
+        assert x.is_contiguous()
+        self._launch_elementwise(layers.add, x.shape, x, update.contiguous())
+
+    def scale(self, x: Tensor, factor: float) -> None:
+        assert x.is_contiguous()
+        self._launch_elementwise(layers.scale, x.shape, x, float(factor))
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
+        assert x.is_contiguous()
+        self._launch_elementwise(layers.sigmoid_gate, x.shape, x, gate.contiguous())
+
+    def norm_columns(self, x: Tensor, first: int, weight: Tensor, eps: float) -> None:
+        columns = x[:, first : first + len(weight)]
+        self._launch_norm(layers.norm_columns, columns.shape, columns, x.stride(0), weight, eps)
+
     def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-        num_tokens, size = residual.shape
-        block = next_power_of_2(size)
         out = torch.empty_like(residual)
-        warps = min(max(block // 512, 1), 16)
-        self._launch(layers.add_norm, (num_tokens,), residual, update, weight, out, eps, size, block, num_warps=warps)
+        self._launch_norm(layers.add_norm, out.shape, residual, update, weight, out, eps)
         return out
 
     def rope_store(
-        self, qkv: Tensor, rope: Tensor, qk_norm: Tensor | None, eps: float, pool: Tensor, plan: Plan
+        self,
+        qkv: Tensor,
+        rope: Tensor,
+        qk_norm: Tensor | None,
+        eps: float,
+        pool: Tensor,
+        plan: Plan,
+        query_scales: Tensor | None = None,
     ) -> Tensor:
-        heads, block_heads = plan.heads, 16
-        q = qkv.new_empty(len(qkv), heads.num_query, heads.size)
+        heads = plan.heads
+        block_heads = 16
+        q = self._empty(len(qkv), heads.num_query, heads.size)
         self._launch(
             layers.rope_store,
             (len(qkv), cdiv(heads.num_query + 2 * heads.num_kv, block_heads)),
-            *(qkv, rope, qk_norm, plan.batch.positions, plan.batch.slots, q, pool, *pool.stride()[:3], eps),
-            *(heads.num_query, heads.num_kv, heads.size, block_heads, next_power_of_2(heads.size // 2)),
+            *(qkv, rope, qk_norm, query_scales, plan.batch.positions, plan.batch.slots, q, pool),
+            value_stride=pool.stride(0),
+            head_stride=pool.stride(1),
+            slot_stride=pool.stride(2),
+            eps=eps,
+            H=heads.num_query,
+            G=heads.num_kv,
+            SIZE=heads.size,
+            BLOCK_HEADS=block_heads,
+            BLOCK_HALF=next_power_of_2(heads.size // 2),
         )
         return q
 
     def attend(self, q: Tensor, pool: Tensor, plan: Plan) -> Tensor:
-        heads, tile, table = plan.heads, plan.tile, plan.batch.table
-        block_size, block_heads = max(next_power_of_2(heads.size), 16), 4
-        out = q.new_empty(len(q), heads.num_query * heads.size)
-        buffers = self._items, out, *self._parts[heads]
+        heads = plan.heads
+        table = plan.batch.table
+        part_totals, part_scales = self._parts[heads]
+        padded_size = max(next_power_of_2(heads.size), 16)
+        out = self._empty(len(q), heads.num_query * heads.size)
         self._launch(
             attention.attend,
             (heads.num_kv, plan.num_programs),
-            *(q, pool, table, *buffers, *pool.stride()[:2], table.stride(0), pool.stride(2)),
-            *(heads.num_query, heads.num_kv, heads.size, tile.rows, tile.keys, block_size, self.deterministic),
-            num_warps=tile.warps,
-            num_stages=tile.stages,
+            *(q, pool, table, self._items, out, part_totals, part_scales),
+            value_stride=pool.stride(0),
+            head_stride=pool.stride(1),
+            row_stride=table.stride(0),
+            SLOT_STRIDE=pool.stride(2),
+            H=heads.num_query,
+            G=heads.num_kv,
+            SIZE=heads.size,
+            BLOCK_M=plan.tile.rows,
+            BLOCK_N=plan.tile.keys,
+            BLOCK_D=padded_size,
+            DETERMINISTIC=self.deterministic,
+            num_warps=plan.tile.warps,
+            num_stages=plan.tile.stages,
         )
-        grid = cdiv(heads.num_query, block_heads), min(len(q), 256)
-        self._launch(attention.merge, grid, *buffers, heads.num_query, heads.size, block_heads, block_size)
+        block_heads = 4
+        self._launch(
+            attention.merge,
+            (cdiv(heads.num_query, block_heads), min(len(q), 256)),
+            *(self._items, out, part_totals, part_scales),
+            H=heads.num_query,
+            SIZE=heads.size,
+            BLOCK_HEADS=block_heads,
+            BLOCK_D=padded_size,
+        )
         return out
 
     def draw(self, logits: Tensor, settings: Tensor) -> Tensor:
         """One token for each row; `sampling.draw` describes the arguments."""
         count, vocab_size = logits.shape
-        tokens = torch.empty(count, dtype=torch.int32, device=logits.device)
+        tokens = self._empty(count, dtype=torch.int32)
         block = min(next_power_of_2(vocab_size), 8192)
-        self._launch(sampling.draw, (count,), logits, settings, tokens, vocab_size, block, num_warps=16)
+        self._launch(sampling.draw, (count,), logits, settings, tokens, VOCAB=vocab_size, BLOCK=block, num_warps=16)
         return tokens
 
-    def _product(self, x: Tensor, matrix: Matrix, gated: bool) -> Tensor:
-        columns, depth = matrix[0].shape
-        tile = tiles.product_tile(self.chip, x.dtype, len(x), columns)
-        out = x.new_empty(len(x), columns // 2 if gated else columns)
-        self._launch(
+    def _empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty(shape, dtype=dtype or self.activation_dtype, device=self.device)
+
+    def _place(self, weight: Tensor) -> Tensor:
+        return weight.to(self.device, self.activation_dtype).contiguous()
+
+    def _interleave(self, gate: Tensor, up: Tensor) -> Tensor:
+        """Alternate the rows of gate and up, so that each pair of results ends up in one thread."""
+        return torch.stack([self._place(gate), self._place(up)], 1).flatten(0, 1)
+
+    def _uses_cublas(self, x: Tensor) -> bool:
+        return not self.deterministic and not tiles.beats_cublas(self.chip, x.dtype, len(x))
+
+    def _product(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        activation: Activation | None,
+        out: Tensor,
+        tile: tiles.ProductTile,
+    ) -> None:
+        columns, depth = weight.shape
+        can_prefetch = depth % 32 == 0  # each quarter of a row must start on a multiple of 16 bytes
+        self._launch_product(
             matmul.matmul,
-            (cdiv(len(x), tile.rows) * cdiv(columns, tile.columns),),
-            *(x.contiguous(), *matrix, out, len(x), columns, depth, gated, tile.rows, tile.columns, tile.depth),
-            min(tile.prefetch, depth) if depth % 32 == 0 else 0,
+            cdiv(len(x), tile.rows) * cdiv(columns, tile.columns),
+            tile,
+            *(x.contiguous(), weight, bias, out, len(x)),
+            N=columns,
+            K=depth,
+            ACTIVATION=activation,
+            PREFETCH=min(tile.prefetch, depth) if can_prefetch else 0,
+        )
+
+    def _sort_choices(self, chosen: Tensor, num_experts: int) -> SortedChoices:
+        num_choices = chosen.numel()
+        order = self._empty(num_choices, dtype=torch.int32)
+        bounds = self._empty(num_experts, 2, dtype=torch.int32)
+        block, warps = tiles.sort_block(num_choices)
+        self._launch(
+            sort_choices, (num_experts,), chosen.contiguous(), order, bounds, num_choices, BLOCK=block, num_warps=warps
+        )
+        return SortedChoices(order, bounds, top_k=chosen.shape[1])
+
+    def _expert_product(
+        self, x: Tensor, weight: Tensor, activation: Activation | None, choices: SortedChoices
+    ) -> Tensor:
+        num_experts, columns, depth = weight.shape
+        num_choices = len(choices.order)
+        tile = tiles.expert_tile(self.chip, x.dtype, num_choices / num_experts)
+        # At worst, every expert that can be in use has a tile with only one row.
+        most_experts = min(num_experts, num_choices)
+        num_row_tiles = most_experts + (num_choices - most_experts) // tile.rows
+        out = self._empty(num_choices, columns // 2 if activation else columns)
+        self._launch_product(
+            expert_matmul,
+            num_row_tiles * cdiv(columns, tile.columns),
+            tile,
+            *(x, weight, choices.order, choices.bounds, out, num_row_tiles),
+            N=columns,
+            K=depth,
+            ACTIVATION=activation,
+            TOP_K=choices.top_k,
+            NUM_EXPERTS=num_experts,
+            BLOCK_EXPERTS=next_power_of_2(num_experts),
+        )
+        return out
+
+    def _launch_product(
+        self, kernel: Any, num_programs: int, tile: tiles.ProductTile, *arguments: object, **constants: object
+    ) -> None:
+        self._launch(
+            kernel,
+            (num_programs,),
+            *arguments,
+            **constants,
+            BLOCK_M=tile.rows,
+            BLOCK_N=tile.columns,
+            BLOCK_K=tile.depth,
             num_warps=tile.warps,
             num_stages=tile.stages,
             maxnreg=255,  # or the assembler spills to make room for more programs than shared memory allows
         )
-        return out
 
-    def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **options: int) -> None:
-        kernel[grid](*arguments, self.chained, launch_pdl=self.chained, enable_fp_fusion=True, **options)
+    def _launch_elementwise(self, kernel: Any, shape: torch.Size, *arguments: object) -> None:
+        """One program for each block of each row."""
+        num_tokens, size = shape
+        block = 1024
+        self._launch(kernel, (num_tokens, cdiv(size, block)), *arguments, SIZE=size, BLOCK=block)
+
+    def _launch_norm(self, kernel: Any, shape: torch.Size, *arguments: object) -> None:
+        """One program for each row."""
+        num_tokens, size = shape
+        block = next_power_of_2(size)
+        warps = min(max(block // 512, 1), 16)
+        self._launch(kernel, (num_tokens,), *arguments, SIZE=size, BLOCK=block, num_warps=warps)
+
+    def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **keywords: object) -> None:
+        kernel[grid](*arguments, **keywords, **self._launch_options())
+
+    def _launch_options(self) -> dict[str, bool]:
+        chained = self.chip.capability >= 90  # see `chain`
+        return {"CHAINED": chained, "launch_pdl": chained, "enable_fp_fusion": True}

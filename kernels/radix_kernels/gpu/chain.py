@@ -1,7 +1,7 @@
-"""Programmatic dependent launch: from Hopper on, a kernel may start while the one before it still runs.
+"""Lets a kernel start while the one before it still runs: programmatic dependent launch, from Hopper on.
 
-A chained kernel calls `await_inputs` in every program, before it reads anything that a kernel wrote and before it
-writes at all. Only the weights and the step's plan may be read earlier.
+A kernel that is launched this way is *chained*. It calls `await_inputs` in every program, before it reads anything
+that a kernel wrote and before it writes at all. Only the weights and the step's plan may be read earlier.
 """
 
 import triton
@@ -11,6 +11,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 @triton.jit
 def await_inputs(CHAINED: tl.constexpr):
+    """Let the next kernel start, and wait until the previous one has finished."""
     if CHAINED:
         gdc_launch_dependents()
         gdc_wait()

@@ -1,4 +1,4 @@
-"""The fused operations between a layer's products.
+"""The small kernels between a layer's matrix products: norms, RoPE with the KV store, activations and residual adds.
 
 Each program works on one token, in float32, so a token's result never depends on its batch.
 """
@@ -8,20 +8,40 @@ import triton.language as tl
 
 from radix_kernels.gpu.chain import await_inputs
 
+SQRT_HALF = tl.constexpr(0.7071067811865476)
+SQRT_2_OVER_PI = tl.constexpr(0.7978845608028654)
+
+
+@triton.jit
+def _rms_norm(x, gain, eps, SIZE: tl.constexpr):
+    wide = x.to(tl.float32)
+    return wide * tl.rsqrt(tl.sum(wide * wide) / SIZE + eps) * gain
+
 
 @triton.jit
 def add_norm(residual, update, weight, out, eps, SIZE: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
     columns = tl.arange(0, BLOCK)
     inside = columns < SIZE
-    at = tl.program_id(0).to(tl.int64) * SIZE + columns
+    offsets = tl.program_id(0).to(tl.int64) * SIZE + columns
     gain = tl.load(weight + columns, inside, 0.0).to(tl.float32)
     await_inputs(CHAINED)
-    x = tl.load(residual + at, inside, 0.0)
+    x = tl.load(residual + offsets, inside, 0.0)
     if update is not None:
-        x = (x.to(tl.float32) + tl.load(update + at, inside, 0.0).to(tl.float32)).to(x.dtype)
-        tl.store(residual + at, x, inside)
-    wide = x.to(tl.float32)
-    tl.store(out + at, wide * tl.rsqrt(tl.sum(wide * wide) / SIZE + eps) * gain, inside)
+        addend = tl.load(update + offsets, inside, 0.0)
+        x = (x.to(tl.float32) + addend.to(tl.float32)).to(x.dtype)
+        tl.store(residual + offsets, x, inside)
+    tl.store(out + offsets, _rms_norm(x, gain, eps, SIZE), inside)
+
+
+@triton.jit
+def norm_columns(x, row_stride, weight, eps, SIZE: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
+    """Normalize the first SIZE columns of each row in place."""
+    columns = tl.arange(0, BLOCK)
+    inside = columns < SIZE
+    pointers = x + tl.program_id(0).to(tl.int64) * row_stride + columns
+    gain = tl.load(weight + columns, inside, 0.0).to(tl.float32)
+    await_inputs(CHAINED)
+    tl.store(pointers, _rms_norm(tl.load(pointers, inside, 0.0), gain, eps, SIZE), inside)
 
 
 @triton.jit(do_not_specialize_on_alignment=["positions", "slots"])
@@ -29,6 +49,7 @@ def rope_store(
     qkv,  # [T, H + 2G, SIZE]
     rope,  # [context, 2, SIZE / 2]
     qk_norm,  # [2, SIZE] or None
+    query_scales,  # [context] or None
     positions,
     slots,
     q,  # [T, H, SIZE]
@@ -44,49 +65,112 @@ def rope_store(
     BLOCK_HALF: tl.constexpr,
     CHAINED: tl.constexpr,
 ):
+    """A program takes BLOCK_HEADS of one token's query, key and value heads, each as a low and a high half."""
     HALF: tl.constexpr = SIZE // 2
     token = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1).to(tl.int64) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     columns = tl.arange(0, BLOCK_HALF)[None, :]
     inside = (heads < H + 2 * G) & (columns < HALF)
-    is_query, is_value = heads < H, heads >= H + G
-    angles = rope + tl.load(positions + token).to(tl.int64) * SIZE + columns
-    cos, sin = tl.load(angles, columns < HALF, 0.0), tl.load(angles + HALF, columns < HALF, 0.0)
+    is_query = heads < H
+    is_value = heads >= H + G
+    position = tl.load(positions + token).to(tl.int64)
     slot = tl.load(slots + token).to(tl.int64)
+    angles = rope + position * SIZE + columns
+    cos = tl.load(angles, columns < HALF, 0.0)
+    sin = tl.load(angles + HALF, columns < HALF, 0.0)
+    if query_scales is not None:
+        factors = tl.where(is_query, tl.load(query_scales + position), 1.0)
+        cos = cos * factors
+        sin = sin * factors
     await_inputs(CHAINED)
 
     source = qkv + (token * (H + 2 * G) + heads) * SIZE + columns
-    raw_low, raw_high = tl.load(source, inside, 0.0), tl.load(source + HALF, inside, 0.0)
-    low, high = raw_low.to(tl.float32), raw_high.to(tl.float32)
+    raw_low = tl.load(source, inside, 0.0)
+    raw_high = tl.load(source + HALF, inside, 0.0)
+    low = raw_low.to(tl.float32)
+    high = raw_high.to(tl.float32)
     if qk_norm is not None:
-        scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / SIZE + eps)
+        inverse_rms = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / SIZE + eps)
         gain = qk_norm + tl.where(is_query, 0, SIZE) + columns
-        low *= scale * tl.load(gain, inside, 0.0).to(tl.float32)
-        high *= scale * tl.load(gain + HALF, inside, 0.0).to(tl.float32)
+        low *= inverse_rms * tl.load(gain, inside, 0.0).to(tl.float32)
+        high *= inverse_rms * tl.load(gain + HALF, inside, 0.0).to(tl.float32)
     new_low = tl.where(is_value, raw_low, (low * cos - high * sin).to(raw_low.dtype))
     new_high = tl.where(is_value, raw_high, (high * cos + low * sin).to(raw_low.dtype))
 
     to_q = q + (token * H + heads) * SIZE + columns
     tl.store(to_q, new_low, inside & is_query)
     tl.store(to_q + HALF, new_high, inside & is_query)
-    # H is a multiple of G, so `heads % G` is the KV head of a key and of a value alike.
-    to_pool = pool + is_value.to(tl.int64) * value_stride + heads % G * head_stride + slot * slot_stride + columns
+    kv_heads = heads % G  # H is a multiple of G, so this holds for keys and values alike
+    to_pool = pool + is_value.to(tl.int64) * value_stride + kv_heads * head_stride + slot * slot_stride + columns
     tl.store(to_pool, new_low, inside & (heads >= H))
     tl.store(to_pool + HALF, new_high, inside & (heads >= H))
 
 
 @triton.jit
-def gated(pairs):
-    """[M, 2N] float32, gate and up taking turns -> [M, N] silu(gate) * up"""
-    gate, up = tl.split(tl.reshape(pairs, (pairs.shape[0], pairs.shape[1] // 2, 2)))
-    return gate * tl.sigmoid(gate) * up
+def _activate(x, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "silu":
+        y = x * tl.sigmoid(x)
+    elif ACTIVATION == "gelu":
+        y = 0.5 * x * (1.0 + tl.erf(x * SQRT_HALF))
+    elif ACTIVATION == "gelu_tanh":
+        angle = (x + 0.044715 * x * x * x) * SQRT_2_OVER_PI
+        y = x * tl.sigmoid(2.0 * angle)  # (1 + tanh(a)) / 2 equals sigmoid(2a)
+    elif ACTIVATION == "relu":
+        y = tl.maximum(x, 0.0)
+    else:
+        tl.static_assert(ACTIVATION == "relu2")
+        y = tl.maximum(x, 0.0) * x
+    return y
 
 
 @triton.jit
-def silu_multiply(pairs, out, SIZE: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
-    token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
+def apply_gate(pairs, ACTIVATION: tl.constexpr):
+    """[M, 2N] float32, with gate and up interleaved -> [M, N] activation(gate) * up"""
+    gate, up = tl.split(tl.reshape(pairs, (pairs.shape[0], pairs.shape[1] // 2, 2)))
+    return _activate(gate, ACTIVATION) * up
+
+
+@triton.jit
+def _row_block(SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    """The offsets of this program's block in a [T, SIZE] tensor, and which of them lie inside the row."""
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    return tl.program_id(0).to(tl.int64) * SIZE + columns, columns < SIZE
+
+
+@triton.jit
+def activate_multiply(
+    pairs,  # [T, 2 * SIZE], with gate and up interleaved
+    out,  # [T, SIZE]
+    ACTIVATION: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    sources, readable = _row_block(2 * SIZE, 2 * BLOCK)
+    targets, writable = _row_block(SIZE, BLOCK)
     await_inputs(CHAINED)
-    sources = 2 * first + tl.arange(0, 2 * BLOCK)[None, :]
-    x = tl.load(pairs + token * 2 * SIZE + sources, sources < 2 * SIZE, 0.0)
-    columns = first + tl.arange(0, BLOCK)[None, :]
-    tl.store(out + token * SIZE + columns, gated(x.to(tl.float32)), columns < SIZE)
+    x = tl.load(pairs + sources[None, :], readable[None, :], 0.0)
+    tl.store(out + targets[None, :], apply_gate(x.to(tl.float32), ACTIVATION), writable[None, :])
+
+
+@triton.jit
+def add(x, update, SIZE: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
+    offsets, inside = _row_block(SIZE, BLOCK)
+    await_inputs(CHAINED)
+    addend = tl.load(update + offsets, inside).to(tl.float32)
+    tl.store(x + offsets, tl.load(x + offsets, inside).to(tl.float32) + addend, inside)
+
+
+@triton.jit
+def scale(x, factor, SIZE: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
+    offsets, inside = _row_block(SIZE, BLOCK)
+    await_inputs(CHAINED)
+    tl.store(x + offsets, tl.load(x + offsets, inside).to(tl.float32) * factor, inside)
+
+
+@triton.jit
+def sigmoid_gate(x, gate, SIZE: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
+    offsets, inside = _row_block(SIZE, BLOCK)
+    await_inputs(CHAINED)
+    factor = tl.sigmoid(tl.load(gate + tl.program_id(0)).to(tl.float32))
+    tl.store(x + offsets, tl.load(x + offsets, inside).to(tl.float32) * factor, inside)

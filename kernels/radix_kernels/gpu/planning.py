@@ -2,7 +2,7 @@
 
 A *span* is a tile of queries against a range of one table row: some tokens of an entry against its own keys, or
 decodes against the prefix that they share. A long span is cut into several *items*, each of which writes a *part*
-for every query; a token's parts lie side by side in the order of their keys, and a *merge* folds them.
+for every query. A token's parts lie side by side in the order of their keys, and a *merge* folds them.
 
 The kernels learn all of this from the array and nothing from their launch, so a CUDA graph can replay any step.
 
@@ -22,42 +22,66 @@ from radix_kernels.interface import Batch
 
 Ints: TypeAlias = NDArray[np.int64]
 
-HEADER_FIELDS, ITEM_FIELDS, QUERY_FIELDS, MERGE_FIELDS = 5, 7, 2, 3
+HEADER_FIELDS = 5
+ITEM_FIELDS = 7
+QUERY_FIELDS = 2
+MERGE_FIELDS = 3
 MAX_PARTS = 8192
 
-# Where deterministic mode restarts its softmax. Pieces grow with the position, so a long context has few of them.
-FIRST_PIECE, PIECES_PER_DOUBLING = 512, 8
+# The positions where deterministic mode restarts its softmax. The pieces between them double in length whenever the
+# position does, so a long context has few of them.
+FIRST_PIECE = 512
+PIECES_PER_DOUBLING = 8
 CUTS = np.concatenate(
     [np.arange(PIECES_PER_DOUBLING) * FIRST_PIECE]
     + [np.arange(PIECES_PER_DOUBLING, 2 * PIECES_PER_DOUBLING) * (FIRST_PIECE << doubling) for doubling in range(18)]
 )
 
-SHORTEST_ITEM = 128  # keys
-LONG_ITEM = 1024  # keys; from here on an item's set-up costs little, and several rounds of them even out the load
+SHORTEST_ITEM_KEYS = 128
+# From this length on, an item's set-up costs little. So each program gets up to ROUNDS items, to even out the load.
+LONG_ITEM_KEYS = 1024
 ROUNDS = 4
 
 
 def max_plan_size(num_tokens: int) -> int:
-    return HEADER_FIELDS + ITEM_FIELDS * (num_tokens + MAX_PARTS) + (2 * QUERY_FIELDS + MERGE_FIELDS) * num_tokens
+    items = ITEM_FIELDS * (num_tokens + MAX_PARTS)
+    queries = QUERY_FIELDS * 2 * num_tokens  # a decode on a shared prefix is listed twice
+    return HEADER_FIELDS + items + queries + MERGE_FIELDS * num_tokens
+
+
+def _divide_up(numbers: Ints, divisor: int) -> Ints:
+    return -(-numbers // divisor)
+
+
+def _offsets(counts: Ints) -> Ints:
+    """Where each run starts if they lie end to end: [2, 3, 1] -> [0, 2, 5]"""
+    return np.cumsum(counts) - counts
 
 
 def _ragged(counts: Ints) -> tuple[Ints, Ints]:
-    """[2, 3] -> owners [0, 0, 1, 1, 1] and ranks [0, 1, 0, 1, 2]"""
-    owners = np.repeat(np.arange(len(counts)), counts)
-    return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+    """For each element of such runs, its run and its rank within it: [2, 3] -> [0, 0, 1, 1, 1], [0, 1, 0, 1, 2]"""
+    runs = np.repeat(np.arange(len(counts)), counts)
+    return runs, np.arange(len(runs)) - _offsets(counts)[runs]
 
 
 @dataclass(frozen=True, slots=True)
 class _Spans:
-    """The first `num_own` spans cover the step's tokens in order; the rest cover the decodes that share a prefix."""
+    """The *own* spans come first, and cover the step's tokens in order. The rest cover decodes that share a prefix."""
 
-    tokens: Ints  # of all spans, end to end
-    num_own: int
-    sizes: Ints
-    positions: Ints
-    rows: Ints
-    starts: Ints
+    tokens: Ints  # the queries of all spans, end to end
+    is_own: NDArray[np.bool_]
+    sizes: Ints  # numbers of queries
+    positions: Ints  # of the first query
+    rows: Ints  # in the table
+    starts: Ints  # of the keys
     ends: Ints
+
+    def need_merge(self, counts: Ints) -> NDArray[np.bool_]:
+        """Which spans write parts if they are cut into `counts` items. The others see all their keys in one item."""
+        return ~self.is_own | (self.starts > 0) | (counts > 1)
+
+    def parts_per_query(self, counts: Ints) -> Ints:
+        return np.where(self.need_merge(counts), counts, 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,88 +92,109 @@ class Planner:
     deterministic: bool
 
     def plan(self, batch: Batch) -> NDArray[np.int32]:
-        spans = self._spans(batch, share=True)
+        spans = self._spans(batch, *self._shared_prefixes(batch))
         counts = self._count_items(spans)
-        if counts @ spans.sizes - spans.sizes[: spans.num_own] @ self._whole(spans, counts) > MAX_PARTS:
-            spans = self._spans(batch, share=False)  # so many queries fill the chip without any cut
+        if spans.parts_per_query(counts) @ spans.sizes > MAX_PARTS:
+            # So many queries fill the chip without any sharing or cutting.
+            spans = self._spans(batch, np.zeros(len(batch.rows), np.int64), [])
             counts = np.ones_like(spans.sizes)
-        return self._pack(spans, counts)
 
-    def _spans(self, batch: Batch, share: bool) -> _Spans:
-        num_entries = len(batch.rows)
-        skipped = np.zeros(num_entries, np.int64)
+        items = self._items(spans, counts)
+        queries, merges = _queries_and_merges(spans, counts)
+        queries_start = HEADER_FIELDS + items.size
+        merges_start = queries_start + queries.size
+        header = [len(items), HEADER_FIELDS, queries_start, len(merges), merges_start]
+        return np.concatenate([header, items.ravel(), queries.ravel(), merges.ravel()], dtype=np.int32)
+
+    def _shared_prefixes(self, batch: Batch) -> tuple[Ints, list[NDArray[np.int32]]]:
+        """How many keys each entry reads together with others, and the groups of entries that do."""
+        shared_keys = np.zeros(len(batch.rows), np.int64)
         groups = []
-        for length, members in batch.shared_prefixes if share else ():
-            length = min(length, batch.starts[members].min())  # each decode keeps its own key for itself
+        for length, members in batch.shared_prefixes:
+            length = min(length, batch.starts[members].min())  # a decode's newest key stays in its own span
             if self.deterministic:
                 length = CUTS[np.searchsorted(CUTS, length, "right") - 1]
             if length >= self.tile_keys:
-                skipped[members] = length
+                shared_keys[members] = length
                 groups.append(members)
+        return shared_keys, groups
 
-        # A group is tiled like one more entry, whose queries all come after its keys.
-        leaders = np.array([members[0] for members in groups], np.int64)
-        lengths = np.concatenate([batch.lengths, np.array([len(members) for members in groups], np.int64)])
-        runs, ranks = _ragged(-(-lengths // self.tile_queries))
-        sizes = np.minimum(lengths[runs] - ranks * self.tile_queries, self.tile_queries)
-        own = runs < num_entries
-        entries = np.concatenate([np.arange(num_entries), leaders])[runs]
-        positions = batch.starts[entries] + ranks * self.tile_queries
+    def _spans(self, batch: Batch, shared_keys: Ints, groups: list[NDArray[np.int32]]) -> _Spans:
+        """A group is tiled like one more entry, on the table row of its first member."""
+        num_entries = len(batch.rows)
+        group_leaders = np.array([members[0] for members in groups], np.int64)
+        group_sizes = np.array([len(members) for members in groups], np.int64)
+        num_queries = np.concatenate([batch.lengths, group_sizes])
+        runs, ranks = _ragged(_divide_up(num_queries, self.tile_queries))
+
+        is_own = runs < num_entries
+        entries = np.concatenate([np.arange(num_entries), group_leaders])[runs]
+        queries_before = ranks * self.tile_queries
+        sizes = np.minimum(num_queries[runs] - queries_before, self.tile_queries)
+        positions = batch.starts[entries] + queries_before
         return _Spans(
-            tokens=np.concatenate([np.arange(batch.lengths.sum()), *groups]),  # decode i is token i
-            num_own=int(own.sum()),
+            tokens=np.concatenate([np.arange(batch.lengths.sum()), *groups]),  # decode entry i is token i
+            is_own=is_own,
             sizes=sizes,
             positions=positions,
             rows=batch.rows[entries].astype(np.int64),
-            starts=np.where(own, skipped[entries], 0),
-            ends=np.where(own, positions + sizes, skipped[entries]),
+            starts=np.where(is_own, shared_keys[entries], 0),
+            ends=np.where(is_own, positions + sizes, shared_keys[entries]),
         )
 
     def _count_items(self, spans: _Spans) -> Ints:
-        lengths = spans.ends - spans.starts
-        tiles = -(-lengths // self.tile_keys)
-        share = -(-int(tiles.sum()) // self.width)
-        limit = max(SHORTEST_ITEM // self.tile_keys, min(share, LONG_ITEM // self.tile_keys), share // ROUNDS, 1)
+        """Into how many items each span is cut."""
+        key_tiles = _divide_up(spans.ends - spans.starts, self.tile_keys)
+        most_tiles = self._most_tiles_per_item(int(key_tiles.sum()))
         if not self.deterministic:
-            return -(-tiles // limit)
-        # One program may fold the leading pieces of a token, but later ones must reach the merge one by one.
+            return _divide_up(key_tiles, most_tiles)
+        # Pieces must be folded from the left. So a span that starts after a shared prefix cannot fold its own pieces,
+        # and hands each of them to the merge.
         pieces = np.searchsorted(CUTS, spans.ends) - np.searchsorted(CUTS, spans.starts)
-        return np.where((tiles > limit) | (spans.starts > 0), pieces, 1)
+        return np.where((key_tiles > most_tiles) | (spans.starts > 0), pieces, 1)
 
-    @staticmethod
-    def _whole(spans: _Spans, counts: Ints) -> NDArray[np.bool_]:
-        """Which of the tokens' own spans need no merge."""
-        return ((counts == 1) & (spans.starts == 0))[: spans.num_own]
+    def _most_tiles_per_item(self, total_tiles: int) -> int:
+        per_program = -(-total_tiles // self.width)
+        shortest = max(SHORTEST_ITEM_KEYS // self.tile_keys, 1)
+        long = LONG_ITEM_KEYS // self.tile_keys
+        return max(shortest, min(per_program, long), per_program // ROUNDS)
 
-    def _cut(self, spans: _Spans, counts: Ints, owners: Ints, ranks: Ints) -> Ints:
-        """Where item number `ranks` of the span `owners` starts; one past the last gives the span's end."""
-        starts, ends, counts = spans.starts[owners], spans.ends[owners], counts[owners]
+    def _first_keys(self, spans: _Spans, counts: Ints, owners: Ints, ranks: Ints) -> Ints:
+        """Where item number `ranks` of the span `owners` starts. The number after the last gives the span's end."""
+        starts = spans.starts[owners]
+        ends = spans.ends[owners]
+        num_items = counts[owners]
         if self.deterministic:
             cuts = CUTS[np.searchsorted(CUTS, starts) + ranks]
         else:
-            cuts = starts + -(-(ends - starts) // self.tile_keys) * ranks // counts * self.tile_keys
-        return np.where(ranks == counts, ends, cuts)
+            key_tiles = _divide_up(ends - starts, self.tile_keys)
+            cuts = starts + key_tiles * ranks // num_items * self.tile_keys
+        return np.where(ranks == num_items, ends, cuts)
 
-    def _pack(self, spans: _Spans, counts: Ints) -> NDArray[np.int32]:
-        whole = np.zeros(len(counts), np.bool_)
-        whole[: spans.num_own] = self._whole(spans, counts)
-        num_tokens = int(spans.sizes[: spans.num_own].sum())
-        sharers = spans.tokens[num_tokens:]
-        parts = np.repeat(np.where(whole, 0, counts), spans.sizes)  # by query
-        token_parts = parts[:num_tokens].copy()
-        token_parts[sharers] += parts[num_tokens:]
-        end_parts = np.cumsum(token_parts)
-        first_parts = end_parts - token_parts
-        queries = np.stack([spans.tokens, np.concatenate([end_parts - parts[:num_tokens], first_parts[sharers]])], 1)
-        merged = np.flatnonzero(token_parts)
-        merges = np.stack([merged, first_parts[merged], end_parts[merged]], 1)
-
+    def _items(self, spans: _Spans, counts: Ints) -> Ints:
+        """The longest come first, so that the last round is short."""
         owners, ranks = _ragged(counts)
-        starts, ends = self._cut(spans, counts, owners, ranks), self._cut(spans, counts, owners, ranks + 1)
-        by_span = np.stack([np.cumsum(spans.sizes) - spans.sizes, spans.sizes, spans.positions, spans.rows], 1)
-        items = np.column_stack([by_span[owners], starts, ends, np.where(whole[owners], -1, ranks)])
-        items = items[np.argsort(starts - ends, kind="stable")]  # longest first, so that the last round is short
+        starts = self._first_keys(spans, counts, owners, ranks)
+        ends = self._first_keys(spans, counts, owners, ranks + 1)
+        parts = np.where(spans.need_merge(counts)[owners], ranks, -1)
+        by_span = np.stack([_offsets(spans.sizes), spans.sizes, spans.positions, spans.rows], 1)
+        items = np.column_stack([by_span[owners], starts, ends, parts])
+        return items[np.argsort(starts - ends, kind="stable")]
 
-        at_queries = HEADER_FIELDS + items.size
-        header = [len(items), HEADER_FIELDS, at_queries, len(merges), at_queries + queries.size]
-        return np.concatenate([header, items.ravel(), queries.ravel(), merges.ravel()], dtype=np.int32)
+
+def _queries_and_merges(spans: _Spans, counts: Ints) -> tuple[Ints, Ints]:
+    """Give each token a run of parts: first those of its shared prefix, then those of its own span."""
+    num_tokens = int(spans.sizes[spans.is_own].sum())
+    sharers = spans.tokens[num_tokens:]
+    parts_by_query = np.repeat(spans.parts_per_query(counts), spans.sizes)
+    own_parts = parts_by_query[:num_tokens]
+    all_parts = own_parts.copy()
+    all_parts[sharers] += parts_by_query[num_tokens:]
+    end_parts = np.cumsum(all_parts)
+    first_parts = end_parts - all_parts
+
+    first_part_by_query = np.concatenate([end_parts - own_parts, first_parts[sharers]])
+    queries = np.stack([spans.tokens, first_part_by_query], 1)
+    merged = np.flatnonzero(all_parts)
+    merges = np.stack([merged, first_parts[merged], end_parts[merged]], 1)
+    return queries, merges

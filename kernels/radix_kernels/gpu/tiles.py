@@ -1,6 +1,10 @@
-"""Tile sizes, by architecture. Hopper's were measured on an H100; the others fit the 99 KiB of the smallest cards."""
+"""The tile sizes of the kernels, by card and by the size of the step.
+
+Hopper's were measured on an H100. The others are not tuned, and fit the 99 KiB of shared memory of the smallest cards.
+"""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -20,6 +24,10 @@ class Chip:
     @property
     def is_hopper(self) -> bool:
         return self.capability == 90
+
+    @property
+    def is_interpreter(self) -> bool:
+        return self.capability == 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,66 +49,133 @@ class ProductTile:
     prefetch: int = 0  # elements of each weight row
 
 
+class _AttentionTiles(NamedTuple):
+    short_step: AttentionTile
+    long_step: AttentionTile
+    deterministic: AttentionTile  # for every step, since prefill and decode must run the very same code
+
+
 LONG_STEP_TOKENS = 2048  # above this a step is mostly prefill, which may gain from more queries per tile
 _ANY = 1 << 31
 
-# (Hopper, head size) -> the tile for short steps, for long steps, and for every step in deterministic mode,
-# where prefill and decode must run the very same code, and a second accumulator takes up registers.
-_ATTENTION = {
-    (True, 64): (AttentionTile(64, 128, 4, 5, 2), AttentionTile(64, 128, 4, 5, 2), AttentionTile(64, 64, 4, 5, 2)),
-    (True, 128): (AttentionTile(64, 64, 4, 5, 2), AttentionTile(128, 64, 8, 5, 1), AttentionTile(64, 32, 4, 7, 2)),
-    (False, 64): (AttentionTile(64, 64, 4, 5, 2), AttentionTile(128, 64, 8, 5, 1), AttentionTile(64, 64, 4, 5, 2)),
-    (False, 128): (AttentionTile(64, 32, 4, 5, 2), AttentionTile(128, 32, 8, 5, 1), AttentionTile(64, 16, 4, 7, 2)),
+# By head size. Deterministic tiles have fewer keys, because a second accumulator takes up registers.
+_HOPPER_ATTENTION = {
+    64: _AttentionTiles(
+        short_step=AttentionTile(64, 128, 4, 5, 2),
+        long_step=AttentionTile(64, 128, 4, 5, 2),
+        deterministic=AttentionTile(64, 64, 4, 5, 2),
+    ),
+    128: _AttentionTiles(
+        short_step=AttentionTile(64, 64, 4, 5, 2),
+        long_step=AttentionTile(128, 64, 8, 5, 1),
+        deterministic=AttentionTile(64, 32, 4, 7, 2),
+    ),
 }
-_SMALL_ATTENTION = AttentionTile(32, 32, 8, 1, 1)  # float32, and heads beyond 128
+_OTHER_ATTENTION = {
+    64: _AttentionTiles(
+        short_step=AttentionTile(64, 64, 4, 5, 2),
+        long_step=AttentionTile(128, 64, 8, 5, 1),
+        deterministic=AttentionTile(64, 32, 4, 5, 2),
+    ),
+    128: _AttentionTiles(
+        short_step=AttentionTile(64, 32, 4, 5, 2),
+        long_step=AttentionTile(128, 32, 8, 5, 1),
+        deterministic=AttentionTile(64, 16, 4, 7, 2),
+    ),
+}
+_SMALL_ATTENTION = AttentionTile(32, 32, 8, 1, 1)  # for float32, and for heads beyond 128
 _INTERPRETED_ATTENTION = AttentionTile(64, 256, 4, 1, 1)
 
-# Hopper -> (most rows, most columns, tile); the first that fits is taken. On Hopper a narrow matrix gets a tile whose
-# shared memory allows one program per multiprocessor: started early, programs would otherwise crowd onto a few.
-_PRODUCTS = {
-    True: (
-        (16, 4096, ProductTile(16, 32, 256, 4, 6, prefetch=1024)),
-        (16, _ANY, ProductTile(16, 16, 512, 2, 3, prefetch=1024)),
-        (64, 4096, ProductTile(64, 32, 256, 4, 4)),
-        (64, 8192, ProductTile(64, 64, 128, 4, 6)),
-        (64, _ANY, ProductTile(64, 128, 128, 4, 4)),
-        (128, 4096, ProductTile(64, 64, 128, 4, 6)),
-        (128, 8192, ProductTile(128, 64, 128, 8, 4)),
-        (128, _ANY, ProductTile(128, 128, 64, 8, 5)),
-        (256, 4096, ProductTile(128, 64, 128, 8, 4)),
-        (256, 8192, ProductTile(128, 128, 64, 8, 5)),
-        (512, 4096, ProductTile(128, 128, 64, 8, 5)),
-        (_ANY, _ANY, ProductTile(128, 256, 64, 8, 3)),
-    ),
-    False: (
-        (16, _ANY, ProductTile(16, 32, 256, 4, 4)),
-        (128, _ANY, ProductTile(64, 64, 64, 4, 4)),
-        (_ANY, _ANY, ProductTile(128, 128, 32, 8, 4)),
-    ),
-}
-_SMALL_PRODUCT = ProductTile(32, 64, 32, 4, 2)  # float32
+# (most rows, most columns, tile); the first that fits is taken. On Hopper a narrow matrix gets a tile that fills a
+# multiprocessor's shared memory. Programs that start early would otherwise crowd onto the few that are free.
+_HOPPER_PRODUCTS = (
+    (16, 4096, ProductTile(16, 32, 256, 4, 6, prefetch=1024)),
+    (16, _ANY, ProductTile(16, 16, 512, 2, 3, prefetch=1024)),
+    (64, 4096, ProductTile(64, 32, 256, 4, 4)),
+    (64, 8192, ProductTile(64, 64, 128, 4, 6)),
+    (64, _ANY, ProductTile(64, 128, 128, 4, 4)),
+    (128, 4096, ProductTile(64, 64, 128, 4, 6)),
+    (128, 8192, ProductTile(128, 64, 128, 8, 4)),
+    (128, _ANY, ProductTile(128, 128, 64, 8, 5)),
+    (256, 4096, ProductTile(128, 64, 128, 8, 4)),
+    (256, 8192, ProductTile(128, 128, 64, 8, 5)),
+    (512, 4096, ProductTile(128, 128, 64, 8, 5)),
+    (_ANY, _ANY, ProductTile(128, 256, 64, 8, 3)),
+)
+_OTHER_PRODUCTS = (
+    (16, _ANY, ProductTile(16, 32, 256, 4, 4)),
+    (128, _ANY, ProductTile(64, 64, 64, 4, 4)),
+    (_ANY, _ANY, ProductTile(128, 128, 32, 8, 4)),
+)
+
+# (most tokens, tile). A router has few columns, so its tiles are narrow to keep more multiprocessors busy.
+_HOPPER_ROUTERS = (
+    (256, ProductTile(16, 16, 512, 2, 4, prefetch=2048)),
+    (_ANY, ProductTile(64, 64, 128, 4, 4)),
+)
+_OTHER_ROUTERS = (
+    (256, ProductTile(16, 16, 256, 2, 4)),
+    (_ANY, ProductTile(64, 64, 64, 4, 4)),
+)
+
+# (most rows that an expert gets on average, tile)
+_HOPPER_EXPERTS = (
+    (8, ProductTile(16, 64, 128, 4, 4)),
+    (48, ProductTile(64, 128, 64, 4, 4)),
+    (_ANY, ProductTile(128, 256, 64, 8, 4)),
+)
+_OTHER_EXPERTS = (
+    (8, ProductTile(16, 64, 128, 4, 4)),
+    (48, ProductTile(64, 64, 64, 4, 4)),
+    (_ANY, ProductTile(128, 128, 32, 8, 4)),
+)
+
+_FLOAT32_PRODUCT = ProductTile(32, 64, 32, 4, 2)
 _INTERPRETED_PRODUCT = ProductTile(64, 256, 128, 4, 1)
 
 
 def attention_tile(
     chip: Chip, dtype: torch.dtype, head_size: int, num_tokens: int, deterministic: bool
 ) -> AttentionTile:
-    if chip.capability == 0:
+    if chip.is_interpreter:
         return _INTERPRETED_ATTENTION
     if dtype.itemsize > 2 or head_size > 128:
         return _SMALL_ATTENTION
-    short, long, fixed = _ATTENTION[chip.is_hopper, 64 if head_size <= 64 else 128]
-    return fixed if deterministic else long if num_tokens > LONG_STEP_TOKENS else short
+    table = _HOPPER_ATTENTION if chip.is_hopper else _OTHER_ATTENTION
+    options = table[64 if head_size <= 64 else 128]
+    if deterministic:
+        return options.deterministic
+    return options.long_step if num_tokens > LONG_STEP_TOKENS else options.short_step
+
+
+def _untuned_tile(chip: Chip, dtype: torch.dtype) -> ProductTile | None:
+    """The one tile for all products where no tensor cores run them."""
+    if chip.is_interpreter:
+        return _INTERPRETED_PRODUCT
+    return _FLOAT32_PRODUCT if dtype.itemsize > 2 else None
 
 
 def product_tile(chip: Chip, dtype: torch.dtype, num_rows: int, num_columns: int) -> ProductTile:
-    if chip.capability == 0:
-        return _INTERPRETED_PRODUCT
-    if dtype.itemsize > 2:
-        return _SMALL_PRODUCT
-    return next(
-        tile for rows, columns, tile in _PRODUCTS[chip.is_hopper] if num_rows <= rows and num_columns <= columns
-    )
+    table = _HOPPER_PRODUCTS if chip.is_hopper else _OTHER_PRODUCTS
+    fitting = (tile for rows, columns, tile in table if num_rows <= rows and num_columns <= columns)
+    return _untuned_tile(chip, dtype) or next(fitting)
+
+
+def router_tile(chip: Chip, dtype: torch.dtype, num_tokens: int) -> ProductTile:
+    table = _HOPPER_ROUTERS if chip.is_hopper else _OTHER_ROUTERS
+    fitting = (tile for tokens, tile in table if num_tokens <= tokens)
+    return _untuned_tile(chip, dtype) or next(fitting)
+
+
+def expert_tile(chip: Chip, dtype: torch.dtype, rows_per_expert: float) -> ProductTile:
+    table = _HOPPER_EXPERTS if chip.is_hopper else _OTHER_EXPERTS
+    fitting = (tile for rows, tile in table if rows_per_expert <= rows)
+    return _untuned_tile(chip, dtype) or next(fitting)
+
+
+def sort_block(num_choices: int) -> tuple[int, int]:
+    """How many choices `sort_choices` reads at once, and its number of warps."""
+    return (256, 1) if num_choices <= 256 else (4096, 16)
 
 
 def beats_cublas(chip: Chip, dtype: torch.dtype, num_rows: int) -> bool:
