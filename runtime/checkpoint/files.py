@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from runtime.errors import ConfigError
 
 _WEIGHTS = "model.safetensors"
@@ -26,7 +28,37 @@ def weight_files(folder: Path) -> list[Path]:
     """The files that should hold the weights, whether or not they exist."""
     if (folder / _WEIGHTS).exists() or not (folder / WEIGHT_INDEX).exists():
         return [folder / _WEIGHTS]
-    names = read_json(folder / WEIGHT_INDEX).get("weight_map")
-    if not names or not isinstance(names, dict):
+    names = {str(name) for name in _weight_map(folder).values()}
+    return [folder / name for name in sorted(names)]
+
+
+def missing_weight_files(folder: Path) -> list[str]:
+    return [file.name for file in weight_files(folder) if not file.exists()]
+
+
+def tensor_files(folder: Path) -> dict[str, Path]:
+    """The file of each tensor, by the files' own headers."""
+    files = {}
+    for path in weight_files(folder):
+        try:
+            with safe_open(path, "numpy") as file:
+                files |= dict.fromkeys(file.keys(), path)
+        except (SafetensorError, OSError) as error:
+            raise ConfigError(f"cannot read {path} ({error}); download it again") from None
+    return files
+
+
+def tensor_names(folder: Path) -> list[str] | None:
+    """Before the weights are there, only an index can tell their names. Without one, the answer is None."""
+    if not missing_weight_files(folder):
+        return list(tensor_files(folder))
+    if (folder / WEIGHT_INDEX).exists():
+        return list(_weight_map(folder))
+    return None
+
+
+def _weight_map(folder: Path) -> dict[str, Any]:
+    weight_map = read_json(folder / WEIGHT_INDEX).get("weight_map")
+    if not weight_map or not isinstance(weight_map, dict):
         raise ConfigError(f"{folder / WEIGHT_INDEX} has no weight_map")
-    return [folder / name for name in sorted({str(name) for name in names.values()})]
+    return weight_map

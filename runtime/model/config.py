@@ -1,248 +1,123 @@
-"""Finding a checkpoint and reading its config, without torch: the front process needs both.
+"""A checkpoint's config, read without torch, because the front process needs it too.
 
 A `ModelConfig` describes only models that we compute exactly. Anything else is refused by name, before its weights
 are downloaded.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import logging
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
-import msgspec
-from msgspec import Meta, Struct
-
-from runtime.checkpoint.files import WEIGHT_INDEX, read_json, weight_files
+from runtime.checkpoint.files import read_json, tensor_names
+from runtime.checkpoint.hub import fetch_weights, find_folder
+from runtime.checkpoint.keys import Keys, unsupported
 from runtime.errors import ConfigError
+from runtime.model import families
+from runtime.model.decoder import Decoder
+from runtime.model.place import WHOLE, Place
+
+log = logging.getLogger("radixserve")
 
 ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
-_SMALL_FILES = [
-    "generation_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    WEIGHT_INDEX,
-    "tokenizer_config.json",
-    "tokenizer.json",  # last, so that a copy with a tokenizer has all of these
-]
 
-# By model type: the class in `transformers`, and that class's defaults where they are not ours.
-_FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
-    "llama": ("LlamaForCausalLM", {}),
-    "mistral": ("MistralForCausalLM", {"sliding_window": 4096, "max_position_embeddings": 131072}),
-    "qwen2": ("Qwen2ForCausalLM", {"sliding_window": 4096, "max_position_embeddings": 32768}),
-    "qwen3": ("Qwen3ForCausalLM", {"sliding_window": 4096, "max_position_embeddings": 32768, "head_dim": 128}),
-}
-
-Count = Annotated[int, Meta(gt=0)]
-
-
-class Llama3Scaling(Struct, frozen=True):
-    factor: float
-    low_freq_factor: float
-    high_freq_factor: float
-    original_max_position_embeddings: int
-
-
-class ModelConfig(Struct, frozen=True, kw_only=True):
-    """config.json under its own names, with the differences between families and versions worked out."""
-
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
     model_type: str
     architectures: tuple[str, ...]
-    vocab_size: Count
-    hidden_size: Count
-    intermediate_size: Count
-    num_hidden_layers: Count
-    num_attention_heads: Count
-    num_key_value_heads: Count
-    head_dim: Count
-    max_position_embeddings: Count = 2048
-    rms_norm_eps: float = 1e-6
-    rope_theta: float = 10000.0
-    rope_scaling: Llama3Scaling | None = None
-    tie_word_embeddings: bool = False
-    qkv_bias: bool
-    output_bias: bool
-    qk_norm: bool
-    dtype: str | None = None  # as the config states it
+    decoder: Decoder
+    dtype: str  # as the config states it, or bfloat16
     eos_token_ids: frozenset[int]
+    unknown_keys: tuple[str, ...]
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        raw = read_json(folder / "config.json")
-        generation = folder / "generation_config.json"
-        eos_ids = _eos_ids(raw) + (_eos_ids(read_json(generation)) if generation.exists() else [])
-        try:
-            config = msgspec.convert({**_normalize(raw), "eos_token_ids": eos_ids}, cls)
-        except KeyError as error:
-            raise ConfigError(f"{folder / 'config.json'} lacks the key {error}") from None
-        except (msgspec.ValidationError, TypeError, AttributeError, ZeroDivisionError) as error:
-            raise ConfigError(f"{folder / 'config.json'} is not valid: {error}") from None
-        if config.num_attention_heads % config.num_key_value_heads or config.head_dim % 2:
-            raise ConfigError("num_key_value_heads must divide num_attention_heads, and head_dim must be even")
-        known_ids = frozenset(token for token in config.eos_token_ids if 0 <= token < config.vocab_size)
-        return msgspec.structs.replace(config, eos_token_ids=known_ids)
+        keys = Keys(read_json(folder / "config.json"))
+        model_type = keys.get("model_type", str, "")
+        stated = keys.get("architectures", tuple[str, ...], ())
+        family = families.find(model_type, stated)
+        _refuse_quantization(keys)
+        decoder = families.describe(family, keys)
+        dtype = keys.get(keys.spelling("dtype", "torch_dtype"), str, None)
 
-    def kv_bytes_per_token(self, dtype: str) -> int:
-        return self.num_hidden_layers * 2 * self.num_key_value_heads * self.head_dim * ITEM_BYTES[dtype]
+        eos_ids = _eos_ids(keys) + _eos_ids(keys.section("text_config"))
+        if (generation := folder / "generation_config.json").exists():
+            eos_ids += _eos_ids(Keys(read_json(generation), "(generation_config.json) "))
+        return cls(
+            model_type=model_type,
+            architectures=stated or (family.ARCHITECTURE,),
+            decoder=decoder,
+            dtype=dtype if dtype in ITEM_BYTES else "bfloat16",
+            eos_token_ids=frozenset(token for token in eos_ids if 0 <= token < decoder.vocabulary.size),
+            unknown_keys=tuple(keys.finish()),
+        )
+
+    @property
+    def vocab_size(self) -> int:
+        return self.decoder.vocabulary.size
+
+    @property
+    def hidden_size(self) -> int:
+        return self.decoder.vocabulary.hidden_size
 
     @property
     def num_parameters(self) -> int:
-        """Of the matrices; norms and biases add under 0.1%."""
-        attention = 2 * (self.num_attention_heads + self.num_key_value_heads) * self.head_dim
-        embeddings = self.vocab_size * (1 if self.tie_word_embeddings else 2)
-        return self.hidden_size * (self.num_hidden_layers * (attention + 3 * self.intermediate_size) + embeddings)
+        return self.num_parameters_at(WHOLE)
+
+    def num_parameters_at(self, place: Place) -> int:
+        return sum(weight.num_values for weight in self.decoder.weights(place))
+
+    def kv_bytes_per_token(self, dtype: str, place: Place = WHOLE) -> int:
+        num_values = sum(block.mixer.values_per_token(place) for block in self.decoder.blocks_at(place))
+        return num_values * ITEM_BYTES[dtype]
+
+    def check_context(self, context_length: int | None) -> None:
+        """Refuse a context in which we would not compute this model. None stands for the model's default."""
+        context = context_length or self.decoder.default_context
+        longest = min(rope.max_context for rope in self.decoder.ropes)
+        if context > longest:
+            raise ConfigError(f"--context-length {context} exceeds the model's {longest} positions")
+        window = self.decoder.window
+        if window and context > window:
+            raise unsupported(
+                f"sliding-window attention (sliding_window = {window})",
+                f"--context-length {window}, within which the window never slides, or a model with full attention",
+            )
+
+    def check_tensor_names(self, folder: Path) -> None:
+        """Refuse missing and unused weights, if the folder can tell their names yet."""
+        if (names := tensor_names(folder)) is not None:
+            self.decoder.match_tensors(names)
+
+    def rope_choice(self, context_length: int) -> str:
+        """What the context length decides about the KV, in words. For most models it is nothing."""
+        choices = {rope.scaling.choice(context_length) for rope in self.decoder.ropes}
+        return "; ".join(sorted(choices - {""}))
 
 
-def _eos_ids(raw: dict[str, Any]) -> list[int]:
-    ids = raw.get("eos_token_id")
-    return [] if ids is None else ids if isinstance(ids, list) else [ids]
+def _eos_ids(keys: Keys) -> list[int]:
+    ids = keys.get("eos_token_id", int | list[int], [])
+    return ids if isinstance(ids, list) else [ids]
 
 
-def _unsupported(what: str, instead: str) -> ConfigError:
-    return ConfigError(f"{what} is not supported; use {instead}")
+def _refuse_quantization(keys: Keys) -> None:
+    for section in keys, keys.section("text_config"):
+        name = section.spelling("quantization_config", "quantization")
+        if quantization := section.get(name, dict[str, Any], None):
+            method = quantization.get("quant_method", "unnamed method")
+            raise unsupported(f"a quantized checkpoint ({name}: {method})", "the model's 16-bit weights")
 
 
-def _normalize(raw: dict[str, Any]) -> dict[str, Any]:
-    family = raw.get("model_type", "")
-    architecture, defaults = _FAMILIES.get(family, ("", {}))
-    stated = raw.get("architectures") or [architecture or family or "(none stated)"]
-    if architecture not in stated:
-        raise _unsupported(f"the architecture {stated[0]}", ", ".join(name for name, _ in _FAMILIES.values()))
-    raw = defaults | raw
-    _refuse_unsupported_options(raw)
-
-    heads = raw["num_attention_heads"]
-    biased = family in ("llama", "qwen3") and bool(raw.get("attention_bias"))
-    return raw | {
-        **_rope(raw),
-        "architectures": stated,
-        "num_key_value_heads": raw.get("num_key_value_heads") or heads,
-        "head_dim": raw.get("head_dim") or raw["hidden_size"] // heads,
-        "qkv_bias": biased or family == "qwen2",
-        "output_bias": biased,
-        "qk_norm": family == "qwen3",
-        "dtype": raw.get("dtype") or raw.get("torch_dtype"),
-    }
-
-
-def _refuse_unsupported_options(raw: dict[str, Any]) -> None:
-    if quantization := raw.get("quantization_config") or raw.get("quantization"):
-        method = quantization.get("quant_method", "unnamed method")
-        raise _unsupported(f"a quantized checkpoint ({method})", "the model's 16-bit weights")
-    if raw.get("hidden_act", "silu") not in ("silu", "swish"):
-        raise _unsupported(f"the activation {raw['hidden_act']}", "a model with silu")
-    if raw.get("mlp_bias"):
-        raise _unsupported("mlp_bias", "a model without it")
-
-    slides = raw["model_type"] == "mistral"
-    if raw.get("use_sliding_window"):
-        by_layer = raw.get("layer_types")
-        slides = (
-            "sliding_attention" in by_layer if by_layer else raw.get("max_window_layers", 28) < raw["num_hidden_layers"]
-        )
-    window = raw.get("sliding_window")
-    if slides and window and window < raw["max_position_embeddings"]:
-        raise _unsupported(f"sliding-window attention (sliding_window = {window})", "a model with full attention")
-
-
-def _rope(raw: dict[str, Any]) -> dict[str, Any]:
-    """`transformers` 5 keeps everything in `rope_parameters`; before, there were `rope_theta` and `rope_scaling`."""
-    rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-    kind = rope.get("rope_type") or rope.get("type") or "default"
-    if kind not in ("default", "llama3"):
-        raise _unsupported(f"the RoPE scaling {kind}", "a model with plain or llama3 RoPE")
-    if (rope.get("partial_rotary_factor") or raw.get("partial_rotary_factor") or 1) != 1:
-        raise _unsupported("partial_rotary_factor", "a model that rotates whole heads")
-    return {
-        "rope_theta": rope.get("rope_theta") or raw.get("rope_theta") or 10000.0,
-        "rope_scaling": rope if kind == "llama3" else None,
-    }
-
-
-def resolve(model_path: str, load_format: str = "auto") -> Path:
-    """The folder of a checkpoint, downloaded if `model_path` is a hub name and the cache has no complete copy."""
-    folder = Path(model_path).expanduser()
-    if not folder.is_dir():
-        if folder.exists() or model_path.startswith((".", "/", "~")):
-            raise ConfigError(f"{model_path} is not a folder; give a Hugging Face model's name or its folder")
-        folder = _from_hub(model_path, load_format)
-    ModelConfig.load(folder)
-    if missing := _missing_weights(folder, load_format):
-        raise ConfigError(f"{model_path} has no {missing[0]}; only safetensors weights can be loaded")
+def resolve(model_path: str, load_format: str = "auto", context_length: int | None = None) -> Path:
+    """The folder of a checkpoint that can run. It is downloaded if `model_path` is a hub name, and not yet cached."""
+    needs_weights = load_format != "dummy"
+    folder = find_folder(model_path, with_weights=needs_weights)
+    model = ModelConfig.load(folder)
+    model.check_context(context_length)
+    if needs_weights:
+        model.check_tensor_names(folder)
+        fetch_weights(model_path, folder)
+    if model.unknown_keys:
+        log.warning("config.json has keys that radixserve does not know, and does not apply: %r", model.unknown_keys)
     return folder
-
-
-def _missing_weights(folder: Path, load_format: str) -> list[str]:
-    files = [] if load_format == "dummy" else weight_files(folder)
-    return [file.name for file in files if not file.exists()]
-
-
-@contextmanager
-def _no_progress_bars() -> Iterator[None]:
-    from huggingface_hub import utils
-
-    were_shown = not utils.are_progress_bars_disabled()
-    utils.disable_progress_bars()
-    try:
-        yield
-    finally:
-        if were_shown:
-            utils.enable_progress_bars()
-
-
-def _fetch(name: str, folder: Path, files: list[str]) -> None:
-    """By name, since not every mirror can list a repository. A file that it lacks is for its reader to report."""
-    from huggingface_hub import errors, hf_hub_download
-
-    for file in files:
-        try:
-            hf_hub_download(name, file, revision=folder.name)
-        except errors.RemoteEntryNotFoundError:
-            pass
-        except errors.LocalEntryNotFoundError as error:  # a mirror's 404 lacks the header that the client looks for
-            cause = error.__cause__
-            if not (isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404):
-                raise
-
-
-def _reach_hub(name: str) -> None:
-    """Fail at once with no network, where a download would retry for minutes. Any answer will do."""
-    from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url
-
-    with suppress(errors.HfHubHTTPError):
-        get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=constants.HF_HUB_ETAG_TIMEOUT)
-
-
-def _from_hub(name: str, load_format: str) -> Path:
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
-
-    try:
-        if isinstance(cached := try_to_load_from_cache(name, "config.json"), str):
-            folder = Path(cached).parent
-            has_tokenizer = (folder / "tokenizer.json").exists() and (folder / "tokenizer_config.json").exists()
-            if has_tokenizer and not _missing_weights(folder, load_format):
-                return folder
-        else:
-            _reach_hub(name)
-        # The weights come last, so a copy that has them is complete, and a refusal costs no long download.
-        with _no_progress_bars():  # they would bury a refusal
-            folder = Path(hf_hub_download(name, "config.json")).parent
-            _fetch(name, folder, _SMALL_FILES)
-        ModelConfig.load(folder)
-        _fetch(name, folder, _missing_weights(folder, load_format))
-        return folder
-    except ConfigError:
-        raise
-    except errors.GatedRepoError:
-        raise ConfigError(f"{name} is gated; accept its terms on Hugging Face, and set HF_TOKEN") from None
-    except errors.RemoteEntryNotFoundError:
-        raise ConfigError(f"{name} has no config.json; give a model in the format of transformers") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise ConfigError(f"{name} is no folder and no Hugging Face model (a private one needs HF_TOKEN)") from None
-    except Exception as error:  # the client passes on the errors of whichever HTTP library it is built on
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise ConfigError(
-            f"cannot download {name} ({cause}); check the name and the network, or give a folder"
-        ) from None

@@ -1,0 +1,120 @@
+"""Finds a checkpoint's folder, and downloads it from Hugging Face in two steps: the small files, then the weights.
+
+Between the two a caller can read the config, so that a refusal costs no long download.
+The hub's client is imported only when it is needed, because it is slow to load.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from runtime.checkpoint.files import WEIGHT_INDEX, missing_weight_files
+from runtime.errors import ConfigError
+
+_SMALL_FILES = [
+    "generation_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    WEIGHT_INDEX,
+    "tokenizer_config.json",
+    "tokenizer.json",  # last, so that a copy with a tokenizer has all of these
+]
+
+
+def find_folder(model_path: str, *, with_weights: bool) -> Path:
+    """A folder with all but the weights. A cached copy that is complete for the purpose needs no network."""
+    folder = Path(model_path).expanduser()
+    if folder.is_dir():
+        return folder
+    if folder.exists() or model_path.startswith((".", "/", "~")):
+        raise ConfigError(f"{model_path} is not a folder; give a Hugging Face model's name or its folder")
+    with _explained_failures(model_path):
+        return _fetch_small_files(model_path, with_weights)
+
+
+def fetch_weights(model_path: str, folder: Path) -> None:
+    """Complete the folder that `find_folder` returned."""
+    is_local = Path(model_path).expanduser().is_dir()
+    if not is_local and (missing := missing_weight_files(folder)):
+        with _explained_failures(model_path):
+            _fetch(model_path, folder, missing)
+    if missing := missing_weight_files(folder):
+        raise ConfigError(f"{model_path} has no {missing[0]}; only safetensors weights can be loaded")
+
+
+def _fetch_small_files(name: str, with_weights: bool) -> Path:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    cached_config = try_to_load_from_cache(name, "config.json")
+    if not isinstance(cached_config, str):
+        _reach_hub(name)
+    elif _is_complete(Path(cached_config).parent, with_weights):
+        return Path(cached_config).parent
+    with _no_progress_bars():  # they would bury a refusal
+        folder = Path(hf_hub_download(name, "config.json")).parent
+        _fetch(name, folder, _SMALL_FILES)
+    return folder
+
+
+def _is_complete(folder: Path, with_weights: bool) -> bool:
+    if with_weights and missing_weight_files(folder):
+        return False
+    return (folder / "tokenizer.json").exists() and (folder / "tokenizer_config.json").exists()
+
+
+def _reach_hub(name: str) -> None:
+    """Fail at once with no network, where a download would retry for minutes. Any answer will do."""
+    from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url
+
+    with suppress(errors.HfHubHTTPError):
+        get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=constants.HF_HUB_ETAG_TIMEOUT)
+
+
+def _fetch(name: str, folder: Path, files: list[str]) -> None:
+    """Ask for files by name, since not every mirror can list a repository. Absent ones are passed over."""
+    from huggingface_hub import errors, hf_hub_download
+
+    for file in files:
+        try:
+            hf_hub_download(name, file, revision=folder.name)
+        except errors.RemoteEntryNotFoundError:
+            pass
+        except errors.LocalEntryNotFoundError as error:  # a mirror's 404 lacks the header that the client looks for
+            cause = error.__cause__
+            if not (isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404):
+                raise
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    from huggingface_hub import utils
+
+    were_shown = not utils.are_progress_bars_disabled()
+    utils.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if were_shown:
+            utils.enable_progress_bars()
+
+
+@contextmanager
+def _explained_failures(name: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except ConfigError:
+        raise
+    except errors.GatedRepoError:
+        raise ConfigError(f"{name} is gated; accept its terms on Hugging Face, and set HF_TOKEN") from None
+    except errors.RemoteEntryNotFoundError:
+        raise ConfigError(f"{name} has no config.json; give a model in the format of transformers") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise ConfigError(f"{name} is no folder and no Hugging Face model (a private one needs HF_TOKEN)") from None
+    except Exception as error:  # the client passes on the errors of whichever HTTP library it is built on
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise ConfigError(
+            f"cannot download {name} ({cause}); check the name and the network, or give a folder"
+        ) from None

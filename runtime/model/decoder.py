@@ -1,0 +1,124 @@
+"""The description of a whole model, and what follows from it without a single tensor: sizes and names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from radix_kernels.interface import Activation, Heads, Routing
+from runtime.errors import ConfigError
+from runtime.model.layers.base import Loader, Weight
+from runtime.model.layers.block import Block, LoadedBlock
+from runtime.model.layers.branch import Branch, LoadedBranch
+from runtime.model.layers.rope import Rope
+from runtime.model.layers.vocabulary import LoadedVocabulary, Vocabulary
+from runtime.model.place import WHOLE, Place
+
+
+class LoadedDecoder(NamedTuple):
+    vocabulary: LoadedVocabulary
+    blocks: list[LoadedBlock]
+    final_norm: LoadedBranch | None  # only in the last stage
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoder:
+    vocabulary: Vocabulary
+    blocks: tuple[Block, ...]
+    final_norm: Branch
+    default_context: int
+    window: int | None = None  # some layers should see only so many tokens; ours see all, so no context may be longer
+    renames: tuple[tuple[str, str], ...] = ()  # (pattern, replacement), from a stored tensor's name to the layers' one
+    skipped: tuple[str, ...] = ()  # patterns of stored tensors that generating text does not need
+
+    @property
+    def ropes(self) -> list[Rope]:
+        return list(dict.fromkeys(block.mixer.rope for block in self.blocks))
+
+    def blocks_at(self, place: Place) -> list[Block]:
+        return [self.blocks[index] for index in place.layers(len(self.blocks))]
+
+    def heads_at(self, place: Place = WHOLE) -> Heads:
+        """The KV pool is one tensor, so all mixers must have the same heads."""
+        (heads,) = {block.mixer.heads_at(place) for block in self.blocks}
+        return heads
+
+    def load(self, loader: Loader) -> LoadedDecoder:
+        place = loader.place
+        indices = place.layers(len(self.blocks))
+        return LoadedDecoder(
+            vocabulary=self.vocabulary.load(loader),
+            blocks=[self.blocks[index].load(loader, f"model.layers.{index}") for index in indices],
+            final_norm=self.final_norm.load(loader, "model") if place.is_last else None,
+        )
+
+    def weights(self, place: Place = WHOLE) -> list[Weight]:
+        """All that one rank keeps in memory."""
+        listing = _Listing(place, ())
+        self.load(listing)
+        return listing.weights
+
+    def match_tensors(self, stored_names: Iterable[str]) -> dict[str, str]:
+        """The stored name of each tensor, by the layers' name for it. None may be missing, and none left over."""
+        names = {}
+        for stored in stored_names:
+            name = stored
+            for pattern, replacement in self.renames:
+                name = re.sub(pattern, replacement, name)
+            if name in names:
+                raise ConfigError(f"the checkpoint holds one tensor twice, as {names[name]} and as {stored}")
+            names[name] = stored
+
+        listing = _Listing(WHOLE, names)
+        self.load(listing)
+        used = {weight.name for weight in listing.weights + listing.copies}
+        if missing := sorted(used - names.keys()):
+            raise ConfigError(f"the checkpoint lacks the tensor {_some(missing)}, which its config.json calls for")
+        left_over = [names[name] for name in sorted(names.keys() - used)]
+        if unused := [name for name in left_over if not any(re.search(skip, name) for skip in self.skipped)]:
+            raise ConfigError(
+                f"the checkpoint holds the tensor {_some(unused)}, for which its config.json has no use; "
+                "check that the two belong together"
+            )
+        return names
+
+
+def _some(names: list[str]) -> str:
+    return names[0] if len(names) == 1 else f"{names[0]} (and {len(names) - 1} more)"
+
+
+class _Listing:
+    """A loader that loads nothing, and only notes what the layers ask for."""
+
+    def __init__(self, place: Place, stored_names: Collection[str]) -> None:
+        self.place = place
+        self.weights: list[Weight] = []
+        self.copies: list[Weight] = []
+        self._stored_names = stored_names
+
+    def has(self, name: str) -> bool:
+        return name in self._stored_names
+
+    def is_copy(self, weight: Weight, original: Weight) -> bool:
+        self.copies.append(weight)
+        return True
+
+    def vector(self, *weights: Weight) -> Any:
+        self.weights += weights
+
+    def matrix(self, *weights: Weight, bias: bool = False) -> None:
+        self.weights += weights
+        if bias:
+            self.weights += [weight.bias for weight in weights]
+
+    def gated_matrix(self, gate: Weight, up: Weight, activation: Activation, *, bias: bool) -> None:
+        self.matrix(gate, up, bias=bias)
+
+    def router(self, weight: Weight, bias: Weight | None, routing: Routing) -> None:
+        self.weights += [weight, bias] if bias else [weight]
+
+    def experts(self, weights: Sequence[Iterable[Weight]], activation: Activation) -> None:
+        for matrices in weights:
+            self.weights += matrices

@@ -1,0 +1,33 @@
+"""Ministral 3 and Devstral 2: a Mistral with YaRN, whose queries grow with the position."""
+
+from dataclasses import replace
+
+from runtime.checkpoint.keys import Keys
+from runtime.model.decoder import Decoder
+from runtime.model.families import standard
+from runtime.checkpoint.keys import NotNegative
+from runtime.model.families.standard.positions import rope_settings, trained_context
+from runtime.model.layers.rope import QueryGrowth
+
+ARCHITECTURE = "Ministral3ForCausalLM"
+DEFAULTS = {
+    "max_position_embeddings": 262144,
+    "rms_norm_eps": 1e-5,
+    "head_dim": 128,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 1e6,
+        "factor": 16,
+        "original_max_position_embeddings": 16384,
+        "mscale": 1,
+        "mscale_all_dim": 1,
+        "llama_4_scaling_beta": 0.1,
+    },
+}
+
+
+def describe(keys: Keys) -> Decoder:
+    rate = rope_settings(keys).get("llama_4_scaling_beta", NotNegative)
+    rope = replace(standard.rope(keys), query_growth=QueryGrowth(rate, period=trained_context(keys)))
+    block = standard.block(keys, standard.attention(keys, rope), standard.mlp(keys))
+    return standard.decoder(keys, block)

@@ -1,0 +1,15 @@
+"""Qwen3-MoE, such as Qwen3-30B-A3B and Qwen3-Coder: Qwen3's attention, and routed experts."""
+
+from runtime.checkpoint.keys import Keys
+from runtime.model.decoder import Decoder
+from runtime.model.families import standard
+from runtime.model.families.qwen2_moe import with_experts
+
+ARCHITECTURE = "Qwen3MoeForCausalLM"
+DEFAULTS = {"max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "sliding_window": 4096}
+
+
+def describe(keys: Keys) -> Decoder:
+    biased = keys.flag("attention_bias")
+    attention = standard.attention(keys, qkv_bias=biased, output_bias=biased, qk_norm="each_head")
+    return with_experts(keys, attention, shared=None)

@@ -1,0 +1,135 @@
+"""Reads the sizes and options of attention, MLPs, experts and blocks."""
+
+from collections.abc import Iterable
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from radix_kernels.interface import Activation, Heads, Routing
+from runtime.checkpoint.keys import Keys, NotNegative, invalid, unsupported
+from runtime.model.decoder import Decoder
+from runtime.model.families.standard import positions
+from runtime.model.layers.attention import Attention
+from runtime.model.layers.block import Block
+from runtime.model.layers.branch import Branch
+from runtime.model.layers.experts import Experts, SharedExpert
+from runtime.model.layers.mlp import Mlp
+from runtime.model.layers.rope import Rope
+from runtime.model.layers.vocabulary import Vocabulary
+
+# A description lists every layer and every expert, so an absurd number of them must be refused, not tried.
+_Few = Annotated[int, Meta(gt=0, le=10_000)]
+
+# By the names that `transformers` has for them.
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_accurate": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "gelu_python_tanh": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+    "relu2": "relu2",
+}
+
+
+def layer_numbers(keys: Keys) -> range:
+    return range(keys.get("num_hidden_layers", _Few))
+
+
+def attention(
+    keys: Keys,
+    rope: Rope | None = None,
+    *,
+    qkv_bias: bool = False,
+    output_bias: bool = False,
+    qk_norm: Literal["each_head", "all_heads"] | None = None,
+    fused: bool = False,
+) -> Attention:
+    num_heads = keys.count("num_attention_heads")
+    num_kv_heads = keys.count("num_key_value_heads", num_heads)
+    if num_heads % num_kv_heads:
+        raise invalid("num_key_value_heads must divide num_attention_heads")
+    keys.expect("qkv_bias", qkv_bias)
+    keys.expect("use_qk_norm", qk_norm is not None)
+    return Attention(
+        hidden_size=keys.count("hidden_size"),
+        heads=Heads(num_heads, num_kv_heads, positions.head_size(keys)),
+        rope=rope or positions.rope(keys),
+        eps=_eps(keys),
+        qkv_bias=qkv_bias,
+        output_bias=output_bias,
+        qk_norm=qk_norm,
+        fused=fused,
+    )
+
+
+def mlp(keys: Keys, width: int | None = None, *, bias: bool = False, fused: bool = False) -> Mlp:
+    activation = keys.get("hidden_act", str, "silu")
+    if activation not in _ACTIVATIONS:
+        raise unsupported(f"the activation {activation} (hidden_act)", f"a model with one of {', '.join(_ACTIVATIONS)}")
+    keys.expect("hidden_activation", activation)
+    return Mlp(
+        hidden_size=keys.count("hidden_size"),
+        width=width or keys.count("intermediate_size"),
+        activation=_ACTIVATIONS[activation],
+        bias=bias,
+        fused=fused,
+    )
+
+
+def experts(
+    keys: Keys, width: int, routing: Routing, *, router_bias: str | None = None, shared: SharedExpert | None = None
+) -> Experts:
+    count_key = keys.spelling("num_experts", "num_local_experts", "n_routed_experts")
+    count = keys.get(count_key, _Few)
+    group_size, left_over = divmod(count, routing.num_groups)
+    if routing.num_groups > 1 and (left_over or group_size < 2 or routing.top_groups > routing.num_groups):
+        raise invalid(f"n_group must divide {count_key} into groups of 2 or more, and be at least topk_group")
+    if routing.top_k > group_size * min(routing.top_groups, routing.num_groups):
+        raise invalid(f"num_experts_per_tok is {routing.top_k}, which is more experts than a token can choose from")
+    keys.expect("scoring_func", routing.scoring)
+    keys.expect("norm_topk_prob", routing.normalize)
+    return Experts(count=count, expert=mlp(keys, width), routing=routing, router_bias=router_bias, shared=shared)
+
+
+def block(
+    keys: Keys,
+    mixer: Attention,
+    feed_forward: Mlp | Experts,
+    *,
+    norms_before: tuple[str | None, str | None] = ("input_layernorm", "post_attention_layernorm"),
+    norms_after: tuple[str | None, str | None] = (None, None),
+    scale: float = 1.0,
+) -> Block:
+    """Each pair of names has the mixer's norm, and then the feed-forward part's."""
+    mixer_branch, feed_forward_branch = (
+        Branch(hidden_size=keys.count("hidden_size"), eps=_eps(keys), norm_before=before, norm_after=after, scale=scale)
+        for before, after in zip(norms_before, norms_after, strict=True)
+    )
+    return Block(
+        mixer=mixer, mixer_branch=mixer_branch, feed_forward=feed_forward, feed_forward_branch=feed_forward_branch
+    )
+
+
+def decoder(keys: Keys, blocks: Block | Iterable[Block]) -> Decoder:
+    """From each layer's block, or from the one block that all layers have."""
+    if isinstance(blocks, Block):
+        blocks = [blocks] * len(layer_numbers(keys))
+    hidden_size = keys.count("hidden_size")
+    tied = keys.flag("tie_word_embeddings")
+    return Decoder(
+        vocabulary=Vocabulary(size=keys.count("vocab_size"), hidden_size=hidden_size, tied=tied),
+        blocks=tuple(blocks),
+        final_norm=Branch(hidden_size=hidden_size, eps=_eps(keys), norm_before="norm"),
+        default_context=keys.count("max_position_embeddings"),
+        window=positions.window(keys),
+        skipped=(r"rotary_emb\.inv_freq$",),  # old checkpoints stored the RoPE frequencies, which follow from the config
+    )
+
+
+def _eps(keys: Keys) -> float:
+    return keys.get("rms_norm_eps", NotNegative)

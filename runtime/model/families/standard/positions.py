@@ -1,0 +1,157 @@
+"""Reads how a config treats positions: its RoPE, and its sliding window."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from runtime.checkpoint.keys import Count, Keys, NotNegative, Positive, Whole, invalid, unsupported
+from runtime.model.layers.rope import Dynamic, Linear, Llama3, LongRope, Rope, Scaling, Yarn
+
+_TRAINED = "original_max_position_embeddings"
+
+
+def head_size(keys: Keys) -> int:
+    size = keys.count("head_dim", keys.count("hidden_size") // keys.count("num_attention_heads"))
+    if size % 2 or not size:
+        raise invalid(f"head_dim must be even and above 0, not {size}")
+    return size
+
+
+def rope_settings(keys: Keys) -> Keys:
+    """`transformers` 5 keeps everything in `rope_parameters`. Before, there were `rope_theta` and `rope_scaling`."""
+    return keys.section(keys.spelling("rope_scaling", "rope_parameters"))
+
+
+def rope(keys: Keys, *, partial: bool = False, longrope_aliases: tuple[str, ...] = ()) -> Rope:
+    """`partial` says that the family can turn only some of a head's columns."""
+    settings = rope_settings(keys)
+    size = head_size(keys)
+    share = settings.number("partial_rotary_factor", keys.number("partial_rotary_factor", 1.0))
+    if share != 1 and not partial:
+        raise unsupported(f"partial_rotary_factor = {share} in this architecture", "a model that rotates whole heads")
+    num_rotated = int(size * share)
+    if num_rotated % 2 or not 0 < num_rotated <= size:
+        raise invalid(f"partial_rotary_factor must leave an even number of a head's {size} columns, not {num_rotated}")
+    theta = settings.number("rope_theta", keys.number("rope_theta", 10000.0))
+    if theta <= 1:
+        raise invalid(f"rope_theta must be above 1, not {theta}")
+    context = keys.count("max_position_embeddings")
+    plain = Rope(head_size=size, num_rotated=num_rotated, theta=theta, scaling=Scaling(), max_context=context)
+
+    kind = settings.get(settings.spelling("rope_type", "type"), str, "default")
+    if kind in longrope_aliases:
+        kind = "longrope"
+    if kind not in _SCALINGS:
+        raise unsupported(f"the RoPE scaling {kind}", f"a model with one of {', '.join(_SCALINGS)}")
+    scaled = _SCALINGS[kind](plain, settings, trained_context(keys))
+    settings.pass_over("finetuned", "max_position_embeddings")
+    if unread := settings.unread():  # whatever else stands in this section is about the maths
+        raise settings.refusal(unread[0])
+    return scaled
+
+
+def trained_context(keys: Keys) -> int:
+    """The context before any scaling. A key at the top, as Phi-3 has it, goes before one among the RoPE settings."""
+    in_settings = rope_settings(keys).count(_TRAINED, keys.count("max_position_embeddings"))
+    return keys.count(_TRAINED, in_settings)
+
+
+def _default(plain: Rope, settings: Keys, trained: int) -> Rope:
+    settings.expect("factor", 1)
+    return plain
+
+
+def _linear(plain: Rope, settings: Keys, trained: int) -> Rope:
+    factor = settings.number("factor")
+    return replace(plain, scaling=Linear(factor), max_context=_stretched(plain, trained, factor))
+
+
+def _dynamic(plain: Rope, settings: Keys, trained: int) -> Rope:
+    factor = settings.number("factor")
+    scaling = Dynamic(factor, trained_context=plain.max_context)
+    return replace(plain, scaling=scaling, max_context=_stretched(plain, plain.max_context, factor))
+
+
+def _llama3(plain: Rope, settings: Keys, trained: int) -> Rope:
+    factor = settings.number("factor")
+    few_turns = settings.number("low_freq_factor")
+    many_turns = settings.number("high_freq_factor")
+    return replace(plain, scaling=Llama3(factor, few_turns, many_turns, trained))
+
+
+def _yarn(plain: Rope, settings: Keys, trained: int) -> Rope:
+    factor = settings.number("factor", plain.max_context / trained)
+    scaling = Yarn(
+        factor,
+        few_turns=settings.number("beta_slow", 1.0),
+        many_turns=settings.number("beta_fast", 32.0),
+        trained_context=trained,
+        whole_pairs=settings.flag("truncate", True),
+    )
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    numerator = settings.get("mscale", NotNegative, 0)
+    denominator = settings.get("mscale_all_dim", NotNegative, 0)
+    amplitude = gain(numerator) / gain(denominator) if numerator and denominator else gain(1)
+    return replace(
+        plain,
+        scaling=scaling,
+        amplitude=settings.number("attention_factor", amplitude),
+        max_context=_stretched(plain, trained, factor),
+    )
+
+
+def _longrope(plain: Rope, settings: Keys, trained: int) -> Rope:
+    short_factors = settings.get("short_factor", tuple[Positive, ...])
+    long_factors = settings.get("long_factor", tuple[Positive, ...])
+    num_pairs = plain.num_rotated // 2
+    if not len(short_factors) == len(long_factors) == num_pairs:
+        raise invalid(f"short_factor and long_factor must each have {num_pairs} numbers, one for each rotated pair")
+    factor = settings.number("factor", plain.max_context / trained)
+    amplitude = math.sqrt(1 + math.log(max(factor, 1), max(trained, 2)))
+    return replace(
+        plain,
+        scaling=LongRope(short_factors, long_factors, trained),
+        amplitude=settings.number("attention_factor", amplitude),
+    )
+
+
+def _stretched(plain: Rope, trained: int, factor: float) -> int:
+    """People add a scaling to a config to get a longer context, and often leave `max_position_embeddings` as it was."""
+    return max(plain.max_context, int(trained * factor))
+
+
+_SCALINGS: dict[str, Callable[[Rope, Keys, int], Rope]] = {
+    "default": _default,
+    "linear": _linear,
+    "dynamic": _dynamic,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+}
+
+
+def window(keys: Keys) -> int | None:
+    """The window of a family in which stating one is enough to make layers slide."""
+    _layer_types(keys)
+    return keys.get("sliding_window", Whole, None) or None
+
+
+def switched_window(keys: Keys, first_sliding_layer: int = 0) -> int | None:
+    """The window of a Qwen. It counts only with `use_sliding_window`, and only if some layer slides."""
+    if layer_types := _layer_types(keys):
+        slides = "sliding_attention" in layer_types
+    else:
+        slides = first_sliding_layer < keys.get("num_hidden_layers", Count)
+    stated = window(keys)
+    return stated if slides and keys.flag("use_sliding_window") else None
+
+
+def _layer_types(keys: Keys) -> list[str]:
+    layer_types = keys.get("layer_types", list[str], [])
+    for kind in layer_types:
+        if kind not in ("full_attention", "sliding_attention"):
+            raise unsupported(f"{kind} in layer_types", "a model with full attention")
+    return layer_types

@@ -1,0 +1,73 @@
+"""What every layer is written against: a `Loader` for its weights, and a `Pass` for its computation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from radix_kernels.interface import Activation, Backend, Matrix, PackedExperts, PackedRouter, Plan, Routing
+from runtime.model.layers.rope import Rope, RopeTables
+from runtime.model.place import Place, Ranks
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Weight:
+    """A tensor of the checkpoint, and the part of it that is wanted."""
+
+    name: str
+    shape: tuple[int, ...]  # of the whole tensor
+    rows: Sequence[int] | None = None  # in this order; a range may reach past the end, which reads as zeros
+    columns: range | None = None
+    expert: int | None = None  # picks one matrix from a tensor that holds those of all experts
+
+    @property
+    def bias(self) -> Weight:
+        """The bias that belongs to these rows of a matrix."""
+        return Weight(self.name.removesuffix("weight") + "bias", self.shape[:1], self.rows)
+
+    @property
+    def num_values(self) -> int:
+        """Of the wanted part."""
+        sizes = list(self.shape if self.expert is None else self.shape[1:])
+        if self.rows is not None:
+            sizes[0] = len(self.rows)
+        if self.columns is not None:
+            sizes[1] = len(self.columns)
+        return math.prod(sizes)
+
+
+class Loader(Protocol):
+    """Turns weights into what the back end computes with. Several weights in one call are joined row by row."""
+
+    place: Place
+
+    def has(self, name: str) -> bool:
+        """Whether the checkpoint is known to hold a tensor of this name."""
+
+    def is_copy(self, weight: Weight, original: Weight) -> bool: ...
+
+    def vector(self, *weights: Weight) -> Tensor: ...
+
+    def matrix(self, *weights: Weight, bias: bool = False) -> Matrix: ...
+
+    def gated_matrix(self, gate: Weight, up: Weight, activation: Activation, *, bias: bool) -> Matrix: ...
+
+    def router(self, weight: Weight, bias: Weight | None, routing: Routing) -> PackedRouter: ...
+
+    def experts(self, weights: Sequence[Iterable[Weight]], activation: Activation) -> PackedExperts:
+        """`weights` has each expert's gate, up and down matrices."""
+
+
+@dataclass(frozen=True, slots=True)
+class Pass:
+    """What all the layers share during one forward pass."""
+
+    ops: Backend
+    plan: Plan
+    rope_tables: dict[Rope, RopeTables]
+    ranks: Ranks | None  # only if the layers are split over several ranks

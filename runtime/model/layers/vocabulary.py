@@ -1,0 +1,78 @@
+"""The two ends of a model: the embedding, from token ids to states, and the head, from states to logits.
+
+Both are split over ranks by token id. Every rank holds the same number of ids, so the last may hold some padding.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from radix_kernels.interface import Backend, Matrix
+from runtime.model.layers.base import Loader, Weight
+from runtime.model.place import Ranks
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+EMBEDDING = "model.embed_tokens.weight"
+_HEAD = "lm_head.weight"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Vocabulary:
+    size: int
+    hidden_size: int
+    tied: bool  # the head is the embedding
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+
+    def load(self, loader: Loader) -> LoadedVocabulary:
+        """The first stage of a pipeline needs only the embedding, and the last only the head."""
+        place = loader.place
+        num_ids = -(-self.size // place.tp_size)
+        ids = range(place.part * num_ids, (place.part + 1) * num_ids)
+        embedding_weight = Weight(EMBEDDING, (self.size, self.hidden_size), ids)
+        head_weight = Weight(_HEAD, embedding_weight.shape, ids)
+
+        embedding = loader.matrix(embedding_weight) if place.is_first else None
+        if not place.is_last:
+            head = None
+        elif not self._shares_weights(loader, head_weight, embedding_weight):
+            head = loader.matrix(head_weight)
+        elif place.is_first:
+            head = embedding
+        else:
+            head = loader.matrix(embedding_weight)
+        return LoadedVocabulary(self, ids, embedding, head)
+
+    def _shares_weights(self, loader: Loader, head: Weight, embedding: Weight) -> bool:
+        """Some tied checkpoints store a head all the same. If it differs, it is used, as in `transformers`."""
+        return self.tied and (not loader.has(head.name) or loader.is_copy(head, embedding))
+
+
+@dataclass(frozen=True, slots=True)
+class LoadedVocabulary:
+    spec: Vocabulary
+    ids: range
+    embedding: Matrix
+    head: Matrix
+
+    def embed(self, ops: Backend, ranks: Ranks | None, tokens: Tensor) -> Tensor:
+        if ranks is None:
+            states = ops.embed(self.embedding, tokens)
+        else:  # each rank looks up its own ids, and gives zeros for the others
+            foreign = (tokens < self.ids.start) | (tokens >= self.ids.stop)
+            states = ops.embed(self.embedding, (tokens - self.ids.start).masked_fill_(foreign, 0))
+            states = ranks.sum(states.masked_fill_(foreign[:, None], 0))
+        if self.spec.embedding_scale != 1:
+            ops.scale(states, self.spec.embedding_scale)
+        return states
+
+    def logits(self, ops: Backend, ranks: Ranks | None, states: Tensor) -> Tensor:
+        logits = ops.linear(states, self.head)
+        if self.spec.logit_scale != 1:
+            ops.scale(logits, self.spec.logit_scale)
+        if ranks:
+            logits = ranks.join(logits)[:, : self.spec.size].contiguous()
+        return logits

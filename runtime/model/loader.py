@@ -1,0 +1,65 @@
+"""Reads the part of each weight that a layer asks for, and has the back end pack it."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from radix_kernels.interface import Activation, Backend, Matrix, PackedExperts, PackedRouter, Routing
+from runtime.model.layers.base import Weight
+from runtime.model.place import Place
+from runtime.model.weights import Weights
+
+
+class TensorLoader:
+    def __init__(self, weights: Weights, dtype: str, backend: Backend, place: Place) -> None:
+        self.place = place
+        self._weights = weights
+        self._dtype = getattr(torch, dtype)
+        self._backend = backend
+
+    def has(self, name: str) -> bool:
+        return self._weights.has(name)
+
+    def is_copy(self, weight: Weight, original: Weight) -> bool:
+        return torch.equal(self._read(weight), self._read(original))
+
+    def vector(self, *weights: Weight) -> Tensor:
+        return self._read(*weights).to(self._backend.device, self._backend.activation_dtype, copy=True)
+
+    def matrix(self, *weights: Weight, bias: bool = False) -> Matrix:
+        biases = self._read(*(weight.bias for weight in weights)) if bias else None
+        return self._backend.pack(self._read(*weights), biases)
+
+    def gated_matrix(self, gate: Weight, up: Weight, activation: Activation, *, bias: bool) -> Matrix:
+        biases = (self._read(gate.bias), self._read(up.bias)) if bias else None
+        return self._backend.pack_gated(self._read(gate), self._read(up), biases, activation)
+
+    def router(self, weight: Weight, bias: Weight | None, routing: Routing) -> PackedRouter:
+        """The bias is never rounded to 16 bits: small differences in it decide between experts."""
+        exact_bias = self._weights.get(bias).float() if bias else None
+        return self._backend.pack_router(self._read(weight), exact_bias, routing)
+
+    def experts(self, weights: Sequence[Iterable[Weight]], activation: Activation) -> PackedExperts:
+        one_by_one = ((self._read(gate), self._read(up), self._read(down)) for gate, up, down in weights)
+        return self._backend.pack_experts(len(weights), one_by_one, activation)
+
+    def _read(self, *weights: Weight) -> Tensor:
+        parts = [_cut(self._weights.get(weight), weight).to(self._dtype) for weight in weights]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _cut(whole: Tensor, weight: Weight) -> Tensor:
+    part = whole
+    if isinstance(rows := weight.rows, range):
+        part = part[rows.start : rows.stop]
+        if num_missing := len(rows) - len(part):
+            part = functional.pad(part, (0, 0, 0, num_missing))
+    elif rows is not None:
+        part = part[torch.tensor(rows, device=part.device)]
+    if (columns := weight.columns) is not None:
+        part = part[:, columns.start : columns.stop]
+    if part.shape == whole.shape:
+        return part
+    return part.clone(memory_format=torch.contiguous_format)  # a view would keep the whole tensor alive

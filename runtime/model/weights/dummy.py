@@ -1,0 +1,37 @@
+"""Random weights, for benchmarks. They need no file, and are the same on every device.
+
+Each row is a window on one long run of noise, so a matrix is made at the speed of a copy.
+Cache folders hold KV that was computed with these values: they must never change.
+"""
+
+import zlib
+
+import torch
+from torch import Tensor
+
+from runtime.model.decoder import Decoder
+from runtime.model.layers.base import Weight
+
+_NUM_WINDOWS = 1_000_003  # prime, so that the rows of a matrix all differ
+_ROW_STRIDE = 104_729
+
+
+class DummyWeights:
+    def __init__(self, decoder: Decoder, dtype: str, device: torch.device) -> None:
+        self.dtype = dtype
+        widest = max(weight.shape[-1] for weight in decoder.weights())
+        noise = torch.randn(_NUM_WINDOWS + widest, generator=torch.Generator().manual_seed(0))
+        self._noise = (noise * decoder.vocabulary.hidden_size**-0.5).to(device, getattr(torch, dtype))
+
+    def has(self, name: str) -> bool:
+        return False
+
+    def get(self, weight: Weight) -> Tensor:
+        shape = weight.shape
+        if weight.name.endswith("norm.weight"):
+            return self._noise.new_ones(shape)
+        num_rows = shape[0] if len(shape) == 2 else 1
+        rows = torch.arange(num_rows, device=self._noise.device)
+        starts = (zlib.crc32(weight.name.encode()) + rows * _ROW_STRIDE) % _NUM_WINDOWS
+        windows = self._noise.unfold(0, shape[-1], 1)
+        return windows[starts].view(shape)
