@@ -164,7 +164,7 @@ def main(
     if "lpm" in parts:
         lpm_hit_rate()
     if "cache-time" in parts or "full-pool" in parts:
-        from runtime.execution.runner import load_runner
+        from runtime.execution.loading import load_runner
 
         runner = load_runner(Config(model_path=model), resolve(model))
         runner.pool.zero_()  # a server whose pool is full has touched its pages

@@ -20,7 +20,7 @@ from radix.tiers.bookkeeping import Tiers
 from runtime.config import DEFAULT_MODEL, Config
 from runtime.core.loop import StepLoop
 from runtime.core.startup import core_around
-from runtime.execution.runner import load_runner
+from runtime.execution.loading import load_runner
 from runtime.front.job import Admission, Job
 from runtime.front.service import Service
 from runtime.model.config import resolve

@@ -78,7 +78,8 @@ class Roofline:
     def arithmetic_s(self, start: int, tokens: int, sampled: int) -> float:
         model = self.model
         keys = tokens * start + tokens * (tokens + 1) // 2
-        attention = 2 * keys * model.num_hidden_layers * model.num_attention_heads * model.head_dim
+        heads = model.decoder.heads_at()
+        attention = 2 * keys * len(model.decoder.blocks) * heads.num_query * heads.size
         return 2 * (tokens * self._layer_weights + sampled * self._head_weights + attention) / self.machine.flops
 
     def step_s(self, start: int, tokens: int, sequences: int = 1, shared: int = 0) -> float:
@@ -92,4 +93,4 @@ class Roofline:
 
     @property
     def _layer_weights(self) -> int:
-        return self.model.num_parameters - self._head_weights * (1 if self.model.tie_word_embeddings else 2)
+        return self.model.num_parameters - self._head_weights * (1 if self.model.decoder.vocabulary.tied else 2)

@@ -38,7 +38,7 @@ def missing_weight_files(folder: Path) -> list[str]:
 
 def tensor_files(folder: Path) -> dict[str, Path]:
     """The file of each tensor, by the files' own headers."""
-    files = {}
+    files: dict[str, Path] = {}
     for path in weight_files(folder):
         try:
             with safe_open(path, "numpy") as file:

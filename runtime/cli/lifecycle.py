@@ -104,12 +104,14 @@ def _summary(service: Service, url: str) -> str:
     if shares := info.rank_kv_bytes_per_token:
         layout = f"TP {service.config.tp_size} x PP {service.config.pp_size}"
         ranks = f"ranks    {layout}, each with {limits.capacity * max(shares) / 2**20:,.0f} MiB of the pool\n"
+    rope = f"rope     {info.rope_choice}\n" if info.rope_choice else ""
     return (
         f"{replicas}"
         f"model    {service.config.model_path} ({info.dtype} on {info.device}, {info.backend} kernels)\n"
         f"pool     {limits.capacity:,} tokens ({pool_mib:,.0f} MiB of {info.kv_dtype})\n"
         f"{ranks}"
         f"context  {limits.context_length:,} tokens\n"
+        f"{rope}"
         f"budget   {service.budget_tokens:,} tokens for leases\n"
         f"ready on {url}"
     )

@@ -33,14 +33,14 @@ def main() -> None:
     # With ranks, the model is in their processes, and the coordinator watches the socket while they load.
     if "--ranks" not in arguments:
         threading.Thread(target=_exit_if_orphaned, args=(connection.dup(), ready), daemon=True).start()
-        import_module("runtime.execution.runner")  # torch loads while the front is still finding the model
+        import_module("runtime.execution.loading")  # torch loads while the front is still finding the model
 
     def load(config: Config, folder: Path) -> Runner:
         if config.num_ranks > 1:
             from runtime.parallel.coordinator import Coordinator
 
             return cleanup.enter_context(closing(Coordinator(config, folder, connection)))
-        from runtime.execution.runner import load_runner
+        from runtime.execution.loading import load_runner
 
         return load_runner(config, folder)
 

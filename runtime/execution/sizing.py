@@ -6,11 +6,16 @@ The context never exceeds the pool, and the default context fits into it twice.
 from runtime.config import Config
 from runtime.errors import ConfigError
 from runtime.execution.machine import Memory
+from runtime.model.config import ITEM_BYTES, ModelConfig
+from runtime.model.place import Place
 from runtime.scheduling.step import Limits
 
-_HOST_CONTEXTS = 8  # the host's memory is shared with other programs, so the pool takes only so many contexts...
-_HOST_TOKENS = 65_536  # ...or so many tokens if that is more...
-_HOST_SHARE = 0.5  # ...and at most this share of what is free
+# The host's memory is shared with other programs. So there the pool takes only so many contexts, or so many tokens
+# if that is more, and at most this share of what is free.
+_HOST_CONTEXTS = 8
+_HOST_TOKENS = 65_536
+_HOST_SHARE = 0.5
+
 _DEVICE_FRACTION = 0.88
 _LEAST_DEFAULT_TOKENS = 512
 
@@ -27,15 +32,34 @@ def gigabytes(num_bytes: float) -> str:
     return f"{max(0, num_bytes) / 1e9:.2f} GB"
 
 
-def check_sizes(config: Config, model_context: int) -> None:
-    """Refuse what no amount of memory would allow, before the weights are loaded."""
+def check_sizes(config: Config) -> None:
+    """Refuse the sizes that no model and no amount of memory would allow."""
     for name, least in _LEAST_VALUES.items():
         if (value := getattr(config, name)) is not None and value < least:
             raise ConfigError(f"--{name.replace('_', '-')} must be at least {least}, not {value}")
     if config.mem_fraction_static is not None and not 0 < config.mem_fraction_static <= 1:
         raise ConfigError(f"--mem-fraction-static must be above 0 and at most 1, not {config.mem_fraction_static}")
-    if config.context_length and config.context_length > model_context:
-        raise ConfigError(f"--context-length {config.context_length} exceeds the model's {model_context} positions")
+
+
+def choose_kv_dtype(config: Config, dtype: str, device_type: str) -> str:
+    """On the CPU it is float16 whatever the weights are, because bfloat16 would move logprobs by over 10 times more."""
+    if config.kv_cache_dtype != "auto":
+        return config.kv_cache_dtype
+    return "float16" if device_type == "cpu" else dtype
+
+
+def count_weight_bytes(model: ModelConfig, place: Place, dtype: str, backend: str, device_type: str) -> int:
+    if backend == "torch" and device_type == "cpu":  # it computes with a float32 copy
+        dtype = "float32"
+    return model.num_parameters_at(place) * ITEM_BYTES[dtype]
+
+
+def check_weights_fit(weight_bytes: int, memory: Memory, device: str) -> None:
+    if weight_bytes > memory.free_bytes:
+        raise ConfigError(
+            f"too little memory on {device}: the weights need {gigabytes(weight_bytes)}, but only "
+            f"{gigabytes(memory.free_bytes)} is free; free some, or use a smaller model"
+        )
 
 
 def choose_limits(
@@ -64,16 +88,18 @@ def choose_limits(
             reserve = min(1 - fraction, 1 - _DEVICE_FRACTION) * memory.total_bytes
             room = min(fraction * memory.total_bytes - weight_bytes, memory.free_bytes - reserve, free_bytes)
         else:
-            room = min(_HOST_SHARE * memory.free_bytes, max(_HOST_CONTEXTS * context, _HOST_TOKENS) * token_bytes)
+            wanted_tokens = max(_HOST_CONTEXTS * context, _HOST_TOKENS)
+            room = min(_HOST_SHARE * memory.free_bytes, wanted_tokens * token_bytes)
         capacity = min(int(room // token_bytes), 2**31 - 2)  # slots are int32
         if capacity < _LEAST_DEFAULT_TOKENS:
             raise ConfigError(
                 f"too little memory: the weights leave {gigabytes(room)} for the KV pool, under "
                 f"{_LEAST_DEFAULT_TOKENS} tokens; free some, raise --mem-fraction-static, or use a smaller model"
             )
+    longest_context = capacity if config.context_length else capacity // 2
     return Limits(
         capacity=capacity,
-        context_length=min(context, capacity if config.context_length else capacity // 2),
+        context_length=min(context, longest_context),
         max_rows=config.max_running_requests or (256 if on_gpu else 64),
         step_tokens=config.chunked_prefill_size or (8192 if on_gpu else 512),
         steps_in_flight=2 if on_gpu else 1,

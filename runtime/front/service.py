@@ -91,7 +91,7 @@ class Service:
             if config.request_log:
                 self._request_log = RequestLog(config.request_log, config.min_cacheable_tokens)
                 self.observers.append(self._request_log)
-            folder = await asyncio.to_thread(resolve, config.model_path, config.load_format)
+            folder = await asyncio.to_thread(resolve, config.model_path, config.load_format, config.context_length)
             self.model, self._has_tokenizer = ModelConfig.load(folder), (folder / "tokenizer.json").exists()
             start = wire.Start(config, str(folder), dict(quotas or {}))
             ready, self.codec = await asyncio.gather(

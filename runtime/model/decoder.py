@@ -62,7 +62,7 @@ class Decoder:
 
     def match_tensors(self, stored_names: Iterable[str]) -> dict[str, str]:
         """The stored name of each tensor, by the layers' name for it. None may be missing, and none left over."""
-        names = {}
+        names: dict[str, str] = {}
         for stored in stored_names:
             name = stored
             for pattern, replacement in self.renames:

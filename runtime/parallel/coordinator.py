@@ -51,7 +51,8 @@ class Coordinator:
         """Start the ranks, and wait until all are ready. `front` is the core's socket, which a lost rank shuts."""
         model = ModelConfig.load(folder)
         check_layout(config, model)
-        check_sizes(config, model.max_position_embeddings)
+        check_sizes(config)
+        model.check_context(config.context_length)
         self._front = front
         self._sampling_rank = config.num_ranks - config.tp_size  # the first of the last stage
         self._channels: list[Channel] = []

@@ -14,7 +14,8 @@ from typing import BinaryIO
 import numpy as np
 
 from radix.tokens import IntArray
-from runtime.parallel.layout import Place
+from runtime.model.config import ModelConfig
+from runtime.model.place import Place
 from runtime.parallel.messages import Copy, Region
 from runtime.scheduling.step import Buffer, Mover
 
@@ -42,7 +43,8 @@ class SharedMover:
     def buffer(self, num_tokens: int) -> Buffer:
         with self._growing:
             region = Region(os.fstat(self._file).st_size, num_tokens * self._token_bytes)
-            os.ftruncate(self._file, region.offset + region.size + -region.size % mmap.ALLOCATIONGRANULARITY)
+            padding = -region.size % mmap.ALLOCATIONGRANULARITY  # a mapping must begin at such a boundary
+            os.ftruncate(self._file, region.offset + region.size + padding)
             buffer = _map(self._file, region).reshape(num_tokens, self._token_bytes)
             self._buffers.append((buffer, region))
         return buffer
@@ -54,22 +56,28 @@ class SharedMover:
         self._copy(False, slots, *self._locate(buffer, rows))
 
     def _locate(self, view: Buffer, rows: IntArray) -> tuple[Region, IntArray]:
+        """The region of the buffer that `view` is a slice of, and the rows counted from that buffer's start."""
         buffer, region = next(pair for pair in self._buffers if np.may_share_memory(pair[0], view))
-        return region, rows + (view.ctypes.data - buffer.ctypes.data) // self._token_bytes
+        first_row = (view.ctypes.data - buffer.ctypes.data) // self._token_bytes
+        return region, first_row + rows
 
 
 class ShareCopier:
     """A rank's side. KV passes through a buffer of the rank's own mover, which is pinned where there is a GPU."""
 
-    def __init__(self, file: int, place: Place, mover: Mover, share_bytes: int) -> None:
+    def __init__(self, file: int, model: ModelConfig, place: Place, mover: Mover, share_bytes: int) -> None:
         self._file = file
-        self._place = place
         self._mover = mover
-        self._head_bytes = share_bytes // (len(place.layers) * 2 * len(place.kv_heads))
+        self._num_layers = len(model.decoder.blocks)
+        self._num_heads = model.decoder.heads_at().num_kv
+        self._own_layers = place.layers(self._num_layers)
+        self._own_heads = place.share(self._num_heads)
+        self._head_bytes = share_bytes // (len(self._own_layers) * 2 * len(self._own_heads))
         self._shares: dict[Region, Buffer] = {}
 
     def carry_out(self, copy: Copy) -> None:
-        share, rows = self._share(copy.region), np.arange(len(copy.slots), dtype=np.int32)
+        share = self._share(copy.region)
+        rows = np.arange(len(copy.slots), dtype=np.int32)
         staging = self._mover.buffer(len(rows))
         by_head = staging.reshape(len(rows), *share.shape[1:])
         if copy.saves:
@@ -80,10 +88,10 @@ class ShareCopier:
             self._mover.load(copy.slots, staging, rows)
 
     def _share(self, region: Region) -> Buffer:
-        """[tokens, own layers, 2, own heads, bytes]"""
+        """A view of this rank's part of a buffer: [tokens, own layers, 2, own heads, bytes]"""
         if region not in self._shares:
-            model, layers, heads = self._place.model, self._place.layers, self._place.kv_heads
-            shape = -1, model.num_hidden_layers, 2, model.num_key_value_heads, self._head_bytes
-            whole = _map(self._file, region).reshape(shape)
+            whole = _map(self._file, region).reshape(-1, self._num_layers, 2, self._num_heads, self._head_bytes)
+            layers = self._own_layers
+            heads = self._own_heads
             self._shares[region] = whole[:, layers.start : layers.stop, :, heads.start : heads.stop]
         return self._shares[region]

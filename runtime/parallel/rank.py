@@ -1,5 +1,6 @@
-"""A rank's runner: the ordinary one, around a shard. Slots and rows have the same numbers on every rank.
+"""A rank's runner: the ordinary one, around the rank's part of the model.
 
+Slots and rows have the same numbers on every rank.
 A sampled token is known only to the last stage, so it returns through the scheduler, and no step has a `PENDING` one.
 """
 
@@ -13,24 +14,18 @@ from msgspec.structs import replace
 
 from runtime.config import Config
 from runtime.errors import ConfigError
+from runtime.execution.loading import Loading
 from runtime.execution.machine import usable_cores
 from runtime.execution.placement import choose_device
-from runtime.execution.runner import ModelRunner, open_weights, start_runner
+from runtime.execution.runner import ModelRunner
 from runtime.execution.sizing import choose_limits
+from runtime.model.config import ModelConfig
+from runtime.model.place import Place
 from runtime.parallel.group import Group
-from runtime.parallel.layout import Place
-from runtime.parallel.shard import Shard
 from runtime.scheduling.step import Limits, Step, StepResult
 
 
 class RankRunner(ModelRunner):
-    model: Shard
-
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        # Never a recording: it would replay the kernels without the collectives between them.
-        self._forward_all = lambda tokens, plan: self.model.forward(tokens, self.rope, self._layer_pools, plan, None)
-
     def launch(self, step: Step) -> Callable[[], StepResult]:
         if not self.model.place.is_last:
             step = replace(step, sampled=step.sampled[:0], bindings=[], scorings=[])
@@ -38,7 +33,7 @@ class RankRunner(ModelRunner):
 
 
 def rank_device(name: str, index: int, count: int) -> str:
-    """For rank `index` of the `count` on a machine. `cuda:2` is the first of their cards."""
+    """The device of rank `index` of the `count` on a machine. A name like `cuda:2` gives the first of their cards."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     kind, _, number = name.partition(":")
@@ -46,7 +41,8 @@ def rank_device(name: str, index: int, count: int) -> str:
         return name
     if kind != "cuda" or not (number or "0").isdecimal():
         raise ConfigError(f"--tp-size and --pp-size need --device cpu or cuda, not {name}")
-    first, num_cards = int(number or 0), torch.cuda.device_count()
+    first = int(number or 0)
+    num_cards = torch.cuda.device_count()
     if first + count > num_cards:
         raise ConfigError(
             f"{count} ranks from cuda:{first} on need {first + count} cards, but this machine has {num_cards}; "
@@ -55,7 +51,9 @@ def rank_device(name: str, index: int, count: int) -> str:
     return f"cuda:{first + index}"
 
 
-def load_rank(config: Config, folder: Path, place: Place, meeting: str, index: int, count: int) -> RankRunner:
+def load_rank(
+    config: Config, folder: Path, model: ModelConfig, place: Place, meeting: str, index: int, count: int
+) -> RankRunner:
     """All ranks call this together. This one is number `index` of the `count` on its machine."""
     device = choose_device(rank_device(config.device, index, count))
     threads = max((config.threads or usable_cores()) // count, 1)
@@ -64,13 +62,14 @@ def load_rank(config: Config, folder: Path, place: Place, meeting: str, index: i
     num_sharing = count if device.type == "cpu" else 1  # the ranks whose weights and pools lie in one memory
 
     def agree(config: Config, *, token_bytes: int, **measures: Any) -> Limits:
+        """All ranks must have the same limits, so each takes the smallest that any has room for."""
         own = choose_limits(config, token_bytes=token_bytes * num_sharing, **measures)
         names = "capacity", "context_length", "max_rows", "step_tokens"
         sizes = dict(zip(names, group.least([getattr(own, name) for name in names]), strict=True))
         return replace(own, **sizes, steps_in_flight=place.pp_size, pipelined=True)
 
-    weights, backend, weight_bytes = open_weights(config, folder, place.model, place.num_parameters * num_sharing)
+    loading = Loading(config, folder, model, place, num_sharing)
     group.barrier()  # free memory is measured before any rank has its weights, and again when all have
-    model = Shard(place, weights, backend, group)
+    transformer = loading.load_model(group)
     group.barrier()
-    return start_runner(RankRunner, agree, config, folder, model, weights.dtype, weight_bytes)
+    return loading.start_runner(transformer, RankRunner, agree)

@@ -20,9 +20,10 @@ from typing import NoReturn
 from runtime.config import Config
 from runtime.errors import ConfigError
 from runtime.model.config import ModelConfig, resolve
+from runtime.model.place import Place
 from runtime.parallel import torchrun
 from runtime.parallel.copies import ShareCopier
-from runtime.parallel.layout import Place, check_layout
+from runtime.parallel.layout import check_layout
 from runtime.parallel.messages import Copy, Done, Failed, LoadRank, RunStep, Stop, ToRank, model_digest
 from runtime.wire import Channel
 from runtime.wire.process import ignore_stop_signals, join_parent
@@ -61,14 +62,14 @@ class Worker:
         gc.disable()
         from runtime.parallel.rank import load_rank
 
-        place = Place(model, config.tp_size, config.pp_size, orders.rank)
+        place = Place(config.tp_size, config.pp_size, orders.rank)
         if torchrun.is_adopted():
             local_rank, num_local_ranks = torchrun.local_ranks()
         else:
             local_rank = orders.rank
             num_local_ranks = config.num_ranks
-        runner = load_rank(config, folder, place, orders.meeting, local_rank, num_local_ranks)
-        copier = ShareCopier(self._shared_memory, place, runner.mover, runner.info.kv_bytes_per_token)
+        runner = load_rank(config, folder, model, place, orders.meeting, local_rank, num_local_ranks)
+        copier = ShareCopier(self._shared_memory, model, place, runner.mover, runner.info.kv_bytes_per_token)
         copy_threads = ThreadPoolExecutor(_COPY_THREADS, "copy")
         gc.freeze()  # a full collection would otherwise walk all of torch between two steps
         gc.enable()
@@ -110,7 +111,7 @@ class Worker:
 
 def join(config: Config, rank: int) -> None:
     """Be a rank that torchrun started. Its own flags only say where its weights, cards and cores are."""
-    folder = resolve(config.model_path, config.load_format)
+    folder = resolve(config.model_path, config.load_format, config.context_length)
     check_layout(config, ModelConfig.load(folder))
     worker = Worker(torchrun.call_core(rank))
     ignore_stop_signals()

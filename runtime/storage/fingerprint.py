@@ -21,7 +21,10 @@ def fingerprint(checkpoint_hash: str, config: Config, info: RunnerInfo) -> str:
     device_type = info.device.partition(":")[0]
     exact = device_type == "cpu" or config.enable_deterministic_inference
     sums = str(config.tp_size)  # partial sums round differently; a pipeline changes no bit
-    return namespace(checkpoint_hash, info.dtype, info.kv_dtype, info.backend, device_type, str(exact), sums)
+    fields = [checkpoint_hash, info.dtype, info.kv_dtype, info.backend, device_type, str(exact), sums]
+    if info.rope_choice:  # only then, so that the fingerprints of all other models stay as they are stored
+        fields.append(info.rope_choice)
+    return namespace(*fields)
 
 
 def _hash_file(path: Path) -> str:

@@ -4,7 +4,7 @@ import pytest
 
 from runtime.config import DEFAULT_MODEL, Config
 from runtime.execution import runner as runner_module
-from runtime.execution.runner import load_runner
+from runtime.execution.loading import load_runner
 from runtime.model.config import resolve
 from runtime.scheduling.step import PENDING
 from tests.support.driver import Driver, random_prompt

@@ -9,7 +9,7 @@ from llguidance import LLMatcher
 from tokenizers import Tokenizer
 
 from runtime.config import Config
-from runtime.execution.runner import load_runner
+from runtime.execution.loading import load_runner
 from tests.support.driver import Driver, random_prompt
 from tests.support.models import EOS, VOCAB_SIZE, make_checkpoint, make_config
 

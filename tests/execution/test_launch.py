@@ -10,7 +10,7 @@ from runtime.execution.grammar import Grammars
 from runtime.execution.runner import ModelRunner
 from runtime.model.config import ModelConfig
 from runtime.model.transformer import Transformer
-from runtime.model.weights import StoredWeights
+from runtime.model.weights.safetensors import StoredWeights
 from runtime.scheduling.request import SamplingParams
 from runtime.scheduling.step import PENDING, Binding, Limits, RunnerInfo, Scoring, Step, TableWrite
 
@@ -21,7 +21,8 @@ def ints(*values):
 
 def test_a_step_with_every_feature_reads_nothing_back_until_its_result_is_asked_for(tiny_model):
     config = ModelConfig.load(tiny_model)
-    model = Transformer(config, StoredWeights(tiny_model, "auto"), TorchBackend(torch.device("meta"), torch.float32))
+    backend = TorchBackend(torch.device("meta"), torch.float32)
+    model = Transformer(config, StoredWeights(tiny_model, config.decoder), "float32", backend)
     limits = Limits(capacity=64, context_length=32, max_rows=2, step_tokens=16)
     info = RunnerInfo(
         limits=limits, device="meta", backend="torch", dtype="float32", kv_dtype="float32", kv_bytes_per_token=0

@@ -18,7 +18,7 @@ def limits(free_gb, total_gb=None, on_gpu=False, model_context=32_768, working_g
     """For a model of 10 GB with 100 kB of KV per token: a gigabyte holds 10,000 tokens."""
     memory = Memory(int((total_gb or free_gb + 10) * GB), int(free_gb * GB))
     config = Config(**flags)
-    check_sizes(config, model_context)
+    check_sizes(config)
     chosen = choose_limits(
         config,
         on_gpu=on_gpu,

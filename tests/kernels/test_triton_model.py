@@ -10,7 +10,7 @@ import torch
 from radix.tokens import pack
 from runtime.config import Config
 from runtime.errors import ConfigError
-from runtime.execution.runner import load_runner
+from runtime.execution.loading import load_runner
 from runtime.scheduling.request import Finished, Request, SamplingParams
 from tests.support.driver import Driver, random_prompt
 from tests.support.models import make_checkpoint, make_config

@@ -9,12 +9,13 @@ import torch
 from runtime.config import Config
 from runtime.errors import ConfigError
 from runtime.model.config import ModelConfig
-from runtime.model.weights import StoredWeights
+from runtime.model.loader import TensorLoader
+from runtime.model.place import Place
+from runtime.model.weights.safetensors import StoredWeights
 from runtime.parallel import torchrun
 from runtime.parallel.coordinator import Coordinator
-from runtime.parallel.layout import Place, check_layout
+from runtime.parallel.layout import check_layout
 from runtime.parallel.rank import rank_device
-from runtime.parallel.shard import Shard
 from runtime.scheduling.step import PENDING
 from runtime.storage.fingerprint import fingerprint
 from tests.support.fake_runner import FakeRunner
@@ -55,9 +56,9 @@ def test_every_head_has_one_owner_who_also_holds_its_kv(tmp_path, tp_size, pp_si
     check_layout(Config(tp_size=tp_size, pp_size=pp_size), model)
     owners = Counter()
     for rank in range(tp_size * pp_size):
-        place = Place(model, tp_size, pp_size, rank)
-        owners.update((layer, head) for layer in place.layers for head in place.query_heads)
-        assert set(place.kv_heads) == {head // 4 for head in place.query_heads}
+        place = Place(tp_size, pp_size, rank)
+        owners.update((layer, head) for layer in place.layers(4) for head in place.share(32))
+        assert set(place.share(8)) == {head // 4 for head in place.share(32)}
     assert owners == {(layer, head): 1 for layer in range(4) for head in range(32)}
 
 
@@ -68,15 +69,16 @@ def test_a_rank_keeps_only_its_share_of_the_weights(tiny_model):
         def pack(self, weight, bias=None):
             self.num_bytes += weight.untyped_storage().nbytes()
 
-        def pack_gated(self, gate, up):
+        def pack_gated(self, gate, up, biases, activation):
             self.pack(gate)
             self.pack(up)
 
     model = ModelConfig.load(tiny_model)
     for rank in range(4):
-        place, scales = Place(model, 2, 2, rank), Scales()
-        Shard(place, StoredWeights(tiny_model, "auto"), scales, None)
-        assert scales.num_bytes == 2 * place.num_parameters == 2 * model.num_parameters // 4
+        place, scales = Place(2, 2, rank), Scales()
+        model.decoder.load(TensorLoader(StoredWeights(tiny_model, model.decoder), "bfloat16", scales, place))
+        assert scales.num_bytes == 2 * (model.num_parameters - 5 * 128) // 4  # all but the five norms, in quarters
+        assert model.num_parameters_at(place) == scales.num_bytes // 2 + (2 + place.is_last) * 128
 
 
 def test_ranks_take_consecutive_cards_and_need_one_each(monkeypatch):

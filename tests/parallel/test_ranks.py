@@ -13,12 +13,13 @@ from msgspec.structs import replace
 from radix import Breakpoint
 from runtime.config import Config
 from runtime.errors import EngineError
-from runtime.execution.runner import load_runner
+from runtime.execution.loading import load_runner
 from runtime.parallel.coordinator import Coordinator
 from runtime.parallel.messages import RunStep
 from runtime.scheduling.step import Step, TableWrite
 from tests.support.driver import Driver, random_prompt
 from tests.support.engine import running
+from tests.support.families import CASES, Case, write_case
 from tests.support.models import make_checkpoint
 
 PROMPT = random_prompt(200)
@@ -27,9 +28,9 @@ CAPACITY = 1024
 
 # tp_size, pp_size, a rank's share of the KV, and the model. Three ranks are the fewest whose sum has an order.
 LAYOUTS = {
+    "tp2-pp2-experts": (2, 2, 4, CASES["glm4_moe"]),
     "tp2": (2, 1, 2, {"architecture": "qwen3", "attention_bias": True}),
     "pp2": (1, 2, 2, {"num_hidden_layers": 4, "tie_word_embeddings": True}),
-    "tp2-pp2": (2, 2, 4, {"architecture": "qwen2", "num_attention_heads": 8, "num_key_value_heads": 4}),
     "tp3-one-kv-head": (
         *(3, 1, 1),
         {"num_attention_heads": 6, "num_key_value_heads": 1, "intermediate_size": 240, "tie_word_embeddings": True},
@@ -40,7 +41,11 @@ LAYOUTS = {
 @pytest.fixture(scope="module", params=LAYOUTS)
 def world(request, tmp_path_factory):
     tp_size, pp_size, share, shape = LAYOUTS[request.param]
-    folder = make_checkpoint(tmp_path_factory.mktemp("model"), **shape)
+    folder = tmp_path_factory.mktemp("model")
+    if isinstance(shape, Case):
+        write_case(folder, shape)
+    else:
+        make_checkpoint(folder, **shape)
     flags = {"device": "cpu", "max_total_tokens": CAPACITY, "kv_cache_dtype": "float32", "threads": 1}
     one = load_runner(Config(**flags), folder)
     front, core = socket.socketpair()

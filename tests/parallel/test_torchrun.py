@@ -18,7 +18,7 @@ PROMPT = list(range(3, 103))
 
 def test_ranks_on_two_machines_match_one_rank_and_stop_together(tiny_model):
     from runtime.config import Config
-    from runtime.execution.runner import load_runner
+    from runtime.execution.loading import load_runner
     from tests.support.driver import Driver
 
     can_isolate = shutil.which("unshare") and not subprocess.run([*ISOLATED, "true"], capture_output=True).returncode

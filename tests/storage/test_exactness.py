@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from runtime.config import Config
+from runtime.execution.loading import load_runner
 from runtime.execution.mover import PoolMover
-from runtime.execution.runner import load_runner
 from tests.support.engine import running
 
 PROMPT = random.Random(0).choices(range(3, 500), k=200)

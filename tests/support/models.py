@@ -65,6 +65,11 @@ def make_checkpoint(folder, architecture="llama", *, seed=0, num_shards=1, chat_
     folder = Path(folder)
     config = make_config(folder, architecture, **overrides)
     _write_weights(folder, config, seed, num_shards)
+    write_tokenizer(folder, chat_template)
+    return folder
+
+
+def write_tokenizer(folder, chat_template=CHAT_TEMPLATE):
     (folder / "tokenizer.json").write_text(_tokenizer_json())
     tokenizer_config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
@@ -73,7 +78,6 @@ def make_checkpoint(folder, architecture="llama", *, seed=0, num_shards=1, chat_
         "chat_template": chat_template,
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config))
-    return folder
 
 
 @cache

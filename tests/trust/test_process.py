@@ -68,7 +68,7 @@ ENDLESS_LOAD = """
 import sys, time, types
 from runtime.core import __main__ as core
 slow_runner = types.SimpleNamespace(load_runner=lambda *_: print(flush=True) or time.sleep(600))
-sys.modules["runtime.execution.runner"] = slow_runner
+sys.modules["runtime.execution.loading"] = slow_runner
 core.main()
 """
 

@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 
-from runtime.checkpoint.keys import Keys
+from radix_kernels.interface import Routing
+from runtime.checkpoint.keys import Keys, Whole
 from runtime.model.decoder import Decoder
 from runtime.model.families import standard
-from radix_kernels.interface import Routing
-from runtime.checkpoint.keys import Whole
 from runtime.model.layers.experts import Experts, SharedExpert
 
 ARCHITECTURE = "Glm4MoeForCausalLM"

@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
-from runtime.checkpoint.keys import Keys
+from runtime.checkpoint.keys import Keys, NotNegative
 from runtime.model.decoder import Decoder
 from runtime.model.families import standard
-from runtime.checkpoint.keys import NotNegative
 from runtime.model.families.standard.positions import rope_settings, trained_context
 from runtime.model.layers.rope import QueryGrowth
 

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from radix_kernels.interface import Routing
 from runtime.checkpoint.keys import Keys
 from runtime.model.decoder import Decoder
 from runtime.model.families import standard
-from radix_kernels.interface import Routing
 
 ARCHITECTURE = "MixtralForCausalLM"
 DEFAULTS = {"max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "rope_theta": 1e6}

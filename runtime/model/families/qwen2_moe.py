@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from radix_kernels.interface import Routing
 from runtime.checkpoint.keys import Keys
 from runtime.model.decoder import Decoder
 from runtime.model.families import standard
-from radix_kernels.interface import Routing
 from runtime.model.layers.attention import Attention
 from runtime.model.layers.experts import SharedExpert
 

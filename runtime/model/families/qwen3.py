@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
-from runtime.checkpoint.keys import Keys
+from runtime.checkpoint.keys import Keys, Whole
 from runtime.model.decoder import Decoder
 from runtime.model.families import standard
-from runtime.checkpoint.keys import Whole
 
 ARCHITECTURE = "Qwen3ForCausalLM"
 DEFAULTS = {"max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "sliding_window": 4096, "head_dim": 128}

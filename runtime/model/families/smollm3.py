@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
-from runtime.checkpoint.keys import Keys
+from runtime.checkpoint.keys import Keys, invalid
 from runtime.model.decoder import Decoder
 from runtime.model.families import standard
-from runtime.checkpoint.keys import invalid
 
 ARCHITECTURE = "SmolLM3ForCausalLM"
 DEFAULTS = {"max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "rope_theta": 2e6, "tie_word_embeddings": True}

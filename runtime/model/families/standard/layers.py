@@ -127,7 +127,7 @@ def decoder(keys: Keys, blocks: Block | Iterable[Block]) -> Decoder:
         final_norm=Branch(hidden_size=hidden_size, eps=_eps(keys), norm_before="norm"),
         default_context=keys.count("max_position_embeddings"),
         window=positions.window(keys),
-        skipped=(r"rotary_emb\.inv_freq$",),  # old checkpoints stored the RoPE frequencies, which follow from the config
+        skipped=(r"rotary_emb\.inv_freq$",),  # old checkpoints store what follows from the config
     )
 
 

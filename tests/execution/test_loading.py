@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 from runtime.config import Config
 from runtime.errors import ConfigError
 from runtime.execution import placement
+from runtime.execution.loading import load_runner
 from runtime.execution.machine import Memory
-from runtime.execution.runner import load_runner
 from tests.support.driver import Driver, random_prompt
 from tests.support.models import make_checkpoint, make_config
 
@@ -44,7 +44,7 @@ def test_the_pool_costs_no_memory_until_it_is_used(tiny_model):
 
 def test_tied_embeddings_are_stored_once(tmp_path):
     model = load(make_checkpoint(tmp_path, tie_word_embeddings=True)).model
-    assert model.head is model.embedding
+    assert model.vocabulary.head is model.vocabulary.embedding
 
 
 def test_the_smallest_sizes_still_run(tiny_model):
@@ -94,7 +94,7 @@ def test_a_truncated_file_is_refused(tmp_path):
 def test_a_model_larger_than_the_memory_is_refused_before_it_is_loaded(tmp_path, monkeypatch):
     make_config(tmp_path, num_hidden_layers=10_000)
     monkeypatch.setattr(placement, "host_memory", lambda: Memory(2 * 10**9, 10**9))
-    with pytest.raises(ConfigError, match=r"the weights need 3\.93 GB, but only 1\.00 GB is free"):
+    with pytest.raises(ConfigError, match=r"the weights need 3\.94 GB, but only 1\.00 GB is free"):
         load(tmp_path, load_format="dummy")
 
 

@@ -1,0 +1,150 @@
+"""From a checkpoint's folder to a warm runner: choose the kernels, load the weights, and size the pool."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+
+from radix_kernels import load_backend
+from runtime.config import Config
+from runtime.errors import ConfigError
+from runtime.execution.grammar import Grammars
+from runtime.execution.machine import usable_cores
+from runtime.execution.placement import choose_backend, choose_device, device_memory
+from runtime.execution.runner import ModelRunner
+from runtime.execution.sizing import check_sizes, check_weights_fit, choose_kv_dtype, choose_limits, count_weight_bytes
+from runtime.model.config import ModelConfig
+from runtime.model.place import WHOLE, Place, Ranks
+from runtime.model.transformer import Transformer
+from runtime.model.weights import Weights
+from runtime.model.weights.dummy import DummyWeights
+from runtime.model.weights.safetensors import StoredWeights
+from runtime.scheduling.request import SamplingParams
+from runtime.scheduling.step import Binding, Limits, RunnerInfo, Step
+
+R = TypeVar("R", bound=ModelRunner)
+
+_MARGIN_BYTES = 2**30  # for what the measured step does not meet: graphs, penalties, grammars, a fragmented heap
+
+
+def load_runner(config: Config, folder: Path) -> ModelRunner:
+    loading = Loading(config, folder, ModelConfig.load(folder))
+    return loading.start_runner(loading.load_model(), ModelRunner, choose_limits)
+
+
+class Loading:
+    """The three steps of a start, kept apart so that several ranks can wait for each other in between.
+
+    The constructor is the first. It refuses all that can be refused before a weight is read.
+    `num_sharing` is the number of ranks whose weights and pools lie in the same memory.
+    """
+
+    def __init__(
+        self, config: Config, folder: Path, model: ModelConfig, place: Place = WHOLE, num_sharing: int = 1
+    ) -> None:
+        check_sizes(config)
+        model.check_context(config.context_length)
+        self._config = config
+        self._folder = folder
+        self._model = model
+        self._device = device = choose_device(config.device)
+        self._backend_name = choose_backend(config.attention_backend, device)
+        self._threads = config.threads or usable_cores()
+        # torch's idle threads spin, and would slow down Numba's.
+        torch.set_num_threads(self._threads if self._backend_name == "torch" else 1)
+
+        self._weights = self._open_weights()
+        self._dtype = self._weights.dtype if config.dtype == "auto" else config.dtype
+        own_bytes = count_weight_bytes(model, place, self._dtype, self._backend_name, device.type)
+        self._weight_bytes = own_bytes * num_sharing
+        check_weights_fit(self._weight_bytes, device_memory(device), str(device))
+
+    def _open_weights(self) -> Weights:
+        if self._config.load_format != "dummy":
+            return StoredWeights(self._folder, self._model.decoder)
+        dtype = self._model.dtype if self._config.dtype == "auto" else self._config.dtype
+        return DummyWeights(self._model.decoder, dtype, self._device)
+
+    def load_model(self, ranks: Ranks | None = None) -> Transformer:
+        backend = load_backend(
+            self._backend_name,
+            self._device,
+            getattr(torch, self._dtype),
+            threads=self._threads,
+            deterministic=self._config.enable_deterministic_inference,
+        )
+        return Transformer(self._model, self._weights, self._dtype, backend, ranks)
+
+    def start_runner(self, model: Transformer, kind: type[R], choose: Callable[..., Limits]) -> R:
+        """Give the pool its memory, and warm up. `choose` takes the arguments of `choose_limits`."""
+        config = self._config
+        on_gpu = self._device.type == "cuda"
+        kv_dtype = choose_kv_dtype(config, self._dtype, self._device.type)
+        token_bytes = self._model.kv_bytes_per_token(kv_dtype, model.place)
+        limits_for = partial(
+            choose,
+            config,
+            on_gpu=on_gpu,
+            memory=device_memory(self._device),
+            weight_bytes=self._weight_bytes,
+            token_bytes=token_bytes,
+            model_context=self._model.decoder.default_context,
+        )
+        info = RunnerInfo(
+            limits=limits_for(working_bytes=0),
+            device=str(self._device),
+            backend=model.backend.name,
+            dtype=self._dtype,
+            kv_dtype=kv_dtype,
+            kv_bytes_per_token=token_bytes,
+        )
+        grammars = Grammars(self._folder, self._model)
+        if on_gpu:
+            working_bytes = _measure_working_bytes(kind, model, info, grammars)
+            info = replace(info, limits=limits_for(working_bytes=working_bytes))
+            torch.cuda.empty_cache()
+        info = replace(info, rope_choice=self._model.rope_choice(info.limits.context_length))
+
+        runner = kind(model, info, grammars)
+        if model.backend.name == "triton" and not config.disable_cuda_graph:
+            runner.use_graphs()
+        runner.warm_up()
+        return runner
+
+
+def _measure_working_bytes(kind: type[ModelRunner], model: Transformer, info: RunnerInfo, grammars: Grammars) -> int:
+    """What a card needs beside weights and pool, measured on the largest step with a pool of one slot."""
+    before = torch.cuda.memory_reserved()
+    torch.cuda.reset_peak_memory_stats()
+    runner = kind(model, replace(info, limits=replace(info.limits, capacity=1)), grammars)
+    try:
+        runner.launch(_largest_step(info.limits))()
+    except torch.OutOfMemoryError:
+        raise ConfigError(
+            f"too little memory for a step of {info.limits.step_tokens} tokens; "
+            "lower --chunked-prefill-size or --max-running-requests"
+        ) from None
+    return torch.cuda.max_memory_reserved() - before + _MARGIN_BYTES
+
+
+def _largest_step(limits: Limits) -> Step:
+    """As many tokens and rows as a step may have, all in slot 0, and all sampling with logprobs."""
+    rows = np.arange(min(limits.max_rows, limits.step_tokens), dtype=np.int32)
+    even_lengths = (limits.step_tokens + rows) // len(rows)  # they differ by 1 at most, and add up to the step
+    lengths = even_lengths.clip(max=limits.context_length - 1)
+    zeros = np.zeros(lengths.sum(), np.int32)
+    params = SamplingParams(top_p=0.9, top_logprobs=1)
+    return Step(
+        rows=rows,
+        starts=np.zeros_like(rows),
+        lengths=lengths,
+        num_decodes=0,
+        sampled=rows,
+        tokens=zeros,
+        slots=zeros,
+        bindings=[Binding(row, params, zeros[:1], 1) for row in rows.tolist()],
+    )

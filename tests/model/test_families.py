@@ -1,0 +1,143 @@
+"""What must hold for every family. A new one needs only a case in `tests/support/families.py`."""
+
+import queue
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from safetensors import safe_open
+
+from radix_kernels.interface import Batch
+from radix_kernels.reference import TorchBackend
+from runtime.checkpoint.files import tensor_files
+from runtime.config import Config
+from runtime.execution.loading import load_runner
+from runtime.model import families
+from runtime.model.config import ModelConfig
+from runtime.model.place import Place
+from runtime.model.transformer import Transformer
+from runtime.model.weights.safetensors import StoredWeights
+from runtime.parallel.layout import check_layout
+from tests.support.driver import Driver, random_prompt
+from tests.support.families import CASES, CONTEXT, load_oracle, write_case
+from tests.support.oracle import compare
+
+PROMPT = random_prompt(150)
+SEEDED = {"temperature": 0.9, "top_p": 0.95, "seed": 5, "max_new_tokens": 6}
+
+TORCH = {"device": "cpu", "attention_backend": "torch"}
+NUMBA = {"device": "cpu", "attention_backend": "numba"}
+TRITON = {"device": "cuda", "attention_backend": "triton", "enable_deterministic_inference": True}
+ON_A_CARD = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")]
+
+
+@pytest.fixture(scope="module", params=CASES)
+def folder(request, tmp_path_factory):
+    return write_case(tmp_path_factory.mktemp("family"), CASES[request.param])
+
+
+def load(folder, **flags):
+    sizes = {"context_length": CONTEXT, "max_total_tokens": 700, "chunked_prefill_size": 64, "threads": 1}
+    return load_runner(Config(**sizes | flags), folder)
+
+
+def test_every_family_has_a_case():
+    assert {case.config["model_type"] for case in CASES.values()} == set(families.model_types())
+
+
+@pytest.mark.parametrize(
+    "kernels",
+    [
+        pytest.param(TORCH, id="torch", marks=pytest.mark.slow),
+        pytest.param(NUMBA, id="numba"),
+        pytest.param(TRITON | {"dtype": "float32"}, id="triton", marks=ON_A_CARD),
+    ],
+)
+def test_logprobs_match_transformers(folder, kernels):
+    runner = load(folder, kv_cache_dtype="float32", **kernels)
+    tokens, expected, error = compare(load_oracle(folder), runner, PROMPT, 8, pad_to=CONTEXT)
+    print(f"the largest logprob error is {error:.2g}")
+    assert tokens == expected
+    assert error < 1e-3
+
+
+@pytest.mark.parametrize(
+    "kernels", [pytest.param(NUMBA, id="numba"), pytest.param(TRITON, id="triton", marks=ON_A_CARD)]
+)
+def test_a_hit_gives_the_bits_of_a_miss_whatever_the_chunks_and_the_batch(folder, kernels):
+    runner = load(folder, **kernels)
+    cold = Driver(runner).generate(PROMPT, **SEEDED)
+    neighbours = [(random_prompt(20 + 9 * seed, seed), SEEDED) for seed in range(1, 4)]
+    for hit, step_tokens in (1, 64), (67, 37), (150, 64):
+        driver = Driver(runner, step_tokens=step_tokens)
+        driver.generate(PROMPT[:hit], max_new_tokens=0)
+        *_, warm = driver.batch([*neighbours, (PROMPT, SEEDED)])
+        assert (warm.cached, warm) == (min(hit, 149), cold)
+
+
+def test_the_config_alone_tells_the_number_of_weights_and_has_no_key_that_we_do_not_know(folder):
+    num_stored = 0
+    for name, path in tensor_files(folder).items():
+        if "vision_tower" not in name and "multi_modal_projector" not in name:
+            with safe_open(path, "pt") as file:
+                num_stored += file.get_tensor(name).numel()
+    model = ModelConfig.load(folder)
+    assert model.num_parameters == num_stored
+    assert model.unknown_keys == ()
+
+
+class ThreadRanks:
+    """The collectives between threads, which start much faster than the processes of real ranks."""
+
+    @classmethod
+    def make_all(cls, tp_size, pp_size):
+        stages = [([None] * tp_size, threading.Barrier(tp_size, timeout=60)) for _ in range(pp_size)]
+        inboxes = [queue.SimpleQueue() for _ in range(tp_size * pp_size)]
+        places = [Place(tp_size, pp_size, rank) for rank in range(tp_size * pp_size)]
+        return [cls(place, *stages[place.stage], inboxes) for place in places]
+
+    def __init__(self, place, parts, barrier, inboxes):
+        self.place, self.parts, self.barrier, self.inboxes = place, parts, barrier, inboxes
+
+    def combine(self, part, how):
+        self.parts[self.place.part] = part
+        self.barrier.wait()
+        combined = how(self.parts)
+        self.barrier.wait()
+        return combined
+
+    def sum(self, part):
+        return self.combine(part, sum)
+
+    def join(self, part):
+        return self.combine(part, lambda parts: torch.cat(parts, 1))
+
+    def pass_on(self, states):
+        self.inboxes[self.place.rank + self.place.tp_size].put(states)
+
+    def take_over(self, states):
+        return self.inboxes[self.place.rank].get(timeout=60)
+
+
+def prompt_logits(folder, ranks):
+    config = ModelConfig.load(folder)
+    backend = TorchBackend(torch.device("cpu"), torch.float32)
+    model = Transformer(config, StoredWeights(folder, config.decoder), "float32", backend, ranks)
+    tokens = torch.tensor(PROMPT[:40])
+    slots = torch.arange(len(tokens))
+    zero = np.zeros(1, np.int32)
+    plan = backend.plan(Batch(slots[None], slots, slots, zero, zero, zero + len(tokens), 0), model.heads)
+    pools = torch.empty(len(model.blocks), 2, model.heads.num_kv, len(tokens), model.heads.size)
+    assert pools[:, :, :, 0].nbytes == config.kv_bytes_per_token("float32", model.place)
+    states = model.forward(tokens, model.rope_tables(CONTEXT), pools.unbind(), plan, None)
+    return model.logits(states) if model.place.is_last else None
+
+
+def test_tensor_and_pipeline_ranks_compute_what_one_rank_does(folder):
+    check_layout(Config(tp_size=2, pp_size=2), ModelConfig.load(folder))
+    with ThreadPoolExecutor(4) as threads:
+        *_, first, second = threads.map(lambda ranks: prompt_logits(folder, ranks), ThreadRanks.make_all(2, 2))
+    assert torch.equal(first, second)
+    torch.testing.assert_close(first, prompt_logits(folder, None), atol=1e-3, rtol=0)

@@ -1,0 +1,265 @@
+"""A tiny checkpoint for each family, written by `transformers`, so that no name or shape in it comes from our code.
+
+Each config has the keys of a published one, in its spelling, with the sizes cut down.
+"""
+
+import json
+from dataclasses import dataclass
+
+from tests.support.models import write_tokenizer
+
+CONTEXT = 160
+
+_SIZES = {
+    "vocab_size": 512,
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "hidden_act": "silu",
+    "attention_dropout": 0.0,
+    "initializer_range": 0.02,
+    "max_position_embeddings": 4096,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": False,
+    "use_cache": True,
+}
+_OUTER = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, "torch_dtype": "bfloat16"}
+
+
+@dataclass(frozen=True)
+class Case:
+    config: dict
+    as_saved: bool = False  # keep the config's keys and the tensors' names as `transformers` 5 has them in memory
+
+
+def case(model_type, architecture, as_saved=False, **keys):
+    return Case({"model_type": model_type, "architectures": [architecture], **_SIZES, **_OUTER, **keys}, as_saved)
+
+
+def changed(base, as_saved=False, **keys):
+    return Case(base.config | keys, as_saved)
+
+
+def mistral3(text, as_saved=False, **keys):
+    vision = {"model_type": "pixtral", "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "head_dim": 16, "image_size": 28, "patch_size": 14}
+    config = {
+        "model_type": "mistral3",
+        "architectures": ["Mistral3ForConditionalGeneration"],
+        "torch_dtype": "bfloat16",
+        "image_token_index": 1,
+        "multimodal_projector_bias": False,
+        "projector_hidden_act": "gelu",
+        "spatial_merge_size": 2,
+        "vision_feature_layer": -1,
+        "vision_config": vision,
+        "text_config": {key: value for key, value in text.config.items() if key != "architectures"},
+    }
+    return Case(config | keys, as_saved)
+
+
+def longrope(num_pairs, kind="longrope"):
+    short = [1 + pair / 20 for pair in range(num_pairs)]
+    long = [1 + pair for pair in range(num_pairs)]
+    return {"type": kind, "short_factor": short, "long_factor": long}
+
+
+LLAMA = case("llama", "LlamaForCausalLM", attention_bias=False, mlp_bias=False, pretraining_tp=1, rope_theta=5e5)
+MISTRAL = case("mistral", "MistralForCausalLM", head_dim=64, sliding_window=None, rope_theta=1e6)
+_NO_WINDOW = {"sliding_window": 64, "use_sliding_window": False, "max_window_layers": 2}
+QWEN3 = case("qwen3", "Qwen3ForCausalLM", head_dim=128, attention_bias=False, rope_theta=1e6, **_NO_WINDOW)
+_QWEN_EXPERTS = {"decoder_sparse_step": 1, "moe_intermediate_size": 48, "num_experts": 8, "num_experts_per_tok": 3}
+_TRAINING = {"output_router_logits": False, "router_aux_loss_coef": 0.001}
+QWEN3_MOE = case(
+    "qwen3_moe",
+    "Qwen3MoeForCausalLM",
+    head_dim=64,
+    attention_bias=False,
+    mlp_only_layers=[],
+    norm_topk_prob=True,
+    rope_scaling=None,
+    rope_theta=1e6,
+    **_QWEN_EXPERTS | _NO_WINDOW | _TRAINING,
+)
+QWEN2_MOE = case(
+    "qwen2_moe",
+    "Qwen2MoeForCausalLM",
+    norm_topk_prob=False,
+    shared_expert_intermediate_size=80,
+    rope_theta=1e6,
+    **_QWEN_EXPERTS | _NO_WINDOW | _TRAINING,
+)
+MIXTRAL = case(
+    "mixtral", "MixtralForCausalLM", num_local_experts=4, num_experts_per_tok=2, sliding_window=None, **_TRAINING
+)
+GLM4_MOE = case(
+    "glm4_moe",
+    "Glm4MoeForCausalLM",
+    num_hidden_layers=4,
+    head_dim=64,
+    attention_bias=True,
+    partial_rotary_factor=0.5,
+    use_qk_norm=True,
+    first_k_dense_replace=1,
+    moe_intermediate_size=48,
+    n_routed_experts=12,
+    n_shared_experts=2,
+    n_group=3,
+    topk_group=2,
+    num_experts_per_tok=3,
+    norm_topk_prob=True,
+    routed_scaling_factor=2.5,
+    num_nextn_predict_layers=1,
+    rope_theta=1e6,
+)
+PHI3 = case(
+    "phi3",
+    "Phi3ForCausalLM",
+    hidden_size=192,
+    num_attention_heads=2,  # of size 96, as in Phi-3-mini
+    attention_bias=False,
+    embd_pdrop=0.0,
+    resid_pdrop=0.0,
+    original_max_position_embeddings=64,
+    rope_scaling=longrope(48, "su"),
+    sliding_window=262144,
+)
+MINISTRAL3 = case(
+    "ministral3",
+    "Ministral3ForCausalLM",
+    head_dim=64,
+    max_position_embeddings=512,
+    sliding_window=None,
+    rope_parameters={
+        "rope_type": "yarn",
+        "type": "yarn",
+        "rope_theta": 1e6,
+        "factor": 16.0,
+        "beta_fast": 32.0,
+        "beta_slow": 1.0,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+        "original_max_position_embeddings": 32,
+        "llama_4_scaling_beta": 0.1,
+    },
+)
+_LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+
+CASES = {
+    "llama": changed(LLAMA, rope_scaling={"rope_type": "llama3", **_LLAMA3}),
+    "llama-biases": changed(LLAMA, attention_bias=True, mlp_bias=True, num_key_value_heads=4, torch_dtype="float32"),
+    "llama-linear-gelu": changed(LLAMA, rope_scaling={"type": "linear", "factor": 4.0}, hidden_act="gelu"),
+    "llama-dynamic-relu": changed(
+        LLAMA, rope_scaling={"type": "dynamic", "factor": 4.0}, max_position_embeddings=64, hidden_act="relu"
+    ),
+    "llama-yarn-options-relu2": changed(
+        LLAMA,
+        rope_scaling=_YARN | {"truncate": False, "beta_fast": 16, "beta_slow": 2, "mscale": 1, "mscale_all_dim": 0.5},
+        hidden_act="relu2",
+    ),
+    "mistral": changed(MISTRAL, num_key_value_heads=1, torch_dtype="float16", rms_norm_eps=0.01),
+    "mistral-wide-window": changed(MISTRAL, sliding_window=CONTEXT, hidden_act="gelu_pytorch_tanh"),
+    "qwen2": case(
+        "qwen2",
+        "Qwen2ForCausalLM",
+        vocab_size=531,
+        hidden_size=448,
+        num_attention_heads=14,
+        tie_word_embeddings=True,
+        **_NO_WINDOW,
+    ),
+    "qwen3": changed(QWEN3, as_saved=True),
+    "qwen3-yarn": changed(QWEN3, rope_scaling=_YARN, attention_bias=True),
+    "qwen2_moe": QWEN2_MOE,
+    "qwen2_moe-stacked": changed(QWEN2_MOE, as_saved=True, num_hidden_layers=4, decoder_sparse_step=2),
+    "qwen3_moe": QWEN3_MOE,
+    "qwen3_moe-stacked": changed(QWEN3_MOE, as_saved=True, mlp_only_layers=[0], hidden_act="gelu_new"),
+    "mixtral": MIXTRAL,
+    "mixtral-stacked": changed(MIXTRAL, as_saved=True),
+    "glm4": case("glm4", "Glm4ForCausalLM", head_dim=64, attention_bias=True, partial_rotary_factor=0.5),
+    "glm4_moe": GLM4_MOE,
+    "glm4_moe-stacked": changed(GLM4_MOE, as_saved=True, use_qk_norm=False, n_group=1, topk_group=1),
+    "phi3-long": PHI3,
+    "phi3-short": changed(PHI3, original_max_position_embeddings=CONTEXT, rope_scaling=longrope(48)),
+    "phi4": changed(PHI3, hidden_size=128, rope_scaling=None, rope_theta=250000, sliding_window=None),
+    "phi4-mini": changed(
+        PHI3,
+        hidden_size=256,
+        num_attention_heads=4,
+        partial_rotary_factor=0.75,
+        rope_scaling=longrope(24),
+        tie_word_embeddings=True,
+        mlp_bias=False,
+        lm_head_bias=False,
+        full_attn_mod=1,
+        interpolate_factor=1,
+    ),
+    "ministral3": MINISTRAL3,
+    "mistral3": mistral3(MISTRAL, tie_word_embeddings=False),
+    "mistral3-ministral3": mistral3(MINISTRAL3, as_saved=True),
+    "smollm3": case(
+        "smollm3",
+        "SmolLM3ForCausalLM",
+        num_hidden_layers=4,
+        no_rope_layer_interval=4,
+        no_rope_layers=[1, 0, 1, 0],
+        layer_types=["full_attention"] * 4,
+        rope_theta=5e6,
+        sliding_window=None,
+        use_sliding_window=False,
+        tie_word_embeddings=True,
+    ),
+    "smollm3-defaults": case("smollm3", "SmolLM3ForCausalLM", num_hidden_layers=4, mlp_bias=True, attention_bias=True),
+    "granite": case(
+        "granite",
+        "GraniteForCausalLM",
+        attention_multiplier=0.09,
+        embedding_multiplier=12.0,
+        residual_multiplier=0.22,
+        logits_scaling=8.0,
+        attention_bias=True,
+        mlp_bias=True,
+        rope_theta=1e7,
+        tie_word_embeddings=True,
+    ),
+    "olmo2": case("olmo2", "Olmo2ForCausalLM", attention_bias=False, rope_theta=5e5),
+    "olmo2-one-kv-head": case("olmo2", "Olmo2ForCausalLM", attention_bias=True, num_key_value_heads=1),
+}
+
+
+def _auto_class(config):
+    import transformers
+
+    return transformers.AutoModelForImageTextToText if "vision_config" in config else transformers.AutoModelForCausalLM
+
+
+def write_case(folder, case):
+    """Write weights with no norm or bias at its neutral value, a config and a tokenizer. Returns the folder."""
+    import torch
+    from transformers import AutoConfig
+
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(case.config))
+    model = _auto_class(case.config).from_config(AutoConfig.from_pretrained(folder))
+    generator = torch.Generator().manual_seed(0)
+    for name, tensor in model.state_dict().items():
+        noise = torch.randn(tensor.shape, generator=generator)
+        if tensor.ndim > 1:  # large enough to give peaked attention, so that the output depends on the context
+            tensor.copy_(noise * 1.5 / tensor.shape[-1] ** 0.5)
+        else:
+            tensor.copy_(0.2 * noise + ("norm" in name))
+    model.save_pretrained(folder, save_original_format=not case.as_saved, max_shard_size="600KB")
+    if not case.as_saved:
+        (folder / "config.json").write_text(json.dumps(case.config))
+    write_tokenizer(folder)
+    return folder
+
+
+def load_oracle(folder):
+    import torch
+
+    config = json.loads((folder / "config.json").read_text())
+    return _auto_class(config).from_pretrained(folder, dtype=torch.float32)
