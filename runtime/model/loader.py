@@ -37,9 +37,9 @@ class TensorLoader:
         return self._backend.pack_gated(self._read(gate), self._read(up), biases, activation)
 
     def router(self, weight: Weight, bias: Weight | None, routing: Routing) -> PackedRouter:
-        """The bias is never rounded to 16 bits: small differences in it decide between experts."""
+        """A router is never rounded to the model's type, because small differences decide between experts."""
         exact_bias = self._weights.get(bias).float() if bias else None
-        return self._backend.pack_router(self._read(weight), exact_bias, routing)
+        return self._backend.pack_router(self._weights.get(weight), exact_bias, routing)
 
     def experts(self, weights: Sequence[Iterable[Weight]], activation: Activation) -> PackedExperts:
         one_by_one = ((self._read(gate), self._read(up), self._read(down)) for gate, up, down in weights)

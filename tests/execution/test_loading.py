@@ -1,16 +1,19 @@
 """What `load_runner` chooses, and how it refuses."""
 
+import json
+
 import psutil
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from runtime.config import Config
 from runtime.errors import ConfigError
 from runtime.execution import placement
 from runtime.execution.loading import load_runner
 from runtime.execution.machine import Memory
-from tests.support.driver import Driver, random_prompt
+from runtime.storage.fingerprint import fingerprint
+from tests.support.driver import Driver
+from tests.support.families import CASES
 from tests.support.models import make_checkpoint, make_config
 
 
@@ -42,53 +45,10 @@ def test_the_pool_costs_no_memory_until_it_is_used(tiny_model):
     assert psutil.Process().memory_info().rss - before < runner.pool.nbytes / 4
 
 
-def test_tied_embeddings_are_stored_once(tmp_path):
-    model = load(make_checkpoint(tmp_path, tie_word_embeddings=True)).model
-    assert model.vocabulary.head is model.vocabulary.embedding
-
-
 def test_the_smallest_sizes_still_run(tiny_model):
     runner = load(tiny_model, max_total_tokens=4, chunked_prefill_size=1, max_running_requests=1)
     outcome = Driver(runner).generate([5], presence_penalty=1.0)
     assert (len(outcome.tokens), outcome.reason) == (1, "context")
-
-
-@pytest.mark.parametrize("architecture", ["qwen2", "qwen3"])
-def test_dummy_weights_need_only_a_config_and_make_a_model_that_reads_its_context(tmp_path, architecture):
-    make_config(tmp_path, architecture)
-    first, second = (Driver(load(tmp_path, load_format="dummy")) for _ in range(2))
-    prompt = random_prompt(20)
-    outcome = first.generate(prompt)
-    assert outcome == second.generate(prompt)
-    assert outcome != second.generate([1, *prompt[1:]])
-    assert len({value for _, value in outcome.logprobs[0].top}) == 3
-
-
-@pytest.mark.parametrize(
-    ("name", "tensor", "message"),
-    [
-        ("lm_head.weight", None, "lacks the tensor lm_head.weight"),
-        (
-            "model.norm.weight",
-            torch.ones(3),
-            r"model.norm.weight has the shape \(3,\), but config.json implies \(128,\)",
-        ),
-        ("model.layers.1.mlp.up_proj.weight", torch.ones(256, 128, dtype=torch.int8), "stored as I8; quantized"),
-    ],
-)
-def test_weights_that_do_not_match_the_config_are_refused_by_name(tmp_path, name, tensor, message):
-    path = make_checkpoint(tmp_path) / "model.safetensors"
-    tensors = {key: value.clone() for key, value in load_file(path).items() if key != name}
-    save_file(tensors if tensor is None else tensors | {name: tensor}, path)
-    with pytest.raises(ConfigError, match=message):
-        load(tmp_path)
-
-
-def test_a_truncated_file_is_refused(tmp_path):
-    path = make_checkpoint(tmp_path) / "model.safetensors"
-    path.write_bytes(path.read_bytes()[:-100])
-    with pytest.raises(ConfigError, match=r"cannot read .*model\.safetensors"):
-        load(tmp_path)
 
 
 def test_a_model_larger_than_the_memory_is_refused_before_it_is_loaded(tmp_path, monkeypatch):
@@ -108,3 +68,12 @@ def test_kernels_that_do_not_fit_the_device_are_refused():
     for backend, device in (("triton", "mps"), ("numba", "cuda")):
         with pytest.raises(ConfigError, match=f"--attention-backend {backend}"):
             placement.choose_backend(backend, torch.device(device))
+
+
+def test_stored_kv_is_not_shared_between_the_two_choices_of_longrope(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CASES["phi3-long"].config))
+    short, long, longer = (
+        fingerprint("weights", Config(), load(tmp_path, load_format="dummy", context_length=context).info)
+        for context in (64, 65, 200)
+    )
+    assert short != long == longer

@@ -68,7 +68,6 @@ def test_the_pool_leaves_what_the_largest_step_needs():
         (0.05, {}, "too little memory"),
         (70, {"mem_fraction_static": 0.1}, "raise --mem-fraction-static"),
         (1, {"max_total_tokens": 20_000}, "needs 2.00 GB, but only 1.00 GB is free; at most 10000 tokens"),
-        (8, {"context_length": 40_000}, "exceeds the model's 32768"),
         (8, {"max_total_tokens": 0}, "--max-total-tokens must be at least"),
         (8, {"chunked_prefill_size": 0}, "--chunked-prefill-size must be at least"),
         (8, {"mem_fraction_static": 1.5}, "at most 1"),

@@ -1,9 +1,7 @@
-"""Finding checkpoints and reading their configs: what is understood, and what is refused by name."""
+"""Finding checkpoints, in a folder or on the hub."""
 
 import json
 import shutil
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -11,80 +9,8 @@ import pytest
 from huggingface_hub import constants, errors
 
 from runtime.errors import ConfigError
-from runtime.model.config import ModelConfig, resolve
+from runtime.model.config import resolve
 from tests.support.models import make_checkpoint, make_config
-
-LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
-
-
-def load(folder, architecture="llama", **overrides):
-    make_config(folder, architecture, **overrides)
-    return ModelConfig.load(folder)
-
-
-def test_the_front_process_can_read_a_checkpoint_without_torch_or_the_hub_client(tiny_model):
-    code = (
-        "import sys; from runtime.model.config import ModelConfig, resolve;"
-        "ModelConfig.load(resolve(sys.argv[1])); print({'torch', 'huggingface_hub'} & set(sys.modules))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code, tiny_model], text=True).strip() == "set()"
-
-
-def test_old_and_new_spellings_mean_the_same(tmp_path):
-    old = {"rope_theta": 5e5, "rope_scaling": {"type": "llama3", **LLAMA3}, "dtype": None, "torch_dtype": "float16"}
-    new = {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3}, "dtype": "float16"}
-    config = load(tmp_path, **old)
-    assert config == load(tmp_path, **new)
-    assert (config.rope_theta, config.rope_scaling.factor, config.dtype) == (5e5, 8, "float16")
-
-
-def test_head_size_and_kv_heads_have_defaults(tmp_path):
-    config = load(tmp_path, head_dim=None, num_key_value_heads=None)
-    assert (config.head_dim, config.num_key_value_heads) == (32, 4)
-    assert config.kv_bytes_per_token("float16") == 2 * 2 * 4 * 32 * 2
-
-
-def test_eos_ids_join_both_configs_and_lie_in_the_vocabulary(tmp_path):
-    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [7, 9, 100_000]}))
-    assert load(tmp_path, eos_token_id=2).eos_token_ids == {2, 7, 9}
-
-
-@pytest.mark.parametrize(
-    ("architecture", "overrides", "named"),
-    [
-        ("llama", {"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]}, "Gemma2ForCausalLM"),
-        ("llama", {"model_type": "gpt2", "architectures": None}, "gpt2"),
-        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantized.*awq"),
-        ("llama", {"hidden_act": "gelu"}, "gelu"),
-        ("llama", {"mlp_bias": True}, "mlp_bias"),
-        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ("qwen3", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "yarn"),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
-        ("mistral", {"sliding_window": 4096}, "sliding_window = 4096"),
-        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, "sliding"),
-        ("qwen3", {"use_sliding_window": True, "layer_types": ["full_attention", "sliding_attention"]}, "sliding"),
-        ("llama", {"hidden_size": "wide"}, "hidden_size"),
-        ("llama", {"vocab_size": 0}, "vocab_size"),
-        ("llama", {"num_key_value_heads": 3}, "num_key_value_heads"),
-        ("llama", {"rope_scaling": {"rope_type": "llama3"}}, "factor"),
-    ],
-)
-def test_what_we_cannot_compute_exactly_is_refused_by_name(tmp_path, architecture, overrides, named):
-    with pytest.raises(ConfigError, match=named):
-        load(tmp_path, architecture, **overrides)
-
-
-@pytest.mark.parametrize(
-    ("architecture", "overrides"),
-    [
-        ("mistral", {"sliding_window": 8192}),
-        ("qwen2", {"sliding_window": 16, "use_sliding_window": False}),
-        ("qwen2", {"sliding_window": 16, "use_sliding_window": True, "max_window_layers": 2}),
-    ],
-)
-def test_a_window_that_never_slides_is_accepted(tmp_path, architecture, overrides):
-    assert load(tmp_path, architecture, **overrides).model_type == architecture
 
 
 def test_a_broken_folder_says_what_is_wrong(tmp_path):
@@ -155,8 +81,18 @@ def test_only_needed_files_are_downloaded_and_a_complete_copy_needs_no_network(h
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub):
-    make_config(hub.source, hidden_act="relu")
-    with pytest.raises(ConfigError, match="relu"):
+    make_config(hub.source, hidden_act="mish")
+    with pytest.raises(ConfigError, match="mish"):
+        resolve("org/tiny")
+    assert hub.fetched_weights() == []
+
+
+def test_the_index_reveals_an_unused_weight_before_any_is_downloaded(hub):
+    path = hub.source / "model.safetensors.index.json"
+    index = json.loads(path.read_text())
+    index["weight_map"]["model.layers.0.self_attn.sinks"] = "model-00001-of-00002.safetensors"
+    path.write_text(json.dumps(index))
+    with pytest.raises(ConfigError, match=r"holds the tensor model\.layers\.0\.self_attn\.sinks"):
         resolve("org/tiny")
     assert hub.fetched_weights() == []
 

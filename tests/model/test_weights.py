@@ -1,0 +1,106 @@
+"""Which tensors of a checkpoint are used, which are passed over on purpose, and which are refused."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from runtime.config import Config
+from runtime.errors import ConfigError
+from runtime.execution.loading import load_runner
+from tests.support.driver import Driver, random_prompt
+from tests.support.families import CASES, load_oracle, write_case
+from tests.support.models import make_checkpoint
+from tests.support.oracle import compare
+
+
+def load(folder, **flags):
+    return load_runner(Config(device="cpu", max_total_tokens=256, threads=1, **flags), folder)
+
+
+def change_tensors(folder, change):
+    """Rewrite the checkpoint as one file. `change` maps its tensors to those to add, or with None to remove."""
+    tensors = {}
+    for path in folder.glob("*.safetensors"):
+        tensors |= {name: tensor.clone() for name, tensor in load_file(path).items()}
+        path.unlink()
+    (folder / "model.safetensors.index.json").unlink(missing_ok=True)
+    tensors |= change(tensors)
+    kept = {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
+    save_file(kept, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "message"),
+    [
+        ("lm_head.weight", None, "lacks the tensor lm_head.weight"),
+        ("model.norm.weight", torch.ones(3), r"norm.weight has the shape \(3,\), but config.json implies \(128,\)"),
+        ("model.layers.1.mlp.up_proj.weight", torch.ones(256, 128, dtype=torch.int8), "stored as I8; quantized"),
+        ("model.layers.1.self_attn.q_proj.bias", torch.ones(256), r"holds the tensor model.layers.1.self_attn.q_proj"),
+        ("model.layers.2.input_layernorm.weight", torch.ones(128), r"holds the tensor model.layers.2.*has no use"),
+    ],
+)
+def test_weights_that_do_not_match_the_config_are_refused_by_name(tmp_path, name, tensor, message):
+    change_tensors(make_checkpoint(tmp_path), lambda _: {name: tensor})
+    with pytest.raises(ConfigError, match=message):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("case", "name", "message"),
+    [
+        ("mixtral", "model.layers.0.block_sparse_moe.experts.4.w1.weight", r"holds the tensor .*experts\.4\.w1"),
+        ("mixtral", "model.layers.0.mlp.gate.weight", "holds one tensor twice"),
+        ("qwen3_moe-stacked", "model.layers.1.mlp.experts.0.up_proj.weight", r"holds the tensor .*experts\.0"),
+        ("glm4_moe", "model.layers.5.eh_proj.weight", r"holds the tensor model\.layers\.5"),
+    ],
+)
+def test_an_expert_or_a_layer_too_many_is_refused(tmp_path, case, name, message):
+    change_tensors(write_case(tmp_path, CASES[case]), lambda _: {name: torch.ones(1)})
+    with pytest.raises(ConfigError, match=message):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("case", "name"),
+    [("llama", "model.layers.0.self_attn.rotary_emb.inv_freq"), ("glm4_moe", "model.layers.4.eh_proj.weight")],
+)
+def test_stored_frequencies_and_a_layer_for_drafts_are_passed_over(tmp_path, case, name):
+    before = Driver(load(write_case(tmp_path, CASES[case]))).generate([5, 6, 7])
+    change_tensors(tmp_path, lambda _: {name: torch.ones(1)})
+    assert Driver(load(tmp_path)).generate([5, 6, 7]) == before
+
+
+def test_tied_embeddings_are_held_once_even_if_they_are_stored_twice(tmp_path):
+    make_checkpoint(tmp_path, tie_word_embeddings=True)
+    for _ in range(2):
+        vocabulary = load(tmp_path).model.vocabulary
+        assert vocabulary.head is vocabulary.embedding
+        change_tensors(tmp_path, lambda tensors: {"lm_head.weight": tensors["model.embed_tokens.weight"]})
+
+
+def test_a_stored_head_that_differs_from_a_tied_embedding_is_used(tmp_path):
+    make_checkpoint(tmp_path, tie_word_embeddings=True)
+    change_tensors(tmp_path, lambda tensors: {"lm_head.weight": -tensors["model.embed_tokens.weight"]})
+    _, _, error = compare(load_oracle(tmp_path), load(tmp_path, kv_cache_dtype="float32"), random_prompt(20), 2)
+    assert error < 1e-3
+
+
+def test_a_truncated_file_is_refused(tmp_path):
+    path = make_checkpoint(tmp_path) / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(ConfigError, match=r"cannot read .*model\.safetensors"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("case", ["qwen2", "qwen3", "glm4_moe", "qwen2_moe", "phi4-mini", "olmo2"])
+def test_dummy_weights_need_only_a_config_and_make_a_model_that_reads_its_context(tmp_path, case):
+    (tmp_path / "config.json").write_text(json.dumps(CASES[case].config))
+    first, second = (Driver(load(tmp_path, load_format="dummy")) for _ in range(2))
+    prompt = random_prompt(20)
+    outcome = first.generate(prompt)
+    assert outcome == second.generate(prompt)
+    assert outcome != second.generate([1, *prompt[1:]])
+    assert len({value for _, value in outcome.logprobs[0].top}) == 3
