@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 from runtime import Engine
 
@@ -39,11 +39,49 @@ QWEN_06B: dict[str, Any] = _COMMON | {
     "tie_word_embeddings": True,
 }
 
+QWEN_30B_A3B: dict[str, Any] = _COMMON | {
+    "model_type": "qwen3_moe",
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "vocab_size": 151_936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1_000_000.0,
+    "max_position_embeddings": 40_960,
+    "tie_word_embeddings": False,
+}
+
+# Few enough layers for four copies to share a card, one of them in float32.
+QWEN_30B_A3B_CUT = QWEN_30B_A3B | {"num_hidden_layers": 4}
+
+
+class ExpertShape(NamedTuple):
+    num_experts: int
+    top_k: int
+    hidden_size: int
+    inner_size: int
+
+
+QWEN_EXPERTS = ExpertShape(num_experts=128, top_k=8, hidden_size=2048, inner_size=768)  # Qwen3-30B-A3B
+MIXTRAL_EXPERTS = ExpertShape(num_experts=8, top_k=2, hidden_size=4096, inner_size=14_336)  # Mixtral-8x7B
+
 
 def bytes_per_decode(shape: dict[str, Any]) -> int:
-    """Of the matrices that one step must read: every layer's and the head's, but not the embedding."""
-    attention = 2 * (shape["num_attention_heads"] + shape["num_key_value_heads"]) * shape["head_dim"]
-    rows = shape["num_hidden_layers"] * (attention + 3 * shape["intermediate_size"]) + shape["vocab_size"]
+    """The size of the matrices that one token must read: the layers', less the experts not chosen, and the head's."""
+    attention_rows = 2 * (shape["num_attention_heads"] + shape["num_key_value_heads"]) * shape["head_dim"]
+    if "num_experts" in shape:
+        router_rows = shape["num_experts"]
+        mlp_rows = router_rows + 3 * shape["moe_intermediate_size"] * shape["num_experts_per_tok"]
+    else:
+        mlp_rows = 3 * shape["intermediate_size"]
+    rows = shape["num_hidden_layers"] * (attention_rows + mlp_rows) + shape["vocab_size"]
     return int(2 * rows * shape["hidden_size"])
 
 

@@ -3,18 +3,24 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from statistics import median
 from typing import Any
 
 import numpy as np
 
-from bench.gpu.models import LLAMA_8B, QWEN_06B, dummy_engine
+from bench.gpu.models import dummy_engine
 from runtime import Engine
 
 Generate = Callable[[list[int], int], list[int]]  # (prompt, number of new tokens) -> the greedy output
+Output = list[Any]  # the logprob and the id of each sampled token
 
-NUM_CHATS, NUM_TURNS, NUM_SYSTEM_PROMPTS, SYSTEM_TOKENS = 64, 4, 4, 1024
+NUM_CHATS = 64
+NUM_TURNS = 4
+NUM_SYSTEM_PROMPTS = 4
+SYSTEM_TOKENS = 1024
 MESSAGE_TOKENS = 64, 192  # the range of a question's length, and of an answer's
+LOGPROB_TOLERANCE = 0.15
 
 
 def _random_tokens(count: int, *seed: int) -> list[int]:
@@ -36,7 +42,8 @@ def _run_chats(generate: Generate, num_turns: int, seed: int) -> float:
 
     with ThreadPoolExecutor(NUM_CHATS) as threads:
         start = time.perf_counter()
-        return sum(threads.map(chat, range(NUM_CHATS))) / (time.perf_counter() - start)
+        num_tokens = sum(threads.map(chat, range(NUM_CHATS)))
+        return num_tokens / (time.perf_counter() - start)
 
 
 def chat_throughput(generate: Generate) -> float:
@@ -49,20 +56,21 @@ def _greedy(count: int) -> dict[str, Any]:
 
 
 def _seconds_per_token(generate: Generate) -> float:
-    """Of one sequence, from 128 to 384 tokens of context. The time of the prefill is taken off."""
+    """The decode time of one sequence, from 128 to 384 tokens of context. The time of the prefill is subtracted."""
 
     def seconds(count: int, seed: int) -> float:
-        prompt, start = _random_tokens(128, count, seed), time.perf_counter()
+        prompt = _random_tokens(128, count, seed)
+        start = time.perf_counter()
         generate(prompt, count)
         return time.perf_counter() - start
 
-    seconds(8, 0)
+    seconds(8, 0)  # a warm-up
     return median(seconds(257, seed) - seconds(1, seed) for seed in range(3)) / 256
 
 
-def serve(deterministic: bool) -> dict[str, float]:
+def serve(shape: dict[str, Any], deterministic: bool) -> dict[str, float]:
     start = time.perf_counter()
-    with dummy_engine(LLAMA_8B, enable_deterministic_inference=deterministic) as engine:
+    with dummy_engine(shape, enable_deterministic_inference=deterministic) as engine:
 
         def generate(prompt: list[int], count: int) -> list[int]:
             return list(engine.generate(input_ids=prompt, sampling_params=_greedy(count))["output_ids"])
@@ -75,10 +83,20 @@ def serve(deterministic: bool) -> dict[str, float]:
         }
 
 
-def _logprobs(engine: Engine, prompts: list[list[int]]) -> list[Any]:
+def _sample(engine: Engine, prompts: list[list[int]]) -> list[Output]:
     params = _greedy(12) | {"temperature": 0.8, "top_p": 0.9, "sampling_seed": 1}
     results = engine.generate(input_ids=prompts, sampling_params=params, return_logprob=True)
     return [[entry[:2] for entry in result["meta_info"]["output_token_logprobs"]] for result in results]
+
+
+def _logprob_error(reference: Engine, prompt: list[int], output: Output) -> float:
+    """Let the reference score the same tokens, and return the largest difference."""
+    logprobs, tokens = zip(*output, strict=True)
+    result = reference.generate(
+        input_ids=[*prompt, *tokens], sampling_params=_greedy(0), return_logprob=True, logprob_start_len=0
+    )
+    expected = [entry[0] for entry in result["meta_info"]["input_token_logprobs"][-len(tokens) :]]
+    return float(np.abs(np.subtract(expected, logprobs)).max())
 
 
 def _require(condition: bool, message: str) -> None:
@@ -86,33 +104,35 @@ def _require(condition: bool, message: str) -> None:
         raise AssertionError(message)
 
 
-def check_model() -> dict[str, float]:
-    """Qwen3-0.6B's shapes: graphs against eager, a hit against a miss, and the kernels against torch in float32."""
+def check_model(shape: dict[str, Any]) -> dict[str, float]:
+    """Graphs against eager steps, a hit against a miss, and the kernels against torch in float32."""
     prefix = _random_tokens(1100, 0)
-    prompts = [prefix + _random_tokens(1 + 37 * index, index + 1) for index in range(5)] + [prefix[:9]]
+    prompts = [prefix + _random_tokens(1 + 37 * index, index + 1) for index in range(5)]
+    prompts.append(prefix[:9])
+    start_engine = partial(dummy_engine, shape, max_total_tokens=20_000)
 
-    def deterministic(eager: bool) -> list[Any]:
-        flags = {"enable_deterministic_inference": True, "disable_cuda_graph": eager, "max_total_tokens": 20_000}
-        with dummy_engine(QWEN_06B, **flags) as engine:
-            cold = _logprobs(engine, prompts)
-            _require([_logprobs(engine, [prompt])[0] for prompt in prompts] == cold, "a hit differs from a miss")
-            return cold
+    def run_deterministic(eager: bool) -> list[Output]:
+        with start_engine(enable_deterministic_inference=True, disable_cuda_graph=eager) as engine:
+            misses = _sample(engine, prompts)
+            hits = [_sample(engine, [prompt])[0] for prompt in prompts]
+            _require(hits == misses, "a hit differs from a miss")
+            return misses
 
-    def fast() -> list[Any]:
-        with dummy_engine(QWEN_06B, max_total_tokens=20_000) as engine:
-            return _logprobs(engine, prompts)
+    def run_default() -> list[Output]:
+        with start_engine() as engine:
+            return _sample(engine, prompts)
 
-    with ThreadPoolExecutor() as threads:
-        runs = threads.submit(deterministic, False), threads.submit(deterministic, True), threads.submit(fast)
-        with dummy_engine(QWEN_06B, attention_backend="torch", dtype="float32", max_total_tokens=20_000) as reference:
-            replayed, eager, default = (run.result() for run in runs)
-            _require(replayed == eager, "graphs differ from eager steps")
-            error = 0.0
-            for prompt, output in zip(2 * prompts, replayed + default, strict=True):
-                logprobs, tokens = zip(*output, strict=True)
-                scored = reference.generate(
-                    input_ids=[*prompt, *tokens], sampling_params=_greedy(0), return_logprob=True, logprob_start_len=0
-                )["meta_info"]["input_token_logprobs"][-len(tokens) :]
-                error = max(error, float(np.abs(np.subtract([entry[0] for entry in scored], logprobs)).max()))
-    _require(error < 0.15, f"a logprob differs from float32 by {error:.3f}")
+    with ThreadPoolExecutor() as threads:  # the four engines start side by side, to save time
+        replayed = threads.submit(run_deterministic, eager=False)
+        eager = threads.submit(run_deterministic, eager=True)
+        default = threads.submit(run_default)
+        with start_engine(attention_backend="torch", dtype="float32") as reference:
+            _require(replayed.result() == eager.result(), "graphs differ from eager steps")
+            errors = [
+                _logprob_error(reference, prompt, output)
+                for run in (replayed, default)
+                for prompt, output in zip(prompts, run.result(), strict=True)
+            ]
+    error = float(np.max(errors))
+    _require(error < LOGPROB_TOLERANCE, f"a logprob differs from float32 by {error:.3f}")
     return {"logprob_error": error}
