@@ -1,14 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+# One worker for each core. A file's tests stay together, because they share models and servers.
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 
-.PHONY: run test lint notebooks
+.PHONY: run quick test lint notebooks
 
 run: .venv/.runtime
 	$(BIN)/python -m runtime $(ARGS)
 
+quick: lint
+	$(PYTEST) -m 'not slow and not real_model' $(ARGS)
+
 test: lint
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

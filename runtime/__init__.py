@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from runtime.analysis.simulation import simulate
     from runtime.embedded.engine import Engine
 
+__version__ = "0.1.0"
+
 __all__ = [
     "ConfigError",
     "Engine",

@@ -4,21 +4,21 @@ import os
 import sys
 from importlib import import_module
 
-from runtime.errors import RadixserveError
+from runtime import __version__
+from runtime.errors import ConfigError, RadixserveError
 
 # Each command is a module with `main(args: list[str]) -> None`, imported only when it is asked for.
 COMMANDS = {
     "serve": "runtime.cli.serve",
+    "inspect": "runtime.cli.inspect",
     "simulate": "runtime.cli.simulate",
     "explain": "runtime.cli.explain",
 }
 
 
 def main() -> None:
-    args = sys.argv[1:]
-    command = args.pop(0) if args and args[0] in COMMANDS else "serve"
     try:
-        import_module(COMMANDS[command]).main(args)
+        _run(sys.argv[1:])
     except RadixserveError as error:
         sys.exit(f"radixserve: error: {error}")
     except KeyboardInterrupt:
@@ -26,3 +26,15 @@ def main() -> None:
     except BrokenPipeError:  # as after `| head`; Python would complain again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
+
+
+def _run(args: list[str]) -> None:
+    if args[:1] == ["--version"]:
+        print(f"radixserve {__version__}")
+        return
+    if not args or args[0].startswith("-"):
+        args = ["serve", *args]
+    command, *rest = args
+    if command not in COMMANDS:
+        raise ConfigError(f"{command} is no command; use {', '.join(COMMANDS)}, as in `radixserve serve MODEL`")
+    import_module(COMMANDS[command]).main(rest)

@@ -1,22 +1,15 @@
 """The default command: serve a model. The server's imports wait until the flags are read, which keeps --help quick."""
 
 import logging
-import re
 
-import tyro
-
+from runtime.cli.flags import ServerFlags, parse
 from runtime.cli.main import COMMANDS
 from runtime.config import Config
 
 
 def main(args: list[str]) -> None:
-    config = tyro.cli(
-        Config,
-        prog="radixserve",
-        description=f"{Config.__doc__} The commands, each with its own --help: {', '.join(COMMANDS)}.",
-        args=[re.sub(r"^--model(?=$|=)", "--model-path", arg) for arg in args],
-        config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
-    )
+    commands = f"The commands, each with its own --help: {', '.join(COMMANDS)}. --version prints the version."
+    config = parse(ServerFlags, args, prog="radixserve [serve]", description=f"{Config.__doc__} {commands}").config()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("radixserve").setLevel(logging.INFO)
 

@@ -58,11 +58,14 @@ def draw(
     fused: FusedDraw | None = None,
 ) -> Tensor:
     """[n, vocab] float32 logits and [n, 4] of `draw_settings` -> [n] int32 tokens."""
-    if settings[:, 0].any():
+    temperatures = settings[:, 0]
+    if temperatures.any():
         uniform = uniforms(seeds, positions)
         if fused:
             return fused(logits, upload(np.column_stack([settings, uniform]), logits.device))
-        return (draw_by_row if logits.is_cpu else draw_by_batch)(logits, settings, uniform)
+        if logits.is_cpu:
+            return draw_by_row(logits, settings, uniform)
+        return draw_by_batch(logits, settings, uniform)
     if logits.is_cpu:  # numpy's argmax is vectorized, and torch's is not
         return torch.from_numpy(logits.numpy().argmax(1).astype(np.int32))
     return logits.argmax(1).int()
@@ -78,11 +81,12 @@ def _draw_row(logits: Floats, uniform: float, temperature: float, top_k: float, 
         return int(logits.argmax())
     candidates = None
     if top_k:
-        candidates = np.flatnonzero(logits >= np.partition(logits, -int(top_k))[-int(top_k)])
+        kth_largest = np.partition(logits, -int(top_k))[-int(top_k)]
+        candidates = np.flatnonzero(logits >= kth_largest)
         logits = logits[candidates]
     weights = logits - logits.max()
     weights *= math.log2(math.e) / temperature
-    # Dropping what the other form rounds to zero also keeps clear of subnormal numbers, which are many times slower.
+    # Drop the weights that `draw_by_batch` rounds to zero. That also avoids subnormal numbers, which are slow.
     torch.threshold_(torch.from_numpy(weights), -_WEIGHT_BITS, -math.inf).exp2_()
     if top_p < 1:
         # Equal logits can differ in the last bit of their weights, as torch rounds an array's tail in another way.
@@ -111,7 +115,8 @@ def _invert_cdf(weights: Floats, uniform: float) -> int:
     within = weights[block * _BLOCK : (block + 1) * _BLOCK].cumsum(dtype=np.float64)
     rest = target - (blocks[block - 1] if block else 0)
     # Rounding may carry `rest` past the block's end; the last token with any weight then takes it.
-    return block * _BLOCK + int(min(within.searchsorted(rest, "right"), within.searchsorted(within[-1])))
+    last_with_weight = within.searchsorted(within[-1])
+    return block * _BLOCK + int(min(within.searchsorted(rest, "right"), last_with_weight))
 
 
 def draw_by_batch(logits: Tensor, settings: Floats, uniform: Floats) -> Tensor:
@@ -119,18 +124,23 @@ def draw_by_batch(logits: Tensor, settings: Floats, uniform: Floats) -> Tensor:
     largest, greedy = logits.max(1, keepdim=True)
 
     def weigh(values: Tensor) -> Tensor:
+        """Unnormalized probabilities, as integers."""
         return (values - largest).div_(temperature.clamp(min=_GREEDY_BELOW)).exp_().mul_(_WEIGHT_UNIT).long()
 
     weights = weigh(logits)
-    if settings[:, 1].any() or (settings[:, 2] < 1).any():
+    # A filter that no row uses is left out. The host's copy of the settings tells, without waiting for the device.
+    _, host_top_k, host_top_p, host_min_p = settings.T
+    if host_top_k.any() or (host_top_p < 1).any():
+        # Both filters come down to a floor: the least logit that is kept.
         ranked = logits.sort(1, descending=True).values
         floor = ranked.gather(1, (top_k.long() - 1) % ranked.shape[1])  # top_k = 0 wraps to the last
         sums = weigh(ranked).mul_(ranked >= floor).cumsum(1)
         last = torch.searchsorted(sums, (top_p * sums[:, -1:]).long()).clamp_(max=ranked.shape[1] - 1)
         floor = torch.where(top_p < 1, floor.maximum(ranked.gather(1, last)), floor)
         weights *= logits >= floor
-    if settings[:, 3].any():
+    if host_min_p.any():
         weights *= weights >= (min_p * _WEIGHT_UNIT).long()
     sums = weights.cumsum(1)
     target = (u * sums[:, -1:]).long().minimum(sums[:, -1:] - 1)
-    return torch.where(temperature > 0, torch.searchsorted(sums, target, right=True), greedy).flatten().int()
+    drawn = torch.searchsorted(sums, target, right=True)
+    return torch.where(temperature > 0, drawn, greedy).flatten().int()

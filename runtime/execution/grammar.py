@@ -27,7 +27,8 @@ class Grammars:
         self._eos_ids = sorted(config.eos_token_ids)
         self._matchers: dict[int, LLMatcher] = {}
         self._positions: dict[int, int] = {}  # of the first token that a row's matcher has not seen
-        self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)  # the choices of a request, and a batch, share one
+        # Requests often come in groups with the same grammar, which is then compiled once.
+        self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer | None:
@@ -39,9 +40,10 @@ class Grammars:
             return None
 
     def _compile(self, grammar: str, _owner: str) -> LLMatcher:
+        """The owner only keeps the tenants' cache entries apart, so that timing reveals no other's grammar."""
         assert self._tokenizer is not None
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
-        matcher.compute_bitmask()  # the first mask is the dear one, and copies inherit it
+        matcher.compute_bitmask()  # the first mask is slow to compute, and copies of the matcher inherit it
         return matcher
 
     def bind(self, binding: Binding) -> None:
@@ -49,7 +51,8 @@ class Grammars:
         if binding.params.grammar is not None and self._tokenizer is not None:
             matcher = self._compiled(binding.params.grammar, binding.params.grammar_owner).deep_copy()
             matcher.consume_tokens(binding.tokens[binding.num_prompt_tokens :].tolist())
-            self._matchers[binding.row], self._positions[binding.row] = matcher, len(binding.tokens)
+            self._matchers[binding.row] = matcher
+            self._positions[binding.row] = len(binding.tokens)
 
     def allowed(self, row: int, position: int, previous_token: int) -> NDArray[np.uint8]:
         """Which tokens may stand at `position`: one bit each, the lowest first."""

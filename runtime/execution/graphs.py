@@ -26,9 +26,10 @@ class Graphs:
     def __init__(
         self, model: Transformer, forward: Callable[[Tensor, Plan], Tensor], scratch_slot: int, step_tokens: int
     ) -> None:
-        self.sizes = BUCKETS[: bisect_left(BUCKETS, step_tokens) + 1]
+        self.sizes = BUCKETS[: bisect_left(BUCKETS, step_tokens) + 1]  # up to the first that holds any step
         self.captured: dict[int, torch.cuda.CUDAGraph] = {}
-        self._model, self._forward = model, forward
+        self._model = model
+        self._forward = forward
         backend = model.backend
         self._padding = torch.tensor([[0], [0], [scratch_slot]], dtype=torch.int32, device=backend.device)
         self._inputs = self._padding.repeat(1, BUCKETS[-1])  # tokens, positions, slots
@@ -49,12 +50,16 @@ class Graphs:
         return self._states[:count]
 
     def capture(self, table: Tensor) -> None:
-        """Largest first, so that the others find their memory in its pool. A failure leaves the rest eager."""
+        """Record a graph for each bucket. After a failure, the buckets that have none run eagerly.
+
+        The largest comes first, so that the others can reuse its memory.
+        """
         zero = np.zeros(1, np.int32)
         batch = Batch(table, self._inputs[1], self._inputs[2], zero, zero, zero + 1, num_decodes=1)
         self._inputs[:] = self._padding
         try:
-            pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+            pool = torch.cuda.graph_pool_handle()
+            stream = torch.cuda.Stream()
             torch.cuda.synchronize()
             with torch.cuda.stream(stream):
                 for size in reversed(self.sizes):

@@ -17,11 +17,12 @@ def finite(logits: Tensor) -> Tensor:
 
 
 def pick_logprobs(logprobs: Tensor, tokens: Tensor, num_top: int) -> Callable[[], list[Logprob]]:
-    """For each row of [n, vocab], its token's logprob and the `num_top` largest."""
+    """Returns a function that reads, for each row of [n, vocab], its token's logprob and the `num_top` largest."""
     ids = tokens[:, None].long()
     if num_top:
         ids = torch.cat([ids, logprobs.topk(num_top).indices], 1)
-    read_ids, read_values = download(ids), download(logprobs.gather(1, ids))
+    read_ids = download(ids)
+    read_values = download(logprobs.gather(1, ids))
 
     def read() -> list[Logprob]:
         rows = zip(read_ids(), read_values(), strict=True)

@@ -22,8 +22,12 @@ def _words(path: Path) -> list[str]:
 
 
 def _number(*paths: Path) -> int | None:
-    """From the first of these files that starts with one. "No limit" is spelled `max` or -1."""
-    return next((int(words[0]) for words in map(_words, paths) if words and words[0].isdigit()), None)
+    """The number in the first of these files that has one. A limit of `max` or -1 means none, and gives None."""
+    for path in paths:
+        words = _words(path)
+        if words and words[0].isdigit():
+            return int(words[0])
+    return None
 
 
 def _cgroups(root: Path, controller: str) -> list[Path]:
@@ -31,16 +35,19 @@ def _cgroups(root: Path, controller: str) -> list[Path]:
     mount = root / "sys/fs/cgroup"
     folders = []
     for line in _words(root / "proc/self/cgroup"):
+        # A line is "number:controllers:path". Version 2 names no controllers, and has one tree for all of them.
         controllers, _, path = line.partition(":")[2].partition(":")
         if not controllers or controller in controllers.split(","):
+            tree = mount / controller if controllers else mount
             group = Path(path.lstrip("/"))
-            folders += [mount / (controller if controllers else "") / part for part in (group, *group.parents)]
+            folders += [tree / part for part in (group, *group.parents)]
     return folders
 
 
 def host_memory(root: Path = ROOT) -> Memory:
     machine = psutil.virtual_memory()
-    total, free = machine.total, machine.available
+    total = machine.total
+    free = machine.available
     for group in _cgroups(root, "memory"):
         limit = _number(group / "memory.max", group / "memory.limit_in_bytes")
         if limit is None:
@@ -50,15 +57,18 @@ def host_memory(root: Path = ROOT) -> Memory:
         stat = dict(zip(words[::2], words[1::2], strict=False))
         # Cached files count as used, the checkpoint above all, but the kernel drops them on demand.
         cached = sum(int(stat.get(f"total_{key}", stat.get(key, 0))) for key in ("active_file", "inactive_file"))
-        total, free = min(total, limit), min(free, limit - max(0, used - cached))
+        total = min(total, limit)
+        free = min(free, limit - max(0, used - cached))
     return Memory(total, max(0, free))
 
 
 def usable_cores(root: Path = ROOT) -> int:
-    """Physical ones: a second thread on a core only competes for its vector units."""
+    """Counts physical cores: a second thread on a core only competes for its vector units."""
     if hasattr(os, "sched_getaffinity"):
         topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-        cores = len({"".join(_words(root / topology.format(cpu))) or cpu for cpu in os.sched_getaffinity(0)})
+        # The threads of one core have the same list of siblings.
+        sibling_lists = {"".join(_words(root / topology.format(cpu))) or cpu for cpu in os.sched_getaffinity(0)}
+        cores = len(sibling_lists)
     else:
         cores = psutil.cpu_count(logical=False) or 1
     for group in _cgroups(root, "cpu"):

@@ -53,5 +53,7 @@ class PoolMover:
         """For each run of rows that is contiguous in the buffer: its slots on the device, and a view of it."""
         host = torch.from_numpy(buffer).view(self._tokens.dtype).view(-1, *self._tokens.shape[1:])
         indices = torch.from_numpy(slots.astype(np.int64)).to(self._tokens.device)
-        for start, end in pairwise([0, *(np.flatnonzero(np.diff(rows) != 1) + 1).tolist(), len(rows)]):
-            yield indices[start:end], host[rows[start] : rows[start] + end - start]
+        breaks = np.flatnonzero(np.diff(rows) != 1) + 1
+        for start, end in pairwise([0, *breaks.tolist(), len(rows)]):
+            first_row = rows[start]
+            yield indices[start:end], host[first_row : first_row + end - start]

@@ -9,14 +9,15 @@ from runtime.execution.machine import Memory, host_memory
 
 
 def choose_device(name: str) -> torch.device:
-    """Also makes a card the current one, which is where Triton launches."""
+    """Check that the device works. A card also becomes the current one, because that is where Triton launches."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         device = torch.zeros(1, device=name).device
-        torch.zeros(1, device=device).item()
+        torch.zeros(1, device=device).item()  # some devices, like `meta`, hold no values
     except (RuntimeError, AssertionError, ImportError) as error:
-        cause = str(error).strip().partition("\n")[0].partition(". ")[0]
+        first_line = str(error).strip().partition("\n")[0]
+        cause = first_line.partition(". ")[0]
         raise ConfigError(f"--device {name} cannot be used ({cause}); try --device cpu") from None
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -26,7 +27,9 @@ def choose_device(name: str) -> torch.device:
 def choose_backend(name: str, device: torch.device) -> str:
     has_triton = find_spec("triton") is not None
     if name == "auto":
-        return "numba" if device.type == "cpu" else "triton" if device.type == "cuda" and has_triton else "torch"
+        if device.type == "cpu":
+            return "numba"
+        return "triton" if device.type == "cuda" and has_triton else "torch"
     if name == "numba" and device.type != "cpu":
         raise ConfigError(f"--attention-backend numba runs on the CPU, not on {device}; leave the flag out")
     if name == "triton" and not (has_triton and device.type in ("cuda", "cpu")):  # on the CPU, it is interpreted

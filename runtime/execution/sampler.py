@@ -42,7 +42,7 @@ class Sampler:
         self._settings = np.zeros((num_rows, 4), np.float32)
         self._num_top = np.full(num_rows, _NO_LOGPROBS)
         self._penalties = np.zeros((num_rows, 3), np.float32)  # repetition, frequency, presence
-        self._edited = np.zeros(num_rows, bool)  # in any of the four ways
+        self._edited = np.zeros(num_rows, bool)  # the row has penalties, a bias, a ban or a grammar
         self._penalized = np.zeros(num_rows, bool)
         self._biased = np.zeros(num_rows, bool)
         self._constrained = np.zeros(num_rows, bool)
@@ -56,7 +56,9 @@ class Sampler:
         self._counts = torch.empty(num_rows, vocab_size, dtype=torch.int32, device=device)
 
     def bind(self, binding: Binding) -> None:
-        row, params = binding.row, binding.params
+        """Give a row the settings of the request that now runs in it."""
+        row = binding.row
+        params = binding.params
         self._seeds[row] = params.seed % 2**64
         self._settings[row] = draw_settings(params, self._vocab_size)
         self._num_top[row] = _NO_LOGPROBS if params.top_logprobs is None else min(params.top_logprobs, self._vocab_size)
@@ -68,20 +70,26 @@ class Sampler:
         bias = {token: value for token, value in params.logit_bias if 0 <= token < self._vocab_size}
         self._biased[row] = bool(bias)
         if bias:
-            self._bias_ids[row], self._bias_values[row] = np.array(list(bias)), _bounded(list(bias.values()))
+            self._bias_ids[row] = np.array(list(bias))
+            self._bias_values[row] = _bounded(list(bias.values()))
 
         penalties = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
         self._penalized[row] = penalties != _NO_PENALTIES
+        if self._penalized[row]:
+            self._bind_penalties(binding)
         self._edited[row] = (
             self._penalized[row] or self._biased[row] or self._constrained[row] or params.min_new_tokens > 0
         )
-        if self._penalized[row]:
-            self._penalties[row] = _bounded([max(penalties[0], 1 / LOGIT_LIMIT), *penalties[1:]])
-            prompt, output = np.split(binding.tokens, [binding.num_prompt_tokens])
-            counts = 2 * np.bincount(output, minlength=self._vocab_size)
-            counts[prompt] |= 1
-            padded = np.pad(binding.tokens, (0, self._tokens.shape[1] - len(binding.tokens)))
-            self._tokens[row], self._counts[row] = upload_ints(self._device, padded, counts)
+
+    def _bind_penalties(self, binding: Binding) -> None:
+        params = binding.params
+        repetition = max(params.repetition_penalty, 1 / LOGIT_LIMIT)  # logits are divided by it
+        self._penalties[binding.row] = _bounded([repetition, params.frequency_penalty, params.presence_penalty])
+        prompt, output = np.split(binding.tokens, [binding.num_prompt_tokens])
+        counts = 2 * np.bincount(output, minlength=self._vocab_size)
+        counts[prompt] |= 1
+        padded = np.pad(binding.tokens, (0, self._tokens.shape[1] - len(binding.tokens)))
+        self._tokens[binding.row], self._counts[binding.row] = upload_ints(self._device, padded, counts)
 
     def num_top_logprobs(self, row: int) -> int:
         return max(0, int(self._num_top[row]))
@@ -94,7 +102,8 @@ class Sampler:
         Returns the tokens, on the device, and a function that waits for the logprobs, by i.
         """
         logits = finite(logits)
-        # Grouped by count, because how `topk` orders ties depends on it.
+        # Logprobs are taken before any edit. Rows are grouped by how many of the top ones they want, because the order
+        # in which `topk` returns ties depends on that number, and must not depend on the batch.
         num_top = self._num_top[rows]
         groups = []
         for count in set(num_top.tolist()) - {_NO_LOGPROBS}:
@@ -112,21 +121,34 @@ class Sampler:
         if edited:
             self._remember(tokens, rows, positions)
         reads = [(members, pick_logprobs(logprobs, tokens[on], count)) for count, members, on, logprobs in groups]
-        return tokens, lambda: dict(pair for members, read in reads for pair in zip(members, read(), strict=True))
+
+        def read_logprobs() -> dict[int, Logprob]:
+            by_index: dict[int, Logprob] = {}
+            for members, read in reads:
+                by_index.update(zip(members, read(), strict=True))
+            return by_index
+
+        return tokens, read_logprobs
 
     def _penalize(self, logits: Tensor, rows: IntArray, positions: IntArray) -> None:
-        """Only at the ids in each sequence. A repeated id, or padding, is given the same value each time."""
+        """Touches only the logits of the ids in each sequence, which are far fewer than the vocabulary.
+
+        An id that occurs twice, or as padding, does no harm: both writes store the same value.
+        """
         members = np.flatnonzero(self._penalized[rows])
         if len(members):
             at, own_rows = upload_ints(self._device, members, rows[members])
             repetition, frequency, presence = upload(self._penalties[rows[members]], self._device).split(1, 1)
             ids = self._tokens[own_rows, : positions[members].max()]
-            values, counts = logits[at[:, None], ids], self._counts[own_rows[:, None], ids]
-            values = torch.where(counts > 0, torch.where(values > 0, values / repetition, values * repetition), values)
+            values = logits[at[:, None], ids]
+            counts = self._counts[own_rows[:, None], ids]
+            less_likely = torch.where(values > 0, values / repetition, values * repetition)
+            values = torch.where(counts > 0, less_likely, values)
             generated = (counts >> 1).float()
             logits[at[:, None], ids] = finite(values - frequency * generated - presence * generated.sign())
 
     def _remember(self, tokens: Tensor, rows: IntArray, positions: IntArray) -> None:
+        """Count the new tokens, for the penalties of later steps."""
         members = np.flatnonzero(self._penalized[rows])
         if len(members):
             at, own_rows, own_positions = upload_ints(self._device, members, rows[members], positions[members])
@@ -155,8 +177,9 @@ class Sampler:
             masks = [self._grammars.allowed(int(rows[i]), int(positions[i]), int(previous_tokens[i])) for i in members]
             bits = upload(np.stack(masks), self._device)[:, :, None]
             allowed = (bits >> torch.arange(8, dtype=torch.uint8, device=self._device)) & 1
+            forbidden = allowed.flatten(1)[:, : self._vocab_size] == 0
             at = upload(members, self._device)
-            logits[at] = logits[at].masked_fill_(allowed.flatten(1)[:, : self._vocab_size] == 0, -torch.inf)
+            logits[at] = logits[at].masked_fill_(forbidden, -torch.inf)
 
 
 def _bounded(values: list[float]) -> NDArray[np.float32]:

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+from importlib.metadata import version
 
 import httpx
 import psutil
@@ -28,6 +29,17 @@ def test_help_lists_every_flag_and_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "tyro" in imported and not imported & {"torch", "numpy", "uvicorn", "huggingface_hub"}
     assert all(flag in done.stdout for flag in flags())
+
+
+def test_the_model_may_follow_serve_but_only_one_may_be_named():
+    for args in ["serve", "/no/such/folder", "--port", "0"], ["serve", "--port", "0", "/no/such/folder"]:
+        assert run("-m", "runtime", *args).stderr.startswith("radixserve: error: /no/such/folder is not a folder")
+    assert "two models are named" in run("-m", "runtime", "serve", "/one", "--model", "/other").stderr
+    assert "as in `radixserve serve MODEL`" in run("-m", "runtime", "org/model").stderr
+
+
+def test_the_version_is_the_packages():
+    assert run("-m", "runtime", "--version").stdout == f"radixserve {version('radixserve')}\n"
 
 
 def test_the_manual_has_every_flag():

@@ -1,0 +1,156 @@
+"""Tells from a model's config whether it runs and what fits, without downloading or loading a weight.
+
+It asks the same functions that a starting server asks, so the two cannot disagree on the rules.
+"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from runtime.checkpoint.files import missing_weight_files, read_json
+from runtime.checkpoint.hub import find_folder
+from runtime.config import Config
+from runtime.errors import ConfigError
+from runtime.execution import placement, sizing
+from runtime.execution.machine import Memory
+from runtime.model.config import ModelConfig
+from runtime.model.place import WHOLE, Place
+from runtime.model.weights.safetensors import StoredWeights
+from runtime.parallel.layout import check_layout
+from runtime.scheduling.step import Limits
+
+_ENDLESS = Memory(2**62, 2**62)
+
+
+@dataclass
+class Inspection:
+    """The fields of `radixserve inspect --json`. What cannot be known stays None."""
+
+    model: str
+    supported: bool = False
+    reason: str | None = None  # why it is not supported
+    architecture: str | None = None
+    num_parameters: int | None = None
+    dtype: str | None = None
+    weight_bytes: int | None = None
+    kv_dtype: str | None = None
+    kv_bytes_per_token: int | None = None
+    checkpoint_bytes: int | None = None  # what resuming at a position needs beside the KV of the tokens before it
+    model_context_length: int | None = None
+    device: str | None = None
+    free_bytes: int | None = None
+    fits: bool | None = None
+    shortfall: str | None = None  # why it does not fit
+    pool_tokens: int | None = None
+    pool_bytes: int | None = None
+    context_length: int | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def inspect_model(config: Config, memory_gb: float | None = None) -> Inspection:
+    """`memory_gb` stands in for the free memory of a device, which then need not be in this machine."""
+    sizing.check_sizes(config)
+    device, memory = _device_and_memory(config, memory_gb)
+    folder = find_folder(config.model_path, with_weights=False)
+    read_json(folder / "config.json")  # with no config to read there is no verdict, only an error
+    result = Inspection(config.model_path, device=device, free_bytes=memory.free_bytes)
+    try:
+        model = ModelConfig.load(folder)
+        budget = _Budget(config, model, _weights_dtype(config, model, folder), device)
+        budget.report_sizes(result)
+        model.check_context(config.context_length)
+        check_layout(config, model)
+        if config.load_format != "dummy":
+            model.check_tensor_names(folder)
+    except ConfigError as refusal:
+        result.reason = str(refusal)
+        return result
+    result.supported = True
+    budget.report_fit(result, memory)
+
+    if result.context_length and (choice := model.rope_choice(result.context_length)):
+        result.notes.append(choice)
+    if model.unknown_keys:
+        result.notes.append(f"config.json has keys that are unknown, and not applied: {model.unknown_keys!r}")
+    if result.fits and device.startswith("cuda"):
+        result.notes.append("the pool may be smaller, if the largest step needs more memory than is left beside it")
+    return result
+
+
+def _device_and_memory(config: Config, memory_gb: float | None) -> tuple[str, Memory]:
+    if memory_gb is None:
+        device = placement.choose_device(config.device)
+        return str(device), placement.device_memory(device)
+    if not 0 < memory_gb < 1e9:
+        raise ConfigError(f"--memory-gb must be a positive number, not {memory_gb}")
+    name = config.device if config.device.startswith("cuda") else str(placement.choose_device(config.device))
+    num_bytes = round(memory_gb * 1e9)
+    return name, Memory(num_bytes, num_bytes)
+
+
+def _weights_dtype(config: Config, model: ModelConfig, folder: Path) -> str:
+    """A server goes by the tensors, so the config's word counts only while those are not here."""
+    if config.dtype != "auto":
+        return config.dtype
+    if config.load_format == "dummy" or missing_weight_files(folder):
+        return model.dtype
+    return StoredWeights(folder, model.decoder).dtype
+
+
+class _Budget:
+    """The memory that one model needs under these flags."""
+
+    def __init__(self, config: Config, model: ModelConfig, dtype: str, device: str) -> None:
+        self._config = config
+        self._model = model
+        self._dtype = dtype
+        self._device = device
+        self._device_type = device.partition(":")[0]
+        self._kv_dtype = sizing.choose_kv_dtype(config, dtype, self._device_type)
+
+    def report_sizes(self, result: Inspection) -> None:
+        result.architecture = self._model.architectures[0]
+        result.num_parameters = self._model.num_parameters
+        result.dtype = self._dtype
+        result.weight_bytes = self._weight_bytes(WHOLE)
+        result.kv_dtype = self._kv_dtype
+        result.kv_bytes_per_token = self._model.kv_bytes_per_token(self._kv_dtype)
+        result.checkpoint_bytes = 0  # full attention can resume anywhere from its KV alone
+        result.model_context_length = self._model.decoder.default_context
+
+    def report_fit(self, result: Inspection, memory: Memory) -> None:
+        try:
+            limits = self._limits(memory)
+        except ConfigError as shortfall:
+            result.fits = False
+            result.shortfall = str(shortfall)
+            if not self._config.max_total_tokens:
+                return
+            limits = self._limits(_ENDLESS)  # the flags alone say what the pool would be
+        else:
+            result.fits = True
+        result.pool_tokens = limits.capacity
+        result.pool_bytes = limits.capacity * self._model.kv_bytes_per_token(self._kv_dtype)
+        result.context_length = limits.context_length
+
+    def _weight_bytes(self, place: Place) -> int:
+        backend = self._config.attention_backend
+        return sizing.count_weight_bytes(self._model, place, self._dtype, backend, self._device_type)
+
+    def _limits(self, memory: Memory) -> Limits:
+        """Those of the rank with the most weights. Each rank has a card of its own, but all share the host's memory."""
+        config = self._config
+        stages = [Place(config.tp_size, config.pp_size, stage * config.tp_size) for stage in range(config.pp_size)]
+        place = max(stages, key=self._weight_bytes)
+        num_sharing = 1
+        if self._device_type == "cpu":
+            num_sharing = config.num_ranks * (1 if config.ray_address else config.dp_size)
+        weight_bytes = self._weight_bytes(place) * num_sharing
+        sizing.check_weights_fit(weight_bytes, memory, self._device)
+        return sizing.choose_limits(
+            config,
+            on_gpu=self._device_type == "cuda",
+            memory=Memory(memory.total_bytes, memory.free_bytes - weight_bytes),
+            weight_bytes=weight_bytes,
+            token_bytes=self._model.kv_bytes_per_token(self._kv_dtype, place) * num_sharing,
+            model_context=self._model.decoder.default_context,
+        )

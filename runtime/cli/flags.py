@@ -1,0 +1,37 @@
+"""Reads the server's flags, for the commands that take them all: `serve` and `inspect`."""
+
+import dataclasses
+import re
+from typing import Annotated, TypeVar
+
+import tyro
+
+from runtime.config import DEFAULT_MODEL, Config
+from runtime.errors import ConfigError
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ServerFlags(Config):
+    model: Annotated[tyro.conf.Positional[str | None], tyro.conf.arg(metavar="MODEL")] = None
+    """The same as --model-path."""
+
+    def config(self) -> Config:
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(Config)}
+        if self.model is not None:
+            if self.model_path not in (DEFAULT_MODEL, self.model):
+                raise ConfigError(f"two models are named, {self.model} and {self.model_path}; give only one")
+            values["model_path"] = self.model
+        return Config(**values)
+
+
+F = TypeVar("F", bound=ServerFlags)
+
+
+def parse(kind: type[F], args: list[str], *, prog: str, description: str) -> F:
+    return tyro.cli(
+        kind,
+        prog=prog,
+        description=description,
+        args=[re.sub(r"^--model(?=$|=)", "--model-path", arg) for arg in args],
+        config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
+    )

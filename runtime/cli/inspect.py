@@ -1,0 +1,65 @@
+"""`radixserve inspect MODEL`: whether a model runs, and what fits."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from typing import TYPE_CHECKING
+
+from runtime.cli.flags import ServerFlags, parse
+
+if TYPE_CHECKING:
+    from runtime.analysis.inspection import Inspection
+
+_DESCRIPTION = "Tell from a model's config whether it runs, and what fits. It takes the flags of `serve`."
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class InspectFlags(ServerFlags):
+    memory_gb: float | None = None
+    """Assume so much free memory on each device. With --device cuda, this machine then needs no card."""
+    json: bool = False
+    """Print JSON."""
+
+
+def main(args: list[str]) -> None:
+    flags = parse(InspectFlags, args, prog="radixserve inspect", description=_DESCRIPTION)
+
+    from runtime.analysis.inspection import inspect_model
+
+    result = inspect_model(flags.config(), flags.memory_gb)
+    if flags.json:
+        print(json.dumps(dataclasses.asdict(result), indent=2))
+        return
+    for label, text in _rows(result):
+        print(f"{label:<9}{_printable(text)}")
+
+
+def _rows(result: Inspection) -> list[tuple[str, str]]:
+    rows = [("model", result.model), ("runs", "yes" if result.supported else f"no: {result.reason}")]
+    if result.architecture:
+        rows += [
+            ("family", f"{result.architecture}, with {result.model_context_length:,} positions"),
+            ("weights", f"{_size(result.weight_bytes)} ({result.num_parameters:,} parameters of {result.dtype})"),
+            ("token", f"{result.kv_bytes_per_token:,} bytes of {result.kv_dtype} KV"),
+        ]
+    if result.fits:
+        rows.append(("fits", f"yes, in the {_size(result.free_bytes)} free on {result.device}"))
+    elif result.shortfall:
+        rows.append(("fits", f"no: {result.shortfall}"))
+    if result.pool_tokens:
+        rows += [
+            ("pool", f"{result.pool_tokens:,} tokens ({_size(result.pool_bytes)})"),
+            ("context", f"{result.context_length:,} tokens"),
+        ]
+    return rows + [("note", note) for note in result.notes]
+
+
+def _size(num_bytes: int | None) -> str:
+    assert num_bytes is not None
+    return f"{num_bytes / 1e9:,.2f} GB" if num_bytes >= 1e8 else f"{num_bytes / 1e6:.2f} MB"
+
+
+def _printable(text: str) -> str:
+    """A config comes from anywhere, and its text must not steer the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

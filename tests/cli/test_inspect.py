@@ -1,0 +1,122 @@
+"""`radixserve inspect`: its verdicts, and that its sizes are those of a server that really starts."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+from runtime.cli.inspect import main
+from runtime.config import Config
+from runtime.errors import ConfigError
+from runtime.execution import placement
+from runtime.execution.loading import load_runner
+from runtime.execution.machine import Memory
+from tests.support.families import CASES
+from tests.support.models import make_checkpoint, make_config
+
+REAL_CONFIGS = Path(__file__).parents[3] / "shared/data/models/configs"
+
+LLAMA_8B = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 131072,
+}
+
+
+@pytest.fixture
+def inspect(capsys):
+    def run(folder, *flags):
+        main([str(folder), "--json", *flags])
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "flags", [{}, {"kv_cache_dtype": "float32", "context_length": 300}, {"max_total_tokens": 1000, "dtype": "float16"}]
+)
+def test_the_sizes_are_those_of_a_real_start(tmp_path, inspect, monkeypatch, flags):
+    make_checkpoint(tmp_path, "qwen2", dtype="float32")
+    make_config(tmp_path, "qwen2", dtype="bfloat16")  # wrongly, so the tensors must be asked
+    monkeypatch.setattr(placement, "host_memory", lambda: Memory(10**10, 10**10))
+    args = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
+    report = inspect(tmp_path, "--device", "cpu", *args)
+    info = load_runner(Config(device="cpu", **flags), tmp_path).info
+    assert (report["supported"], report["reason"], report["fits"], report["checkpoint_bytes"]) == (True, None, True, 0)
+    assert (report["dtype"], report["kv_bytes_per_token"]) == (info.dtype, info.kv_bytes_per_token)
+    assert (report["pool_tokens"], report["context_length"]) == (info.limits.capacity, info.limits.context_length)
+    stored_bytes = sum(tensor.nbytes for tensor in load_file(tmp_path / "model.safetensors").values())
+    assert report["weight_bytes"] == stored_bytes // (2 if "dtype" in flags else 1)
+
+
+def test_a_config_alone_is_enough_to_plan_for_another_machine(tmp_path, inspect):
+    make_config(tmp_path, **LLAMA_8B)
+    report = inspect(tmp_path, "--device", "cuda", "--memory-gb", "80")
+    assert (report["num_parameters"], report["kv_bytes_per_token"]) == (8_030_261_248, 131_072)  # as published
+    assert report["pool_tokens"] == (int(0.88 * 80e9) - 2 * 8_030_261_248) // 131_072
+    assert report["context_length"] == 131_072
+
+    small = inspect(tmp_path, "--device", "cuda", "--memory-gb", "12")
+    assert (small["supported"], small["fits"], small["pool_tokens"]) == (True, False, None)
+    assert "the weights need 16.06 GB" in small["shortfall"]
+    assert inspect(tmp_path, "--device", "cuda", "--memory-gb", "12", "--tp-size", "2")["fits"]
+    assert not inspect(tmp_path, "--device", "cpu", "--memory-gb", "12", "--tp-size", "2")["fits"]
+
+    given = inspect(tmp_path, "--device", "cpu", "--memory-gb", "1", "--max-total-tokens", "50000")
+    assert (given["fits"], given["pool_bytes"], given["context_length"]) == (False, 50_000 * 131_072, 25_000)
+
+
+@pytest.mark.parametrize(
+    ("keys", "flags", "reason"),
+    [
+        ({"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]}, [], "Gemma2ForCausalLM"),
+        ({"clip_qkv": 8}, [], "clip_qkv"),
+        ({"sliding_window": 512}, [], "--context-length 512"),
+        ({}, ["--tp-size", "3"], "use one of 1, 2, 4"),
+        ({}, ["--context-length", "9000"], "8192 positions"),
+    ],
+)
+def test_what_does_not_run_gets_the_servers_reason(tmp_path, inspect, keys, flags, reason):
+    make_config(tmp_path, **keys)
+    report = inspect(tmp_path, *flags)
+    assert report["supported"] is False
+    assert reason in report["reason"]
+
+
+def test_weights_that_are_there_are_checked_against_the_config(tmp_path, inspect):
+    make_checkpoint(tmp_path, attention_bias=True)
+    make_config(tmp_path)
+    assert "holds the tensor model.layers.0.self_attn.k_proj.bias" in inspect(tmp_path)["reason"]
+
+
+def test_a_person_gets_a_few_lines_with_the_choice_of_rope_and_no_control_characters(tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(CASES["phi3-long"].config))
+    main(["--memory-gb", "8", "--device", "cpu", str(tmp_path)])
+    lines = capsys.readouterr().out.splitlines()
+    assert {"runs     yes", "context  4,096 tokens", "token    1,536 bytes of float16 KV"} < set(lines)
+    assert lines[-1].startswith("note     longrope uses its long factors")
+    make_config(tmp_path, architectures=["\x1b[2JWiped"])
+    main([str(tmp_path)])
+    assert r"the architecture \x1b[2JWiped" in capsys.readouterr().out
+
+
+def test_a_folder_with_no_config_is_an_error_and_not_a_verdict(tmp_path):
+    with pytest.raises(ConfigError, match=r"cannot read .*config\.json"):
+        main([str(tmp_path)])
+
+
+@pytest.mark.skipif(not REAL_CONFIGS.is_dir(), reason="needs the folder of published configs")
+def test_a_published_config_gives_the_published_sizes(tmp_path, inspect):
+    shutil.copy(REAL_CONFIGS / "Qwen--Qwen3-30B-A3B.json", tmp_path / "config.json")
+    report = inspect(tmp_path)
+    assert report["supported"]
+    assert (report["weight_bytes"], report["kv_bytes_per_token"]) == (61_064_245_248, 98_304)
+    shutil.copy(REAL_CONFIGS / "Qwen--Qwen3-30B-A3B-FP8.json", tmp_path / "config.json")
+    assert "fp8" in inspect(tmp_path)["reason"]
