@@ -1,27 +1,37 @@
 """What the machine can do at all, and the least time that a piece of work could take on it.
 
-The two probes share only the vector type and the threads with the kernels that they judge.
+The two probes share only the vector type and the threads with the kernels that they judge. The model's size comes
+from the checkpoint's files, and not from the server.
 """
 
 from __future__ import annotations
 
+import json
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import safe_open
 
 from radix_kernels.cpu.compiler import Floats, native
 from radix_kernels.cpu.memory import aligned
 from radix_kernels.cpu.target import LANES
 from radix_kernels.cpu.team import Task, Team, encode
 from radix_kernels.cpu.vector import fma, load, splat, store
-from runtime.model.config import ModelConfig
+from runtime.checkpoint.files import weight_files
 
-_CHAINS = 6
+_CHAINS = 6  # of multiply-adds in `_multiply_add`
+_ROUNDS = 200_000
 _READ_BYTES = 1 << 30  # far more than any cache holds
+_READ_ITEMS = 256
 _TRIALS = 5
+_ITEM_BYTES = 2  # of weights and of KV
 
 
 def _multiply_add(_: int, scratch: Floats, rounds: int) -> None:
+    """Independent chains of multiply-adds in registers, so that none waits for another."""
     x = load(scratch + LANES)
     a, b, c, d, e, f = splat(1.0), splat(2.0), splat(3.0), splat(4.0), splat(5.0), splat(6.0)
     for _round in range(rounds):
@@ -30,11 +40,22 @@ def _multiply_add(_: int, scratch: Floats, rounds: int) -> None:
 
 
 def _read(item: int, scratch: Floats, data: Floats, floats: int, streams: int) -> None:
-    total, length = splat(0.0), floats // streams
+    """Add up an item's `floats` numbers, from `streams` places at once."""
+    total = splat(0.0)
+    length = floats // streams
     for i in range(item * floats, item * floats + length, LANES):
         for stream in range(streams):
             total = total + load(data + i + stream * length)
     store(scratch, total)
+
+
+def _best_s(team: Team, task: Task) -> float:
+    times = []
+    for _ in range(_TRIALS):
+        start = time.perf_counter()
+        team.run(encode([task]))
+        times.append(time.perf_counter() - start)
+    return min(times)
 
 
 @dataclass(frozen=True)
@@ -50,47 +71,103 @@ class Machine:
     def measure(cls, threads: int) -> Machine:
         team = Team(threads)
         team.reserve(2 * LANES)
+        items = 32 * threads
+        operations = 2 * _CHAINS * LANES * _ROUNDS * items
+        arithmetic_s = _best_s(team, (native(_multiply_add).address, items, _ROUNDS))
 
-        def best_s(task: Task) -> float:
-            times = []
-            for _ in range(_TRIALS):
-                start = time.perf_counter()
-                team.run(encode([task]))
-                times.append(time.perf_counter() - start)
-            return min(times)
-
-        items, rounds = 32 * threads, 200_000
-        flops = 2 * _CHAINS * LANES * rounds * items / best_s((native(_multiply_add).address, items, rounds))
         data = aligned(_READ_BYTES)
         data[:] = 0  # untouched pages would all be the same one
-        pieces = 256
-        read = native(_read).address, pieces, data.ctypes.data, _READ_BYTES // 4 // pieces
-        return cls(flops, _READ_BYTES / min(best_s((*read, streams)) for streams in (1, 4, 8)))
+        read = native(_read).address, _READ_ITEMS, data.ctypes.data, _READ_BYTES // 4 // _READ_ITEMS
+        reading_s = min(_best_s(team, (*read, streams)) for streams in (1, 4, 8))
+        return cls(operations / arithmetic_s, _READ_BYTES / reading_s)
+
+
+def expected_experts(count: int, top_k: int, tokens: int) -> float:
+    """How many of a layer's experts some tokens choose between them, if each chooses at random."""
+    return count * (1 - (1 - top_k / count) ** tokens)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Counts of weights: those that every token meets, and those of all the routed experts."""
+
+    dense: int = 0
+    experts: int = 0
+
+    @classmethod
+    def of(cls, sizes: dict[str, int]) -> Weights:
+        experts = sum(size for name, size in sizes.items() if ".experts." in name)
+        return cls(sum(sizes.values()) - experts, experts)
+
+
+class ModelShape:
+    """The sizes that decide how much work a step is."""
+
+    def __init__(self, folder: Path) -> None:
+        config = json.loads((folder / "config.json").read_text())
+        layers = config["num_hidden_layers"]
+        heads = config["num_attention_heads"]
+        head_size = config.get("head_dim") or config["hidden_size"] // heads
+        self.vocab_size: int = config["vocab_size"]
+        self.query_width = layers * heads * head_size  # over all layers
+        self.kv_bytes_per_token = layers * 2 * config.get("num_key_value_heads", heads) * head_size * _ITEM_BYTES
+        self.checkpoint_bytes = sum(path.stat().st_size for path in weight_files(folder))
+        self.top_k = config.get("num_experts_per_tok", 1)
+        self.num_experts = (
+            config.get("num_experts") or config.get("num_local_experts") or config.get("n_routed_experts")
+        )
+
+        # A token that is not sampled is needed only for its KV, so it stops after the last layer's attention.
+        early: dict[str, int] = {}
+        late = {"head": self.vocab_size * config["hidden_size"]}
+        for name, size in _tensor_sizes(folder).items():
+            if f".layers.{layers - 1}." in name and ("self_attn" not in name or "o_proj" in name):
+                late[name] = size
+            elif ".layers." in name:
+                early[name] = size
+        self.for_all_tokens = Weights.of(early)
+        self.for_sampled_tokens = Weights.of(late)
+
+    def weights_used(self, weights: Weights, tokens: int) -> float:
+        """How many of `weights` so many tokens use between them."""
+        if not self.num_experts:
+            return weights.dense
+        share = expected_experts(self.num_experts, self.top_k, tokens) / self.num_experts
+        return weights.dense + share * weights.experts
+
+
+def _tensor_sizes(folder: Path) -> dict[str, int]:
+    sizes = {}
+    for path in weight_files(folder):
+        with safe_open(path, "numpy") as file:
+            names = file.keys()
+            sizes |= {name: math.prod(file.get_slice(name).get_shape()) for name in names}
+    return sizes
 
 
 @dataclass(frozen=True)
 class Roofline:
-    """A step takes at least the longer of its arithmetic and of reading its 16-bit weights and KV once."""
+    """A step takes at least the longer of its arithmetic and of one read of the weights and KV that it uses."""
 
     machine: Machine
-    model: ModelConfig
+    model: ModelShape
 
     def arithmetic_s(self, start: int, tokens: int, sampled: int) -> float:
+        """For `tokens` tokens of one sequence, from position `start`."""
         model = self.model
-        keys = tokens * start + tokens * (tokens + 1) // 2
-        heads = model.decoder.heads_at()
-        attention = 2 * keys * len(model.decoder.blocks) * heads.num_query * heads.size
-        return 2 * (tokens * self._layer_weights + sampled * self._head_weights + attention) / self.machine.flops
+        keys_seen = tokens * start + tokens * (tokens + 1) // 2
+        multiply_adds = (
+            tokens * model.weights_used(model.for_all_tokens, 1)
+            + sampled * model.weights_used(model.for_sampled_tokens, 1)
+            + 2 * keys_seen * model.query_width
+        )
+        return 2 * multiply_adds / self.machine.flops
 
     def step_s(self, start: int, tokens: int, sequences: int = 1, shared: int = 0) -> float:
-        kv_bytes = (shared + sequences * (start + tokens - shared)) * self.model.kv_bytes_per_token("float16")
-        reading_s = (2 * (self._layer_weights + self._head_weights) + kv_bytes) / self.machine.bytes_per_s
+        """Each sequence gets `tokens` tokens and samples one. They all share their first `shared` tokens."""
+        model = self.model
+        weights = model.weights_used(model.for_all_tokens, sequences * tokens)
+        weights += model.weights_used(model.for_sampled_tokens, sequences)
+        kv_tokens = shared + sequences * (start + tokens - shared)
+        reading_s = (weights * _ITEM_BYTES + kv_tokens * model.kv_bytes_per_token) / self.machine.bytes_per_s
         return max(sequences * self.arithmetic_s(start, tokens, 1), reading_s)
-
-    @property
-    def _head_weights(self) -> int:
-        return self.model.vocab_size * self.model.hidden_size
-
-    @property
-    def _layer_weights(self) -> int:
-        return self.model.num_parameters - self._head_weights * (1 if self.model.decoder.vocabulary.tied else 2)

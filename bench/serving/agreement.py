@@ -1,0 +1,36 @@
+"""Checks that llama.cpp's file holds the same model as the checkpoint, by the logprobs that both sides give."""
+
+import random
+from statistics import median
+
+from bench.serving.sides import Checkout, LlamaCpp
+
+_PROMPTS = 8
+_PROMPT_TOKENS = 48
+_COMPARED = 5  # our likeliest next tokens after each prompt
+_LISTED = 100  # those that llama.cpp lists, among which ours must be
+
+# llama.cpp rounds activations to 16 bits, which now and then changes a token's last expert. So the median is judged.
+_TOLERANCE = 0.02
+
+
+def logprob_difference(ours: Checkout, llama: LlamaCpp, vocab_size: int) -> float:
+    """The median difference between the two sides' logprobs. It ends the benchmark if that is too large."""
+    rng = random.Random(1)
+    prompts = [rng.sample(range(vocab_size), _PROMPT_TOKENS) for _ in range(_PROMPTS)]
+    outputs = ours.generate(prompts, 1, return_logprob=True, top_logprobs_num=_COMPARED)["outputs"]
+    differences = []
+    with llama.serving("-np 1 -c 512") as server:
+        for prompt, output in zip(prompts, outputs, strict=True):
+            reply = server.post("/completion", {"prompt": prompt, "n_predict": 1, "n_probs": _LISTED})
+            listed = reply["completion_probabilities"][0]["top_logprobs"]
+            theirs = {entry["id"]: entry["logprob"] for entry in listed}
+            for logprob, token, _ in output["meta_info"]["output_top_logprobs"][0]:
+                differences.append(abs(logprob - theirs.get(token, float("-inf"))))
+    difference = median(differences)
+    if difference > _TOLERANCE:
+        raise SystemExit(
+            f"{llama.gguf} is not the same model: its logprobs differ by {difference:.3f} at the median; "
+            "convert the checkpoint of --model again, with 16-bit weights"
+        )
+    return difference

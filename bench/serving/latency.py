@@ -1,0 +1,45 @@
+"""The measurements that are no rate: the time to the first token, and the time and memory that a start takes."""
+
+from statistics import median
+
+from bench.serving.limits import ModelShape
+from bench.serving.sides import Checkout
+
+_PREFIX_TOKENS = 2048
+_NEW_TOKENS = 32
+_POOL_TOKENS = 4096
+_FILLING_REQUESTS = 16
+
+
+def first_token(checkout: Checkout, repeats: int) -> dict[str, float]:
+    """The seconds for a cold prompt, and then for one that has the same prefix and another end."""
+    cold = []
+    warm = []
+    for _ in range(repeats):
+        tokens = checkout.tokens(_PREFIX_TOKENS + _NEW_TOKENS)
+        prefix = tokens[:_PREFIX_TOKENS]
+        end = tokens[_PREFIX_TOKENS:]
+        checkout.flush_cache()
+        cold.append(checkout.generate_s([prefix + end], 1, cached=0))
+        warm.append(checkout.generate_s([prefix + end[::-1]], 1, cached=_PREFIX_TOKENS))
+    return {"cold_s": median(cold), "warm_s": median(warm)}
+
+
+def start(checkout: Checkout, model: ModelShape, repeats: int) -> dict[str, float]:
+    """The time until `/health` answers, and the peak memory of all processes, less a small pool that is filled."""
+    flags = f"--max-total-tokens {_POOL_TOKENS}"
+    with checkout.serving(flags) as server:  # not timed: it may have to compile the kernels
+        params = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
+        prompt_tokens = _POOL_TOKENS // _FILLING_REQUESTS - params["max_new_tokens"]
+        prompts = [[token] * prompt_tokens for token in range(_FILLING_REQUESTS)]
+        server.post("/generate", {"input_ids": prompts, "sampling_params": params})
+        peak_bytes = server.peak_bytes()
+    ready = []
+    for _ in range(repeats):
+        with checkout.serving(flags) as server:
+            ready.append(server.ready_s)
+    return {
+        "ready_s": median(ready),
+        "beyond_pool_mb": (peak_bytes - _POOL_TOKENS * model.kv_bytes_per_token) / 1e6,
+        "checkpoint_mb": model.checkpoint_bytes / 1e6,
+    }
