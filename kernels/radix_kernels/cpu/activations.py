@@ -46,7 +46,7 @@ def _gelu(x: Vector) -> Vector:
 
 @inline
 def _gelu_tanh(x: Vector) -> Vector:
-    """(1 + tanh(y)) / 2 is sigmoid(2 * y)."""
+    """gelu's approximation by tanh. It uses that (1 + tanh(y)) / 2 is sigmoid(2 * y)."""
     cubic = x * fma(x * x, splat(0.044715), splat(1.0))
     return x / _one_plus_exp_of_minus(cubic * splat(2 * math.sqrt(2 / math.pi)))
 

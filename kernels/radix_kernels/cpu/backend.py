@@ -30,7 +30,8 @@ _MAX_RECORDED_TOKENS = 32  # in a larger step, Python's share is too small to be
 def _pool_words(pool: Tensor, heads: Heads) -> tuple[int, int, int]:
     """The address of the keys, that of the values, and the distance between heads."""
     values_offset, head_stride, *inner_strides = pool.stride()
-    assert inner_strides == [heads.size, 1] and pool.shape[1] == heads.num_kv
+    assert inner_strides == [heads.size, 1]
+    assert pool.shape[1] == heads.num_kv
     keys = pool.data_ptr()
     return keys, keys + values_offset * pool.itemsize, head_stride
 
@@ -167,7 +168,8 @@ class NumbaBackend:
             if recording := recordings.get(plan.num_tokens):
                 self._team.run(recording.retarget(tokens, plan.words))
                 return recording.result
-            self._recording = recording = Recording(tokens)
+            recording = Recording(tokens)
+            self._recording = recording
             try:
                 recording.close(forward(recording.tokens, plan))
             finally:

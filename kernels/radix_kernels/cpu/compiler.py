@@ -33,7 +33,7 @@ _ELEMENTS = {"float32": types.float32, "int32": types.int32, "int64": types.int6
 
 
 class Pointer(types.CPointer):
-    """Numba has no 16-bit floats, so a pointer names their format, and `load` and `store` convert."""
+    """A pointer that knows its elements' format. Numba has no 16-bit floats, so `load` and `store` convert them."""
 
     def __init__(self, storage: str) -> None:
         super().__init__(_ELEMENTS.get(storage, types.uint16))
@@ -66,13 +66,16 @@ def as_ints(_: Any, pointer: Any) -> Any:
 
 @instruction
 def address_of(_: Any, pointer: Any) -> Any:
-    """Zero for an optional argument that was left out."""
+    """A pointer as an integer. It is zero for an optional argument that was left out."""
     return types.int64(pointer), lambda _c, builder, _s, args: builder.ptrtoint(args[0], ir.IntType(64))
 
 
 @overload(operator.add, strict=False)
 def _add_to_pointer(pointer: Any, count: Any) -> Any:
-    return (lambda pointer, count: _advance(pointer, count)) if isinstance(pointer, Pointer) else None
+    """Teach Numba `pointer + count`. None tells it that this overload does not apply."""
+    if not isinstance(pointer, Pointer):
+        return None
+    return lambda pointer, count: _advance(pointer, count)
 
 
 def inline(function: Callable[..., Any]) -> Any:
@@ -92,7 +95,7 @@ def ceil_div(dividend: int, divisor: int) -> int:
 
 @cache
 def _cache_folder() -> Path | None:
-    """None if nothing can be written there: the kernels are then compiled at each start."""
+    """The folder for compiled code. None if it cannot be written: the kernels are then compiled at each start."""
     host = numba.__version__, sys.version, binding.get_host_cpu_name(), numba.config.CPU_NAME, sorted(target.FEATURES)
     digest = hashlib.sha256(repr((host, target.TILE_NAME)).encode())
     for source in sorted(Path(__file__).parent.glob("*.py")):
@@ -109,13 +112,18 @@ def _cache_folder() -> Path | None:
 
 @cache
 def native(function: Callable[..., None], storage: str = "float32") -> Any:
-    """Compile or load `function`, typed by its annotations, which must be strings. The result has an `address`."""
+    """Compile `function`, or load it from disk. The result has an `address`.
+
+    Its annotations give the types, and must be strings. `storage` is the format that `Stored` stands for.
+    """
     pointers = {"Floats": "float32", "Ints": "int32", "Words": "int64", "Stored": storage}
-    kinds = [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
-    signature = types.void(*(types.int64 if kind == "int" else Pointer(pointers[kind]) for kind in kinds))
-    folder, before = _cache_folder(), numba.config.CACHE_DIR
+    kinds = {name: Pointer(element) for name, element in pointers.items()} | {"int": types.int64}
+    parameters = inspect.signature(function).parameters.values()
+    signature = types.void(*(kinds[parameter.annotation] for parameter in parameters))
+    folder = _cache_folder()
     if folder is None:
         return numba.cfunc(signature, **_OPTIONS)(function)
+    before = numba.config.CACHE_DIR
     numba.config.CACHE_DIR = str(folder / f"{function.__name__}-{storage}")
     try:
         return numba.cfunc(signature, cache=True, **_OPTIONS)(function)

@@ -88,8 +88,9 @@ def _multiply_blocks(
     items: int,
     activation: int,
 ) -> None:
-    """The gated product reads x by token, and the down product by sorted row. Both write by sorted row.
+    """Multiply each block with its expert's weights, and write the results by sorted row.
 
+    The gated product reads x by token, and the down product by sorted row.
     The number of blocks is unknown when the task is made, so each item takes an even share of all blocks' strips.
     """
     strips = ceil_div(width, LANES)
@@ -134,6 +135,8 @@ def _combine(
 
 
 class Experts:
+    """The packed weights of one layer's experts."""
+
     def __init__(
         self, arena: Arena, count: int, experts: Iterable[tuple[Tensor, Tensor, Tensor]], activation: int
     ) -> None:
@@ -150,7 +153,7 @@ class Experts:
     def run(
         self, x: Tensor, chosen: Tensor, weights: Tensor, empty: Callable[..., Tensor], run: Callable[..., None]
     ) -> Tensor:
-        """`empty(*shape)` gives float32 memory, and `run(*tasks)` runs tasks."""
+        """The layer's output. The back end lends `empty(*shape)` for float32 memory, and `run(*tasks)`."""
         tokens, top_k = chosen.shape
         size = self._down.width
         assert x.shape == (tokens, size) and weights.shape == chosen.shape

@@ -8,12 +8,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+_CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 _SLAB = 64 << 20
 
 
 def address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
-    """Zero for None. Kernels take bare addresses, so the type and the layout are checked here."""
+    """A tensor's address, or zero for None. Kernels take bare addresses, so type and layout are checked here."""
     if tensor is None:
         return 0
     assert tensor.dtype == dtype and tensor.is_contiguous()
@@ -24,7 +25,7 @@ def aligned(size: int) -> NDArray[np.uint8]:
     """Zeroed bytes at the start of a page. They take no memory until they are touched."""
     pages = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):  # a system built without them
+        with contextlib.suppress(OSError):  # the system may be built without huge pages
             pages.madvise(mmap.MADV_HUGEPAGE)
     whole = np.frombuffer(pages, np.uint8)
     first = -whole.ctypes.data % _HUGE_PAGE
@@ -32,7 +33,7 @@ def aligned(size: int) -> NDArray[np.uint8]:
 
 
 class Arena:
-    """Lays weights end to end: small ones share huge pages, and a prefetch past one runs into the next."""
+    """Allocates weights end to end, so that small ones share huge pages and a prefetch past one fetches the next."""
 
     def __init__(self) -> None:
         self._rest = np.empty(0, np.uint8)
@@ -40,5 +41,7 @@ class Arena:
     def take(self, size: int) -> NDArray[np.uint8]:
         if size > len(self._rest):
             self._rest = aligned(max(size, _SLAB))
-        taken, self._rest = self._rest[:size], self._rest[size + -size % 64 :]
+        taken = self._rest[:size]
+        padding = -size % _CACHE_LINE
+        self._rest = self._rest[size + padding :]
         return taken

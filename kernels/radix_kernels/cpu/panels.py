@@ -40,7 +40,8 @@ class Panels:
         fitting_rows = _BLOCK_FLOATS // self.depth // TILE_ROWS * TILE_ROWS
         self.block_rows = min(max(fitting_rows, _MIN_BLOCK_ROWS), _MAX_BLOCK_ROWS)
 
-        self._halves = 2 if dtype == torch.bfloat16 else 1  # see `vector._widen_pairs`
+        # In bfloat16, the two halves of a strip are interleaved: see `vector._widen_pairs`.
+        self._halves = 2 if dtype == torch.bfloat16 else 1
         rows_per_plane = math.ceil(self.depth / PLANES)
         shape = PLANES, count, self.strips, len(parts), rows_per_plane, LANES // self._halves, self._halves
         memory = arena.take(math.prod(shape) * dtype.itemsize)
@@ -49,6 +50,7 @@ class Panels:
         self.plane_stride = math.prod(shape[1:])
 
     def fill(self, index: int, parts: Sequence[Tensor]) -> None:
+        """Copy in matrix number `index`, padded with zeros to whole strips and planes."""
         padding = 0, -self.depth % PLANES, 0, -self.width % LANES
         for part, weight in enumerate(parts):
             assert weight.shape == (self.width, self.depth)

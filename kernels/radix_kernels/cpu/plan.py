@@ -17,7 +17,7 @@ from radix_kernels.cpu.recording import varying
 from radix_kernels.interface import Batch, Heads
 
 MAX_SWEEP_QUERIES = 64
-_FEW_QUERIES = 8  # a cut by block needs a partial for each query and block
+_FEW_QUERIES = 8  # more would take too much memory, since a cut by block keeps a partial for each query and block
 _BLOCKS_PER_SWEEP = 4
 
 
@@ -43,27 +43,31 @@ class Plan:
         self._num_partials = 0
         self._queries: list[tuple[int, int, int, int]] = []
         self._sweeps: list[tuple[int, int, int, int, int]] = []
-        self._even_cuts = threads // math.gcd(threads, heads.num_kv)  # the fewest that give all threads equal work
+        # Each sweep is an item for each KV head. This is the fewest sweeps whose items the threads can share evenly.
+        self._even_cuts = threads // math.gcd(threads, heads.num_kv)
 
-        rows, starts, lengths = batch.rows.tolist(), batch.starts.tolist(), batch.lengths.tolist()
+        rows = batch.rows.tolist()
+        starts = batch.starts.tolist()
         grouped: set[int] = set()
         for length, entries in batch.shared_prefixes:
             members = sorted(entries.tolist(), key=starts.__getitem__)
-            shared = min(length, starts[members[0]]) // BLOCK
-            if shared:
+            shared_blocks = min(length, starts[members[0]]) // BLOCK
+            if shared_blocks:
                 grouped.update(members)
-                first = self._add([(entry, starts[entry]) for entry in members], rows[members[0]], shared)
-                for query, entry in enumerate(members, first):
-                    self._cut_by_block(rows[entry], query, 1, shared, starts[entry] // BLOCK + 1)
+                self._add_group(members, rows, starts, shared_blocks)
         token = 0
-        for entry, (row, start, length) in enumerate(zip(rows, starts, lengths, strict=True)):
+        for entry, length in enumerate(batch.lengths.tolist()):
             if entry not in grouped:
-                self._add([(token + i, start + i) for i in range(length)], row, -(-(start + length) // BLOCK))
+                start = starts[entry]
+                tokens = [(token + i, start + i) for i in range(length)]
+                self._add_queries(tokens, rows[entry], math.ceil((start + length) / BLOCK))
             token += length
         self.num_tokens = token
-        queries, sweeps = np.array(self._queries, np.int32), np.array(self._sweeps, np.int32)
+
+        queries = np.array(self._queries, np.int32)
+        sweeps = np.array(self._sweeps, np.int32)
         partials = torch.empty(self._num_partials * heads.num_query * partial_floats(heads.size), dtype=torch.float32)
-        self._memory = batch, queries, sweeps, partials
+        self._memory = batch, queries, sweeps, partials  # tasks hold only addresses, so this keeps the memory alive
         assert batch.table.dtype == torch.int32 and batch.table.stride(1) == 1
         self.words = Words(
             *varying(
@@ -79,20 +83,34 @@ class Plan:
             )
         )
 
-    def _add(self, tokens: list[tuple[int, int]], row: int, blocks: int) -> int:
-        """Take (token, position) pairs over the first `blocks` blocks of a row. Return the index of the first query."""
-        first, count = len(self._queries), len(tokens)
-        lead = 1 if count <= _FEW_QUERIES else blocks
+    def _add_group(self, members: list[int], rows: list[int], starts: list[int], shared_blocks: int) -> None:
+        """Decode entries read their shared blocks together, and then each reads the rest of its keys alone."""
+        first = len(self._queries)
+        tokens = [(entry, starts[entry]) for entry in members]  # a decode entry's number is also its token's
+        self._add_queries(tokens, rows[members[0]], shared_blocks)
+        for query, entry in enumerate(members, first):
+            self._cut_by_block(rows[entry], query, 1, shared_blocks, starts[entry] // BLOCK + 1)
+
+    def _add_queries(self, tokens: list[tuple[int, int]], row: int, blocks: int) -> None:
+        """Add a query for each (token, position), and sweeps that take them over the first `blocks` blocks of a row."""
+        first = len(self._queries)
+        count = len(tokens)
+        is_few = count <= _FEW_QUERIES
+        leading_blocks = 1 if is_few else blocks
         for token, position in tokens:
-            self._queries.append((token, position, self._num_partials, lead))
-            self._num_partials += 1 + max(position // BLOCK + 1 - lead, 0)
-        if count <= _FEW_QUERIES:
+            self._queries.append((token, position, self._num_partials, leading_blocks))
+            later_blocks = max(position // BLOCK + 1 - leading_blocks, 0)
+            self._num_partials += 1 + later_blocks
+        if is_few:
             self._cut_by_block(row, first, count, 0, blocks)
         else:
-            cuts = min(-(-count // (MAX_SWEEP_QUERIES * self._even_cuts)) * self._even_cuts, count // 2)
-            edges = [first + count * cut // cuts for cut in range(cuts + 1)]
-            self._sweeps += [(row, low, high - low, 0, blocks) for low, high in pairwise(edges)]
-        return first
+            self._cut_by_query(row, first, count, blocks)
+
+    def _cut_by_query(self, row: int, query: int, count: int, blocks: int) -> None:
+        rounds = math.ceil(count / (MAX_SWEEP_QUERIES * self._even_cuts))
+        cuts = min(rounds * self._even_cuts, count // 2)
+        edges = [query + count * cut // cuts for cut in range(cuts + 1)]
+        self._sweeps += [(row, low, high - low, 0, blocks) for low, high in pairwise(edges)]
 
     def _cut_by_block(self, row: int, query: int, count: int, first: int, end: int) -> None:
         for block in range(first, end, _BLOCKS_PER_SWEEP):

@@ -23,6 +23,7 @@ class Varying(int):
 
 
 def varying(*values: int) -> list[Varying]:
+    """Mark a plan's words, so that a recording can find them in its tasks."""
     words = [Varying(value) for value in values]
     for index, word in enumerate(words):
         word.index = index
@@ -34,10 +35,14 @@ class Recording:
         self.tokens = tokens.to(torch.int32, copy=True)
         self.result = torch.empty(0)
         self.tasks: list[Task] = []
-        self._idle: defaultdict[int, list[Tensor]] = defaultdict(list)
+        self._idle: defaultdict[int, list[Tensor]] = defaultdict(list)  # memory that no tensor uses, by size
 
     def empty(self, *shape: int) -> Tensor:
-        """Tasks run in order, so the memory of a tensor that is gone may serve a later one, and stay in the cache."""
+        """A float32 tensor whose memory lasts as long as the recording.
+
+        Once Python drops the tensor, a later one reuses its memory, which so stays in the CPU's cache.
+        That is safe, because a replay runs the tasks in the same order.
+        """
         idle = self._idle[math.prod(shape)]
         memory = idle.pop() if idle else torch.empty(math.prod(shape), dtype=torch.float32)
         lent = memory.numpy().reshape(shape)
@@ -45,6 +50,7 @@ class Recording:
         return torch.from_numpy(lent)
 
     def close(self, result: Tensor) -> None:
+        """Encode the tasks, and note which of their words a replay must replace."""
         self.result = result
         self._words = np.frombuffer(bytearray(encode(self.tasks)), np.int64).reshape(len(self.tasks), -1)
         places = [

@@ -110,6 +110,8 @@ def _choose(
 
 
 class Router:
+    """The packed weight of one layer's router, and the rule by which it chooses."""
+
     def __init__(self, arena: Arena, weight: Tensor, bias: Tensor | None, routing: Routing) -> None:
         count = len(weight)
         assert 0 < routing.top_k <= count

@@ -25,6 +25,7 @@ TILES = {
 
 
 def _features() -> frozenset[str]:
+    """The instruction sets that Numba compiles for."""
     listed = config.CPU_FEATURES
     if listed is None:
         try:
@@ -41,7 +42,11 @@ def _tile_name() -> str:
         return forced
     if IS_ARM:
         return "neon"
-    return "avx512" if "avx512f" in FEATURES else "avx2" if "avx" in FEATURES else "generic"
+    if "avx512f" in FEATURES:
+        return "avx512"
+    if "avx" in FEATURES:
+        return "avx2"
+    return "generic"
 
 
 FEATURES = _features()

@@ -9,6 +9,8 @@ nobody. A thread with nothing to do spins briefly, then yields its core, then sl
 from __future__ import annotations
 
 import ctypes
+import math
+import mmap
 import queue
 import struct
 import threading
@@ -30,12 +32,14 @@ _TASK_WORDS = 2 + _MAX_ARGUMENTS
 _TASK = struct.Struct(f"{_TASK_WORDS}q")
 _PADDING = (0,) * _TASK_WORDS
 
-# The board that the threads share, in words. Those that different threads write lie on different cache lines.
+# The threads share an array of words, the board. Words that different threads write lie on different cache lines.
 _LINE = 16
-_THREADS, _SCRATCH, _SCRATCH_BYTES, _YIELD, _SLEEP = range(5)
-_EPOCH, _CURRENT = _LINE, _LINE + 1
-_UNFINISHED = 2 * _LINE
+_THREADS, _SCRATCH, _SCRATCH_BYTES, _YIELD, _SLEEP = range(5)  # settings; the last two are addresses of C functions
+_EPOCH = _LINE  # counts the tasks, so that helpers notice a new one
+_CURRENT = _LINE + 1  # the address of the task that runs now
+_UNFINISHED = 2 * _LINE  # the number of its items that are not done
 _CURSORS = 3 * _LINE  # one line for each thread: the end of its run in the high half, the next item in the low half
+_LOW_HALF = 0xFFFFFFFF
 
 _SPINS = 1000  # some 20 microseconds
 _YIELDS = 4000  # a few milliseconds, which bridge the gap between two steps
@@ -87,7 +91,10 @@ def _call_libc(_: Any, address: Any, argument: Any) -> Any:
 
 @instruction
 def _call_kernel(_: Any, address_of_task: Any, item: Any, scratch: Any) -> Any:
-    """In every C calling convention of a 64-bit CPU, a function ignores the words beyond its own parameters."""
+    """Call a task's kernel with all the task's words, the padding too.
+
+    That is safe: in every C calling convention of a 64-bit CPU, a function ignores words beyond its own parameters.
+    """
 
     def emit(_c: Any, builder: Any, _s: Any, args: Any) -> None:
         first = builder.inttoptr(args[0], I64.as_pointer())
@@ -99,19 +106,23 @@ def _call_kernel(_: Any, address_of_task: Any, item: Any, scratch: Any) -> Any:
 
 @inline
 def _has_item(cursor: int) -> bool:
-    return cursor & 0xFFFFFFFF < cursor >> 32
+    return cursor & _LOW_HALF < cursor >> 32
 
 
 @subroutine
 def _work(board: Words, thread: int) -> None:
-    """A task cannot end while a thread holds items of it, so the task is read only after an item is taken."""
+    """Run items from this thread's own run, and then from the others', until none is left.
+
+    The task is read only after an item is taken, because it cannot be replaced while one of its items is unfinished.
+    """
     done = 0
     for turn in range(board[_THREADS]):
         cursor = board + _CURSORS + (thread + turn) % board[_THREADS] * _LINE
         while _has_item(_read(cursor)):
             taken = _fetch_add(cursor, 1)
             if _has_item(taken):
-                _call_kernel(board[_CURRENT], taken & 0xFFFFFFFF, board[_SCRATCH] + thread * board[_SCRATCH_BYTES])
+                scratch = board[_SCRATCH] + thread * board[_SCRATCH_BYTES]
+                _call_kernel(board[_CURRENT], taken & _LOW_HALF, scratch)
                 done += 1
     if done:
         _fetch_add(board + _UNFINISHED, -done)
@@ -119,13 +130,17 @@ def _work(board: Words, thread: int) -> None:
 
 @inline
 def _wait(board: Words, waited: int) -> None:
+    """Wait once. The longer a thread has waited, the more of its core it gives up."""
     if waited < _SPINS:
         _pause()
+    elif waited < _SPINS + _YIELDS:
+        _call_libc(board[_YIELD], 0)
     else:
-        _call_libc(board[_YIELD if waited < _SPINS + _YIELDS else _SLEEP], _NAP_US)
+        _call_libc(board[_SLEEP], _NAP_US)
 
 
 def _lead(board: Words, tasks: Words, count: int) -> None:
+    """The calling thread's loop: deal out each task, work on it, and wait until it is done."""
     threads = board[_THREADS]
     for index in range(count):
         current = tasks + index * _TASK_WORDS
@@ -136,7 +151,8 @@ def _lead(board: Words, tasks: Words, count: int) -> None:
         board[_CURRENT] = address_of(current)
         _write(board + _UNFINISHED, items)
         for thread in range(threads):
-            first, end = items * thread // threads, items * (thread + 1) // threads
+            first = items * thread // threads
+            end = items * (thread + 1) // threads
             _write(board + _CURSORS + thread * _LINE, end << 32 | first)
         _write(board + _EPOCH, board[_EPOCH] + 1)
         _work(board, 0)
@@ -147,26 +163,33 @@ def _lead(board: Words, tasks: Words, count: int) -> None:
 
 
 def _help(board: Words, thread: int) -> None:
-    """Return once no task has come for a while."""
-    seen, waited = -1, 0
+    """A helper's loop: work on each new task. It returns once no task has come for a while."""
+    seen = -1
+    waited = 0
     while waited < _SPINS + _YIELDS:
         epoch = _read(board + _EPOCH)
         if epoch != seen:
             _work(board, thread)
-            seen, waited = epoch, 0
+            seen = epoch
+            waited = 0
         _wait(board, waited)
         waited += 1
 
 
 def _bind(function: Any, *parameters: Any) -> Any:
-    return ctypes.CFUNCTYPE(None, *parameters)(native(function).address)  # calls release the interpreter's lock
+    """Compile a function for calls from Python. Through ctypes, they release the interpreter's lock."""
+    return ctypes.CFUNCTYPE(None, *parameters)(native(function).address)
 
 
 class _Helper(threading.Thread):
+    """A thread that sleeps until its alarm gets True, helps while there is work, and ends when it gets False."""
+
     def __init__(self, board: np.ndarray, index: int, asleep: list[_Helper]) -> None:
         super().__init__(name=f"radix-kernels-{index}", daemon=True)
         self._help = _bind(_help, ctypes.c_void_p, ctypes.c_int64)
-        self._board, self._index, self._asleep = board, index, asleep
+        self._board = board
+        self._index = index
+        self._asleep = asleep
         self.alarm: queue.SimpleQueue[bool] = queue.SimpleQueue()
         asleep.append(self)
         self.start()
@@ -191,14 +214,16 @@ class Team:
             self._board[word] = ctypes.cast(function, ctypes.c_void_p).value or 0
         self._asleep: list[_Helper] = []
         for index in range(1, threads):
-            weakref.finalize(self, _Helper(self._board, index, self._asleep).alarm.put, False)
+            helper = _Helper(self._board, index, self._asleep)
+            weakref.finalize(self, helper.alarm.put, False)
 
     def reserve(self, scratch_floats: int) -> None:
         """Give each thread at least so much scratch memory."""
-        size = -(-scratch_floats // 1024) * 4096
+        size = math.ceil(4 * scratch_floats / mmap.PAGESIZE) * mmap.PAGESIZE
         if size > self._board[_SCRATCH_BYTES]:
             self._scratch = aligned(size * self.threads)
-            self._board[_SCRATCH], self._board[_SCRATCH_BYTES] = self._scratch.ctypes.data, size
+            self._board[_SCRATCH] = self._scratch.ctypes.data
+            self._board[_SCRATCH_BYTES] = size
 
     def run(self, tasks: bytes) -> None:
         """Run encoded tasks, one after the other."""

@@ -7,7 +7,6 @@ A *panel* is a [depth, LANES] slice of the right-hand matrix. Its rows may be de
 because a core reads several streams from memory faster than one.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -24,18 +23,21 @@ _BYTES = ir.IntType(8).as_pointer()
 
 
 def _emit_prefetch(builder: Any, pointer: Any) -> None:
-    read, keep, data = I32(0), I32(3), I32(1)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(pointer, _BYTES), read, keep, data)
+    hints = I32(0), I32(3), I32(1)  # for a read, into every level of cache, of data
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(pointer, _BYTES), *hints)
 
 
 @instruction
 def prefetch(_: Any, pointer: Any) -> Any:
-    """A hint, which is harmless at any address."""
+    """Ask the CPU to bring memory into its cache. It is only a hint, and harmless at any address."""
     return types.void(pointer), lambda _c, builder, _s, args: _emit_prefetch(builder, args[0])
 
 
 def _emit_opaque(builder: Any, value: Any) -> Any:
-    """The same value, out of an empty piece of assembly. LLVM would give each unrolled step pointers of its own."""
+    """Hide a value from the optimizer, by passing it through an empty piece of assembly.
+
+    Otherwise LLVM gives each unrolled step pointers of its own, and runs out of registers.
+    """
     return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], side_effect=True)
 
 
@@ -45,41 +47,60 @@ def _emit_row_number(builder: Any, x_rows: Any, row: int) -> Any:
     return builder.add(x_rows, I64(row))
 
 
+class _PanelCursor:
+    """Emits a pointer that walks over a panel's rows, from plane to plane."""
+
+    def __init__(self, builder: Any, first: Any, plane_stride: Any, stride: Any) -> None:
+        self._builder = builder
+        self._pointer = cgutils.alloca_once_value(builder, first)
+        self._to_next_plane = plane_stride
+        self._to_first_plane = builder.sub(stride, builder.mul(plane_stride, I64(PLANES - 1)))
+
+    def take(self, plane: int) -> Any:
+        """Return the address of the present row, which lies in `plane`, and move to the next row."""
+        builder = self._builder
+        here = builder.load(self._pointer)
+        distance = self._to_next_plane if plane < PLANES - 1 else self._to_first_plane
+        builder.store(_emit_opaque(builder, builder.gep(here, [distance])), self._pointer)
+        return here
+
+
 def _emit_tile(builder: Any, rows: int, storage: str, args: Any) -> None:
+    """The loop of `multiply` for exactly `rows` rows, unrolled over the planes."""
     out, out_stride, x, x_stride, x_rows, depth, panel, plane_stride, stride, *prefetching = args
-
-    def walker(first: Any, stride: Any) -> Callable[[int], Any]:
-        cursor = cgutils.alloca_once_value(builder, first)
-        back_to_first_plane = builder.sub(stride, builder.mul(plane_stride, I64(PLANES - 1)))
-
-        def leave(plane: int) -> Any:
-            here, onward = builder.load(cursor), plane_stride if plane < PLANES - 1 else back_to_first_plane
-            builder.store(_emit_opaque(builder, builder.gep(here, [onward])), cursor)
-            return here
-
-        return leave
-
-    weights, ahead = walker(panel, stride), walker(*prefetching) if prefetching else None
+    weights = _PanelCursor(builder, panel, plane_stride, stride)
+    ahead = None
+    if prefetching:
+        first_ahead, ahead_stride = prefetching
+        ahead = _PanelCursor(builder, first_ahead, plane_stride, ahead_stride)
     sums = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(rows)]
+
+    # One counter runs from -depth up to zero, and indexes every row of x from its end.
+    counter = cgutils.alloca_once_value(builder, builder.neg(depth))
     x_ends = []
     for row in range(rows):
         start = builder.mul(_emit_row_number(builder, x_rows, row), x_stride)
         x_ends.append(_emit_opaque(builder, builder.gep(x, [builder.add(start, depth)])))
-    counter = cgutils.alloca_once_value(builder, builder.neg(depth))
-    # Each step is a block that may end the loop. In one block, LLVM hoists the loads until the sums spill.
-    steps, done = [builder.append_basic_block() for _ in range(PLANES)], builder.append_basic_block()
+
+    # Each step is a basic block that may end the loop. In one block, LLVM would hoist the loads until the sums spill.
+    steps = [builder.append_basic_block() for _ in range(PLANES)]
+    done = builder.append_basic_block()
     builder.branch(steps[0])
     for plane, step in enumerate(steps):
         builder.position_at_end(step)
         if ahead:
-            _emit_prefetch(builder, ahead(plane))
-        k, right = builder.load(counter), emit_load(builder, weights(plane), storage)
+            _emit_prefetch(builder, ahead.take(plane))
+        k = builder.load(counter)
+        right = emit_load(builder, weights.take(plane), storage)
         for x_end, total in zip(x_ends, sums, strict=True):
             left = emit_splat(builder, builder.load(builder.gep(x_end, [k])))
             builder.store(emit_fma(builder, left, right, builder.load(total)), total)
         k = builder.add(_emit_opaque(builder, k), I64(1))
         builder.store(k, counter)
-        builder.cbranch(builder.icmp_signed("!=", k, I64(0)), steps[(plane + 1) % PLANES], done).set_weights([99, 1])
+        goes_on = builder.icmp_signed("!=", k, I64(0))
+        branch = builder.cbranch(goes_on, steps[(plane + 1) % PLANES], done)
+        branch.set_weights([99, 1])
+
     builder.position_at_end(done)
     for row, total in enumerate(sums):
         place = builder.gep(out, [builder.mul(I64(row), out_stride)])
@@ -97,9 +118,11 @@ def multiply(_: Any, rows: Any, operands: Any) -> Any:
     """
 
     def emit(_c: Any, builder: Any, _s: Any, args: Any) -> None:
-        for height in range(1, TILE_ROWS + 1):  # a loop for each, so that the sums are registers
+        storage = operands[6].storage  # the panel's
+        # Each number of rows gets a loop of its own, so that its sums can stay in registers.
+        for height in range(1, TILE_ROWS + 1):
             with builder.if_then(builder.icmp_signed("==", args[0], I64(height))):
-                _emit_tile(builder, height, operands[6].storage, cgutils.unpack_tuple(builder, args[1]))
+                _emit_tile(builder, height, storage, cgutils.unpack_tuple(builder, args[1]))
 
     return types.void(types.int64, types.unliteral(operands)), emit
 
@@ -110,6 +133,7 @@ def transpose(_: Any, panel: Any, source: Any) -> Any:
 
     def emit(_c: Any, builder: Any, _s: Any, args: Any) -> None:
         def gather(first: int) -> Any:
+            """The four floats of every fourth row, side by side in one vector."""
             rows = [builder.gep(args[1], [I64(row * LANES)]) for row in range(first, LANES, 4)]
             parts = [builder.load(builder.bitcast(row, ir.VectorType(F32, 4).as_pointer()), align=4) for row in rows]
             while len(parts) > 1:
@@ -118,12 +142,14 @@ def transpose(_: Any, panel: Any, source: Any) -> Any:
             return parts[0]
 
         def mix(a: Any, b: Any, pattern: tuple[int, ...]) -> Any:
+            """Shuffle every four lanes by the same pattern."""
             return shuffle(builder, a, b, [quad + lane for quad in range(0, LANES, 4) for lane in pattern])
 
         a, b, c, d = map(gather, range(4))
         for half in (0, 2):
             weave = half, LANES + half, half + 1, LANES + half + 1
-            upper, lower = mix(a, b, weave), mix(c, d, weave)
+            upper = mix(a, b, weave)
+            lower = mix(c, d, weave)
             for odd in (0, 1):
                 column = mix(upper, lower, (2 * odd, 2 * odd + 1, LANES + 2 * odd, LANES + 2 * odd + 1))
                 place = builder.gep(args[0], [I64((half + odd) * LANES)])

@@ -17,9 +17,20 @@ from radix_kernels.cpu.target import CONVERTS_FLOAT16, LANES
 
 Vector: TypeAlias = Any
 
-F32, I16, I32, I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
-FLOATS, SHORTS, INTS, HALVES = (ir.VectorType(kind, LANES) for kind in (F32, I16, I32, ir.HalfType()))
+F32 = ir.FloatType()
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
+FLOATS = ir.VectorType(F32, LANES)
+HALVES = ir.VectorType(ir.HalfType(), LANES)
+INTS = ir.VectorType(I32, LANES)
+SHORTS = ir.VectorType(ir.IntType(16), LANES)
+
 LOG2_E = 1.4426950408889634
+
+_FLOAT32_INFINITY = 0x7F800000
+_FLOAT16_INFINITY = 0x7C00
+_NAN_16 = 0x7FFF  # in both 16-bit formats
+_BIAS_DIFFERENCE = 127 - 15  # between the exponents of float32 and float16
 
 
 class _VectorType(types.Type):
@@ -61,47 +72,68 @@ def _larger(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
-def _widen(builder: Any, bits: Any, storage: str) -> Any:
-    if storage == "float16" and CONVERTS_FLOAT16:
-        return builder.fpext(builder.bitcast(bits, HALVES), FLOATS)
+def _widen_float16_by_bits(builder: Any, bits: Any) -> Any:
+    """For a CPU with no instruction for it: move the fields into place, and correct the exponent's bias."""
     high = builder.shl(builder.zext(bits, INTS), _all(INTS, 16))
-    if storage == "bfloat16":
-        return builder.bitcast(high, FLOATS)
     moved = builder.and_(builder.ashr(high, _all(INTS, 3)), _all(INTS, 0x8FFFE000))
-    finite = builder.fmul(builder.bitcast(moved, FLOATS), _all(FLOATS, 2.0**112))
-    special = builder.icmp_unsigned("==", builder.and_(bits, _all(SHORTS, 0x7C00)), _all(SHORTS, 0x7C00))
-    return builder.select(special, builder.bitcast(builder.or_(moved, _all(INTS, 0x7F800000)), FLOATS), finite)
+    finite = builder.fmul(builder.bitcast(moved, FLOATS), _all(FLOATS, 2.0**_BIAS_DIFFERENCE))
+    not_finite = builder.bitcast(builder.or_(moved, _all(INTS, _FLOAT32_INFINITY)), FLOATS)
+    exponent = builder.and_(bits, _all(SHORTS, _FLOAT16_INFINITY))
+    return builder.select(builder.icmp_unsigned("==", exponent, _all(SHORTS, _FLOAT16_INFINITY)), not_finite, finite)
 
 
-def _round_off(builder: Any, bits: Any, places: int) -> Any:
-    """Shift right, to the nearest and ties to even."""
-    odd = builder.and_(builder.lshr(bits, _all(INTS, places)), _all(INTS, 1))
-    return builder.lshr(builder.add(builder.add(bits, odd), _all(INTS, (1 << places - 1) - 1)), _all(INTS, places))
-
-
-def _narrow(builder: Any, value: Any, storage: str) -> Any:
-    if storage == "float16" and CONVERTS_FLOAT16:
-        return builder.bitcast(builder.fptrunc(value, HALVES), SHORTS)
-    bits = builder.bitcast(value, INTS)
+def _widen(builder: Any, bits: Any, storage: str) -> Any:
+    """Convert 16-bit floats to float32."""
     if storage == "bfloat16":
-        rounded = _round_off(builder, bits, 16)
-    else:
-        size = call(builder, f"llvm.fabs.v{LANES}f32", FLOATS, value)
-        normal = _round_off(builder, builder.sub(builder.bitcast(size, INTS), _all(INTS, 112 << 23)), 13)
-        tiny = builder.bitcast(builder.fadd(size, _all(FLOATS, 0.5)), INTS)  # the addition rounds to 2 ** -24
-        rounded = builder.select(builder.fcmp_ordered("<", size, _all(FLOATS, 2.0**-14)), tiny, normal)
-        rounded = builder.select(builder.fcmp_ordered("<", size, _all(FLOATS, 65520.0)), rounded, _all(INTS, 0x7C00))
-        rounded = builder.or_(rounded, builder.and_(builder.lshr(bits, _all(INTS, 16)), _all(INTS, 0x8000)))
-    is_nan = builder.fcmp_unordered("uno", value, value)
-    return builder.select(is_nan, _all(SHORTS, 0x7FFF), builder.trunc(rounded, SHORTS))
+        return builder.bitcast(builder.shl(builder.zext(bits, INTS), _all(INTS, 16)), FLOATS)
+    if CONVERTS_FLOAT16:
+        return builder.fpext(builder.bitcast(bits, HALVES), FLOATS)
+    return _widen_float16_by_bits(builder, bits)
 
 
 def _widen_pairs(builder: Any, bits: Any) -> Any:
-    """Each 32-bit word holds lanes i and i + LANES / 2, so that a shift or a mask widens half a vector."""
+    """Convert packed bfloat16 weights to float32.
+
+    Each 32-bit word holds lanes i and i + LANES / 2, so that one shift or one mask widens half a vector.
+    """
     kind = ir.VectorType(I32, LANES // 2)
     words = builder.bitcast(bits, kind)
-    low, high = builder.shl(words, kind([16] * kind.count)), builder.and_(words, kind([-65536] * kind.count))
+    low = builder.shl(words, kind([16] * kind.count))
+    high = builder.and_(words, kind([-1 << 16] * kind.count))
     return builder.bitcast(shuffle(builder, low, high, range(LANES)), FLOATS)
+
+
+def _round_off(builder: Any, bits: Any, places: int) -> Any:
+    """Shift right, rounding to the nearest and ties to even."""
+    is_odd = builder.and_(builder.lshr(bits, _all(INTS, places)), _all(INTS, 1))
+    nearly_half = _all(INTS, (1 << (places - 1)) - 1)
+    return builder.lshr(builder.add(builder.add(bits, is_odd), nearly_half), _all(INTS, places))
+
+
+def _narrow_to_float16_by_bits(builder: Any, value: Any) -> Any:
+    """For a CPU with no instruction for it. The result is in the low half of each 32-bit lane."""
+    size = call(builder, f"llvm.fabs.v{LANES}f32", FLOATS, value)
+    rebiased = builder.sub(builder.bitcast(size, INTS), _all(INTS, _BIAS_DIFFERENCE << 23))
+    normal = _round_off(builder, rebiased, 13)
+    subnormal = builder.bitcast(builder.fadd(size, _all(FLOATS, 0.5)), INTS)  # the addition rounds to 2 ** -24
+    is_subnormal = builder.fcmp_ordered("<", size, _all(FLOATS, 2.0**-14))
+    is_finite = builder.fcmp_ordered("<", size, _all(FLOATS, 65520.0))
+    rounded = builder.select(is_subnormal, subnormal, normal)
+    rounded = builder.select(is_finite, rounded, _all(INTS, _FLOAT16_INFINITY))
+    sign = builder.and_(builder.lshr(builder.bitcast(value, INTS), _all(INTS, 16)), _all(INTS, 0x8000))
+    return builder.or_(rounded, sign)
+
+
+def _narrow(builder: Any, value: Any, storage: str) -> Any:
+    """Convert float32 to 16-bit floats, rounding as torch does."""
+    if storage == "bfloat16":
+        rounded = _round_off(builder, builder.bitcast(value, INTS), 16)
+    elif CONVERTS_FLOAT16:
+        return builder.bitcast(builder.fptrunc(value, HALVES), SHORTS)
+    else:
+        rounded = _narrow_to_float16_by_bits(builder, value)
+    is_nan = builder.fcmp_unordered("uno", value, value)
+    return builder.select(is_nan, _all(SHORTS, _NAN_16), builder.trunc(rounded, SHORTS))
 
 
 def emit_load(builder: Any, pointer: Any, storage: str) -> Any:
@@ -117,6 +149,7 @@ def load(_: Any, pointer: Any) -> Any:
 
 
 def _emit_stored(builder: Any, pointer: Any, value: Any, storage: str) -> tuple[Any, Any]:
+    """The value in its storage format, and the pointer as one to that type."""
     data = value if storage == "float32" else _narrow(builder, value, storage)
     return data, builder.bitcast(pointer, data.type.as_pointer())
 
@@ -130,23 +163,30 @@ def store(_: Any, pointer: Any, value: Any) -> Any:
 
 
 def _whole_or_masked(builder: Any, count: Any) -> Any:
-    """Masked loads and stores are slow on some CPUs, so only a last, partial vector uses them."""
+    """Branch on whether `count` fills a vector. Only a partial one needs a mask, which is slow on some CPUs."""
     return builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True)
+
+
+def _masked_intrinsic(operation: str, storage: str) -> str:
+    element = "f32" if storage == "float32" else "i16"
+    return f"llvm.masked.{operation}.v{LANES}{element}.p0"
 
 
 @instruction
 def load_some(_: Any, pointer: Any, count: Any) -> Any:
     """Read no more than `count` elements; the other lanes are zero."""
-    kind, suffix = (FLOATS, "f32") if pointer.storage == "float32" else (SHORTS, "i16")
+    kind = FLOATS if pointer.storage == "float32" else SHORTS
+    name = _masked_intrinsic("load", pointer.storage)
 
     def emit(_c: Any, builder: Any, _s: Any, args: Any) -> Any:
-        place, data = builder.bitcast(args[0], kind.as_pointer()), cgutils.alloca_once(builder, kind)
+        place = builder.bitcast(args[0], kind.as_pointer())
+        data = cgutils.alloca_once(builder, kind)
         with _whole_or_masked(builder, args[1]) as (whole, masked):
             with whole:
                 builder.store(builder.load(place, align=2), data)
             with masked:
                 operands = place, I32(2), _lanes_below(builder, args[1]), kind(None)
-                builder.store(call(builder, f"llvm.masked.load.v{LANES}{suffix}.p0", kind, *operands), data)
+                builder.store(call(builder, name, kind, *operands), data)
         return builder.load(data) if kind is FLOATS else _widen(builder, builder.load(data), pointer.storage)
 
     return _VECTOR(pointer, types.int64), emit
@@ -154,7 +194,8 @@ def load_some(_: Any, pointer: Any, count: Any) -> Any:
 
 @instruction
 def store_some(_: Any, pointer: Any, value: Any, count: Any) -> Any:
-    name = f"llvm.masked.store.v{LANES}{'f32' if pointer.storage == 'float32' else 'i16'}.p0"
+    """Write no more than `count` elements."""
+    name = _masked_intrinsic("store", pointer.storage)
 
     def emit(_c: Any, builder: Any, _s: Any, args: Any) -> None:
         data, place = _emit_stored(builder, args[0], args[1], pointer.storage)
@@ -169,11 +210,13 @@ def store_some(_: Any, pointer: Any, value: Any, count: Any) -> Any:
 
 @instruction
 def splat(_: Any, scalar: Any) -> Any:
+    """A vector with the scalar in every lane."""
     return _VECTOR(types.float32), lambda _c, builder, _s, args: emit_splat(builder, args[0])
 
 
 @instruction
 def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """a * b + c"""
     return _VECTOR(a, b, c), lambda _c, builder, _s, args: emit_fma(builder, *args)
 
 
@@ -184,6 +227,8 @@ def maximum(_: Any, a: Any, b: Any) -> Any:
 
 @instruction
 def keep_first(_: Any, count: Any, value: Any, filler: Any) -> Any:
+    """The first `count` lanes of `value`, and the other lanes of `filler`."""
+
     def emit(_c: Any, builder: Any, _s: Any, args: Any) -> Any:
         return builder.select(_lanes_below(builder, args[0]), args[1], args[2])
 
@@ -191,10 +236,13 @@ def keep_first(_: Any, count: Any, value: Any, filler: Any) -> Any:
 
 
 def _reduction(combine: Callable[[Any, Any, Any], Any]) -> Any:
+    """An operation that combines the two halves of a vector again and again, until one lane is left."""
+
     def emit(_c: Any, builder: Any, _s: Any, args: Any) -> Any:
         value = args[0]
         while half := value.type.count // 2:
-            low, high = (shuffle(builder, value, value, range(first, first + half)) for first in (0, half))
+            low = shuffle(builder, value, value, range(half))
+            high = shuffle(builder, value, value, range(half, 2 * half))
             value = combine(builder, low, high)
         return builder.extract_element(value, I32(0))
 
@@ -210,7 +258,7 @@ _EXP2_SERIES = (1.3264727e-3, 9.6715129e-3, 5.5507337e-2, 2.4022242e-1, 6.931469
 
 @instruction
 def exp2(_: Any, x: Any) -> Any:
-    """For x up to 128, which gives infinity. Exactly 1 at 0, and exactly 0 from -127 down."""
+    """2 ** x, for x up to 128, which gives infinity. It is exactly 1 at 0, and exactly 0 from -127 down."""
 
     def emit(_c: Any, builder: Any, _s: Any, args: Any) -> Any:
         x = _larger(builder, _all(FLOATS, -127.0), args[0])
@@ -227,8 +275,17 @@ def exp2(_: Any, x: Any) -> Any:
 
 
 def _define_operator(python_operator: Any, build: Callable[[Any, Any, Any], Any]) -> None:
-    apply = instruction(lambda _, a, b: (_VECTOR(a, b), lambda _c, builder, _s, args: build(builder, *args)))
-    overload(python_operator)(lambda a, b: (lambda a, b: apply(a, b)) if a == b == _VECTOR else None)
+    """Teach Numba an arithmetic operator on two vectors."""
+
+    @instruction
+    def apply(_: Any, a: Any, b: Any) -> Any:
+        return _VECTOR(a, b), lambda _c, builder, _s, args: build(builder, *args)
+
+    @overload(python_operator, strict=False)
+    def on_vectors(a: Any, b: Any) -> Any:
+        if a == b == _VECTOR:
+            return lambda a, b: apply(a, b)
+        return None
 
 
 _define_operator(operator.add, ir.IRBuilder.fadd)
