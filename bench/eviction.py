@@ -14,7 +14,7 @@ import tempfile
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import tyro
@@ -29,10 +29,14 @@ CAPACITIES = {
     "mooncake_synthetic": [1e6, 3e6, 1e7],
     "coding_agents": [5e5, 1e6, 3e6],
 }
+_PROMPT_TOKENS = 64
+_TIMED_INSERTIONS = 5000
 
 
 def compare(cases: Iterable[tuple[str, TraceLike, list[int]]]) -> None:
-    gains, gaps = [], []
+    """Print each policy's hit rate for each (name, trace, capacities)."""
+    gains = []  # of adaptive over LRU
+    gaps = []  # between LRU and the optimum
     print(f"{'trace':22} {'capacity':>10} {'lru':>6} {'adaptive':>8} {'belady':>6}")
     for name, trace, capacities in cases:
         rows = simulate(trace, capacities, ["lru", "adaptive", "belady"]).rows
@@ -56,24 +60,46 @@ def generated(requests: int = 4000, seed: int = 0) -> None:
     compare((name, generate(name, requests, seed), [20_000, 60_000, 200_000]) for name in WORKLOADS)
 
 
+def _write_copies(records: list[dict[str, Any]], copies: int, path: Path) -> None:
+    """Write a trace several times end to end. Each copy has ids of its own, so it hits no other."""
+    num_ids = max(max(record["hash_ids"]) for record in records) + 1
+    duration = records[-1]["timestamp"]
+    with path.open("w") as file:
+        for copy in range(copies):
+            for record in records:
+                ids = [id + copy * num_ids for id in record["hash_ids"]]
+                moved = record | {"timestamp": record["timestamp"] + copy * duration, "hash_ids": ids}
+                print(json.dumps(moved), file=file)
+
+
 def replay(trace: tyro.conf.Positional[Path], policy: str = "lru", capacity: str = "3M", times: int = 10) -> None:
     """A Mooncake trace, then `times` copies of it end to end, each with ids of its own."""
     records = [json.loads(line) for line in trace.read_text().splitlines()]
-    num_ids, duration = max(max(record["hash_ids"]) for record in records) + 1, records[-1]["timestamp"]
-    for copies in dict.fromkeys([1, times]):
-        with tempfile.NamedTemporaryFile("w") as file:
-            for copy in range(copies):
-                for record in records:
-                    ids = [id + copy * num_ids for id in record["hash_ids"]]
-                    moved = record | {"timestamp": record["timestamp"] + copy * duration, "hash_ids": ids}
-                    print(json.dumps(moved), file=file)
-            file.flush()
-            command = ["-m", "runtime", "simulate", file.name, "--capacity", capacity, "--policy", policy]
+    for copies in sorted({1, times}):
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "trace.jsonl")
+            _write_copies(records, copies, path)
+            command = ["-m", "runtime", "simulate", str(path), "--capacity", capacity, "--policy", policy]
             started = time.perf_counter()
-            _, status, usage = os.wait4(subprocess.Popen([sys.executable, *command], stdout=subprocess.DEVNULL).pid, 0)
-            assert status == 0
-        wall_s, cpu_s = time.perf_counter() - started, usage.ru_utime + usage.ru_stime
+            process = subprocess.Popen([sys.executable, *command], stdout=subprocess.DEVNULL)
+            _, status, usage = os.wait4(process.pid, 0)
+            wall_s = time.perf_counter() - started
+        assert status == 0
+        cpu_s = usage.ru_utime + usage.ru_stime
         print(f"{copies * len(records):,} requests: {wall_s:.1f} s, {cpu_s:.1f} s of CPU, {usage.ru_maxrss >> 10} MiB")
+
+
+def _insertions_us(cache: RadixCache, count: int) -> list[float]:
+    """Fill a cache that holds `count` prompts, and then time more insertions."""
+    rng = np.random.default_rng(0)
+    times = []
+    for number in range(2 * count + _TIMED_INSERTIONS):
+        looks_back = rng.integers(count) if number % 2 else 0
+        key = np.full(_PROMPT_TOKENS, number - looks_back, np.int32).tobytes()
+        started = time.thread_time()
+        cache.insert(key)
+        times.append(1e6 * (time.thread_time() - started))
+    return times[-_TIMED_INSERTIONS:]
 
 
 def leaves(counts: tuple[int, ...] = (200, 2000, 20_000)) -> None:
@@ -81,16 +107,9 @@ def leaves(counts: tuple[int, ...] = (200, 2000, 20_000)) -> None:
     policies: list[Literal["lru", "adaptive"]] = ["lru", "adaptive"]
     for policy in policies:
         for count in counts:
-            cache, rng, times = RadixCache(64 * count, policy), np.random.default_rng(0), []
-            for number in range(2 * count + 5000):
-                key = np.full(64, number - (number % 2 and rng.integers(count)), np.int32).tobytes()
-                started = time.thread_time()
-                cache.insert(key)
-                times.append(1e6 * (time.thread_time() - started))
-            full = times[-5000:]
-            print(
-                f"{policy:8} {count:6,} leaves: mean {np.mean(full):4.0f} us, p99.9 {np.quantile(full, 0.999):5.0f} us"
-            )
+            times = _insertions_us(RadixCache(_PROMPT_TOKENS * count, policy), count)
+            slowest = np.quantile(times, 0.999)
+            print(f"{policy:8} {count:6,} leaves: mean {np.mean(times):4.0f} us, p99.9 {slowest:5.0f} us")
 
 
 if __name__ == "__main__":

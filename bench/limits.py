@@ -17,7 +17,7 @@ from typing import Any, Literal
 
 import tyro
 
-from bench.rig import WORDS, Reply, Server, serving
+from bench.rig import WORDS, Reply, Server, cpu_s, serving
 
 Case = tuple[str, dict[str, Any] | bytes]
 
@@ -27,7 +27,7 @@ _rng = random.Random(0)
 
 
 def _text(num_words: int) -> str:
-    """Never the same twice, so that no cache helps."""
+    """Random words, so that no cache has seen the text."""
     return " ".join(_rng.choices(WORDS, k=num_words))
 
 
@@ -41,7 +41,9 @@ def _tools(count: int, num_properties: int = 5) -> list[dict[str, Any]]:
 
 
 def _turns(count: int, num_words: int) -> list[dict[str, Any]]:
-    return [{"role": ("user", "assistant")[i % 2], "content": _text(num_words)} for i in range(count | 1)]
+    """At least `count` messages, of which the first and the last are the user's."""
+    roles = ["user", "assistant"] * (count // 2) + ["user"]
+    return [{"role": role, "content": _text(num_words)} for role in roles]
 
 
 def _completion(**fields: Any) -> Case:
@@ -53,14 +55,16 @@ def _chat(**fields: Any) -> Case:
 
 
 def _probe(**fields: Any) -> Case:
-    """All that a request costs before its first step. Attention, which is not linear, would hide that."""
+    """A request that is prepared but never run. In a real one, attention's quadratic cost would hide all others."""
     return "/cache/probe", {"messages": _turns(1, 1), "max_tokens": 1} | fields
 
 
 def _messages(**fields: Any) -> Case:
-    return "/v1/messages", _probe(**fields)[1]
+    _, body = _probe(**fields)
+    return "/v1/messages", body
 
 
+# By name: the usual size, and what makes a request of any size.
 _SCALED: dict[str, tuple[int, Callable[[int], Case]]] = {
     "words in a prompt": (10_000, lambda size: _probe(messages=_turns(1, size))),
     "messages": (200, lambda size: _probe(messages=_turns(size, 30))),
@@ -92,7 +96,7 @@ _EXTREME: dict[str, Callable[[], Case]] = {
 
 
 def _cpu_s(server: Server) -> float:
-    return sum(sum(each.cpu_times()[:2]) for each in (server.front, server.core))
+    return cpu_s(server.front) + cpu_s(server.core)
 
 
 async def _scaling(server: Server) -> None:
@@ -100,20 +104,22 @@ async def _scaling(server: Server) -> None:
     for name, (usual, make) in _SCALED.items():
         costs = []
         for size in (usual, 10 * usual):
-            start_s, count = _cpu_s(server), 0
-            while _cpu_s(server) - start_s < 0.5:  # the clock ticks in hundredths
-                (await server.call(*make(size), "sender")).json()
+            start_s = _cpu_s(server)
+            count = 0
+            while _cpu_s(server) - start_s < 0.5:  # CPU time is counted only in hundredths of a second
+                reply = await server.call(*make(size), "sender")
+                reply.check()
                 count += 1
             costs.append((_cpu_s(server) - start_s) / count * 1000)
         print(f"| {name} | {usual:,} | {costs[0]:.0f} | {costs[1]:.0f} | {costs[1] / costs[0]:.1f} |", flush=True)
 
 
 class _Neighbour:
-    """Another tenant, and a supervisor. Each list holds what one of them has seen."""
+    """The other callers: a tenant that streams and sends short requests, and a supervisor that polls /health."""
 
     def __init__(self, server: Server) -> None:
         self._server = server
-        self.arrivals: list[float] = []
+        self.arrivals: list[float] = []  # when each piece of the stream came
         self.requests_s: list[float] = []
         self.checks_s: list[float] = []
         self.memory_mb: list[float] = []
@@ -130,7 +136,8 @@ class _Neighbour:
 
     async def _ask(self) -> None:
         while True:
-            (reply := await self._server.call(*_completion(), "neighbour")).json()
+            reply = await self._server.call(*_completion(), "neighbour")
+            reply.check()
             self.requests_s.append(reply.seconds)
             await asyncio.sleep(0.02)
 
@@ -138,7 +145,8 @@ class _Neighbour:
         while True:
             check = asyncio.create_task(self._server.call("/health"))
             while not check.done():
-                self.memory_mb.append(sum(x.memory_info().rss for x in (self._server.front, self._server.core)) / 1e6)
+                processes = self._server.front, self._server.core
+                self.memory_mb.append(sum(process.memory_info().rss for process in processes) / 1e6)
                 await asyncio.sleep(0.01)
             self.checks_s.append(check.result().seconds)
 
@@ -146,8 +154,10 @@ class _Neighbour:
 async def _extremes(server: Server, only: str) -> None:
     print("| Request | Status | Seconds | Memory, MB | Stream, ms | Short request, ms | /health, ms |")
     print("|---|--:|--:|--:|--:|--:|--:|")
-    for name in filter(lambda name: only in name, _EXTREME):
-        route, body = _EXTREME[name]()
+    for name, make in _EXTREME.items():
+        if only not in name:
+            continue
+        route, body = make()
         data = body if isinstance(body, bytes) else json.dumps(body, separators=(",", ":")).encode()
         neighbour = _Neighbour(server)
         watching = asyncio.create_task(neighbour.run())

@@ -3,7 +3,7 @@
 import random
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from statistics import median
 from typing import Any, Literal
 from unittest.mock import patch
@@ -62,7 +62,8 @@ def host_work() -> None:
         while scheduler.cache.stats().free:
             scheduler.cache.insert(_text(1) * min(context, scheduler.cache.stats().free))
         _submit(scheduler, [[first] * context for first in range(256)], 350)
-        times, started = [], time.perf_counter()
+        times = []
+        started = time.perf_counter()
         for step, events in _steps(scheduler, _no_model):
             wire.frame(wire.Events(events))
             if step.num_decodes == 256:
@@ -80,7 +81,8 @@ def lpm_hit_rate() -> None:
             document = system + _text(500)
             prompts += [document + _text(50) for _ in range(8)]
     _rng.shuffle(prompts)
-    unlimited, total = RadixCache(10**6), sum(map(len, prompts))
+    unlimited = RadixCache(10**6)
+    total = sum(map(len, prompts))
     best = sum(map(unlimited.insert, prompts)) / total
     for policy in "lpm", "fcfs":
         limits = Limits(capacity=8192, context_length=2048, max_rows=64, step_tokens=512)
@@ -94,46 +96,55 @@ def lpm_hit_rate() -> None:
         )
 
 
-@contextmanager
-def stopwatch(calls: list[tuple[Any, list[str]]]) -> Iterator[list[float]]:
-    """Sums the time inside these functions, the outermost calls only, into the one item of the list."""
-    total, depth = [0.0], 0
+class Stopwatch:
+    """Sums the time inside some functions. Where they call each other, only the outermost call counts."""
 
-    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            nonlocal depth
-            depth, started = depth + 1, time.perf_counter()
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._depth = 0
+
+    def around(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            self._depth += 1
+            started = time.perf_counter()
             try:
                 return function(*args, **kwargs)
             finally:
-                depth -= 1
-                total[0] += 0 if depth else time.perf_counter() - started
+                self._depth -= 1
+                if not self._depth:
+                    self.seconds += time.perf_counter() - started
 
-        return call
+        return timed
 
-    patches = [patch.object(owner, name, timed(getattr(owner, name))) for owner, names in calls for name in names]
-    for each in patches:
-        each.start()
-    try:
-        yield total
-    finally:
-        patch.stopall()
+
+@contextmanager
+def stopwatch(calls: list[tuple[Any, list[str]]]) -> Iterator[Stopwatch]:
+    """Time the named functions of each class or module, while the block runs."""
+    watch = Stopwatch()
+    with ExitStack() as patches:
+        for owner, names in calls:
+            for name in names:
+                patches.enter_context(patch.object(owner, name, watch.around(getattr(owner, name))))
+        yield watch
 
 
 def cache_time(runner: Runner) -> None:
+    """The share of the time that is spent in the cache, when nothing is shared and so the cache gains nothing."""
     for num_requests, num_prompt, num_output in (32, 256, 64), (1, 64, 256):
         scheduler = Scheduler(Config(), runner.info.limits)
         _fill(scheduler, leased=False)
-        prompts, started = [_text(num_prompt) for _ in range(num_requests)], time.perf_counter()
-        with stopwatch(_CACHE_CALLS) as inside_s:
+        prompts = [_text(num_prompt) for _ in range(num_requests)]
+        started = time.perf_counter()
+        with stopwatch(_CACHE_CALLS) as inside:
             _submit(scheduler, prompts, num_output)
             for _ in _steps(scheduler, lambda step: runner.launch(step)()):
                 pass
-        share = inside_s[0] / (time.perf_counter() - started)
+        share = inside.seconds / (time.perf_counter() - started)
         print(f"time in the cache, {num_requests} x ({num_prompt} in, {num_output} out), pool full: {share:.3%}")
 
 
 def _fill(scheduler: Scheduler, *, leased: bool) -> None:
+    """Fill the pool: with leases until the budget refuses one, if `leased`, and then with evictable KV."""
     while leased and not scheduler.contract.bill(_text(1024), [Breakpoint(1024)], now=0.0).shortfalls:
         pass
     while free := scheduler.cache.stats().free:
@@ -141,6 +152,7 @@ def _fill(scheduler: Scheduler, *, leased: bool) -> None:
 
 
 def full_pool(runner: Runner, rounds: int) -> None:
+    """Whether decoding slows down once the pool is full."""
     rates: dict[str, list[float]] = {"empty": [], "full of evictable KV": [], "full, with the lease budget full": []}
     for _ in range(rounds):
         for state, samples in rates.items():

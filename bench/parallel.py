@@ -23,7 +23,10 @@ _POOL_TOKENS = 8192
 
 
 def logprobs(engine: Engine, start: int | None = None) -> tuple[list[Any], list[Any]]:
-    """Of the prompt from `start` on, and of 32 greedy tokens: each is [logprob, token, text]."""
+    """The prompt's logprobs from `start` on, and those of 32 greedy tokens. Each is [logprob, token, text].
+
+    Without `start`, the prompt must be a full hit.
+    """
     reply = engine.generate(_PROMPT, _GREEDY | {"max_new_tokens": 32}, return_logprob=True, logprob_start_len=start)
     meta = reply["meta_info"]
     assert start is not None or meta["cached_tokens"] == meta["prompt_tokens"] - 1
@@ -39,6 +42,7 @@ def tokens_per_second(engine: Engine, num_requests: int, num_prompt: int, num_ou
 
 
 def seconds_to_fail(engine: Engine, victim: psutil.Process) -> float:
+    """Kill a rank in the middle of a stream, and time how long the stream takes to fail."""
     stream = engine.generate("Once upon", _GREEDY | {"max_new_tokens": 1000}, stream=True)
     next(stream)
     started = time.perf_counter()
@@ -50,11 +54,13 @@ def seconds_to_fail(engine: Engine, victim: psutil.Process) -> float:
 
 def main(model_path: str = DEFAULT_MODEL, device: str = "auto", layouts: tuple[str, ...] = ("1x2", "3x1")) -> None:
     """A layout is TPxPP."""
-    columns, reference = {}, None
+    columns = {}
+    reference = None  # the logprobs of one rank, which runs first
     for layout in "1x1", *layouts:
         tp_size, pp_size = map(int, layout.split("x"))
         with Engine(model_path, device=device, tp_size=tp_size, pp_size=pp_size, max_total_tokens=_POOL_TOKENS) as one:
-            ranks = [each for each in psutil.Process().children(recursive=True) if not each.children()]
+            descendants = psutil.Process().children(recursive=True)
+            ranks = [process for process in descendants if not process.children()]
             prompt, output = logprobs(one, 0)
             reference = reference or prompt + output
             pairs = list(zip(prompt + output, reference, strict=True))

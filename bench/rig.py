@@ -39,9 +39,14 @@ def key_of(tenant: str) -> str:
     return f"secret-of-{tenant}"
 
 
+def cpu_s(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return times.user + times.system
+
+
 @dataclass
 class Reply:
-    """It grows as the bytes arrive. The `on_` methods are for the parser."""
+    """An HTTP response, which grows as its bytes arrive. The parser calls the `on_` methods."""
 
     status: int = 0
     headers: dict[str, str] = field(default_factory=dict)
@@ -58,8 +63,11 @@ class Reply:
     def on_message_complete(self) -> None:
         self.complete = True
 
-    def json(self) -> Any:
+    def check(self) -> None:
         assert self.status == 200, (self.status, self.body[:500])
+
+    def json(self) -> Any:
+        self.check()
         return json.loads(self.body)
 
 
@@ -81,13 +89,16 @@ class Server:
         read_bytes: int = 2**16,
         on_read: Callable[[Reply], Awaitable[None]] | None = None,
     ) -> Reply:
-        """A GET, or a POST of `body`, on a connection of its own. To cancel this is to disconnect."""
-        data = b"" if body is None else body if isinstance(body, bytes) else json.dumps(body).encode()
+        """A GET, or a POST of `body`, on a connection of its own. Cancelling the call disconnects."""
+        method = "GET" if body is None else "POST"
+        data = json.dumps(body).encode() if isinstance(body, Mapping) else body or b""
         head = (
-            f"{'GET' if body is None else 'POST'} {route} HTTP/1.1\r\nhost: localhost\r\n"
+            f"{method} {route} HTTP/1.1\r\nhost: localhost\r\n"
             f"x-api-key: {key_of(tenant)}\r\nanthropic-beta: {beta}\r\ncontent-length: {len(data)}\r\n\r\n"
         )
-        loop, reply, started = asyncio.get_running_loop(), Reply(), time.perf_counter()
+        loop = asyncio.get_running_loop()
+        reply = Reply()
+        started = time.perf_counter()
         parser = httptools.HttpResponseParser(reply)
         with closing(socket.socket()) as connection:
             connection.setblocking(False)
@@ -112,7 +123,7 @@ class Server:
 
 @contextmanager
 def serving(tenants: Sequence[str], flags: str, **shape: int) -> Iterator[Server]:
-    """`shape` has keys of config.json. `{folder}` in the flags is a temporary folder."""
+    """Run a server with tenants. `shape` overrides config.json. `{folder}` in the flags is a temporary folder."""
     source = resolve(DEFAULT_MODEL, "dummy")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -135,6 +146,7 @@ def serving(tenants: Sequence[str], flags: str, **shape: int) -> Iterator[Server
                 if not ready:
                     raise SystemExit(f"the server did not start:\n{log.read_text()}")
                 front = psutil.Process(run.pid)
-                yield Server(int(ready.rpartition(":")[2]), run, front, front.children()[0], log)
+                port = int(ready.rpartition(":")[2])
+                yield Server(port, run, front, front.children()[0], log)
             finally:
                 run.kill()

@@ -1,7 +1,7 @@
 """Routing across replicas: what it costs, and how near it comes to one pooled cache.
 
 python -m bench.routing policy            # time for one prompt, and the index's memory
-python -m bench.routing front             # what a request and a token cost the front, with and without Ray
+python -m bench.routing front             # what a request and a token cost the front, with one replica and with two
 python -m bench.routing traces FOLDER     # hit rates; the folder has the traces that are named below
 """
 
@@ -11,30 +11,33 @@ import statistics
 import time
 import tracemalloc
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 
 import numpy as np
 
-from bench.rig import Server, serving
+from bench.rig import Server, cpu_s, serving
 from radix import Breakpoint, Usage, pack
 from runtime import simulate
 from runtime.routing.router import ReplicaRouter
 from runtime.scheduling.request import Admitted, Finished, Request, SamplingParams
 
 PROMPT_TOKENS = 8000
+REPLICA_TOKENS = 400_000
 CAPACITIES = {"mooncake_conversation": "10M", "mooncake_synthetic": "10M", "coding_agents": "3M"}
 
 
 def _turns(marked: bool) -> Iterator[Request]:
     """Two turns of each chat, all with one system prompt. The second turn has `PROMPT_TOKENS`."""
-    rng, ids = np.random.default_rng(0), count()
+    rng = np.random.default_rng(0)
+    ids = count()
     system = rng.integers(50_000, size=2048)
     while True:
         tokens = np.concatenate([system, rng.integers(50_000, size=PROMPT_TOKENS - len(system))])
         for length in PROMPT_TOKENS - 480, PROMPT_TOKENS:
-            points = (Breakpoint(len(system)), Breakpoint(length)) * marked
-            prompt, params = pack(tokens[:length]), SamplingParams()
+            points = (Breakpoint(len(system)), Breakpoint(length)) if marked else ()
+            prompt = pack(tokens[:length])
+            params = SamplingParams()
             yield Request(id=next(ids), prompt=prompt, params=params, tenant="a", namespace="", breakpoints=points)
 
 
@@ -48,10 +51,10 @@ def _serve(router: ReplicaRouter, request: Request) -> float:
     return time.perf_counter() - start
 
 
-def _router(replicas: int, capacity: int) -> ReplicaRouter:
+def _router(replicas: int) -> ReplicaRouter:
     router = ReplicaRouter()
     for replica in range(replicas):
-        router.add(replica, capacity, 4096)
+        router.add(replica, REPLICA_TOKENS, 4096)
     return router
 
 
@@ -59,39 +62,39 @@ def policy() -> None:
     print(f"| replicas | markers | median for {PROMPT_TOKENS:,} tokens | p99 |\n|---|---|---|---|")
     for replicas in 8, 64, 1000:
         for marked in False, True:
-            router, turns = _router(replicas, 400_000), _turns(marked)
-            times = [_serve(router, next(turns)) for _ in range(3000)][1001::2]
-            p50, p99 = np.percentile(times, [50, 99]) * 1000
+            router = _router(replicas)
+            times = [_serve(router, request) for request in islice(_turns(marked), 3000)]
+            second_turns = times[1001::2]  # after 1,000 requests, which warm up the index
+            p50, p99 = np.percentile(second_turns, [50, 99]) * 1000
             print(f"| {replicas} | {'2' if marked else 'none'} | {p50:.2f} ms | {p99:.2f} ms |", flush=True)
     tracemalloc.start()
-    router, turns = _router(8, 400_000), _turns(False)
-    for _ in range(1500):
-        _serve(router, next(turns))
-    print(
-        f"A full index takes {tracemalloc.get_traced_memory()[0] / (8 * 400_000):.2f} bytes for each token of capacity."
-    )
+    router = _router(8)
+    for request in islice(_turns(False), 1500):
+        _serve(router, request)
+    index_bytes, _ = tracemalloc.get_traced_memory()
+    print(f"A full index takes {index_bytes / (8 * REPLICA_TOKENS):.2f} bytes for each token of capacity.")
 
 
 async def _front_costs(server: Server) -> tuple[float, float, float]:
+    """In seconds: a short request's latency, the front's CPU time for it, and that for one streamed token."""
     rng = np.random.default_rng(0)
 
     async def ask(prompt_tokens: int, new_tokens: int) -> float:
         params = {"max_tokens": new_tokens, "ignore_eos": True, "temperature": 0, "stream": True}
-        reply = await server.call(
-            "/v1/completions", {"prompt": rng.integers(40_000, size=prompt_tokens).tolist()} | params, "a"
-        )
-        assert reply.status == 200
+        prompt = rng.integers(40_000, size=prompt_tokens).tolist()
+        reply = await server.call("/v1/completions", {"prompt": prompt} | params, "a")
+        reply.check()
         return reply.seconds
 
-    def cpu_s() -> float:
-        return sum(server.front.cpu_times()[:2])
-
-    await asyncio.gather(*(ask(16, 4) for _ in range(16)))
-    start = cpu_s()
+    await asyncio.gather(*(ask(16, 4) for _ in range(16)))  # a warm-up
+    start = cpu_s(server.front)
     latency_s = statistics.median([await ask(16, 1) for _ in range(300)])
-    request_s, start = (cpu_s() - start) / 300, cpu_s()
+    request_s = (cpu_s(server.front) - start) / 300
+
+    start = cpu_s(server.front)
     await asyncio.gather(*(ask(16, 400) for _ in range(64)))
-    return latency_s, request_s, (cpu_s() - start - 64 * request_s) / (64 * 400)
+    token_s = (cpu_s(server.front) - start - 64 * request_s) / (64 * 400)
+    return latency_s, request_s, token_s
 
 
 def front() -> None:
@@ -129,8 +132,10 @@ def main() -> None:
     args = parser.parse_args()
     if args.part == "traces":
         traces(args.folder, args.names, args.replicas, args.routing)
+    elif args.part == "front":
+        front()
     else:
-        {"policy": policy, "front": front}[args.part]()
+        policy()
 
 
 if __name__ == "__main__":

@@ -30,14 +30,15 @@ _SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "require
 _OPTIONS: list[dict[str, Any]] = [{"n": 3}, {"stop": ["e "]}, {"json_schema": _SCHEMA}, {"presence_penalty": 1}]
 _OPTIONS += [{}] * 5
 _BETA = "prompt-caching-scope-2026-01-05"
-_CANARY = "zanzibar"  # in every prompt, and so in no log
+_CANARY = "zanzibar"  # every prompt has this word, so finding it in a log shows a leak
 _WAVE_S = 5.0
+_SAMPLES = 80  # of memory and of the pool, over the load
 _HANG_S = 120.0
 _MAX_GROWTH_MB = 8.0
 
 
 def _own_mb(process: psutil.Process) -> float:
-    """Without the pages of mapped files, which the system drops when it likes, and which could so hide a leak."""
+    """A process's memory without mapped files. The system drops their pages at any time, which could hide a leak."""
     memory = process.memory_info()
     return (memory.rss - getattr(memory, "shared", 0)) / 1e6
 
@@ -54,7 +55,7 @@ class Traffic:
         return " ".join([*self._rng.choices(WORDS, k=self._rng.randint(least, most)), _CANARY])
 
     def request(self, history: list[str], route: str, *, stream: bool) -> dict[str, Any]:
-        """Adds a turn to `history`, which is a system text and then the turns."""
+        """The body of a conversation's next request. It adds to `history`: a system text, and then the turns."""
         rng = self._rng
         if not history or len(history) > 7 or rng.random() < 0.2:
             history[:] = [rng.choice(self._systems), rng.choice(self._turns)]
@@ -91,19 +92,25 @@ class Soak:
         if not holds:
             self.failures[failure] += 1
 
+    def later_wave(self) -> float:
+        """The time of one of the next waves. All clients send at such times, so that their requests collide."""
+        return (time.monotonic() // _WAVE_S + self.rng.randint(1, 8)) * _WAVE_S
+
     async def client(self, number: int, end: float) -> None:
-        tenant, manner = _TENANTS[number % len(_TENANTS)], _MANNERS[number % len(_MANNERS)]
+        tenant = _TENANTS[number % len(_TENANTS)]
+        manner = _MANNERS[number % len(_MANNERS)]
+        pause_s = {"slow": 0.2, "stalls": _HANG_S}.get(manner, 0)  # after each read
+        size = 2048 if pause_s else 2**16
+
+        async def dawdle(_: Reply) -> None:
+            await asyncio.sleep(pause_s)
+
         history: list[str] = []
-        while (wake := (time.monotonic() // _WAVE_S + self.rng.randint(1, 8)) * _WAVE_S) < end:
+        while (wake := self.later_wave()) < end:
             await asyncio.sleep(wake - time.monotonic())
             route = self.rng.choice(_ROUTES)
-            body = self.traffic.request(history, route, stream=manner in ("slow", "stalls") or self.rng.random() < 0.6)
+            body = self.traffic.request(history, route, stream=pause_s > 0 or self.rng.random() < 0.6)
             patience_s = {"leaves": self.rng.expovariate(4), "stalls": self.rng.uniform(1, 20)}.get(manner, _HANG_S)
-
-            async def dawdle(_: Reply) -> None:
-                await asyncio.sleep({"slow": 0.2, "stalls": _HANG_S}.get(manner, 0))
-
-            size = 2048 if manner in ("slow", "stalls") else 2**16
             call = self.server.call(route, body, tenant, beta=_BETA, read_bytes=size, on_read=dawdle)
             try:
                 self.judge(route, body["stream"], await asyncio.wait_for(call, patience_s))
@@ -122,38 +129,42 @@ class Soak:
             self.outcomes["refused in the stream"] += 1
         else:
             self.expect(reply.status == 200, f"{route} gave {reply.status}: {bytes(reply.body[:200])!r}")
-            self.expect(
-                not stream or reply.body.endswith((b"[DONE]\n\n", b'"message_stop"}\n\n')), "a stream had no end"
-            )
+            if stream:
+                self.expect(reply.body.endswith((b"[DONE]\n\n", b'"message_stop"}\n\n')), "a stream had no end")
             self.outcomes["served"] += 1
 
     async def warm_up(self, tenant: str, num_requests: int) -> None:
-        """Fill the tenant's history, from which misses are explained."""
+        """Fill the server's history of the tenant's requests, so that its growth is not taken for a leak."""
         history: list[str] = []
         for _ in range(num_requests):
             body = self.traffic.request(history, "/v1/messages", stream=False) | {"max_tokens": 0, "no_store": False}
-            (await self.server.call("/v1/messages", body, tenant, beta=_BETA)).json()
+            reply = await self.server.call("/v1/messages", body, tenant, beta=_BETA)
+            reply.check()
 
     async def load(self, num_clients: int, seconds: float) -> None:
-        """Memory is compared between the second quarter of the run and its last."""
+        """Run the clients and watch the server. Memory is compared between the second quarter and the last."""
         start = time.monotonic()
         clients = asyncio.gather(*(self.client(number, start + seconds) for number in range(num_clients)))
         samples = []
         print("minute  requests  front MB  core MB  pool used  leased  retractions")
-        for tick in range(1, 81):
-            await asyncio.sleep(start + seconds * tick / 80 - time.monotonic())
+        for tick in range(1, _SAMPLES + 1):
+            elapsed_s = seconds * tick / _SAMPLES
+            await asyncio.sleep(start + elapsed_s - time.monotonic())
             for route in ("/health", "/metrics", "/cache/dashboard"):
                 self.expect((await self.server.call(route)).status == 200, f"{route} failed")
             stats = await self.server.stats()
-            front, core = _own_mb(self.server.front), _own_mb(self.server.core)
-            samples.append((front, core, used := 1 - stats["free"] / stats["capacity"]))
+            front = _own_mb(self.server.front)
+            core = _own_mb(self.server.core)
+            used = 1 - stats["free"] / stats["capacity"]
+            samples.append((front, core, used))
             if tick % 8 == 0:
-                row = f"{seconds * tick / 4800:6.1f}{self.outcomes.total():10,}{front:10.1f}{core:9.1f}{used:11.0%}"
+                row = f"{elapsed_s / 60:6.1f}{self.outcomes.total():10,}{front:10.1f}{core:9.1f}{used:11.0%}"
                 print(f"{row}{stats['leased']:8}{stats['retractions']:13}", flush=True)
         await clients
-        fronts, cores, pools = zip(*samples[20:], strict=True)
+        quarter = _SAMPLES // 4
+        fronts, cores, pools = zip(*samples[quarter:], strict=True)
         for name, sizes in (("front", fronts), ("core", cores)):
-            growth = median(sizes[-20:]) - median(sizes[:20])
+            growth = median(sizes[-quarter:]) - median(sizes[:quarter])
             self.expect(growth < _MAX_GROWTH_MB, f"the {name} grew")
             print(f"The {name} grew by {growth:+.1f} MB.")
         print(f"The pool was {median(pools):.0%} full at the median. Requests: {dict(self.outcomes)}.")
@@ -198,6 +209,7 @@ class Soak:
             print(f"A short request {name}: {median(times):.0f} ms at the median, {max(times):.0f} ms at most.")
 
     async def drain(self) -> None:
+        """SIGTERM must let a stream finish. Afterwards, no log or metric may hold a prompt, a key or an error."""
         await self.server.until_idle()
         metrics = (await self.server.call("/metrics")).body.decode()
 
@@ -209,10 +221,12 @@ class Soak:
         body = {"prompt": _CANARY, "max_tokens": 200, "n": 4, "ignore_eos": True, "stream": True}
         reply = await self.server.call("/v1/completions", body, on_read=terminate)
         self.expect(reply.body.count(b'"finish_reason":"length"') == 4, "SIGTERM cut a stream")
-        self.expect(self.server.process.wait(_HANG_S) == 0 and not self.server.core.is_running(), "no clean exit")
-        written = "".join(path.read_text() for path in (self.server.log, self.server.log.with_name("requests.jsonl")))
+        status = self.server.process.wait(_HANG_S)
+        self.expect(status == 0 and not self.server.core.is_running(), "no clean exit")
+        request_log = self.server.log.with_name("requests.jsonl")
+        text = self.server.log.read_text() + request_log.read_text() + metrics
         for word in (_CANARY, key_of(""), "Traceback", " ERROR ", " WARNING "):
-            at = (text := written + metrics).find(word)
+            at = text.find(word)
             self.expect(at < 0, f"the logs or the metrics have {text[at : at + 2000]!r}")
 
     async def run(self, num_clients: int, seconds: float) -> None:
@@ -224,7 +238,7 @@ class Soak:
 
 
 def main(minutes: float = 20, clients: int = 200, tiers: bool = True, seed: int = 0) -> None:
-    with serving(_TENANTS, _FLAGS + _TIER_FLAGS * tiers) as server:
+    with serving(_TENANTS, _FLAGS + (_TIER_FLAGS if tiers else "")) as server:
         soak = Soak(server, seed)
         asyncio.run(soak.run(clients, minutes * 60))
     for failure, count in soak.failures.most_common(20):

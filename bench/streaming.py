@@ -18,6 +18,8 @@ from typing import Any
 import psutil
 import tyro
 
+from bench.rig import cpu_s
+
 _MODEL = {
     "model_type": "llama",
     "architectures": ["LlamaForCausalLM"],
@@ -57,11 +59,13 @@ async def _count_events(port: int, route: str, body: dict[str, Any]) -> int:
 async def _measure(front: psutil.Process, port: int, num_clients: int, num_tokens: int) -> None:
     print(f"{'route':<22}{'tokens per CPU second':>22}{'tokens per event':>18}{'tokens/s':>12}")
     for route, body in _bodies(num_tokens).items():
-        before_s, started = sum(front.cpu_times()[:2]), time.perf_counter()
+        before_s = cpu_s(front)
+        started = time.perf_counter()
         num_events = sum(await asyncio.gather(*(_count_events(port, route, body) for _ in range(num_clients))))
-        cpu_s, total = sum(front.cpu_times()[:2]) - before_s, num_clients * num_tokens
+        front_s = cpu_s(front) - before_s
+        total = num_clients * num_tokens
         rate = total / (time.perf_counter() - started)
-        print(f"{route:<22}{total / cpu_s:>22,.0f}{total / num_events:>18.2f}{rate:>12,.0f}")
+        print(f"{route:<22}{total / front_s:>22,.0f}{total / num_events:>18.2f}{rate:>12,.0f}")
 
 
 def main(clients: int = 256, tokens: int = 256) -> None:
@@ -73,7 +77,8 @@ def main(clients: int = 256, tokens: int = 256) -> None:
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as server:
             try:
                 ready = next(line for line in server.stdout or () if line.startswith("ready on "))
-                asyncio.run(_measure(psutil.Process(server.pid), int(ready.rpartition(":")[2]), clients, tokens))
+                port = int(ready.rpartition(":")[2])
+                asyncio.run(_measure(psutil.Process(server.pid), port, clients, tokens))
             finally:
                 server.terminate()
 

@@ -7,7 +7,7 @@ import os
 import random
 import tempfile
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from pathlib import Path
 from statistics import median
@@ -40,9 +40,12 @@ def _text(length: int) -> list[int]:
 
 @asynccontextmanager
 async def _serving(*, in_thread: bool = False, **flags: Any) -> AsyncIterator[Service]:
+    """`in_thread` keeps the core in this process, where a stopwatch can reach it."""
     config = Config(**flags)
-    runner = load_runner(config, resolve(config.model_path, config.load_format)) if in_thread else None
-    service = await Service.start(config, core=runner and core_around(runner))
+    core = None
+    if in_thread:
+        core = core_around(load_runner(config, resolve(config.model_path, config.load_format)))
+    service = await Service.start(config, core=core)
     try:
         yield service
     finally:
@@ -50,7 +53,8 @@ async def _serving(*, in_thread: bool = False, **flags: Any) -> AsyncIterator[Se
 
 
 async def _ask(service: Service, prompt: Conversation | list[int], num_output: int = 1) -> tuple[Admission, float]:
-    params, started = SamplingParams(max_new_tokens=num_output, temperature=0), time.perf_counter()
+    params = SamplingParams(max_new_tokens=num_output, temperature=0)
+    started = time.perf_counter()
     job = Job(id=str(next(_ids)), tenant="bench", prompt=prompt, params=params, ignore_eos=True)
     with await service.submit(job) as generation:
         while await generation.next():
@@ -58,16 +62,22 @@ async def _ask(service: Service, prompt: Conversation | list[int], num_output: i
         return await generation.admission(), time.perf_counter() - started
 
 
+def _drop_from_page_cache(folder: str) -> None:
+    for path in Path(folder).rglob("*.safetensors"):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 async def restart(model: str, folder: str) -> None:
+    """The time to the first token, cold and then after a restart with the prefix on disk."""
     prefix = _text(4000)
     async with _serving(model_path=model, cache_dir=folder) as service:
         _, cold_s = await _ask(service, prefix + _text(16))
     print(f"first token after 4,000 + 16 tokens, cold: {cold_s:.2f} s")
     for where in "the page cache", "the disk itself":
-        for path in Path(folder).rglob("*.safetensors") if where == "the disk itself" else ():
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        if where == "the disk itself":
+            _drop_from_page_cache(folder)
         async with _serving(model_path=model, cache_dir=folder) as service:
             admission, warm_s = await _ask(service, prefix + _text(16))
         assert admission.loaded_tokens == {"disk": 4000}
@@ -76,7 +86,8 @@ async def restart(model: str, folder: str) -> None:
 
 async def working_set(model: str, folder: str) -> None:
     """16 chats of 4 turns grow to 512 tokens each, 4 at a time. The pool holds 2,048."""
-    turns = [[_text(416), _text(32), _text(32), _text(32)] for _ in range(16)]
+    chats = [_text(512) for _ in range(16)]
+    prompts = [chat[:length] for length in (416, 448, 480, 512) for chat in chats]
     setups: dict[str, dict[str, Any]] = {
         "unlimited": {},
         "pool alone": {"max_total_tokens": 2048},
@@ -85,54 +96,71 @@ async def working_set(model: str, folder: str) -> None:
     }
     rates = {}
     for name, flags in setups.items():
-        prompts = [sum(chat[:turn], []) for turn in range(1, 5) for chat in turns]  # noqa: RUF017
         async with _serving(model_path=model, **flags) as service:
-            started, hits = time.perf_counter(), 0
+            started = time.perf_counter()
+            hits = 0
             for first in range(0, len(prompts), 4):
                 replies = await asyncio.gather(*(_ask(service, prompt) for prompt in prompts[first : first + 4]))
                 hits += sum(admission.cached_tokens for admission, _ in replies)
             seconds = time.perf_counter() - started
-        rate = rates[name] = hits / sum(map(len, prompts))
+        rate = hits / sum(map(len, prompts))
+        rates[name] = rate
         print(f"{name}: hit rate {rate:.1%}, {rate / rates['unlimited']:.1%} of unlimited, in {seconds:.1f} s")
 
 
 async def write_through(model: str, folder: str) -> None:
     """Nothing is shared, so every token is written to both tiers and none is read."""
     calls: list[tuple[Any, list[str]]] = [(StepLoop, ["_start_copies", "_take_copies"]), (Tiers, ["save", "find"])]
-    setups: list[dict[str, Any]] = [{}, {"host_cache_tokens": 16384, "cache_dir": folder}]
-    times: list[list[float]] = [[], []]
-    loop_s = 0.0
-    for _, (tiered, flags) in itertools.product(range(3), enumerate(setups)):
+
+    async def run(**flags: Any) -> tuple[float, float]:
+        """The seconds of the whole run, and those that the step loop spent on the tiers."""
         async with _serving(in_thread=True, model_path=model, **flags) as service:
-            with stopwatch(calls) as inside_s:
+            with stopwatch(calls) as inside:
                 started = time.perf_counter()
                 await asyncio.gather(*(_ask(service, _text(384), 32) for _ in range(8)))
-                times[tiered].append(time.perf_counter() - started)
-        loop_s += inside_s[0] * tiered
-    print(f"the step loop's time on writing through: {loop_s / sum(times[1]):.2%}")
-    print(f"the whole run, with the copying threads on the same cores: {median(times[1]) / median(times[0]) - 1:+.1%}")
+                return time.perf_counter() - started, inside.seconds
+
+    plain_s = []
+    tiered_s = []
+    loop_s = 0.0
+    for _ in range(3):
+        seconds, _ = await run()
+        plain_s.append(seconds)
+        seconds, inside_s = await run(host_cache_tokens=16384, cache_dir=folder)
+        tiered_s.append(seconds)
+        loop_s += inside_s
+    print(f"the step loop's time on writing through: {loop_s / sum(tiered_s):.2%}")
+    print(f"the whole run, with the copying threads on the same cores: {median(tiered_s) / median(plain_s) - 1:+.1%}")
 
 
 async def start_up(model: str, folder: str) -> None:
+    """What 10,000 leases on disk add to the time of a start."""
     config = json.loads((resolve(model) / "config.json").read_text()) | _TINY | {"num_key_value_heads": 1}
     Path(folder, "config.json").write_text(json.dumps(config))
-    flags = {"model_path": folder, "load_format": "dummy", "min_cacheable_tokens": 16, "in_thread": True}
+    flags: dict[str, Any] = {"model_path": folder, "load_format": "dummy", "min_cacheable_tokens": 16}
 
     def prompt(number: int) -> Conversation:
         return Conversation(messages=(Message("user", (Text(f"{number:05} " * 10, Marker("1h")),)),))
 
-    async with _serving(cache_dir=folder, **flags) as service:  # type: ignore[arg-type]
+    async def start_s(cache_dir: str, must_hit: Iterable[int]) -> float:
+        started = time.perf_counter()
+        async with _serving(in_thread=True, cache_dir=cache_dir, **flags) as service:
+            seconds = time.perf_counter() - started
+            for number in must_hit:
+                admission, _ = await _ask(service, prompt(number))
+                assert admission.usage.cache_read_input_tokens
+        return seconds
+
+    async with _serving(in_thread=True, cache_dir=folder, **flags) as service:
         for first in range(0, 10_000, 100):
             await asyncio.gather(*(_ask(service, prompt(number)) for number in range(first, first + 100)))
-    times: list[list[float]] = [[], []]
-    for _, full in itertools.product(range(3), (False, True)):
-        started = time.perf_counter()
-        async with _serving(cache_dir=folder if full else f"{folder}/empty", **flags) as service:  # type: ignore[arg-type]
-            times[full].append(time.perf_counter() - started)
-            for number in range(0, 10_000 * full, 500):
-                assert (await _ask(service, prompt(number)))[0].usage.cache_read_input_tokens
+    empty_s = []
+    full_s = []
+    for _ in range(3):
+        empty_s.append(await start_s(f"{folder}/empty", ()))
+        full_s.append(await start_s(folder, range(0, 10_000, 500)))
     num_files = len(list(Path(folder).rglob("*.safetensors")))
-    print(f"10,000 entries in {num_files:,} files add {median(times[1]) - median(times[0]):.2f} s to start-up")
+    print(f"10,000 entries in {num_files:,} files add {median(full_s) - median(empty_s):.2f} s to start-up")
 
 
 def main(

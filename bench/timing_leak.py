@@ -34,8 +34,8 @@ class Probe(NamedTuple):
     name: str
     sender: str
     scope: str
-    guess: Callable[[Words], Words]
-    is_visible: bool
+    guess: Callable[[Words], Words]  # what the prober sends, given the secret
+    is_visible: bool  # whether the contract lets the prober see a hit
 
 
 _PROBES = [
@@ -49,27 +49,33 @@ _PROBES = [
 
 def mann_whitney(first: list[float], second: list[float]) -> float:
     """The two-sided p value, by the normal approximation. Times have no ties."""
-    m, n = len(first), len(second)
+    pairs = len(first) * len(second)
     wins = int(np.greater.outer(first, second).sum())
-    return math.erfc(abs(wins - m * n / 2) / math.sqrt(m * n * (m + n + 1) / 6))
+    variance = pairs * (len(first) + len(second) + 1) / 12
+    return math.erfc(abs(wins - pairs / 2) / math.sqrt(2 * variance))
 
 
 async def _times(server: Server, probe: Probe, trials: int, rng: random.Random) -> tuple[list[float], list[float]]:
+    """The prober's times in milliseconds: where the secret was sent before, and where a decoy was."""
     await server.call("/flush_cache")
     times: dict[bool, list[float]] = {True: [], False: []}
     for is_sent in rng.sample([True, False] * trials, 2 * trials):
-        secret, decoy = (rng.choices(WORDS, k=_NUM_WORDS) for _ in range(2))
-        sent, guess = _body(secret if is_sent else decoy, probe.scope), _body(probe.guess(secret), probe.scope)
-        (await server.call("/v1/messages", sent, probe.sender, beta=_BETA)).json()
+        secret = rng.choices(WORDS, k=_NUM_WORDS)
+        decoy = rng.choices(WORDS, k=_NUM_WORDS)
+        sent = _body(secret if is_sent else decoy, probe.scope)
+        guess = _body(probe.guess(secret), probe.scope)
+        reply = await server.call("/v1/messages", sent, probe.sender, beta=_BETA)
+        reply.check()
         reply = await server.call("/v1/messages", guess, "prober", beta=_BETA)
-        assert reply.status == 200, reply.body
+        reply.check()
         times[is_sent].append(reply.seconds * 1000)
     return times[True], times[False]
 
 
 def main(trials: int = 200, seed: int = 0) -> None:
     """`--trials` is the size of each sample."""
-    rng, as_promised = random.Random(seed), True
+    rng = random.Random(seed)
+    as_promised = True
     flags = f"--min-cacheable-tokens 64 --max-total-tokens {5 * trials * _NUM_WORDS}"
     with serving(["victim", "prober"], flags, num_hidden_layers=2, intermediate_size=256) as server:
         print("| The prober guesses | Sent, ms | Not sent, ms | p | Detected |\n|---|--:|--:|--:|---|")

@@ -40,16 +40,19 @@ def measure_turn(codec: Codec, num_tokens: int, num_messages: int, rounds: int) 
         for index in range(num_messages)
     )
     chat = Conversation(messages=(*history, Message("user", (Text(prose(codec, rng, 50), Marker()),))))
-    cold_s, warm_s = [], []
+    cold_s = []
+    warm_s = []
     for index in range(rounds):
         cold, seconds = timed(codec.encode, chat, f"cold {num_messages} {index}")
         cold_s.append(seconds)
-        codec.encode(Conversation(messages=history), tenant := f"warm {num_messages} {index}")
+        tenant = f"warm {num_messages} {index}"  # each tenant has a cache of its own
+        codec.encode(Conversation(messages=history), tenant)
         warm, seconds = timed(codec.encode, chat, tenant)
         warm_s.append(seconds)
         if warm != cold:
             raise SystemExit("the warm prompt differs from the cold one")
-    cold_ms, warm_ms = statistics.median(cold_s) * 1e3, statistics.median(warm_s) * 1e3
+    cold_ms = statistics.median(cold_s) * 1e3
+    warm_ms = statistics.median(warm_s) * 1e3
     size = len(cold.tokens) // WIDTH
     return f"{num_messages:>8} {size:>7} {cold_ms:>8.1f} {warm_ms:>8.2f} {warm_ms / cold_ms:>9.3f}"
 

@@ -12,6 +12,7 @@ Prompts = Iterator[list[int]]
 
 
 def _fresh(rng: Random, num_blocks: float) -> list[int]:
+    """The ids of blocks that no earlier prompt had."""
     return [rng.getrandbits(48) for _ in range(max(round(num_blocks), 1))]
 
 
@@ -21,7 +22,8 @@ def _size(rng: Random, median: float) -> float:
 
 def _sessions(rng: Random, start: Callable[[], Iterator[tuple[list[int], float]]]) -> Prompts:
     """Sessions start at random, one in each unit of time. Each yields a prompt, and the pause that follows it."""
-    serials, now = count(), 0.0
+    serials = count()  # they break ties in the heap
+    now = 0.0
     due: list[tuple[float, int, Iterator[tuple[list[int], float]]]] = []
     while True:
         now += rng.expovariate(1)
@@ -29,8 +31,9 @@ def _sessions(rng: Random, start: Callable[[], Iterator[tuple[list[int], float]]
         while due and due[0][0] <= now:
             time, serial, session = heapq.heappop(due)
             if turn := next(session, None):
-                yield turn[0]
-                heapq.heappush(due, (time + turn[1], serial, session))
+                prompt, pause = turn
+                yield prompt
+                heapq.heappush(due, (time + pause, serial, session))
 
 
 def chats(rng: Random) -> Prompts:
@@ -52,9 +55,12 @@ def agents(rng: Random) -> Prompts:
     """Long loops at a steady pace, with a tail that never comes back, and now and then a compaction."""
 
     def agent() -> Iterator[tuple[list[int], float]]:
-        prompt, pace = _fresh(rng, 20), _size(rng, 0.7)
+        prompt = _fresh(rng, 20)
+        pace = _size(rng, 0.7)
         for _ in range(rng.randrange(5, 50)):
-            prompt = (prompt[:20] if rng.random() < 0.03 else prompt) + _fresh(rng, _size(rng, 3))
+            if rng.random() < 0.03:
+                prompt = prompt[:20]
+            prompt = prompt + _fresh(rng, _size(rng, 3))
             yield prompt + _fresh(rng, 4), _size(rng, pace)
 
     return _sessions(rng, agent)
@@ -80,8 +86,10 @@ def recency(rng: Random) -> Prompts:
     stack: list[list[int]] = []
     while True:
         depth = int(rng.expovariate(1 / 100))
-        stack.insert(0, stack.pop(depth) if depth < len(stack) and rng.random() < 0.8 else _fresh(rng, _size(rng, 40)))
-        yield stack[0]
+        is_repeat = depth < len(stack) and rng.random() < 0.8
+        prompt = stack.pop(depth) if is_repeat else _fresh(rng, _size(rng, 40))
+        stack.insert(0, prompt)
+        yield prompt
 
 
 def scans(rng: Random) -> Prompts:

@@ -137,7 +137,7 @@ class ModelShape:
 
 
 def _tensor_sizes(folder: Path) -> dict[str, int]:
-    sizes = {}
+    sizes: dict[str, int] = {}
     for path in weight_files(folder):
         with safe_open(path, "numpy") as file:
             names = file.keys()
