@@ -5,7 +5,7 @@ from radix.contract.billing import Breakpoint, Usage
 from radix.contract.prompt_cache import PromptCache
 from radix.hashing import block_hashes
 from radix.tokens import Scope, pack
-from radix.views.snapshot import TreeView
+from radix.views.view import TreeView
 
 __all__ = [
     "Breakpoint",

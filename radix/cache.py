@@ -5,17 +5,22 @@
 - Tokens enter the tree only through `Sequence.commit`, which the caller calls once their KV has been written.
 """
 
+import math
 from array import array
 from typing import Literal, NamedTuple, Self
 
+from radix.invariants import require
 from radix.tokens import DEFAULT_SCOPE, WIDTH, IntArray, Scope, Tokens, pack, unpack
 from radix.tree.adaptive import Adaptive
+from radix.tree.audit import audit
 from radix.tree.eviction import Learner
-from radix.tree.index import Index
-from radix.tree.nodes import Node, ancestry, find_hit, joined_slots, merge_path
-from radix.views.snapshot import MAX_NODES, TreeView, snapshot
+from radix.tree.index import Index, Listener, merge_path
+from radix.tree.nodes import Node, find_hit, joined_slots, path_to
+from radix.views.snapshot import MAX_NODES, snapshot
+from radix.views.view import TreeView
 
-_EVICTION_UNIT = 32  # a decode step evicts a multiple of this, or of 0.1% of a small pool, so that the next need not
+# A decode step that has to evict frees up to this many slots, so that the next few steps need not.
+_MAX_EVICTION_UNIT = 32
 
 
 class CacheFullError(MemoryError):
@@ -58,28 +63,28 @@ class RadixCache:
     def __init__(self, capacity: int, policy: Literal["lru", "adaptive"] | Learner = "lru") -> None:
         if not 0 < capacity < 2**31:
             raise ValueError(f"capacity must be between 1 and {2**31 - 1} tokens, not {capacity}")
-        if isinstance(policy, str) and policy not in ("lru", "adaptive"):
-            raise ValueError(f"policy must be 'lru' or 'adaptive', not {policy!r}")
         self.capacity = capacity
-        self._index = Index(
-            capacity, None if policy == "lru" else Adaptive(capacity) if policy == "adaptive" else policy
-        )
+        self.index = Index(capacity, _learner(policy, capacity))  # the contract and the tiers build on this
         self._sequences: set[Sequence] = set()
+        self._eviction_unit = max(min(capacity // 1024, _MAX_EVICTION_UNIT), 1)  # at most 0.1% of a small pool
 
     def match_prefix(self, tokens: Tokens, scope: Scope = DEFAULT_SCOPE) -> Match:
         """The longest cached prefix. This counts as a use; the slots are good until the next eviction."""
-        if self._index.learner and scope.public_length * WIDTH <= len(pack(tokens)):
-            with self.open(tokens, scope) as sequence:
+        index = self.index
+        key = pack(tokens)
+        if index.learner and scope.public_length * WIDTH <= len(key):
+            # A learner hears only of sequences that have grown.
+            with self.open(key, scope) as sequence:
                 sequence.grow(0)
                 return Match(sequence.hit, [sequence._slots.tobytes()])
-        path, length = find_hit(self._index.root, pack(tokens), scope)
+        path, length = find_hit(index.root, key, scope)
         match = Match(length, [node.slots for node in path])
-        merge_path(self._index.touch(path, length))
+        merge_path(index.touch(path, length))
         return match
 
     def peek(self, tokens: Tokens, scope: Scope = DEFAULT_SCOPE) -> Match:
         """What `match_prefix` would answer, with no effect."""
-        path, length = find_hit(self._index.root, pack(tokens), scope)
+        path, length = find_hit(self.index.root, pack(tokens), scope)
         return Match(length, [node.slots for node in path])
 
     def open(self, tokens: Tokens, scope: Scope = DEFAULT_SCOPE, *, max_hit: int | None = None) -> "Sequence":
@@ -87,10 +92,10 @@ class RadixCache:
         key = pack(tokens)
         if not 0 <= scope.public_length <= len(key) // WIDTH:
             raise ValueError(f"public_length {scope.public_length} lies outside the {len(key) // WIDTH} tokens")
-        path, length = find_hit(self._index.root, key, scope, max_hit)
+        path, length = find_hit(self.index.root, key, scope, max_hit)
         slots = joined_slots(path)[: length * WIDTH]
-        node = self._index.touch(path, length)
-        self._index.hold(node)
+        node = self.index.touch(path, length)
+        self.index.hold(node)
         merge_path(node)
         sequence = Sequence(self, key, slots, scope, node)
         self._sequences.add(sequence)
@@ -105,61 +110,80 @@ class RadixCache:
 
     def grow_each(self, sequences: "list[Sequence]") -> IntArray:
         """One more slot for each sequence, all or nothing: a decode step's worth, with one allocation."""
-        slots = unpack(self._allocate(len(sequences), min(self.capacity // 1024, _EVICTION_UNIT) or 1))
+        slots = unpack(self._allocate(len(sequences), self._eviction_unit))
         for sequence, slot in zip(sequences, slots.tolist(), strict=True):
             sequence._slots.append(slot)
         return slots
 
     def evict(self, count: int) -> int:
         """Free `count` slots, or all that are evictable. Returns how many: more if a public prefix went whole."""
-        return self._index.evict(count)
+        return self.index.evict(count)
 
     def flush(self) -> None:
         """Forget everything. Open sequences go on unharmed, but nothing of theirs can be matched again."""
-        self._index.flush()
+        self.index.flush()
+
+    def set_listener(self, listener: Listener | None) -> None:
+        """From now on, tell `listener` of every prefix that enters or leaves the device."""
+        self.index.listener = listener
 
     @property
     def available(self) -> int:
         """The slots that a sequence could grow by: free or evictable."""
-        return self._index.allocator.num_free + self._index.reclaimable
+        return self.index.allocator.num_free + self.index.reclaimable
 
     @property
     def evicted_tokens(self) -> int:
-        return self._index.evicted
+        return self.index.evicted
 
     def stats(self) -> CacheStats:
-        index = self._index
-        free, evictable, leased = index.allocator.num_free, index.resident - index.kept, index.kept - index.held
-        return CacheStats(self.capacity, free, evictable, leased, self.capacity - free - evictable - leased)
+        index = self.index
+        free = index.allocator.num_free
+        evictable = index.resident - index.kept
+        leased = index.kept - index.held
+        in_use = self.capacity - free - evictable - leased
+        return CacheStats(self.capacity, free, evictable, leased, in_use)
 
     def view(self, tenant: str | None = None, max_nodes: int = MAX_NODES) -> TreeView:
         """A snapshot that draws itself: the whole tree, or what one tenant may see of it."""
-        return snapshot(self, tenant, max_nodes)
+        held = [sequence.node for sequence in self._sequences if sequence.scope.tenant == tenant]
+        return snapshot(self.index.root, self.capacity, tenant, held, max_nodes)
 
     def __repr__(self) -> str:
         return repr(self.view())
 
     def _repr_svg_(self) -> str:
-        return self.view()._repr_svg_()
+        return self.view().svg()
 
     def check(self) -> None:
         """Raise AssertionError if an invariant is broken. This visits every node and slot."""
+        ends = [sequence.node for sequence in self._sequences]
         tails = [sequence._slots[sequence.committed :].tobytes() for sequence in self._sequences]
-        self._index.check([sequence._node for sequence in self._sequences], tails)
+        audit(self.index, ends, tails)
         for sequence in self._sequences:
-            path = list(ancestry(sequence._node))[::-1]
-            assert sequence._slots.tobytes().startswith(joined_slots(path))
+            in_tree = joined_slots(path_to(sequence.node))
+            require(sequence._slots.tobytes().startswith(in_tree), "a sequence's committed slots are the tree's")
 
-    def _allocate(self, count: int, unit: int = 1) -> bytes:
-        allocator = self._index.allocator
-        if count > allocator.num_free:
+    def _allocate(self, count: int, eviction_unit: int = 1) -> bytes:
+        """Take `count` slots. If too few are free, evict a multiple of `eviction_unit`."""
+        allocator = self.index.allocator
+        missing = count - allocator.num_free
+        if missing > 0:
             if count > self.available:
                 raise CacheFullError(
                     f"{count} slots are needed, but only {self.available} of {self.capacity} are free or evictable; "
                     "close some sequences, or use a larger capacity"
                 )
-            self.evict(-((allocator.num_free - count) // unit) * unit)
+            self.evict(math.ceil(missing / eviction_unit) * eviction_unit)
         return allocator.take(count)
+
+
+def _learner(policy: str | Learner, capacity: int) -> Learner | None:
+    if not isinstance(policy, str):
+        return policy
+    if policy not in ("lru", "adaptive"):
+        raise ValueError(f"policy must be 'lru' or 'adaptive', not {policy!r}")
+    return Adaptive(capacity) if policy == "adaptive" else None
 
 
 class Sequence:
@@ -168,18 +192,19 @@ class Sequence:
     The slots of the first `committed` tokens are the tree's. The rest are this sequence's own tail.
     """
 
-    __slots__ = ("_cache", "_node", "_root", "_since", "_slots", "_used", "hit", "scope", "tokens")
+    __slots__ = ("_cache", "_is_use", "_opened_at", "_root", "_slots", "hit", "node", "scope", "tokens")
 
     def __init__(self, cache: RadixCache, key: bytes, slots: bytes, scope: Scope, node: Node) -> None:
+        learner = cache.index.learner
         self.tokens = array("i", key)  # append to these as they are generated
         self.scope = scope
         self.hit = node.end
+        self.node = node  # where its committed tokens end in the tree; it holds the path to there
         self._cache = cache
-        self._root = cache._index.root
-        self._node = node
+        self._root = cache.index.root
         self._slots = array("i", slots)
-        self._since = learner.now if (learner := cache._index.learner) else 0
-        self._used = False  # one that is closed before it has grown was only a look, as at a failed admission
+        self._opened_at = learner.now if learner else 0
+        self._is_use = False  # one that is closed before it has grown was only a look, as at a failed admission
 
     def __enter__(self) -> Self:
         return self
@@ -197,12 +222,12 @@ class Sequence:
 
     @property
     def committed(self) -> int:
-        return self._node.end
+        return self.node.end
 
     @property
     def flushed(self) -> bool:
         """The cache was flushed after this was opened, so commits do nothing."""
-        return self._root is not self._cache._index.root
+        return self._root is not self._cache.index.root
 
     def grow(self, count: int | None = None) -> IntArray:
         """Take slots for `count` more tokens (default: all that have none), or raise CacheFullError."""
@@ -213,7 +238,7 @@ class Sequence:
             raise ValueError(f"a sequence cannot grow by {count} slots")
         slots = self._cache._allocate(count)
         self._slots.frombytes(slots)
-        self._used = True
+        self._is_use = True
         return unpack(slots)
 
     def commit(self, length: int | None = None) -> bool:
@@ -230,28 +255,37 @@ class Sequence:
             raise ValueError(f"cannot commit {length} tokens: only {most} are known and have a slot; grow() first")
         if length <= self.committed or length < self.scope.public_length or self.flushed:
             return False
-        cache, before, mine = self._cache, self._node, self._slots[:length].tobytes()
-        self._node, known = cache._index.publish(self.tokens[:length].tobytes(), mine, self.scope)
-        duplicates = mine[before.end * WIDTH : len(known)]
-        cache._index.unhold(before)
-        merge_path(self._node)
+
+        index = self._cache.index
+        held_before = self.node
+        own_slots = self._slots[:length].tobytes()
+        self.node, tree_slots = index.publish(self.tokens[:length].tobytes(), own_slots, self.scope)
+        duplicates = own_slots[held_before.end * WIDTH : len(tree_slots)]
+        index.unhold(held_before)
+        merge_path(self.node)
         if duplicates:
-            cache._index.allocator.free(duplicates)
-            self._slots[: len(known) // WIDTH] = array("i", known)
+            index.allocator.free(duplicates)
+            self._slots[: len(tree_slots) // WIDTH] = array("i", tree_slots)
         return bool(duplicates)
 
     def close(self) -> None:
         """Free the uncommitted tail and let go of the path. Closing twice is harmless."""
-        cache, node = self._cache, self._node
-        if self not in cache._sequences:
+        if self not in self._cache._sequences:
             return
-        cache._sequences.remove(self)
-        cache._index.allocator.free(self._slots[node.end :].tobytes())
-        cache._index.touch(list(ancestry(node))[::-1], node.end)
-        if cache._index.learner and self._used and node.end and not self.flushed:
-            scope = self.scope._replace(public_length=min(self.scope.public_length, node.end))
-            cache._index.observe(node, self.tokens[: node.end].tobytes(), scope, self._since)
-        cache._index.unhold(node)
+        self._cache._sequences.remove(self)
+        index = self._cache.index
+        committed = self.node.end
+        index.allocator.free(self._slots[committed:].tobytes())
+        index.touch(path_to(self.node), committed)
+        if index.learner and self._is_use and committed and not self.flushed:
+            key = self.tokens[:committed].tobytes()
+            index.observe(self.node, key, self.scope.up_to(committed), self._opened_at)
+        index.unhold(self.node)
+
+    def close_unused(self) -> None:
+        """Close it, but keep the eviction policy from learning of it: it only prefetched tokens for another."""
+        self._is_use = False
+        self.close()
 
     def _require_open(self) -> None:
         if self not in self._cache._sequences:

@@ -8,15 +8,20 @@ from radix.tree.nodes import Node, ancestry
 
 def shared_prefixes(sequences: list[Sequence], min_length: int) -> list[tuple[int, list[int]]]:
     """Disjoint groups, as (tokens shared, indices). Each sequence joins the node that saves the most reads."""
-    ends = Counter(sequence._node for sequence in sequences)
-    paths = {last: [node for node in ancestry(last) if node.end >= min_length and node.ref_count > 1] for last in ends}
-    readers: dict[Node, int] = defaultdict(int)
-    for last, path in paths.items():
-        for node in path:
-            readers[node] += ends[last]
-    best = {last: max(path, key=lambda node: (readers[node] - 1) * node.end) for last, path in paths.items() if path}
+    ends = Counter(sequence.node for sequence in sequences)
+    candidates: dict[Node, list[Node]] = {}  # for each end, the nodes on its path that are worth sharing
+    num_readers: dict[Node, int] = defaultdict(int)
+    for last, count in ends.items():
+        candidates[last] = [node for node in ancestry(last) if node.end >= min_length and node.ref_count > 1]
+        for node in candidates[last]:
+            num_readers[node] += count
+
+    def reads_saved(node: Node) -> int:
+        return (num_readers[node] - 1) * node.end
+
+    best = {last: max(nodes, key=reads_saved) for last, nodes in candidates.items() if nodes}
     groups: dict[Node, list[int]] = defaultdict(list)
     for index, sequence in enumerate(sequences):
-        if sequence._node in best:
-            groups[best[sequence._node]].append(index)
+        if sequence.node in best:
+            groups[best[sequence.node]].append(index)
     return [(node.end, indices) for node, indices in groups.items() if len(indices) > 1]

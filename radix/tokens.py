@@ -49,7 +49,7 @@ def common_length(first: bytes, second: bytes, offset: int = 0) -> int:
     if count <= 0:
         return 0
     differs = np.frombuffer(first, np.int32, count) != np.frombuffer(second, np.int32, count, offset)
-    index = int(differs.argmax())
+    index = int(differs.argmax())  # of the first True, or 0 if there is none
     return index if differs[index] else count
 
 
@@ -73,6 +73,10 @@ class Scope(NamedTuple):
     @property
     def public(self) -> Owner:
         return self.namespace, None
+
+    def up_to(self, length: int) -> "Scope":
+        """The scope of this path's first `length` tokens."""
+        return Scope(self.tenant, self.namespace, min(self.public_length, length))
 
 
 DEFAULT_SCOPE = Scope()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal, TypeAlias
 
 from radix.tokens import BLOCK_TOKENS
@@ -63,22 +64,23 @@ def effective(breakpoints: Iterable[Breakpoint], num_tokens: int, min_tokens: in
     given = sorted(breakpoints, key=lambda point: point.position)
     if len(given) > MAX_BREAKPOINTS:
         raise ValueError(f"a prompt may have at most {MAX_BREAKPOINTS} breakpoints, but this one has {len(given)}")
-    for before, point in zip([None, *given], given, strict=False):
+    for point in given:
         if point.ttl not in TTL_S or point.scope not in ("org", "global"):
             raise ValueError(f"{point}: ttl must be '5m' or '1h', and scope 'org' or 'global'")
         if not 0 <= point.position <= num_tokens:
             raise ValueError(f"{point} lies outside the prompt of {num_tokens} tokens")
-        if before and (before.ttl, point.ttl) == ("5m", "1h"):
+    for before, point in pairwise(given):
+        if before.ttl == "5m" and point.ttl == "1h":
             raise ValueError(f"the 1h breakpoint at {point.position} follows a 5m one; put the longer TTL first")
-        if before and (before.scope, point.scope) == ("org", "global"):
+        if before.scope == "org" and point.scope == "global":
             raise ValueError(f"the global breakpoint at {point.position} follows an org one; put the global first")
-    return tuple(
-        Breakpoint(position, point.ttl, point.scope, floor_to_block(point.lookback_from))
-        for point in given
-        if (position := floor_to_block(point.position)) >= max(min_tokens, 1)
-    )
+    return tuple(point for point in map(_floored, given) if point.position >= max(min_tokens, 1))
+
+
+def _floored(point: Breakpoint) -> Breakpoint:
+    return Breakpoint(floor_to_block(point.position), point.ttl, point.scope, floor_to_block(point.lookback_from))
 
 
 def public_length(breakpoints: Iterable[Breakpoint]) -> int:
-    """Where the public part of a path ends: at the last global one of these effective breakpoints."""
+    """Where the public part of a path ends: at the last global breakpoint. Pass what `effective` returned."""
     return max((point.position for point in breakpoints if point.scope == "global"), default=0)

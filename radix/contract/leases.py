@@ -1,13 +1,14 @@
 """Leases: promises to keep a prefix until a deadline.
 
 A lease pins its path, and is listed among the entries of the node where it ends. Every lease of one TTL lasts
-equally long, so the order of renewal is the order of expiry.
+equally long, so the order of renewal is the order of expiry, and nothing has to be sorted.
 """
 
 import math
 from collections import OrderedDict
 from collections.abc import Callable
 
+from radix.invariants import require
 from radix.tokens import Scope
 from radix.tree.index import Index
 from radix.tree.nodes import Node
@@ -16,10 +17,12 @@ from radix.ttl import TTL, TTL_S
 
 class Leases:
     def __init__(self, index: Index, ttl_scale: float) -> None:
-        self.on_change: Callable[[Node, str, TTL, float], None] = lambda *_: None  # told of each new deadline
+        # It is told the node, tenant, TTL and deadline of each lease that is renewed or released.
+        self.on_change: Callable[[Node, str, TTL, float], None] = lambda *_: None
         self._index = index
         self._ttl_scale = ttl_scale
         self._now = -math.inf  # never goes back, whatever the caller's clock does
+        # For each TTL, the deadlines by (node, tenant), the earliest first.
         self._deadlines: dict[TTL, OrderedDict[tuple[Node, str], float]] = {ttl: OrderedDict() for ttl in TTL_S}
 
     def __len__(self) -> int:
@@ -29,43 +32,51 @@ class Leases:
         """Move the clock, and end the leases that are due. Their KV stays, as ordinary evictable KV."""
         self._now = max(now, self._now)
         for ttl, deadlines in self._deadlines.items():
-            while deadlines and next(iter(deadlines.values())) <= self._now:
-                self._end(*next(iter(deadlines)), ttl)
+            while deadlines:
+                (node, tenant), deadline = next(iter(deadlines.items()))
+                if deadline > self._now:
+                    break
+                self._end(node, tenant, ttl)
 
-    def renew(self, key: bytes, scope: Scope, position: int, ttl: TTL, latest: float = math.inf) -> None:
-        """Start or restart the tenant's lease on a prefix of the tree. Only restored leases have a `latest` end."""
-        node = self._index.pin(key, scope, position, scope.tenant)
-        lease, deadlines = (node, scope.tenant), self._deadlines[ttl]
-        if deadlines.pop(lease, None) is not None:
-            self._index.unpin(*lease)
-        deadlines[lease] = min(self._now + TTL_S[ttl] * self._ttl_scale, latest)
-        node.entries = node.entries or set()
-        node.entries.add((scope.tenant, ttl))
-        node.boundary = position <= scope.public_length
-        if latest == math.inf:
-            self.on_change(node, scope.tenant, ttl, deadlines[lease])
+    def renew(self, key: bytes, scope: Scope, position: int, ttl: TTL) -> None:
+        """Start or restart the tenant's lease on a prefix of the tree."""
+        deadline = self._full_term(ttl)
+        node = self._set(key, scope, position, ttl, deadline)
+        self.on_change(node, scope.tenant, ttl, deadline)
+
+    def resume(self, key: bytes, scope: Scope, position: int, ttl: TTL, deadline: float) -> None:
+        """Take up a lease from an earlier run. Call this in the order of the deadlines, and before any renewal."""
+        self._set(key, scope, position, ttl, min(deadline, self._full_term(ttl)))
 
     def deadline(self, node: Node, tenant: str, ttl: TTL) -> float:
         return self._deadlines[ttl][node, tenant]
 
     def release(self, tenant: str | None) -> int:
-        """End one tenant's leases, or everybody's. Returns how many."""
+        """End one tenant's leases, or with None everybody's. Returns how many."""
         before = len(self)
         for ttl, deadlines in self._deadlines.items():
             for node, holder in list(deadlines):
-                if tenant in (holder, None):
+                if tenant is None or holder == tenant:
                     self.on_change(node, holder, ttl, self._now)
                     self._end(node, holder, ttl)
         return before - len(self)
 
     def check(self) -> None:
         for ttl, deadlines in self._deadlines.items():
-            assert list(deadlines.values()) == sorted(deadlines.values())
-            assert all(node.entries and (tenant, ttl) in node.entries for node, tenant in deadlines)
+            require(list(deadlines.values()) == sorted(deadlines.values()), "leases are in the order of expiry")
+            for node, tenant in deadlines:
+                require(node.entries and (tenant, ttl) in node.entries, "a lease is listed on the node where it ends")
+
+    def _full_term(self, ttl: TTL) -> float:
+        """The deadline of a lease that starts now."""
+        return self._now + TTL_S[ttl] * self._ttl_scale
+
+    def _set(self, key: bytes, scope: Scope, position: int, ttl: TTL, deadline: float) -> Node:
+        node = self._index.add_entry(key, scope, position, ttl)
+        self._deadlines[ttl][node, scope.tenant] = deadline
+        self._deadlines[ttl].move_to_end((node, scope.tenant))
+        return node
 
     def _end(self, node: Node, tenant: str, ttl: TTL) -> None:
         del self._deadlines[ttl][node, tenant]
-        assert node.entries
-        node.entries.remove((tenant, ttl))
-        node.entries = node.entries or None
-        self._index.unpin(node, tenant)
+        self._index.remove_entry(node, tenant, ttl)

@@ -3,38 +3,61 @@
 - Grant, then bill: `leased + reserved <= budget`, and likewise for each tenant's quota. Nobody waits for budget.
 - A bill depends on leases alone, never on what the cache happens to hold.
 - A request's claim goes through `claim` (queued), `admit` (billed), `publish` (as its KV is committed) and `close`.
+
+docs/prompt-caching.md has the rules. An *entry* is a breakpoint that was written, and whose lease has not ended.
 """
 
+import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple, TypeAlias
 
 from radix.cache import RadixCache, Sequence
 from radix.contract.billing import Breakpoint, Shortfall, Usage, effective, public_length
 from radix.contract.leases import Leases
+from radix.invariants import require
 from radix.tokens import DEFAULT_SCOPE, WIDTH, Scope, Tokens, pack
-from radix.tree.nodes import Node, walk
+from radix.tree.nodes import Node, descendants, path_to, scope_of, walk
 from radix.ttl import TTL
+
+_Entries: TypeAlias = dict[int, TTL]  # the entries on one path: the longest TTL at each position
 
 
 class Claim:
-    """One request's stake in the contract."""
+    """One request's stake in the contract.
 
-    __slots__ = ("breakpoints", "entry", "key", "pin", "reserved", "scope", "writes")
+    Until its writes are leased, the budget for them is secured in two parts. The start of its path that is leased
+    already gets one more pin, and the tokens from there to its last write are reserved.
+    """
+
+    __slots__ = ("breakpoints", "held_entry", "key", "pin", "reserved", "scope", "writes")
 
     def __init__(self, key: bytes, breakpoints: tuple[Breakpoint, ...], scope: Scope) -> None:
         self.key = key
         self.breakpoints = breakpoints
         self.scope = scope
-        self.entry: dict[int, TTL] = {}  # what it may read although that expires while it is queued
+        self.held_entry: _Entries = {}  # what it may read, even if that expires while it is queued
         self.writes: tuple[Breakpoint, ...] = ()  # granted, and leased as their KV is published
-        self.pin: tuple[Node, str | None] | None = None  # keeps the part of its path that is in the budget already
-        self.reserved = 0  # budget set aside for the rest
+        self.pin: tuple[Node, str | None] | None = None  # the pinned node, and the tenant that pays for it
+        self.reserved = 0  # tokens
+
+    @property
+    def write_end(self) -> int:
+        return self.writes[-1].position if self.writes else 0
+
+
+class KeptPrefix(NamedTuple):
+    """A prefix that is in the tree, on the device or not."""
+
+    key: bytes
+    scope: Scope
+    is_leaf: bool  # no longer prefix in the tree starts with it
+    leases: list[tuple[str, TTL, float]]  # the tenant, TTL and deadline of each that ends here
 
 
 class _Quote(NamedTuple):
     usage: Usage
-    entries: dict[int, TTL]  # the live ones within reach, by position
+    entries: _Entries  # those that its breakpoints can reach
     writes: tuple[Breakpoint, ...]
     leased: int  # how much of the path is in the budget already
 
@@ -56,12 +79,12 @@ class PromptCache:
         self.budget_tokens = cache.capacity // 2 if budget_tokens is None else budget_tokens
         if not 0 <= self.budget_tokens <= cache.capacity:
             raise ValueError(f"budget_tokens must be between 0 and the capacity, {cache.capacity}")
-        if not 0 < ttl_scale < float("inf"):
+        if not 0 < ttl_scale < math.inf:
             raise ValueError(f"ttl_scale must be a positive number, not {ttl_scale}")
+        self.leases = Leases(cache.index, ttl_scale)  # a durable tier follows their deadlines
+        self.open_claims: dict[Claim, None] = {}  # those that have breakpoints, the oldest first
+        self._index = cache.index
         self._quotas = dict(quotas or {})
-        self._index = cache._index
-        self._leases = Leases(cache._index, ttl_scale)
-        self._claims: dict[Claim, None] = {}  # the open ones that have breakpoints
         self._reserved = 0
         self._reserved_by: Counter[str] = Counter()
 
@@ -98,163 +121,232 @@ class PromptCache:
     ) -> Usage:
         """The bill that a request would get, with no effect. One that does not `store` can only read."""
         self.expire(now)
-        return self._quote(self._draft(tokens, breakpoints, tenant, namespace), store=store).usage
-
-    def expire(self, now: float) -> None:
-        """End the leases that are due. Every call that takes `now` does this too."""
-        self._leases.advance(now)
-
-    def release(self, tenant: str) -> int:
-        """End a tenant's leases early. Returns how many."""
-        return self._leases.release(tenant)
-
-    def flush(self) -> None:
-        """End all leases and forget all KV. Requests that are under way lease nothing."""
-        self._leases.release(None)
-        for claim in self._claims:
-            claim.entry, claim.writes = {}, ()
-            self._secure(claim, 0)
-        self.cache.flush()
-
-    def check(self) -> None:
-        """Raise AssertionError if an invariant of the contract or of the cache is broken."""
-        self.cache.check()
-        self._leases.check()
-        assert self._reserved == self._reserved_by.total() == sum(claim.reserved for claim in self._claims)
-        assert self._budget_left() >= 0 and all(self._quota_left(tenant) >= 0 for tenant in self._quotas)
-        assert self._claims or len(self._leases) or not self._index.pinned, "a pin has outlived its holder"
-
-    def _draft(self, tokens: Tokens, breakpoints: Iterable[Breakpoint], tenant: str, namespace: str) -> Claim:
-        key = pack(tokens)
-        points = effective(breakpoints, len(key) // WIDTH, self.min_cacheable_tokens)
-        return Claim(key, points, Scope(tenant, namespace, public_length(points)))
+        claim = self._new_claim(tokens, breakpoints, tenant, namespace)
+        return self._quote(claim, store=store).usage
 
     def claim(
         self, tokens: Tokens, breakpoints: Iterable[Breakpoint], tenant: str, namespace: str, now: float
     ) -> Claim:
-        """A queued request holds the entry that it would read, but renews nothing."""
-        claim = self._draft(tokens, breakpoints, tenant, namespace)
-        if claim.breakpoints:
-            self.expire(now)
-            self._claims[claim] = None
-            quote = self._quote(claim)
-            if read := quote.usage.cache_read_input_tokens:
-                claim.entry = {read: quote.entries[read]}
-                self._secure(claim, read, charged=self._paid_for(claim) >= read)
+        """Call this when a request is queued. It holds the entry that it would read, but renews nothing."""
+        claim = self._new_claim(tokens, breakpoints, tenant, namespace)
+        if not claim.breakpoints:
+            return claim
+        self.expire(now)
+        self.open_claims[claim] = None
+        quote = self._quote(claim)
+        read = quote.usage.cache_read_input_tokens
+        if read:
+            claim.held_entry = {read: quote.entries[read]}
+            # Waiting must not add to a tenant's quota, so the tenant pays for this pin only if it paid already.
+            self._secure(claim, read, charged=self._paid_for(claim) >= read)
         return claim
 
     def admit(self, claim: Claim, now: float, *, store: bool = True) -> Usage:
         """Fix the bill, renew what is read, and reserve what is to be written."""
         self.expire(now)
-        usage, entries, writes, leased = self._quote(claim, store=store)
-        read = usage.cache_read_input_tokens
-        claim.entry, claim.writes = {}, writes
-        renewals = [(read, entries[read])] if read else []
-        renewals += [(point.position, point.ttl) for point in claim.breakpoints if store and point.position <= read]
-        for position, ttl in renewals:
-            affordable = position - self._paid_for(claim) <= self._quota_left(claim.scope.tenant)
-            if affordable and _covers(entries, position, ttl):
-                self._leases.renew(claim.key, claim.scope, position, ttl)
-        self._secure(claim, min(leased, writes[-1].position) if writes else 0)
-        return usage
+        quote = self._quote(claim, store=store)
+        claim.held_entry = {}
+        claim.writes = quote.writes
+        self._renew_what_is_read(claim, quote, store=store)
+        self._secure(claim, min(quote.leased, claim.write_end))
+        return quote.usage
 
     def publish(self, claim: Claim, sequence: Sequence, now: float) -> None:
-        """Lease the granted breakpoints whose KV is in the tree. Their clocks start anew until the prompt's all is."""
+        """Lease the granted breakpoints whose KV is in the tree. Call this after each commit.
+
+        Each call renews the earlier ones too, so that all TTLs run from when the whole prompt is computed.
+        """
         self.expire(now)
-        if done := [point for point in claim.writes if point.position <= sequence.committed]:
-            for point in done:
-                self._leases.renew(claim.key, claim.scope, point.position, point.ttl)
-            self._secure(claim, max(done[-1].position, claim.writes[-1].position - claim.reserved))
+        computed = [point for point in claim.writes if point.position <= sequence.committed]
+        for point in computed:
+            self.leases.renew(claim.key, claim.scope, point.position, point.ttl)
+        if computed:
+            pinned = claim.write_end - claim.reserved
+            self._secure(claim, max(computed[-1].position, pinned))
         if sequence.committed >= len(claim.key) // WIDTH:
             self.close(claim)
 
     def close(self, claim: Claim) -> None:
+        """Give up whatever a claim still holds or reserves. Closing twice is harmless."""
         claim.writes = ()
         self._secure(claim, 0)
-        self._claims.pop(claim, None)
+        self.open_claims.pop(claim, None)
 
-    def _restore(self, key: bytes, scope: Scope, ttl: TTL, deadline: float, now: float) -> None:
-        """Take up a lease from an earlier run, if it is still live and today's budget and quota have room."""
+    def expire(self, now: float) -> None:
+        """End the leases that are due. Every call that takes `now` does this too."""
+        self.leases.advance(now)
+
+    def release(self, tenant: str) -> int:
+        """End a tenant's leases early. Returns how many."""
+        return self.leases.release(tenant)
+
+    def flush(self) -> None:
+        """End all leases and forget all KV. Requests that are under way lease nothing."""
+        self.leases.release(None)
+        for claim in self.open_claims:
+            claim.held_entry = {}
+            claim.writes = ()
+            self._secure(claim, 0)
+        self.cache.flush()
+
+    def restore_lease(self, key: bytes, scope: Scope, ttl: TTL, deadline: float, now: float) -> None:
+        """Take up a lease on `key` from an earlier run, if it is still live and today's budget and quota have room."""
         self.expire(now)
+        if deadline <= now:
+            return
         end = len(key) // WIDTH
         path, _ = walk(self._index.root, key, scope)
-        leased = max((min(node.end, end) for node in path if node.pins), default=0)
-        if deadline > now and not self._refusal(Claim(key, (), scope), end, end, leased):
-            self._leases.renew(key, scope, end, ttl, deadline)
+        if not self._refusal(Claim(key, (), scope), read=end, write_end=end, leased=_leased_length(path, end)):
+            self.leases.resume(key, scope, end, ttl, deadline)
+
+    def kept_prefixes(self) -> Iterator[KeptPrefix]:
+        """Every prefix that is a leaf of the tree, or that a lease ends with. This visits every node."""
+        for node in descendants(self._index.root):
+            if node.entries or not node.children:
+                path = path_to(node)
+                key = b"".join([each.key for each in path])
+                leases = [(tenant, ttl, self.leases.deadline(node, tenant, ttl)) for tenant, ttl in node.entries or ()]
+                yield KeptPrefix(key, scope_of(path), not node.children, leases)
+
+    def check(self) -> None:
+        """Raise AssertionError if an invariant of the contract or of the cache is broken."""
+        self.cache.check()
+        self.leases.check()
+        reserved = sum(claim.reserved for claim in self.open_claims)
+        require(self._reserved == self._reserved_by.total() == reserved, "the count of reserved tokens is right")
+        require(self._budget_left() >= 0, "leases and reservations fit in the budget")
+        require(all(self._quota_left(tenant) >= 0 for tenant in self._quotas), "each tenant keeps to its quota")
+        require(self.open_claims or len(self.leases) or not self._index.pinned, "a pin belongs to a lease or a claim")
+
+    def _new_claim(self, tokens: Tokens, breakpoints: Iterable[Breakpoint], tenant: str, namespace: str) -> Claim:
+        key = pack(tokens)
+        points = effective(breakpoints, len(key) // WIDTH, self.min_cacheable_tokens)
+        return Claim(key, points, Scope(tenant, namespace, public_length(points)))
+
+    def _renew_what_is_read(self, claim: Claim, quote: _Quote, *, store: bool) -> None:
+        """Renew the entry that is read. The request's own breakpoints up to there become entries for free."""
+        read = quote.usage.cache_read_input_tokens
+        if not read:
+            return
+        renewals = [(read, quote.entries[read])]
+        if store:
+            renewals += [(point.position, point.ttl) for point in claim.breakpoints if point.position <= read]
+        for position, ttl in renewals:
+            within_quota = position - self._paid_for(claim) <= self._quota_left(claim.scope.tenant)
+            if within_quota and _covers(quote.entries, position, ttl):
+                self.leases.renew(claim.key, claim.scope, position, ttl)
 
     def _secure(self, claim: Claim, position: int, *, charged: bool = True) -> None:
         """Pin the claim's path up to `position`, and reserve from there to its last write."""
-        before, payer = claim.pin, claim.scope.tenant if charged else None
-        claim.pin = (self._index.pin(claim.key, claim.scope, position, payer), payer) if position else None
-        if before:
-            self._index.unpin(*before)
-        if change := (claim.writes[-1].position - position if claim.writes else 0) - claim.reserved:
-            claim.reserved += change
-            self._reserved += change
-            self._reserved_by[claim.scope.tenant] += change
+        tenant = claim.scope.tenant
+        old_pin = claim.pin
+        claim.pin = None
+        if position:  # the new pin comes first, so that the path is never without one
+            payer = tenant if charged else None
+            claim.pin = self._index.pin(claim.key, claim.scope, position, payer), payer
+        if old_pin:
+            self._index.unpin(*old_pin)
+
+        reserved = claim.write_end - position if claim.writes else 0
+        if reserved != claim.reserved:
+            self._reserved += reserved - claim.reserved
+            self._reserved_by[tenant] += reserved - claim.reserved
+            claim.reserved = reserved
 
     def _quote(self, claim: Claim, *, store: bool = True) -> _Quote:
-        points, total = claim.breakpoints, len(claim.key) // WIDTH
+        """What a claim would read, write and be billed now."""
+        points = claim.breakpoints
+        num_tokens = len(claim.key) // WIDTH
         if not points:
-            return _Quote(Usage(0, 0, 0, total), {}, (), 0)
+            return _Quote(Usage(0, 0, 0, num_tokens), {}, (), 0)
         path, length = walk(self._index.root, claim.key[: points[-1].position * WIDTH], claim.scope)
-        live = dict(claim.entry)
-        for node in path:
-            if node.entries and node.end <= length and live.get(node.end) != "1h":
-                live[node.end] = "1h" if any(ttl == "1h" for _, ttl in node.entries) else "5m"
-        entries = {
-            position: ttl
-            for position, ttl in live.items()
-            if any(point.lookback_from <= position <= point.position for point in points)
-        }
-        leased = max((min(node.end, length) for node in path if node.pins), default=0)
+        live = _entries_on(path, length, claim.held_entry)
+        reachable = {position: ttl for position, ttl in live.items() if _is_within_lookback(position, points)}
+        leased = _leased_length(path, length)
 
+        # Give up breakpoints from the last one on, until what is left to write fits.
         shortfalls: list[Shortfall] = []
         granted = points if store else ()
         while True:
-            read = _deepest_readable(entries, granted)
+            read = _deepest_readable(reachable, granted)
             writes = tuple(point for point in granted if point.position > read)
-            if not writes or not (refusal := self._refusal(claim, read, writes[-1].position, leased)):
+            refusal = self._refusal(claim, read, writes[-1].position, leased) if writes else None
+            if not refusal:
                 break
-            shortfalls = shortfalls or [refusal]
+            if not shortfalls:
+                shortfalls.append(refusal)
             granted = granted[:-1]
-        if max(entries, default=0) > read:
+        if max(reachable, default=0) > read:
             shortfalls.append("ttl_changed")
-        if max(live, default=0) > max(entries, default=0):
+        if max(live, default=0) > max(reachable, default=0):
             shortfalls.append("beyond_lookback")
+        return _Quote(_usage(num_tokens, read, writes, shortfalls), reachable, writes, leased)
 
-        end_1h = max([read, *(point.position for point in writes if point.ttl == "1h")])
-        end = writes[-1].position if writes else read
-        return _Quote(Usage(read, end_1h - read, end - end_1h, total - end, tuple(shortfalls)), entries, writes, leased)
+    def _refusal(self, claim: Claim, read: int, write_end: int, leased: int) -> Shortfall | None:
+        """Why a lease up to `write_end` does not fit, if it does not."""
 
-    def _refusal(self, claim: Claim, read: int, end: int, leased: int) -> Shortfall | None:
-        def cost(covered: int) -> int:
+        def cost(counted_already: int) -> int:
+            counted_already = min(counted_already, write_end)
             # Public tokens beyond the read count as new, or a refusal would tell whether somebody has leased them.
-            covered = min(covered, end)
-            return end - covered + max(min(covered, claim.scope.public_length) - read, 0)
+            unread_public = max(min(counted_already, claim.scope.public_length) - read, 0)
+            return write_end - counted_already + unread_public
 
         if cost(self._paid_for(claim)) > self._quota_left(claim.scope.tenant):
             return "over_quota"
-        return "over_budget" if cost(leased) > self._budget_left() else None
+        if cost(leased) > self._budget_left():
+            return "over_budget"
+        return None
 
     def _paid_for(self, claim: Claim) -> int:
         """How much of the claim's path counts against its tenant's quota already."""
         path, length = walk(self._index.root, claim.key, claim.scope)
-        tenant = claim.scope.tenant
-        return max((min(node.end, length) for node in path if node.pins and tenant in node.pins), default=0)
+        paid = [node for node in path if node.pins and claim.scope.tenant in node.pins]
+        return _leased_length(paid, length)
 
     def _budget_left(self) -> int:
         return self.budget_tokens - self._index.pinned - self._reserved
 
     def _quota_left(self, tenant: str) -> float:
-        return self._quotas.get(tenant, float("inf")) - self._index.pinned_by[tenant] - self._reserved_by[tenant]
+        return self._quotas.get(tenant, math.inf) - self._index.pinned_by[tenant] - self._reserved_by[tenant]
 
 
-def _covers(entries: dict[int, TTL], position: int, ttl: TTL) -> bool:
-    return any(end >= position and held in (ttl, "1h") for end, held in entries.items())
+def _leased_length(path: list[Node], length: int) -> int:
+    """How many of the first `length` tokens of a path are pinned."""
+    return max((min(node.end, length) for node in path if node.pins), default=0)
 
 
-def _deepest_readable(entries: dict[int, TTL], granted: tuple[Breakpoint, ...]) -> int:
-    """A 5m entry is no read for a caller who is about to get an hour: that would give the hour away."""
-    upgrading = any(point.ttl == "1h" and not _covers(entries, point.position, "1h") for point in granted)
-    return max((end for end, ttl in entries.items() if ttl == "1h" or not upgrading), default=0)
+def _entries_on(path: list[Node], length: int, held: _Entries) -> _Entries:
+    """The entries within the first `length` tokens of a path, together with the one that a claim holds."""
+    entries = dict(held)
+    for node in path:
+        if node.entries and node.end <= length:
+            has_1h = entries.get(node.end) == "1h" or any(ttl == "1h" for _, ttl in node.entries)
+            entries[node.end] = "1h" if has_1h else "5m"
+    return entries
+
+
+def _is_within_lookback(position: int, points: tuple[Breakpoint, ...]) -> bool:
+    return any(point.lookback_from <= position <= point.position for point in points)
+
+
+def _covers(entries: _Entries, position: int, ttl: TTL) -> bool:
+    """Is there an entry at or beyond `position` that lasts at least as long as `ttl`?"""
+    return any(end >= position and its_ttl in (ttl, "1h") for end, its_ttl in entries.items())
+
+
+def _deepest_readable(entries: _Entries, granted: tuple[Breakpoint, ...]) -> int:
+    """Where the read ends. One who is about to get a new hour reads only 1h entries, or the hour would be free."""
+    gets_new_hour = any(point.ttl == "1h" and not _covers(entries, point.position, "1h") for point in granted)
+    return max((end for end, ttl in entries.items() if ttl == "1h" or not gets_new_hour), default=0)
+
+
+def _usage(num_tokens: int, read: int, writes: tuple[Breakpoint, ...], shortfalls: list[Shortfall]) -> Usage:
+    end_of_1h = max((point.position for point in writes if point.ttl == "1h"), default=read)
+    end_of_5m = writes[-1].position if writes else read
+    return Usage(
+        cache_read_input_tokens=read,
+        ephemeral_1h_input_tokens=end_of_1h - read,
+        ephemeral_5m_input_tokens=end_of_5m - end_of_1h,
+        input_tokens=num_tokens - end_of_5m,
+        shortfalls=tuple(shortfalls),
+    )

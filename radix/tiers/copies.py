@@ -1,27 +1,25 @@
 """The records between the tiers' bookkeeping and whoever moves the bytes."""
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
+from radix.cache import Sequence
 from radix.tokens import IntArray, Scope
+from radix.tree.nodes import Chunk
 from radix.ttl import TTL
-
-if TYPE_CHECKING:
-    from radix.cache import Sequence
-    from radix.tree.nodes import Node
 
 
 @dataclass(frozen=True, slots=True)
 class TierSpec:
-    """A tier's size and what a chunk takes of it, in the tier's own unit."""
+    """A tier's size and what a chunk takes of it, in the tier's own unit: tokens, or bytes."""
 
     name: str
     capacity: int
     chunk_tokens: int  # the longest chunk
-    token_cost: int = 1
-    prefix_token_cost: int = 0  # for each token from the start of the path
-    chunk_cost: int = 0
-    durable: bool = False  # it outlives the process, so it wants to hear of leases
+    token_cost: int = 1  # for each token of a chunk
+    prefix_token_cost: int = 0  # for each token from the start of the path to the chunk's end
+    chunk_cost: int = 0  # for each chunk, however short
+    durable: bool = False  # it outlives the process, so it is told of leases
 
     @property
     def capacity_tokens(self) -> int:
@@ -31,22 +29,9 @@ class TierSpec:
         return self.chunk_cost + self.prefix_token_cost * end + self.token_cost * (end - start)
 
 
-@dataclass(slots=True, eq=False)
-class Chunk:
-    """The KV of positions `start` to `end` of some path."""
-
-    id: int
-    tier: str
-    start: int
-    end: int
-    cost: int
-    ready: bool = False  # its write is over
-    live: bool = True
-    num_readers: int = 0
-    node: "Node | None" = field(default=None, repr=False)  # the deepest that it covers
-
-
 class ChunkPart(NamedTuple):
+    """Positions `start` to `end` of a path, which lie within this chunk."""
+
     chunk: Chunk
     start: int
     end: int
@@ -54,19 +39,23 @@ class ChunkPart(NamedTuple):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Write:
+    """Copy the KV in these slots of the device into a new chunk."""
+
     chunk: Chunk
     key: bytes  # from the start of the path to the chunk's end
     scope: Scope
-    boundary: bool
+    boundary: bool  # a public hit may end where the chunk does
     slots: IntArray
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Load:
-    sequence: "Sequence"
+    """Copy the KV of these parts into slots of the device. Stop at the first part that fails."""
+
+    sequence: Sequence  # it owns the slots until the load is done
     key: bytes
-    parts: list[ChunkPart]  # end to end
-    slots: IntArray  # for all of them
+    parts: list[ChunkPart]  # each starts where the one before it ends
+    slots: IntArray  # for all the parts
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -76,7 +65,7 @@ class Delete:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class LeaseNote:
-    """A lease that ends within a chunk has a new deadline; one in the past, if it was released."""
+    """Record the new deadline of a lease that ends within a chunk. If it was released, the deadline has passed."""
 
     chunk: Chunk
     position: int
@@ -105,24 +94,3 @@ class StoredChunk(NamedTuple):
     scope: Scope = Scope()
     boundary: bool = False
     leases: tuple[StoredLease, ...] = ()
-
-
-class Rate:
-    """Seconds for each token, from recent measurements."""
-
-    _MEMORY = 0.9
-    _MIN_TOKENS = 256  # fewer say more about fixed costs than about the rate
-
-    def __init__(self) -> None:
-        self._tokens = self._seconds = 0.0
-
-    def add(self, tokens: int, seconds: float) -> None:
-        memory = self._MEMORY ** (tokens / self._MIN_TOKENS)
-        self._tokens, self._seconds = self._tokens * memory + tokens, self._seconds * memory + seconds
-
-    def doubt(self) -> None:
-        self._seconds *= self._MEMORY
-
-    def seconds(self, tokens: int) -> float:
-        """0 until enough has been measured."""
-        return tokens * self._seconds / self._tokens if self._tokens >= self._MIN_TOKENS else 0.0

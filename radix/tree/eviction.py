@@ -12,32 +12,37 @@ from radix.tree.nodes import Node
 class Learner(Protocol):
     """A policy that is also told of every sequence, and forecasts when its tokens will be used next."""
 
-    now: int  # its own count of sequences
+    now: int  # its clock, which counts sequences
 
-    def __iter__(self) -> Iterator[Node]: ...
+    def __iter__(self) -> Iterator[Node]:
+        """The leaves that it was given, in any order."""
 
-    def add(self, leaf: Node) -> None: ...
+    def add(self, leaf: Node) -> None:
+        """This leaf may be evicted from now on."""
 
-    def remove(self, leaf: Node) -> None: ...
+    def remove(self, leaf: Node) -> None:
+        """This leaf is evicted, or may no longer be."""
 
-    def victim(self) -> Node: ...
+    def victim(self) -> Node:
+        """The leaf to evict next."""
 
     def observe(self, key: bytes, scope: Scope, since: int) -> list[tuple[int, Any]]:
         """A sequence that was opened at `since` has ended. Returns its path in parts, as (end, `Node.forecast`)."""
 
 
 class LRU:
-    """A leaf leaves this list before its stamp changes, and returns afterwards.
+    """Evicts the leaf with the oldest stamp. A leaf is removed before its stamp changes, and added again afterwards.
 
-    Most leaves that come back are used again at once, so the latest few are sorted in only when that is needed.
+    Most leaves that are added are used again at once. So the latest few are kept aside, and sorted in only when a
+    victim is needed.
     """
 
     _MAX_UNSORTED = 32
 
     def __init__(self) -> None:
+        self._leaves: dict[int, Node] = {}  # by stamp
         self._stamps: SortedList[int] = SortedList()
         self._unsorted: set[int] = set()
-        self._leaves: dict[int, Node] = {}
 
     def __iter__(self) -> Iterator[Node]:
         return iter(self._leaves.values())

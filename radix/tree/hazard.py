@@ -1,7 +1,8 @@
 """Learns when cached tokens come back, and from that what a slot is worth.
 
-The chance of reuse in the next tick is a product of learned factors, one for each trait of the tokens and each
-depending on their age, times 1 / age. With no evidence every factor is 1, worth falls with age, and the order is LRU's.
+The *hazard* is the chance that tokens are reused in the next tick. It is modelled as 1 / age, times one learned
+factor for each trait of the tokens. Each factor is a table by the trait's value and the age. With no evidence every
+factor is 1, so worth falls with age, and the order is that of LRU.
 
 - Tokens that have not come back *yet* count as evidence for as long as they have waited, and no longer.
 - It keeps a fixed number of samples. A new one replaces a random old one, which is how it forgets.
@@ -10,25 +11,34 @@ depending on their age, times 1 / age. With no evidence every factor is 1, worth
 
 from bisect import bisect_right
 from random import Random
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-# Ages are in ticks, in bins of half an octave. The last bin is open.
+# Where each bin of ages starts, in ticks. Two bins make a doubling (an octave), and the last bin has no end.
 AGES = sorted({0} | {int(2 ** (half / 2)) for half in range(49)})
 
 _BINS = len(AGES)
-_EDGES = np.array(AGES)
-_WIDTHS = np.diff(AGES, append=2 * AGES[-1]).astype(np.float32)
-_PRIOR = (1 / (_EDGES + _WIDTHS / 2 + 1)).astype(np.float32)
-_AHEAD = np.clip(np.arange(_BINS) - np.arange(_BINS)[:, None] + 0.5, 0, 1) * _WIDTHS  # ticks, from mid-bin on
+_BIN_STARTS = np.array(AGES)
+_BIN_WIDTHS = np.diff(AGES, append=2 * AGES[-1]).astype(np.float32)
+_PRIOR = (1 / (_BIN_STARTS + _BIN_WIDTHS / 2 + 1)).astype(np.float32)  # the hazard of 1 / age, in each bin
+# [i, j]: how many ticks of bin j lie ahead of tokens that are in the middle of bin i.
+_TICKS_AHEAD = np.clip(np.arange(_BINS) - np.arange(_BINS)[:, None] + 0.5, 0, 1) * _BIN_WIDTHS
+
 _OCTAVES = 32
+_FACTORS = 7  # one that is common to all samples, one for each of five traits, and one for age relative to pace
+_AGE_CELLS = 2 * _BINS  # twice the bins, since the last factor shifts the age by the pace
+_TABLE = (2, _OCTAVES, _AGE_CELLS)  # the shape of one factor: bypassed or not, the trait's octave, the age
+
 _SAMPLES = 8192
 _CONFIDENCE = 16.0  # the reuses that it takes to move a factor halfway from 1 to what was seen
-_ROWS_PER_TICK = 128  # spaces the fits, so that they cost so many samples a tick
-_NEVER = np.iinfo(np.int64).max
+_SAMPLES_PER_TICK = 128  # fits are spaced so that they read this many samples a tick, on average
+_STILL_WAITING = np.iinfo(np.int64).max  # as the tick at which a sample ended
+_TINY = 1e-30  # keeps a divisor from being 0
+
+Cells: TypeAlias = tuple[int, ...]  # for each factor, where some traits' age 0 lies in the flattened tables
 
 
 class Traits(NamedTuple):
@@ -37,15 +47,9 @@ class Traits(NamedTuple):
     uses: int  # how many sequences have run through these tokens
     turn: int  # how many times the sequence's conversation had come back
     length: int  # of the sequence
-    tail: int  # how much of it was new
-    pace: int  # the conversation's usual ticks between turns, or 0
+    tail: int  # how much of the sequence was new
+    pace: int  # the conversation's usual ticks between turns, or 0 if that is unknown
     bypassed: bool = False  # a later sequence came this way, and turned off just before these tokens
-
-
-_FACTORS = 7  # one common to all, five traits, and age relative to pace
-_TABLE = (2, _OCTAVES, 2 * _BINS)  # of one factor: bypassed or not, the trait's octave, the age
-
-Cells: TypeAlias = tuple[int, ...]  # for each factor, where age 0 lies in the flattened tables
 
 
 def age_bin(age: int) -> int:
@@ -53,90 +57,125 @@ def age_bin(age: int) -> int:
 
 
 def locate(traits: Traits) -> Cells:
-    octaves = [0, *(min(value.bit_length(), _OCTAVES - 1) for value in traits[:5]), _OCTAVES - 1 if traits.pace else 0]
-    cells = [((2 * f + traits.bypassed) * _OCTAVES + octave) * 2 * _BINS for f, octave in enumerate(octaves)]
-    cells[-1] += _BINS - age_bin(traits.pace)
+    values = traits.uses, traits.turn, traits.length, traits.tail, traits.pace
+    trait_octaves = [min(value.bit_length(), _OCTAVES - 1) for value in values]
+    # The last factor has two rows, as far apart as can be: for tokens with a pace, and for those without.
+    relative_octave = _OCTAVES - 1 if traits.pace else 0
+    cells = []
+    for factor, octave in enumerate([0, *trait_octaves, relative_octave]):
+        row = (2 * factor + traits.bypassed) * _OCTAVES + octave
+        cells.append(row * _AGE_CELLS)
+    cells[-1] += _BINS - age_bin(traits.pace)  # bins are logarithmic, so this shift divides the age by the pace
     return tuple(cells)
 
 
-def _kernel(size: int, reach: float) -> NDArray[np.float64]:
-    """Shares evidence between neighbouring bins."""
-    return np.exp(-np.abs(np.arange(size)[:, None] - np.arange(size)) / reach)
+def _smoothing(size: int, reach: float) -> NDArray[np.float64]:
+    """A matrix that shares evidence between neighbouring bins, less and less with their distance."""
+    distances = np.abs(np.arange(size)[:, None] - np.arange(size))
+    return np.exp(-distances / reach)
 
 
-_ACROSS_OCTAVES = _kernel(_OCTAVES, 1)
-_ACROSS_AGES = _kernel(2 * _BINS, 2)
-_SHARP = _kernel(2 * _BINS, 0.5)  # for the first and last factor, which pool all samples and can afford detail
+_ACROSS_OCTAVES = _smoothing(_OCTAVES, 1)
+_ACROSS_AGES = _smoothing(_AGE_CELLS, 2)
+_ACROSS_NEAR_AGES = _smoothing(_AGE_CELLS, 0.5)
 
 
 class ReuseModel:
     def __init__(self) -> None:
         self._tables = np.ones((_FACTORS, *_TABLE), np.float32)
-        self._curves = sliding_window_view(self._tables.reshape(-1), _BINS)
+        self._curves = sliding_window_view(self._tables.reshape(-1), _BINS)  # by cell: its factor at every age
+        self._random = Random(0)
+        self._num_watched = 0
+        self._num_fits = 0
+        self._next_fit = 0
+
+        # One row for each sample.
+        self._names = [-1] * _SAMPLES
         self._cells = np.zeros((_SAMPLES, _FACTORS), np.intp)
         self._born = np.zeros(_SAMPLES, np.int64)
         self._ended = np.zeros(_SAMPLES, np.int64)
-        self._tokens = np.zeros(_SAMPLES, np.float32)
-        self._reused = np.zeros(_SAMPLES, np.float32)
-        self._serials = [-1] * _SAMPLES
-        self._count = 0
-        self._fits = 0
-        self._next_fit = 0
-        self._random = Random(0)
+        self._sizes = np.zeros(_SAMPLES, np.float32)
+        self._reused = np.zeros(_SAMPLES, np.float32)  # how much of its size came back
 
-    def watch(self, cells: Cells, tokens: int, now: int, population: int) -> int | None:
-        """Start a sample, and name it. Of a large population few are taken, so that they live long enough to tell."""
+    def watch(self, cells: Cells, size: int, now: int, population: int) -> int | None:
+        """Start a sample, and return its name, or None if it is not taken.
+
+        Of a large population few are taken, or each would be replaced before its tokens had time to come back.
+        """
         if self._random.random() * population > _SAMPLES:
             return None
-        row = self._count if self._count < _SAMPLES else self._random.randrange(_SAMPLES)
-        self._cells[row], self._born[row], self._ended[row] = cells, now, _NEVER
-        self._tokens[row], self._reused[row] = tokens, 0
-        serial = self._serials[row] = self._count * _SAMPLES + row
-        self._count += 1
-        return serial
+        row = self._num_watched if self._num_watched < _SAMPLES else self._random.randrange(_SAMPLES)
+        name = self._num_watched * _SAMPLES + row  # it tells the row, and is never used again
+        self._num_watched += 1
+        self._names[row] = name
+        self._cells[row] = cells
+        self._born[row] = now
+        self._ended[row] = _STILL_WAITING
+        self._sizes[row] = size
+        self._reused[row] = 0
+        return name
 
     def end(self, sample: int | None, now: int, reused: int = 0) -> None:
-        """So many of its tokens have come back; with none, it is merely lost from sight."""
-        if sample is not None and self._serials[row := sample % _SAMPLES] == sample:
-            self._ended[row], self._reused[row] = now, reused
+        """End a sample, of which `reused` has come back. With 0, it was only lost from sight."""
+        if sample is None:
+            return
+        row = sample % _SAMPLES
+        if self._names[row] == sample:  # otherwise a newer sample has replaced it
+            self._ended[row] = now
+            self._reused[row] = reused
 
     def worth(self, cells: list[Cells], bins: list[int]) -> list[float]:
         """Expected hits for each slot and tick, if kept for the best length of time: the Gittins index."""
-        rate = self._curves[np.array(cells)].prod(axis=1) * _PRIOR + 1e-30
-        risk = rate * _AHEAD[bins]
-        hits = np.exp(risk - risk.cumsum(axis=1)) * -np.expm1(-risk)
-        worth: list[float] = (hits.cumsum(axis=1) / ((hits / rate).cumsum(axis=1) + 1e-30)).max(axis=1).tolist()
-        return worth
+        # Each array is [leaves, age bins].
+        hazard = self._curves[np.array(cells)].prod(axis=1) * _PRIOR + _TINY
+        risk = hazard * _TICKS_AHEAD[bins]
+        still_unused = np.exp(risk - risk.cumsum(axis=1))  # the chance of that, at the start of each bin
+        hits = still_unused * -np.expm1(-risk)
+        ticks_kept = hits / hazard
+        hits_per_tick = hits.cumsum(axis=1) / (ticks_kept.cumsum(axis=1) + _TINY)
+        best: list[float] = hits_per_tick.max(axis=1).tolist()
+        return best
 
     def learn(self, now: int) -> None:
         """Call this at every tick. Now and then it fits the next factor."""
-        rows = min(self._count, _SAMPLES)
-        if rows and now >= self._next_fit:
-            self._next_fit = now + 2 + rows // _ROWS_PER_TICK
-            self._fit(self._fits % _FACTORS, rows, now)
-            self._fits += 1
+        num_samples = min(self._num_watched, _SAMPLES)
+        if num_samples and now >= self._next_fit:
+            self._next_fit = now + 2 + num_samples // _SAMPLES_PER_TICK
+            self._fit(self._num_fits % _FACTORS, num_samples, now)
+            self._num_fits += 1
 
-    def _fit(self, factor: int, rows: int, now: int) -> None:
+    def _fit(self, factor: int, num_samples: int, now: int) -> None:
         """Set a factor to the reuses that were seen, over those that the other factors expect."""
-        ages = np.maximum(np.minimum(self._ended[:rows], now) - self._born[:rows], 0)
-        last = np.searchsorted(_EDGES, ages, "right") - 1
-        cells, unit = self._cells[:rows], self._tokens[:rows].mean()
+        seen, expected = self._count_reuses(factor, num_samples, now)
+        seen = _ACROSS_OCTAVES @ seen
+        expected = _ACROSS_OCTAVES @ expected
+        # First one ratio for all ages. Each age then departs from it as far as its own evidence goes.
+        level = (seen.sum(2, keepdims=True) + _CONFIDENCE) / (expected.sum(2, keepdims=True) + _CONFIDENCE)
+        # The first and the last factor pool all samples, so they can afford finer detail.
+        smoothing = _ACROSS_NEAR_AGES if factor in (0, _FACTORS - 1) else _ACROSS_AGES
+        self._tables[factor] = level * (seen @ smoothing + _CONFIDENCE) / (level * expected @ smoothing + _CONFIDENCE)
 
-        # One element for each sample and each bin that it has lived in.
-        lived = last + 1
-        stops = lived.cumsum()
-        bins = np.arange(stops[-1]) - np.repeat(stops - lived, lived)
-        expected = _WIDTHS[bins]
-        expected[stops - 1] = ages - _EDGES[last] + 1
-        expected *= _PRIOR[bins] * np.repeat(self._tokens[:rows] / unit, lived)
+    def _count_reuses(self, factor: int, num_samples: int, now: int) -> tuple[NDArray[Any], NDArray[Any]]:
+        """For each cell of a factor's table: the reuses that were seen, and those that the other factors expect."""
+        cells = self._cells[:num_samples]
+        sizes = self._sizes[:num_samples]
+        mean_size = sizes.mean()  # a sample of this size counts as one reuse
+        ages = np.maximum(np.minimum(self._ended[:num_samples], now) - self._born[:num_samples], 0)
+        last_bins = np.searchsorted(_BIN_STARTS, ages, "right") - 1
+
+        # `bins` and `expected` have one element for each sample and each bin that it has lived in.
+        num_bins = last_bins + 1
+        stops = num_bins.cumsum()
+        bins = np.arange(stops[-1]) - np.repeat(stops - num_bins, num_bins)
+        expected = _BIN_WIDTHS[bins]
+        expected[stops - 1] = ages - _BIN_STARTS[last_bins] + 1  # it has lived through only a part of its last bin
+        expected *= _PRIOR[bins] * np.repeat(sizes / mean_size, num_bins)
         for other in range(_FACTORS):
             if other != factor:
-                expected *= self._tables.take(np.repeat(cells[:, other], lived) + bins)
+                expected *= self._tables.take(np.repeat(cells[:, other], num_bins) + bins)
 
-        size = self._tables[factor].size
-        own = cells[:, factor] - factor * size
-        seen = _ACROSS_OCTAVES @ np.bincount(own + last, self._reused[:rows] / unit, size).reshape(_TABLE)
-        due = _ACROSS_OCTAVES @ np.bincount(np.repeat(own, lived) + bins, expected, size).reshape(_TABLE)
-        level = (seen.sum(2, keepdims=True) + _CONFIDENCE) / (due.sum(2, keepdims=True) + _CONFIDENCE)
-        kernel = _SHARP if factor in (0, _FACTORS - 1) else _ACROSS_AGES
-        self._tables[factor] = level * (seen @ kernel + _CONFIDENCE) / (level * due @ kernel + _CONFIDENCE)
+        table_size = self._tables[factor].size
+        own_cells = cells[:, factor] - factor * table_size
+        seen_by_cell = np.bincount(own_cells + last_bins, self._reused[:num_samples] / mean_size, table_size)
+        expected_by_cell = np.bincount(np.repeat(own_cells, num_bins) + bins, expected, table_size)
+        return seen_by_cell.reshape(_TABLE), expected_by_cell.reshape(_TABLE)

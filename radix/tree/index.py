@@ -1,110 +1,143 @@
 """The tree together with its slots, its counters and its order of eviction. Every change to a node is made here.
 
 - The nodes that have slots are *resident*, and the parent of a resident node is resident.
-- The policy holds exactly the resident leaves that may be evicted.
+- A sequence or a copy in flight *holds* its path, and a lease *pins* it. Either keeps it from eviction.
+- The policy has exactly the resident leaves that may be evicted.
 - A node that is not resident stays only while it has a copy in a tier, a lease or a child.
+- A split or a merge keeps the identity of the *deeper* node, so a reference to a node always means the same prefix.
 """
 
 from collections import Counter
-from typing import Protocol
+from collections.abc import Iterable
+from typing import Any, Protocol
 
-from radix.tokens import WIDTH, Scope
+from radix.tokens import WIDTH, Owner, Scope
 from radix.tree.eviction import LRU, Learner
-from radix.tree.nodes import Node, ancestry, audit, descendants, graft, joined_slots, merge, merge_path, split, walk
+from radix.tree.nodes import (
+    Chunk,
+    Node,
+    ancestry,
+    descendants,
+    is_mergeable,
+    is_vacant,
+    joined_slots,
+    path_to,
+    walk,
+)
 from radix.tree.slots import SlotAllocator
+from radix.ttl import TTL
 
 
 class Listener(Protocol):
-    def changed(self, root: Node, node: Node, start: int, stored: bool) -> None:
-        """The tokens of `node` from `start` on have entered the device, or are about to leave it."""
+    """Is told which prefixes are on the device."""
 
-    def cleared(self) -> None: ...
+    def changed(self, node: Node, start: int, stored: bool) -> None:
+        """The tokens of `node` from position `start` on have entered the device, or are about to leave it."""
+
+    def cleared(self) -> None:
+        """The cache was flushed."""
 
 
 class Index:
     def __init__(self, capacity: int, learner: Learner | None = None) -> None:
         self.root = Node()
+        self.flushed_roots: list[Node] = []  # trees that a flush could not free yet; no walk reaches them
         self.allocator = SlotAllocator(capacity)
-        self.leases_spill = False  # a larger tier keeps the leases, so they need not stay on the device
-        self.resident = 0  # tokens
-        self.held = 0  # of the resident tokens, those in use
-        self.kept = 0  # those in use or leased
-        self.pinned = 0  # leased tokens, resident or not
-        self.pinned_by: Counter[str | None] = Counter()
-        self.evicted = 0
-        self.listener: Listener | None = None
         self.learner = learner
-        self._policy = learner or LRU()
+        self.policy = learner or LRU()
+        self.listener: Listener | None = None
+        self.leases_spill = False  # a larger tier keeps the leases, so they need not stay on the device
+        self.borrowed: Counter[Node] = Counter()  # where the paths end that copies hold
         self._clock = 0
-        self._borrowed: Counter[Node] = Counter()
-        self._flushed_roots: list[Node] = []  # what a flush could not free yet; no walk reaches it
+
+        # Counts of tokens, kept current so that nothing has to walk the tree.
+        self.resident = 0
+        self.held = 0  # resident and in use
+        self.kept = 0  # resident, and in use or leased
+        self.pinned = 0  # leased, whether resident or not
+        self.pinned_by: Counter[str | None] = Counter()  # the same, by the tenant that pays
+        self.evicted = 0  # since the start
 
     @property
     def reclaimable(self) -> int:
+        """How many slots eviction could free."""
         return self.resident - (self.held if self.leases_spill else self.kept)
+
+    def is_evictable(self, node: Node) -> bool:
+        """Is this a resident leaf that nothing keeps on the device?"""
+        if not node.slots or node.num_resident or node.ref_count:
+            return False
+        return not node.pins or self.leases_spill
 
     def touch(self, path: list[Node], length: int) -> Node:
         """Stamp a resident path as used up to `length`, and return the node that ends there."""
         if not path:
             return self.root
         last = path[-1] = split(path[-1], length)
-        listed = self._is_listed(last)
-        if listed:
-            self._policy.remove(last)
+        evictable = self.is_evictable(last)
+        if evictable:
+            self.policy.remove(last)
         stamp = self._clock = self._clock + 1
         for node in path:
             node.stamp = stamp
-        if listed:
-            self._policy.add(last)
+        if evictable:
+            self.policy.add(last)
         return last
 
     def observe(self, last: Node, key: bytes, scope: Scope, since: int) -> None:
-        """Tell the policy of a sequence that used this held path, and give the nodes their forecasts."""
+        """Tell the learner of a sequence that used this held path, and give the nodes the forecasts that it makes."""
         assert self.learner
-        path = list(ancestry(last))
+        remaining = list(ancestry(last))  # the shallowest is last
         for end, forecast in self.learner.observe(key, scope, since):
-            while path and path[-1].end <= end:
-                path.pop().forecast = forecast
-            if path and path[-1].start < end:
-                split(path[-1], end).forecast = forecast
+            while remaining and remaining[-1].end <= end:
+                remaining.pop().forecast = forecast
+            if remaining and remaining[-1].start < end:
+                split(remaining[-1], end).forecast = forecast
 
     def publish(self, key: bytes, slots: bytes, scope: Scope) -> tuple[Node, bytes]:
-        """Make a prefix resident, and hold it. Returns its node, and the slots that it had already."""
+        """Make a prefix resident, and hold it. Returns its node, and the slots that the tree had for it already."""
         path, _ = graft(self.root, key, scope)
-        known = joined_slots(path)
+        known_slots = joined_slots(path)
         for node in path:
-            node.boundary |= node.end == scope.public_length
+            if node.end == scope.public_length:
+                node.boundary = True
             if not node.slots:
                 self._place(node, slots[node.start * WIDTH : node.end * WIDTH])
-        self.hold(last := self.touch(path, path[-1].end))
-        return last, known
+        last = self.touch(path, path[-1].end)
+        self.hold(last)
+        return last, known_slots
 
     def hold(self, last: Node) -> None:
+        """Keep the resident path to `last` on the device, until `unhold`."""
         self._unlist(last)
         for node in ancestry(last):
             if not node.ref_count:
-                self.held += node.length
-                self.kept += 0 if node.pins else node.length
+                length = node.length
+                self.held += length
+                if not node.pins:
+                    self.kept += length
             node.ref_count += 1
 
     def unhold(self, last: Node) -> None:
         for node in ancestry(last):
             node.ref_count -= 1
             if not node.ref_count:
-                self.held -= node.length
-                self.kept -= 0 if node.pins else node.length
+                length = node.length
+                self.held -= length
+                if not node.pins:
+                    self.kept -= length
         self._list(last)
         self.tidy(last)
 
     def borrow(self, last: Node) -> None:
-        """Hold a path for a copy, where there is no sequence to hold it."""
-        self._borrowed[last] += 1
+        """Hold a path for a copy to a tier, which has no sequence to hold it."""
+        self.borrowed[last] += 1
         self.hold(last)
 
     def give_back(self, last: Node) -> None:
-        self._borrowed[last] -= 1
-        if not self._borrowed[last]:
-            del self._borrowed[last]
+        self.borrowed[last] -= 1
+        if not self.borrowed[last]:
+            del self.borrowed[last]
         self.unhold(last)
 
     def pin(self, key: bytes, scope: Scope, position: int, payer: str | None) -> Node:
@@ -118,7 +151,8 @@ class Index:
             if node.pins is None:
                 node.pins = {}
                 self.pinned += node.length
-                self.kept += node.length if node.slots and not node.ref_count else 0
+                if node.slots and not node.ref_count:
+                    self.kept += node.length
             if payer not in node.pins:
                 self.pinned_by[payer] += node.length
             node.pins[payer] = node.pins.get(payer, 0) + 1
@@ -134,132 +168,265 @@ class Index:
             if not node.pins:
                 node.pins = None
                 self.pinned -= node.length
-                self.kept -= node.length if node.slots and not node.ref_count else 0
+                if node.slots and not node.ref_count:
+                    self.kept -= node.length
         if not self.leases_spill:
             self._list(_last_resident(last))
         self.tidy(last)
 
+    def add_entry(self, key: bytes, scope: Scope, position: int, ttl: TTL) -> Node:
+        """Pin a prefix for the tenant's lease, unless that lease is there already. Returns the node that lists it."""
+        node = self.pin(key, scope, position, scope.tenant)
+        entry = scope.tenant, ttl
+        if node.entries is None:
+            node.entries = set()
+        if entry in node.entries:
+            self.unpin(node, scope.tenant)
+        node.entries.add(entry)
+        node.boundary = position <= scope.public_length
+        return node
+
+    def remove_entry(self, node: Node, tenant: str, ttl: TTL) -> None:
+        assert node.entries
+        node.entries.remove((tenant, ttl))
+        if not node.entries:
+            node.entries = None
+        self.unpin(node, tenant)
+
+    def add_copy(self, chunk: Chunk, last: Node) -> None:
+        """Point the nodes that a chunk covers to it. It ends with `last`, and starts where some node does."""
+        chunk.node = last
+        for node in chunk.nodes():
+            node.copies = node.copies | {chunk.tier: chunk}
+        merge_path(last)
+
+    def graft_copy(self, chunk: Chunk, key: bytes, scope: Scope, ends_at_boundary: bool) -> bool:
+        """Add a chunk from an earlier run, with the path to it. False if its tier has some of those tokens already."""
+        path, _ = graft(self.root, key, scope)
+        if any(chunk.tier in node.copies for node in path if node.end > chunk.start):
+            self.tidy(path[-1])
+            return False
+        for node in path:
+            if node.start < chunk.start < node.end:
+                split(node, chunk.start)
+            # A chunk that stops inside a public prefix gives its own end as the public length, which is no boundary.
+            if node.end == scope.public_length and (node.end < chunk.end or ends_at_boundary):
+                node.boundary = True
+        self.add_copy(chunk, path[-1])
+        return True
+
+    def remove_copy(self, chunk: Chunk) -> None:
+        last = chunk.node
+        assert last
+        for node in chunk.nodes():
+            node.copies = {tier: other for tier, other in node.copies.items() if other is not chunk}
+        chunk.node = None
+        self.tidy(last)
+
     def evict(self, count: int) -> int:
+        """Free `count` slots, or as many as can be. Returns how many: more, if a leaf had to go whole."""
         freed = 0
         while freed < count and self.reclaimable:
-            leaf = self._policy.victim()
-            divisible = not (leaf.boundary or leaf.children or leaf.copies or leaf.pins)
-            if divisible and leaf.length > count - freed:
+            leaf = self.policy.victim()
+            # A leaf cannot be shortened if something refers to its end.
+            must_go_whole = leaf.boundary or leaf.children or leaf.copies or leaf.pins
+            length = leaf.length
+            if length > count - freed and not must_go_whole:
                 self._trim(leaf, count - freed)
                 freed = count
             else:
-                freed += leaf.length
-                self._displace(leaf)
-                survivor = _prune(leaf)
-                above = survivor.parent
-                merge(survivor)
-                if above and not survivor.slots:
-                    merge(above)
+                self._evict_whole(leaf)
+                freed += length
         self.evicted += freed
         return freed
 
     def flush(self) -> None:
+        """Start again from an empty root. What is in use stays under the old root, until its last holder lets go."""
         for node in reversed(descendants(self.root)):
-            if self._is_listed(node):
+            if self.is_evictable(node):
                 self._displace(node)
-            if _is_vacant(node):
-                _detach(node)
+            if is_vacant(node):
+                detach(node)
             else:
-                merge(node)
-        self._flushed_roots = [root for root in (*self._flushed_roots, self.root) if root.children]
+                _merge(node)
+        self.flushed_roots = [root for root in (*self.flushed_roots, self.root) if root.children]
         self.root = Node()
         if self.listener:
             self.listener.cleared()
 
     def tidy(self, node: Node) -> None:
         """After a path has lost a hold, a lease or a copy: drop what has no reason to stay, and merge."""
-        if self._flushed_roots and node.parent and list(ancestry(node))[-1].parent is not self.root:
+        if self._is_flushed(node):
             for flushed in ancestry(node):
-                if self._is_listed(flushed):
+                if self.is_evictable(flushed):
                     self._displace(flushed)
             node = _prune(node)
-            self._flushed_roots = [root for root in self._flushed_roots if root.children]
+            self.flushed_roots = [root for root in self.flushed_roots if root.children]
         merge_path(_prune(node))
 
-    def check(self, held: list[Node], tails: list[bytes]) -> None:
-        """Assert the invariants, given where the open sequences end and the slots of their tails."""
-        nodes = audit([self.root, *self._flushed_roots], [*held, *self._borrowed.elements()])
-        resident = [node for node in nodes if node.slots]
-        self.allocator.check(b"".join([node.slots for node in resident] + tails))
-        assert set(self._policy) == set(filter(self._is_listed, resident))
-        assert not any(map(_is_vacant, nodes))
-        assert self.resident == sum(node.length for node in resident)
-        assert self.held == sum(node.length for node in nodes if node.ref_count)
-        assert self.kept == sum(node.length for node in resident if node.ref_count or node.pins)
-        assert self.pinned == sum(node.length for node in nodes if node.pins)
-        pinned_by: Counter[str | None] = Counter()
-        for node in nodes:
-            pinned_by.update(dict.fromkeys(node.pins or (), node.length))
-        assert self.pinned_by == pinned_by
-
-    def _is_listed(self, node: Node) -> bool:
-        return bool(node.slots) and not (node.num_resident or node.ref_count or (node.pins and not self.leases_spill))
+    def _is_flushed(self, node: Node) -> bool:
+        if not self.flushed_roots or not node.parent:
+            return False
+        return path_to(node)[0].parent is not self.root
 
     def _list(self, node: Node) -> None:
-        if self._is_listed(node):
-            self._policy.add(node)
+        """Call this after a change that may have made a node evictable."""
+        if self.is_evictable(node):
+            self.policy.add(node)
 
     def _unlist(self, node: Node) -> None:
-        if self._is_listed(node):
-            self._policy.remove(node)
+        """Call this before a change that makes a node no longer evictable."""
+        if self.is_evictable(node):
+            self.policy.remove(node)
 
     def _place(self, node: Node, slots: bytes) -> None:
+        """Make a node resident."""
         assert node.parent
         self._unlist(node.parent)
         node.parent.num_resident += 1
         node.slots = slots
-        node.stamp = self._clock = self._clock + 1
+        self._clock += 1
+        node.stamp = self._clock
         self.resident += node.length
-        self.kept += node.length if node.pins else 0
+        if node.pins:
+            self.kept += node.length
         self._list(node)
         if self.listener:
-            self.listener.changed(self.root, node, node.start, True)
+            self._announce(node, node.start, stored=True)
 
     def _displace(self, leaf: Node) -> None:
+        """Free the slots of an evictable leaf. The node stays in the tree."""
         assert leaf.parent
-        self._policy.remove(leaf)
+        self.policy.remove(leaf)
         if self.listener:
-            self.listener.changed(self.root, leaf, leaf.start, False)
+            self._announce(leaf, leaf.start, stored=False)
         self.allocator.free(leaf.slots)
-        leaf.slots, leaf.stamp = b"", 0
+        leaf.slots = b""
+        leaf.stamp = 0
         self.resident -= leaf.length
-        self.kept -= leaf.length if leaf.pins else 0
+        if leaf.pins:
+            self.kept -= leaf.length
         leaf.parent.num_resident -= 1
         self._list(leaf.parent)
 
+    def _evict_whole(self, leaf: Node) -> None:
+        self._displace(leaf)
+        survivor = _prune(leaf)
+        above = survivor.parent
+        _merge(survivor)
+        if above and not survivor.slots:
+            _merge(above)
+
     def _trim(self, leaf: Node, count: int) -> None:
+        """Evict the last `count` tokens of a leaf."""
         if self.listener:
-            self.listener.changed(self.root, leaf, leaf.end - count, False)
-        cut = -count * WIDTH
+            self._announce(leaf, leaf.end - count, stored=False)
+        cut = len(leaf.key) - count * WIDTH
         self.allocator.free(leaf.slots[cut:])
-        leaf.key, leaf.slots = leaf.key[:cut], leaf.slots[:cut]
+        leaf.key = leaf.key[:cut]
+        leaf.slots = leaf.slots[:cut]
         leaf.end -= count
         self.resident -= count
 
-
-def _last_resident(node: Node) -> Node:
-    while not node.slots and node.parent:
-        node = node.parent
-    return node
-
-
-def _is_vacant(node: Node) -> bool:
-    return not (node.slots or node.children or node.copies or node.pins or node.parent is None)
+    def _announce(self, node: Node, start: int, *, stored: bool) -> None:
+        """Tell the listener, unless the node is in a flushed tree, which it has forgotten already."""
+        if self.listener and not self._is_flushed(node):
+            self.listener.changed(node, start, stored)
 
 
-def _detach(node: Node) -> Node:
+# The shape of a tree. These leave every counter right, so they also serve trees that have no slots and no `Index`.
+
+
+def add_child(parent: Node, owner: Owner, key: bytes, slots: bytes = b"") -> Node:
+    """Hang a new node below `parent`, in place of any child with the same owner and first token."""
+    child = Node(parent, owner, key, slots)
+    parent.children[child.edge] = child
+    return child
+
+
+def detach(node: Node) -> Node:
+    """Take a node out of the tree. Returns its parent."""
     assert node.parent
     del node.parent.children[node.edge]
     return node.parent
 
 
+def split(node: Node, position: int) -> Node:
+    """The node that ends at `position`, which lies in `node`: itself, or a new upper half."""
+    if position == node.end:
+        return node
+    assert node.parent
+    cut = (position - node.start) * WIDTH
+    upper = add_child(node.parent, node.owner, node.key[:cut], node.slots[:cut])
+    upper.stamp = node.stamp
+    upper.forecast = node.forecast
+    upper.ref_count = node.ref_count
+    upper.pins = dict(node.pins) if node.pins else None
+    upper.copies = node.copies
+    upper.num_resident = 1 if node.slots else 0
+    node.parent = upper
+    node.key = node.key[cut:]
+    node.slots = node.slots[cut:]
+    upper.children[node.edge] = node
+    return upper
+
+
+def graft(root: Node, key: bytes, scope: Scope) -> tuple[list[Node], int]:
+    """The path that ends with `key`, and how much of it was there. Nodes that have to be made have no slots."""
+    path, length = walk(root, key, scope)
+    last = root
+    if path:
+        last = path[-1] = split(path[-1], length)
+    if last.end < scope.public_length:
+        last = add_child(last, scope.public, key[last.end * WIDTH : scope.public_length * WIDTH])
+        path.append(last)
+    if last.end < len(key) // WIDTH:
+        path.append(add_child(last, scope.private, key[last.end * WIDTH :]))
+    return path, length
+
+
+def merge_path(node: Node) -> None:
+    """From `node` up to the root, fold each node into its only child where nothing tells the two apart."""
+    while parent := node.parent:
+        if len(node.children) == 1:
+            _merge(node)
+        node = parent
+
+
+def dismantle(root: Node) -> None:
+    """Cut the reference cycles of a tree that is done with, so that it is freed without the garbage collector."""
+    for node in descendants(root):
+        node.children.clear()
+
+
+def count_use(path: Iterable[Node]) -> None:
+    """For a learner's own tree of past prompts, where `ref_count` is the number of uses so far."""
+    for node in path:
+        node.ref_count += 1
+
+
+def set_forecast(nodes: Iterable[Node], forecast: Any) -> None:
+    for node in nodes:
+        node.forecast = forecast
+
+
+def _merge(node: Node) -> None:
+    if node.parent and is_mergeable(node):
+        (child,) = node.children.values()
+        child.parent = node.parent
+        child.key = node.key + child.key
+        child.slots = node.slots + child.slots
+        node.parent.children[child.edge] = child
+
+
 def _prune(node: Node) -> Node:
     """Remove vacant nodes from here up, and return the first that stays."""
-    while _is_vacant(node):
-        node = _detach(node)
+    while is_vacant(node):
+        node = detach(node)
+    return node
+
+
+def _last_resident(node: Node) -> Node:
+    while not node.slots and node.parent:
+        node = node.parent
     return node

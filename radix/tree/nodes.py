@@ -1,25 +1,27 @@
-"""The shape of the radix tree: nodes, walks, splits and merges. Nothing here recurses.
+"""The nodes of the radix tree, and the walks that read it. Only `radix.tree.index` changes a node.
 
 - An edge holds a run of tokens and, while it is on the device, one slot for each. Both are packed.
 - Children are keyed by (owner, first token), so a walk cannot even name another tenant's node.
-- A split or a merge keeps the identity of the *deeper* node, so a reference to a node always means the same prefix.
 - Holds, pins and recency apply to whole paths: a parent has at least those of its child.
+- No walk recurses, since a tree can be as deep as a prompt is long.
 """
 
-from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 from radix.tokens import WIDTH, Owner, Scope, common_length
 from radix.ttl import TTL
 
-if TYPE_CHECKING:
-    from radix.tiers.copies import Chunk
+Edge: TypeAlias = tuple[Owner, bytes]  # what a parent finds a child by: its owner and its first token
+Entry: TypeAlias = tuple[str, TTL]  # a lease, as the node where it ends lists it: its tenant and its TTL
 
 _NO_COPIES: "dict[str, Chunk]" = {}
 
 
 class Node:
+    """A run of tokens. A reference to a node always stands for the prefix that ends with it."""
+
     __slots__ = (
         "boundary",
         "children",
@@ -38,25 +40,25 @@ class Node:
     )
 
     def __init__(self, parent: "Node | None" = None, owner: Owner = ("", None), key: bytes = b"", slots: bytes = b""):
+        """With no arguments, this is the root of an empty tree."""
+        start = parent.end if parent else 0
         self.parent = parent
         self.owner = owner
         self.key = key
-        self.slots = slots
-        self.end: int = (parent.end if parent else 0) + len(key) // WIDTH  # the length of the prefix that ends here
-        self.children: dict[tuple[Owner, bytes], Node] = {}
-        self.num_resident = 0  # children that have slots
-        self.copies = _NO_COPIES  # by tier; replaced and never changed, so that nodes may share it
-        self.stamp = 0  # of the last use on the device; no two leaves have the same
-        self.forecast: Any = None  # of the next use, if the eviction policy makes one
-        self.ref_count = 0  # open sequences whose path runs through here
-        self.pins: dict[str | None, int] | None = None  # leases whose path runs through here, by who pays
-        self.entries: set[tuple[str, TTL]] | None = None  # leases that end here, as (tenant, ttl)
-        self.boundary = False  # a public prefix was committed up to here, so a hit may end here
-        if parent:
-            parent.children[self.edge] = self
+        self.slots = slots  # empty while its KV is not on the device
+        self.end: int = start + len(key) // WIDTH  # the length of the prefix that ends here
+        self.children: dict[Edge, Node] = {}
+        self.num_resident = 0  # how many of its children have slots
+        self.copies = _NO_COPIES  # by tier; the dict is replaced and never changed, so nodes can share one
+        self.stamp = 0  # when it was last used on the device; no two leaves have the same
+        self.forecast: Any = None  # what the eviction policy expects of its next use, if the policy learns
+        self.ref_count = 0  # how many open sequences run through it
+        self.pins: dict[str | None, int] | None = None  # how many leases run through it, by the tenant that pays
+        self.entries: set[Entry] | None = None  # the leases that end here
+        self.boundary = False  # a public prefix was committed up to here, so a public hit may end here
 
     @property
-    def edge(self) -> tuple[Owner, bytes]:
+    def edge(self) -> Edge:
         return self.owner, self.key[:WIDTH]
 
     @property
@@ -67,19 +69,56 @@ class Node:
     def start(self) -> int:
         return self.end - len(self.key) // WIDTH
 
+    @property
+    def namespace(self) -> str:
+        return self.owner[0]
+
+    @property
+    def tenant(self) -> str | None:
+        """None for a public node."""
+        return self.owner[1]
+
+
+@dataclass(slots=True, eq=False)
+class Chunk:
+    """A copy, in one tier, of the KV of positions `start` to `end` of some path. The nodes there point to it."""
+
+    id: int
+    tier: str
+    start: int
+    end: int
+    cost: int  # what it takes of the tier's capacity
+    ready: bool = False  # its write has finished
+    live: bool = True  # False once it is discarded, although a load may still be reading it
+    num_readers: int = 0
+    node: Node | None = field(default=None, repr=False)  # the deepest node that it covers
+
+    @property
+    def length(self) -> int:
+        return self.end - self.start
+
+    def nodes(self) -> Iterator[Node]:
+        """The nodes that it covers, the deepest first."""
+        node = self.node
+        while node and node.end > self.start:
+            yield node
+            node = node.parent
+
 
 def walk(root: Node, key: bytes, scope: Scope) -> tuple[list[Node], int]:
     """The nodes that `key` enters, and how many tokens match. The match may end inside the last node."""
     path: list[Node] = []
-    if scope.public_length:
-        length = _follow(root, key[: scope.public_length * WIDTH], scope.public, path)
-        if length < scope.public_length or path[-1].end > length:
-            return path, length
-        root = path[-1]
-    return path, _follow(root, key, scope.private, path)
+    if not scope.public_length:
+        return path, _follow(root, key, scope.private, path)
+    length = _follow(root, key[: scope.public_length * WIDTH], scope.public, path)
+    # Private nodes hang only where a public node ends, and only the whole public part leads to them.
+    if length < scope.public_length or path[-1].end > length:
+        return path, length
+    return path, _follow(path[-1], key, scope.private, path)
 
 
 def _follow(node: Node, key: bytes, owner: Owner, path: list[Node]) -> int:
+    """Go down from `node` through one owner's nodes, and add them to `path`. Returns how many tokens match."""
     offset = node.end * WIDTH
     while child := node.children.get((owner, key[offset : offset + WIDTH])):
         path.append(child)
@@ -91,7 +130,7 @@ def _follow(node: Node, key: bytes, owner: Owner, path: list[Node]) -> int:
 
 
 def find_hit(root: Node, key: bytes, scope: Scope, limit: int | None = None) -> tuple[list[Node], int]:
-    """Like `walk`, but only as far as a request may reuse what is on the device.
+    """Like `walk`, but only as far as a request may reuse what is on the device, and no further than `limit`.
 
     A public hit ends at a boundary. If it could end anywhere, timing would give away a prefix token by token.
     """
@@ -100,61 +139,31 @@ def find_hit(root: Node, key: bytes, scope: Scope, limit: int | None = None) -> 
         length = path.pop().start
     if length <= scope.public_length:
         length = max((node.end for node in path if node.boundary and node.end <= length), default=0)
-    elif limit is None or length <= limit:
-        return path, length
     if limit is not None:
         length = min(length, limit)
-    while path and path[-1].start >= length:
+    while path and path[-1].end > length and path[-1].start >= length:
         path.pop()
     return path, length
 
 
-def split(node: Node, position: int) -> Node:
-    """The node that ends at `position`, which lies in `node`: itself, or a new upper half."""
-    if position == node.end:
-        return node
-    cut = (position - node.start) * WIDTH
-    upper = Node(node.parent, node.owner, node.key[:cut], node.slots[:cut])
-    upper.stamp, upper.ref_count, upper.pins = node.stamp, node.ref_count, node.pins and dict(node.pins)
-    upper.copies, upper.num_resident, upper.forecast = node.copies, int(bool(node.slots)), node.forecast
-    node.parent, node.key, node.slots = upper, node.key[cut:], node.slots[cut:]
-    upper.children[node.edge] = node
-    return upper
-
-
-def graft(root: Node, key: bytes, scope: Scope) -> tuple[list[Node], int]:
-    """The path that ends with `key`, and how much of it was there. Nodes that have to be made have no slots."""
-    path, length = walk(root, key, scope)
-    if path:
-        path[-1] = split(path[-1], length)
-    node = path[-1] if path else root
-    for owner, end in (scope.public, scope.public_length), (scope.private, len(key) // WIDTH):
-        if node.end < end:
-            path.append(node := Node(node, owner, key[node.end * WIDTH : end * WIDTH]))
-    return path, length
-
-
-def _mergeable(node: Node) -> bool:
+def is_mergeable(node: Node) -> bool:
+    """Does nothing tell this node from its only child?"""
     if len(node.children) != 1 or node.boundary:
         return False
     (child,) = node.children.values()
-    same_use = child.stamp == node.stamp and child.ref_count == node.ref_count and child.forecast == node.forecast
-    return same_use and child.owner == node.owner and child.pins == node.pins and child.copies == node.copies
+    return (
+        child.stamp == node.stamp
+        and child.ref_count == node.ref_count
+        and child.forecast == node.forecast
+        and child.owner == node.owner
+        and child.pins == node.pins
+        and child.copies == node.copies
+    )
 
 
-def merge(node: Node) -> None:
-    """Fold a node into its only child, if nothing tells the two apart."""
-    if node.parent and _mergeable(node):
-        (child,) = node.children.values()
-        child.parent, child.key, child.slots = node.parent, node.key + child.key, node.slots + child.slots
-        node.parent.children[child.edge] = child
-
-
-def merge_path(node: Node) -> None:
-    while parent := node.parent:
-        if len(node.children) == 1:
-            merge(node)
-        node = parent
+def is_vacant(node: Node) -> bool:
+    """Has this node no reason to stay in the tree? The root always stays."""
+    return not (node.slots or node.children or node.copies or node.pins or node.parent is None)
 
 
 def joined_slots(path: list[Node]) -> bytes:
@@ -162,10 +171,15 @@ def joined_slots(path: list[Node]) -> bytes:
 
 
 def ancestry(node: Node) -> Iterator[Node]:
-    """`node` and all above it but the root."""
+    """`node` and all above it but the root, the deepest first."""
     while parent := node.parent:
         yield node
         node = parent
+
+
+def path_to(node: Node) -> list[Node]:
+    """The nodes from a child of the root down to `node`."""
+    return list(ancestry(node))[::-1]
 
 
 def descendants(root: Node) -> list[Node]:
@@ -176,24 +190,8 @@ def descendants(root: Node) -> list[Node]:
     return nodes
 
 
-def audit(roots: list[Node], held: list[Node]) -> list[Node]:
-    """Assert the invariants of these trees, where open sequences end at `held`. Returns all nodes but the roots."""
-    nodes = [node for root in roots for node in descendants(root)]
-    holds = Counter(held)
-    for node in nodes:
-        parent, children = node.parent, node.children.values()
-        assert parent and parent.children[node.edge] is node and parent.end == node.start
-        assert node.key and len(node.slots) in (0, len(node.key)) and bool(node.slots) == bool(node.stamp)
-        assert node.num_resident == sum(bool(child.slots) for child in children) and (
-            node.slots or not node.num_resident
-        )
-        assert all(chunk.live and chunk.start <= node.start < chunk.end for chunk in node.copies.values())
-        assert node.ref_count == holds[node] + sum(child.ref_count for child in children)
-        assert all(child.stamp <= node.stamp for child in children)
-        pins: Counter[str | None] = Counter(tenant for tenant, _ in node.entries or ())
-        for child in children:
-            pins.update(child.pins)
-            assert child.owner == node.owner or (node.boundary and child.owner[0] == node.owner[0])
-        assert pins <= Counter(node.pins), "a leased path is not pinned all the way up"
-        assert not _mergeable(node), "a chain was left unmerged"
-    return nodes
+def scope_of(path: list[Node]) -> Scope:
+    """The scope whose walk takes this path. If all of it is public, the tenant is the empty string."""
+    last = path[-1]
+    public_length = max((node.end for node in path if node.tenant is None), default=0)
+    return Scope(last.tenant or "", last.namespace, public_length)

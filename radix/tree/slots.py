@@ -1,7 +1,8 @@
-"""The slot allocator. A slot is free or taken, and taking or freeing it twice is caught."""
+"""The slot allocator. A slot is free or taken, and freeing it twice is caught."""
 
 import numpy as np
 
+from radix.invariants import require
 from radix.tokens import unpack
 
 
@@ -17,7 +18,7 @@ class SlotAllocator:
         assert 0 <= count <= self.num_free
         top = len(self._stack) - self.num_free
         slots = self._stack[top : top + count]
-        self._taken[slots.astype(np.intp)] = True
+        self._taken[slots.astype(np.intp)] = True  # numpy indexes fastest by its own integer type
         self.num_free -= count
         return slots.tobytes()
 
@@ -30,9 +31,10 @@ class SlotAllocator:
         self._stack[top - len(slots) : top] = slots
         self.num_free += len(slots)
 
-    def check(self, taken: bytes) -> None:
-        """Assert that these slots and the free ones make up the pool, each once."""
+    def check(self, packed: bytes) -> None:
+        """Check that these taken slots and the free ones make up the pool, each once."""
+        taken = unpack(packed)
         free = self._stack[len(self._stack) - self.num_free :]
-        places = np.bincount(np.concatenate([free, unpack(taken)]), minlength=len(self._stack))
-        assert (places == 1).all(), f"slots {np.flatnonzero(places != 1)[:8]} are lost or in two places"
-        assert self._taken.sum() == len(unpack(taken)) and not self._taken[free].any()
+        num_places = np.bincount(np.concatenate([free, taken]), minlength=len(self._stack))
+        require((num_places == 1).all(), "every slot is in exactly one place")
+        require(self._taken.sum() == len(taken) and not self._taken[free].any(), "just the taken slots are marked so")

@@ -1,130 +1,151 @@
-"""A snapshot of the tree, for people: flat, bounded, and made of plain values, so it can cross to another process.
+"""Takes a `TreeView` of the tree.
 
 - Taking one changes nothing, and counts at most `MAX_COUNTED` nodes, however large the tree is.
 - The heaviest subtrees are shown. The rest are folded into counts, which add up to the whole.
-- A tenant's view is a function of its own traffic: its own nodes, and the public prefixes that lead to them,
-  without the holds, leases and split points that other tenants have left on those.
 """
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
 from itertools import islice
-from typing import TYPE_CHECKING, Self, TypeAlias
 
 from radix.tokens import WIDTH, unpack
-from radix.tree.nodes import Node, ancestry
-from radix.views import draw
-
-if TYPE_CHECKING:
-    from radix.cache import RadixCache
+from radix.tree.nodes import Node
+from radix.views.tenant import SeenNode, as_seen_by
+from radix.views.view import NodeView, TreeView
 
 MAX_NODES = 32  # shown by default
 MAX_DEPTH = 12
 MAX_COUNTED = 12_000
 PREVIEW_TOKENS = 32
 
-_Children: TypeAlias = dict[Node, list[Node]]  # where a tenant sees other children than the tree has
+_ROOT = 0  # its number in a census
 
 
-@dataclass(frozen=True, slots=True)
-class NodeView:
-    depth: int  # 0 for a child of the root
-    start: int  # the position of its first token
-    length: int
-    tokens: tuple[int, ...]  # the first few
-    owner: str | None  # a tenant, or None for the public
-    namespace: int  # numbered in order of appearance, since a namespace may hold a secret salt
-    location: str  # "device", else the tiers that have a copy, such as "host+disk"; empty if its KV is nowhere
-    ref_count: int
-    leased: bool  # a lease ends here or further down
-    leases_5m: int  # those that end here
-    leases_1h: int
-    branches: int  # its children, shown or not
-    subtree_tokens: int  # its own, and all below
-    folded_nodes: int  # in the subtrees of its children that are not shown
-    folded_tokens: int
-    text: str | None = None  # `tokens`, decoded
-    replica: int | None = None  # where there are several, each of which numbers its own namespaces
+def snapshot(root: Node, capacity: int, tenant: str | None, sequence_ends: list[Node], max_nodes: int) -> TreeView:
+    """The whole tree, or what `tenant` may see of it, folded to at most `max_nodes` nodes.
 
-
-@dataclass(frozen=True, slots=True, repr=False)
-class TreeView:
-    """Draws itself: as text in a terminal, and as a picture in Jupyter."""
-
-    nodes: tuple[NodeView, ...]  # depth first, the heaviest sibling first
-    capacity: int
-    tenant: str | None  # whose view this is; None for the whole tree
-    num_nodes: int
-    num_tokens: int
-    evictable_tokens: int  # these three are on the device, as in `CacheStats`
-    leased_tokens: int
-    in_use_tokens: int
-    folded_nodes: int  # in the subtrees of the root's children that are not shown
-    folded_tokens: int
-    complete: bool  # if not, the tree was too large to count, and sums are lower bounds
-
-    def with_text(self, decode: Callable[[list[int]], str]) -> Self:
-        """The same view, showing text in place of token ids."""
-        return replace(self, nodes=tuple(replace(node, text=decode(list(node.tokens))) for node in self.nodes))
-
-    def __repr__(self) -> str:
-        return draw.text(self)
-
-    def _repr_svg_(self) -> str:
-        return draw.svg(self)
-
-
-def snapshot(cache: "RadixCache", tenant: str | None = None, max_nodes: int = MAX_NODES) -> TreeView:
-    """The whole tree, or what `tenant` may see of it, folded to at most `max_nodes` nodes."""
+    `sequence_ends` has the node that each of the tenant's open sequences holds.
+    """
     if max_nodes < 0:
         raise ValueError(f"max_nodes cannot be negative, but it is {max_nodes}")
-    root, children = (cache._index.root, {}) if tenant is None else _as_seen_by(cache, tenant)
-    census = _Census(root, children)
+    census = _Census(root if tenant is None else as_seen_by(tenant, root, sequence_ends))
     shown = census.heaviest(max_nodes)
-
-    def folded(index: int) -> tuple[int, int]:
-        last = census.run(index)[-1]
-        return (
-            census.sizes[last] - 1 - sum(census.sizes[child] for child in shown[index]),
-            census.weights[last] - census.nodes[last].length - sum(census.weights[child] for child in shown[index]),
-        )
 
     views = []
     namespaces: dict[str, int] = {}
-    stack = [(0, index) for index in reversed(shown[0])]
+    stack = [(number, 0) for number in reversed(shown[_ROOT])]
     while stack:
-        depth, index = stack.pop()
-        stack += [(depth + 1, child) for child in reversed(shown[index])]
-        run = [census.nodes[each] for each in census.run(index)]
-        node, key = run[-1], b"".join([each.key for each in run])
-        ttls = Counter(ttl for _, ttl in node.entries or ())
-        folded_nodes, folded_tokens = folded(index)
-        views.append(
-            NodeView(
-                depth=depth,
-                start=run[0].start,
-                length=len(key) // WIDTH,
-                tokens=tuple(unpack(key[: PREVIEW_TOKENS * WIDTH]).tolist()),
-                owner=node.owner[1],
-                namespace=namespaces.setdefault(node.owner[0], len(namespaces)),
-                location="device" if node.slots else "+".join(sorted(node.copies, reverse=True)),
-                ref_count=node.ref_count,
-                leased=bool(node.pins),
-                leases_5m=ttls["5m"],
-                leases_1h=ttls["1h"],
-                branches=len(children.get(node, node.children)),
-                subtree_tokens=census.weights[index],
-                folded_nodes=folded_nodes,
-                folded_tokens=folded_tokens,
-            )
-        )
-    totals = census.sizes[0] - 1, census.weights[0], *_tokens_by_state(census.nodes)
-    return TreeView(tuple(views), cache.capacity, tenant, *totals, *folded(0), census.complete)
+        number, depth = stack.pop()
+        stack += [(child, depth + 1) for child in reversed(shown[number])]
+        namespace, _ = census.nodes[number].owner
+        namespace_number = namespaces.setdefault(namespace, len(namespaces))
+        views.append(_node_view(census, number, shown[number], depth, namespace_number))
+
+    evictable, leased, in_use = _tokens_by_state(census.nodes)
+    folded_nodes, folded_tokens = census.folded(_ROOT, shown[_ROOT])
+    return TreeView(
+        nodes=tuple(views),
+        capacity=capacity,
+        tenant=tenant,
+        num_nodes=census.subtree_nodes[_ROOT] - 1,
+        num_tokens=census.subtree_tokens[_ROOT],
+        evictable_tokens=evictable,
+        leased_tokens=leased,
+        in_use_tokens=in_use,
+        folded_nodes=folded_nodes,
+        folded_tokens=folded_tokens,
+        complete=census.complete,
+    )
 
 
-def _tokens_by_state(nodes: list[Node]) -> tuple[int, int, int]:
+class _Census:
+    """Numbers the top of a tree breadth first, and counts the nodes and the tokens of each subtree."""
+
+    def __init__(self, root: SeenNode) -> None:
+        self.nodes = [root]
+        self.complete = True
+        self._children: dict[int, range] = {}  # by the number of their parent
+        for number, node in enumerate(self.nodes):
+            if not node.children:
+                continue
+            first = len(self.nodes)
+            self.nodes += islice(node.children.values(), MAX_COUNTED + 1 - first)
+            self._children[number] = range(first, len(self.nodes))
+            if len(self._children[number]) < len(node.children):
+                self.complete = False
+                break
+
+        self.subtree_nodes = [1] * len(self.nodes)
+        self.subtree_tokens = [len(node.key) // WIDTH for node in self.nodes]
+        for number, children in reversed(self._children.items()):
+            self.subtree_nodes[number] += sum(self.subtree_nodes[children.start : children.stop])
+            self.subtree_tokens[number] += sum(self.subtree_tokens[children.start : children.stop])
+
+    def row(self, number: int) -> list[int]:
+        """The nodes that are shown as one. Tiers cut an edge wherever a chunk ends, which is of no interest here."""
+        row = [number]
+        while self._children.get(row[-1]) and _only_ends_a_chunk(self.nodes[row[-1]]):
+            row.append(self._children[row[-1]][0])
+        return row
+
+    def heaviest(self, count: int) -> dict[int, list[int]]:
+        """Choose `count` nodes that hang together. Returns the chosen children of each, and of the root."""
+        shown: dict[int, list[int]] = {}
+        frontier = [(0.0, _ROOT, _ROOT, 0)]  # priority, node, parent, depth
+        while frontier and len(shown) <= count:
+            _, number, parent, depth = heapq.heappop(frontier)
+            shown[number] = []
+            if number != _ROOT:
+                shown[parent].append(number)
+            if depth == MAX_DEPTH:
+                continue
+            children = self._children.get(self.row(number)[-1], ())
+            ranked = heapq.nlargest(count, children, key=self.subtree_tokens.__getitem__)
+            for rank, child in enumerate(ranked, 1):
+                # Later siblings count for less, so that one wide fan does not crowd out the rest of the tree.
+                weight = self.subtree_tokens[child] / rank
+                heapq.heappush(frontier, (-weight, child, number, depth + 1))
+        return shown
+
+    def folded(self, number: int, shown_children: list[int]) -> tuple[int, int]:
+        """The nodes and the tokens that lie below a row, but not below one of its shown children."""
+        children = self._children.get(self.row(number)[-1], ())
+        hidden = set(children).difference(shown_children)
+        num_nodes = sum(self.subtree_nodes[child] for child in hidden)
+        num_tokens = sum(self.subtree_tokens[child] for child in hidden)
+        return num_nodes, num_tokens
+
+
+def _node_view(census: _Census, number: int, shown_children: list[int], depth: int, namespace: int) -> NodeView:
+    row = [census.nodes[member] for member in census.row(number)]
+    last = row[-1]
+    key = b"".join([node.key for node in row])
+    length = len(key) // WIDTH
+    _, tenant = last.owner
+    tiers = sorted(last.copies, reverse=True)  # "host" before "disk"
+    num_leases = Counter(ttl for _, ttl in last.entries or ())
+    folded_nodes, folded_tokens = census.folded(number, shown_children)
+    return NodeView(
+        depth=depth,
+        start=last.end - length,
+        length=length,
+        tokens=tuple(unpack(key[: PREVIEW_TOKENS * WIDTH]).tolist()),
+        owner=tenant,
+        namespace=namespace,
+        location="device" if last.slots else "+".join(tiers),
+        ref_count=last.ref_count,
+        leased=bool(last.pins),
+        leases_5m=num_leases["5m"],
+        leases_1h=num_leases["1h"],
+        branches=len(last.children),
+        subtree_tokens=census.subtree_tokens[number],
+        folded_nodes=folded_nodes,
+        folded_tokens=folded_tokens,
+    )
+
+
+def _tokens_by_state(nodes: list[SeenNode]) -> tuple[int, int, int]:
+    """The resident tokens that are evictable, leased and in use."""
     evictable = leased = in_use = 0
     for node in nodes:
         if node.ref_count:
@@ -136,83 +157,14 @@ def _tokens_by_state(nodes: list[Node]) -> tuple[int, int, int]:
     return evictable // WIDTH, leased // WIDTH, in_use // WIDTH
 
 
-class _Census:
-    """The top of a tree, breadth first, with the nodes (`sizes`) and the tokens (`weights`) of each subtree."""
-
-    def __init__(self, root: Node, children: _Children) -> None:
-        self.nodes = nodes = [root]
-        self.complete = True
-        self._children: dict[int, slice] = {}
-        for index, node in enumerate(nodes):
-            below: Collection[Node] = children[node] if node in children else node.children.values()
-            if below:
-                first = len(nodes)
-                nodes += islice(below, MAX_COUNTED + 1 - first)
-                self._children[index] = slice(first, len(nodes))
-                if len(nodes) - first < len(below):
-                    self.complete = False
-                    break
-        self.sizes = [1] * len(nodes)
-        self.weights = [len(node.key) // WIDTH for node in nodes]
-        for index, span in reversed(self._children.items()):
-            self.sizes[index] += sum(self.sizes[span])
-            self.weights[index] += sum(self.weights[span])
-
-    def run(self, index: int) -> list[int]:
-        """The nodes that make one row: tiers cut an edge wherever a chunk ends, which is of no interest here."""
-        run = [index]
-        while (span := self._children.get(run[-1])) and _is_chunk_end(self.nodes[run[-1]], self.nodes[span.start]):
-            run.append(span.start)
-        return run
-
-    def heaviest(self, count: int) -> dict[int, list[int]]:
-        """Choose `count` nodes that hang together. Returns the chosen children of each, and of the root."""
-        shown: dict[int, list[int]] = {}
-        frontier = [(0.0, 0, 0, 0)]  # priority, node, parent, depth
-        while frontier and len(shown) <= count:
-            _, index, parent, depth = heapq.heappop(frontier)
-            shown[index] = []
-            if index:
-                shown[parent].append(index)
-            if (span := self._children.get(self.run(index)[-1])) and depth < MAX_DEPTH:
-                ranked = heapq.nlargest(count, range(span.start, span.stop), key=self.weights.__getitem__)
-                for rank, child in enumerate(ranked, 1):
-                    # Later siblings count for less, so that one wide fan does not crowd out the rest of the tree.
-                    heapq.heappush(frontier, (-self.weights[child] / rank, child, index, depth + 1))
-        return shown
+def _only_ends_a_chunk(node: SeenNode) -> bool:
+    """Would this node look just like its only child, and be one node with it but for their chunks?"""
+    if not isinstance(node, Node) or len(node.children) != 1 or node.entries:
+        return False
+    (child,) = node.children.values()
+    return node.copies != child.copies and _appearance(node) == _appearance(child)
 
 
-def _is_chunk_end(node: Node, child: Node) -> bool:
-    def looks(each: Node) -> object:
-        return each.owner, each.ref_count, bool(each.pins), bool(each.slots) or each.copies.keys()
-
-    return len(node.children) == 1 and node.copies != child.copies and not node.entries and looks(node) == looks(child)
-
-
-def _as_seen_by(cache: "RadixCache", tenant: str) -> tuple[Node, _Children]:
-    """A copy of the public part of the tree as if `tenant` alone had built it, with its real nodes hung below."""
-    ends = Counter(sequence._node for sequence in cache._sequences if sequence.scope.tenant == tenant)
-    holds = Counter(node for last in ends.elements() for node in ancestry(last) if node.owner[1] is None)
-    public, below = [cache._index.root], {}
-    for node in public:
-        below[node] = [child for child in node.children.values() if child.owner[1] is None]
-        public += below[node]
-
-    copies: dict[Node, Node] = {}
-    children: _Children = {}
-    for node in reversed(public):
-        # Sorted, because the order of public children tells who came first.
-        shared = sorted((copies[child] for child in below[node] if child in copies), key=lambda copy: copy.edge)
-        own = [child for child in node.children.values() if child.owner[1] == tenant]
-        entries = {entry for entry in node.entries or () if entry[0] == tenant}
-        if own or entries or len(shared) > 1 or node in ends or node.parent is None:
-            copy = copies[node] = Node(None, node.owner, node.key, node.slots)
-            copy.end, copy.copies, copy.ref_count, copy.entries = node.end, node.copies, holds[node], entries
-            children[copy] = shared + own
-            # Not `node.pins`: a queued request pins public tokens just as far as somebody else has leased them.
-            if node.pins and (entries or any(child.pins for child in children[copy])):
-                copy.pins = {tenant: 1}
-        elif shared:
-            copy = copies[node] = shared[0]
-            copy.key, copy.slots = node.key + copy.key, copy.slots and node.slots + copy.slots
-    return copies[cache._index.root], children
+def _appearance(node: Node) -> object:
+    location = "device" if node.slots else sorted(node.copies)
+    return node.owner, node.ref_count, bool(node.pins), location

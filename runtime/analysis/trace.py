@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from radix.tokens import IntArray
-from radix.tree.nodes import Node, ancestry, descendants, graft
+from radix.tree.index import dismantle, graft
+from radix.tree.nodes import Node, ancestry, descendants
 from runtime.analysis.sources import Item, Source
 
 
@@ -31,8 +32,7 @@ class Trace:
         for item, pieces in zip(self.items, self.pieces, strict=True):
             self.ends[pieces[-1]] = min(self.ends[pieces[-1]], item.num_tokens)
         self.sizes = self.ends - self.starts
-        for node in nodes:  # spare the collector the cycles
-            node.children.clear()
+        dismantle(root)
 
     def tokens(self, index: int) -> bytes:
         pieces = self.pieces[index]

@@ -6,9 +6,8 @@ from collections.abc import Callable
 
 from msgspec import Raw, msgpack
 
-from radix.views.snapshot import snapshot
 from runtime import wire
-from runtime.routing.prefixes import holdings_of
+from runtime.routing.paths import holdings_of
 from runtime.scheduling.scheduler import Scheduler
 
 log = logging.getLogger("radixserve")
@@ -43,7 +42,7 @@ def carry_out(
         case wire.GetStats():
             reply(channel, _stats(scheduler))
         case wire.GetTree(tenant):
-            reply(channel, snapshot(scheduler.cache, tenant))
+            reply(channel, scheduler.cache.view(tenant))
         case wire.GetHoldings():
             reply(channel, holdings_of(scheduler.contract, now))
         case wire.Flush():

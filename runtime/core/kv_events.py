@@ -1,154 +1,104 @@
-"""`--kv-events-config`: which blocks are on the device, told over ZeroMQ in vLLM's format, for other people's routers.
+"""`--kv-events-config`: tells other people's routers which blocks are on the device, in vLLM's format.
 
 - A block counts as stored while its last token is on the device. Its parent is stored before it, and removed after it.
 - The step loop only notes references to keys. Hashing, encoding and sending happen in a thread.
-- Events carry token ids, so the default address is on loopback.
 """
 
-import logging
-import re
 import threading
 import time
-from collections import deque
 from queue import Empty, SimpleQueue
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
-from msgspec import Meta, Struct
 
 from radix.hashing import BlockHasher
-from radix.tokens import BLOCK_TOKENS, WIDTH, Owner, Scope, unpack
-from radix.tree.nodes import Node
+from radix.tokens import BLOCK_TOKENS, WIDTH, Scope, unpack
+from radix.tree.nodes import Node, path_to, scope_of
+from runtime.core.event_socket import EventSocket, Settings
 from runtime.errors import ConfigError
-
-log = logging.getLogger("radixserve")
 
 _MEDIUM = "GPU"  # routers know the fastest tier by this name, whatever the device
 _REPLAY_POLL_S = 0.05
-_END_OF_REPLAY = (-1).to_bytes(8, "big", signed=True)
-_OWN_ADDRESS = re.compile(r"ipc://|tcp://(\*|0\.0\.0\.0|\[::1?\]|127\.[\d.]+|localhost):")
-
-
-class Settings(Struct, frozen=True, forbid_unknown_fields=True):
-    enable_kv_cache_events: bool = True
-    publisher: Literal["zmq", "null"] = "zmq"
-    endpoint: str = "tcp://127.0.0.1:5557"
-    bind: bool | None = None  # None: bind an address of this machine, and connect to any other
-    replay_endpoint: str | None = None
-    topic: str = ""
-    buffer_steps: Annotated[int, Meta(ge=0, lt=2**31)] = 10_000
-    hwm: Annotated[int, Meta(ge=0, lt=2**31)] = 100_000
-    max_queue_size: int = 0  # vLLM's; accepted, and of no use here
 
 
 class _Change(NamedTuple):
+    """The blocks of a prefix from `first_block` on were stored or removed."""
+
     stored: bool
-    edges: list[tuple[Owner, bytes]]  # from the node up to the root
-    first: int  # blocks
-    last: int
+    keys: list[bytes]  # of the nodes on its path; the nodes themselves change too soon for the thread to read them
+    scope: Scope
+    first_block: int
+
+
+class _Batch(NamedTuple):
+    timestamp: float
+    cleared: bool  # the cache was flushed before these changes
+    changes: list[_Change]
 
 
 class Publisher:
-    """Is told of changes by the tree. `send` makes one batch of those since the last."""
+    """The cache's listener. Each call of `send` makes one message of the changes since the last."""
 
     def __init__(self, settings: Settings, replica: int) -> None:
-        try:
-            import zmq
-        except ImportError:
-            raise ConfigError("--kv-events-config needs ZeroMQ: pip install 'radixserve[cluster]'") from None
-        self._topic = settings.topic.encode()
+        self._socket = EventSocket(settings, replica)
         self._replica = replica
-        self._changes: list[_Change | None] = []  # None: all is cleared
-        self._batches: SimpleQueue[tuple[float, list[_Change | None]] | None] = SimpleQueue()
-        self._sent: deque[tuple[bytes, bytes]] = deque(maxlen=settings.buffer_steps if settings.replay_endpoint else 0)
-        self._num_sent = 0
         self._hasher = BlockHasher()
-        self._context = zmq.Context()
-        self._replay = None
-        try:
-            self._socket = self._context.socket(zmq.PUB)
-            self._socket.sndhwm = settings.hwm
-            address = _address(settings.endpoint, replica)
-            self._socket.ipv6 = "[" in address
-            binds = _OWN_ADDRESS.match(address) if settings.bind is None else settings.bind
-            (self._socket.bind if binds else self._socket.connect)(address)
-            if settings.replay_endpoint:
-                self._replay = self._context.socket(zmq.ROUTER)
-                self._replay.sndhwm = 2 * settings.buffer_steps + 2  # beyond it, ZeroMQ would drop the end of a replay
-                address = _address(settings.replay_endpoint, replica)
-                self._replay.ipv6 = "[" in address
-                self._replay.bind(address)
-        except (zmq.ZMQError, ConfigError) as error:
-            self._context.destroy(0)
-            raise ConfigError(f"--kv-events-config: cannot use an endpoint: {error}") from None
+        self._cleared = True  # a router may still know what an earlier process had
+        self._changes: list[_Change] = []
+        self._batches: SimpleQueue[_Batch | None] = SimpleQueue()  # None stops the thread
         self._thread = threading.Thread(target=self._run, name="kv-events", daemon=True)
         self._thread.start()
-        self.cleared()  # a router may still know what an earlier process had
 
-    def changed(self, root: Node, node: Node, start: int, stored: bool) -> None:
-        first, last, edges = start // BLOCK_TOKENS, node.end // BLOCK_TOKENS, []
-        if first < last:
-            while node.parent:
-                edges.append((node.owner, node.key))
-                node = node.parent
-            if node is root:  # else it was flushed, and only waits for its last user
-                self._changes.append(_Change(stored, edges, first, last))
+    def changed(self, node: Node, start: int, stored: bool) -> None:
+        first_block = start // BLOCK_TOKENS
+        if first_block < node.end // BLOCK_TOKENS:  # some block ends among these tokens
+            path = path_to(node)
+            self._changes.append(_Change(stored, [each.key for each in path], scope_of(path), first_block))
 
     def cleared(self) -> None:
-        self._changes = [None]
+        self._cleared = True
+        self._changes = []
 
     def send(self) -> None:
-        if self._changes:
-            changes, self._changes = self._changes, []
-            if self._thread.is_alive():
-                self._batches.put((time.time(), changes))
+        if not self._cleared and not self._changes:
+            return
+        if self._thread.is_alive():  # or the queue would grow without end
+            self._batches.put(_Batch(time.time(), self._cleared, self._changes))
+        self._cleared = False
+        self._changes = []
 
     def close(self) -> None:
         self.send()
         self._batches.put(None)
         self._thread.join()
-        self._context.destroy(linger=500)
+        self._socket.close()
 
     def _run(self) -> None:
         while True:
-            while self._replay and self._replay.poll(0):
-                self._answer(self._replay)
+            self._socket.answer_replays()
             try:
-                batch = self._batches.get(timeout=_REPLAY_POLL_S if self._replay else None)
+                batch = self._batches.get(timeout=_REPLAY_POLL_S if self._socket.replays else None)
             except Empty:
                 continue
             if batch is None:
                 return
-            timestamp, changes = batch
-            payload = msgspec.msgpack.encode([timestamp, [self._event(change) for change in changes], self._replica])
-            number, self._num_sent = self._num_sent.to_bytes(8, "big"), self._num_sent + 1
-            self._socket.send_multipart([self._topic, number, payload])
-            self._sent.append((number, payload))
+            events = [self._event(change) for change in batch.changes]
+            if batch.cleared:
+                events.insert(0, {"type": "AllBlocksCleared"})
+            self._socket.publish(msgspec.msgpack.encode([batch.timestamp, events, self._replica]))
 
-    def _answer(self, replay: Any) -> None:
-        client, *request = replay.recv_multipart()
-        if [len(frame) for frame in request] != [0, 8]:
-            log.warning("a request to replay KV events was not an empty frame and an 8-byte number")
-            return
-        for number, payload in self._sent:
-            if number >= request[1]:
-                replay.send_multipart([client, b"", self._topic, number, payload])
-        replay.send_multipart([client, b"", b"", _END_OF_REPLAY, b""])
-
-    def _event(self, change: _Change | None) -> dict[str, Any]:
-        if change is None:
-            return {"type": "AllBlocksCleared"}
-        stored, edges, first, last = change
-        key = b"".join([key for _, key in reversed(edges)])[: last * BLOCK_TOKENS * WIDTH]
-        (namespace, tenant), public = edges[0][0], sum(len(key) for owner, key in edges if owner[1] is None) // WIDTH
-        digests = self._hasher.hashes(key, Scope(tenant or "", namespace, public))
-        hashes = [int.from_bytes(digest[-8:], "big") for digest in digests]
-        if not stored:
-            return {"type": "BlockRemoved", "block_hashes": hashes[first:][::-1], "medium": _MEDIUM}
+    def _event(self, change: _Change) -> dict[str, Any]:
+        key = b"".join(change.keys)
+        key = key[: len(key) - len(key) % (BLOCK_TOKENS * WIDTH)]  # whole blocks only
+        digests = self._hasher.hashes(key, change.scope)
+        first = change.first_block
+        hashes = [_as_number(digest) for digest in digests[first:]]
+        if not change.stored:
+            return {"type": "BlockRemoved", "block_hashes": hashes[::-1], "medium": _MEDIUM}
         return {
             "type": "BlockStored",
-            "block_hashes": hashes[first:],
-            "parent_block_hash": hashes[first - 1] if first else None,
+            "block_hashes": hashes,
+            "parent_block_hash": _as_number(digests[first - 1]) if first else None,
             "token_ids": unpack(key)[first * BLOCK_TOKENS :].tolist(),
             "block_size": BLOCK_TOKENS,
             "lora_id": None,
@@ -158,19 +108,18 @@ class Publisher:
 
 
 def open_publisher(flag: str | None, replica: int) -> Publisher | None:
+    """The publisher that `--kv-events-config` asks for, if it asks for one."""
     if flag is None:
         return None
     try:
         settings = msgspec.json.decode(flag, type=Settings)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise ConfigError(f"--kv-events-config takes a JSON object, like '{{}}' for the defaults: {error}") from None
-    return Publisher(settings, replica) if settings.enable_kv_cache_events and settings.publisher == "zmq" else None
+    if not settings.enable_kv_cache_events or settings.publisher == "null":
+        return None
+    return Publisher(settings, replica)
 
 
-def _address(endpoint: str, replica: int) -> str:
-    if endpoint.startswith("ipc://"):
-        return f"{endpoint}_dp{replica}" if replica else endpoint
-    match = re.fullmatch(r"tcp://(.+):(\d{1,5})", endpoint)
-    if not match or not 0 < int(match[2]) <= 65535 - replica:
-        raise ConfigError(f"{endpoint!r} is neither tcp://HOST:PORT nor ipc://PATH")
-    return f"tcp://{'127.0.0.1' if match[1] == 'localhost' else match[1]}:{int(match[2]) + replica}"
+def _as_number(digest: bytes) -> int:
+    """The format names a block by 64 bits."""
+    return int.from_bytes(digest[-8:], "big")

@@ -44,7 +44,7 @@ def serve(
             scheduler.tiers.restore("disk", stored, time.monotonic())
         del stored  # it lists every file of the cache folder, and this function runs for the server's whole life
 
-        scheduler.cache._index.listener = publisher
+        scheduler.cache.set_listener(publisher)
         loop = StepLoop(channel, scheduler, runner, copier, publisher)
         cleanup.callback(loop.stop)
         on_ready()

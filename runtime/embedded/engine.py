@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import msgspec
 
-from radix.views.snapshot import TreeView
+from radix.views.view import TreeView
 from runtime.embedded.flags import to_config
 from runtime.embedded.loop import LoopThread
 from runtime.errors import InvalidRequestError

@@ -22,7 +22,7 @@ from runtime import wire
 from runtime.errors import ConfigError, EngineError
 from runtime.front.link import Link
 from runtime.front.totals import COUNTERS, forest, total_stats
-from runtime.routing.prefixes import Holdings
+from runtime.routing.paths import Holdings
 from runtime.routing.router import ReplicaRouter, path_of
 from runtime.scheduling.request import Event, Finished, Request
 

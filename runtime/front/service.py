@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from radix.contract.billing import effective
 from radix.hashing import namespace
 from radix.tokens import WIDTH, pack, unpack
-from radix.views.snapshot import TreeView
+from radix.views.view import TreeView
 from runtime import wire
 from runtime.config import Config
 from runtime.errors import ConfigError, EngineError, InvalidRequestError, PromptTooLongError

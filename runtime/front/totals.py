@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from radix.views.snapshot import TreeView
+from radix.views.view import TreeView
 from runtime.wire import Stats, TierUsage
 
 COUNTERS = "computed_tokens", "evicted_tokens", "retractions"

@@ -4,7 +4,6 @@ import msgspec
 from msgspec import Struct
 from starlette.responses import PlainTextResponse, Response
 
-from radix.views import draw
 from runtime.errors import InvalidRequestError
 from runtime.protocols.call import Call, Json
 
@@ -30,9 +29,9 @@ async def tree(call: Call) -> Json | Response:
         case "json":
             return msgspec.to_builtins(view)
         case "text":
-            return PlainTextResponse(draw.text(view) + "\n")
+            return PlainTextResponse(f"{view}\n")
         case "svg":
-            return Response(draw.svg(view), media_type="image/svg+xml")
+            return Response(view.svg(), media_type="image/svg+xml")
     raise InvalidRequestError("format: expected json, text or svg")
 
 

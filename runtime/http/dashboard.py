@@ -17,7 +17,7 @@ from msgspec import Struct
 from starlette.responses import HTMLResponse, Response
 
 from radix.views.draw import printable
-from radix.views.snapshot import TreeView
+from radix.views.view import TreeView
 from runtime.front.generation import Record
 from runtime.front.service import Service
 from runtime.protocols.call import Call, Json

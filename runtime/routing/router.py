@@ -8,25 +8,28 @@
    prefix saves. All are counted in prefill tokens.
 
 A prefix is *hot* once `HOT_FORKS` prompts have branched off it for each replica that has it. Another copy then pays
-for itself, so what it saves counts for little, and new conversations go where there is room.
+for itself, so what it saves counts for little, and new conversations go where there is room. A prefix that is not hot
+is taken for one conversation's history, and the replicas that have it are that conversation's *home*.
 """
 
 from typing import NamedTuple
 
 from radix.contract.billing import Usage, public_length
 from radix.tokens import Scope
-from runtime.routing.prefixes import Holdings, Lease, LeaseIndex, PrefixIndex, PromptPath, ReplicaMatch, members
+from runtime.routing.leases import LeasedPrefix, LeaseIndex
+from runtime.routing.paths import Holdings, PromptPath
+from runtime.routing.prefixes import PrefixIndex, ReplicaMatch, ReplicaSet, contains, members
 from runtime.scheduling.request import Admitted, Event, Finished, Request, Sampled
 
 HOT_FORKS = 4
 BUSY_SEQUENCES = 4
 
-_SAVING_WEIGHT = 16.0  # a token that is computed again also delays others, and evicts one
-_HOME_TOKENS = 8192  # a conversation stays through the ups and downs of load, however little its own history saves
-_SEQUENCE_TOKENS = 256  # what one more sequence in the batch is as bad as
-_MEMORY_REQUESTS = 64  # for each replica: how far back `recent` looks
-_TOLERANCE = 1.1  # a replica may have had this multiple of the mean, before that counts against it
-_EXCESS_WEIGHT = 0.5
+_SAVING_WEIGHT = 16.0  # a token that is computed again also delays other requests, and evicts another token
+_HOME_TOKENS = 8192  # keeps a conversation at home as loads go up and down, however little its own history saves
+_SEQUENCE_TOKENS = 256  # one more sequence in the batch costs as much as this many prefill tokens
+_MEMORY_REQUESTS = 64  # `recent` looks back over about this many requests for each replica
+_TOLERANCE = 1.1  # a replica's `recent` may be this multiple of the mean before it counts against the replica
+_EXCESS_WEIGHT = 0.5  # the cost of each token beyond that
 
 
 class _ReplicaLoad:
@@ -34,27 +37,29 @@ class _ReplicaLoad:
 
     def __init__(self, capacity: int, max_sequences: int, recent: float) -> None:
         self.capacity = capacity
-        self.max_sequences = max_sequences
+        self.max_sequences = max_sequences  # 0 once it is retired
         self.sequences = 0  # running or waiting
         self.queued = 0  # tokens that are thought to be left to prefill
-        self.recent = recent  # prompt tokens, fading with each request to any replica
+        self.recent = recent  # the prompt tokens that it was sent, fading with each request to any replica
 
 
 class RouteDecision(NamedTuple):
     replica: int
     hit: int  # the tokens that it is thought to have
-    match: ReplicaMatch | None  # the deepest anywhere
-    lease: Lease | None
+    match: ReplicaMatch | None  # the deepest on any replica
+    lease: LeasedPrefix | None
 
 
-class _Trip:
+class _Routed:
+    """A request that was sent to a replica, and has not finished."""
+
     __slots__ = ("path", "queued", "replica", "request", "usage")
 
     def __init__(self, request: Request, path: PromptPath | None, replica: int, queued: int) -> None:
         self.request = request
-        self.path = path  # until the prompt is computed; None for all but the first of a job's requests
+        self.path = path  # only the first of a job's requests has one, and only until its prompt is computed
         self.replica = replica
-        self.queued = queued
+        self.queued = queued  # its part of the replica's `queued`
         self.usage: Usage | None = None
 
 
@@ -69,22 +74,24 @@ class ReplicaRouter:
         self.prefixes = PrefixIndex()
         self.leases = LeaseIndex(ttl_scale)
         self._loads: dict[int, _ReplicaLoad] = {}
-        self._trips: dict[int, _Trip] = {}
+        self._routed: dict[int, _Routed] = {}  # by request id
 
     def add(self, replica: int, capacity: int, max_sequences: int) -> None:
         """`capacity` is that of its largest tier, in tokens. It has room for `max_sequences`, running or waiting."""
-        recent = min((load.recent for load in self._loads.values()), default=0)  # lest it get all that is new
+        # With a `recent` of 0, a new replica would get every new conversation until it had caught up.
+        recent = min((load.recent for load in self._loads.values()), default=0)
         self._loads[replica] = _ReplicaLoad(capacity, max_sequences, recent)
         self._loads = dict(sorted(self._loads.items()))  # ties go to the lowest number, whichever was up first
         self.prefixes.add_replica(replica, capacity)
 
     def adopt(self, replica: int, holdings: Holdings, now: float) -> None:
+        """Learn what a replica has restored from its disk."""
         for stops in holdings.paths:
             self.prefixes.insert(stops, replica)
         self.leases.adopt(replica, holdings, now)
 
     def retire(self, replica: int) -> None:
-        """Choose it no more."""
+        """Send it no more requests. Those that it has go on."""
         self._loads[replica].max_sequences = 0
 
     def is_idle(self, replica: int) -> bool:
@@ -95,58 +102,60 @@ class ReplicaRouter:
         del self._loads[replica]
         self.prefixes.remove_replica(replica)
         self.leases.release(replica=replica)
-        lost = [id for id, trip in self._trips.items() if trip.replica == replica]
+        lost = [id for id, routed in self._routed.items() if routed.replica == replica]
         for id in lost:
-            del self._trips[id]
+            del self._routed[id]
         return lost
 
     def flush(self) -> None:
+        """Call this when every replica's cache is flushed."""
         self.prefixes = PrefixIndex()
         self.leases.release()
         for replica, load in self._loads.items():
             self.prefixes.add_replica(replica, load.capacity)
-        for trip in self._trips.values():
-            trip.path = None
+        for routed in self._routed.values():
+            routed.path = None  # requests that are under way lease nothing
 
     def replica_of(self, id: int) -> int | None:
-        return trip.replica if (trip := self._trips.get(id)) else None
+        routed = self._routed.get(id)
+        return routed.replica if routed else None
 
     def choose(self, request: Request, path: PromptPath, now: float) -> RouteDecision:
         """There must be a replica that is not retired."""
-        loads = self._loads
-        candidates = [replica for replica, load in loads.items() if load.sequences < load.max_sequences]
-        candidates = candidates or [replica for replica, load in loads.items() if load.max_sequences]
+        candidates = self._with_room()
         lease = self.leases.find(path, request.breakpoints[-1].position, now) if request.breakpoints else None
         if lease:
             candidates = self._bound_by(lease, candidates)
 
         matches = self.prefixes.find(path)
         hits = {replica: match.position for match in matches for replica in members(match.holders)}
-        deepest, weight, home = matches[0] if matches else None, _SAVING_WEIGHT, 0
-        if deepest:
-            forks = self.prefixes.forks(deepest.name)
-            if forks >= HOT_FORKS * deepest.holders.bit_count():
-                weight /= forks
-            else:
-                home = deepest.holders
-        fair = _TOLERANCE * sum([load.recent for load in loads.values()]) / len(loads)
+        deepest = matches[0] if matches else None
+        hit_weight, home = self._worth_of(deepest)
         working_sets = self.prefixes.working_sets(matches)
+        fair_share = _TOLERANCE * sum([load.recent for load in self._loads.values()]) / len(self._loads)
 
         def cost(replica: int) -> tuple[float, float]:
-            load, is_home = loads[replica], home >> replica & 1
-            tokens = load.queued + _SEQUENCE_TOKENS * load.sequences - weight * hits.get(replica, 0)
+            load = self._loads[replica]
+            is_home = contains(home, replica)
+            tokens: float = load.queued + _SEQUENCE_TOKENS * load.sequences
+            tokens -= hit_weight * hits.get(replica, 0)
+            # The fuller a replica is, the warmer are the tokens that this prompt would evict.
             fullness = (working_sets[replica] + path.num_tokens / 2) / load.capacity
-            tokens += _SAVING_WEIGHT * path.num_tokens * fullness**2  # the fuller, the warmer what it evicts
-            if load.recent > fair and (load.sequences or not is_home):  # nobody is sent away from an idle replica
-                tokens += _EXCESS_WEIGHT * (load.recent - fair)
-            return tokens - _HOME_TOKENS * is_home, load.recent
+            tokens += _SAVING_WEIGHT * path.num_tokens * fullness**2
+            is_idle_home = is_home and not load.sequences  # no conversation is sent away from there
+            if load.recent > fair_share and not is_idle_home:
+                tokens += _EXCESS_WEIGHT * (load.recent - fair_share)
+            if is_home:
+                tokens -= _HOME_TOKENS
+            return tokens, load.recent
 
         replica = min(candidates, key=cost)
         return RouteDecision(replica, hits.get(replica, 0), deepest, lease)
 
     def route(self, requests: list[Request], now: float) -> int:
         """Choose for the requests of one job, which share their prompt, and count them as sent."""
-        first, path = requests[0], path_of(requests[0])
+        first = requests[0]
+        path = path_of(first)
         replica, hit, match, lease = self.choose(first, path, now)
         if match:
             self.prefixes.add_fork(match.name)
@@ -154,50 +163,73 @@ class ReplicaRouter:
             lease.reads += 1
         if first.store:
             self.prefixes.insert(path.stops, replica)
+
         fading = 1 - 1 / (_MEMORY_REQUESTS * len(self._loads))
         for load in self._loads.values():
             load.recent *= fading
+        to_prefill = path.num_tokens - hit
         load = self._loads[replica]
         load.recent += path.num_tokens
         load.sequences += len(requests)
-        load.queued += path.num_tokens - hit
-        self._trips[first.id] = _Trip(first, path, replica, path.num_tokens - hit)
-        self._trips.update((request.id, _Trip(request, None, replica, 0)) for request in requests[1:])
+        load.queued += to_prefill
+        self._routed[first.id] = _Routed(first, path, replica, to_prefill)
+        for request in requests[1:]:
+            self._routed[request.id] = _Routed(request, None, replica, 0)
         return replica
 
     def observe(self, event: Event, now: float) -> None:
-        trip = self._trips[event.id]
+        routed = self._routed[event.id]
         if isinstance(event, Admitted):
-            trip.usage = event.usage
-            self._lease(trip, now)
+            routed.usage = event.usage
+            self._note_leases(routed, now)
         elif isinstance(event, Sampled):
-            if trip.path or trip.queued:
-                self._prefilled(trip, now)
+            if routed.path or routed.queued:  # this is its first token
+                self._end_prefill(routed, now)
         elif isinstance(event, Finished):
-            self._prefilled(trip, now)
-            self._loads[trip.replica].sequences -= 1
-            del self._trips[event.id]
+            self._end_prefill(routed, now)
+            self._loads[routed.replica].sequences -= 1
+            del self._routed[event.id]
 
-    def _prefilled(self, trip: _Trip, now: float) -> None:
-        self._lease(trip, now)  # again, as a lease runs from when its KV is there
-        self._loads[trip.replica].queued -= trip.queued
-        trip.path, trip.queued = None, 0
+    def _with_room(self) -> list[int]:
+        """The replicas whose queue is not full, or else all that are not retired."""
+        loads = self._loads.items()
+        with_room = [replica for replica, load in loads if load.sequences < load.max_sequences]
+        return with_room or [replica for replica, load in loads if load.max_sequences]
 
-    def _bound_by(self, lease: Lease, candidates: list[int]) -> list[int]:
+    def _bound_by(self, lease: LeasedPrefix, candidates: list[int]) -> list[int]:
         holders = lease.holders
-        bound = [replica for replica in candidates if holders >> replica & 1]
+        bound = [replica for replica in candidates if contains(holders, replica)]
         is_hot = lease.reads >= HOT_FORKS * holders.bit_count()
         if is_hot and all(self._loads[replica].sequences >= BUSY_SEQUENCES for replica in bound):
             return candidates
         return bound or candidates
 
-    def _lease(self, trip: _Trip, now: float) -> None:
+    def _worth_of(self, deepest: ReplicaMatch | None) -> tuple[float, ReplicaSet]:
+        """What each cached token of a prompt with this match saves, and the prompt's home."""
+        if deepest is None:
+            return _SAVING_WEIGHT, 0
+        forks = self.prefixes.forks(deepest.name)
+        is_hot = forks >= HOT_FORKS * deepest.holders.bit_count()
+        if is_hot:
+            return _SAVING_WEIGHT / forks, 0
+        return _SAVING_WEIGHT, deepest.holders
+
+    def _end_prefill(self, routed: _Routed, now: float) -> None:
+        self._note_leases(routed, now)  # a second time, since a TTL runs from when the KV is there
+        self._loads[routed.replica].queued -= routed.queued
+        routed.path = None
+        routed.queued = 0
+
+    def _note_leases(self, routed: _Routed, now: float) -> None:
         """Note the leases that a bill proves: the one that was read, and each breakpoint up to the last one written."""
-        if not (trip.path and trip.usage):
+        if not (routed.path and routed.usage):
             return
-        read = trip.usage.cache_read_input_tokens
+        read = routed.usage.cache_read_input_tokens
         if read:
-            self.leases.renew(trip.path, read, trip.replica, None, now)
-        for point in trip.request.breakpoints:
-            if trip.request.store and point.position <= read + trip.usage.cache_creation_input_tokens:
-                self.leases.renew(trip.path, point.position, trip.replica, point.ttl, now)
+            self.leases.renew(routed.path, read, routed.replica, None, now)
+        if not routed.request.store:
+            return
+        kept = read + routed.usage.cache_creation_input_tokens
+        for point in routed.request.breakpoints:
+            if point.position <= kept:
+                self.leases.renew(routed.path, point.position, routed.replica, point.ttl, now)

@@ -1,5 +1,6 @@
 """Turns the runs that were chosen for a step into the record that a runner executes, and takes their slots."""
 
+import math
 from array import array
 from collections.abc import Sequence
 
@@ -11,18 +12,21 @@ from radix.tokens import IntArray
 from runtime.scheduling.state import RunningRequest
 from runtime.scheduling.step import PENDING, Binding, Scoring, SharedPrefix, Step, TableWrite
 
-_MIN_SHARED_TOKENS = 64  # below this, a pass of its own costs more than it saves
+_MIN_SHARED_TOKENS = 64  # for a shorter prefix, an attention pass of its own costs more than it saves
 
 
 def share_budget(runs: list[RunningRequest], budget: int) -> list[tuple[RunningRequest, int]]:
-    """Split a step's prefill tokens: half to the oldest, so that it ends, and the rest shortest first."""
+    """Split a step's prefill tokens: half to the oldest run, so that it cannot starve, and the rest shortest first."""
     if not runs or budget <= 0:
         return []
-    chunks = {runs[0]: min(runs[0].num_unplanned, -(-budget // 2))}
-    budget -= chunks[runs[0]]
+    oldest = runs[0]
+    chunks = {oldest: min(oldest.num_unplanned, math.ceil(budget / 2))}
+    budget -= chunks[oldest]
     for run in sorted(runs, key=lambda run: run.num_unplanned):
-        if more := min(run.num_unplanned - chunks.get(run, 0), budget):
-            chunks[run] = chunks.get(run, 0) + more
+        given = chunks.get(run, 0)
+        more = min(run.num_unplanned - given, budget)
+        if more:
+            chunks[run] = given + more
             budget -= more
     return list(chunks.items())
 
@@ -30,36 +34,41 @@ def share_budget(runs: list[RunningRequest], budget: int) -> list[tuple[RunningR
 class StepBuilder:
     def __init__(self, cache: RadixCache) -> None:
         self._cache = cache
-        self._grouped: list[RunningRequest] = []
+        # Most steps decode the same runs as the one before, so their groups are kept.
+        self._grouped_runs: list[RunningRequest] = []
         self._groups: list[SharedPrefix] = []
 
     def regroup(self) -> None:
         """Call this when a decoding sequence has moved in the tree."""
-        self._grouped, self._groups = [], []
+        self._grouped_runs = []
+        self._groups = []
 
     def build(self, decodes: list[RunningRequest], chunks: list[tuple[RunningRequest, int]]) -> Step:
+        """One entry for each decode, and then one for each chunk of a prompt, given as (run, number of tokens)."""
         runs = decodes + [run for run, _ in chunks]
-        bindings, table_writes = _row_changes([run for run in runs if run.stale_from is not None])
-        sequences = [run.sequence for run in decodes]
-        if decodes != self._grouped:
-            groups = shared_prefixes(sequences, _MIN_SHARED_TOKENS) if len(decodes) > 1 else []
-            self._grouped, self._groups = decodes, [SharedPrefix(length, _ints(group)) for length, group in groups]
+        bindings, table_writes = _update_rows(runs)
+        groups = self._shared_prefixes(decodes)
 
+        sequences = [run.sequence for run in decodes]
         starts = list(map(len, sequences))
         tokens = array("i", [PENDING if run.num_pending else run.sequence.tokens[-1] for run in decodes])
         slots = [self._cache.grow_each(sequences)]
         sampled = list(range(len(decodes)))
+
         scorings = []
         for entry, (run, length) in enumerate(chunks, len(decodes)):
-            ticket, known, start = run.ticket, run.sequence.tokens, len(run.sequence)
-            first, end = max(ticket.score_from - 1, start), min(start + length, ticket.num_prompt - 1)
-            if first < end:
-                scorings.append(Scoring(entry, len(tokens) + first - start, _ints(known[first + 1 : end + 1].tolist())))
-            if start + length == len(known) < ticket.end:
+            known = run.sequence.tokens
+            start = len(run.sequence)
+            end = start + length
+            scoring = _scoring(run, entry, start, end, offset=len(tokens))
+            if scoring:
+                scorings.append(scoring)
+            if end == len(known) and end < run.ticket.max_length:
                 sampled.append(entry)
             starts.append(start)
-            tokens += known[start : start + length]
+            tokens += known[start:end]
             slots.append(run.sequence.grow(length))
+
         for entry in sampled:
             runs[entry].num_pending += 1
         return Step(
@@ -73,19 +82,44 @@ class StepBuilder:
             bindings=bindings,
             table_writes=table_writes,
             scorings=scorings,
-            shared_prefixes=self._groups,
+            shared_prefixes=groups,
         )
 
+    def _shared_prefixes(self, decodes: list[RunningRequest]) -> list[SharedPrefix]:
+        if decodes != self._grouped_runs:
+            self._grouped_runs = decodes
+            self._groups = []
+            if len(decodes) > 1:
+                for length, entries in shared_prefixes([run.sequence for run in decodes], _MIN_SHARED_TOKENS):
+                    self._groups.append(SharedPrefix(length, _ints(entries)))
+        return self._groups
 
-def _row_changes(runs: list[RunningRequest]) -> tuple[list[Binding], list[TableWrite]]:
-    bindings, writes = [], []
+
+def _update_rows(runs: list[RunningRequest]) -> tuple[list[Binding], list[TableWrite]]:
+    """What the runner has yet to be told about the rows of these runs. It counts as told from now on."""
+    bindings = []
+    writes = []
     for run in runs:
+        if run.stale_from is None:
+            continue
         if not run.bound:
             bindings.append(Binding(run.row, run.params, np.array(run.sequence.tokens), run.ticket.num_prompt))
-        if run.stale_from is not None and run.stale_from < len(run.sequence):
+        if run.stale_from < len(run.sequence):
             writes.append(TableWrite(run.row, run.stale_from, run.sequence.slots[run.stale_from :].copy()))
-        run.bound, run.stale_from = True, None
+        run.bound = True
+        run.stale_from = None
     return bindings, writes
+
+
+def _scoring(run: RunningRequest, entry: int, start: int, end: int, offset: int) -> Scoring | None:
+    """The prompt logprobs that a chunk of positions `start` to `end` gives. It lies at `offset` in the step."""
+    # A token's logprob comes from the logits of the position before it.
+    first = max(run.ticket.score_from - 1, start)
+    stop = min(run.ticket.num_prompt - 1, end)
+    if first >= stop:
+        return None
+    targets = run.sequence.tokens[first + 1 : stop + 1]
+    return Scoring(entry, offset + first - start, _ints(targets))
 
 
 def _ints(values: Sequence[int]) -> IntArray:

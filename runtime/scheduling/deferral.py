@@ -5,31 +5,46 @@ from collections.abc import Collection
 from radix.tokens import WIDTH
 from runtime.scheduling.state import RunningRequest, Ticket
 
-_WORTH_WAITING_TOKENS = 16  # a request waits for a prefix in flight if that saves it so many tokens
-_OVERTAKE_FACTOR = 4  # a prompt need not queue behind one that has this many times its work left
+_WORTH_WAITING_TOKENS = 16  # a request waits for a prefix in flight if that saves it this many tokens
+_OVERTAKE_FACTOR = 4  # a prompt need not queue behind one that has more than this many times its work left
 
 
 def should_wait(ticket: Ticket, hit: int, prefilling: Collection[RunningRequest], step_tokens: int) -> bool:
     """Is the next step full without it, or is some run about to publish what it would compute?"""
-    rivals = _OVERTAKE_FACTOR * (len(ticket.key) // WIDTH - hit)
-    backlog = sum(work for run in prefilling if 0 < (work := run.num_unplanned) <= rivals)
-    return backlog >= step_tokens or any(_leads(run, ticket, hit) for run in prefilling)
+    own_work = len(ticket.key) // WIDTH - hit
+    others_work = [run.num_unplanned for run in prefilling]
+    work_ahead = sum(work for work in others_work if 0 < work <= _OVERTAKE_FACTOR * own_work)
+    if work_ahead >= step_tokens:
+        return True
+    return any(_will_publish_for(run, ticket, hit) for run in prefilling)
 
 
-def _leads(run: RunningRequest, ticket: Ticket, hit: int) -> bool:
-    theirs, ours = run.ticket.claim, ticket.claim
-    namespace, public = ours.scope.namespace, ours.scope.public_length
+def _will_publish_for(run: RunningRequest, ticket: Ticket, hit: int) -> bool:
+    """Would waiting for this run give the ticket a longer hit, or an entry to read?"""
+    theirs = run.ticket.claim.scope
+    ours = ticket.claim.scope
     if not run.ticket.stores or run.sequence.flushed:
         return False
-    if (theirs.scope.namespace, theirs.scope.public_length) != (namespace, public):
+    if theirs.namespace != ours.namespace or theirs.public_length != ours.public_length:
         return False
-    # The lengths that a wait would bring within reach: a longer hit, or an entry that is still to be leased.
-    goals = [min(max(hit + _WORTH_WAITING_TOKENS, public), ticket.max_hit)] if hit < ticket.max_hit else []
-    if ours.breakpoints and not ticket.admitted:
-        goals += [point.position for point in theirs.writes if point.position <= ours.breakpoints[-1].position]
-    if theirs.scope.tenant != ours.scope.tenant:
-        goals = [goal for goal in goals if goal <= public]
-    return any(
-        goal > run.sequence.committed and run.ticket.key.startswith(ticket.key[: max(goal, public) * WIDTH])
-        for goal in goals
-    )
+    for length in _lengths_worth_waiting_for(run, ticket, hit):
+        is_shared = theirs.tenant == ours.tenant or length <= ours.public_length
+        if is_shared and length > run.sequence.committed:
+            # A public prefix is compared whole. Otherwise the wait would tell how much of a guess was right.
+            prefix = ticket.key[: max(length, ours.public_length) * WIDTH]
+            if run.ticket.key.startswith(prefix):
+                return True
+    return False
+
+
+def _lengths_worth_waiting_for(run: RunningRequest, ticket: Ticket, hit: int) -> list[int]:
+    """The shortest hit that would be a real gain, and each entry that the run is about to lease."""
+    lengths = []
+    claim = ticket.claim
+    if hit < ticket.max_hit:
+        longer_hit = max(hit + _WORTH_WAITING_TOKENS, claim.scope.public_length)
+        lengths.append(min(longer_hit, ticket.max_hit))
+    if claim.breakpoints and not ticket.admitted:
+        last_breakpoint = claim.breakpoints[-1].position
+        lengths += [point.position for point in run.ticket.claim.writes if point.position <= last_breakpoint]
+    return lengths

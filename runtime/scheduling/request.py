@@ -17,18 +17,20 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     top_k: int = 0  # 0 is off
     top_p: float = 1.0
     min_p: float = 0.0
-    frequency_penalty: float = 0.0  # this and the next count generated tokens
-    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0  # counts generated tokens only
+    presence_penalty: float = 0.0  # likewise
     repetition_penalty: float = 1.0  # counts the prompt too
     logit_bias: tuple[tuple[int, float], ...] = ()
     seed: int = 0  # 63 bits; a draw depends only on (seed, position)
     top_logprobs: int | None = None  # None: no logprobs; 0: only that of the token itself
     score_from: int | None = None  # also give logprobs for the prompt's tokens from this position (>= 1) on
     grammar: str | None = None  # an llguidance grammar that the output must follow
-    grammar_owner: str = ""  # its tenant. Timing would show a compiled grammar that was shared between two
+    grammar_owner: str = ""  # its tenant; tenants share no compiled grammar, since timing would give that away
 
 
 class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One sequence to generate. A job with several choices is several requests."""
+
     id: int
     prompt: bytes  # packed token ids
     params: SamplingParams
@@ -36,15 +38,15 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     namespace: str
     breakpoints: tuple[Breakpoint, ...] = ()
     store: bool = True  # False reads the cache but adds nothing to it
-    billed: bool = True  # False for a job's later choices, which must lease nothing that its bill does not show
+    billed: bool = True  # False for all but a job's first choice: they have no bill, so they may lease nothing
 
 
 class Logprob(Struct, frozen=True, array_like=True):
-    """Of the model's own distribution: before penalties, bias, grammar and temperature."""
+    """A token's logprob in the model's own distribution: before penalties, bias, grammar and temperature."""
 
     token: int
     logprob: float
-    top: list[tuple[int, float]]
+    top: list[tuple[int, float]]  # the likeliest tokens there, each with its logprob
 
 
 class _Event(Struct, frozen=True, array_like=True, tag=True, gc=False):

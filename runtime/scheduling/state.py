@@ -1,5 +1,7 @@
 """The scheduler's state of one request, from its submission to its last event."""
 
+from collections import Counter
+
 from radix.cache import Sequence
 from radix.contract.prompt_cache import Claim
 from radix.tiers.copies import ChunkPart
@@ -8,15 +10,15 @@ from runtime.scheduling.request import Request
 
 
 class Ticket:
-    """A request and what outlives a retraction."""
+    """A request, with all of its state that outlives a retraction."""
 
     __slots__ = (
         "admitted",
         "arrival",
         "claim",
-        "end",
         "key",
         "loaded",
+        "max_length",
         "num_prompt",
         "num_retractions",
         "request",
@@ -25,28 +27,41 @@ class Ticket:
     )
 
     def __init__(self, request: Request, claim: Claim, arrival: float, context_length: int, *, stores: bool) -> None:
+        params = request.params
         self.request = request
         self.claim = claim
         self.arrival = arrival
-        self.key = request.prompt  # the tokens known when it last entered the queue
+        self.stores = stores  # its KV goes into the cache
+        self.key = request.prompt  # the tokens that were known when it last entered the queue
         self.num_prompt = len(request.prompt) // WIDTH
-        self.end = min(self.num_prompt + request.params.max_new_tokens, context_length)  # its greatest length
-        self.score_from = min(request.params.score_from or self.num_prompt, self.num_prompt)  # the next to score
-        self.stores = stores
-        self.loaded: list[ChunkPart] = []  # from lower tiers, for it
-        self.admitted = False
+        self.max_length = min(self.num_prompt + params.max_new_tokens, context_length)  # with its output
+        # The next prompt token whose logprob is wanted, or `num_prompt` if there is none.
+        self.score_from = min(params.score_from or self.num_prompt, self.num_prompt)
+        self.loaded: list[ChunkPart] = []  # what was loaded from the tiers for it
+        self.admitted = False  # it has had a row before, so its bill is fixed
         self.num_retractions = 0
 
     @property
     def max_hit(self) -> int:
         """Cached tokens have no logits, so the token before the first one to score or sample must be computed."""
-        return (self.score_from if self.score_from < self.num_prompt else len(self.key) // WIDTH) - 1
+        if self.score_from < self.num_prompt:
+            return self.score_from - 1
+        return len(self.key) // WIDTH - 1
+
+    @property
+    def is_cut_by_context(self) -> bool:
+        """Does the context end before all the output that it asked for?"""
+        return self.max_length < self.num_prompt + self.request.params.max_new_tokens
 
 
 class RunningRequest:
     """A ticket's stay in a row. A retraction ends it, and the results of its steps in flight are then ignored.
 
-    `computed <= len(sequence) <= len(sequence.tokens) + num_pending`: written, planned, and known or being sampled.
+    Three counts of its tokens follow one another:
+
+    - `computed`: their KV is written.
+    - `len(sequence)`: they have a slot, and their step is planned or done.
+    - `len(sequence.tokens) + num_pending`: they are known, or are being sampled by a step in flight.
     """
 
     __slots__ = ("bound", "computed", "live", "num_pending", "params", "row", "sequence", "stale_from", "ticket")
@@ -59,9 +74,27 @@ class RunningRequest:
         self.computed = sequence.hit
         self.num_pending = 0
         self.live = True
-        self.bound = False  # the runner knows whose row this is
+        self.bound = False  # the runner has been told whose row this is
         self.stale_from: int | None = 0  # from here on, the runner's table differs from the sequence's slots
 
     @property
     def num_unplanned(self) -> int:
+        """Its known tokens that no step has yet. This is negative once it decodes ahead of its samples."""
         return len(self.sequence.tokens) - len(self.sequence)
+
+    @property
+    def can_run_ahead(self) -> bool:
+        """May it decode a token that is still being sampled? Not its last one, and a grammar needs to see it first."""
+        return len(self.sequence.tokens) + self.num_pending < self.ticket.max_length and self.params.grammar is None
+
+
+def tokens_by_tier(loaded: list[ChunkPart], hit: int) -> dict[str, int]:
+    """How many tokens of a hit came from each tier. If some were evicted and loaded again, the last load counts."""
+    counts: Counter[str] = Counter()
+    uncounted = hit  # the tokens before this position are still to be attributed
+    for part in reversed(loaded):
+        end = min(part.end, uncounted)
+        if end > part.start:
+            counts[part.chunk.tier] += end - part.start
+        uncounted = min(uncounted, part.start)
+    return dict(counts)

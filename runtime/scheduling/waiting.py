@@ -1,4 +1,4 @@
-"""Who is admitted next.
+"""The queue of requests that have no row, and who is admitted next.
 
 Tenants take turns: the one with the fewest running requests goes first. Within a tenant, `lpm` gives a request a
 head start that grows with its cached prefix but stays under `MAX_HEAD_START_S`, so that no request is ever passed
@@ -13,34 +13,35 @@ from radix.cache import RadixCache
 from runtime.scheduling.state import Ticket
 
 MAX_HEAD_START_S = 10.0
-MAX_UNFAIR_WAIT_S = 1.0
-_HALF_HEAD_START_TOKENS = 1024  # the hit that earns half of it
-_WINDOW = 1024  # of each tenant's requests, only so many of the oldest are ranked
+MAX_UNFAIR_WAIT_S = 1.0  # after this, a tenant with more running requests has to give up a row
+_HALF_HEAD_START_TOKENS = 1024  # the hit that earns half of the greatest head start
+_MAX_RANKED = 1024  # of each tenant's requests, only this many of the oldest are ranked
 
 
 class WaitingQueue:
     def __init__(self, cache: RadixCache, *, by_prefix: bool) -> None:
         self._cache = cache
         self._by_prefix = by_prefix
-        self._tenants: dict[str, dict[int, Ticket]] = {}  # each in order of arrival, the retracted first
-        self._rankings: dict[str, list[Ticket]] = {}
+        self._queues: dict[str, dict[int, Ticket]] = {}  # by tenant: the retracted, then the others as they arrived
+        self._rankings: dict[str, list[Ticket]] = {}  # by tenant, kept until its queue or the tree changes
 
     def __len__(self) -> int:
-        return sum(map(len, self._tenants.values()))
+        return sum(map(len, self._queues.values()))
 
     def add(self, ticket: Ticket) -> None:
-        tenant, entry = ticket.request.tenant, {ticket.request.id: ticket}
+        request = ticket.request
+        queue = self._queues.setdefault(request.tenant, {})
         if ticket.admitted:
-            self._tenants[tenant] = entry | self._tenants.get(tenant, {})
+            self._queues[request.tenant] = {request.id: ticket} | queue
         else:
-            self._tenants.setdefault(tenant, {}).update(entry)
-        self._rankings.pop(tenant, None)
+            queue[request.id] = ticket
+        self._rankings.pop(request.tenant, None)
 
     def remove(self, ticket: Ticket) -> None:
         tenant = ticket.request.tenant
-        del self._tenants[tenant][ticket.request.id]
-        if not self._tenants[tenant]:
-            del self._tenants[tenant]
+        del self._queues[tenant][ticket.request.id]
+        if not self._queues[tenant]:
+            del self._queues[tenant]
         self._rankings.pop(tenant, None)
 
     def rerank(self) -> None:
@@ -49,39 +50,51 @@ class WaitingQueue:
 
     def to_shed(self, newcomer: Ticket) -> Ticket:
         """Whom a full queue refuses: the newcomer, unless another tenant has a larger share of it."""
-        largest = max(self._tenants.values(), key=len, default={})
-        if len(largest) > len(self._tenants.get(newcomer.request.tenant, ())) + 1:
-            return next((ticket for ticket in reversed(largest.values()) if not ticket.admitted), newcomer)
+        longest = max(self._queues.values(), key=len, default={})
+        own_share = len(self._queues.get(newcomer.request.tenant, ())) + 1
+        if len(longest) > own_share:
+            for ticket in reversed(longest.values()):
+                if not ticket.admitted:  # one that has begun its reply is never refused
+                    return ticket
         return newcomer
 
     def overdue(self, num_running: Mapping[str, int], now: float) -> Ticket | None:
         """A request that has waited too long while some tenant runs at least two more than its own does."""
         most = max(num_running.values(), default=0)
-        firsts = (next(iter(each.values())) for tenant, each in self._tenants.items() if num_running[tenant] + 1 < most)
-        return next((ticket for ticket in firsts if now - ticket.arrival >= MAX_UNFAIR_WAIT_S), None)
+        for tenant, queue in self._queues.items():
+            if num_running[tenant] + 2 <= most:
+                first = next(iter(queue.values()))
+                if now - first.arrival >= MAX_UNFAIR_WAIT_S:
+                    return first
+        return None
 
     def candidates(self, num_running: Mapping[str, int]) -> Iterator[Ticket]:
         """In the order of admission. The caller may remove each, and update `num_running`, as it goes."""
-        turns = []
-        for tenant in self._tenants:
-            tickets = iter(self._ranking(tenant))
-            ticket = next(tickets)
-            turns.append((num_running[tenant], ticket.arrival, tenant, ticket, tickets))
-        heapq.heapify(turns)
+        rankings = {tenant: iter(self._ranking(tenant)) for tenant in self._queues}
+        turns: list[tuple[int, float, str, Ticket]] = []  # a heap, with each tenant's next request
+
+        def enter_next(tenant: str) -> None:
+            ticket = next(rankings[tenant], None)
+            if ticket:
+                heapq.heappush(turns, (num_running[tenant], ticket.arrival, tenant, ticket))
+
+        for tenant in rankings:
+            enter_next(tenant)
         while turns:
-            _, _, tenant, ticket, tickets = heapq.heappop(turns)
+            _, _, tenant, ticket = heapq.heappop(turns)
             yield ticket
-            if following := next(tickets, None):
-                heapq.heappush(turns, (num_running[tenant], following.arrival, tenant, following, tickets))
+            enter_next(tenant)
 
     def _ranking(self, tenant: str) -> list[Ticket]:
         if tenant not in self._rankings:
-            tickets = list(islice(self._tenants[tenant].values(), _WINDOW))
+            tickets = list(islice(self._queues[tenant].values(), _MAX_RANKED))
             if self._by_prefix and len(tickets) > 1:
                 tickets.sort(key=self._rank)
             self._rankings[tenant] = tickets
         return self._rankings[tenant]
 
     def _rank(self, ticket: Ticket) -> tuple[bool, float]:
+        """Retracted requests come first. Otherwise each counts as having arrived earlier by its head start."""
         hit = self._cache.peek(ticket.key, ticket.claim.scope).length
-        return not ticket.admitted, ticket.arrival - MAX_HEAD_START_S * hit / (hit + _HALF_HEAD_START_TOKENS)
+        head_start_s = MAX_HEAD_START_S * hit / (hit + _HALF_HEAD_START_TOKENS)
+        return not ticket.admitted, ticket.arrival - head_start_s

@@ -1,6 +1,6 @@
 """One chunk on disk: a safetensors file that stands alone. docs/tiers.md describes the format.
 
-It is written by hand because the library copies a tensor, under the GIL, before it writes it.
+The safetensors library is not used, because it copies a tensor under the GIL, which would stall the step loop.
 """
 
 import os
@@ -13,6 +13,7 @@ from radix.tokens import WIDTH, Scope
 from runtime.scheduling.step import Buffer
 
 FORMAT = "radixserve-kv/1"
+_LENGTH_BYTES = 8  # a file starts with the length of its JSON header
 _MAX_HEADER_BYTES = 2**16
 
 
@@ -21,13 +22,13 @@ class DamagedError(Exception):
 
 
 class Head(NamedTuple):
-    """All that a file says but its KV."""
+    """Everything in a file except its KV."""
 
     fingerprint: str
     key: bytes  # the tokens from the start of the path
     start: int  # the KV is that of the tokens from here on
     scope: Scope
-    boundary: bool
+    boundary: bool  # a public hit may end where the chunk does
 
 
 class _Description(Struct):
@@ -63,36 +64,44 @@ _decode_description = json.Decoder(_Description).decode
 
 
 def write(file: BinaryIO, head: Head, kv: Buffer) -> None:
-    scope, size = head.scope, len(head.key)
-    tenant = scope.tenant if size > scope.public_length * WIDTH else None
-    text = json.encode(
-        _Description(head.fingerprint, scope.namespace, tenant, scope.public_length, head.start, head.boundary)
+    scope = head.scope
+    key_bytes = len(head.key)
+    num_tokens = key_bytes // WIDTH
+    description = _Description(
+        fingerprint=head.fingerprint,
+        namespace=scope.namespace,
+        tenant=scope.tenant if num_tokens > scope.public_length else None,  # a public chunk does not name its writer
+        public_length=scope.public_length,
+        start=head.start,
+        boundary=head.boundary,
     )
-    header = json.encode(
-        _Header(
-            _Metadata(FORMAT, text.decode(), _checksum(text + head.key), _checksum(kv.data)),
-            _Tensor("I32", [size // WIDTH], (0, size)),
-            _Tensor("U8", list(kv.shape), (size, size + kv.size)),
-        )
-    )
-    header += b" " * (-len(header) % 8)
-    file.write(len(header).to_bytes(8, "little") + header + head.key)
+    text = json.encode(description)
+    metadata = _Metadata(FORMAT, text.decode(), head_crc32=_checksum(text + head.key), kv_crc32=_checksum(kv.data))
+    tokens_tensor = _Tensor("I32", [num_tokens], (0, key_bytes))
+    kv_tensor = _Tensor("U8", list(kv.shape), (key_bytes, key_bytes + kv.size))
+    header = json.encode(_Header(metadata, tokens_tensor, kv_tensor))
+    header += b" " * (-len(header) % 8)  # so that the tensors are aligned
+    file.write(len(header).to_bytes(_LENGTH_BYTES, "little") + header + head.key)
     file.write(kv.data)
 
 
 def read_head(file: BinaryIO, token_bytes: int) -> tuple[Head, str]:
-    """Check everything but the KV, and leave the file at its start. Returns the checksum that the KV must have."""
-    header_bytes = int.from_bytes(file.read(8), "little")
+    """Read and check everything up to the KV. Also returns the checksum that the KV must have."""
+    header_bytes = int.from_bytes(file.read(_LENGTH_BYTES), "little")
     try:
         header = _decode_header(file.read(min(header_bytes, _MAX_HEADER_BYTES)))
-        metadata, num_tokens = header.metadata, header.tokens.data_offsets[1] // WIDTH
-        chunk = _decode_description(metadata.chunk)
+        chunk = _decode_description(header.metadata.chunk)
     except (DecodeError, UnicodeError) as error:
         raise DamagedError(f"its header is unreadable ({error})") from None
-    size = 8 + header_bytes + num_tokens * WIDTH + (num_tokens - chunk.start) * token_bytes
-    if metadata.format != FORMAT or not 0 <= chunk.start < num_tokens or os.fstat(file.fileno()).st_size != size:
+
+    metadata = header.metadata
+    num_tokens = header.tokens.data_offsets[1] // WIDTH
+    key_bytes = num_tokens * WIDTH
+    kv_bytes = (num_tokens - chunk.start) * token_bytes
+    has_right_size = os.fstat(file.fileno()).st_size == _LENGTH_BYTES + header_bytes + key_bytes + kv_bytes
+    if metadata.format != FORMAT or not 0 <= chunk.start < num_tokens or not has_right_size:
         raise DamagedError("its size or format is not what its header says")
-    key = file.read(num_tokens * WIDTH)
+    key = file.read(key_bytes)
     if _checksum(metadata.chunk.encode() + key) != metadata.head_crc32:
         raise DamagedError("its tokens fail their checksum")
     scope = Scope(chunk.tenant or "", chunk.namespace, chunk.public_length)
@@ -100,7 +109,9 @@ def read_head(file: BinaryIO, token_bytes: int) -> tuple[Head, str]:
 
 
 def read_kv(file: BinaryIO, kv: Buffer, checksum: str) -> None:
-    if file.readinto(kv.data) != kv.size or _checksum(kv.data) != checksum:  # type: ignore[attr-defined]
+    """Fill `kv` from a file whose head was just read."""
+    num_read = file.readinto(kv.data)  # type: ignore[attr-defined]
+    if num_read != kv.size or _checksum(kv.data) != checksum:
         raise DamagedError("its KV fails its checksum")
 
 

@@ -17,7 +17,9 @@ from runtime.storage.journal import Journal
 
 log = logging.getLogger("radixserve")
 
-_NAME = re.compile(rf"([0-9a-f]{{12}})-([0-9a-f]{{16}})\.safetensors({re.escape(UNFINISHED)})?")
+_NAME = re.compile(
+    r"(?P<id>[0-9a-f]{12})-(?P<fingerprint>[0-9a-f]{16})\.safetensors" rf"(?P<unfinished>{re.escape(UNFINISHED)})?"
+)
 _FILE_BYTES = 4096  # allowed for each file's header, its last block, and its lines in the journal
 _FOLDER_BYTES = 16384  # allowed for the journal's spare lines
 
@@ -38,32 +40,42 @@ class DiskStore:
         self._folder = folder
         self._fingerprint = fingerprint
         self._mover = mover
-        self._write_buffer, self._read_buffer = mover.buffer(chunk_tokens), mover.buffer(chunk_tokens)  # one per thread
-        self._foreign: dict[int, str] = {}  # the names of chunks that are of no use to this server
+        # Writes and reads are in different threads, so each has its own buffer.
+        self._write_buffer = mover.buffer(chunk_tokens)
+        self._read_buffer = mover.buffer(chunk_tokens)
+        self._foreign: dict[int, str] = {}  # by id, the file names of the chunks with another fingerprint
         chunks = self._scan()
         self._journal = Journal(folder, {chunk.id for chunk in chunks})
-        self.found = [chunk._replace(leases=self._journal.leases(chunk.id)) for chunk in chunks]
+        self._found = [chunk._replace(leases=self._journal.leases(chunk.id)) for chunk in chunks]
+
+    def take_found(self) -> list[StoredChunk]:
+        """The chunks that were in the folder at start-up. They hold whole prefixes, so no reference is kept here."""
+        found = self._found
+        self._found = []
+        return found
 
     def write(self, order: Write) -> None:
         kv = self._write_buffer[: len(order.slots)]
         self._mover.save(order.slots, kv, np.arange(len(kv), dtype=np.int32))
+        head = Head(self._fingerprint, order.key, order.chunk.start, order.scope, order.boundary)
         with self._folder.create(self._name(order.chunk.id)) as file:
-            chunkfile.write(
-                file, Head(self._fingerprint, order.key, order.chunk.start, order.scope, order.boundary), kv
-            )
+            chunkfile.write(file, head, kv)
 
     def read(self, part: ChunkPart, key: bytes, slots: IntArray) -> None:
+        """Load a part of a chunk. The whole file is read, since its checksum covers all of it."""
         chunk = part.chunk
-        if chunk.end - chunk.start > len(self._read_buffer):  # written by a server with a larger pool
-            self._read_buffer = self._mover.buffer(chunk.end - chunk.start)
-        kv = self._read_buffer[: chunk.end - chunk.start]
+        if chunk.length > len(self._read_buffer):  # a server with a larger pool wrote it
+            self._read_buffer = self._mover.buffer(chunk.length)
+        kv = self._read_buffer[: chunk.length]
         with open(self._folder.path / self._name(chunk.id), "rb") as file:
             head, checksum = chunkfile.read_head(file, self.spec.token_cost)
-            same_tokens = head.key.startswith(key[: part.end * WIDTH]) and len(head.key) == chunk.end * WIDTH
-            if not same_tokens or (head.fingerprint, head.start) != (self._fingerprint, chunk.start):
+            same_place = head.start == chunk.start and len(head.key) == chunk.end * WIDTH
+            same_tokens = head.key.startswith(key[: part.end * WIDTH])
+            if not (same_place and same_tokens and head.fingerprint == self._fingerprint):
                 raise DamagedError(f"{file.name} holds other tokens than it did")
             chunkfile.read_kv(file, kv, checksum)
-        self._mover.load(slots, kv, np.arange(part.start - chunk.start, part.end - chunk.start, dtype=np.int32))
+        rows = np.arange(part.start - chunk.start, part.end - chunk.start, dtype=np.int32)
+        self._mover.load(slots, kv, rows)
 
     def delete(self, order: Delete) -> None:
         self._journal.forget(order.chunk.id)
@@ -79,18 +91,21 @@ class DiskStore:
     def _scan(self) -> list[StoredChunk]:
         """The chunks in the folder, the oldest first. Those of other weights only count against the size."""
         chunks: dict[int, StoredChunk] = {}
-        folder = os.fspath(self._folder.path)
+        folder = os.fspath(self._folder.path)  # strings are faster than `Path`, and there may be many files
         for name in sorted(os.listdir(folder)):
-            if not (match := _NAME.fullmatch(name)):
+            match = _NAME.fullmatch(name)
+            if not match:
                 continue
-            id, path = int(match[1], 16), f"{folder}/{name}"
+            id = int(match["id"], 16)
+            path = f"{folder}/{name}"
             try:
-                if match[3] or id in chunks:
+                if match["unfinished"] or id in chunks:
                     os.unlink(path)
-                elif self._fingerprint.startswith(match[2]):
+                elif self._fingerprint.startswith(match["fingerprint"]):
                     chunks[id] = self._examine(id, path)
                 else:
-                    chunks[id], self._foreign[id] = StoredChunk(id, os.stat(path).st_size + _FILE_BYTES), name
+                    chunks[id] = StoredChunk(id, cost=os.stat(path).st_size + _FILE_BYTES)
+                    self._foreign[id] = name
             except (DamagedError, OSError) as error:
                 log.warning("dropping %s from the cache: %s", path, error)
                 try:

@@ -16,13 +16,13 @@ _LOCK_WAIT_S = 2.0  # a server that was just stopped may still be finishing its 
 
 
 def private(path: str, flags: int) -> int:
-    """An opener for `open`."""
+    """An `opener` for `open`, which creates files that only their owner can read."""
     return os.open(path, flags, 0o600)
 
 
 class Folder:
     def __init__(self, cache_dir: str) -> None:
-        """Raises OSError if the folder cannot be written."""
+        """Create and lock the folder. Raises OSError if it cannot be written."""
         self.path = Path(cache_dir).expanduser() / SUBFOLDER
         self.path.mkdir(0o700, parents=True, exist_ok=True)
         self._lock = open(self.path / "lock", "ab", opener=private)  # noqa: SIM115
@@ -38,7 +38,7 @@ class Folder:
 
     @contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:
-        """The file appears under its name whole, or not at all."""
+        """Open a file for writing. It appears under its name whole, or not at all."""
         unfinished = self.path / (name + UNFINISHED)
         try:
             with open(unfinished, "wb", opener=private) as file:

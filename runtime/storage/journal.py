@@ -1,7 +1,7 @@
 """The deadlines of leases, on disk: one checksummed line for each change, and the last line of a lease counts.
 
-Lines hold wall-clock time, so that a TTL goes on running while the server is down. The rest of the engine has the
-steady clock.
+Lines hold wall-clock time, so that a TTL goes on running while the server is down. The rest of the engine uses
+the steady clock, so deadlines are converted here.
 """
 
 import logging
@@ -9,7 +9,7 @@ import time
 import zlib
 from collections import defaultdict
 from collections.abc import Container
-from contextlib import suppress
+from typing import NamedTuple
 
 from msgspec import DecodeError, json
 
@@ -20,65 +20,97 @@ from runtime.storage.folder import Folder, private
 log = logging.getLogger("radixserve")
 
 _NAME = "leases"
-_SPARE_LINES = 64  # it is rewritten when it has this many more than twice the lines that counted last time
-_decode = json.Decoder(tuple[int, int, str, TTL, float]).decode  # chunk, position, tenant, ttl, deadline
+_SPARE_LINES = 64  # a rewrite leaves room to append as many lines as it wrote, and this many more
+
+
+class _Line(NamedTuple):
+    chunk: int
+    position: int
+    tenant: str
+    ttl: TTL
+    deadline: float  # in wall-clock time
+
+
+_decode = json.Decoder(_Line).decode
 
 
 class Journal:
     def __init__(self, folder: Folder, chunks: Container[int]) -> None:
+        """Read the file, and rewrite it with only the live leases on these chunks."""
         self._folder = folder
-        self._leases: dict[int, dict[tuple[int, str, TTL], float]] = defaultdict(dict)  # by chunk
-        self._lines_left = 0
-        try:
-            lines = (folder.path / _NAME).read_bytes().splitlines()
-        except FileNotFoundError:
-            lines = []
-        num_damaged = 0
-        for line in filter(None, lines):
-            if not (lease := _parse(line)):
-                num_damaged += 1
-            elif lease[0] in chunks:
-                self._leases[lease[0]][lease[1:4]] = lease[4]
-        if num_damaged:
-            log.warning("%d lines of %s are damaged; their leases are lost", num_damaged, folder.path / _NAME)
+        self._path = folder.path / _NAME
+        # The last line of each lease: by chunk, and then by (position, tenant, TTL).
+        self._lines: dict[int, dict[tuple[int, str, TTL], _Line]] = defaultdict(dict)
+        self._appends_left = 0  # before the next rewrite
+        for line in self._read():
+            if line.chunk in chunks:
+                self._remember(line)
         self._rewrite()
 
     def leases(self, chunk: int) -> tuple[StoredLease, ...]:
-        offset = time.monotonic() - time.time()
-        return tuple(StoredLease(*lease, deadline + offset) for lease, deadline in self._leases.get(chunk, {}).items())
+        """The leases that end in a chunk, with their deadlines on the steady clock."""
+        to_steady = time.monotonic() - time.time()
+        lines = self._lines.get(chunk, {}).values()
+        return tuple(StoredLease(line.position, line.tenant, line.ttl, line.deadline + to_steady) for line in lines)
 
     def add(self, note: LeaseNote) -> None:
-        lease, deadline = (note.position, note.tenant, note.ttl), note.deadline + time.time() - time.monotonic()
-        self._leases[note.chunk.id][lease] = deadline
-        self._lines_left -= 1
-        if self._lines_left < 0:
+        to_wall = time.time() - time.monotonic()
+        line = _Line(note.chunk.id, note.position, note.tenant, note.ttl, note.deadline + to_wall)
+        self._remember(line)
+        if not self._appends_left:
             self._rewrite()
             return
-        lines_left, self._lines_left = self._lines_left, 0  # after half a line, the next change rewrites the file
-        with open(self._folder.path / _NAME, "ab", opener=private) as file:
-            file.write(_line(note.chunk.id, *lease, deadline))
-        self._lines_left = lines_left
+        try:
+            with open(self._path, "ab", opener=private) as file:
+                file.write(_format(line))
+        except BaseException:
+            self._appends_left = 0  # the file may now end in half a line, so the next change rewrites it
+            raise
+        self._appends_left -= 1
 
     def forget(self, chunk: int) -> None:
-        self._leases.pop(chunk, None)
+        self._lines.pop(chunk, None)
+
+    def _remember(self, line: _Line) -> None:
+        self._lines[line.chunk][line.position, line.tenant, line.ttl] = line
+
+    def _read(self) -> list[_Line]:
+        try:
+            texts = self._path.read_bytes().splitlines()
+        except FileNotFoundError:
+            return []
+        parsed = [_parse(text) for text in texts if text]
+        num_damaged = parsed.count(None)
+        if num_damaged:
+            log.warning("%d lines of %s are damaged; their leases are lost", num_damaged, self._path)
+        return [line for line in parsed if line]
 
     def _rewrite(self) -> None:
         now = time.time()
-        for chunk, leases in self._leases.items():
-            self._leases[chunk] = {lease: deadline for lease, deadline in leases.items() if deadline > now}
-        lines = [_line(chunk, *lease, end) for chunk, leases in self._leases.items() for lease, end in leases.items()]
+        live: list[_Line] = []
+        for chunk, lines in self._lines.items():
+            self._lines[chunk] = {lease: line for lease, line in lines.items() if line.deadline > now}
+            live += self._lines[chunk].values()
         with self._folder.create(_NAME) as file:
-            file.write(b"".join(lines))
-        self._lines_left = len(lines) + _SPARE_LINES
+            file.write(b"".join(map(_format, live)))
+        self._appends_left = len(live) + _SPARE_LINES
 
 
-def _line(*fields: object) -> bytes:
-    text = json.encode(fields)
-    return b"%08x %s\n" % (zlib.crc32(text), text)
+def _format(line: _Line) -> bytes:
+    text = json.encode(line)
+    return b"%s %s\n" % (_checksum(text), text)
 
 
-def _parse(line: bytes) -> tuple[int, int, str, TTL, float] | None:
-    with suppress(DecodeError):
-        if line[:9] == b"%08x " % zlib.crc32(line[9:]):
-            return _decode(line[9:])
-    return None
+def _parse(text: bytes) -> _Line | None:
+    """None if the line is damaged."""
+    checksum, _, fields = text.partition(b" ")
+    if checksum != _checksum(fields):
+        return None
+    try:
+        return _decode(fields)
+    except DecodeError:
+        return None
+
+
+def _checksum(text: bytes) -> bytes:
+    return b"%08x" % zlib.crc32(text)

@@ -57,7 +57,7 @@ class Mirror:
 
 def resident_blocks(cache):
     blocks = {}
-    for node in descendants(cache._index.root):
+    for node in descendants(cache.index.root):
         if node.slots and not node.num_resident:
             path = list(ancestry(node))[::-1]
             tokens = unpack(b"".join(each.key for each in path)).tolist()
@@ -99,10 +99,12 @@ def catch_up(mirror, context, address):
 
 
 @pytest.mark.parametrize(("seed", "longest"), [(0, 70), (1, 70), (2, 1500)])
+@pytest.mark.slow
 def test_the_events_rebuild_what_is_on_the_device(context, sockets, seed, longest):
     rng, cache, mirror = random.Random(seed), RadixCache(12 * longest), Mirror()
     contract = PromptCache(cache, min_cacheable_tokens=16, budget_tokens=2 * longest)
-    publisher = cache._index.listener = open_publisher(json.dumps(sockets), 0)
+    publisher = open_publisher(json.dumps(sockets), 0)
+    cache.set_listener(publisher)
     prompts, held = [[]], []
     for step in range(1, 241):
         base = rng.choice(prompts)
@@ -135,6 +137,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
+@pytest.mark.slow
 def test_a_server_publishes_in_three_frames_and_replays_the_same(tiny_model, context, sockets):
     settings = sockets | {"endpoint": f"tcp://127.0.0.1:{free_port()}", "topic": "kv@pod@model", "buffer_steps": 2}
     with LiveServer(ScriptedRunner(), model=tiny_model, kv_events_config=json.dumps(settings)) as server:

@@ -121,5 +121,5 @@ class CacheMachine(RuleBasedStateMachine):
         assert self.cache.stats() == (CAPACITY, self.free(), evictable, 0, CAPACITY - self.free() - evictable)
 
 
-TestCache = CacheMachine.TestCase
+TestCache = pytest.mark.slow(CacheMachine.TestCase)
 TestCache.settings = settings(stateful_step_count=60)

@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 
 from radix import Breakpoint, PromptCache, RadixCache, Usage, pack
 from radix.contract.billing import floor_to_block
+from radix.hashing import SEGMENT_TOKENS
 from runtime import simulate
 from runtime.analysis import timed
 from runtime.errors import ConfigError
-from runtime.routing.prefixes import SEGMENT_TOKENS, holdings_of
+from runtime.routing.paths import holdings_of
 from runtime.routing.router import BUSY_SEQUENCES, ReplicaRouter, path_of
 from runtime.scheduling.request import Admitted, Finished, Request, SamplingParams
 

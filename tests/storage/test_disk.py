@@ -245,6 +245,7 @@ def test_a_folder_of_format_1_still_opens(server, tmp_path, monkeypatch):
         assert read(started.ask(list(range(40)), marked, tenant="other")) == 16
 
 
+@pytest.mark.slow
 def test_fifty_kills_lose_no_completed_entry(tiny_model, tmp_path):
     command = [sys.executable, "-m", "tests.support.kills", tiny_model, tmp_path, "50"]
     run = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

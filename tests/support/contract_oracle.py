@@ -34,7 +34,9 @@ def chain(tokens, tenant, namespace, public_length):
 
 class Oracle:
     def __init__(self, *, min_tokens, budget, quotas):
-        self.min_tokens, self.budget, self.quotas = min_tokens, budget, quotas
+        self.min_tokens = min_tokens
+        self.budget = budget
+        self.quotas = quotas
         self.deadlines = {}  # (the entry's name, holder, ttl) -> deadline
         self.paths = {}  # the entry's name -> the names of all its prefixes
         self.refused = False  # the latest bill wrote less than it asked to
@@ -66,6 +68,7 @@ class Oracle:
         deepest = max(entries, default=0)
         deepest_1h = max((end for end, ttl in entries.items() if ttl == "1h"), default=0)
 
+        # Grant as many breakpoints as fit. A, B and C are those of the bill in the docs.
         for count in range(len(points), -1, -1):
             granted = points[:count]
             upgrades = any(point.ttl == "1h" and end > deepest_1h for end, point in granted)

@@ -1,5 +1,7 @@
 """A runner with no model. A slot holds a hash of its token's whole prefix, and every read of a slot is checked."""
 
+from itertools import accumulate
+
 import numpy as np
 
 from runtime.scheduling.request import Logprob
@@ -7,9 +9,18 @@ from runtime.scheduling.step import PENDING, Limits, RunnerInfo, StepResult
 
 VOCAB = 7
 GARBAGE = -1
+EMPTY_PREFIX = 1  # the state before the first token
+
+
+class PlantedError(RuntimeError):
+    """The failure of a step that a test has asked to fail."""
+
+    def __init__(self):
+        super().__init__("planted failure")
 
 
 def chain(previous, token):
+    """The state after one more token. It stands for that token's KV."""
     return (previous * 1_000_003 + token + 1) % (2**61 - 1)
 
 
@@ -23,7 +34,9 @@ def logprob(state, token):
 
 def expected_output(prompt, params, context_length):
     """What a request must produce, worked out with no cache and no scheduler: (prompt logprobs, output logprobs)."""
-    state, scores, output = 1, [], []
+    state = EMPTY_PREFIX
+    scores = []
+    output = []
     for position, token in enumerate(prompt):
         if params.score_from is not None and position >= params.score_from:
             scores.append(logprob(state, token))
@@ -67,52 +80,80 @@ class FakeRunner:
         self.pool = np.full(capacity, GARBAGE)
         self.mover = FakeMover(self.pool)
         self.table = np.zeros((max_rows, context_length), int)
-        self.bindings, self.histories, self.last = {}, {}, {}
-        self.failures = 0  # so many of the next steps fail, after scribbling on their slots
-        self.wrong = []  # kept, as the loop would turn an exception into a failed step
+        self.bindings = {}  # this and the next two are by row
+        self.true_states = {}  # after 0, 1, 2... tokens, worked out without the pool
+        self.last_sampled = {}
+        self.failures = 0  # this many of the next steps fail, after spoiling their slots
+        self.wrong = []  # broken invariants. They are not raised, since a step loop would take that for a failed step
 
     def launch(self, step):
-        assert len(step.tokens) <= self.info.limits.step_tokens and len(set(step.rows)) == len(step.rows)
+        assert len(step.tokens) <= self.info.limits.step_tokens
+        assert len(set(step.rows)) == len(step.rows)
         if self.failures:
             self.failures -= 1
             self.pool[step.slots] = GARBAGE
-            raise RuntimeError("planted failure")
+            raise PlantedError
+        self._update_rows(step)
+        self._check_shared_prefixes(step)
+        states = self._forward(step)
+        self._check_reads(step)
+        result = self._sample(step, states)
+        return lambda: result
+
+    def _update_rows(self, step):
         for binding in step.bindings:
-            self.bindings[binding.row], self.histories[binding.row] = binding, [1]
-            for token in binding.tokens.tolist():
-                self.histories[binding.row].append(chain(self.histories[binding.row][-1], token))
+            self.bindings[binding.row] = binding
+            self.true_states[binding.row] = list(accumulate(binding.tokens.tolist(), chain, initial=EMPTY_PREFIX))
         for write in step.table_writes:
             self.table[write.row, write.start : write.start + len(write.slots)] = write.slots
+
+    def _check_shared_prefixes(self, step):
         for group in step.shared_prefixes:
             slots = self.table[step.rows[group.entries], : group.length]
             if (slots != slots[0]).any() or (step.starts[group.entries] < group.length).any():
-                self.wrong.append(f"entries {group.entries} do not share {group.length} slots")
-        inputs, states = iter(zip(step.tokens.tolist(), step.slots.tolist(), strict=True)), []
-        for row, start, length in zip(step.rows.tolist(), step.starts.tolist(), step.lengths.tolist(), strict=True):
-            states += [self._compute(row, position, *next(inputs)) for position in range(start, start + length)]
-        for row, end in zip(step.rows, step.starts + step.lengths, strict=True):
-            if self.pool[self.table[row, :end]].tolist() != self.histories[row][1 : end + 1]:
-                self.wrong.append(f"row {row} read KV that is not its prefix's")
+                self.wrong.append("the rows of a group share the slots of its prefix")
 
-        tokens, logprobs, ends = [], {}, step.lengths.cumsum()
-        for entry in step.sampled.tolist():
-            row, state = step.rows[entry], states[ends[entry] - 1]
-            self.last[row] = draw(state, self.bindings[row].params.seed)
-            tokens.append(self.last[row])
-            logprobs[entry] = logprob(state, self.last[row])
-        scores = [
-            [logprob(states[scoring.first + i], target) for i, target in enumerate(scoring.targets.tolist())]
-            for scoring in step.scorings
-        ]
-        return lambda: StepResult(tokens, logprobs, scores)
+    def _check_reads(self, step):
+        for row, end in zip(step.rows, step.starts + step.lengths, strict=True):
+            if self.pool[self.table[row, :end]].tolist() != self.true_states[row][1 : end + 1]:
+                self.wrong.append("a row reads only the KV of its own prefix")
+
+    def _forward(self, step):
+        """Write the KV of the step's tokens. Returns the state after each."""
+        inputs = zip(step.tokens.tolist(), step.slots.tolist(), strict=True)
+        states = []
+        for row, start, length in zip(step.rows.tolist(), step.starts.tolist(), step.lengths.tolist(), strict=True):
+            for position in range(start, start + length):
+                token, slot = next(inputs)
+                states.append(self._compute(row, position, token, slot))
+        return states
 
     def _compute(self, row, position, token, slot):
         if token == PENDING:
             assert self.bindings[row].params.grammar is None and not self.info.limits.pipelined
-            token = self.last[row]
-        history = self.histories[row]
-        if position + 1 == len(history):
-            history.append(chain(history[-1], token))
-        state = chain(int(self.pool[self.table[row, position - 1]]) if position else 1, token)
-        self.table[row, position], self.pool[slot] = slot, state
+            token = self.last_sampled[row]
+        true_states = self.true_states[row]
+        if position + 1 == len(true_states):  # a generated token, which the binding did not have
+            true_states.append(chain(true_states[-1], token))
+        previous = int(self.pool[self.table[row, position - 1]]) if position else EMPTY_PREFIX
+        state = chain(previous, token)
+        self.table[row, position] = slot
+        self.pool[slot] = state
         return state
+
+    def _sample(self, step, states):
+        tokens = []
+        logprobs = {}
+        ends = step.lengths.cumsum()
+        for entry in step.sampled.tolist():
+            row = step.rows[entry]
+            state = states[ends[entry] - 1]
+            token = draw(state, self.bindings[row].params.seed)
+            self.last_sampled[row] = token
+            tokens.append(token)
+            logprobs[entry] = logprob(state, token)
+        scores = [
+            [logprob(states[scoring.first + i], target) for i, target in enumerate(scoring.targets.tolist())]
+            for scoring in step.scorings
+        ]
+        return StepResult(tokens, logprobs, scores)

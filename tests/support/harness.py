@@ -5,15 +5,18 @@ from dataclasses import dataclass, field
 
 from radix import Usage, pack
 from radix.contract.billing import effective
+from radix.invariants import InvariantError, require
 from runtime.config import Config
 from runtime.scheduling.request import Admitted, Finished, Request, Sampled, SamplingParams, Scored
 from runtime.scheduling.scheduler import Scheduler
-from tests.support.fake_runner import FakeRunner, expected_output
+from tests.support.fake_runner import FakeRunner, PlantedError, expected_output
 from tests.support.fake_storage import FakeStorage
 
 
 @dataclass
 class Outcome:
+    """What a request must produce, and what it has got so far."""
+
     request: Request
     prompt: list
     expected_scores: list
@@ -28,6 +31,29 @@ class Outcome:
     @property
     def tokens(self):
         return [logprob.token for logprob in self.output]
+
+    def take(self, event):
+        match event:
+            case Admitted():
+                require(self.usage is None, "a request is billed once")
+                require(event.usage.prompt_tokens == len(self.prompt), "a bill adds up to the prompt")
+                require(event.cached_tokens < len(self.prompt), "a hit leaves a token to compute")
+                self.cached = event.cached_tokens
+                self.loaded = event.loaded_tokens
+                self.usage = event.usage
+            case Scored():
+                self.scores += event.logprobs
+            case Sampled():
+                require(self.usage, "the bill comes before the output")
+                require(self.scores == self.expected_scores, "prompt logprobs are those of a run with no cache")
+                self.output.append(event.logprob)
+                expected = self.expected_output[: len(self.output)]
+                require(self.output == expected, "the output is that of a run with no cache")
+            case Finished():
+                self.finish = event
+                if event.reason in ("stop", "length", "context"):
+                    is_whole = self.scores == self.expected_scores and self.output == self.expected_output
+                    require(is_whole, "a request that ends normally has got all of its output")
 
 
 class Harness:
@@ -46,7 +72,8 @@ class Harness:
         self.on_event = lambda outcome, event: None
 
     def submit(self, prompt, max_new_tokens=1, *, tenant="a", namespace="", breakpoints=(), store=True, **params):
-        prompt, params = list(prompt), SamplingParams(max_new_tokens=max_new_tokens, **params)
+        prompt = list(prompt)
+        params = SamplingParams(max_new_tokens=max_new_tokens, **params)
         request = Request(
             id=self.num_requests,
             prompt=pack(prompt),
@@ -76,20 +103,26 @@ class Harness:
         self.order_copies()
         if step:
             self.num_steps += 1
-            num_wrong = len(self.runner.wrong)
-            try:
-                result = self.runner.launch(step)()
-            except (RuntimeError, KeyError, IndexError, AssertionError) as error:
-                assert "planted" in str(error) or self._after_failure(), error
-                result = RuntimeError("planted failure")
-            if self._after_failure():
-                del self.runner.wrong[num_wrong:]  # it ran on a failed step's leavings, and must be thrown away
-            assert not self.runner.wrong
-            self.in_flight.append((step, result))
+            self.in_flight.append((step, self._execute(step)))
         return bool(step)
 
-    def _after_failure(self):
-        return any(isinstance(result, Exception) for _, result in self.in_flight)
+    def _execute(self, step):
+        """The result of a step, or the exception that fails it."""
+        follows_a_failure = any(isinstance(result, Exception) for _, result in self.in_flight)
+        try:
+            result = self.runner.launch(step)()
+        except PlantedError as error:
+            result = error
+        except (KeyError, IndexError, AssertionError):
+            if not follows_a_failure:
+                raise
+            result = PlantedError()
+        if follows_a_failure:
+            # It ran on what the failed step left behind. That is allowed, since the scheduler must throw it away.
+            self.runner.wrong.clear()
+        if self.runner.wrong:
+            raise InvariantError(self.runner.wrong[0])
+        return result
 
     def complete(self):
         if self.in_flight:
@@ -126,10 +159,10 @@ class Harness:
             if not self.unfinished and not self.in_flight:
                 break
             self.step()
-        assert not self.unfinished, "requests are stuck"
+        require(not self.unfinished, "every request ends")
         self.scheduler.check()
-        assert self.scheduler.num_running == self.scheduler.num_waiting == self.cache.stats().in_use == 0
-        assert not self.scheduler.contract._claims, "a request has ended, but still holds its entry or its budget"
+        in_use = self.scheduler.num_running or self.scheduler.num_waiting or self.cache.stats().in_use
+        require(not in_use, "an idle scheduler has no requests, and no slots in use")
 
     def run(self, *args, **kwargs):
         outcome = self.submit(*args, **kwargs)
@@ -138,25 +171,9 @@ class Harness:
 
     def _take_events(self):
         for event in self.scheduler.take_events():
-            outcome = self.unfinished[event.id]  # nothing follows a request's last event
-            match event:
-                case Admitted():
-                    assert outcome.usage is None and event.usage.prompt_tokens == len(outcome.prompt)
-                    assert event.cached_tokens < len(outcome.prompt)
-                    outcome.cached, outcome.loaded, outcome.usage = (
-                        event.cached_tokens,
-                        event.loaded_tokens,
-                        event.usage,
-                    )
-                case Scored():
-                    outcome.scores += event.logprobs
-                case Sampled():
-                    assert outcome.usage and outcome.scores == outcome.expected_scores
-                    assert event.logprob == outcome.expected_output[len(outcome.output)]
-                    outcome.output.append(event.logprob)
-                case Finished():
-                    outcome.finish = event
-                    del self.unfinished[event.id]
-                    if event.reason in ("stop", "length", "context"):
-                        assert (outcome.scores, outcome.output) == (outcome.expected_scores, outcome.expected_output)
+            require(event.id in self.unfinished, "nothing follows a request's last event")
+            outcome = self.unfinished[event.id]
+            outcome.take(event)
+            if outcome.finish:
+                del self.unfinished[event.id]
             self.on_event(outcome, event)

@@ -4,6 +4,7 @@
 
 Each seed is a small world of its own, and `simulate(seed)` replays it. The fake runner checks every slot that is
 read, and the harness every event. This adds the promises that span requests: leases, isolation, flushes and caps.
+A broken one raises an `InvariantError` that names it.
 """
 
 import random
@@ -12,7 +13,9 @@ from typing import NamedTuple
 
 from radix import Breakpoint, pack
 from radix.contract.billing import public_length
+from radix.invariants import require
 from radix.tiers.copies import TierSpec
+from radix.tokens import WIDTH
 from radix.ttl import TTL_S
 from runtime.config import Config
 from runtime.scheduling.request import Admitted, Finished, Sampled
@@ -23,10 +26,19 @@ TENANTS = "a", "b", "c"
 
 
 class Prefix(NamedTuple):
+    """Requests may share KV just where these are equal."""
+
     namespace: str
     tenant: str | None
     public_length: int
     key: bytes
+
+
+class Permit(NamedTuple):
+    """The longest that an entry could be alive, going by the bills alone."""
+
+    ttl_s: float = 0
+    deadline: float = -1
 
 
 def prefix_of(outcome, length):
@@ -62,7 +74,7 @@ class World:
         self.faulty_copies = rng.random() < 0.5
         self.texts = [[rng.randrange(VOCAB) for _ in range(40)] for _ in range(3)]
         self.promises = {}  # (prefix, payer) -> the time until which it must be read
-        self.permits = {}  # prefix -> (its longest TTL, the time after which it must not be read)
+        self.permits = {}  # prefix -> its Permit
         self.sources = []  # the requests whose KV may be in the cache
         self.submitted_at = {}
         self.void = set()  # requests whose leases may have been ended
@@ -83,16 +95,20 @@ class World:
         self.audit()
         self.harness.scheduler.tiers.flush()
         self.harness.drain()
-        assert self.harness.cache.stats().free == self.limits["capacity"] and not self.harness.storage.chunks
+        require(self.harness.cache.stats().free == self.limits["capacity"], "a flush frees every slot")
+        require(not self.harness.storage.chunks, "a flush deletes every chunk")
         return self.num_steps + self.harness.num_steps
 
     def submit(self):
         rng = self.rng
         prompt = rng.choice(self.texts)[: rng.choice([0, 5, 16, 17, 32, 33, 40])]
-        prompt = (prompt + [rng.randrange(3) for _ in range(rng.choice([0, 0, 1, 3, 14]))])[:47] or [0]
+        prompt += [rng.randrange(3) for _ in range(rng.choice([0, 0, 1, 3, 14]))]
+        prompt = prompt[:47] or [0]  # it must be shorter than the shortest context, and not empty
         positions = sorted(rng.randrange(len(prompt) + 1) for _ in range(rng.choice([0, 0, 1, 2])))
-        positions += [len(prompt)] * (rng.random() < 0.4)
-        num_1h, num_global = rng.choice([0, 0, 1, 3]), rng.choice([0, 0, 1, 2])
+        if rng.random() < 0.4:
+            positions.append(len(prompt))
+        num_1h = rng.choice([0, 0, 1, 3])
+        num_global = rng.choice([0, 0, 1, 2])
         outcome = self.harness.submit(
             prompt,
             rng.choice([0, 1, 2, 8, 8, 60]),
@@ -148,14 +164,18 @@ class World:
 
     def flush(self):
         self.harness.scheduler.tiers.flush()
-        self.promises, self.permits, self.flushing = {}, {}, True
+        self.promises = {}
+        self.permits = {}
+        self.flushing = True
         self.void |= set(self.harness.unfinished)
         self.sources = [outcome for outcome in self.sources if not outcome.finish]
         for outcome in self.sources:
-            assert self.harness.scheduler.probe(outcome.request, self.harness.now).cached_tokens == 0
+            probe = self.harness.scheduler.probe(outcome.request, self.harness.now)
+            require(probe.cached_tokens == 0, "nothing can be hit after a flush")
 
     def restart(self):
-        before, clean = self.harness, self.rng.random() < 0.5
+        before = self.harness
+        clean = self.rng.random() < 0.5
         if clean:
             before.scheduler.abort_all()
             before.drain()
@@ -163,7 +183,8 @@ class World:
             before.copy_all()  # the engine answers a flush only when the disk has followed
         self._boot()
         self.flushing = False
-        self.harness.now, self.harness.num_requests = before.now, before.num_requests
+        self.harness.now = before.now
+        self.harness.num_requests = before.num_requests
         self.num_steps += before.num_steps
         has_disk = any(tier.durable for tier in self.tiers)
         if has_disk:
@@ -172,50 +193,76 @@ class World:
             self.promises = {}
 
     def audit(self):
-        scheduler, now = self.harness.scheduler, self.harness.now
-        scheduler.check()
+        self.harness.scheduler.check()
         for tier in self.tiers:
-            assert self.harness.storage.used(tier.name) <= tier.capacity
-        self.promises = {lease: end for lease, end in self.promises.items() if end > now}
-        for (namespace, _, public, key), payer in self.promises:
-            points = [Breakpoint(public, scope="global"), Breakpoint(len(key) // 4)][: 1 + (len(key) // 4 > public)]
-            usage = scheduler.contract.probe(key, points, now=now, tenant=payer, namespace=namespace)
-            assert usage.cache_read_input_tokens == len(key) // 4, "a lease was broken"
+            require(self.harness.storage.used(tier.name) <= tier.capacity, "a tier keeps to its capacity")
+        self.promises = {lease: end for lease, end in self.promises.items() if end > self.harness.now}
+        for prefix, payer in self.promises:
+            require(self._can_read(prefix, payer), "an entry can be read until its deadline")
+
+    def _can_read(self, prefix, tenant):
+        length = len(prefix.key) // WIDTH
+        points = [Breakpoint(prefix.public_length, scope="global")]
+        if length > prefix.public_length:
+            points.append(Breakpoint(length))
+        contract = self.harness.scheduler.contract
+        usage = contract.probe(prefix.key, points, now=self.harness.now, tenant=tenant, namespace=prefix.namespace)
+        return usage.cache_read_input_tokens == length
 
     def _check_event(self, outcome, event):
-        request, usage, now = outcome.request, outcome.usage, self.harness.now
-        if not usage:
+        if not outcome.usage:
             return
-        read = usage.cache_read_input_tokens
+        is_first_token = isinstance(event, Sampled) and len(outcome.output) == 1
         if isinstance(event, Admitted):
-            self._check_hit(outcome, read)
-        if isinstance(event, Admitted | Finished) or len(outcome.output) == 1:
-            for position, ttl in [(read, "5m")] + [(point.position, point.ttl) for point in request.breakpoints]:
-                longest = max(self.permits.get(prefix := prefix_of(outcome, position), (0,))[0], TTL_S[ttl])
-                self.permits[prefix] = longest, now + longest
-        published = len(outcome.output) == 1 and isinstance(event, Sampled)
-        if published and request.id not in self.void:
-            ends = {"1h": read + usage.ephemeral_1h_input_tokens, "5m": read + usage.cache_creation_input_tokens}
-            for ttl, end in ends.items():
-                if end > read:
-                    lease = prefix_of(outcome, end), request.tenant
-                    self.promises[lease] = max(self.promises.get(lease, 0), now + TTL_S[ttl])
+            self._check_hit(outcome)
+        if is_first_token or isinstance(event, Admitted | Finished):
+            self._permit_reads(outcome)
+        if is_first_token and outcome.request.id not in self.void:
+            self._promise_reads(outcome)
 
-    def _check_hit(self, outcome, read):
+    def _permit_reads(self, outcome):
+        """A request may just have renewed the entry that it read, and any of its breakpoints."""
+        read = Breakpoint(outcome.usage.cache_read_input_tokens)
+        for point in read, *outcome.request.breakpoints:
+            prefix = prefix_of(outcome, point.position)
+            ttl_s = max(self.permits.get(prefix, Permit()).ttl_s, TTL_S[point.ttl])
+            self.permits[prefix] = Permit(ttl_s, self.harness.now + ttl_s)
+
+    def _promise_reads(self, outcome):
+        """Its prompt is computed, so what it was billed for writing must be readable for a whole TTL."""
+        usage = outcome.usage
+        read = usage.cache_read_input_tokens
+        written = {"1h": usage.ephemeral_1h_input_tokens, "5m": usage.cache_creation_input_tokens}
+        for ttl, num_tokens in written.items():
+            if num_tokens:
+                lease = prefix_of(outcome, read + num_tokens), outcome.request.tenant
+                self.promises[lease] = max(self.promises.get(lease, 0), self.harness.now + TTL_S[ttl])
+
+    def _check_hit(self, outcome):
+        read = outcome.usage.cache_read_input_tokens
         if outcome.cached:
-            hit = prefix_of(outcome, outcome.cached)
-            others = (source for source in reversed(self.sources) if source is not outcome)
-            assert any(prefix_of(source, outcome.cached) == hit for source in others), "a hit on what was never its own"
+            require(self._was_stored(outcome), "a hit is on what the same owner has stored since the last flush")
         if read:
-            prefix = prefix_of(outcome, read)
-            in_flight = (other for other in self.harness.unfinished.values() if other.usage and other is not outcome)
-            assert self.permits.get(prefix, (0, -1))[1] > self.submitted_at[outcome.request.id] or any(
-                prefix_of(other, read) == prefix for other in in_flight
-            ), "an expired entry was read"
-        if not (self.faulty_copies and self.tiers) and outcome.request.params.score_from is None:
-            assert outcome.cached >= min(read, len(outcome.prompt) - 1), "a billed read was not a hit"
+            require(self._may_read(outcome, read), "an entry cannot be read after its deadline")
+        may_recompute = (self.faulty_copies and self.tiers) or outcome.request.params.score_from is not None
+        if not may_recompute:
+            require(outcome.cached >= min(read, len(outcome.prompt) - 1), "what is billed as read is a hit")
+
+    def _was_stored(self, outcome):
+        hit = prefix_of(outcome, outcome.cached)
+        others = (source for source in reversed(self.sources) if source is not outcome)
+        return any(prefix_of(source, outcome.cached) == hit for source in others)
+
+    def _may_read(self, outcome, length):
+        """Was the entry alive when this request was queued, or is a request under way that could have written it?"""
+        prefix = prefix_of(outcome, length)
+        if self.permits.get(prefix, Permit()).deadline > self.submitted_at[outcome.request.id]:
+            return True
+        under_way = (other for other in self.harness.unfinished.values() if other.usage and other is not outcome)
+        return any(prefix_of(other, length) == prefix for other in under_way)
 
 
+# How often each is taken, relative to the others.
 ACTIONS = {
     World.step: 500,
     World.launch: 50,

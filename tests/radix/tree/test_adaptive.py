@@ -7,8 +7,9 @@ import pytest
 
 from bench.workloads import generate
 from radix import CacheFullError, RadixCache, Scope, pack
-from radix.tree import adaptive
+from radix.tree import ghosts
 from radix.tree.hazard import ReuseModel, Traits, age_bin, locate
+from radix.tree.nodes import descendants
 from runtime import simulate
 
 
@@ -52,7 +53,7 @@ def test_a_tail_is_told_apart_once_the_conversation_has_turned_off_before_it():
     cache = RadixCache(1000, policy="adaptive")
     for tokens in run(1) + run(2), run(3) + run(4), run(1) + run(5), run(3) + run(4) + run(6):
         cache.insert(tokens)
-    traits = {leaf.key[:4]: leaf.forecast.traits for leaf in cache._index.learner}
+    traits = {leaf.key[:4]: leaf.forecast.traits for leaf in cache.index.learner}
     assert [traits[pack(run(number, 1))] for number in (2, 5, 6)] == [
         Traits(uses=1, turn=0, length=128, tail=64, pace=0, bypassed=True),
         Traits(uses=1, turn=1, length=128, tail=64, pace=2),
@@ -61,6 +62,7 @@ def test_a_tail_is_told_apart_once_the_conversation_has_turned_off_before_it():
 
 
 @pytest.mark.parametrize(("workload", "capacity", "least_gain"), [("agents", 12_000, 0.03), ("recency", 40_000, -0.01)])
+@pytest.mark.slow
 def test_it_beats_lru_where_there_is_something_to_learn_and_matches_it_where_not(workload, capacity, least_gain):
     lru, learned = simulate(generate(workload, 1000), capacity, ["lru", "adaptive"]).rows
     assert 0.1 < lru.hit_rate < learned.hit_rate - least_gain
@@ -83,7 +85,7 @@ def test_a_ghost_is_recognised_after_eviction_but_only_for_its_owner():
 
     def uses(scope):
         cache.insert(run(1), scope)
-        (leaf,) = cache._index.learner
+        (leaf,) = cache.index.learner
         cache.evict(64)
         return leaf.forecast.traits.uses
 
@@ -96,15 +98,15 @@ def test_an_admission_that_fails_teaches_nothing():
     cache.insert(run(1))
     with pytest.raises(CacheFullError):
         cache.insert(run(1) + run(2))
-    assert cache._index.learner.now == 1
-    assert cache.match_prefix(run(1)).length == 64 and cache._index.learner.now == 2
+    assert cache.index.learner.now == 1
+    assert cache.match_prefix(run(1)).length == 64 and cache.index.learner.now == 2
 
 
 @pytest.mark.parametrize("seed", range(2))
 def test_random_use_keeps_every_invariant_and_the_ghosts_bounded(seed, monkeypatch):
-    monkeypatch.setattr(adaptive, "_MIN_GHOST_BYTES", 40 * adaptive._NODE_BYTES)
+    monkeypatch.setattr(ghosts, "MIN_BYTES", 40 * ghosts.NODE_BYTES)
     cache, rng, held = RadixCache(400, policy="adaptive"), Random(seed), []
-    policy = cache._index.learner
+    policy = cache.index.learner
     for _ in range(500):
         tokens = [token for _ in range(rng.randrange(6)) for token in run(rng.randrange(3), rng.choice([5, 16, 30]))]
         scope = Scope(rng.choice("ab"), public_length=rng.choice([0, 0, min(21, len(tokens))]))
@@ -123,9 +125,10 @@ def test_random_use_keeps_every_invariant_and_the_ghosts_bounded(seed, monkeypat
         else:
             cache.flush()
         cache.check()
-        assert len(policy._ends) <= len(policy._nodes) <= 40
+        assert len(policy.ghosts) == len(descendants(policy.ghosts.root)) <= 40
         assert len(policy._order) == len(policy._ranked) == sum(map(len, policy._calendar.values()))
-    assert policy.now > 100 and policy._key_bytes == sum(len(node.key) for node in policy._nodes)
+    assert policy.now > 100
+    assert policy.ghosts.num_bytes == sum(len(node.key) + ghosts.NODE_BYTES for node in descendants(policy.ghosts.root))
 
 
 def test_the_leaves_ranked_for_each_insertion_do_not_grow_with_the_cache(monkeypatch):

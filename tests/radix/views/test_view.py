@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from radix import Breakpoint, PromptCache, RadixCache, Scope, pack
 from radix.tiers.bookkeeping import Tiers
 from radix.tiers.copies import TierSpec
-from radix.tree.nodes import Node
-from radix.views.snapshot import MAX_COUNTED, MAX_DEPTH, MAX_NODES, TreeView
+from radix.tree.index import add_child
+from radix.views.snapshot import MAX_COUNTED, MAX_DEPTH, MAX_NODES
+from radix.views.view import TreeView
 
 
 def svg_texts(drawable):
@@ -122,10 +123,10 @@ def test_ten_thousand_nodes_fold_to_a_page_that_keeps_the_heaviest():
 @pytest.mark.parametrize("tenant", [None, "acme"])
 def test_a_tree_five_thousand_deep_draws(owner, tenant):
     cache = RadixCache(20_000)
-    node = cache._index.root
+    node = cache.index.root
     for _ in range(5000):
-        node = Node(node, ("", owner), pack([1]), pack([0]))
-        Node(node, ("", "acme"), pack([2]), pack([0]))
+        node = add_child(node, ("", owner), pack([1]), pack([0]))
+        add_child(node, ("", "acme"), pack([2]), pack([0]))
     view = cache.view(tenant, max_nodes=1000)
     assert view.num_tokens == 10_000 and max(node.depth for node in view.nodes) == MAX_DEPTH - 1
     assert_adds_up(view)
@@ -135,9 +136,9 @@ def test_a_tree_five_thousand_deep_draws(owner, tenant):
 def test_a_tree_too_large_to_count_says_so():
     cache = RadixCache(100_000)
     for token in range(MAX_COUNTED):
-        Node(cache._index.root, ("", "acme"), pack([token]), pack([0]))
+        add_child(cache.index.root, ("", "acme"), pack([token]), pack([0]))
     assert cache.view().complete
-    Node(cache._index.root, ("", "globex"), pack([1]), pack([0]))
+    add_child(cache.index.root, ("", "globex"), pack([1]), pack([0]))
     view = cache.view()
     assert not view.complete and view.num_nodes == MAX_COUNTED
     assert f"over {MAX_COUNTED:,} nodes" in repr(view) and "+ more nodes" in repr(view)

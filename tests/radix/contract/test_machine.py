@@ -4,6 +4,7 @@ import copy
 from dataclasses import replace
 from typing import NamedTuple
 
+import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -173,7 +174,7 @@ class ContractMachine(RuleBasedStateMachine):
             assert self.cache.stats().leased == 0
 
 
-TestContract = ContractMachine.TestCase
+TestContract = pytest.mark.slow(ContractMachine.TestCase)
 TestContract.settings = settings(stateful_step_count=30, phases=[Phase.generate])  # seeds do not shrink
 
 

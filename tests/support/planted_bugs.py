@@ -1,0 +1,138 @@
+"""Bugs that the simulation must catch, each with the invariant that it breaks.
+
+A bug is planted by wrapping or replacing a method, so it does not depend on how the source is worded. If the method
+is renamed, planting fails.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from pytest import MonkeyPatch
+
+from radix import PromptCache, RadixCache, Scope, Sequence
+from radix.contract.leases import Leases
+from radix.tiers.bookkeeping import Tiers
+from radix.tiers.copies import Delete, Load
+from radix.tiers.tier import Tier
+from runtime.scheduling.request import Sampled
+from runtime.scheduling.scheduler import Scheduler
+
+
+class Bug(NamedTuple):
+    plant: Callable[[MonkeyPatch], None]
+    invariant: str
+
+
+BUGS = {}
+
+
+def breaks(invariant):
+    def register(plant):
+        BUGS[plant.__name__] = Bug(plant, invariant)
+        return plant
+
+    return register
+
+
+def instead_of(patch, owner, name):
+    """Put the decorated function in place of a method. Its first argument is the real method."""
+    real = getattr(owner, name)
+
+    def install(wrong):
+        patch.setattr(owner, name, lambda *args, **kwargs: wrong(real, *args, **kwargs))
+
+    return install
+
+
+@breaks("a row reads only the KV of its own prefix")
+def kv_is_published_before_it_is_written(patch):
+    @instead_of(patch, Scheduler, "_end_run")
+    def _(end_run, scheduler, run):
+        run.computed = min(len(run.sequence), len(run.sequence.tokens))  # planned, but perhaps not done
+        end_run(scheduler, run)
+
+
+@breaks("a row reads only the KV of its own prefix")
+def the_runner_is_not_told_that_a_commit_changed_the_slots(patch):
+    @instead_of(patch, Sequence, "commit")
+    def _(commit, sequence, length=None):
+        commit(sequence, length)
+        return False
+
+
+@breaks("nothing follows a request's last event")
+def a_sample_for_a_finished_request_is_believed(patch):
+    @instead_of(patch, Scheduler, "_take_samples")
+    def _(take_samples, scheduler, step, result, runs):
+        for entry, token in zip(step.sampled.tolist(), result.tokens, strict=True):
+            id = runs[entry].ticket.request.id
+            if id not in scheduler._tickets:
+                scheduler._events.append(Sampled(id, token))
+        take_samples(scheduler, step, result, runs)
+
+
+@breaks("a request that has ended holds no entry or budget")
+def an_ended_request_keeps_its_claim(patch):
+    @instead_of(patch, Scheduler, "_finish")
+    def _(finish, *args, **kwargs):
+        with patch.context() as meanwhile:
+            meanwhile.setattr(PromptCache, "close", lambda contract, claim: None)
+            finish(*args, **kwargs)
+
+
+@breaks("every slot is in exactly one place")
+def a_closed_sequence_loses_a_slot_of_its_tail(patch):
+    @instead_of(patch, Sequence, "close")
+    def _(close, sequence):
+        if len(sequence) > sequence.committed:
+            sequence._slots.pop()
+        close(sequence)
+
+
+@breaks("a hit is on what the same owner has stored since the last flush")
+def tenants_share_their_paths(patch):
+    patch.setattr(Scope, "private", property(lambda scope: (scope.namespace, "a")))
+
+
+@breaks("nothing can be hit after a flush")
+def a_flush_keeps_what_is_in_use(patch):
+    patch.setattr(RadixCache, "flush", lambda cache: cache.evict(cache.capacity))
+
+
+def _scale_ttls(patch, factor):
+    @instead_of(patch, Leases, "__init__")
+    def _(init, leases, index, ttl_scale):
+        init(leases, index, ttl_scale * factor)
+
+
+@breaks("an entry can be read until its deadline")
+def leases_end_early(patch):
+    _scale_ttls(patch, 0.9)
+
+
+@breaks("an entry cannot be read after its deadline")
+def leases_end_late(patch):
+    _scale_ttls(patch, 1.5)
+
+
+@breaks("what is billed as read is a hit")
+def a_lease_leaves_the_device_with_no_copy(patch):
+    patch.setattr(Tiers, "_hold_until_saved", lambda *args: None)
+
+
+@breaks("a chunk is not deleted while it is being loaded")
+def a_chunk_is_deleted_while_it_is_read(patch):
+    @instead_of(patch, Tier, "discard")
+    def _(discard, tier, chunk):
+        discard(tier, chunk)
+        if chunk.num_readers:
+            tier._order(Delete(chunk))
+
+
+@breaks("a row reads only the KV of its own prefix")
+def a_failed_load_is_published(patch):
+    @instead_of(patch, Tiers, "done")
+    def _(done, tiers, order, num_done, seconds):
+        if isinstance(order, Load):
+            order.sequence.commit()
+        done(tiers, order, num_done, seconds)
