@@ -61,7 +61,7 @@ class Step(Struct, frozen=True, kw_only=True):
     rows: IntArray
     starts: IntArray
     lengths: IntArray
-    num_decodes: int  # the first so many entries have one token each, and sample
+    num_decodes: int  # the first this many entries have one token each, and sample
     sampled: IntArray  # the entries that sample a next token, ascending
     tokens: IntArray  # of all entries, end to end; never PENDING in a row with a grammar
     slots: IntArray  # where each token's KV goes, in 0 .. capacity - 1
@@ -85,10 +85,12 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_rows: int
     step_tokens: int
     steps_in_flight: int = 1  # 2 where the host can plan while the device runs
-    pipelined: bool = False  # steps in flight are in different stages: they split the decodes, and none is PENDING
+    pipelined: bool = False  # steps in flight are in different stages, so they split the decodes and use no PENDING
 
 
 class RunnerInfo(Struct, frozen=True, kw_only=True):
+    """What a runner says of itself once it has loaded."""
+
     limits: Limits
     device: str
     backend: str
@@ -102,12 +104,14 @@ class RunnerInfo(Struct, frozen=True, kw_only=True):
 class Mover(Protocol):
     """Copies KV between the pool's slots and the rows of a host buffer. It is called from other threads."""
 
-    def buffer(self, num_tokens: int) -> Buffer: ...
+    def buffer(self, num_tokens: int) -> Buffer:
+        """A new host buffer with one row for each token."""
 
-    def save(self, slots: IntArray, buffer: Buffer, rows: IntArray) -> None: ...
+    def save(self, slots: IntArray, buffer: Buffer, rows: IntArray) -> None:
+        """Copy from the pool to the buffer."""
 
     def load(self, slots: IntArray, buffer: Buffer, rows: IntArray) -> None:
-        """Takes effect after the steps that were launched before."""
+        """Copy from the buffer to the pool. This takes effect after the steps that were launched before."""
 
 
 class Runner(Protocol):

@@ -1,4 +1,4 @@
-"""What stored KV depends on: the contents of the checkpoint, and the arithmetic. Never a name or a path."""
+"""Names what stored KV depends on: the checkpoint's contents and the arithmetic, but never a name or a path."""
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
@@ -11,17 +11,20 @@ from runtime.scheduling.step import RunnerInfo
 
 
 def hash_checkpoint(folder: Path, load_format: str) -> str:
-    """Reads every byte of the weights, the shards side by side."""
-    files = [folder / "config.json", *([] if load_format == "dummy" else weight_files(folder))]
+    """A hash of the config and of every byte of the weights. The shards are read in parallel."""
+    files = [folder / "config.json"]
+    if load_format != "dummy":
+        files += weight_files(folder)
     with ThreadPoolExecutor(8) as pool:
         return namespace(load_format, *pool.map(_hash_file, files))
 
 
 def fingerprint(checkpoint_hash: str, config: Config, info: RunnerInfo) -> str:
+    """Servers with the same fingerprint compute the same KV, so each can use what the other has stored."""
     device_type = info.device.partition(":")[0]
     exact = device_type == "cpu" or config.enable_deterministic_inference
-    sums = str(config.tp_size)  # partial sums round differently; a pipeline changes no bit
-    fields = [checkpoint_hash, info.dtype, info.kv_dtype, info.backend, device_type, str(exact), sums]
+    # Tensor ranks add up partial sums, which round differently. Pipeline ranks change no bit, so they do not count.
+    fields = [checkpoint_hash, info.dtype, info.kv_dtype, info.backend, device_type, str(exact), str(config.tp_size)]
     if info.rope_choice:  # only then, so that the fingerprints of all other models stay as they are stored
         fields.append(info.rope_choice)
     return namespace(*fields)
