@@ -60,7 +60,7 @@ def _table(rows: list[RowResult]) -> list[str]:
 def _notes(results: Results) -> list[str]:
     notes = []
     if results.logprob_difference is not None:
-        notes.append(f"Logprobs differ from llama.cpp's by {results.logprob_difference:.4f} at the median.")
+        notes.append(f"Logprobs differ from llama.cpp's by {results.logprob_difference:.1e} at the median.")
     for row in results.rows.values():
         if row.cached_share:
             listed = ", ".join(f"{side} {share:.0%}" for side, share in row.cached_share.items())
