@@ -158,7 +158,6 @@ def test_a_token_gets_the_same_bits_in_every_batch(dtype, monkeypatch):
             assert torch.equal(actual, expected[-size:])
 
 
-@pytest.mark.gpu
 @needs_card
 @pytest.mark.parametrize("num_tokens", [1, 48, 600])
 def test_a_graph_replays_for_any_routing(num_tokens):

@@ -13,6 +13,7 @@ from runtime.errors import ConfigError
 from runtime.execution.loading import load_runner
 from runtime.scheduling.request import Finished, Request, SamplingParams
 from tests.support.driver import Driver, random_prompt
+from tests.support.families import CASES, write_case
 from tests.support.models import make_checkpoint, make_config
 from tests.support.triton_cases import ON_CARD, TRITON_MARKS, needs_card
 
@@ -35,9 +36,9 @@ def logprobs(outcomes):
     return np.array([entry.logprob for outcome in outcomes for entry in outcome.logprobs])
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return make_checkpoint(tmp_path_factory.mktemp("qwen3"), "qwen3", attention_bias=True)
+@pytest.fixture(scope="module", params=["qwen3-yarn", "qwen2_moe", "glm4_moe"] if ON_CARD else ["qwen2_moe"])
+def folder(request, tmp_path_factory):
+    return write_case(tmp_path_factory.mktemp("family"), CASES[request.param])
 
 
 @pytest.fixture(scope="module")
@@ -45,9 +46,9 @@ def runner(folder):
     return load(folder, dtype="float32", kv_cache_dtype="float32")
 
 
-@pytest.mark.parametrize("padded", [True, False], ids=["padded", "eager"])
+@pytest.mark.parametrize("padded", [True, False] if ON_CARD else [True], ids={True: "padded", False: "eager"}.get)
 def test_generation_matches_the_torch_back_end(folder, runner, padded, monkeypatch):
-    assert runner.graphs and (len(runner.graphs.captured) == len(runner.graphs.sizes)) == ON_CARD
+    assert set(runner.graphs.captured) == (set(runner.graphs.sizes) if ON_CARD else set())
     if not padded:
         monkeypatch.setattr(runner, "graphs", None)
     expected = Driver(load(folder, "torch", device="cpu", kv_cache_dtype="float32")).batch(JOBS)
@@ -81,7 +82,6 @@ def test_a_failed_capture_warns_and_leaves_steps_eager(folder, monkeypatch, capl
     assert Driver(runner).generate([5, 6, 7], max_new_tokens=2).tokens == expected.tokens
 
 
-@pytest.mark.gpu
 @needs_card
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3"])
 def test_bfloat16_logprobs_are_close_to_transformers(architecture, tmp_path):
@@ -95,11 +95,11 @@ def test_bfloat16_logprobs_are_close_to_transformers(architecture, tmp_path):
         assert logprobs([outcome]) == pytest.approx(expected.numpy(), abs=0.15)
 
 
-@pytest.mark.gpu
 @needs_card
 def test_in_deterministic_mode_a_hit_gives_the_bits_of_a_miss(folder):
     runner = load(folder, enable_deterministic_inference=True)
-    prompt, params = random_prompt(1500), {"temperature": 0.9, "top_k": 50, "seed": 7, "max_new_tokens": 30}
+    prompt = random_prompt(1500)
+    params = {"temperature": 0.9, "top_k": 50, "seed": 7, "max_new_tokens": 30}
     cold = Driver(runner).generate(prompt, **params)
     for hit in 1, 63, 511, 512, 1025, 1499:
         driver = Driver(runner, step_tokens=97 + hit)
@@ -111,7 +111,6 @@ def test_in_deterministic_mode_a_hit_gives_the_bits_of_a_miss(folder):
     assert continued == Driver(runner).generate(prompt + cold.tokens, **params)
 
 
-@pytest.mark.gpu
 @needs_card
 def test_launching_a_step_never_waits_for_the_card(runner, monkeypatch):
     launch = runner.launch
@@ -131,7 +130,6 @@ def test_launching_a_step_never_waits_for_the_card(runner, monkeypatch):
     assert {outcome.reason for outcome in outcomes} == {"length"}
 
 
-@pytest.mark.gpu
 @needs_card
 def test_the_result_of_a_step_that_samples_nothing_still_waits_for_its_kv(runner):
     scheduler = Driver(runner, step_tokens=100).scheduler
@@ -142,11 +140,11 @@ def test_the_result_of_a_step_that_samples_nothing_still_waits_for_its_kv(runner
     assert torch.cuda.current_stream().query()
 
 
-@pytest.mark.gpu
 @needs_card
 def test_running_out_of_memory_fails_the_step_and_publishes_nothing(tmp_path):
     make_config(tmp_path, intermediate_size=65_536)
-    runner, prompt = load(tmp_path, load_format="dummy"), random_prompt(1900)
+    runner = load(tmp_path, load_format="dummy")
+    prompt = random_prompt(1900)
     expected = Driver(runner).generate(prompt)
     driver = Driver(runner)
     driver.scheduler.submit(Request(id=0, prompt=pack(prompt), params=SamplingParams(), tenant="t", namespace=""), 0)
@@ -167,7 +165,6 @@ def test_running_out_of_memory_fails_the_step_and_publishes_nothing(tmp_path):
     assert again == expected and again.cached == 0
 
 
-@pytest.mark.gpu
 @needs_card
 def test_a_step_that_can_never_fit_is_refused_at_the_start(tmp_path):
     make_config(tmp_path, intermediate_size=1 << 20)

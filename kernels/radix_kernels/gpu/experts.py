@@ -92,18 +92,17 @@ def expert_matmul(
     if first_row >= end_row:
         return
 
-    sorted_rows = first_row.to(tl.int64) + tl.arange(0, BLOCK_M)[:, None]
+    sorted_rows = first_row + tl.arange(0, BLOCK_M)[:, None]
     real_rows = sorted_rows < end_row
-    choices = tl.load(order + sorted_rows, real_rows, 0).to(tl.int64)
+    weight_rows = weight + (expert.to(tl.int64) * N + tile_columns(first_column, N, BLOCK_N)) * K
     if ACTIVATION is not None:
-        x_rows = choices // TOP_K
+        tokens = tl.load(order + sorted_rows, real_rows, 0) // TOP_K
+        total = multiply_tile(x + tokens.to(tl.int64) * K, real_rows, weight_rows, K, BLOCK_K)
         out_rows = sorted_rows
     else:
-        x_rows = sorted_rows
-        out_rows = choices
-    weight_rows = weight + (expert.to(tl.int64) * N + tile_columns(first_column, N, BLOCK_N)) * K
-    total = multiply_tile(x + x_rows * K, real_rows, weight_rows, K, BLOCK_K)
-    store_tile(out, out_rows, real_rows, first_column, total, N, ACTIVATION)
+        total = multiply_tile(x + sorted_rows.to(tl.int64) * K, real_rows, weight_rows, K, BLOCK_K)
+        out_rows = tl.load(order + sorted_rows, real_rows, 0)  # loaded late, to leave the registers to the product
+    store_tile(out, out_rows.to(tl.int64), real_rows, first_column, total, N, ACTIVATION)
 
 
 @triton.jit
