@@ -109,10 +109,12 @@ class _Census:
 
     def folded(self, number: int, shown_children: list[int]) -> tuple[int, int]:
         """The nodes and the tokens that lie below a row, but not below one of its shown children."""
-        children = self._children.get(self.row(number)[-1], ())
-        hidden = set(children).difference(shown_children)
-        num_nodes = sum(self.subtree_nodes[child] for child in hidden)
-        num_tokens = sum(self.subtree_tokens[child] for child in hidden)
+        last = self.row(number)[-1]
+        num_nodes = self.subtree_nodes[last] - 1
+        num_tokens = self.subtree_tokens[last] - len(self.nodes[last].key) // WIDTH
+        for child in shown_children:
+            num_nodes -= self.subtree_nodes[child]
+            num_tokens -= self.subtree_tokens[child]
         return num_nodes, num_tokens
 
 

@@ -39,32 +39,39 @@ def as_seen_by(tenant: str, root: Node, sequence_ends: list[Node]) -> StandIn:
     ends = set(sequence_ends)
     holds = Counter(node for last in sequence_ends for node in ancestry(last) if node.tenant is None)
     public_nodes = [root]
+    public_children: dict[Node, list[Node]] = {}
     for node in public_nodes:
-        public_nodes += [child for child in node.children.values() if child.tenant is None]
+        public_children[node] = list(_children_of(node, None).values())
+        public_nodes += public_children[node]
 
     stand_ins: dict[Node, StandIn] = {}
     for node in reversed(public_nodes):  # children first
-        shared = [stand_ins[child] for child in node.children.values() if child in stand_ins]
+        shared = [stand_ins[child] for child in public_children[node] if child in stand_ins]
         shared.sort(key=lambda child: child.edge)  # their order in the tree would tell who came first
-        own = [child for child in node.children.values() if child.tenant == tenant]
+        own = _children_of(node, tenant)
         entries = {(holder, ttl) for holder, ttl in node.entries or () if holder == tenant}
         if own or entries or len(shared) > 1 or node in ends or node is root:
-            children: list[SeenNode] = [*shared, *own]
+            children: dict[Edge, SeenNode] = {child.edge: child for child in shared}
+            children.update(own)
             stand_ins[node] = _stand_in(node, children, holds[node], entries)
         elif shared:  # only other tenants have caused this split, so join the halves
             stand_ins[node] = _joined(node, shared[0])
     return stand_ins[root]
 
 
-def _stand_in(node: Node, children: list[SeenNode], num_holds: int, entries: set[Entry]) -> StandIn:
+def _children_of(node: Node, tenant: str | None) -> dict[Edge, Node]:
+    return {edge: child for edge, child in node.children.items() if child.tenant == tenant}
+
+
+def _stand_in(node: Node, children: dict[Edge, SeenNode], num_holds: int, entries: set[Entry]) -> StandIn:
     # The node's own pins would tell too much: a queued request pins public tokens just as far as others lease them.
-    leased_by_tenant = bool(entries) or any(child.pins for child in children)
+    leased_by_tenant = bool(entries) or any(child.pins for child in children.values())
     return StandIn(
         owner=node.owner,
         key=node.key,
         slots=node.slots,
         end=node.end,
-        children={child.edge: child for child in children},
+        children=children,
         copies=node.copies,
         ref_count=num_holds,
         pins=bool(node.pins) and leased_by_tenant,
