@@ -69,7 +69,8 @@ class _Census:
             if not node.children:
                 continue
             first = len(self.nodes)
-            self.nodes += islice(node.children.values(), MAX_COUNTED + 1 - first)
+            below = node.children.values() if isinstance(node, Node) else node.children
+            self.nodes += islice(below, MAX_COUNTED + 1 - first)
             self._children[number] = range(first, len(self.nodes))
             if len(self._children[number]) < len(node.children):
                 self.complete = False

@@ -14,13 +14,13 @@ from radix.tree.nodes import Chunk, Edge, Entry, Node, ancestry
 
 @dataclass(frozen=True, slots=True, eq=False)
 class StandIn:
-    """A public node as it would be if one tenant alone had built the tree. Its fields are those of `Node`."""
+    """A public node as it would be if one tenant alone had built the tree. `Node` explains its fields."""
 
     owner: Owner
     key: bytes
     slots: bytes
     end: int
-    children: "dict[Edge, SeenNode]"
+    children: "list[SeenNode]"
     copies: dict[str, Chunk]
     ref_count: int
     pins: bool
@@ -41,7 +41,7 @@ def as_seen_by(tenant: str, root: Node, sequence_ends: list[Node]) -> StandIn:
     public_nodes = [root]
     public_children: dict[Node, list[Node]] = {}
     for node in public_nodes:
-        public_children[node] = list(_children_of(node, None).values())
+        public_children[node] = _children_of(node, None)
         public_nodes += public_children[node]
 
     stand_ins: dict[Node, StandIn] = {}
@@ -51,21 +51,19 @@ def as_seen_by(tenant: str, root: Node, sequence_ends: list[Node]) -> StandIn:
         own = _children_of(node, tenant)
         entries = {(holder, ttl) for holder, ttl in node.entries or () if holder == tenant}
         if own or entries or len(shared) > 1 or node in ends or node is root:
-            children: dict[Edge, SeenNode] = {child.edge: child for child in shared}
-            children.update(own)
-            stand_ins[node] = _stand_in(node, children, holds[node], entries)
+            stand_ins[node] = _stand_in(node, [*shared, *own], holds[node], entries)
         elif shared:  # only other tenants have caused this split, so join the halves
             stand_ins[node] = _joined(node, shared[0])
     return stand_ins[root]
 
 
-def _children_of(node: Node, tenant: str | None) -> dict[Edge, Node]:
-    return {edge: child for edge, child in node.children.items() if child.tenant == tenant}
+def _children_of(node: Node, tenant: str | None) -> list[Node]:
+    return [child for child in node.children.values() if child.owner[1] == tenant]  # faster than `child.tenant`
 
 
-def _stand_in(node: Node, children: dict[Edge, SeenNode], num_holds: int, entries: set[Entry]) -> StandIn:
+def _stand_in(node: Node, children: list[SeenNode], num_holds: int, entries: set[Entry]) -> StandIn:
     # The node's own pins would tell too much: a queued request pins public tokens just as far as others lease them.
-    leased_by_tenant = bool(entries) or any(child.pins for child in children.values())
+    leased_by_tenant = bool(entries) or any(child.pins for child in children)
     return StandIn(
         owner=node.owner,
         key=node.key,
