@@ -1,6 +1,7 @@
 """The tile sizes of the kernels, by card and by the size of the step.
 
-Hopper's were measured on an H100. The others are not tuned, and fit the 99 KiB of shared memory of the smallest cards.
+Hopper's tiles for attention and for dense products were measured on an H100. The others are not tuned. Those for
+other cards fit the 99 KiB of shared memory of the smallest ones.
 """
 
 from dataclasses import dataclass
