@@ -10,7 +10,7 @@ _PROMPT_TOKENS = 48
 _COMPARED = 5  # our likeliest next tokens after each prompt
 _LISTED = 100  # those that llama.cpp lists, among which ours must be
 
-# llama.cpp rounds activations to 16 bits, which now and then changes a token's last expert. So the median is judged.
+# The two sides round differently, which now and then changes a token's last expert. So the median is judged.
 _TOLERANCE = 0.02
 
 
