@@ -1,4 +1,9 @@
-"""The default model, with its trained weights, against `transformers` in float32."""
+"""The default model, with its trained weights, against `transformers` in float32.
+
+ACCURACY_MODEL names another model to check.
+"""
+
+import os
 
 import pytest
 import torch
@@ -20,14 +25,14 @@ TEXT = (
 
 @pytest.fixture(scope="module")
 def real_model():
-    folder = resolve(DEFAULT_MODEL)
+    folder = resolve(os.environ.get("ACCURACY_MODEL", DEFAULT_MODEL))
     prompt = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids
     return folder, AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), prompt
 
 
 @pytest.mark.real_model
 @pytest.mark.parametrize(("kv_dtype", "tolerance"), [("float32", 1e-3), ("auto", 0.05)])
-def test_the_default_model_matches_transformers(real_model, kv_dtype, tolerance):
+def test_a_trained_model_matches_transformers(real_model, kv_dtype, tolerance):
     folder, oracle, prompt = real_model
     runner = load_runner(Config(device="cpu", kv_cache_dtype=kv_dtype, max_total_tokens=512), folder)
     tokens, expected, error = compare(oracle, runner, prompt, 48)
