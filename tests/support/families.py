@@ -262,4 +262,4 @@ def load_oracle(folder):
     import torch
 
     config = json.loads((folder / "config.json").read_text())
-    return _auto_class(config).from_pretrained(folder, dtype=torch.float32)
+    return _auto_class(config).from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
