@@ -123,10 +123,6 @@ class RadixCache:
         """Forget everything. Open sequences go on unharmed, but nothing of theirs can be matched again."""
         self.index.flush()
 
-    def set_listener(self, listener: Listener | None) -> None:
-        """From now on, tell `listener` of every prefix that enters or leaves the device."""
-        self.index.listener = listener
-
     @property
     def available(self) -> int:
         """The slots that a sequence could grow by: free or evictable."""
@@ -146,7 +142,7 @@ class RadixCache:
 
     def view(self, tenant: str | None = None, max_nodes: int = MAX_NODES) -> TreeView:
         """A snapshot that draws itself: the whole tree, or what one tenant may see of it."""
-        held = [sequence.node for sequence in self._sequences if sequence.scope.tenant == tenant]
+        held = [sequence._node for sequence in self._sequences if sequence.scope.tenant == tenant]
         return snapshot(self.index.root, self.capacity, tenant, held, max_nodes)
 
     def __repr__(self) -> str:
@@ -157,11 +153,11 @@ class RadixCache:
 
     def check(self) -> None:
         """Raise AssertionError if an invariant is broken. This visits every node and slot."""
-        ends = [sequence.node for sequence in self._sequences]
+        ends = [sequence._node for sequence in self._sequences]
         tails = [sequence._slots[sequence.committed :].tobytes() for sequence in self._sequences]
         audit(self.index, ends, tails)
         for sequence in self._sequences:
-            in_tree = joined_slots(path_to(sequence.node))
+            in_tree = joined_slots(path_to(sequence._node))
             require(sequence._slots.tobytes().startswith(in_tree), "a sequence's committed slots are the tree's")
 
     def _allocate(self, count: int, eviction_unit: int = 1) -> bytes:
@@ -192,14 +188,14 @@ class Sequence:
     The slots of the first `committed` tokens are the tree's. The rest are this sequence's own tail.
     """
 
-    __slots__ = ("_cache", "_is_use", "_opened_at", "_root", "_slots", "hit", "node", "scope", "tokens")
+    __slots__ = ("_cache", "_is_use", "_node", "_opened_at", "_root", "_slots", "hit", "scope", "tokens")
 
     def __init__(self, cache: RadixCache, key: bytes, slots: bytes, scope: Scope, node: Node) -> None:
         learner = cache.index.learner
         self.tokens = array("i", key)  # append to these as they are generated
         self.scope = scope
         self.hit = node.end
-        self.node = node  # where its committed tokens end in the tree; it holds the path to there
+        self._node = node  # where its committed tokens end in the tree; it holds the path to there
         self._cache = cache
         self._root = cache.index.root
         self._slots = array("i", slots)
@@ -222,7 +218,7 @@ class Sequence:
 
     @property
     def committed(self) -> int:
-        return self.node.end
+        return self._node.end
 
     @property
     def flushed(self) -> bool:
@@ -257,12 +253,12 @@ class Sequence:
             return False
 
         index = self._cache.index
-        held_before = self.node
+        held_before = self._node
         own_slots = self._slots[:length].tobytes()
-        self.node, tree_slots = index.publish(self.tokens[:length].tobytes(), own_slots, self.scope)
+        self._node, tree_slots = index.publish(self.tokens[:length].tobytes(), own_slots, self.scope)
         duplicates = own_slots[held_before.end * WIDTH : len(tree_slots)]
         index.unhold(held_before)
-        merge_path(self.node)
+        merge_path(self._node)
         if duplicates:
             index.allocator.free(duplicates)
             self._slots[: len(tree_slots) // WIDTH] = array("i", tree_slots)
@@ -274,19 +270,33 @@ class Sequence:
             return
         self._cache._sequences.remove(self)
         index = self._cache.index
-        committed = self.node.end
+        committed = self._node.end
         index.allocator.free(self._slots[committed:].tobytes())
-        index.touch(path_to(self.node), committed)
+        index.touch(path_to(self._node), committed)
         if index.learner and self._is_use and committed and not self.flushed:
             key = self.tokens[:committed].tobytes()
-            index.observe(self.node, key, self.scope.up_to(committed), self._opened_at)
-        index.unhold(self.node)
-
-    def close_unused(self) -> None:
-        """Close it, but keep the eviction policy from learning of it: it only prefetched tokens for another."""
-        self._is_use = False
-        self.close()
+            index.observe(self._node, key, self.scope.up_to(committed), self._opened_at)
+        index.unhold(self._node)
 
     def _require_open(self) -> None:
         if self not in self._cache._sequences:
             raise ValueError("this sequence is closed; open a new one")
+
+
+# For radixserve's own packages. These are functions, so that the public classes do not have to keep them for ever.
+
+
+def end_node(sequence: Sequence) -> Node:
+    """The node at which the committed tokens of an open sequence end."""
+    return sequence._node
+
+
+def close_unused(sequence: Sequence) -> None:
+    """Close a sequence, but keep the eviction policy from learning of it: it only prefetched tokens for another."""
+    sequence._is_use = False
+    sequence.close()
+
+
+def set_listener(cache: RadixCache, listener: Listener | None) -> None:
+    """From now on, tell `listener` of every prefix that enters or leaves the device."""
+    cache.index.listener = listener

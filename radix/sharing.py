@@ -2,13 +2,13 @@
 
 from collections import Counter, defaultdict
 
-from radix.cache import Sequence
+from radix.cache import Sequence, end_node
 from radix.tree.nodes import Node, ancestry
 
 
 def shared_prefixes(sequences: list[Sequence], min_length: int) -> list[tuple[int, list[int]]]:
     """Disjoint groups, as (tokens shared, indices). Each sequence joins the node that saves the most reads."""
-    ends = Counter(sequence.node for sequence in sequences)
+    ends = Counter(end_node(sequence) for sequence in sequences)
     candidates: dict[Node, list[Node]] = {}  # for each end, the nodes on its path that are worth sharing
     num_readers: dict[Node, int] = defaultdict(int)
     for last, count in ends.items():
@@ -22,6 +22,6 @@ def shared_prefixes(sequences: list[Sequence], min_length: int) -> list[tuple[in
     best = {last: max(nodes, key=reads_saved) for last, nodes in candidates.items() if nodes}
     groups: dict[Node, list[int]] = defaultdict(list)
     for index, sequence in enumerate(sequences):
-        if sequence.node in best:
-            groups[best[sequence.node]].append(index)
+        if end_node(sequence) in best:
+            groups[best[end_node(sequence)]].append(index)
     return [(node.end, indices) for node, indices in groups.items() if len(indices) > 1]

@@ -189,25 +189,6 @@ class PromptCache:
             self._secure(claim, 0)
         self.cache.flush()
 
-    def restore_lease(self, key: bytes, scope: Scope, ttl: TTL, deadline: float, now: float) -> None:
-        """Take up a lease on `key` from an earlier run, if it is still live and today's budget and quota have room."""
-        self.expire(now)
-        if deadline <= now:
-            return
-        end = len(key) // WIDTH
-        path, _ = walk(self._index.root, key, scope)
-        if not self._refusal(Claim(key, (), scope), read=end, write_end=end, leased=_leased_length(path, end)):
-            self.leases.resume(key, scope, end, ttl, deadline)
-
-    def kept_prefixes(self) -> Iterator[KeptPrefix]:
-        """Every prefix that is a leaf of the tree, or that a lease ends with. This visits every node."""
-        for node in descendants(self._index.root):
-            if node.entries or not node.children:
-                path = path_to(node)
-                key = b"".join([each.key for each in path])
-                leases = [(tenant, ttl, self.leases.deadline(node, tenant, ttl)) for tenant, ttl in node.entries or ()]
-                yield KeptPrefix(key, scope_of(path), not node.children, leases)
-
     def check(self) -> None:
         """Raise AssertionError if an invariant of the contract or of the cache is broken."""
         self.cache.check()
@@ -350,3 +331,27 @@ def _usage(num_tokens: int, read: int, writes: tuple[Breakpoint, ...], shortfall
         input_tokens=num_tokens - end_of_5m,
         shortfalls=tuple(shortfalls),
     )
+
+
+# For radixserve's own packages. These are functions, so that the public class does not have to keep them for ever.
+
+
+def restore_lease(contract: PromptCache, key: bytes, scope: Scope, ttl: TTL, deadline: float, now: float) -> None:
+    """Take up a lease on `key` from an earlier run, if it is still live and today's budget and quota have room."""
+    contract.expire(now)
+    if deadline <= now:
+        return
+    end = len(key) // WIDTH
+    path, _ = walk(contract._index.root, key, scope)
+    if not contract._refusal(Claim(key, (), scope), read=end, write_end=end, leased=_leased_length(path, end)):
+        contract.leases.resume(key, scope, end, ttl, deadline)
+
+
+def kept_prefixes(contract: PromptCache) -> Iterator[KeptPrefix]:
+    """Every prefix that is a leaf of the tree, or that a lease ends with. This visits every node."""
+    for node in descendants(contract._index.root):
+        if node.entries or not node.children:
+            path = path_to(node)
+            key = b"".join([each.key for each in path])
+            leases = [(tenant, ttl, contract.leases.deadline(node, tenant, ttl)) for tenant, ttl in node.entries or ()]
+            yield KeptPrefix(key, scope_of(path), not node.children, leases)

@@ -9,8 +9,8 @@
 
 from typing import NamedTuple
 
-from radix.cache import Sequence
-from radix.contract.prompt_cache import PromptCache
+from radix.cache import Sequence, close_unused, end_node
+from radix.contract.prompt_cache import PromptCache, restore_lease
 from radix.tiers.copies import ChunkPart, Delete, LeaseNote, Load, Order, StoredChunk, StoredLease, TierSpec, Write
 from radix.tiers.rate import Rate
 from radix.tiers.tier import Tier, UnsavedPath
@@ -63,12 +63,12 @@ class Tiers:
         """Write a sequence's committed tokens through. Call this before anything can evict what was just leased."""
         if not self._tiers or sequence.flushed or not sequence.committed:
             return
-        self._mark_used(sequence.node)
+        self._mark_used(end_node(sequence))
         key = sequence.tokens[: sequence.committed].tobytes()
         for tier in self._tiers.values():
             if tier.keeps_leases:
-                tier.discard_barely_leased(sequence.node)
-            missing = [node for node in ancestry(sequence.node) if tier.name not in node.copies]
+                tier.discard_barely_leased(end_node(sequence))
+            missing = [node for node in ancestry(end_node(sequence)) if tier.name not in node.copies]
             if missing:
                 tier.backlog.append(UnsavedPath(key, sequence.scope))
             if tier.keeps_leases:
@@ -148,7 +148,7 @@ class Tiers:
             scope = stored.scope.up_to(lease.position)._replace(tenant=lease.tenant)
             path, _ = walk(self._index.root, key, scope)
             if all(name in node.copies for node in path):
-                self._contract.restore_lease(key, scope, lease.ttl, lease.deadline, now)
+                restore_lease(self._contract, key, scope, lease.ttl, lease.deadline, now)
         tier.shrink_to_capacity()
 
     def check(self) -> None:
@@ -274,7 +274,7 @@ class Tiers:
         arrived = load.parts[:num_done]
         if arrived:
             load.sequence.commit(arrived[-1].end)
-        load.sequence.close_unused()  # the use is that of the request which waits for this load
+        close_unused(load.sequence)  # the use is that of the request which waits for this load
         for part, part_s in zip(arrived, seconds, strict=True):
             self._tiers[part.chunk.tier].load_rate.add(part.end - part.start, part_s)
         for index, (chunk, _, _) in enumerate(load.parts):

@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 
+from radix.cache import set_listener
 from runtime import wire
 from runtime.config import Config
 from runtime.core.commands import reply
@@ -44,7 +45,7 @@ def serve(
             scheduler.tiers.restore("disk", stored, time.monotonic())
         del stored  # it lists every file of the cache folder, and this function runs for the server's whole life
 
-        scheduler.cache.set_listener(publisher)
+        set_listener(scheduler.cache, publisher)
         loop = StepLoop(channel, scheduler, runner, copier, publisher)
         cleanup.callback(loop.stop)
         on_ready()

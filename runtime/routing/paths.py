@@ -7,7 +7,7 @@ and yet the next turn of a chat is told from its neighbours by a single block.
 
 from typing import NamedTuple, TypeAlias
 
-from radix.contract.prompt_cache import PromptCache
+from radix.contract.prompt_cache import PromptCache, kept_prefixes
 from radix.hashing import SEGMENT_TOKENS, SegmentChain
 from radix.tokens import BLOCK_TOKENS, WIDTH, Scope
 from radix.ttl import TTL
@@ -53,7 +53,7 @@ class Holdings(NamedTuple):
 
 def holdings_of(contract: PromptCache, now: float) -> Holdings:
     holdings = Holdings([], [])
-    for prefix in contract.kept_prefixes():
+    for prefix in kept_prefixes(contract):
         path = PromptPath(prefix.key, prefix.scope)
         if prefix.is_leaf:
             holdings.paths.append(path.stops)

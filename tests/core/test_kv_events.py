@@ -10,6 +10,7 @@ import pytest
 import zmq
 
 from radix import Breakpoint, PromptCache, RadixCache, block_hashes
+from radix.cache import set_listener
 from radix.tokens import Scope, unpack
 from radix.tree.nodes import ancestry, descendants
 from runtime.core.kv_events import open_publisher
@@ -104,7 +105,7 @@ def test_the_events_rebuild_what_is_on_the_device(context, sockets, seed, longes
     rng, cache, mirror = random.Random(seed), RadixCache(12 * longest), Mirror()
     contract = PromptCache(cache, min_cacheable_tokens=16, budget_tokens=2 * longest)
     publisher = open_publisher(json.dumps(sockets), 0)
-    cache.set_listener(publisher)
+    set_listener(cache, publisher)
     prompts, held = [[]], []
     for step in range(1, 241):
         base = rng.choice(prompts)
