@@ -100,7 +100,6 @@ def small_kernels(backend):
     backend.scale(x, 0.5)
     backend.sigmoid_gate(x, x[:, :1])
     backend.draw(torch.empty(1, 128256), torch.empty(1, 5))
-    backend.route(x, Router(torch.empty(256, 4096), torch.empty(256), GROUPED_ROUTING))
     for activation in get_args(Activation):
         backend.gated_linear(x[:, :16], Matrix(x[:64, :16], None, activation))
 
@@ -119,6 +118,9 @@ def launch_everything(capability, kernels):
     for shape in MIXTURES.values():
         mixture(fast, *shape)
     mixture(wide, *MIXTURES["Qwen3-30B-A3B"])
+    float32_router = Router(torch.empty(256, 4096), torch.empty(256), GROUPED_ROUTING)
+    for num_tokens in 1, 1024:
+        wide.route(fast._empty(num_tokens, 4096), float32_router)
     small_kernels(fast)
 
 
@@ -142,7 +144,8 @@ def describe(compiled, dtype, constants):
 
 
 if __name__ == "__main__":
-    capability, kernels = int(sys.argv[1]), {}
+    capability = int(sys.argv[1])
+    kernels = {}
     triton.runtime.driver.set_active(AbsentCard(capability))
     launch_everything(capability, kernels)
     for kernel in kernels.values():

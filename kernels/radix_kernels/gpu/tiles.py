@@ -110,12 +110,14 @@ _OTHER_PRODUCTS = (
 )
 
 # (most tokens, tile). A router has few columns, so its tiles are narrow to keep more multiprocessors busy.
+_FEW_ROUTED_TOKENS = 256
+_FLOAT32_ROUTER = ProductTile(16, 16, 64, 4, 4)
 _HOPPER_ROUTERS = (
-    (256, ProductTile(16, 16, 512, 2, 4, prefetch=2048)),
+    (_FEW_ROUTED_TOKENS, ProductTile(16, 16, 512, 2, 4, prefetch=2048)),
     (_ANY, ProductTile(64, 64, 128, 4, 4)),
 )
 _OTHER_ROUTERS = (
-    (256, ProductTile(16, 16, 256, 2, 4)),
+    (_FEW_ROUTED_TOKENS, ProductTile(16, 16, 256, 2, 4)),
     (_ANY, ProductTile(64, 64, 64, 4, 4)),
 )
 
@@ -163,6 +165,8 @@ def product_tile(chip: Chip, dtype: torch.dtype, num_rows: int, num_columns: int
 
 
 def router_tile(chip: Chip, dtype: torch.dtype, num_tokens: int) -> ProductTile:
+    if dtype.itemsize > 2 and num_tokens <= _FEW_ROUTED_TOKENS and not chip.is_interpreter:
+        return _FLOAT32_ROUTER
     table = _HOPPER_ROUTERS if chip.is_hopper else _OTHER_ROUTERS
     fitting = (tile for tokens, tile in table if num_tokens <= tokens)
     return _untuned_tile(chip, dtype) or next(fitting)
