@@ -313,7 +313,12 @@ class TritonBackend:
         bounds = self._empty(num_experts, 2, dtype=torch.int32)
         block, warps = tiles.sort_block(num_choices)
         self._launch(
-            sort_choices, (num_experts,), chosen.contiguous(), order, bounds, num_choices, BLOCK=block, num_warps=warps
+            sort_choices,
+            (num_experts,),
+            *(chosen.contiguous(), order, bounds, num_choices),
+            BLOCK=block,
+            num_warps=warps,
+            maxnreg=128,  # the most that 16 warps can have; left alone, the assembler takes half and spills
         )
         return SortedChoices(order, bounds, top_k=chosen.shape[1])
 

@@ -113,7 +113,7 @@ _OTHER_PRODUCTS = (
 _FEW_ROUTED_TOKENS = 256
 _FLOAT32_ROUTER = ProductTile(16, 16, 64, 4, 4)
 _HOPPER_ROUTERS = (
-    (_FEW_ROUTED_TOKENS, ProductTile(16, 16, 512, 2, 4, prefetch=2048)),
+    (_FEW_ROUTED_TOKENS, ProductTile(16, 16, 256, 2, 8, prefetch=2048)),
     (_ANY, ProductTile(64, 64, 128, 4, 4)),
 )
 _OTHER_ROUTERS = (
