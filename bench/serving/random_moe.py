@@ -107,7 +107,8 @@ def _check_spread(folder: Path) -> None:
     model = AutoModelForCausalLM.from_pretrained(folder)
     top_k = _CONFIG["num_experts_per_tok"]
     prompts = torch.randint(model.config.vocab_size, (_DECODED_TOGETHER, _PROMPT_TOKENS))
-    tokens = model.generate(prompts, do_sample=False, min_new_tokens=_CHECKED_STEPS, max_new_tokens=_CHECKED_STEPS)
+    lengths = {"min_new_tokens": _CHECKED_STEPS, "max_new_tokens": _CHECKED_STEPS}
+    tokens = model.generate(prompts, attention_mask=torch.ones_like(prompts), do_sample=False, **lengths)
     counts = []
     for logits in model(tokens, output_router_logits=True, logits_to_keep=1).router_logits:
         chosen = logits.topk(top_k).indices.view(_DECODED_TOGETHER, -1, top_k)
