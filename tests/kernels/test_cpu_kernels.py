@@ -41,7 +41,8 @@ def bit_patterns(dtype):
 
 @each_dtype
 @pytest.mark.parametrize(
-    ("tokens", "width", "depth"), [(0, 8, 8), (1, 1, 1), (7, 75, 37), (300, 130, 64), (53, 32, 3000)]
+    ("tokens", "width", "depth"),
+    [(0, 8, 8), (1, 1, 1), (1, 90, 64), (2, 75, 37), (7, 75, 37), (300, 130, 64), (53, 32, 3000)],
 )
 def test_products_match_the_reference(dtype, tokens, width, depth):
     gate, up = (torch.randn(2, width, depth) / depth**0.5).to(dtype)
@@ -92,13 +93,16 @@ def test_a_token_outside_the_vocabulary_spoils_only_its_own_row():
     assert rows[[0, 2, 3]].isnan().all() and torch.equal(rows[1], weight[4])
 
 
-def test_a_product_has_the_same_bits_in_any_batch_and_on_any_threads():
-    gate, up = torch.randn(2, 100, 700).bfloat16()
+def test_products_have_the_same_bits_in_any_batch_and_on_any_threads_fp16():
+    gate, up = torch.randn(2, 100, 700).half()
     x = torch.randn(230, 700)
-    whole = backend(1).gated_linear(x, backend(1).pack_gated(gate, up))
+
+    def products(ops, x):
+        return torch.cat([ops.gated_linear(x, ops.pack_gated(gate, up)), ops.linear(x, ops.pack(up, gate[:, 0]))], 1)
+
+    whole = products(backend(1), x)
     for threads, count in itertools.product((2, 3), (*range(1, 19), 97, 200)):
-        ops = backend(threads)
-        assert_same_bits(ops.gated_linear(x[count : 2 * count], ops.pack_gated(gate, up)), whole[count : 2 * count])
+        assert_same_bits(products(backend(threads), x[count : 2 * count]), whole[count : 2 * count])
 
 
 @pytest.mark.parametrize(("tokens", "size"), [(1, 5), (19, 100), (9, 576)])

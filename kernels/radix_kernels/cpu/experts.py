@@ -19,14 +19,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from radix_kernels.cpu.activations import UNGATED, activate
+from radix_kernels.cpu.activations import UNGATED
 from radix_kernels.cpu.compiler import Floats, Ints, Stored, as_ints, ceil_div, native
 from radix_kernels.cpu.memory import Arena, address
-from radix_kernels.cpu.panels import Panels, multiply_panel, panel_size
+from radix_kernels.cpu.panels import Panels, count_panels, multiply_strip, panel_size
 from radix_kernels.cpu.rowwise import token_items, tokens_of
 from radix_kernels.cpu.target import LANES
 from radix_kernels.cpu.team import Task
-from radix_kernels.cpu.vector import fma, load, load_some, splat, store_some
+from radix_kernels.cpu.vector import fma, load_some, splat, store_some
 
 # The table of blocks is their number, followed by these fields for each. A block's rows are sorted pairs.
 _BLOCK_FIELDS = 3
@@ -39,6 +39,7 @@ def _sort_pairs(
     blocks: Ints,
     row_of_pair: Ints,
     token_of_row: Ints,
+    rows_in_order: Ints,
     chosen: Ints,
     pairs: int,
     top_k: int,
@@ -72,6 +73,7 @@ def _sort_pairs(
         next_rows[chosen[pair]] += 1
         row_of_pair[pair] = row
         token_of_row[row] = pair // top_k
+        rows_in_order[row] = row
 
 
 def _multiply_blocks(
@@ -79,39 +81,30 @@ def _multiply_blocks(
     sums: Floats,
     out: Floats,
     x: Floats,
-    token_of_row: Ints,
+    sources: Ints,
     blocks: Ints,
     panels: Stored,
     plane_stride: int,
+    biases: Floats,
     depth: int,
     width: int,
+    strips: int,
     items: int,
     activation: int,
 ) -> None:
-    """Multiply each block with its expert's weights, and write the results by sorted row.
+    """Multiply each block with its expert's weights: out[row] comes from x[sources[row]].
 
-    The gated product reads x by token, and the down product by sorted row.
     The number of blocks is unknown when the task is made, so each item takes an even share of all blocks' strips.
     """
-    strips = ceil_div(width, LANES)
     units = blocks[0] * strips
     for unit in range(units * item // items, units * (item + 1) // items):
         block = blocks + 1 + unit // strips * _BLOCK_FIELDS
-        first = np.int64(block[_FIRST_ROW])
+        strip = unit % strips
         rows = np.int64(block[_NUM_ROWS])
-        strip = block[_EXPERT] * strips + unit % strips
-        if activation == UNGATED:
-            multiply_panel(sums, x, first, rows, depth, panels + strip * panel_size(depth), plane_stride)
-        else:
-            for part in range(2):
-                panel = panels + (2 * strip + part) * panel_size(depth)
-                multiply_panel(sums + part * rows * LANES, x, token_of_row + first, rows, depth, panel, plane_stride)
-        column = unit % strips * LANES
-        for row in range(rows):
-            value = load(sums + row * LANES)
-            if activation != UNGATED:
-                value = activate(value, activation) * load(sums + (rows + row) * LANES)
-            store_some(out + (first + row) * width + column, value, width - column)
+        into = out + block[_FIRST_ROW] * width
+        x_rows = sources + block[_FIRST_ROW]
+        own = panels + block[_EXPERT] * count_panels(width, activation) * panel_size(depth)
+        multiply_strip(into, sums, x, x_rows, rows, own, plane_stride, biases, depth, width, strip, strips, activation)
 
 
 def _combine(
@@ -149,6 +142,8 @@ class Experts:
                 self._down = Panels(arena, [down], count)
             self._gate_up.fill(index, [gate, up])
             self._down.fill(index, [down])
+        most_panels = max(2 * self._gate_up.part_panels, self._down.part_panels)
+        self._no_biases = torch.zeros(most_panels * LANES, dtype=torch.float32)
 
     def run(
         self, x: Tensor, chosen: Tensor, weights: Tensor, empty: Callable[..., Tensor], run: Callable[..., None]
@@ -161,25 +156,36 @@ class Experts:
         block_rows = self._gate_up.block_rows
         most_blocks = min(pairs, self._count + pairs // block_rows)
 
-        blocks = empty(1 + most_blocks * _BLOCK_FIELDS)  # these three hold int32
+        blocks = empty(1 + most_blocks * _BLOCK_FIELDS)  # these four hold int32
         row_of_pair = empty(pairs)
         token_of_row = empty(pairs)
+        rows_in_order = empty(pairs)
         hidden = empty(pairs, self._gate_up.width)
         results = empty(pairs, size)
         out = empty(tokens, size)
 
-        def product(into: Tensor, source: Tensor, panels: Panels, activation: int) -> Task:
+        def product(into: Tensor, source: Tensor, source_rows: Tensor, panels: Panels, activation: int) -> Task:
             kernel = native(_multiply_blocks, panels.storage).address
-            items = most_blocks * panels.strips
-            operands = into.data_ptr(), address(source), token_of_row.data_ptr(), blocks.data_ptr(), panels.address
-            return kernel, items, *operands, panels.plane_stride, panels.depth, panels.width, items, activation
+            items = most_blocks * panels.paired_strips
+            operands = into.data_ptr(), address(source), source_rows.data_ptr(), blocks.data_ptr()
+            matrices = panels.address, panels.plane_stride, self._no_biases.data_ptr(), panels.depth, panels.width
+            return kernel, items, *operands, *matrices, panels.paired_strips, items, activation
 
-        sorting = blocks.data_ptr(), row_of_pair.data_ptr(), token_of_row.data_ptr(), address(chosen, torch.int32)
+        tables = [table.data_ptr() for table in (blocks, row_of_pair, token_of_row, rows_in_order)]
         combining = out.data_ptr(), results.data_ptr(), row_of_pair.data_ptr(), address(weights)
         run(
-            (native(_sort_pairs).address, 1, *sorting, pairs, top_k, self._count, block_rows),
-            product(hidden, x, self._gate_up, self._activation),
-            product(results, hidden, self._down, UNGATED),
+            (
+                native(_sort_pairs).address,
+                1,
+                *tables,
+                address(chosen, torch.int32),
+                pairs,
+                top_k,
+                self._count,
+                block_rows,
+            ),
+            product(hidden, x, token_of_row, self._gate_up, self._activation),
+            product(results, hidden, rows_in_order, self._down, UNGATED),
             (native(_combine).address, token_items(tokens), *combining, tokens, top_k, size),
         )
         return out

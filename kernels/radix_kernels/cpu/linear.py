@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from radix_kernels.cpu.activations import UNGATED, activate
-from radix_kernels.cpu.compiler import Floats, Ints, Stored, ceil_div, native
+from radix_kernels.cpu.activations import UNGATED
+from radix_kernels.cpu.compiler import Floats, Ints, Stored, native
 from radix_kernels.cpu.memory import Arena, address
-from radix_kernels.cpu.panels import Panels, multiply_panel, panel_size
-from radix_kernels.cpu.target import LANES, TILE_ROWS
+from radix_kernels.cpu.panels import Panels, multiply_strip, panel_size
+from radix_kernels.cpu.target import LANES, PAIRED_ROWS, TILE_ROWS
 from radix_kernels.cpu.team import Task
 from radix_kernels.cpu.tile import PLANES
-from radix_kernels.cpu.vector import load, splat, store, store_some
+from radix_kernels.cpu.vector import load, splat, store
 
 
 def _linear(
@@ -31,24 +31,15 @@ def _linear(
     depth: int,
     width: int,
     block_rows: int,
+    strips: int,
     activation: int,
 ) -> None:
     """An item is one strip for one block of tokens."""
-    strips = ceil_div(width, LANES)
     strip = item % strips
     first = item // strips * block_rows
     rows = min(block_rows, tokens - first)
-    parts = 1 if activation == UNGATED else 2
-    for part in range(parts):
-        panel = panels + (strip * parts + part) * panel_size(depth)
-        multiply_panel(sums + part * rows * LANES, x, first, rows, depth, panel, plane_stride)
-    column = strip * LANES
-    for row in range(rows):
-        value = load(sums + row * LANES) + load(biases + column)
-        if activation != UNGATED:
-            up = load(sums + (rows + row) * LANES) + load(biases + strips * LANES + column)
-            value = activate(value, activation) * up
-        store_some(out + (first + row) * width + column, value, width - column)
+    out = out + first * width
+    multiply_strip(out, sums, x, first, rows, panels, plane_stride, biases, depth, width, strip, strips, activation)
 
 
 def _embed(
@@ -73,7 +64,7 @@ class Matrix:
         self._activation = activation
         self._panels = Panels(arena, parts)
         self._panels.fill(0, parts)
-        self._biases = torch.zeros(len(parts), self._panels.strips * LANES, dtype=torch.float32)
+        self._biases = torch.zeros(len(parts), self._panels.part_panels * LANES, dtype=torch.float32)
         for part, bias in enumerate(biases):
             self._biases[part, : self.width] = bias.detach()
 
@@ -90,7 +81,9 @@ class Matrix:
         # Cut the tokens into even blocks of whole tiles.
         blocks = max(math.ceil(tokens / panels.block_rows), 1)
         block_rows = max(math.ceil(tokens / (blocks * TILE_ROWS)), 1) * TILE_ROWS
-        items = math.ceil(tokens / block_rows) * panels.strips
+        # Threads share strips of one panel more evenly, so panels are paired only where that is faster.
+        strips = panels.paired_strips if tokens <= PAIRED_ROWS else panels.part_panels
+        items = math.ceil(tokens / block_rows) * strips
         kernel = native(_linear, panels.storage).address
         operands = out.data_ptr(), address(x), panels.address, panels.plane_stride, self._biases.data_ptr()
-        return kernel, items, *operands, tokens, depth, self.width, block_rows, self._activation
+        return kernel, items, *operands, tokens, depth, self.width, block_rows, strips, self._activation

@@ -9,18 +9,23 @@ from numba import config
 
 
 class Tile(NamedTuple):
-    """`rows` vectors of `lanes` floats: as many sums as stay in registers beside their operands."""
+    """`rows` vectors of `lanes` floats: as many sums as stay in registers beside their operands.
+
+    Up to `paired_rows` rows go through two panels of weights at once. With one, each multiply-add would wait for the
+    one before it, and a core would take weights more slowly than memory gives them. A wide vector has no such need.
+    """
 
     rows: int
     lanes: int
+    paired_rows: int
 
 
 # LLVM splits a vector into the registers that the CPU has, so any tile is correct on any CPU.
 TILES = {
-    "avx512": Tile(8, 32),  # 16 of 32 registers
-    "avx2": Tile(6, 16),  # 12 of 16
-    "neon": Tile(5, 16),  # 20 of 32
-    "generic": Tile(4, 8),  # 8 of 16
+    "avx512": Tile(8, 32, 0),  # 16 of 32 registers
+    "avx2": Tile(6, 16, 2),  # 12 of 16
+    "neon": Tile(5, 16, 2),  # 20 of 32
+    "generic": Tile(4, 8, 2),  # 8 of 16
 }
 
 
@@ -54,4 +59,4 @@ IS_ARM = platform.machine().lower() in ("arm64", "aarch64")
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 CONVERTS_FLOAT16 = IS_ARM or "f16c" in FEATURES
 TILE_NAME = _tile_name()
-TILE_ROWS, LANES = TILES[TILE_NAME]
+TILE_ROWS, LANES, PAIRED_ROWS = TILES[TILE_NAME]

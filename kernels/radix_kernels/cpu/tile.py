@@ -7,6 +7,7 @@ A *panel* is a [depth, LANES] slice of the right-hand matrix. Its rows may be de
 because a core reads several streams from memory faster than one.
 """
 
+from itertools import chain
 from typing import Any
 
 from llvmlite import ir
@@ -14,11 +15,12 @@ from numba import types
 from numba.core import cgutils
 
 from radix_kernels.cpu.compiler import instruction
-from radix_kernels.cpu.target import LANES, TILE_ROWS
+from radix_kernels.cpu.target import LANES, PAIRED_ROWS, TILE_ROWS
 from radix_kernels.cpu.vector import F32, FLOATS, I32, I64, call, emit_fma, emit_load, emit_splat, shuffle
 
 PLANES = 4
 
+_PANEL = 6  # its place among the operands of `multiply`
 _BYTES = ir.IntType(8).as_pointer()
 
 
@@ -65,15 +67,15 @@ class _PanelCursor:
         return here
 
 
-def _emit_tile(builder: Any, rows: int, storage: str, args: Any) -> None:
-    """The loop of `multiply` for exactly `rows` rows, unrolled over the planes."""
+def _emit_tile(builder: Any, rows: int, storage: str, args: Any, offsets: list[Any]) -> None:
+    """The loop for exactly `rows` rows and a panel at each of `offsets`, unrolled over the planes."""
     out, out_stride, x, x_stride, x_rows, depth, panel, plane_stride, stride, *prefetching = args
     weights = _PanelCursor(builder, panel, plane_stride, stride)
     ahead = None
     if prefetching:
         first_ahead, ahead_stride = prefetching
         ahead = _PanelCursor(builder, first_ahead, plane_stride, ahead_stride)
-    sums = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(rows)]
+    sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(rows)] for _ in offsets]
 
     # One counter runs from -depth up to zero, and indexes every row of x from its end.
     counter = cgutils.alloca_once_value(builder, builder.neg(depth))
@@ -89,12 +91,16 @@ def _emit_tile(builder: Any, rows: int, storage: str, args: Any) -> None:
     for plane, step in enumerate(steps):
         builder.position_at_end(step)
         if ahead:
-            _emit_prefetch(builder, ahead.take(plane))
+            wanted = ahead.take(plane)
+            for offset in offsets:
+                _emit_prefetch(builder, builder.gep(wanted, [offset]))
         k = builder.load(counter)
-        right = emit_load(builder, weights.take(plane), storage)
-        for x_end, total in zip(x_ends, sums, strict=True):
-            left = emit_splat(builder, builder.load(builder.gep(x_end, [k])))
-            builder.store(emit_fma(builder, left, right, builder.load(total)), total)
+        panel_row = weights.take(plane)
+        for offset, panel_sums in zip(offsets, sums, strict=True):
+            right = emit_load(builder, builder.gep(panel_row, [offset]), storage)
+            for x_end, total in zip(x_ends, panel_sums, strict=True):
+                left = emit_splat(builder, builder.load(builder.gep(x_end, [k])))
+                builder.store(emit_fma(builder, left, right, builder.load(total)), total)
         k = builder.add(_emit_opaque(builder, k), I64(1))
         builder.store(k, counter)
         goes_on = builder.icmp_signed("!=", k, I64(0))
@@ -102,9 +108,16 @@ def _emit_tile(builder: Any, rows: int, storage: str, args: Any) -> None:
         branch.set_weights([99, 1])
 
     builder.position_at_end(done)
-    for row, total in enumerate(sums):
+    for row, total in enumerate(chain.from_iterable(sums)):
         place = builder.gep(out, [builder.mul(I64(row), out_stride)])
         builder.store(builder.load(total), builder.bitcast(place, FLOATS.as_pointer()), align=4)
+
+
+def _emit_tiles(builder: Any, most_rows: int, storage: str, rows: Any, operands: Any, offsets: list[Any]) -> None:
+    """Each number of rows gets a loop of its own, so that its sums can stay in registers."""
+    for height in range(1, most_rows + 1):
+        with builder.if_then(builder.icmp_signed("==", rows, I64(height))):
+            _emit_tile(builder, height, storage, cgutils.unpack_tuple(builder, operands), offsets)
 
 
 @instruction
@@ -118,13 +131,19 @@ def multiply(_: Any, rows: Any, operands: Any) -> Any:
     """
 
     def emit(_c: Any, builder: Any, _s: Any, args: Any) -> None:
-        storage = operands[6].storage  # the panel's
-        # Each number of rows gets a loop of its own, so that its sums can stay in registers.
-        for height in range(1, TILE_ROWS + 1):
-            with builder.if_then(builder.icmp_signed("==", args[0], I64(height))):
-                _emit_tile(builder, height, storage, cgutils.unpack_tuple(builder, args[1]))
+        _emit_tiles(builder, TILE_ROWS, operands[_PANEL].storage, args[0], args[1], [I64(0)])
 
     return types.void(types.int64, types.unliteral(operands)), emit
+
+
+@instruction
+def multiply_pair(_: Any, rows: Any, operands: Any, distance: Any) -> Any:
+    """`multiply` for at most PAIRED_ROWS rows, with a second panel at `panel + distance`, whose results follow."""
+
+    def emit(_c: Any, builder: Any, _s: Any, args: Any) -> None:
+        _emit_tiles(builder, PAIRED_ROWS, operands[_PANEL].storage, args[0], args[1], [I64(0), args[2]])
+
+    return types.void(types.int64, types.unliteral(operands), types.int64), emit
 
 
 @instruction
