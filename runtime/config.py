@@ -77,9 +77,9 @@ class Config:
     """The most that the cache folder may hold."""
 
     dp_size: int = 1
-    """Replicas behind this port, each with its own cache. More than one run on Ray Serve."""
+    """Replicas behind this port, each with its own cache. They are local processes, unless --ray-address is given."""
     ray_address: str | None = None
-    """Run the replicas on this Ray cluster (`auto` or HOST:PORT), of which this machine is a node. Default: locally."""
+    """Run the replicas on this Ray cluster (`auto` or HOST:PORT), of which this machine is a node."""
     kv_events_config: str | None = None
     """Publish KV events over ZeroMQ, with these JSON settings in vLLM's format; '{}' binds 127.0.0.1:5557."""
 

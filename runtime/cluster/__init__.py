@@ -1,1 +1,1 @@
-"""Replicas behind one port, on Ray Serve."""
+"""Replicas on a Ray cluster, for `--ray-address`. Nothing else in the server imports Ray."""

@@ -1,8 +1,8 @@
-"""The Ray Serve deployment: an actor that owns one core, and passes the bytes of its socket on unread.
+"""The Ray Serve deployment: an actor that owns one core, and relays the bytes of its socket without reading them.
 
-- It is attached once in its life. When its core or its stream ends it reports itself ill, and Serve replaces it.
-- Serve's own calls go to whichever replica it likes, so they only find replicas and carry the stream out of them.
-  Commands are for one replica, and go straight to its actor.
+- The front attaches to it once. When its core or that stream ends it fails its health check, and Serve replaces it.
+- Serve sends a call to any replica that it likes, so its calls only find replicas and carry the stream out of them.
+  Commands are meant for one replica, and go straight to its actor.
 """
 
 import asyncio
@@ -18,18 +18,20 @@ from runtime.model.config import resolve
 
 HEALTH_CHECK_S = 1.0
 
-_ORPHANED_CHECKS = 60  # health checks with no roll call between them
+_ORPHANED_CHECKS = 60  # after so many health checks without a roll call, the front is taken to be dead
 
 
-class Greeting(NamedTuple):
+class ReplicaGreeting(NamedTuple):
     id: str
     actor: Any
-    folder: str | ConfigError  # where this node has the model
+    folder: str | ConfigError  # where this node has the model, or why it has none
 
 
-class _Pipe(Link):
+class _RawLink(Link):
+    """A link that leaves the messages encoded."""
+
     def __init__(self) -> None:
-        super().__init__(lambda _: None, lambda _: self._readable.set())
+        super().__init__(on_events=lambda _: None, on_lost=lambda _: self._readable.set())
         self._readable = asyncio.Event()
         self._output = bytearray()
         self.has_spoken = False
@@ -48,63 +50,62 @@ class _Pipe(Link):
         while not self._output and self.alive:
             self._readable.clear()
             await self._readable.wait()
-        data, self._output = bytes(self._output), bytearray()
+        data = bytes(self._output)
+        self._output.clear()
         return data
 
 
 class Replica:
-    async def __init__(self, model_path: str, load_format: str, has_ranks: bool) -> None:  # type: ignore[misc]
-        _listen_as_the_node_does()
+    """The class's name is the deployment's, which operators give to Serve's scaling API."""
+
+    async def __init__(  # type: ignore[misc]
+        self, model_path: str, load_format: str, context_length: int | None, has_ranks: bool
+    ) -> None:
         self._context = serve.get_replica_context()
         self._loop = asyncio.get_running_loop()
-        self._attached = False
-        self._lonely_checks = 0
-        self._pipe = _Pipe()
-        await self._pipe.open(None, has_ranks=has_ranks)
+        self._is_attached = False
+        self._checks_since_roll_call = 0
+        self._link = _RawLink()
+        await self._link.open(has_ranks=has_ranks)
         self._folder: str | ConfigError
         try:
-            self._folder = str(await asyncio.to_thread(resolve, model_path, load_format))
+            self._folder = str(await asyncio.to_thread(resolve, model_path, load_format, context_length))
         except ConfigError as error:
             self._folder = error
 
     async def roll_call(self) -> str:
-        self._lonely_checks = 0
+        self._checks_since_roll_call = 0
         return self._context.replica_tag
 
-    async def attach(self) -> AsyncIterator[Greeting | bytes]:
-        """A greeting, and then all that the core says. Nothing, if somebody is attached already."""
-        if self._attached:
+    async def attach(self) -> AsyncIterator[ReplicaGreeting | bytes]:
+        """Yields a greeting, and then all that the core says. Yields nothing if the front is attached already."""
+        if self._is_attached:
             return
-        self._attached = True
+        self._is_attached = True
         try:
-            yield Greeting(self._context.replica_tag, ray.get_runtime_context().current_actor, self._folder)
-            while data := await self._pipe.read():
+            yield ReplicaGreeting(self._context.replica_tag, ray.get_runtime_context().current_actor, self._folder)
+            while data := await self._link.read():
                 yield data
         finally:
-            self._pipe.disconnect()
+            self._link.disconnect()
 
     async def check_health(self) -> None:
-        self._lonely_checks += 1
-        if self._lonely_checks > _ORPHANED_CHECKS:  # the front was killed, and nobody else can use us
+        self._checks_since_roll_call += 1
+        if self._checks_since_roll_call > _ORPHANED_CHECKS:
+            # The front was killed, and nobody else can use these replicas.
             await asyncio.to_thread(serve.delete, self._context.app_name, _blocking=False)
-        if not self._pipe.alive:
+        if not self._link.alive:
             raise RuntimeError("the engine's process has ended")
 
     async def __del__(self) -> None:
-        await self._pipe.close(patient=self._pipe.has_spoken)  # a core that is still loading has nothing to save
-
-
-def _listen_as_the_node_does() -> None:
-    """Serve opens a port in each replica on every interface, with no option, even where Ray itself is on loopback."""
-    from ray.serve._private import replica
-
-    add_port, host = replica.add_port_to_grpc_server, ray.util.get_node_ip_address()
-    address = f"[{host}]:0" if ":" in host else f"{host}:0"
-    replica.add_port_to_grpc_server = lambda server, asked: add_port(server, address if asked == "[::]:0" else asked)
+        await self._link.close(patient=self._link.has_spoken)  # a core that is still loading has nothing to save
 
 
 def deliver(_: object, data: bytes | None) -> None:
-    """Runs in a replica's actor: pass bytes to its core, or with None hang up."""
+    """Runs in a replica's actor, and passes bytes to its core. None hangs up."""
     replica: Any = serve.get_replica_context().servable_object
-    pipe: _Pipe = replica._pipe
-    replica._loop.call_soon_threadsafe(pipe.disconnect if data is None else lambda: pipe.write(data))
+    link: _RawLink = replica._link
+    if data is None:
+        replica._loop.call_soon_threadsafe(link.disconnect)
+    else:
+        replica._loop.call_soon_threadsafe(link.write, data)

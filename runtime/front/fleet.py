@@ -1,8 +1,8 @@
-"""Many cores that look like one to the service. Nothing here knows Ray: a replica is just a `Link`.
+"""Makes several cores look like one to the service. To the fleet a replica is just a `Link`, wherever it runs.
 
 - A job goes to the replica that the router picks. Commands about the cache go to all, and the answers are added up.
-- Every request gets one `Finished`. When its replica is lost, or there is none, that is an error worth a retry.
-- A replica has the lowest number that was free when it came. That names its cache folder and its port for KV events.
+- Every request gets one `Finished`. If its replica is lost, or none is up, that is an error which is worth a retry.
+- A replica's number names its cache folder and its port for KV events, so a replacement takes the number over.
 """
 
 import asyncio
@@ -12,15 +12,16 @@ import logging
 import os
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
 from runtime import wire
-from runtime.errors import ConfigError, EngineError
-from runtime.front.link import Link
+from runtime.config import Config
+from runtime.errors import ConfigError, EngineError, RadixserveError
+from runtime.front.link import Link, ThreadCore
 from runtime.front.totals import COUNTERS, forest, total_stats
 from runtime.routing.paths import Holdings
 from runtime.routing.router import ReplicaRouter, path_of
@@ -33,25 +34,28 @@ _NONE_UP = "no replica is up; retry shortly"
 
 
 class Fleet:
-    """A subclass brings the replicas: once `_recruit` is called, it calls `add_link` for each new core."""
+    """A subclass provides the replicas: its `_recruit` calls `add_link` and then `bring_up` for each new core."""
 
     def __init__(self, on_events: Callable[[list[Event]], None], on_lost: Callable[[EngineError], None]) -> None:
-        """`on_lost` is for a link, whose requests all end with it. Here each gets its own event."""
+        """`on_lost` is not used, because a lost replica ends only its own requests, each with an event."""
         self.stopped = asyncio.Event()
+        self.router: ReplicaRouter
         self._on_events = on_events
-        self._links: dict[int, Link] = {}  # with those that are loading
+        self._start: wire.Start
+        self._ready: asyncio.Future[wire.Ready] = asyncio.get_running_loop().create_future()
+        self._context_length = 0  # what the service was told; 0 until the fleet is ready
+        self._tasks: set[asyncio.Task[object]] = set()
+
+        self._links: dict[int, Link] = {}  # includes the replicas that are still loading
         self._up: dict[int, wire.Ready] = {}
         self._leaving: set[int] = set()
-        self._missed: dict[int, set[wire.Flush | wire.Release]] = {}  # since each was lost; its disk must hear of them
+        # What each replica missed while it was down. Its cache folder would bring back what these commands ended.
+        self._missed: dict[int, set[wire.Flush | wire.Release]] = {}
         self._last_stats: dict[int, wire.Stats] = {}
-        self._earlier: Counter[str] = Counter()
-        self._ready: asyncio.Future[wire.Ready] = asyncio.get_running_loop().create_future()
-        self._context_length = 0  # what the service was told, once it was
-        self._start: wire.Start
-        self.router: ReplicaRouter
+        self._lost_counts: Counter[str] = Counter()  # the counters of replicas that are gone
 
-    async def open(self, runner: object, *, has_ranks: bool = False) -> None:
-        """Replicas are recruited by `Start`, which says what they are to be."""
+    async def open(self, core: ThreadCore | None = None, *, has_ranks: bool = False) -> None:
+        """Nothing starts yet. The replicas are recruited by the `Start` command, which has their settings."""
 
     @property
     def alive(self) -> bool:
@@ -60,19 +64,21 @@ class Fleet:
     async def call(self, command: wire.Command, kind: Any = None, error: type[Exception] = EngineError) -> Any:
         match command:
             case wire.Start():
-                self._start, self.router = command, ReplicaRouter(command.config.ttl_scale)
-                self._recruit()
+                self._start = command
+                self.router = ReplicaRouter(command.config.ttl_scale)
+                self._run_task(self._recruit())
                 return await self._ready
             case wire.Submit(requests):
-                if len(self._leaving) == len(self._up):
+                if not self._takes_requests():
                     return self._fail([request.id for request in requests], _NONE_UP)
-                return await self._call_one(self.router.route(requests, time.monotonic()), command, kind)
+                number = self.router.route(requests, time.monotonic())
+                return await self._call_one(number, command, kind)
             case wire.Probe(request):
                 return await self._call_one(self._choose(request), command, kind)
             case wire.GetStats():
                 answers = await self._call_all(command, kind)
                 self._last_stats.update(answers)
-                return total_stats(answers, self._earlier)
+                return total_stats(answers, self._lost_counts)
             case wire.GetTree():
                 return forest(await self._call_all(command, kind))
             case wire.Flush():
@@ -82,27 +88,34 @@ class Fleet:
             case wire.Release(tenant):
                 self.router.leases.release(tenant=tenant)
                 self._note_missed(command)
-                return sum((await self._call_all(command, kind)).values())
+                counts = await self._call_all(command, kind)
+                return sum(counts.values())
             case _:
                 await self._call_all(command, kind)
         return None
 
     def send(self, command: wire.Abort) -> None:
-        if (number := self.router.replica_of(command.id)) is not None:
+        number = self.router.replica_of(command.id)
+        if number is not None:
             self._links[number].send(command)
 
     async def close(self, *, patient: bool = True) -> None:
         self.stopped.set()
+        for task in self._tasks:
+            task.cancel()
         await asyncio.gather(*(link.close(patient=patient) for link in list(self._links.values())))
 
-    def add_link(self) -> tuple[int, Link]:
-        """A link for a new core. Connect it, and then `bring_up` its number."""
-        number = next(number for number in itertools.count() if number not in self._links)
-        link = self._links[number] = Link(partial(self._dispatch, number), lambda _: self._drop(number))
-        return number, link
+    def free_number(self) -> int:
+        return next(number for number in itertools.count() if number not in self._links)
 
-    async def bring_up(self, number: int, link: Link, folder: str | ConfigError) -> None:
-        """Have a core load the model from `folder`, and use it until its link is lost."""
+    def add_link(self, number: int) -> Link:
+        """Make the link for a new core. The caller connects it, and then calls `bring_up`."""
+        assert number not in self._links
+        self._links[number] = Link(partial(self._dispatch, number), lambda _: self._drop(number))
+        return self._links[number]
+
+    async def bring_up(self, number: int, link: Link, folder: str | ConfigError) -> bool:
+        """Have a core load the model from `folder`, and begin to route to it. Returns whether that worked."""
         try:
             if isinstance(folder, ConfigError):
                 raise folder
@@ -113,52 +126,90 @@ class Fleet:
             elif self._context_length and not self.stopped.is_set():
                 log.error("replica %d could not start: %s", number, error)
             await link.close(patient=False)
+            return False
+        return True
 
     def retire(self, link: Link) -> None:
         """Send a replica nothing new, and let it go once its requests have ended."""
-        for number, each in list(self._links.items()):
-            if each is link and number in self._up and number not in self._leaving:
+        for number in self._up.keys() - self._leaving:
+            if self._links[number] is link:
                 log.info("replica %d is leaving", number)
                 self._leaving.add(number)
                 self.router.retire(number)
-                self._dispatch(number, [])
+                self._dismiss_if_idle(number)
 
-    def _recruit(self) -> None:
-        """Begin to find cores."""
+    async def _recruit(self) -> None:
+        """Start or find the cores."""
+        raise NotImplementedError
+
+    def _config_of(self, number: int) -> Config:
+        """The settings of one replica. It gets a cache folder of its own, and no API keys."""
+        config = dataclasses.replace(self._start.config, api_key=None, admin_api_key=None)
+        if not config.cache_dir:
+            return config
+        cache_dir = os.path.join(os.path.abspath(config.cache_dir), f"replica-{number}")
+        return dataclasses.replace(config, cache_dir=cache_dir)
+
+    def _run_task(self, work: Coroutine[Any, Any, object]) -> None:
+        """Run `work` in the background. If it raises, the start fails, or a fleet that was serving stops."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._on_task_done)
+
+    def _on_task_done(self, task: asyncio.Task[object]) -> None:
+        self._tasks.remove(task)
+        error = None if task.cancelled() else task.exception()
+        if error is None:
+            return
+        if not self._ready.done():
+            self._ready.set_exception(error)
+            return
+        is_expected = isinstance(error, RadixserveError)
+        log.error("the cluster has failed: %s", error, exc_info=None if is_expected else error)
+        self.stopped.set()
 
     async def _load(self, number: int, link: Link, folder: str) -> None:
-        config = self._start.config
-        cache_dir = config.cache_dir and os.path.join(os.path.abspath(config.cache_dir), f"replica-{number}")
-        config = dataclasses.replace(config, cache_dir=cache_dir, api_key=None, admin_api_key=None)
+        config = self._config_of(number)
         start = replace(self._start, config=config, folder=folder, replica=number)
         ready: wire.Ready = await link.call(start, wire.Ready, ConfigError)
-        limits = ready.info.limits
-        while True:
-            stats: wire.Stats = await link.call(wire.GetStats(), wire.Stats)
-            holdings = await link.call(wire.GetHoldings(), Holdings)
-            if not (missed := self._missed.get(number)):
-                break
-            await link.call(missed.pop(), Any)
+        stats, holdings = await self._catch_up(number, link)
         if not link.alive:
             raise EngineError("it stopped at once")
+        limits = ready.info.limits
         if limits.context_length < self._context_length:
             raise ConfigError(
                 f"its context is {limits.context_length} tokens, but the others' is {self._context_length}"
             )
+
         self._missed.pop(number, None)
-        capacity = max([stats.capacity, *(tier.capacity for tier in stats.tiers)])
-        self.router.add(number, capacity, limits.max_rows + config.max_queued_requests)
+        largest_tier_tokens = max([stats.capacity, *(tier.capacity for tier in stats.tiers)])
+        self.router.add(number, largest_tier_tokens, limits.max_rows + config.max_queued_requests)
         self.router.adopt(number, holdings, time.monotonic())
         self._up[number] = ready
+
         if self._ready.done():
             log.info("replica %d is up", number)
         elif len(self._up) >= config.dp_size:
-            least = min(self._up.values(), key=lambda each: each.info.limits.context_length)
-            self._context_length = least.info.limits.context_length
-            self._ready.set_result(least)
+            # Any replica may get any prompt, so the service goes by the shortest context.
+            smallest = min(self._up.values(), key=lambda each: each.info.limits.context_length)
+            self._context_length = smallest.info.limits.context_length
+            self._ready.set_result(smallest)
+
+    async def _catch_up(self, number: int, link: Link) -> tuple[wire.Stats, Holdings]:
+        """Pass on the commands that a replica missed, and ask what it holds after them. More may come meanwhile."""
+        while True:
+            stats = await link.call(wire.GetStats(), wire.Stats)
+            holdings = await link.call(wire.GetHoldings(), Holdings)
+            missed = self._missed.get(number)
+            if not missed:
+                return stats, holdings
+            await link.call(missed.pop(), Any)
+
+    def _takes_requests(self) -> bool:
+        return len(self._up) > len(self._leaving)
 
     def _choose(self, request: Request) -> int:
-        if len(self._leaving) == len(self._up):
+        if not self._takes_requests():
             raise EngineError(_NONE_UP)
         return self.router.choose(request, path_of(request), time.monotonic()).replica
 
@@ -169,21 +220,23 @@ class Fleet:
             raise EngineError(_LOST) from None
 
     async def _call_all(self, command: wire.Command, kind: Any) -> dict[int, Any]:
-        """The answers of the replicas that live to give one."""
+        """Returns the answers by replica. One that dies meanwhile is left out."""
         links = {number: self._links[number] for number in sorted(self._up)}
         outcomes = await asyncio.gather(*(link.call(command, kind) for link in links.values()), return_exceptions=True)
-        answers = {
-            number: outcome for (number, link), outcome in zip(links.items(), outcomes, strict=True) if link.alive
-        }
-        for answer in answers.values():
-            if isinstance(answer, BaseException):
-                raise answer
+        answers = {}
+        for number, outcome in zip(links, outcomes, strict=True):
+            if not links[number].alive:
+                continue
+            if isinstance(outcome, BaseException):
+                raise outcome
+            answers[number] = outcome
         if not answers:
             raise EngineError(_NONE_UP)
         return answers
 
     def _note_missed(self, command: wire.Flush | wire.Release) -> None:
-        for number in (self._missed.keys() | self._links.keys()) - self._up.keys():
+        known = self._missed.keys() | self._links.keys()
+        for number in known - self._up.keys():
             self._missed.setdefault(number, set()).add(command)
 
     def _dispatch(self, number: int, events: list[Event]) -> None:
@@ -191,19 +244,24 @@ class Fleet:
         for event in events:
             self.router.observe(event, now)
         self._on_events(events)
+        self._dismiss_if_idle(number)
+
+    def _dismiss_if_idle(self, number: int) -> None:
         if number in self._leaving and self.router.is_idle(number):
             self._links[number].disconnect()
 
     def _drop(self, number: int) -> None:
+        """Forget a replica whose link has closed, and fail its requests."""
         del self._links[number]
-        if self._up.pop(number, None) is None:
+        if number not in self._up:
             return
+        del self._up[number]
         if number not in self._leaving and not self.stopped.is_set():
             log.warning("replica %d has stopped; its requests fail, and its prefixes are forgotten", number)
         self._leaving.discard(number)
         self._missed[number] = set()
         if stats := self._last_stats.pop(number, None):
-            self._earlier.update({name: getattr(stats, name) for name in COUNTERS})
+            self._lost_counts.update({name: getattr(stats, name) for name in COUNTERS})
         self._fail(self.router.remove(number), _LOST)
 
     def _fail(self, ids: list[int], message: str) -> None:

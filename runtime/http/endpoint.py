@@ -7,7 +7,7 @@
 
 import asyncio
 import traceback
-from collections.abc import AsyncGenerator, Coroutine
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
@@ -17,6 +17,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from runtime.front.racing import first_of
 from runtime.front.service import Service
 from runtime.http.access import Access, Gate
 from runtime.http.dialects import Dialect
@@ -125,21 +126,6 @@ class _Reply:
 
     async def _write(self, body: bytes, more: bool = True) -> None:
         await self._send({"type": "http.response.body", "body": body, "more_body": more})
-
-
-async def first_of(*coroutines: Coroutine[Any, Any, Any]) -> Any:
-    """The outcome of whichever ends first. The others are cancelled, and have cleaned up when this returns."""
-    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
-    try:
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-        outcomes = await asyncio.gather(*tasks, return_exceptions=True)
-    for outcome in outcomes:
-        if isinstance(outcome, Exception):
-            raise outcome
-    return next(outcome for outcome in outcomes if not isinstance(outcome, BaseException))
 
 
 async def _disconnect(receive: Receive) -> None:

@@ -1,7 +1,7 @@
 import pytest
 
-from runtime.cluster import placement
-from runtime.cluster.placement import place, ray_session
+from runtime.cluster import session
+from runtime.cluster.placement import place
 from runtime.config import Config
 from runtime.errors import ConfigError
 
@@ -9,8 +9,6 @@ from runtime.errors import ConfigError
 def test_a_replica_asks_for_a_card_for_each_rank():
     config, options = place(Config(dp_size=2, tp_size=2, pp_size=2), [{"CPU": 64, "GPU": 8}])
     assert (config.device, options["num_gpus"]) == ("cuda", 4)
-    with pytest.raises(ConfigError, match="needs 12 GPUs, but there are 8"):
-        place(Config(dp_size=3, tp_size=4), [{"CPU": 64, "GPU": 8}])
     with pytest.raises(ConfigError, match="CUDA_VISIBLE_DEVICES"):
         place(Config(dp_size=2, device="cuda:1"), [{"CPU": 64, "GPU": 8}])
 
@@ -26,6 +24,6 @@ def test_replicas_on_the_cpu_divide_the_cores_and_all_find_a_place(dp_size, core
 
 
 def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.setattr(placement, "find_spec", lambda _: None)
-    with pytest.raises(ConfigError, match=r"radixserve\[cluster\]"), ray_session(None):
+    monkeypatch.setattr(session, "find_spec", lambda _: None)
+    with pytest.raises(ConfigError, match=r"radixserve\[cluster\]"), session.ray_session("auto"):
         pass

@@ -1,4 +1,4 @@
-"""The whole server over several real cores, with threads in place of Ray."""
+"""The whole server over several real cores, which run in threads."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -36,6 +36,7 @@ def holder(server):
     return number
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("marked", "at_once"), [(False, 1), (False, 40), (True, 40)])
 def test_chats_with_one_system_prompt_stick_and_spread_and_a_restart_is_forgotten(serve, marked, at_once):
     server = serve(dp_size=4)

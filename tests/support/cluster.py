@@ -1,4 +1,4 @@
-"""Replicas without Ray, and chats to send to replicas of either kind."""
+"""Replicas that are threads, and chats to send to replicas of any kind."""
 
 import asyncio
 import json
@@ -6,8 +6,10 @@ import random
 import socket
 import string
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
+
+import psutil
 
 from runtime.core.startup import core_around
 from runtime.front.fleet import Fleet
@@ -26,12 +28,13 @@ class ThreadFleet(Fleet):
     step_s = 0.0
     new_runner = ScriptedRunner
 
-    def _recruit(self):
+    async def _recruit(self):
         self.runners = {}
-        self._starts = asyncio.gather(*(self.grow() for _ in range(self._start.config.dp_size)))
+        await asyncio.gather(*(self.grow() for _ in range(self._start.config.dp_size)))
 
     async def grow(self, runner=None):
-        number, link = self.add_link()
+        number = self.free_number()
+        link = self.add_link(number)
         self.runners[number] = runner or self.new_runner()
         await link.open(core_around(self.runners[number]))
         await self.bring_up(number, link, self._start.folder)
@@ -100,6 +103,16 @@ def converse(http, chats, turns, at_once):
     with ThreadPoolExecutor(at_once) as pool:
         for _ in range(turns):
             list(pool.map(lambda chat: chat.turn(http), chats))
+
+
+def cores_under(pid):
+    """The core processes among the descendants of a process, oldest first."""
+    cores = []
+    for process in psutil.Process(pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if "runtime.core" in process.cmdline():
+                cores.append(process)
+    return sorted(cores, key=lambda core: (core.create_time(), core.pid))
 
 
 def stats_of(http):

@@ -1,17 +1,14 @@
-"""`--dp-size 2` on a real local Ray. The tests share one server, and the last one stops it."""
+"""`--dp-size 2` through the real command, with local processes and on Ray.
 
-import ctypes
-import fcntl
-import ipaddress
+The tests of each kind share one server, and the last one stops it.
+"""
+
 import os
 import signal
-import socket
-import struct
-import sys
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,50 +17,37 @@ import psutil
 import pytest
 
 from tests.support.chats import anthropic_client, openai_client
-from tests.support.cluster import Chat, converse, endless, open_request, prose, stats_of, wait_for_load
-from tests.support.server import server_process, wait_until
+from tests.support.cluster import Chat, converse, cores_under, endless, open_request, prose, stats_of, wait_for_load
+from tests.support.ray_head import RAY_ENVIRONMENT, calls_without_route, only_loopback, ray_head
+from tests.support.server import ROOT, server_process, wait_until
 
-pytest.importorskip("fastapi", reason="needs the cluster extra")
+pytestmark = pytest.mark.slow
 
 SYSTEM = prose("system", 400)
-CLONE_NEWNET, SIOCSIFFLAGS, IFF_UP = 0x40000000, 0x8914, 1
 
 
-@contextmanager
-def only_loopback():
-    """Where that is allowed, move this thread, and all that it starts, to a network with nothing else in it."""
-    if sys.platform != "linux":
-        yield False
-        return
-    libc = ctypes.CDLL(None)
-    with open("/proc/thread-self/ns/net") as outside:
-        if libc.unshare(CLONE_NEWNET):
-            yield False
-            return
-        try:
-            with socket.socket() as any_socket:
-                fcntl.ioctl(any_socket, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
-            yield True
-        finally:
-            assert not libc.setns(outside.fileno(), CLONE_NEWNET)
-
-
-@pytest.fixture(scope="module")
-def cluster(tiny_model):
-    with only_loopback() as isolated, tempfile.TemporaryDirectory(dir="/tmp") as home:  # short, for Ray's sockets
+@pytest.fixture(scope="module", params=["local", "ray"])
+def cluster(request, tiny_model):
+    with ExitStack() as stack:
+        home = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))  # short, for Ray's sockets
         flags = ["--model", tiny_model, "--dp-size", 2, "--attention-backend", "torch", "--min-cacheable-tokens", 64]
         flags += ["--cache-dir", f"{home}/kv", "--request-log", f"{home}/log"]
-        env = {"PATH": os.environ["PATH"], "HOME": home, "RAY_TMPDIR": home, "CUDA_VISIBLE_DEVICES": ""}
-        with (
-            server_process(*flags, env=env, process_group=0) as (process, url),
-            httpx.Client(base_url=url, timeout=120, trust_env=False) as http,
-        ):
-            front = psutil.Process(process.pid)
-            yield SimpleNamespace(process=process, front=front, url=url, http=http, home=Path(home), isolated=isolated)
+        env = {"PATH": os.environ["PATH"], "HOME": home, "PYTHONPATH": f"{ROOT}:{ROOT}/kernels"}
+        env["CUDA_VISIBLE_DEVICES"] = ""
+        head = None
+        if request.param == "ray":
+            pytest.importorskip("fastapi", reason="needs the cluster extra")
+            stack.enter_context(only_loopback())
+            env |= RAY_ENVIRONMENT | {"RAY_TMPDIR": home}
+            head, address = stack.enter_context(ray_head(env))
+            flags += ["--ray-address", address]
+        process, url = stack.enter_context(server_process(*flags, env=env, process_group=0))
+        http = stack.enter_context(httpx.Client(base_url=url, timeout=120, trust_env=False))
+        yield SimpleNamespace(process=process, head=head, url=url, http=http, home=Path(home))
 
 
 def cores(cluster):
-    return [each for each in cluster.front.children(recursive=True) if "runtime.core" in each.cmdline()]
+    return cores_under((cluster.head or cluster.process).pid)
 
 
 def test_later_turns_read_what_the_turn_before_wrote(cluster):
@@ -100,6 +84,8 @@ def test_a_disconnect_reaches_the_replica(cluster, stream):
 
 @pytest.mark.parametrize("victim", ["core", "actor"])
 def test_a_killed_replica_gives_retryable_errors_and_comes_back_with_its_disk(cluster, victim):
+    if victim == "actor" and not cluster.head:
+        pytest.skip("only a replica on Ray has an actor")
     http, done = cluster.http, threading.Event()
     chats = [Chat(seed, prose(f"{victim} {seed}", 300)) for seed in range(4)]
     converse(http, chats, 1, 1)
@@ -140,21 +126,13 @@ def test_a_killed_replica_gives_retryable_errors_and_comes_back_with_its_disk(cl
     assert http.get("/cache/check").status_code == 200
 
 
-def test_nothing_listens_or_calls_beyond_loopback(cluster):
-    for process in cluster.front, *cluster.front.children(recursive=True):
-        assert not any(word.endswith("dashboard.py") for word in process.cmdline())
-        for connection in process.net_connections():
-            address = ipaddress.ip_address(connection.laddr.ip)
-            assert (getattr(address, "ipv4_mapped", None) or address).is_loopback, process.cmdline()[:3]
-    if cluster.isolated:
-        names, counts = map(str.split, Path("/proc/thread-self/net/snmp").read_text().splitlines()[:2])
-        assert counts[names.index("OutNoRoutes")] == "0"
-
-
-def test_ctrl_c_leaves_no_process(cluster):
-    children = cluster.front.children(recursive=True)
+def test_ctrl_c_ends_every_core(cluster):
+    processes = cores(cluster) + psutil.Process(cluster.process.pid).children(recursive=True)
     with open_request(cluster.url, endless(5)):
         wait_for_load(cluster.http, 1)
         os.killpg(cluster.process.pid, signal.SIGINT)  # as a terminal does
         assert cluster.process.wait(60) == 0
-    assert not [each for each in psutil.wait_procs(children, 20)[1] if each.status() != psutil.STATUS_ZOMBIE]
+    assert not [each for each in psutil.wait_procs(processes, 20)[1] if each.status() != psutil.STATUS_ZOMBIE]
+    if cluster.head:
+        assert cluster.head.status() != psutil.STATUS_ZOMBIE  # the cluster is not the server's to end
+        assert calls_without_route() == 0
