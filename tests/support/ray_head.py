@@ -12,12 +12,20 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.server import wait_until
-
 CLONE_NEWNET = 0x40000000
 SIOCSIFFLAGS = 0x8914
 IFF_UP = 1
-PORT = 6379  # the network is new, so every port is free
+
+# The head lives until its input closes. It is not made by `ray start`, which reports to Ray's makers that usage reports
+# are off. With a TPU to look for, Ray would ask a metadata service.
+HEAD_SCRIPT = """
+import sys, ray
+context = ray.init(
+    "local", num_cpus=2, resources={"TPU": 0}, object_store_memory=2**28, include_dashboard=False, log_to_driver=False
+)
+print(context.address_info["gcs_address"], flush=True)
+sys.stdin.read()
+"""
 
 RAY_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes loopback the node's address
@@ -55,20 +63,10 @@ def calls_without_route():
 @contextmanager
 def ray_head(env):
     """Yields the head's process and its address. `env` has `RAY_ENVIRONMENT`, and an empty HOME."""
-    home = Path(env["HOME"])
-    # Without this file, or with a TPU to look for, Ray would ask cloud metadata services where it runs.
-    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block", f"--port={PORT}"]
-    command += ["--node-ip-address=127.0.0.1", "--num-cpus=2", '--resources={"TPU": 0}', "--include-dashboard=false"]
-    command += [f"--object-store-memory={2**28}", "--disable-usage-stats"]
-    with subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL) as head:
-        try:
-            wait_until(lambda: head.poll() is not None or (home / "ray" / "ray_current_cluster").exists(), 120)
-            assert head.poll() is None, "Ray could not start"
-            yield psutil.Process(head.pid), f"127.0.0.1:{PORT}"
-        finally:
-            children = psutil.Process(head.pid).children(recursive=True) if head.poll() is None else []
-            head.terminate()
-            for survivor in psutil.wait_procs(children, 10)[1]:
-                survivor.kill()
-            head.kill()
+    # Without this file, Ray would ask cloud metadata services where it runs.
+    (Path(env["HOME"]) / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    command = [sys.executable, "-c", HEAD_SCRIPT]
+    with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as head:
+        address = head.stdout.readline().strip()
+        assert address, "Ray could not start"
+        yield psutil.Process(head.pid), address
