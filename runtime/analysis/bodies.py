@@ -1,29 +1,25 @@
 """Request bodies as a trace: they go through the server's own translators, chat template and tokenizer."""
 
 from datetime import UTC, datetime
-from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from radix.contract.billing import effective, public_length
-from radix.hashing import namespace
 from radix.tokens import WIDTH, Scope
 from runtime.analysis.files import Numbered
 from runtime.analysis.sources import Item, convert, unwrap
 from runtime.config import DEFAULT_MODEL, Config
 from runtime.errors import InvalidRequestError, TraceError
 from runtime.front.job import Job
-from runtime.front.service import Service
 from runtime.model.config import resolve
 from runtime.prompt.codec import Codec
 from runtime.prompt.conversation import Prompt
 from runtime.prompt.tokenizer import Tokenizer
 from runtime.protocols.anthropic.request import MessagesBody, to_job
 from runtime.protocols.bodies import decode
-from runtime.protocols.call import Call, parse_betas
-from runtime.protocols.caller import DEFAULT_TENANT, Caller
+from runtime.protocols.caller import DEFAULT_TENANT, Caller, Origin, parse_betas
 from runtime.protocols.openai.chat_request import ChatBody, to_conversation
 
 _CHAT_FIELDS = {"prompt_cache_options", "max_completion_tokens", "chat_template_kwargs", "reasoning_effort"}
@@ -49,14 +45,13 @@ class _Envelope(Struct):
 def read_bodies(values: Numbered, model: str | None) -> list[Item]:
     config = Config(model_path=model or DEFAULT_MODEL)
     codec = Codec.load(resolve(config.model_path, "dummy"), None, None)
-    service = cast(Service, SimpleNamespace(config=config))  # the translators read nothing else of it
     items = []
     for line, value in values:
         envelope, fields = convert(line, value, _Envelope), unwrap(value)
         betas = envelope.betas or convert(line, fields.get("betas") or [], list[str])
-        call = Call(service, Caller(envelope.tenant), betas=parse_betas(betas))
+        origin = Origin(caller=Caller(envelope.tenant), betas=parse_betas(betas))
         try:
-            job = _job(call, fields, envelope.url)
+            job = _job(origin, fields, envelope.url)
             assert not isinstance(job.prompt, list)
             prompt = codec.encode(job.prompt, job.tenant)
         except (InvalidRequestError, UnicodeError, TypeError) as error:
@@ -69,7 +64,7 @@ def read_bodies(values: Numbered, model: str | None) -> list[Item]:
             symbols=prompt.tokens,
             num_tokens=num_tokens,
             output_tokens=max(envelope.output_length, 0),
-            scope=Scope(job.tenant, namespace(job.cache_salt, *sorted(job.betas)), public_length(markers)),
+            scope=Scope(job.tenant, job.namespace, public_length(markers)),
             markers=markers,
             store=job.store,
             body=Body(job, prompt, codec.tokenizer),
@@ -78,12 +73,12 @@ def read_bodies(values: Numbered, model: str | None) -> list[Item]:
     return items
 
 
-def _job(call: Call, fields: dict[str, Any], url: str) -> Job:
+def _job(origin: Origin, fields: dict[str, Any], url: str) -> Job:
     text = msgspec.json.encode(fields)
     if "chat/completions" in url or ("/messages" not in url and _is_chat(fields)):
         body = decode(text, ChatBody)
-        return body.to_job(call, call.id, to_conversation(call, body))
-    return to_job(call, decode(text, MessagesBody))
+        return body.to_job(origin, origin.id, to_conversation(origin, body))
+    return to_job(origin, decode(text, MessagesBody), tools_first=Config.prompt_order == "tools-first")
 
 
 def _is_chat(fields: dict[str, Any]) -> bool:

@@ -4,7 +4,6 @@ import json
 import re
 from typing import Literal, NamedTuple, TypeAlias
 
-from radix.hashing import namespace
 from radix.tokens import WIDTH, common_length, unpack
 from runtime.analysis.bodies import Body
 from runtime.prompt.conversation import Conversation
@@ -60,8 +59,10 @@ def compare(old: Body, new: Body) -> Difference:
     offset = common_length(old.prompt.tokens, new.prompt.tokens)
     window = slice(max(offset - _LEAD_TOKENS, 0) * WIDTH, (offset + _LOOK_TOKENS) * WIDTH)
     was, now = (body.tokenizer.decode(unpack(body.prompt.tokens[window]).tolist()) for body in (old, new))
-    if _namespace(old) != _namespace(new) or was.startswith(now) or now.startswith(was):
-        return Difference("namespace" if _namespace(old) != _namespace(new) or was == now else "edit")
+    if old.job.namespace != new.job.namespace or was == now:
+        return Difference("namespace")
+    if was.startswith(now) or now.startswith(was):
+        return Difference("edit")
 
     start = next(index for index, (one, other) in enumerate(zip(was, now, strict=False)) if one != other)
     was_end, now_end = _meet(was, now, start)
@@ -79,10 +80,6 @@ def compare(old: Body, new: Body) -> Difference:
 
 def _word_length(text: str) -> int:
     return len(re.split(r"[^\w:-]", text[:_ANCHOR], maxsplit=1)[0])
-
-
-def _namespace(body: Body) -> str:
-    return namespace(body.job.cache_salt, *sorted(body.job.betas))
 
 
 def _meet(was: str, now: str, start: int) -> tuple[int, int]:

@@ -19,8 +19,8 @@ from runtime.errors import InvalidRequestError
 from runtime.front.service import Service
 from runtime.http.tenants import Tenants
 from runtime.protocols.anthropic import routes as anthropic
-from runtime.protocols.call import Call, Handler, Json, Stream, parse_betas
-from runtime.protocols.caller import DEFAULT_TENANT
+from runtime.protocols.call import Call, Handler, Json, Stream
+from runtime.protocols.caller import DEFAULT_TENANT, parse_betas
 from runtime.protocols.sglang.generate import generate
 
 
@@ -115,7 +115,8 @@ class Engine:
             encoded = json.dumps(body, allow_nan=False, default=_plain).encode()
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidRequestError(f"the request cannot be written as JSON: {error}") from None
-        result = self._loop.run(handler(Call(self._service, self._tenants.named(tenant), encoded, betas)))
+        call = Call(service=self._service, caller=self._tenants.named(tenant), body=encoded, betas=betas)
+        result = self._loop.run(handler(call))
         if not isinstance(result, AsyncGeneratorType):
             return result
         events = self._iterate(result)

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from radix.contract.billing import Usage
+from radix.hashing import namespace
 from runtime.prompt.conversation import Constraint, Conversation, Delta
 from runtime.scheduling.request import Logprob, SamplingParams
 
@@ -27,6 +28,15 @@ class Job(Struct, frozen=True, kw_only=True):
     cache_salt: str = ""
     store: bool = True
     compare_with: str | None = None  # the id of an earlier job, for `Admission.comparison`
+
+    @property
+    def namespace(self) -> str:
+        """Names the cache salt and the set of betas. Jobs share KV only within one namespace."""
+        return self.keyed_namespace()
+
+    def keyed_namespace(self, *secrets: str) -> str:
+        """The namespace under a key, for a log whose readers must not be able to test a guess at the salt."""
+        return namespace(*secrets, self.cache_salt, *sorted(self.betas))
 
 
 class Miss(Struct, frozen=True, omit_defaults=True):

@@ -61,7 +61,7 @@ class LogLine(Struct, frozen=True, kw_only=True, omit_defaults=True):
 def to_line(record: Record, key: bytes, min_cacheable_tokens: int, phrase_tokens: int = _PHRASE_TOKENS) -> LogLine:
     job, tokens, admission = record.job, record.prompt.tokens, record.admission
     markers = effective(record.prompt.breakpoints, len(tokens) // WIDTH, min_cacheable_tokens)
-    secret = namespace(key.hex(), job.cache_salt, *sorted(job.betas))
+    secret = job.keyed_namespace(key.hex())
     padded = pad_to_block(tokens)
     chain = block_hashes(padded, tenant=job.tenant, namespace=secret, public_length=public_length(markers))
     miss = admission.miss if admission else None

@@ -16,7 +16,6 @@ from typing import NamedTuple, Self, TypeVar
 from msgspec.structs import replace
 
 from radix.contract.billing import effective
-from radix.hashing import namespace
 from radix.tokens import WIDTH, pack, unpack
 from radix.views.view import TreeView
 from runtime import wire
@@ -221,7 +220,7 @@ class Service:
             prompt=prompt.tokens,
             params=params,
             tenant=job.tenant,
-            namespace=namespace(job.cache_salt, *sorted(job.betas)),
+            namespace=job.namespace,
             breakpoints=effective(prompt.breakpoints, len(tokens), self.config.min_cacheable_tokens),
             store=job.store,
         )

@@ -7,17 +7,20 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route, Router
 
 from runtime.front.service import Service
-from runtime.http import cache
+from runtime.http import cache, health
 from runtime.http.access import Access, Gate
 from runtime.http.dashboard import Dashboard
-from runtime.http.dialects import ANTHROPIC, OPENAI, Dialect
 from runtime.http.endpoint import Endpoint
 from runtime.http.metrics import Metrics
 from runtime.http.tenants import Tenants
+from runtime.protocols import models
 from runtime.protocols.anthropic import routes as anthropic
+from runtime.protocols.anthropic.conventions import ANTHROPIC
 from runtime.protocols.call import Call, Handler
+from runtime.protocols.conventions import Conventions
 from runtime.protocols.openai.chat import chat_completions
 from runtime.protocols.openai.completions import completions
+from runtime.protocols.openai.conventions import OPENAI
 from runtime.protocols.sglang import info
 from runtime.protocols.sglang.generate import generate
 
@@ -28,18 +31,18 @@ def create_app(service: Service, tenants: Tenants) -> Router:
     dashboard = Dashboard(service)
 
     def route(
-        methods: str, path: str, handler: Handler, access: Access = Access.TENANT, dialect: Dialect = OPENAI
+        methods: str, path: str, handler: Handler, access: Access = Access.TENANT, conventions: Conventions = OPENAI
     ) -> Route:
-        return Route(path, Endpoint(service, gate, handler, methods.split(), access, dialect))
+        return Route(path, Endpoint(service, gate, handler, methods.split(), access, conventions))
 
     routes = [
-        route("POST", "/v1/messages", anthropic.messages, dialect=ANTHROPIC),
-        route("POST", "/v1/messages/count_tokens", anthropic.count_tokens, dialect=ANTHROPIC),
+        route("POST", "/v1/messages", anthropic.messages, conventions=ANTHROPIC),
+        route("POST", "/v1/messages/count_tokens", anthropic.count_tokens, conventions=ANTHROPIC),
         route("POST", "/v1/chat/completions", chat_completions),
         route("POST", "/v1/completions", completions),
         route("POST PUT", "/generate", generate),
         route("POST", "/abort_request", cache.abort),
-        route("POST", "/cache/probe", anthropic.probe, dialect=ANTHROPIC),
+        route("POST", "/cache/probe", anthropic.probe, conventions=ANTHROPIC),
         route("POST", "/cache/release", cache.release),
         route("GET", "/cache/tree", cache.tree),
         route("GET", "/cache/dashboard", dashboard.data),
@@ -49,15 +52,15 @@ def create_app(service: Service, tenants: Tenants) -> Router:
         route("GET POST", "/flush_cache", cache.flush, Access.ADMIN),
         route("GET", "/metrics", metrics.scrape, Access.ADMIN),
         route("GET", "/v1/loads", metrics.loads, Access.ADMIN),
-        route("GET", "/v1/models", info.list_models, dialect=ANTHROPIC),
-        route("GET", "/v1/models/{name:path}", info.get_model, dialect=ANTHROPIC),
+        route("GET", "/v1/models", models.list_models, conventions=ANTHROPIC),
+        route("GET", "/v1/models/{name:path}", models.get_model, conventions=ANTHROPIC),
         route("GET", "/model_info", info.model_info),
         route("GET", "/get_model_info", info.model_info),
         route("GET", "/server_info", info.server_info),
         route("GET", "/get_server_info", info.server_info),
-        route("GET HEAD", "/health", info.health, Access.OPEN),
-        route("GET", "/health_generate", partial(info.health_generate, asyncio.Lock()), Access.OPEN),
-        route("", "/{path:path}", _not_found, Access.OPEN, ANTHROPIC),
+        route("GET HEAD", "/health", health.health, Access.OPEN),
+        route("GET", "/health_generate", partial(health.health_generate, asyncio.Lock()), Access.OPEN),
+        route("", "/{path:path}", _not_found, Access.OPEN, conventions=ANTHROPIC),
     ]
     return Router(routes, redirect_slashes=False)
 

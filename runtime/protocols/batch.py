@@ -5,19 +5,17 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Self, TypeAlias
 
-from msgspec.structs import replace
-
-from runtime.errors import InvalidRequestError
 from runtime.front.generation import Generation
 from runtime.front.job import Admission, Finish, Job, Output
 from runtime.front.service import Service
 from runtime.prompt.conversation import CallStart, Delta
-from runtime.protocols.bodies import MAX_BATCH, MAX_LOGPROBS, check_count
+from runtime.protocols.bodies import MAX_BATCH, check_count
 from runtime.protocols.call import Json
+from runtime.protocols.logprob_budget import LogprobBudget
 from runtime.scheduling.request import Logprob
 
-_STARTED_TOGETHER = 256  # more would hold up other callers
-_MANY_TOKENS = 4096
+_STARTED_TOGETHER = 256  # starting more jobs at once would hold up other callers
+_MANY_TOKENS = 4096  # from here on, a reply is written in a thread
 
 
 class Choice:
@@ -51,6 +49,8 @@ Update: TypeAlias = tuple[Choice, Output]
 
 
 class Batch:
+    """Merges the outputs of several jobs. With more than one, each has a task that waits for its next outputs."""
+
     def __init__(self) -> None:
         self.choices: list[Choice] = []
         self.groups: list[list[Choice]] = []  # the choices of each job
@@ -59,8 +59,9 @@ class Batch:
         self._num_unfinished = 0
 
     def add(self, job: Job, generation: Generation) -> None:
-        self.groups.append([Choice(len(self.choices) + index, job, generation) for index in range(job.n)])
-        self.choices += self.groups[-1]
+        group = [Choice(len(self.choices) + index, job, generation) for index in range(job.n)]
+        self.groups.append(group)
+        self.choices += group
         self._num_unfinished += job.n
 
     @property
@@ -87,12 +88,13 @@ class Batch:
         while await self.next():
             pass
 
-    async def word(self, function: Callable[[Choice], Json]) -> list[Json]:
-        """Word the finished choices. With many tokens it leaves the event loop, so that streams go on."""
-        wording = map(function, self.choices)
-        if sum(len(choice.tokens) + len(choice.prompt_logprobs) for choice in self.choices) < _MANY_TOKENS:
-            return list(wording)
-        return await asyncio.to_thread(list, wording)
+    async def write(self, write_choice: Callable[[Choice], Json]) -> list[Json]:
+        """Write each finished choice as JSON. With many tokens this runs in a thread, so that other streams go on."""
+        written = map(write_choice, self.choices)
+        num_tokens = sum(len(choice.tokens) + len(choice.prompt_logprobs) for choice in self.choices)
+        if num_tokens < _MANY_TOKENS:
+            return list(written)
+        return await asyncio.to_thread(list, written)
 
     def __enter__(self) -> Self:
         return self
@@ -101,8 +103,10 @@ class Batch:
         for group in self.groups:
             group[0].generation.close()
         for reader in self._readers:
-            if not reader.cancel() and not reader.cancelled():
-                reader.exception()  # an earlier failure has ended the call, so this one needs no report
+            if not reader.done():
+                reader.cancel()
+            elif not reader.cancelled():
+                reader.exception()  # marks it as seen: an earlier failure has ended the call, and was reported
 
     def _watch(self, group: list[Choice]) -> None:
         reader = asyncio.create_task(_read(group))
@@ -113,11 +117,13 @@ class Batch:
         updates = [(group[output.index], output) for output in outputs]
         for choice, output in updates:
             choice.add(output)
-            self._num_unfinished -= output.finish is not None
+            if output.finish is not None:
+                self._num_unfinished -= 1
         return updates
 
 
 async def _read(group: list[Choice]) -> list[Output]:
+    """Wait for the next outputs of one job. The first time, wait for its admission too."""
     if not hasattr(group[0], "admission"):
         admission = await group[0].generation.admission()
         for choice in group:
@@ -125,45 +131,12 @@ async def _read(group: list[Choice]) -> list[Output]:
     return await group[0].generation.next()
 
 
-class _LogprobBudget:
-    """A call holds its logprobs until it ends, and their number is a product of four that are each modest."""
-
-    def __init__(self, jobs: Sequence[Job], context_length: int) -> None:
-        self._per_token = sum(map(self._width, jobs))
-        self._context_length = context_length
-        self._spent = 0
-
-    def fit_output(self, job: Job) -> Job:
-        """A job that sets no limit of its own, as a chat does by default, ends when it has had its share."""
-        params = job.params
-        if self._width(job) and params.max_new_tokens >= self._context_length:
-            share = max(MAX_LOGPROBS // max(self._per_token, 1), params.min_new_tokens, 1)
-            job = replace(job, params=replace(params, max_new_tokens=min(share, params.max_new_tokens)))
-        self._spend(job, min(job.params.max_new_tokens, self._context_length))
-        return job
-
-    def add_prompt(self, job: Job, num_tokens: int) -> None:
-        if job.params.score_from is not None:
-            self._spend(job, num_tokens - job.params.score_from)
-
-    def _spend(self, job: Job, num_tokens: int) -> None:
-        self._spent += self._width(job) * max(num_tokens, 0)
-        if self._spent > MAX_LOGPROBS:
-            raise InvalidRequestError(
-                f"a call may ask for at most {MAX_LOGPROBS:,} logprobs (sequences times tokens times alternatives); "
-                "lower n, the number of top logprobs or of tokens, or send the batch in parts"
-            )
-
-    @staticmethod
-    def _width(job: Job) -> int:
-        return 0 if job.params.top_logprobs is None else job.n * (job.params.top_logprobs + 1)
-
-
 async def submit(service: Service, jobs: Sequence[Job]) -> Batch:
     """Start all the jobs, or none: one that is refused aborts the others. Use the batch in a `with`."""
     if len(jobs) > 1:
         check_count("the batch", sum(job.n for job in jobs), MAX_BATCH, "sequences (prompts times n)")
-    batch, budget = Batch(), _LogprobBudget(jobs, service.info.limits.context_length)
+    batch = Batch()
+    budget = LogprobBudget(jobs, service.info.limits.context_length)
     jobs = [budget.fit_output(job) for job in jobs]
     with ExitStack() as undo:
 
@@ -172,7 +145,7 @@ async def submit(service: Service, jobs: Sequence[Job]) -> Batch:
             budget.add_prompt(job, generation.num_prompt_tokens)
             return generation
 
-        # The core answers only between steps, so one job at a time would cost a step each.
+        # The core answers only between steps, so starting the jobs one by one would cost a step for each.
         for offset in range(0, len(jobs), _STARTED_TOGETHER):
             some = jobs[offset : offset + _STARTED_TOGETHER]
             try:

@@ -25,10 +25,11 @@ MAX_SCHEMA_BYTES = 256 * 2**10
 MAX_BATCH = 4096
 MAX_BATCH_BYTES = 64 * 2**20
 MAX_LOGPROBS = 2**20
-MIN_COUNTED_BYTES = 2**20  # count_tokens takes this, or so many bytes for each token of the context
+# A body for count_tokens may have this many bytes, or that many for each token of the context if that is more.
+MIN_COUNTED_BYTES = 2**20
 COUNTED_BYTES_PER_TOKEN = 16
 
-Name: TypeAlias = Annotated[str, Meta(min_length=1, max_length=256)]
+ShortName: TypeAlias = Annotated[str, Meta(min_length=1, max_length=256)]
 Count: TypeAlias = Annotated[int, Meta(ge=0)]
 
 T = TypeVar("T")
@@ -39,7 +40,7 @@ _SCAN_BYTES = 2**20
 
 
 def decode(body: bytes, kind: type[T], field: str = "") -> T:
-    """`field` names the place of a JSON text that came inside a string of the body."""
+    """Decode JSON as `kind`. If the JSON came inside a string of the body, `field` is that string's path."""
     body = body.removeprefix(codecs.BOM_UTF8)
     _check_shape(body, field or "the body")
     try:
@@ -59,7 +60,8 @@ def schema_text(schema: Any, path: str) -> str:
 
 
 def check_conversation(conversation: Conversation) -> None:
-    check_count("messages", sum(len(message.blocks) for message in conversation.messages), MAX_BLOCKS, "blocks")
+    num_blocks = sum(len(message.blocks) for message in conversation.messages)
+    check_count("messages", num_blocks, MAX_BLOCKS, "blocks")
     for index, tool in enumerate(conversation.tools):
         schema_text(tool.parameters, f"tools.{index}")
 
@@ -77,33 +79,42 @@ def refuse_fields(body: object, *names: str) -> None:
 
 
 def _check_shape(body: bytes, path: str) -> None:
+    """Check the depth and the number of values from the brackets and commas alone, without parsing."""
     if len(body) < MAX_JSON_VALUES and body.count(b"[") + body.count(b"{") <= MAX_JSON_DEPTH:
         return
-    # Without the escapes, every quote opens or closes a string.
-    skeleton = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    in_string, depth, num_values = False, 0, 0
+    # Once the escapes are gone, every quote opens or closes a string.
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    skeleton = unescaped.translate(None, _NOT_STRUCTURE)
+    in_string = False
+    depth = 0
+    num_values = 0
     for start in range(0, len(skeleton), _SCAN_BYTES):
-        marks = np.frombuffer(skeleton[start : start + _SCAN_BYTES], np.uint8)
-        quotes = marks == ord('"')
-        quoted = np.logical_xor.accumulate(quotes) ^ in_string
-        in_string = bool(quoted[-1])
-        marks = marks[~(quoted | quotes)]
-        opens = (marks == ord("[")) | (marks == ord("{"))
-        closes = (marks == ord("]")) | (marks == ord("}"))
+        signs = np.frombuffer(skeleton[start : start + _SCAN_BYTES], np.uint8)
+        is_quote = signs == ord('"')
+        is_quoted = np.logical_xor.accumulate(is_quote) ^ in_string
+        in_string = bool(is_quoted[-1])
+        signs = signs[~(is_quoted | is_quote)]
+
+        opens = (signs == ord("[")) | (signs == ord("{"))
+        closes = (signs == ord("]")) | (signs == ord("}"))
         depths = np.cumsum(opens.astype(np.int32) - closes, dtype=np.int32) + depth
         if depths.max(initial=0) > MAX_JSON_DEPTH:
             raise InvalidRequestError(f"{path}: JSON may be nested at most {MAX_JSON_DEPTH} levels deep")
-        depth = int(depths[-1]) if depths.size else depth
-        num_values += marks.size - int(closes.sum())
+        if depths.size:
+            depth = int(depths[-1])
+        num_values += signs.size - int(closes.sum())  # a value follows each comma and each opening bracket
     check_count(path, num_values, MAX_JSON_VALUES, "JSON values")
 
 
 def _explain(message: str, field: str) -> str:
     """Turn "Expected `int`, got `str` - at `$.a[0].b`" into "a.0.b: expected `int`, got `str`"."""
-    problem, found, place = message.rpartition(" - at `")
-    if not found:
-        problem, place = message, ""
-    path = (field + re.sub(r"\[(\d+)\]", r".\1", place.rpartition("$")[2].rstrip("`"))).lstrip(".")
+    problem, has_place, place = message.rpartition(" - at `")
+    if not has_place:
+        problem = message
+        place = ""
+    json_path = place.rpartition("$")[2].rstrip("`")
+    dotted_path = re.sub(r"\[(\d+)\]", r".\1", json_path)
+    path = (field + dotted_path).lstrip(".")
     problem = problem[:200]
     if path.endswith(".type") and problem.startswith("Invalid value "):
         problem = f"{problem.removeprefix('Invalid value ')} is not supported here; this server reads and writes text"

@@ -1,6 +1,8 @@
-"""Who a call is made for."""
+"""Who a request is made for, and under which betas. Beside the body, this is all that a translator needs."""
 
-from msgspec import Struct
+import secrets
+
+from msgspec import Struct, field
 
 DEFAULT_TENANT = "default"
 
@@ -12,5 +14,23 @@ class Caller(Struct, frozen=True):
 
     @property
     def visible_tenant(self) -> str | None:
-        """Whose requests and cache this caller may see; None is everybody's."""
+        """Whose requests and cache this caller may see. None means everybody's."""
         return None if self.is_admin else self.tenant
+
+
+def new_id() -> str:
+    return secrets.token_hex(12)
+
+
+class Origin(Struct, frozen=True, kw_only=True):
+    """Where a request body came from: a live call, or a line of a file."""
+
+    caller: Caller
+    betas: frozenset[str] = frozenset()
+    id: str = field(default_factory=new_id)
+
+
+def parse_betas(values: list[str]) -> frozenset[str]:
+    """Each value is a list of betas, separated by commas."""
+    betas = {part.strip() for value in values for part in value.split(",")}
+    return frozenset(betas - {""})

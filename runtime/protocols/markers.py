@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from radix.ttl import TTL
 from runtime.errors import InvalidRequestError
 from runtime.prompt.conversation import Block, Conversation, Marker, Message, Text, Thinking
-from runtime.protocols.call import Call
+from runtime.protocols.caller import Origin
 
 SCOPE_BETA = "prompt-caching-scope-2026-01-05"
 
@@ -19,11 +19,12 @@ class CacheControl(Struct, frozen=True):
     scope: Literal["org", "global"] | None = None
 
 
-def to_marker(call: Call, control: CacheControl | None) -> Marker | None:
+def to_marker(origin: Origin, control: CacheControl | None) -> Marker | None:
     """The global scope needs both the beta and a tenant that may share; without them it means org."""
     if control is None:
         return None
-    is_global = control.scope == "global" and SCOPE_BETA in call.betas and call.caller.share_global
+    may_share = SCOPE_BETA in origin.betas and origin.caller.share_global
+    is_global = control.scope == "global" and may_share
     return Marker(control.ttl or "5m", "global" if is_global else "org")
 
 
@@ -31,14 +32,16 @@ def mark_last(message: Message, marker: Marker) -> Message | None:
     """The message with a marker on its last block that can take one; None if there is no such block."""
     blocks: list[Block] = list(message.blocks)
     for index, block in reversed(list(enumerate(blocks))):
-        if not isinstance(block, Thinking) and not (isinstance(block, Text) and not block.text):
-            blocks[index] = replace(block, marker=_merge(block.marker, marker))
-            return replace(message, blocks=tuple(blocks))
+        is_empty_text = isinstance(block, Text) and not block.text
+        if isinstance(block, Thinking) or is_empty_text:
+            continue
+        blocks[index] = replace(block, marker=_merge(block.marker, marker))
+        return replace(message, blocks=tuple(blocks))
     return None
 
 
 def mark_end(conversation: Conversation, marker: Marker | None) -> Conversation:
-    """Apply a top-level `cache_control`."""
+    """Apply a top-level `cache_control`: it falls on the last block that can take one, or else on the last tool."""
     if marker is None:
         return conversation
     messages = conversation.messages

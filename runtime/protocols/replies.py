@@ -1,4 +1,4 @@
-"""The pieces of a reply that several protocols word alike."""
+"""The pieces of a reply that several protocols have in common."""
 
 from collections.abc import Iterable
 
@@ -9,7 +9,7 @@ from runtime.prompt.conversation import CallDelta, CallStart, Delta, TextDelta, 
 from runtime.protocols.call import Json
 
 
-class Part(Struct):
+class ReplyPart(Struct):
     """A run of text or thinking, or one tool call, whose text is then its arguments."""
 
     kind: type[TextDelta | ThinkingDelta | CallStart]
@@ -21,17 +21,18 @@ class Part(Struct):
         return "".join(self.pieces)
 
 
-def join_deltas(deltas: Iterable[Delta]) -> list[Part]:
-    parts: list[Part] = []
+def join_deltas(deltas: Iterable[Delta]) -> list[ReplyPart]:
+    """Join the deltas of a stream into the parts of a whole reply."""
+    parts: list[ReplyPart] = []
     for delta in deltas:
         if isinstance(delta, CallStart):
-            parts.append(Part(CallStart, [], delta.name))
+            parts.append(ReplyPart(CallStart, [], delta.name))
         elif isinstance(delta, CallDelta):
             parts[-1].pieces.append(delta.json)
         elif parts and parts[-1].kind is type(delta):
             parts[-1].pieces.append(delta.text)
         elif delta.text:
-            parts.append(Part(type(delta), [delta.text]))
+            parts.append(ReplyPart(type(delta), [delta.text]))
     return parts
 
 
@@ -47,14 +48,16 @@ def token_text(piece: bytes) -> str:
 def engine_usage(admission: Admission) -> Json:
     """`usage.engine`: the token-granular hit, and why the bill shows no more of it."""
     usage = {"cached_tokens": admission.cached_tokens, "miss": to_builtins(admission.miss)}
-    return usage | {"loaded_tokens": admission.loaded_tokens} if admission.loaded_tokens else usage
+    if admission.loaded_tokens:
+        usage["loaded_tokens"] = admission.loaded_tokens
+    return usage
 
 
 def hits_by_source(*admissions: Admission) -> dict[str, int] | None:
     """SGLang's `cached_tokens_details`: where the hits came from, or None if there were none."""
-    total = host = storage = 0
-    for admission in admissions:
-        total += admission.cached_tokens
-        host += admission.loaded_tokens.get("host", 0)
-        storage += admission.loaded_tokens.get("disk", 0)
-    return {"device": total - host - storage, "host": host, "storage": storage} if total else None
+    total = sum(each.cached_tokens for each in admissions)
+    if not total:
+        return None
+    host = sum(each.loaded_tokens.get("host", 0) for each in admissions)
+    storage = sum(each.loaded_tokens.get("disk", 0) for each in admissions)
+    return {"device": total - host - storage, "host": host, "storage": storage}

@@ -12,7 +12,7 @@ import openai
 import pytest
 
 from runtime.front.job import Job
-from runtime.http import endpoint
+from runtime.http import responder
 from runtime.protocols.anthropic.request import MessagesBody
 from runtime.protocols.call import Call
 from runtime.protocols.sglang import info
@@ -88,7 +88,7 @@ def test_a_client_that_leaves_in_the_middle_of_its_body_leaves_no_trace(narrow, 
 
 
 def test_pings_fill_the_silence_and_a_retry_keeps_the_finished_chunks(narrow, monkeypatch):
-    monkeypatch.setattr(endpoint, "PING_INTERVAL_S", 0.02)
+    monkeypatch.setattr(responder, "PING_INTERVAL_S", 0.02)
     body = body_for("", "!" * 50_000) | {"stream": True}
     with ExitStack() as blocker:
         blocker.enter_context(open_request(narrow, "/v1/completions", body_for("")))

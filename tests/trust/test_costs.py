@@ -13,7 +13,7 @@ from runtime.execution.grammar import Grammars
 from runtime.front.job import Job
 from runtime.http import endpoint
 from runtime.model.config import ModelConfig
-from runtime.protocols import batch
+from runtime.protocols import logprob_budget
 from runtime.scheduling.request import SamplingParams
 from runtime.scheduling.step import Binding
 from tests.support.chats import HELLO
@@ -42,7 +42,7 @@ def test_a_product_that_is_too_large_is_refused(server, fields, message):
 
 
 def test_a_chat_with_no_token_limit_ends_at_its_share_of_logprobs(server, monkeypatch):
-    monkeypatch.setattr(batch, "MAX_LOGPROBS", 60)
+    monkeypatch.setattr(logprob_budget, "MAX_LOGPROBS", 60)
     body = {"messages": HELLO, "n": 2, "logprobs": True, "top_logprobs": 2}
     reply = server.http.post("/v1/chat/completions", json=body).json()
     assert reply["usage"]["completion_tokens"] == 20

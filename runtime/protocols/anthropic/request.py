@@ -12,58 +12,65 @@ from runtime.errors import InvalidRequestError
 from runtime.front.job import Job
 from runtime.prompt import conversation as chat
 from runtime.protocols.anthropic.signatures import unseal
-from runtime.protocols.bodies import MAX_MESSAGES, MAX_TOOLS, Count, Name, check_conversation
-from runtime.protocols.call import Call
+from runtime.protocols.bodies import MAX_MESSAGES, MAX_TOOLS, Count, ShortName, check_conversation
+from runtime.protocols.caller import Origin
 from runtime.protocols.fields import Sampling
 from runtime.protocols.markers import CacheControl, mark_end, to_marker
 
-# Claude Code opens its system prompt with this and a fingerprint, which would keep conversations from sharing.
+# Claude Code opens its system prompt with this and a fingerprint. Left in, it would make every prefix unique.
 _ATTRIBUTION = "x-anthropic-billing-header:"
 
+_TOOL_CHOICES: dict[str, Literal["auto", "none", "required"]] = {
+    "auto": "auto",
+    "none": "none",
+    "any": "required",
+    "tool": "required",
+}
 
-class _Block(Struct, tag_field="type", kw_only=True):
+
+class _TaggedBlock(Struct, tag_field="type", kw_only=True):
     cache_control: CacheControl | None = None
 
 
-class _Text(_Block, tag="text"):
+class _TextBlock(_TaggedBlock, tag="text"):
     text: str
 
 
-class _Thinking(_Block, tag="thinking"):
+class _ThinkingBlock(_TaggedBlock, tag="thinking"):
     thinking: str = ""
     signature: str | None = None
 
 
-class _RedactedThinking(_Block, tag="redacted_thinking"):
+class _RedactedThinkingBlock(_TaggedBlock, tag="redacted_thinking"):
     pass
 
 
-class _ToolUse(_Block, tag="tool_use"):
+class _ToolUseBlock(_TaggedBlock, tag="tool_use"):
     id: str
-    name: Name
+    name: ShortName
     input: Any
 
 
-class _ToolReference(_Block, tag="tool_reference"):
-    tool_name: Name
+class _ToolReferenceBlock(_TaggedBlock, tag="tool_reference"):
+    tool_name: ShortName
 
 
-class _ToolResult(_Block, tag="tool_result"):
+class _ToolResultBlock(_TaggedBlock, tag="tool_result"):
     tool_use_id: str
-    content: str | list[_Text | _ToolReference] | None = None
+    content: str | list[_TextBlock | _ToolReferenceBlock] | None = None
 
 
-_Content: TypeAlias = _Text | _Thinking | _RedactedThinking | _ToolUse | _ToolResult
+_ContentBlock: TypeAlias = _TextBlock | _ThinkingBlock | _RedactedThinkingBlock | _ToolUseBlock | _ToolResultBlock
 
 
-class _Message(Struct):
+class _MessageParam(Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[_Content]
+    content: str | list[_ContentBlock]
 
 
-class _Tool(Struct, kw_only=True):
+class _ToolParam(Struct, kw_only=True):
     type: str | None = None
-    name: Name = ""
+    name: ShortName = ""
     description: str | None = None
     input_schema: dict[str, Any] | None = None
     strict: bool | None = None
@@ -92,14 +99,14 @@ class _OutputConfig(Struct):
 
 
 class _Diagnostics(Struct):
-    previous_message_id: Name | None = None
+    previous_message_id: ShortName | None = None
 
 
 class MessagesBody(Struct, kw_only=True):
-    messages: Annotated[list[_Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    messages: Annotated[list[_MessageParam], Meta(min_length=1, max_length=MAX_MESSAGES)]
     max_tokens: Count | None = None  # needed to run, but not to count or probe
-    system: str | list[_Text] | None = None
-    tools: Annotated[list[_Tool], Meta(max_length=MAX_TOOLS)] | None = None
+    system: str | list[_TextBlock] | None = None
+    tools: Annotated[list[_ToolParam], Meta(max_length=MAX_TOOLS)] | None = None
     tool_choice: _ToolChoice | None = None
     thinking: _ThinkingMode | None = None
     output_config: _OutputConfig | None = None
@@ -121,8 +128,11 @@ class MessagesBody(Struct, kw_only=True):
         return self.thinking is not None and self.thinking.display == "omitted"
 
 
-def to_job(call: Call, body: MessagesBody) -> Job:
-    output_format = (body.output_config and body.output_config.format) or body.output_format
+def to_job(origin: Origin, body: MessagesBody, tools_first: bool) -> Job:
+    """With `tools_first`, the tools are rendered ahead of the system text."""
+    output_format = body.output_format
+    if body.output_config and body.output_config.format:
+        output_format = body.output_config.format
     sampling = Sampling(
         temperature=body.temperature,
         top_p=body.top_p,
@@ -132,9 +142,9 @@ def to_job(call: Call, body: MessagesBody) -> Job:
         json_schema=output_format.schema if output_format else None,
     )
     return sampling.job(
-        call,
-        f"msg_{call.id}",
-        _conversation(call, body),
+        origin,
+        f"msg_{origin.id}",
+        _conversation(origin, body, tools_first),
         seed=body.seed,
         cache_salt=body.cache_salt,
         no_store=body.no_store,
@@ -143,65 +153,78 @@ def to_job(call: Call, body: MessagesBody) -> Job:
     )
 
 
-def _conversation(call: Call, body: MessagesBody) -> chat.Conversation:
-    messages = [_message(call, message, f"messages.{index}") for index, message in enumerate(body.messages)]
-    if system := _system(call, body.system or []):
+def _conversation(origin: Origin, body: MessagesBody, tools_first: bool) -> chat.Conversation:
+    messages = [_message(origin, message, f"messages.{index}") for index, message in enumerate(body.messages)]
+    if system := _system(origin, body.system or []):
         messages.insert(0, chat.Message("system", system))
     choice = body.tool_choice or _ToolChoice()
     if choice.type == "tool" and not choice.name:
         raise InvalidRequestError("tool_choice.name: required when the type is 'tool'")
+    thinks = body.thinking is not None and body.thinking.type != "disabled"
     conversation = chat.Conversation(
         messages=tuple(messages),
-        tools=tuple(_tool(call, tool, f"tools.{index}") for index, tool in enumerate(body.tools or ())),
-        tools_first=call.service.config.prompt_order == "tools-first",
+        tools=tuple(_tool(origin, tool, f"tools.{index}") for index, tool in enumerate(body.tools or ())),
+        tools_first=tools_first,
         prefill=messages[-1].role == "assistant",
-        template_options={"enable_thinking": body.thinking is not None and body.thinking.type != "disabled"},
-        tool_choice="required" if choice.type in ("any", "tool") else "none" if choice.type == "none" else "auto",
+        template_options={"enable_thinking": thinks},
+        tool_choice=_TOOL_CHOICES[choice.type],
         forced_tool=choice.name if choice.type == "tool" else None,
         parallel_tool_calls=not choice.disable_parallel_tool_use,
     )
     check_conversation(conversation)
-    return mark_end(conversation, to_marker(call, body.cache_control))
+    return mark_end(conversation, to_marker(origin, body.cache_control))
 
 
-def _system(call: Call, system: str | list[_Text]) -> tuple[chat.Text, ...]:
-    """The attribution block is left empty, which renders as nothing and keeps the paths in diagnostics true."""
+def _system(origin: Origin, system: str | list[_TextBlock]) -> tuple[chat.Text, ...]:
+    """The attribution block is emptied but not removed, so the paths in diagnostics still match the caller's."""
+    given = [_TextBlock(system)] if isinstance(system, str) else system
     blocks = []
-    for block in [_Text(system)] if isinstance(system, str) else system:
-        text, marker = block.text, to_marker(call, block.cache_control)
+    for block in given:
+        text = block.text
+        marker = to_marker(origin, block.cache_control)
         if text.startswith(_ATTRIBUTION):
-            text = text.partition("\n")[2].lstrip("\n")  # a proxy may have joined the blocks
-            marker = marker if text else None
+            text = text.partition("\n")[2].lstrip("\n")  # a proxy may have joined it with the next block
+            if not text:
+                marker = None
         blocks.append(chat.Text(text, marker))
-    return tuple(blocks) if any(block.text or block.marker for block in blocks) else ()
+    if not any(block.text or block.marker for block in blocks):
+        return ()
+    return tuple(blocks)
 
 
-def _message(call: Call, message: _Message, path: str) -> chat.Message:
-    content = [_Text(message.content)] if isinstance(message.content, str) else message.content
-    blocks = [_block(call, block, message.role, f"{path}.content.{index}") for index, block in enumerate(content)]
+def _message(origin: Origin, message: _MessageParam, path: str) -> chat.Message:
+    content = [_TextBlock(message.content)] if isinstance(message.content, str) else message.content
+    blocks = [_block(origin, block, message.role, f"{path}.content.{index}") for index, block in enumerate(content)]
     return chat.Message(message.role, tuple(blocks))
 
 
-def _block(call: Call, block: _Content, role: str, path: str) -> chat.Block:
-    marker = to_marker(call, block.cache_control)
+def _block(origin: Origin, block: _ContentBlock, role: str, path: str) -> chat.Block:
+    marker = to_marker(origin, block.cache_control)
     match block:
-        case _Text("") if role == "system":  # agents mark their newest one even when it has nothing to say
-            return chat.Text("")
-        case _Text(text):
+        case _TextBlock("") if role == "system":
+            return chat.Text("")  # agents mark their newest system message even when it is empty; drop that marker
+        case _TextBlock(text):
             return chat.Text(text, marker)
-        case _ToolUse():
+        case _ToolUseBlock():
             return chat.ToolCall(block.id, block.name, block.input, marker)
-        case _ToolResult():
-            parts = [_Text(block.content)] if isinstance(block.content, str) else block.content or []
-            inner = next((part.cache_control for part in reversed(parts) if part.cache_control), None)
-            content = [part.text if isinstance(part, _Text) else chat.ToolReference(part.tool_name) for part in parts]
-            return chat.ToolResult(block.tool_use_id, tuple(content), marker or to_marker(call, inner))
+        case _ToolResultBlock():
+            return _tool_result(origin, block, marker)
     if marker:
         raise InvalidRequestError(f"{path}: cache_control cannot be set for thinking blocks")
-    return chat.Thinking(block.thinking or unseal(block.signature or "") if isinstance(block, _Thinking) else "")
+    if isinstance(block, _RedactedThinkingBlock):
+        return chat.Thinking("")
+    return chat.Thinking(block.thinking or unseal(block.signature or ""))
 
 
-def _tool(call: Call, tool: _Tool, path: str) -> chat.Tool:
+def _tool_result(origin: Origin, block: _ToolResultBlock, marker: chat.Marker | None) -> chat.ToolResult:
+    """A result with no marker of its own takes the last marker inside it."""
+    parts = [_TextBlock(block.content)] if isinstance(block.content, str) else block.content or []
+    content = [part.text if isinstance(part, _TextBlock) else chat.ToolReference(part.tool_name) for part in parts]
+    inner_control = next((part.cache_control for part in reversed(parts) if part.cache_control), None)
+    return chat.ToolResult(block.tool_use_id, tuple(content), marker or to_marker(origin, inner_control))
+
+
+def _tool(origin: Origin, tool: _ToolParam, path: str) -> chat.Tool:
     if tool.type not in (None, "custom"):
         raise InvalidRequestError(
             f"{path}.type: {tool.type[:64]!r} is built into the hosted API, and not into this server; "
@@ -209,7 +232,11 @@ def _tool(call: Call, tool: _Tool, path: str) -> chat.Tool:
         )
     if not tool.name or tool.input_schema is None:
         raise InvalidRequestError(f"{path}: a tool needs a name and an input_schema")
-    marker = to_marker(call, tool.cache_control)
     return chat.Tool(
-        tool.name, tool.description, tool.input_schema, bool(tool.defer_loading), bool(tool.strict), marker
+        tool.name,
+        tool.description,
+        tool.input_schema,
+        deferred=bool(tool.defer_loading),
+        strict=bool(tool.strict),
+        marker=to_marker(origin, tool.cache_control),
     )

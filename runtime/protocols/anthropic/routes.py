@@ -11,8 +11,9 @@ from runtime.protocols.anthropic.request import MessagesBody, to_job
 from runtime.protocols.anthropic.signatures import seal
 from runtime.protocols.batch import Choice, submit
 from runtime.protocols.bodies import COUNTED_BYTES_PER_TOKEN, MIN_COUNTED_BYTES, check_count, decode
-from runtime.protocols.call import Call, Json, Stream, new_id
-from runtime.protocols.replies import Part, engine_usage, join_deltas
+from runtime.protocols.call import Call, Json, Stream
+from runtime.protocols.caller import new_id
+from runtime.protocols.replies import ReplyPart, engine_usage, join_deltas
 
 _STOP_REASONS = {
     "stop": "end_turn",
@@ -37,7 +38,7 @@ async def messages(call: Call) -> Json | Stream:
 
 
 async def count_tokens(call: Call) -> Json:
-    """It counts prompts that are too long as well, so only its own limit bounds the tokenizer's time and memory."""
+    """Prompts beyond the context are counted too, so a limit on the body must bound the tokenizer's time and memory."""
     limit = max(MIN_COUNTED_BYTES, COUNTED_BYTES_PER_TOKEN * call.service.info.limits.context_length)
     check_count("the body", len(call.body), limit, "bytes for counting")
     _, job = await _read(call)
@@ -53,7 +54,8 @@ async def probe(call: Call) -> Json:
 
 async def _read(call: Call) -> tuple[MessagesBody, Job]:
     body = await call.read(MessagesBody)
-    return body, await call.compute(to_job, call, body)
+    tools_first = call.service.config.prompt_order == "tools-first"
+    return body, await call.compute(to_job, call, body, tools_first)
 
 
 async def _stream(call: Call, job: Job, omits_thinking: bool) -> Stream:
@@ -64,7 +66,10 @@ async def _stream(call: Call, job: Job, omits_thinking: bool) -> Stream:
         yield [{"type": "message_start", "message": _message(call, job, admission, [], 0)}]
         blocks = _BlockStream(omits_thinking)
         while updates := await batch.next():
-            events = [event for _, output in updates for delta in output.deltas for event in blocks.add(delta)]
+            events = []
+            for _, output in updates:
+                for delta in output.deltas:
+                    events += blocks.add(delta)
             if batch.finished:
                 usage = _usage(admission, len(choice.tokens))
                 events += blocks.close()
@@ -81,11 +86,11 @@ class _BlockStream:
     def __init__(self, omits_thinking: bool) -> None:
         self._omits_thinking = omits_thinking
         self._index = -1
-        self._open: Part | None = None
+        self._open: ReplyPart | None = None
 
     def add(self, delta: Delta) -> list[Json]:
         if isinstance(delta, CallStart):
-            return self._start(Part(CallStart, [], delta.name))
+            return self._start(ReplyPart(CallStart, [], delta.name))
         if isinstance(delta, CallDelta):
             return [self._delta({"type": "input_json_delta", "partial_json": delta.json})]
         if not delta.text:
@@ -93,41 +98,46 @@ class _BlockStream:
         part = self._open
         events = []
         if part is None or part.kind is not type(delta):
-            events = self._start(part := Part(type(delta), []))
+            part = ReplyPart(type(delta), [])
+            events = self._start(part)
         if isinstance(delta, TextDelta):
             events.append(self._delta({"type": "text_delta", "text": delta.text}))
         elif self._omits_thinking:
-            part.pieces.append(delta.text)
+            part.pieces.append(delta.text)  # it is sent at the end, inside the signature
         else:
             events.append(self._delta({"type": "thinking_delta", "thinking": delta.text}))
         return events
 
     def close(self) -> list[Json]:
-        part, self._open = self._open, None
+        part = self._open
         if part is None:
             return []
+        self._open = None
         stop = {"type": "content_block_stop", "index": self._index}
         if part.kind is ThinkingDelta:
             return [self._delta({"type": "signature_delta", "signature": seal(part.text)}), stop]
         return [stop]
 
-    def _start(self, part: Part) -> list[Json]:
+    def _start(self, part: ReplyPart) -> list[Json]:
         events = self.close()
         self._open = part
         self._index += 1
-        block = _block(part, False) | ({"signature": ""} if part.kind is ThinkingDelta else {})
+        block = _block(part, omits_thinking=False)
+        if part.kind is ThinkingDelta:
+            block["signature"] = ""  # it follows as a delta
         return [*events, {"type": "content_block_start", "index": self._index, "content_block": block}]
 
     def _delta(self, delta: Json) -> Json:
         return {"type": "content_block_delta", "index": self._index, "delta": delta}
 
 
-def _block(part: Part, omits_thinking: bool) -> Json:
+def _block(part: ReplyPart, omits_thinking: bool) -> Json:
     if part.kind is TextDelta:
         return {"type": "text", "text": part.text}
+    if part.kind is ThinkingDelta and omits_thinking:
+        return {"type": "thinking", "thinking": "", "signature": seal(part.text)}
     if part.kind is ThinkingDelta:
-        shown, sealed = ("", part.text) if omits_thinking else (part.text, "")
-        return {"type": "thinking", "thinking": shown, "signature": seal(sealed)}
+        return {"type": "thinking", "thinking": part.text, "signature": seal("")}
     try:
         arguments = decode(part.text.encode(), dict[str, Any])
     except InvalidRequestError:  # the call was cut short, as the stop reason tells
@@ -176,5 +186,5 @@ def _usage(admission: Admission, num_output_tokens: int) -> Json:
 def _diagnostics(admission: Admission) -> Json | None:
     if admission.comparison is None:
         return None
-    reason = msgspec.structs.asdict(admission.comparison)
-    return {"cache_miss_reason": {name: value for name, value in reason.items() if value is not None}}
+    fields = msgspec.structs.asdict(admission.comparison)
+    return {"cache_miss_reason": {name: value for name, value in fields.items() if value is not None}}

@@ -14,7 +14,9 @@ def seal(thinking: str) -> str:
 
 def unseal(signature: str) -> str:
     """The thinking in a signature; nothing for one that another server made."""
+    if not signature.startswith(_PREFIX):
+        return ""
     try:
-        return base64.b64decode(signature[len(_PREFIX) :]).decode() if signature.startswith(_PREFIX) else ""
+        return base64.b64decode(signature.removeprefix(_PREFIX)).decode()
     except ValueError:
         return ""

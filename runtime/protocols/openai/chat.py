@@ -2,9 +2,10 @@
 
 from runtime.errors import InvalidRequestError
 from runtime.front.job import Output
-from runtime.prompt.conversation import CallDelta, CallStart, TextDelta, ThinkingDelta
+from runtime.prompt.conversation import CallDelta, CallStart, Delta, TextDelta, ThinkingDelta
 from runtime.protocols.batch import Choice
-from runtime.protocols.call import Call, Json, Stream, new_id
+from runtime.protocols.call import Call, Json, Stream
+from runtime.protocols.caller import new_id
 from runtime.protocols.openai.chat_request import ChatBody, to_conversation
 from runtime.protocols.openai.common import Completion, finish_reason
 from runtime.protocols.replies import join_deltas, text_of, token_text
@@ -21,16 +22,16 @@ async def chat_completions(call: Call) -> Json | Stream:
         f"chatcmpl-{call.id}",
         await call.compute(to_conversation, call, body),
         max_new_tokens=next(limit for limit in limits if limit is not None),
-        top_logprobs=body.top_logprobs or 0 if body.logprobs else None,
+        top_logprobs=(body.top_logprobs or 0) if body.logprobs else None,
     )
-    words = _Words(call, bool(body.logprobs))
+    writer = _ChatWriter(call, bool(body.logprobs))
     if body.stream:
-        return Completion(call, body, job.id, "chat.completion.chunk", body.notice).stream([job], words.update)
-    return await Completion(call, body, job.id, "chat.completion", body.notice).whole([job], words.whole)
+        return Completion(call, body, job.id, "chat.completion.chunk", body.notice).stream([job], writer.update)
+    return await Completion(call, body, job.id, "chat.completion", body.notice).whole([job], writer.whole)
 
 
-class _Words:
-    """Words the choices of one reply."""
+class _ChatWriter:
+    """Writes the choices of one reply as JSON."""
 
     def __init__(self, call: Call, has_logprobs: bool) -> None:
         self._tokenizer = call.service.codec.tokenizer
@@ -40,7 +41,8 @@ class _Words:
     def whole(self, choice: Choice) -> Json:
         parts = join_deltas(choice.deltas)
         calls = [_call(part.name, part.text) for part in parts if part.kind is CallStart]
-        message: Json = {"role": "assistant", "content": text_of(choice.deltas) or (None if calls else "")}
+        text = text_of(choice.deltas)
+        message: Json = {"role": "assistant", "content": None if calls and not text else text}
         if reasoning := "".join(part.text for part in parts if part.kind is ThinkingDelta):
             message["reasoning_content"] = reasoning
         if calls:
@@ -54,22 +56,29 @@ class _Words:
         if index not in self._num_calls:
             self._num_calls[index] = 0
             chunks.append(_chunk(index, {"role": "assistant", "content": ""}))
-        delta: Json = {}
-        for each in output.deltas:
-            if isinstance(each, CallStart):
-                delta.setdefault("tool_calls", []).append({"index": self._num_calls[index]} | _call(each.name, ""))
-                self._num_calls[index] += 1
-            elif isinstance(each, CallDelta):
-                calls = delta.setdefault("tool_calls", [{"index": self._num_calls[index] - 1, "function": {}}])
-                calls[-1]["function"]["arguments"] = calls[-1]["function"].get("arguments", "") + each.json
-            else:
-                key = "content" if isinstance(each, TextDelta) else "reasoning_content"
-                delta[key] = delta.get(key, "") + each.text
+        delta = self._merge(index, output.deltas)
         if delta or output.logprobs:
             chunks.append(_chunk(index, delta, self._logprobs(output.logprobs)))
         if output.finish:
             chunks.append(_chunk(index, {}) | {"finish_reason": finish_reason(choice)})
         return chunks
+
+    def _merge(self, index: int, deltas: list[Delta]) -> Json:
+        """The `delta` field of one chunk, for the choice with this index."""
+        merged: Json = {}
+        for delta in deltas:
+            if isinstance(delta, CallStart):
+                merged.setdefault("tool_calls", []).append({"index": self._num_calls[index]} | _call(delta.name, ""))
+                self._num_calls[index] += 1
+            elif isinstance(delta, CallDelta):
+                # The call may have started in an earlier chunk.
+                calls = merged.setdefault("tool_calls", [{"index": self._num_calls[index] - 1, "function": {}}])
+                function = calls[-1]["function"]
+                function["arguments"] = function.get("arguments", "") + delta.json
+            else:
+                key = "content" if isinstance(delta, TextDelta) else "reasoning_content"
+                merged[key] = merged.get(key, "") + delta.text
+        return merged
 
     def _logprobs(self, logprobs: list[Logprob]) -> Json | None:
         if not self._has_logprobs:

@@ -12,8 +12,16 @@ from msgspec import Meta, Struct
 from radix.contract.billing import MAX_BREAKPOINTS
 from runtime.errors import InvalidRequestError
 from runtime.prompt import conversation as chat
-from runtime.protocols.bodies import MAX_MESSAGES, MAX_TOOLS, Count, Name, check_conversation, decode, refuse_fields
-from runtime.protocols.call import Call
+from runtime.protocols.bodies import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    Count,
+    ShortName,
+    check_conversation,
+    decode,
+    refuse_fields,
+)
+from runtime.protocols.caller import Origin
 from runtime.protocols.markers import CacheControl, mark_end, mark_last, to_marker
 from runtime.protocols.openai.common import OpenAIBody
 
@@ -22,7 +30,7 @@ _OpenAITTL: TypeAlias = Literal["30m", "12h"]
 _ONE_HOUR = CacheControl("ephemeral", "1h")
 
 
-class _Breakpoint(Struct):
+class _CacheBreakpoint(Struct):
     ttl: _OpenAITTL | None = None
 
 
@@ -31,52 +39,54 @@ class _CacheOptions(Struct):
     ttl: _OpenAITTL | None = None
 
 
-class _Part(Struct, tag_field="type", kw_only=True):
+class _ContentPart(Struct, tag_field="type", kw_only=True):
     cache_control: CacheControl | None = None
-    prompt_cache_breakpoint: _Breakpoint | None = None
+    prompt_cache_breakpoint: _CacheBreakpoint | None = None
 
 
-class _Text(_Part, tag="text"):
+class _TextPart(_ContentPart, tag="text"):
     text: str
 
 
-class _Refusal(_Part, tag="refusal", rename={"text": "refusal"}):
+class _RefusalPart(_ContentPart, tag="refusal", rename={"text": "refusal"}):
     text: str
 
 
 class _FunctionCall(Struct):
-    name: Name
+    name: ShortName
     arguments: str | dict[str, Any] | None = None
 
 
-class _ToolCall(Struct, kw_only=True):
+class _ChatToolCall(Struct, kw_only=True):
     id: str | None = None
     function: _FunctionCall
     cache_control: CacheControl | None = None
 
 
-class _Message(Struct):
+class _ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_Text | _Refusal] | None = None
+    content: str | list[_TextPart | _RefusalPart] | None = None
     reasoning_content: str | None = None
-    tool_calls: list[_ToolCall] | None = None
+    tool_calls: list[_ChatToolCall] | None = None
     tool_call_id: str | None = None
     cache_control: CacheControl | None = None
 
     @property
-    def parts(self) -> list[_Text | _Refusal]:
-        return [_Text(self.content)] if isinstance(self.content, str) else self.content or []
+    def parts(self) -> list[_TextPart | _RefusalPart]:
+        if isinstance(self.content, str):
+            return [_TextPart(self.content)]
+        return self.content or []
 
 
 class _Function(Struct):
-    name: Name
+    name: ShortName
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
     cache_control: CacheControl | None = None
 
 
-class _Tool(Struct, tag_field="type", tag="function"):
+class _ChatTool(Struct, tag_field="type", tag="function"):
     function: _Function
     cache_control: CacheControl | None = None
 
@@ -86,9 +96,9 @@ class _ForcedTool(Struct, tag_field="type", tag="function"):
 
 
 class ChatBody(OpenAIBody, kw_only=True):
-    messages: Annotated[list[_Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    messages: Annotated[list[_ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
     max_completion_tokens: Count | None = None
-    tools: Annotated[list[_Tool], Meta(max_length=MAX_TOOLS)] | None = None
+    tools: Annotated[list[_ChatTool], Meta(max_length=MAX_TOOLS)] | None = None
     tool_choice: Literal["auto", "none", "required"] | _ForcedTool | None = None
     parallel_tool_calls: bool | None = None
     logprobs: bool | None = None
@@ -102,7 +112,7 @@ class ChatBody(OpenAIBody, kw_only=True):
     audio: Any = None
 
     @property
-    def breakpoints(self) -> list[_Part]:
+    def breakpoints(self) -> list[_ContentPart]:
         return [part for message in self.messages for part in message.parts if part.prompt_cache_breakpoint]
 
     @property
@@ -113,20 +123,21 @@ class ChatBody(OpenAIBody, kw_only=True):
         return None
 
 
-def to_conversation(call: Call, body: ChatBody) -> chat.Conversation:
+def to_conversation(origin: Origin, body: ChatBody) -> chat.Conversation:
     refuse_fields(body, "functions", "audio")
     options = body.prompt_cache_options
-    is_implicit = options is not None and options.mode != "explicit"
-    # Surplus breakpoints are no error on this API: the latest ones are written.
-    for part in body.breakpoints[is_implicit - MAX_BREAKPOINTS :]:
+    is_implicit = options is not None and options.mode != "explicit"  # then the prompt's end is a breakpoint too
+    # Too many breakpoints are no error on this API. The latest ones are written.
+    num_explicit = MAX_BREAKPOINTS - 1 if is_implicit else MAX_BREAKPOINTS
+    for part in body.breakpoints[-num_explicit:]:
         part.cache_control = part.cache_control or _ONE_HOUR
     if body.continue_final_message and body.messages[-1].role != "assistant":
         raise InvalidRequestError("continue_final_message: the last message must be the assistant's")
     thinking = {} if body.reasoning_effort is None else {"enable_thinking": body.reasoning_effort != "none"}
     choice = body.tool_choice or "auto"
     conversation = chat.Conversation(
-        messages=tuple(_message(call, message) for message in body.messages),
-        tools=tuple(_tool(call, tool) for tool in body.tools or ()),
+        messages=tuple(_message(origin, message) for message in body.messages),
+        tools=tuple(_tool(origin, tool) for tool in body.tools or ()),
         prefill=bool(body.continue_final_message),
         template_options=thinking | (body.chat_template_kwargs or {}),
         tool_choice="required" if isinstance(choice, _ForcedTool) else choice,
@@ -134,44 +145,49 @@ def to_conversation(call: Call, body: ChatBody) -> chat.Conversation:
         parallel_tool_calls=body.parallel_tool_calls is not False,
     )
     check_conversation(conversation)
-    return mark_end(conversation, to_marker(call, body.cache_control or (_ONE_HOUR if is_implicit else None)))
+    end_control = body.cache_control
+    if is_implicit and not end_control:
+        end_control = _ONE_HOUR
+    return mark_end(conversation, to_marker(origin, end_control))
 
 
-def _message(call: Call, message: _Message) -> chat.Message:
+def _message(origin: Origin, message: _ChatMessage) -> chat.Message:
     blocks: list[chat.Block]
     role: Literal["system", "user", "assistant"]
     if message.role == "tool":
         control = next((part.cache_control for part in reversed(message.parts) if part.cache_control), None)
         texts = tuple(part.text for part in message.parts)
-        role, blocks = "user", [chat.ToolResult(message.tool_call_id or "", texts, to_marker(call, control))]
+        role = "user"
+        blocks = [chat.ToolResult(message.tool_call_id or "", texts, to_marker(origin, control))]
     else:
         role = "system" if message.role == "developer" else message.role
-        blocks = [chat.Text(part.text, to_marker(call, part.cache_control)) for part in message.parts]
+        blocks = [chat.Text(part.text, to_marker(origin, part.cache_control)) for part in message.parts]
     if role == "assistant":
         if message.reasoning_content:
             blocks.insert(0, chat.Thinking(message.reasoning_content))
-        blocks += [_tool_call(call, each) for each in message.tool_calls or ()]
+        blocks += [_tool_call(origin, each) for each in message.tool_calls or ()]
     result = chat.Message(role, tuple(blocks))
-    marker = to_marker(call, message.cache_control)
-    return (marker and mark_last(result, marker)) or result
+    if marker := to_marker(origin, message.cache_control):
+        return mark_last(result, marker) or result
+    return result
 
 
-def _tool_call(call: Call, tool_call: _ToolCall) -> chat.ToolCall:
+def _tool_call(origin: Origin, tool_call: _ChatToolCall) -> chat.ToolCall:
     arguments = tool_call.function.arguments or {}
     if isinstance(arguments, str):
-        # A call that was cut short comes back in the history too, and stays the text that it was.
+        # The history may hold a call that was cut short. Its arguments are not JSON, and stay text.
         with suppress(InvalidRequestError):
             arguments = decode(arguments.encode(), dict[str, Any])
-    marker = to_marker(call, tool_call.cache_control)
+    marker = to_marker(origin, tool_call.cache_control)
     return chat.ToolCall(tool_call.id or "", tool_call.function.name, arguments, marker)
 
 
-def _tool(call: Call, tool: _Tool) -> chat.Tool:
+def _tool(origin: Origin, tool: _ChatTool) -> chat.Tool:
     function = tool.function
     return chat.Tool(
         function.name,
         function.description,
         {"type": "object", "properties": {}} if function.parameters is None else function.parameters,
         strict=bool(function.strict),
-        marker=to_marker(call, tool.cache_control or function.cache_control),
+        marker=to_marker(origin, tool.cache_control or function.cache_control),
     )

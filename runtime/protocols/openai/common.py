@@ -13,6 +13,7 @@ from runtime.prompt.conversation import Conversation
 from runtime.protocols.batch import Batch, Choice, submit
 from runtime.protocols.bodies import Count
 from runtime.protocols.call import Call, Json, Stream
+from runtime.protocols.caller import Origin
 from runtime.protocols.fields import Sampling
 from runtime.protocols.replies import engine_usage, hits_by_source
 
@@ -44,9 +45,10 @@ class OpenAIBody(Sampling, kw_only=True):
     cache_salt: str | None = None
     no_store: bool | None = None
 
-    def to_job(self, call: Call, job_id: str, prompt: Conversation | str | list[int], **params: int | None) -> Job:
-        return replace(self, json_schema=self._output_schema()).job(
-            call,
+    def to_job(self, origin: Origin, job_id: str, prompt: Conversation | str | list[int], **params: int | None) -> Job:
+        sampling = replace(self, json_schema=self._output_schema())
+        return sampling.job(
+            origin,
             job_id,
             prompt,
             seed=self.seed,
@@ -69,7 +71,7 @@ class OpenAIBody(Sampling, kw_only=True):
 
 
 class Completion:
-    """One reply. A route gives it the jobs, and the way to word a choice."""
+    """Runs the jobs of one reply, and wraps their choices in its envelope. The route says how to write a choice."""
 
     def __init__(self, call: Call, body: OpenAIBody, reply_id: str, kind: str, notice: str | None = None) -> None:
         self._call = call
@@ -77,19 +79,23 @@ class Completion:
         self._notice = notice
         self._head = {"id": reply_id, "object": kind, "created": int(time.time()), "model": call.model_name}
 
-    async def whole(self, jobs: list[Job], word: Callable[[Choice], Json]) -> Json:
+    async def whole(self, jobs: list[Job], write_choice: Callable[[Choice], Json]) -> Json:
         with await submit(self._call.service, jobs) as batch:
             await batch.finish()
-        choices = await batch.word(word)
+        choices = await batch.write(write_choice)
         return self._head | {"choices": choices, "usage": self._usage(batch)} | self._extension(batch)
 
-    async def stream(self, jobs: list[Job], word: Callable[[Choice, Output], list[Json]]) -> Stream:
+    async def stream(self, jobs: list[Job], write_update: Callable[[Choice, Output], list[Json]]) -> Stream:
         options = self._body.stream_options or _StreamOptions()
-        head: Json = self._head | {"usage": None} if options.include_usage else self._head
+        head: Json = dict(self._head)
+        if options.include_usage:
+            head["usage"] = None
         with await submit(self._call.service, jobs) as batch:
             yield []
             while updates := await batch.next():
-                chunks = [head | {"choices": [each]} for choice, output in updates for each in word(choice, output)]
+                chunks = []
+                for choice, output in updates:
+                    chunks += [head | {"choices": [each]} for each in write_update(choice, output)]
                 if options.continuous_usage_stats:
                     usage = {"usage": self._usage(batch)}
                     chunks = [chunk | usage for chunk in chunks]
@@ -113,8 +119,11 @@ class Completion:
             return usage
         details = {"cached_tokens": sum(first.admission.cached_tokens for first in firsts)}
         if isinstance(firsts[0].job.prompt, Conversation):
-            usage["engine"] = engine_usage(firsts[0].admission) | ({"notice": self._notice} if self._notice else {})
+            usage["engine"] = engine_usage(firsts[0].admission)
+            if self._notice:
+                usage["engine"]["notice"] = self._notice
         if firsts[0].generation.prompt.breakpoints:
+            # A caller who sets markers is shown the bill, in place of the engine's hit.
             bill = firsts[0].admission.usage
             details = {
                 "cached_tokens": bill.cache_read_input_tokens,
@@ -126,12 +135,13 @@ class Completion:
         """Where SGLang's load client looks for the hit."""
         if not self._body.return_cached_tokens_details:
             return {}
-        return {"sglext": {"cached_tokens_details": hits_by_source(*(group[0].admission for group in batch.groups))}}
+        admissions = [group[0].admission for group in batch.groups]
+        return {"sglext": {"cached_tokens_details": hits_by_source(*admissions)}}
 
 
 def finish_reason(choice: Choice) -> str | None:
     if choice.finish is None:
         return None
-    return (
-        "tool_calls" if choice.finish.reason == "stop" and choice.has_calls else _FINISH_REASONS[choice.finish.reason]
-    )
+    if choice.finish.reason == "stop" and choice.has_calls:
+        return "tool_calls"
+    return _FINISH_REASONS[choice.finish.reason]

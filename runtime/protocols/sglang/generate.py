@@ -13,18 +13,20 @@ from runtime.front.job import Job
 from runtime.protocols.batch import Choice, submit
 from runtime.protocols.bodies import Count, refuse_fields
 from runtime.protocols.call import Call, Json, Stream
-from runtime.protocols.fields import Sampling, collect_jobs, is_batch, split_prompts
+from runtime.protocols.fields import Sampling
+from runtime.protocols.prompts import collect_jobs, is_batch, split_prompts
 from runtime.protocols.replies import hits_by_source, text_of, token_text
 from runtime.scheduling.request import Logprob
 
 RequestId: TypeAlias = Annotated[str, Meta(pattern=r"\A[!-~]{1,128}\Z")]  # it is written to the log
 
 _SLOW_CHUNK_S = 0.001
+_LONGEST_PAUSE_S = 5.0
 
 T = TypeVar("T")
 
 
-class _SamplingParams(Sampling, kw_only=True, forbid_unknown_fields=True):
+class _GenerateSampling(Sampling, kw_only=True, forbid_unknown_fields=True):
     max_new_tokens: Count | None = 128  # null: to the end of the context
     min_new_tokens: Count | None = None
     sampling_seed: int | None = None
@@ -36,10 +38,10 @@ class _SamplingParams(Sampling, kw_only=True, forbid_unknown_fields=True):
     custom_params: Any = None
 
 
-class _Body(Struct, kw_only=True):
+class _GenerateBody(Struct, kw_only=True):
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
-    sampling_params: _SamplingParams | list[_SamplingParams] | None = None
+    sampling_params: _GenerateSampling | list[_GenerateSampling] | None = None
     rid: RequestId | list[RequestId] | None = None
     stream: bool | None = None
     return_logprob: bool | list[bool] | None = None
@@ -58,70 +60,81 @@ class _Body(Struct, kw_only=True):
 
 
 async def generate(call: Call) -> Json | list[Json] | Stream:
-    body = await call.read(_Body)
+    body = await call.read(_GenerateBody)
     refuse_fields(body, "token_ids_logprob", "lora_path", "input_embeds", "image_data", "audio_data", "video_data")
     given = body.input_ids if body.text is None else body.text
     if given is None or (body.text is not None and body.input_ids is not None):
         raise InvalidRequestError("give either text or input_ids")
     prompts = split_prompts(given, "input_ids" if body.text is None else "text")
     jobs = collect_jobs(_job(call, body, prompt, index, len(prompts)) for index, prompt in enumerate(prompts))
-    words = _Words(call, body, is_list=is_batch(given) or jobs[0].n > 1)
+    writer = _GenerateWriter(call, body, is_list=is_batch(given) or jobs[0].n > 1)
     if body.stream:
-        return _stream(call, jobs, words)
+        return _stream(call, jobs, writer)
     with await submit(call.service, jobs) as batch:
         await batch.finish()
-    replies = await batch.word(lambda choice: words.reply(choice, text_of(choice.deltas)))
-    return replies if words.is_list else replies[0]
+    replies = await batch.write(lambda choice: writer.reply(choice, text_of(choice.deltas)))
+    return replies if writer.is_list else replies[0]
 
 
-def _job(call: Call, body: _Body, prompt: str | list[int], index: int, size: int) -> Job:
+def _job(call: Call, body: _GenerateBody, prompt: str | list[int], index: int, size: int) -> Job:
     def own(name: str, value: T | list[T] | None) -> T | None:
         """A field is either one value for the whole batch, or a list with one for each prompt."""
         if isinstance(value, list) and len(value) != size:
             raise InvalidRequestError(f"{name}: expected one value, or a list of {size}, but got {len(value)}")
         return value[index] if isinstance(value, list) else value
 
-    sampling = own("sampling_params", body.sampling_params) or _SamplingParams()
+    sampling = own("sampling_params", body.sampling_params) or _GenerateSampling()
     refuse_fields(sampling, "stop_regex", "structural_tag", "custom_params")
     job_id = own("rid", body.rid) or call.id
+    if size > 1 and not isinstance(body.rid, list):
+        job_id = f"{job_id}_{index}"
     has_logprobs = own("return_logprob", body.return_logprob)
     start = own("logprob_start_len", body.logprob_start_len)
-    salt, extra_key = own("cache_salt", body.cache_salt) or "", own("extra_key", body.extra_key)
+    salt = own("cache_salt", body.cache_salt) or ""
+    if extra_key := own("extra_key", body.extra_key):
+        salt = f"{len(salt)}:{salt}{extra_key}"  # the length keeps ("ab", "c") apart from ("a", "bc")
+    top_logprobs = None
+    score_from = None
+    if has_logprobs:
+        top_logprobs = own("top_logprobs_num", body.top_logprobs_num) or 0
+        if start is not None and start >= 0:
+            score_from = start + 1
     limit = sampling.max_new_tokens
     return sampling.job(
         call,
-        job_id if size == 1 or isinstance(body.rid, list) else f"{job_id}_{index}",
+        job_id,
         prompt,
         seed=sampling.seed if sampling.sampling_seed is None else sampling.sampling_seed,
-        cache_salt=f"{len(salt)}:{salt}{extra_key}" if extra_key else salt,
+        cache_salt=salt,
         no_store=body.no_store,
         max_new_tokens=call.service.info.limits.context_length if limit is None else limit,
         min_new_tokens=sampling.min_new_tokens,
-        top_logprobs=own("top_logprobs_num", body.top_logprobs_num) or 0 if has_logprobs else None,
-        score_from=start + 1 if has_logprobs and start is not None and start >= 0 else None,
+        top_logprobs=top_logprobs,
+        score_from=score_from,
     )
 
 
-async def _stream(call: Call, jobs: list[Job], words: "_Words") -> Stream:
+async def _stream(call: Call, jobs: list[Job], writer: "_GenerateWriter") -> Stream:
     texts: dict[int, str] = defaultdict(str)
     with await submit(call.service, jobs) as batch:
         yield []
         while updates := await batch.next():
-            chunks, start_s = [], time.perf_counter()
+            chunks = []
+            start_s = time.perf_counter()
             for choice, output in updates:
                 texts[choice.index] += text_of(output.deltas)
-                chunks.append(words.reply(choice, texts[choice.index]))
+                chunks.append(writer.reply(choice, texts[choice.index]))
             spent_s = time.perf_counter() - start_s
             yield chunks
-            # Chunks with logprobs grow long. Fewer of them leave most of the loop to the other streams.
+            # Chunks with logprobs grow long. A pause after a slow one leaves most of the event loop to other streams.
             if spent_s > _SLOW_CHUNK_S and not batch.finished:
-                await asyncio.sleep(min(10 * spent_s, 5))
+                await asyncio.sleep(min(10 * spent_s, _LONGEST_PAUSE_S))
 
 
-class _Words:
-    """Words the choices of one reply."""
+class _GenerateWriter:
+    """Writes the choices of one reply as JSON."""
 
-    def __init__(self, call: Call, body: _Body, is_list: bool) -> None:
+    def __init__(self, call: Call, body: _GenerateBody, is_list: bool) -> None:
         self.is_list = is_list
         self._tokenizer = call.service.codec.tokenizer if body.return_text_in_logprobs else None
         self._start_s = time.monotonic()
@@ -141,30 +154,34 @@ class _Words:
             meta_info["e2e_latency"] = time.monotonic() - self._start_s
         if choice.job.params.top_logprobs is not None:
             meta_info |= self._logprobs(choice)
-        reply = {"text": text, "output_ids": choice.tokens.copy(), "meta_info": meta_info}
-        return reply | {"index": choice.index} if self.is_list else reply
+        reply: Json = {"text": text, "output_ids": choice.tokens.copy(), "meta_info": meta_info}
+        if self.is_list:
+            reply["index"] = choice.index
+        return reply
 
     def _logprobs(self, choice: Choice) -> Json:
         # The list for the prompt opens with the token at logprob_start_len, which has no logprob.
         start = choice.job.params.score_from
         first = [] if start is None else unpack(choice.generation.prompt.tokens)[start - 1 : start].tolist()
         fields: Json = {
-            "input_token_logprobs": [self._entry(token, None) for token in first] + self._own(choice.prompt_logprobs),
-            "output_token_logprobs": self._own(choice.logprobs),
+            "input_token_logprobs": [self._entry(token, None) for token in first]
+            + self._chosen(choice.prompt_logprobs),
+            "output_token_logprobs": self._chosen(choice.logprobs),
         }
         if choice.job.params.top_logprobs:
             fields["input_top_logprobs"] = [None] * len(first) + self._tops(choice.prompt_logprobs)
             fields["output_top_logprobs"] = self._tops(choice.logprobs)
         return fields
 
-    def _own(self, logprobs: list[Logprob]) -> list[Any]:
+    def _chosen(self, logprobs: list[Logprob]) -> list[Any]:
         return [self._entry(each.token, each.logprob) for each in logprobs]
 
     def _tops(self, logprobs: list[Logprob]) -> list[Any]:
         return [[self._entry(*top) for top in each.top] for each in logprobs]
 
     def _entry(self, token: int, logprob: float | None) -> list[Any]:
-        return [logprob, token, token_text(self._tokenizer.piece(token)) if self._tokenizer else None]
+        text = token_text(self._tokenizer.piece(token)) if self._tokenizer else None
+        return [logprob, token, text]
 
 
 def _finish_reason(choice: Choice) -> Json:

@@ -1,0 +1,85 @@
+"""Writes the response to one request: a whole body, or a stream of server-sent events.
+
+- A stream's headers go out once its request is accepted. Pings fill any silence, as in the queue or in prefill.
+- A failure is sent as a status while the headers are unsent, and after that as the stream's last event.
+"""
+
+import asyncio
+from contextlib import aclosing
+from typing import Any
+
+import msgspec
+from starlette.types import Send
+
+from runtime.front.racing import first_of
+from runtime.http.failures import error_response
+from runtime.protocols.call import Json, Stream
+from runtime.protocols.conventions import Conventions
+
+PING_INTERVAL_S = 5.0
+
+_STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
+
+_encode = msgspec.json.Encoder().encode
+
+
+class Responder:
+    def __init__(self, send: Send, conventions: Conventions, call_id: str) -> None:
+        self._send = send
+        self._conventions = conventions
+        self._request_id = f"req_{call_id}"
+        self._has_started = False
+        self._is_silent = True
+
+    async def json(self, status: int, headers: dict[str, str], value: Any) -> None:
+        body = _encode(value)
+        await self.whole(status, headers | {"content-type": "application/json", "content-length": str(len(body))}, body)
+
+    async def whole(self, status: int, headers: dict[str, str], body: bytes) -> None:
+        await self._start(status, headers)
+        await self._write(body, more=False)
+
+    async def stream(self, stream: Stream) -> None:
+        async with aclosing(stream):
+            await anext(stream)  # raises if the request is refused
+            await self._start(200, _STREAM_HEADERS)
+            await first_of(self._relay(stream), self._ping())
+        await self._write(self._end_of_stream(), more=False)
+
+    async def fail(self, error: Exception) -> None:
+        response = error_response(error, self._conventions, self._request_id)
+        if self._has_started:
+            await self._write(self._frame(response.body) + self._end_of_stream(), more=False)
+        else:
+            await self.json(response.status, response.headers, response.body)
+
+    async def _relay(self, stream: Stream) -> None:
+        async for events in stream:
+            if events:
+                await self._write(b"".join(map(self._frame, events)))
+                self._is_silent = False
+
+    async def _ping(self) -> None:
+        while True:
+            self._is_silent = True
+            await asyncio.sleep(PING_INTERVAL_S)
+            if self._is_silent and self._conventions.ping:
+                await self._write(self._frame(self._conventions.ping))
+
+    def _frame(self, event: Json) -> bytes:
+        if self._conventions.names_events:
+            return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), _encode(event))
+        return b"data: %b\n\n" % _encode(event)
+
+    def _end_of_stream(self) -> bytes:
+        last_data = self._conventions.last_data
+        return b"data: %b\n\n" % last_data if last_data else b""
+
+    async def _start(self, status: int, headers: dict[str, str]) -> None:
+        self._has_started = True
+        headers = headers | {"request-id": self._request_id, "x-request-id": self._request_id}
+        encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await self._send({"type": "http.response.start", "status": status, "headers": encoded})
+
+    async def _write(self, body: bytes, more: bool = True) -> None:
+        await self._send({"type": "http.response.body", "body": body, "more_body": more})

@@ -1,0 +1,55 @@
+"""Several raw prompts in one body, as completions and `/generate` take them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from radix.tokens import WIDTH
+from runtime.errors import InvalidRequestError
+from runtime.front.job import Job
+from runtime.prompt.conversation import Conversation
+from runtime.protocols.bodies import MAX_BATCH, MAX_BATCH_BYTES, check_count
+
+_ENTRY_BYTES = 64  # what a logit bias or a stop id takes in memory
+
+
+def is_batch(prompts: str | list[Any]) -> bool:
+    """A text is one prompt, and so is a flat list of token ids."""
+    if not isinstance(prompts, list):
+        return False
+    return not set(map(type, prompts)) <= {int}
+
+
+def split_prompts(prompts: str | list[Any], path: str) -> list[str | list[int]]:
+    if not is_batch(prompts):
+        return [prompts]
+    check_count(path, len(prompts), MAX_BATCH, "prompts")
+    if len(set(map(type, prompts))) > 1:
+        raise InvalidRequestError(f"{path}: expected a text, token ids, or a list of either; this is a mix")
+    return list(prompts)
+
+
+def collect_jobs(jobs: Iterable[Job]) -> list[Job]:
+    """Make a list of jobs, unless they take too much memory.
+
+    Every sequence gets a copy of its prompt and settings, so a small body could grow into gigabytes.
+    """
+    collected: list[Job] = []
+    size_bytes = 0
+    for job in jobs:
+        size_bytes += max(job.n, 1) * _sequence_bytes(job)
+        if collected and size_bytes > MAX_BATCH_BYTES:
+            raise InvalidRequestError(
+                f"the batch: with a copy of its prompt and settings for each sequence it may take "
+                f"{MAX_BATCH_BYTES // 2**20} MiB; send it in parts"
+            )
+        collected.append(job)
+    return collected
+
+
+def _sequence_bytes(job: Job) -> int:
+    assert not isinstance(job.prompt, Conversation)
+    prompt_bytes = len(job.prompt) if isinstance(job.prompt, str) else len(job.prompt) * WIDTH
+    stop_bytes = sum(map(len, job.stop))
+    constraint_bytes = len(job.constraint.source) if job.constraint else 0
+    num_entries = len(job.params.logit_bias) + len(job.params.stop_token_ids)
+    return prompt_bytes + stop_bytes + constraint_bytes + num_entries * _ENTRY_BYTES
