@@ -14,7 +14,7 @@ from radix.tokens import common_length
 from radix.tree.nodes import Node
 from runtime.analysis.sources import Item
 from runtime.analysis.trace import enter
-from runtime.front.request_log import LogLine
+from runtime.front.log_format import LogLine
 
 _MIN_LOST_TOKENS = 128  # less may be boilerplate, such as the framing of a turn
 

@@ -18,10 +18,11 @@ from runtime.analysis.sources import Item, Source, TraceLike, by_time, read_sour
 from runtime.analysis.trace import Trace
 from runtime.config import Config
 from runtime.errors import ConfigError, TraceError
+from runtime.front.fingerprint import fingerprint
 from runtime.front.generation import Record
 from runtime.front.job import Admission
-from runtime.front.misses import MissFinder, fingerprint
-from runtime.front.request_log import to_line
+from runtime.front.log_format import to_line
+from runtime.front.misses import MissFinder
 
 _FINE_PHRASE_TOKENS = 16  # bodies are not logged, so their phrases can be short
 _MAX_COMPARED = 25  # of a place's occurrences

@@ -22,7 +22,7 @@ from runtime.errors import TraceError
 
 if TYPE_CHECKING:
     from runtime.analysis.bodies import Body
-    from runtime.front.request_log import LogLine
+    from runtime.front.log_format import LogLine
 
 TraceLike: TypeAlias = str | os.PathLike[str] | Iterable[Any]
 Kind: TypeAlias = Literal["Mooncake record", "log line", "request body", "list of token ids"]
@@ -207,7 +207,7 @@ def _counts(logged: "LogLine") -> Iterator[int]:
 
 
 def _log_items(values: Numbered) -> Iterator[Item]:
-    from runtime.front.request_log import VERSION, LogLine
+    from runtime.front.log_format import VERSION, LogLine
 
     for line, value in values:
         if value["v"] != VERSION:

@@ -73,5 +73,5 @@ def _stats(scheduler: Scheduler) -> wire.Stats:
         computed_tokens=scheduler.computed_tokens,
         evicted_tokens=scheduler.cache.evicted_tokens,
         retractions=scheduler.num_retractions,
-        tiers=[wire.TierUsage(*tier) for tier in scheduler.tiers.stats()],
+        tiers=[wire.TierStats(*tier) for tier in scheduler.tiers.stats()],
     )

@@ -30,7 +30,7 @@ class _Change(NamedTuple):
     first_block: int
 
 
-class _Batch(NamedTuple):
+class _ChangeBatch(NamedTuple):
     timestamp: float
     cleared: bool  # the cache was flushed before these changes
     changes: list[_Change]
@@ -45,7 +45,7 @@ class Publisher:
         self._hasher = BlockHasher()
         self._cleared = True  # a router may still know what an earlier process had
         self._changes: list[_Change] = []
-        self._batches: SimpleQueue[_Batch | None] = SimpleQueue()  # None stops the thread
+        self._batches: SimpleQueue[_ChangeBatch | None] = SimpleQueue()  # None stops the thread
         self._thread = threading.Thread(target=self._run, name="kv-events", daemon=True)
         self._thread.start()
 
@@ -63,7 +63,7 @@ class Publisher:
         if not self._cleared and not self._changes:
             return
         if self._thread.is_alive():  # or the queue would grow without end
-            self._batches.put(_Batch(time.time(), self._cleared, self._changes))
+            self._batches.put(_ChangeBatch(time.time(), self._cleared, self._changes))
         self._cleared = False
         self._changes = []
 

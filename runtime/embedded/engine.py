@@ -110,9 +110,9 @@ class Engine:
         self.shutdown()
 
     def _call(self, handler: Handler, body: Json, tenant: str, betas: frozenset[str] = frozenset()) -> Any:
-        # Going through JSON gives a call the very checks and limits of the route.
+        # The body goes through JSON, so that a call gets exactly the checks and limits of its route.
         try:
-            encoded = json.dumps(body, allow_nan=False, default=_plain).encode()
+            encoded = json.dumps(body, allow_nan=False, default=_to_json).encode()
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidRequestError(f"the request cannot be written as JSON: {error}") from None
         call = Call(service=self._service, caller=self._tenants.named(tenant), body=encoded, betas=betas)
@@ -120,11 +120,14 @@ class Engine:
         if not isinstance(result, AsyncGeneratorType):
             return result
         events = self._iterate(result)
-        next(events)
+        next(events)  # the placeholder
         return events
 
     def _iterate(self, stream: "AsyncGeneratorType[list[Json], None]") -> Iterator[Json]:
-        """The caller takes the first item. So a wrong request raises there, and `finally` runs even if nobody reads."""
+        """Yields a placeholder once the request is accepted, and then the events.
+
+        `_call` takes the placeholder. So a wrong request raises at the call, and `finally` runs even if nobody reads.
+        """
         try:
             self._loop.run(_next(stream))
             yield {}
@@ -139,7 +142,7 @@ async def _next(stream: Stream) -> list[Json] | None:
 
 
 async def _close(stream: "AsyncGeneratorType[list[Json], None]") -> None:
-    if not stream.ag_running:  # else an interrupt is cancelling it
+    if not stream.ag_running:  # a running one is being cancelled by an interrupt, which closes it
         await stream.aclose()
 
 
@@ -153,7 +156,7 @@ def _from_sdk(params: Json, tenant: str) -> tuple[Json, str, frozenset[str]]:
     return params | extra_body, tenant, parse_betas(values)
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     """Arrays, tensors, ranges, sets and the SDKs' models, as the lists and dicts that they stand for."""
     if hasattr(value, "tolist"):
         return value.tolist()

@@ -9,7 +9,7 @@ import numpy as np
 
 from runtime.config import Config
 from runtime.errors import ConfigError
-from runtime.http.tenants import suggest
+from runtime.http.tenants_file import suggest
 
 
 def to_config(flags: dict[str, Any]) -> Config:
@@ -19,12 +19,18 @@ def to_config(flags: dict[str, Any]) -> Config:
         name = "model_path" if keyword == "model" else keyword
         if name not in types:
             raise ConfigError(f"Engine has no keyword {name!r}{suggest(name, types) or '; see radixserve --help'}")
-        if isinstance(value, os.PathLike):
-            value = os.fspath(value)
-        try:
-            values[name] = msgspec.convert(value.item() if isinstance(value, np.generic) else value, types[name])
-        except msgspec.ValidationError as error:
-            is_choice = get_origin(types[name]) is Literal
-            problem = f"{value!r} is not one of {', '.join(get_args(types[name]))}" if is_choice else error
-            raise ConfigError(f"{name}: {problem}") from None
+        values[name] = _convert(name, value, types[name])
     return Config(**values)
+
+
+def _convert(name: str, value: Any, kind: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if isinstance(value, np.generic):
+        value = value.item()
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        if get_origin(kind) is Literal:
+            raise ConfigError(f"{name}: {value!r} is not one of {', '.join(get_args(kind))}") from None
+        raise ConfigError(f"{name}: {error}") from None

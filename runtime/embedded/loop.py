@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 from runtime.errors import EngineError
 
-_WAKE_S = 0.1  # an interrupt that is not a signal to this very thread is seen only when it wakes
+# A waiting caller wakes this often. Otherwise it would miss an interrupt whose signal went to another thread.
+_WAKE_S = 0.1
 
 T = TypeVar("T")
 
@@ -16,13 +17,13 @@ T = TypeVar("T")
 class LoopThread:
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
-        self._lock = threading.RLock()  # the collector may close a stream while this is held
+        self._lock = threading.RLock()  # re-entrant, as the garbage collector may close a stream while it is held
         self._stopped = False
         self._thread = threading.Thread(target=self._main, name="radixserve", daemon=True)
         self._thread.start()
 
     def start(self, coroutine: Coroutine[Any, Any, T]) -> Future[T] | None:
-        """None if the loop has stopped."""
+        """Schedule a coroutine. Returns None if the loop has stopped."""
         with self._lock:
             if not self._stopped:
                 return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
@@ -36,7 +37,7 @@ class LoopThread:
             try:
                 return future.result(_WAKE_S)
             except TimeoutError:
-                if future.done():
+                if future.done():  # it has just finished, or the TimeoutError is its own
                     return future.result()
             except CancelledError:
                 break

@@ -33,7 +33,9 @@ class Record(Struct, frozen=True, kw_only=True):
     finish: str  # the first choice's reason, or "error" or "overloaded"
 
 
-class Choice:
+class ChoiceState:
+    """One of a job's `n` sequences. It is a request of its own in the core."""
+
     __slots__ = ("finish", "id", "index", "num_tokens", "prompt_logprobs", "reader")
 
     def __init__(self, id: int, index: int, reader: ReplyReader) -> None:
@@ -46,13 +48,15 @@ class Choice:
 
 
 class Generation:
+    """The caller's handle on a job. Use it in a `with`, which aborts whatever still runs at its end."""
+
     def __init__(
         self,
         job: Job,
         prompt: Prompt,
-        choices: list[Choice],
+        choices: list[ChoiceState],
         stop_token_ids: frozenset[int],
-        abort: Callable[[Choice], None],
+        abort: Callable[[ChoiceState], None],
         started: float,
     ) -> None:
         self.job = job
@@ -65,7 +69,7 @@ class Generation:
         self._abort = abort
         self._started = started
         self._ttft_s: float | None = None
-        self._outputs: dict[int, Output] = {}
+        self._outputs: dict[int, Output] = {}  # by choice: what the caller has not fetched yet
         self._changed = asyncio.Event()
 
     @property
@@ -79,22 +83,23 @@ class Generation:
                 raise self.error
             if self.choices[0].finish:
                 return Admission(usage=Usage(0, 0, 0, self.num_prompt_tokens), cached_tokens=0, miss=None)
-            await self._change()
+            await self._wait_for_change()
         return self.admitted
 
     async def next(self) -> list[Output]:
         """What is new, or [] once every choice has finished."""
         while not self._outputs and self.num_unfinished:
-            await self._change()
+            await self._wait_for_change()
         if self.error:
             raise self.error
-        outputs, self._outputs = self._outputs, {}
-        return list(outputs.values())
+        outputs = list(self._outputs.values())
+        self._outputs.clear()
+        return outputs
 
     def close(self) -> None:
         """Abort whatever still runs."""
         for choice in self.choices:
-            self._cut(choice, Finish("abort"))
+            self._end_early(choice, Finish("abort"))
 
     def __enter__(self) -> Self:
         return self
@@ -102,13 +107,13 @@ class Generation:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    # The rest is for the service.
+    # The methods from here on are for the service.
 
     def admit(self, admission: Admission) -> None:
         self.admitted = admission
         self._changed.set()
 
-    def take(self, choice: Choice, event: Event) -> None:
+    def take(self, choice: ChoiceState, event: Event) -> None:
         if choice.finish:
             return
         if isinstance(event, Sampled):
@@ -129,9 +134,7 @@ class Generation:
             self.close()
 
     def record(self) -> Record:
-        duration_s, first = time.monotonic() - self._started, self.choices[0].finish
-        assert first
-        failure = self.error and ("overloaded" if isinstance(self.error, OverloadedError) else "error")
+        duration_s = time.monotonic() - self._started
         return Record(
             job=self.job,
             prompt=self.prompt,
@@ -140,14 +143,23 @@ class Generation:
             ttft_s=self._ttft_s,
             duration_s=duration_s,
             output_tokens=sum(choice.num_tokens for choice in self.choices),
-            finish=failure or first.reason,
+            finish=self._ending(),
         )
 
-    async def _change(self) -> None:
+    def _ending(self) -> str:
+        if isinstance(self.error, OverloadedError):
+            return "overloaded"
+        if self.error:
+            return "error"
+        finish = self.choices[0].finish
+        assert finish
+        return finish.reason
+
+    async def _wait_for_change(self) -> None:
         self._changed.clear()
         await self._changed.wait()
 
-    def _sampled(self, choice: Choice, event: Sampled) -> None:
+    def _sampled(self, choice: ChoiceState, event: Sampled) -> None:
         if self._ttft_s is None:
             self._ttft_s = time.monotonic() - self._started
         output = self._output(choice)
@@ -157,24 +169,27 @@ class Generation:
             output.logprobs.append(event.logprob)
         if event.token not in self._stop_token_ids:
             output.deltas += choice.reader.push(event.token)
-            if (matched := choice.reader.matched_stop) is not None:
-                self._cut(choice, Finish("stop_string", matched))
+            if choice.reader.matched_stop is not None:
+                self._end_early(choice, Finish("stop_string", choice.reader.matched_stop))
 
-    def _output(self, choice: Choice) -> Output:
-        if not (output := self._outputs.get(choice.index)):
-            output = self._outputs[choice.index] = Output(index=choice.index, prompt_logprobs=choice.prompt_logprobs)
+    def _output(self, choice: ChoiceState) -> Output:
+        output = self._outputs.get(choice.index)
+        if output is None:
+            output = Output(index=choice.index, prompt_logprobs=choice.prompt_logprobs)
+            self._outputs[choice.index] = output
             choice.prompt_logprobs = []
             self._changed.set()
         return output
 
-    def _cut(self, choice: Choice, finish: Finish) -> None:
+    def _end_early(self, choice: ChoiceState, finish: Finish) -> None:
         if not choice.finish:
             self._abort(choice)
             self._finish(choice, finish)
 
-    def _finish(self, choice: Choice, finish: Finish) -> None:
+    def _finish(self, choice: ChoiceState, finish: Finish) -> None:
         output = self._output(choice)
-        if not self.error:  # nobody reads it then, and the reader may be what failed
+        if not self.error:  # after an error nobody reads the output, and the reader may be what failed
             output.deltas += choice.reader.flush()
-        output.finish = choice.finish = finish
+        output.finish = finish
+        choice.finish = finish
         self.num_unfinished -= 1

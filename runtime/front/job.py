@@ -1,4 +1,4 @@
-"""The one protocol-neutral request that every front door makes, and the updates that it gets back."""
+"""The one protocol-neutral request that every protocol makes, and the updates that it gets back."""
 
 from typing import Literal
 
@@ -28,6 +28,10 @@ class Job(Struct, frozen=True, kw_only=True):
     cache_salt: str = ""
     store: bool = True
     compare_with: str | None = None  # the id of an earlier job, for `Admission.comparison`
+
+    @property
+    def conversation(self) -> Conversation | None:
+        return self.prompt if isinstance(self.prompt, Conversation) else None
 
     @property
     def namespace(self) -> str:
@@ -89,7 +93,7 @@ class Output(Struct, kw_only=True):
     """What one choice has produced since its last update."""
 
     index: int
-    tokens: list[int] = []  # with the stop token
+    tokens: list[int] = []  # includes the stop token
     deltas: list[Delta] = []
     logprobs: list[Logprob] = []  # one for each token, if they were asked for
     prompt_logprobs: list[Logprob] = []  # all of them, in the choice's first output

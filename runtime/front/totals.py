@@ -1,11 +1,11 @@
-"""What several replicas say about their caches, as one answer."""
+"""Adds up what several replicas say about their caches."""
 
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 from radix.views.view import TreeView
-from runtime.wire import Stats, TierUsage
+from runtime.wire import Stats, TierStats
 
 COUNTERS = "computed_tokens", "evicted_tokens", "retractions"
 
@@ -32,12 +32,12 @@ def total_stats(replicas: dict[int, Stats], earlier: dict[str, int]) -> FleetSta
     """`earlier` has the counters of replicas that are gone, so that no counter ever falls."""
     names = [name for name in Stats.__struct_fields__ if name != "tiers"]
     sums = {name: earlier.get(name, 0) + _sum(replicas.values(), name) for name in names}
-    by_name: dict[str, list[TierUsage]] = {}
+    by_name: dict[str, list[TierStats]] = {}
     for stats in replicas.values():
         for tier in stats.tiers:
             by_name.setdefault(tier.name, []).append(tier)
     tiers = [
-        TierUsage(name, *(_sum(parts, field) for field in TierUsage.__struct_fields__[1:]))
+        TierStats(name, capacity=_sum(parts, "capacity"), tokens=_sum(parts, "tokens"), pending=_sum(parts, "pending"))
         for name, parts in by_name.items()
     ]
     return FleetStats(**sums, tiers=tiers, replicas=replicas)
@@ -48,7 +48,8 @@ def forest(replicas: dict[int, TreeView]) -> TreeView:
     views = replicas.values()
     sums = {name: _sum(views, name) for name in _TREE_SUMS}
     nodes = tuple(replace(node, replica=number) for number, view in replicas.items() for node in view.nodes)
-    return replace(next(iter(views)), nodes=nodes, complete=all(view.complete for view in views), **sums)
+    complete = all(view.complete for view in views)
+    return replace(next(iter(views)), nodes=nodes, complete=complete, **sums)
 
 
 def _sum(records: Collection[object], name: str) -> Any:

@@ -1,7 +1,7 @@
 """Who may call a route.
 
-A server with no keys trusts its network, but not a browser: no page of another origin can drive it, neither
-directly nor by pointing its own host name at the loopback address.
+A server with no keys trusts its network, but not a browser. A web page of another origin cannot drive it, either
+directly or by pointing its own host name at the loopback address (DNS rebinding).
 """
 
 import ipaddress
@@ -30,8 +30,7 @@ class Gate:
             return Caller()
         if self._tenants.keyless:
             self._refuse_foreign_pages(headers)
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        keys = [headers.get("x-api-key", ""), token.strip() if scheme.lower() == "bearer" else ""]
+        keys = [headers.get("x-api-key", ""), _bearer_token(headers)]
         caller = self._tenants.identify(keys)
         if caller is None:
             problem = "the API key is not valid" if any(keys) else "send an API key as x-api-key or as a Bearer token"
@@ -46,14 +45,28 @@ class Gate:
         is_foreign = origin is not None and origin.lower().partition("://")[2] != host
         if is_foreign or headers.get("sec-fetch-site") in ("cross-site", "same-site"):
             raise HTTPException(403, "a server with no key refuses web pages of other origins; set --api-key")
-        name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+        name = _without_port(host)
         if self._is_local and name and not (is_loopback(name) or _address(name)):
             raise HTTPException(403, "a local server with no key answers only to localhost or an IP; set --api-key")
 
 
 def is_loopback(host: str) -> bool:
     address = _address(host)
-    return address.is_loopback if address else host.rstrip(".").rpartition(".")[2] == "localhost"
+    if address:
+        return address.is_loopback
+    last_label = host.rstrip(".").rpartition(".")[2]
+    return last_label == "localhost"
+
+
+def _bearer_token(headers: Headers) -> str:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else ""
+
+
+def _without_port(host: str) -> str:
+    if host.startswith("["):  # an IPv6 address
+        return host[1:].partition("]")[0]
+    return host.partition(":")[0]
 
 
 def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:

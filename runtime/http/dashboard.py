@@ -27,9 +27,10 @@ NUM_BUCKETS = 60
 NUM_LATENCIES = 200
 NUM_MISSES = 10
 NUM_PREFIXES = 12
+PREFIX_CHARACTERS = 200
 
 
-class _Tokens(Struct):
+class _TokenCounts(Struct):
     prompt: int = 0
     cached: int = 0
     loaded: dict[str, int] = {}  # of the cached ones, by tier
@@ -40,9 +41,9 @@ class _Traffic:
 
     def __init__(self) -> None:
         self._requests = 0
-        self._total = _Tokens()
+        self._total = _TokenCounts()
         self._cost = 0.0
-        self._buckets: dict[int, _Tokens] = {}  # oldest first
+        self._buckets: dict[int, _TokenCounts] = {}  # oldest first
         self._latencies: deque[Json] = deque(maxlen=NUM_LATENCIES)
         self._reasons: Counter[str] = Counter()
         self._misses: deque[Json] = deque(maxlen=NUM_MISSES)
@@ -53,7 +54,7 @@ class _Traffic:
         prompt_tokens = admission.usage.prompt_tokens
         self._requests += 1
         self._cost += admission.usage.cost()
-        for tokens in self._total, self._buckets.setdefault(bucket, _Tokens()):
+        for tokens in self._total, self._buckets.setdefault(bucket, _TokenCounts()):
             tokens.prompt += prompt_tokens
             tokens.cached += admission.cached_tokens
             for tier, count in admission.loaded_tokens.items():
@@ -61,7 +62,8 @@ class _Traffic:
         if len(self._buckets) > NUM_BUCKETS:
             del self._buckets[next(iter(self._buckets))]
         if record.ttft_s is not None:
-            self._latencies.append({"ttft_s": record.ttft_s, "warm": 2 * admission.cached_tokens >= prompt_tokens})
+            is_warm = admission.cached_tokens >= prompt_tokens / 2
+            self._latencies.append({"ttft_s": record.ttft_s, "warm": is_warm})
         if miss := admission.miss:
             self._reasons[miss.reason] += 1
             if miss.reason != "no_marker":  # most clients never send one, and would crowd out the real misses
@@ -73,7 +75,7 @@ class _Traffic:
             "total": self._total,
             "cost": self._cost,
             "bucket_s": BUCKET_S,
-            "buckets": [self._buckets.get(bucket - age, _Tokens()) for age in reversed(range(NUM_BUCKETS))],
+            "buckets": [self._buckets.get(bucket - age, _TokenCounts()) for age in reversed(range(NUM_BUCKETS))],
             "latencies": list(self._latencies),
             "reasons": self._reasons.most_common(),
             "misses": list(self._misses),
@@ -110,6 +112,7 @@ class Dashboard:
 
 
 def _bucket() -> int:
+    """The number of the current interval of the page's time chart."""
     return int(time.monotonic() // BUCKET_S)
 
 
@@ -123,20 +126,23 @@ def _own_pool(view: TreeView) -> Json:
 
 
 def _largest_prefixes(view: TreeView) -> list[Json]:
-    """In the tree's order. A parent outweighs its child, so the chosen nodes hang together."""
-    heaviest = sorted(enumerate(view.nodes), key=lambda pair: -pair[1].subtree_tokens)[:NUM_PREFIXES]
-    return [
-        msgspec.to_builtins(node) | {"text": printable(node.text or "", 200) + "…" * (node.length > len(node.tokens))}
-        for _, node in sorted(heaviest)
-    ]
+    """The nodes with the most tokens under them, in the tree's order. A chosen node's parent is always chosen too."""
+    by_size = sorted(enumerate(view.nodes), key=lambda pair: -pair[1].subtree_tokens)
+    prefixes = []
+    for _, node in sorted(by_size[:NUM_PREFIXES]):
+        text = printable(node.text or "", PREFIX_CHARACTERS)
+        if node.length > len(node.tokens):  # the view has only the node's first tokens
+            text += "…"
+        prefixes.append(msgspec.to_builtins(node) | {"text": text})
+    return prefixes
 
 
 def _content_security_policy(html: str) -> str:
     """Allows the page's own script and style, by their hashes, and no way to turn a string into markup."""
-    inline = "".join(
-        f"{tag}-src 'sha256-{b64encode(sha256(source.encode()).digest()).decode()}'; "
-        for tag, source in re.findall(r"<(script|style)>(.*?)</\1>", html, re.DOTALL)
-    )
+    inline = ""
+    for tag, source in re.findall(r"<(script|style)>(.*?)</\1>", html, re.DOTALL):
+        digest = b64encode(sha256(source.encode()).digest()).decode()
+        inline += f"{tag}-src 'sha256-{digest}'; "
     return (
         f"default-src 'none'; {inline}connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
         "frame-ancestors 'none'; require-trusted-types-for 'script'"

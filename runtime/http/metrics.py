@@ -1,4 +1,4 @@
-"""Prometheus metrics and `/v1/loads`. What SGLang also measures has its name, since gateways look for those.
+"""Prometheus metrics and `/v1/loads`. Figures that SGLang also has go by its names, which gateways look for.
 
 Counters and histograms move when a request ends. Labels hold the names of tenants, and nothing that a caller chose.
 """
@@ -27,7 +27,7 @@ _RECENT_REQUESTS = 256
 _RECENT_S = 30.0
 
 
-class _Recent(NamedTuple):
+class _RecentRequest(NamedTuple):
     start_s: float
     end_s: float
     prompt_tokens: int
@@ -49,20 +49,20 @@ class Metrics:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._start_time = time.time()
-        self._recent: deque[_Recent] = deque(maxlen=_RECENT_REQUESTS)
+        self._recent: deque[_RecentRequest] = deque(maxlen=_RECENT_REQUESTS)
         self._readings = _Readings()
-        self._registry = registry = CollectorRegistry()
-        registry.register(self._readings)
+        self._registry = CollectorRegistry()
+        self._registry.register(self._readings)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(name, meaning, labels, registry=registry)
+            return Counter(name, meaning, labels, registry=self._registry)
 
         def histogram(name: str, meaning: str) -> Histogram:
-            return Histogram(name, meaning, buckets=_SECONDS, registry=registry)
+            return Histogram(name, meaning, buckets=_SECONDS, registry=self._registry)
 
         self._prompt = counter("sglang:prompt_tokens", "Prompt tokens, cached or not.")
         self._cached = counter("sglang:cached_tokens", "Prompt tokens that the engine reused.", "cache_source")
-        self._cached.labels("device")
+        self._cached.labels("device")  # so that the series is there from the start
         self._output = counter("sglang:generation_tokens", "Generated tokens.")
         self._requests = counter("radixserve:requests", "Requests that have ended.", "tenant", "finish")
         self._billed = counter("radixserve:billed_tokens", "Tokens, by the line of the bill.", "tenant", "kind")
@@ -104,8 +104,9 @@ class Metrics:
         return Response(generate_latest(self._registry), media_type="text/plain; version=0.0.4")
 
     async def loads(self, call: Call) -> Json:
-        """Only the core section has anything to say here, so `include` is checked and no more."""
-        if not {name.strip() for name in call.query.get("include", "").split(",")} <= _LOAD_SECTIONS | {""}:
+        """`include` is checked, and then ignored: this server has only the figures of the `core` section."""
+        sections = {name.strip() for name in call.query.get("include", "").split(",")} - {""}
+        if not sections <= _LOAD_SECTIONS:
             raise InvalidRequestError(f"include: expected some of {', '.join(sorted(_LOAD_SECTIONS))}")
         replicas = (await self._service.stats()).by_replica()
         return {
@@ -139,7 +140,8 @@ class Metrics:
         self._requests.labels(tenant, record.finish).inc()
         if record.admission is None:
             return
-        usage, cached_tokens = record.admission.usage, record.admission.cached_tokens
+        usage = record.admission.usage
+        cached_tokens = record.admission.cached_tokens
         self._prompt.inc(usage.prompt_tokens)
         for source, count in (hits_by_source(record.admission) or {}).items():
             self._cached.labels(source).inc(count)
@@ -157,11 +159,12 @@ class Metrics:
         self._latency.observe(record.duration_s)
         if record.ttft_s is not None:
             self._ttft.observe(record.ttft_s)
-            if (gaps := record.output_tokens / record.job.n - 1) > 0:
+            gaps = record.output_tokens / record.job.n - 1  # between the tokens of one choice
+            if gaps > 0:
                 self._itl.observe((record.duration_s - record.ttft_s) / gaps)
         now = time.monotonic()
         self._recent.append(
-            _Recent(now - record.duration_s, now, usage.prompt_tokens, cached_tokens, record.output_tokens)
+            _RecentRequest(now - record.duration_s, now, usage.prompt_tokens, cached_tokens, record.output_tokens)
         )
 
     def _hit_rate(self) -> float:
@@ -176,4 +179,5 @@ class Metrics:
 
 
 def _held(stats: Stats) -> int:
+    """The slots that cannot be evicted."""
     return stats.in_use + stats.leased

@@ -1,4 +1,4 @@
-"""An HTTP server around the app. Its port is bound apart from serving, so that a clash costs no model load."""
+"""The HTTP server around the app. Its port is bound first, so a clash shows before the model is loaded."""
 
 import asyncio
 import errno
@@ -15,14 +15,15 @@ DRAIN_S = 30.0
 
 _BACKLOG = 2048
 _KEEP_ALIVE_S = 75  # longer than clients' and load balancers' idle times, so that they are the ones to close
-_LAST_WORDS_S = 1.0
+_LAST_ERRORS_S = 1.0
 
 
 def bind(host: str, port: int) -> socket.socket:
     """A socket that refuses connections until a `Server` listens on it."""
-    with _explained(host, port):
+    with _as_config_error(host, port):
         choices = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
-        family, kind, protocol, _, address = min(choices, key=lambda choice: choice[0] != socket.AF_INET)
+        ipv4_choices = [choice for choice in choices if choice[0] == socket.AF_INET]
+        family, kind, protocol, _, address = (ipv4_choices or choices)[0]
         listener = socket.socket(family, kind, protocol)
         try:
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -34,7 +35,7 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 @contextmanager
-def _explained(host: str, port: int) -> Iterator[None]:
+def _as_config_error(host: str, port: int) -> Iterator[None]:
     try:
         yield
     except (OSError, UnicodeError) as error:
@@ -56,7 +57,7 @@ class Server:
 
     def __init__(self, app: ASGIApp, listener: socket.socket) -> None:
         host, port = listener.getsockname()[:2]
-        with _explained(host, port):
+        with _as_config_error(host, port):
             listener.listen(_BACKLOG)
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         config = uvicorn.Config(
@@ -79,8 +80,8 @@ class Server:
         await asyncio.wait([self._serving], timeout=timeout_s)
 
     async def close(self) -> None:
-        """Close the service first: open requests then end with an error, which has a moment to reach the client."""
-        await self.drain(_LAST_WORDS_S)
+        """Call this after closing the service, whose errors then get a moment to reach the clients."""
+        await self.drain(_LAST_ERRORS_S)
         for connection in list(self._uvicorn.server_state.connections):
             connection.transport.abort()
         await self._serving

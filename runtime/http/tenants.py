@@ -1,38 +1,26 @@
-"""Who is calling. The tenant comes from the key alone, and no message ever quotes a key."""
+"""Finds out who is calling. The tenant comes from the API key alone, and no message ever quotes a key."""
 
-import difflib
 import hashlib
 import hmac
 import re
-import tomllib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any
-
-import msgspec
-from msgspec import Meta, Struct
 
 from runtime.config import Config
 from runtime.errors import ConfigError, InvalidRequestError
+from runtime.http.tenants_file import TenantEntry, is_tenant_name, read_tenants
 from runtime.protocols.caller import DEFAULT_TENANT, Caller
 
 _KEY = re.compile(r"[!-~]+")  # what an HTTP header can carry unchanged
-
-
-class _Tenant(Struct, frozen=True):
-    name: str
-    keys: Annotated[list[str], Meta(min_length=1)]
-    lease_quota_tokens: Annotated[int, Meta(ge=0)] | None = None
-    share_global: bool = True
 
 
 class Tenants:
     """The keys of a server: `--api-key`, `--tenants` and `--admin-api-key`."""
 
     def __init__(self, config: Config) -> None:
-        tenants = _read(Path(config.tenants).expanduser()) if config.tenants is not None else []
+        tenants = read_tenants(Path(config.tenants).expanduser()) if config.tenants is not None else []
         if config.api_key is not None:
-            tenants.append(_Tenant(DEFAULT_TENANT, [config.api_key]))
+            tenants.append(TenantEntry(DEFAULT_TENANT, [config.api_key]))
         self.keyless = not tenants
         self.quotas = {each.name: each.lease_quota_tokens for each in tenants if each.lease_quota_tokens is not None}
         self._by_name: dict[str, Caller] = {}
@@ -40,17 +28,19 @@ class Tenants:
         for tenant in tenants:
             if tenant.name in self._by_name:
                 raise ConfigError(f"two tenants are named {tenant.name!r} (--api-key is the tenant 'default')")
-            self._by_name[tenant.name] = Caller(tenant.name, share_global=tenant.share_global)
+            caller = Caller(tenant.name, share_global=tenant.share_global)
+            self._by_name[tenant.name] = caller
             for key in tenant.keys:
-                self._add(key, self._by_name[tenant.name], f"a key of the tenant {tenant.name!r}")
+                self._add(key, caller, f"a key of the tenant {tenant.name!r}")
         if config.admin_api_key is not None:
-            if config.admin_api_key == config.api_key:
+            if config.admin_api_key == config.api_key:  # one key for both: it is the admin's
                 del self._by_digest[_digest(config.admin_api_key)]
             self._add(config.admin_api_key, Caller(is_admin=True), "--admin-api-key")
+        # With no tenants, anybody may call, and is also the admin unless there is a key for that.
         self._anybody = Caller(is_admin=config.admin_api_key is None) if self.keyless else None
 
     def identify(self, keys: Iterable[str]) -> Caller | None:
-        """The owner of the first known one of these keys. Time tells nothing about how near a wrong key came."""
+        """The owner of the first of these keys that is known. The time taken does not reveal how near a guess came."""
         for key in keys:
             given = _digest(key)
             owners = [caller for digest, caller in self._by_digest.items() if hmac.compare_digest(digest, given)]
@@ -60,7 +50,7 @@ class Tenants:
 
     def named(self, name: str) -> Caller:
         """For code in this process, which is trusted to say who it acts for."""
-        if not _is_name(name):
+        if not is_tenant_name(name):
             raise InvalidRequestError("tenant: expected a name of 1 to 64 printable characters")
         return self._by_name.get(name) or Caller(name)
 
@@ -72,53 +62,5 @@ class Tenants:
             raise ConfigError(f"{what} is also a key of the tenant {owner.tenant!r}; give each its own")
 
 
-def suggest(word: str, choices: Iterable[str]) -> str:
-    """The end of a message about a misspelt name."""
-    near = difflib.get_close_matches(word, list(choices), n=1)
-    return f"; did you mean {near[0]!r}?" if near else ""
-
-
-def _is_name(name: object) -> bool:
-    return isinstance(name, str) and 0 < len(name) <= 64 and name.isprintable()
-
-
 def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode(errors="replace")).digest()
-
-
-def _read(path: Path) -> list[_Tenant]:
-    try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        return _parse(tomllib.loads("\n".join(text.splitlines())))
-    except OSError as error:
-        raise ConfigError(f"cannot read the tenants file {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise ConfigError(f"the tenants file {path} is not text in UTF-8; save it in that encoding") from None
-    except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"the tenants file {path} is not valid TOML: {error}") from None
-    except ConfigError as error:
-        raise ConfigError(f"in the tenants file {path}, {error}") from None
-
-
-def _parse(document: dict[str, Any]) -> list[_Tenant]:
-    tables = document.pop("tenant", None)
-    if document or not tables or not isinstance(tables, list):
-        stray = f", not {next(iter(document))!r}" if document else ""
-        raise ConfigError(f"each tenant must be a [[tenant]] table{stray}, and there must be at least one")
-    tenants = []
-    for number, table in enumerate(tables, 1):
-        for name in table if isinstance(table, dict) else ():
-            if name not in _Tenant.__struct_fields__:
-                hint = (
-                    suggest(name, _Tenant.__struct_fields__) or f"; it may have {', '.join(_Tenant.__struct_fields__)}"
-                )
-                raise ConfigError(f"tenant {number} has the unknown setting {name!r}{hint}")
-        try:
-            tenant = msgspec.convert(table, _Tenant)
-        except msgspec.ValidationError as error:
-            raise ConfigError(f"tenant {number}: {error}".replace("$.", "")) from None
-        if not _is_name(tenant.name):
-            raise ConfigError(f"tenant {number} needs a name of 1 to 64 printable characters")
-        tenants.append(tenant)
-    return tenants

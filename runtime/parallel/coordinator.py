@@ -28,7 +28,7 @@ from runtime.model.config import ModelConfig
 from runtime.parallel import torchrun
 from runtime.parallel.copies import SharedMover, anonymous_file
 from runtime.parallel.layout import check_layout
-from runtime.parallel.messages import Copy, Done, Failed, FromRank, LoadRank, Region, RunStep, Stop, model_digest
+from runtime.parallel.messages import Copy, Done, Failed, FromRank, LoadRank, Region, RunStep, StopRank, model_digest
 from runtime.scheduling.step import RunnerInfo, Step, StepResult
 from runtime.wire import Channel, frame
 from runtime.wire.process import Child, has_hung_up, kill, spawn
@@ -92,7 +92,7 @@ class Coordinator:
     def close(self) -> None:
         with self._lock:
             self._serving = False
-        self._broadcast(Stop())
+        self._broadcast(StopRank())
         self._end("the replica was closed")
         for process in self._processes:
             kill(process)
@@ -148,7 +148,7 @@ class Coordinator:
             self._calls[call.id] = call
             return call
 
-    def _broadcast(self, message: RunStep | Copy | Stop) -> None:
+    def _broadcast(self, message: RunStep | Copy | StopRank) -> None:
         data = frame(message)
         for channel in self._channels:
             channel.send_frame(data)

@@ -15,13 +15,13 @@ from runtime.model.config import ModelConfig
 from runtime.scheduling.step import RunnerInfo, Step, StepResult
 
 
-class _Call(Struct, frozen=True, tag=True):
+class _RankCall(Struct, frozen=True, tag=True):
     """Every rank answers a call with a `Done` that has its id."""
 
     id: int
 
 
-class LoadRank(_Call, frozen=True):
+class LoadRank(_RankCall, frozen=True):
     """The first call: load this rank's share of the model."""
 
     config: Config
@@ -31,7 +31,7 @@ class LoadRank(_Call, frozen=True):
     meeting: str  # where the process group meets: the path of a file, or under torchrun a prefix in its store
 
 
-class RunStep(_Call, frozen=True):
+class RunStep(_RankCall, frozen=True):
     step: Step
 
 
@@ -42,7 +42,7 @@ class Region(Struct, frozen=True):
     size: int
 
 
-class Copy(_Call, frozen=True):
+class Copy(_RankCall, frozen=True):
     """Move the rank's share of some KV. It begins once the steps sent before it have ended."""
 
     saves: bool  # true from the pool to the region, false the other way
@@ -51,7 +51,7 @@ class Copy(_Call, frozen=True):
     rows: IntArray
 
 
-class Stop(Struct, frozen=True, tag=True):
+class StopRank(Struct, frozen=True, tag=True):
     pass
 
 
@@ -75,7 +75,7 @@ class Greeting(Struct, frozen=True):
     rank: int
 
 
-ToRank: TypeAlias = LoadRank | RunStep | Copy | Stop
+ToRank: TypeAlias = LoadRank | RunStep | Copy | StopRank
 FromRank: TypeAlias = Done | Failed
 
 

@@ -24,7 +24,7 @@ from runtime.model.place import Place
 from runtime.parallel import torchrun
 from runtime.parallel.copies import ShareCopier
 from runtime.parallel.layout import check_layout
-from runtime.parallel.messages import Copy, Done, Failed, LoadRank, RunStep, Stop, ToRank, model_digest
+from runtime.parallel.messages import Copy, Done, Failed, LoadRank, RunStep, StopRank, ToRank, model_digest
 from runtime.wire import Channel
 from runtime.wire.process import ignore_stop_signals, join_parent
 
@@ -96,7 +96,7 @@ class Worker:
         was_stopped = False
         try:
             for message in iter(self._channel.receive, None):
-                if isinstance(message, Stop):
+                if isinstance(message, StopRank):
                     was_stopped = True
                     break
                 self._inbox.put(message)

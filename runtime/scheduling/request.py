@@ -49,11 +49,11 @@ class Logprob(Struct, frozen=True, array_like=True):
     top: list[tuple[int, float]]  # the likeliest tokens there, each with its logprob
 
 
-class _Event(Struct, frozen=True, array_like=True, tag=True, gc=False):
+class _TaggedEvent(Struct, frozen=True, array_like=True, tag=True, gc=False):
     id: int
 
 
-class Admitted(_Event, frozen=True):
+class Admitted(_TaggedEvent, frozen=True):
     """The request has started, and its bill is fixed. Sent once, whatever retractions follow."""
 
     cached_tokens: int
@@ -61,13 +61,13 @@ class Admitted(_Event, frozen=True):
     loaded_tokens: dict[str, int] = {}  # of the cached tokens, those that were not on the device, by tier
 
 
-class Scored(_Event, frozen=True):
+class Scored(_TaggedEvent, frozen=True):
     """Logprobs of the next run of prompt tokens."""
 
     logprobs: list[Logprob]
 
 
-class Sampled(_Event, frozen=True):
+class Sampled(_TaggedEvent, frozen=True):
     """One more output token. A stop token is sent too."""
 
     token: int
@@ -77,7 +77,7 @@ class Sampled(_Event, frozen=True):
 FinishReason: TypeAlias = Literal["stop", "length", "context", "abort", "error", "overloaded"]
 
 
-class Finished(_Event, frozen=True):
+class Finished(_TaggedEvent, frozen=True):
     """The last event of every request."""
 
     reason: FinishReason

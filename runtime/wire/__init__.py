@@ -21,7 +21,7 @@ from runtime.wire.messages import (
     Start,
     Stats,
     Submit,
-    TierUsage,
+    TierStats,
 )
 
 __all__ = [
@@ -41,7 +41,7 @@ __all__ = [
     "Start",
     "Stats",
     "Submit",
-    "TierUsage",
+    "TierStats",
     "Unframer",
     "frame",
 ]

@@ -12,11 +12,11 @@ from runtime.scheduling.request import Event, Request
 from runtime.scheduling.step import RunnerInfo
 
 
-class _Command(Struct, frozen=True, tag=True):
+class _TaggedCommand(Struct, frozen=True, tag=True):
     pass
 
 
-class Start(_Command, frozen=True):
+class Start(_TaggedCommand, frozen=True):
     """The first command: load the model in `folder`. The reply is `Ready`."""
 
     config: Config
@@ -25,44 +25,44 @@ class Start(_Command, frozen=True):
     replica: int = 0
 
 
-class Submit(_Command, frozen=True):
+class Submit(_TaggedCommand, frozen=True):
     requests: list[Request]
 
 
-class Abort(_Command, frozen=True):
+class Abort(_TaggedCommand, frozen=True):
     id: int
     num_output_tokens: int  # how many the caller saw; later ones are not cached
 
 
-class Probe(_Command, frozen=True):
+class Probe(_TaggedCommand, frozen=True):
     """Ask how a request would be admitted now, without running it."""
 
     request: Request
 
 
-class GetStats(_Command, frozen=True):
+class GetStats(_TaggedCommand, frozen=True):
     pass
 
 
-class GetTree(_Command, frozen=True):
+class GetTree(_TaggedCommand, frozen=True):
     tenant: str | None
 
 
-class GetHoldings(_Command, frozen=True):
+class GetHoldings(_TaggedCommand, frozen=True):
     """Ask which prefixes and leases the cache holds, for the router."""
 
 
-class Flush(_Command, frozen=True):
+class Flush(_TaggedCommand, frozen=True):
     pass
 
 
-class Release(_Command, frozen=True):
+class Release(_TaggedCommand, frozen=True):
     """End all leases of a tenant."""
 
     tenant: str
 
 
-class Check(_Command, frozen=True):
+class Check(_TaggedCommand, frozen=True):
     """Assert every invariant of the scheduler and the cache."""
 
 
@@ -83,7 +83,7 @@ class Ready(Struct, frozen=True):
     budget_tokens: int
 
 
-class TierUsage(Struct, frozen=True):
+class TierStats(Struct, frozen=True):
     name: str
     capacity: int  # in tokens
     tokens: int
@@ -104,7 +104,7 @@ class Stats(Struct, frozen=True, kw_only=True):
     computed_tokens: int
     evicted_tokens: int
     retractions: int
-    tiers: list[TierUsage] = []
+    tiers: list[TierStats] = []
 
     def by_replica(self) -> "dict[int, Stats]":
         return {0: self}

@@ -17,7 +17,8 @@ from runtime.cli.main import main
 from runtime.front import request_log
 from runtime.front.generation import Record
 from runtime.front.job import Admission, Job, Miss
-from runtime.front.request_log import RequestLog, to_line
+from runtime.front.log_format import to_line
+from runtime.front.request_log import RequestLog
 from runtime.prompt.conversation import Prompt, Span
 from runtime.scheduling.request import SamplingParams
 from tests.support.models import make_config

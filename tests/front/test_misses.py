@@ -9,8 +9,9 @@ import pytest
 from radix import Breakpoint, PromptCache, RadixCache, pack
 from radix.hashing import namespace
 from runtime.front import misses
+from runtime.front.fingerprint import fingerprint
 from runtime.front.job import Comparison, Job
-from runtime.front.misses import MissFinder, fingerprint
+from runtime.front.misses import MissFinder
 from runtime.prompt.conversation import Conversation, Message, Prompt, Span, Text, Tool
 from runtime.scheduling.request import SamplingParams
 

@@ -19,8 +19,8 @@ class Running:
         self.service = service
         self._ids = itertools.count()
         self._breakpoints = ()
-        encode = service._encode  # token prompts have no markers of their own
-        service._encode = lambda *args: replace(encode(*args), breakpoints=self._breakpoints)
+        encode = service._preparer.encode  # token prompts have no markers of their own
+        service._preparer.encode = lambda *args: replace(encode(*args), breakpoints=self._breakpoints)
 
     def job(self, prompt, breakpoints=(), tenant="a", params=None, **fields):
         self._breakpoints = tuple(breakpoints)

@@ -1,0 +1,87 @@
+"""Turns a job into a request for the core: checked, tokenized, and with its settings fitted to the model.
+
+This work grows with the prompt, so the service runs it in worker threads.
+"""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from radix.contract.billing import effective
+from radix.tokens import pack, unpack
+from runtime.errors import InvalidRequestError, PromptTooLongError
+from runtime.front.checks import check_job, check_token_ids
+from runtime.front.fingerprint import Fingerprint, fingerprint
+from runtime.front.job import Job
+from runtime.model.config import ModelConfig
+from runtime.prompt.codec import Codec
+from runtime.prompt.conversation import Prompt
+from runtime.scheduling.request import Request, SamplingParams
+
+
+class PreparedJob(NamedTuple):
+    prompt: Prompt
+    request: Request  # each choice gets a copy, with its own id and seed
+    fingerprint: Fingerprint
+
+
+class Preparer:
+    def __init__(
+        self, codec: Codec, model: ModelConfig, context_length: int, min_cacheable_tokens: int, *, has_tokenizer: bool
+    ) -> None:
+        self._codec = codec
+        self._vocab_size = model.vocab_size
+        self._context_length = context_length
+        self._min_cacheable_tokens = min_cacheable_tokens
+        self._has_tokenizer = has_tokenizer
+        eos_token_ids = model.eos_token_ids | codec.tokenizer.eos_token_ids
+        self._eos_token_ids = frozenset(token for token in eos_token_ids if token < model.vocab_size)
+
+    def encode(self, job: Job, max_tokens: int | None = None) -> Prompt:
+        if isinstance(job.prompt, list):
+            check_token_ids("the prompt", job.prompt, self._vocab_size)
+            return Prompt(pack(job.prompt))
+        return self._codec.encode(job.prompt, job.tenant, max_tokens)
+
+    def prepare(self, job: Job) -> PreparedJob:
+        check_job(job, self._vocab_size)
+        max_tokens = self._context_length - 1  # one position is for the first output token
+        prompt = self.encode(job, max_tokens)
+        tokens = unpack(prompt.tokens)
+        if not len(tokens):
+            raise InvalidRequestError("the prompt is empty; send at least one token")
+        if len(tokens) > max_tokens:
+            raise PromptTooLongError(len(tokens), max_tokens)
+        check_token_ids("the tokenized prompt", [int(tokens.max())], self._vocab_size)
+        request = Request(
+            id=-1,
+            prompt=prompt.tokens,
+            params=self._fit_params(job, len(tokens)),
+            tenant=job.tenant,
+            namespace=job.namespace,
+            breakpoints=effective(prompt.breakpoints, len(tokens), self._min_cacheable_tokens),
+            store=job.store,
+        )
+        return PreparedJob(prompt, request, fingerprint(job, prompt, self._min_cacheable_tokens))
+
+    def _fit_params(self, job: Job, num_prompt_tokens: int) -> SamplingParams:
+        params = job.params
+        grammar = self._codec.grammar(job.conversation, job.constraint)
+        if grammar and not self._has_tokenizer:
+            raise InvalidRequestError("structured output and forced tools need a tokenizer.json in the model's folder")
+        stop_token_ids = params.stop_token_ids
+        if grammar or not job.ignore_eos:  # a grammar that is complete allows nothing but EOS
+            stop_token_ids |= self._eos_token_ids
+        score_from = params.score_from
+        if score_from is not None:
+            score_from = min(max(score_from, 1), num_prompt_tokens)
+        return replace(
+            params,
+            max_new_tokens=min(params.max_new_tokens, self._context_length),
+            min_new_tokens=min(params.min_new_tokens, self._context_length),
+            top_k=params.top_k if 0 < params.top_k < self._vocab_size else 0,
+            score_from=score_from,
+            stop_token_ids=stop_token_ids,
+            grammar=grammar,
+            grammar_owner=job.tenant if grammar else "",
+        )

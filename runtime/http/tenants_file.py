@@ -1,0 +1,71 @@
+"""Reads the TOML file of `--tenants`. No error message quotes a key."""
+
+import difflib
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from runtime.errors import ConfigError
+
+_UTF16_MARKS = b"\xff\xfe", b"\xfe\xff"
+
+
+class TenantEntry(Struct, frozen=True):
+    name: str
+    keys: Annotated[list[str], Meta(min_length=1)]
+    lease_quota_tokens: Annotated[int, Meta(ge=0)] | None = None
+    share_global: bool = True
+
+
+def is_tenant_name(name: object) -> bool:
+    return isinstance(name, str) and 0 < len(name) <= 64 and name.isprintable()
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The end of a message about a misspelt name."""
+    near = difflib.get_close_matches(word, list(choices), n=1)
+    return f"; did you mean {near[0]!r}?" if near else ""
+
+
+def read_tenants(path: Path) -> list[TenantEntry]:
+    """The file may have a byte order mark and any line endings, as editors on Windows save it."""
+    try:
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data.startswith(_UTF16_MARKS) else "utf-8-sig")
+        return _parse(tomllib.loads("\n".join(text.splitlines())))
+    except OSError as error:
+        raise ConfigError(f"cannot read the tenants file {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"the tenants file {path} is not text in UTF-8; save it in that encoding") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"the tenants file {path} is not valid TOML: {error}") from None
+    except ConfigError as error:
+        raise ConfigError(f"in the tenants file {path}, {error}") from None
+
+
+def _parse(document: dict[str, Any]) -> list[TenantEntry]:
+    tables = document.pop("tenant", None)
+    if document or not tables or not isinstance(tables, list):
+        stray = f", not {next(iter(document))!r}" if document else ""
+        raise ConfigError(f"each tenant must be a [[tenant]] table{stray}, and there must be at least one")
+    return [_parse_tenant(number, table) for number, table in enumerate(tables, 1)]
+
+
+def _parse_tenant(number: int, table: object) -> TenantEntry:
+    known = TenantEntry.__struct_fields__
+    if isinstance(table, dict):
+        for name in table:
+            if name not in known:
+                hint = suggest(name, known) or f"; it may have {', '.join(known)}"
+                raise ConfigError(f"tenant {number} has the unknown setting {name!r}{hint}")
+    try:
+        tenant = msgspec.convert(table, TenantEntry)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"tenant {number}: {error}".replace("$.", "")) from None
+    if not is_tenant_name(tenant.name):
+        raise ConfigError(f"tenant {number} needs a name of 1 to 64 printable characters")
+    return tenant
