@@ -1,4 +1,4 @@
-"""The one door to this package: prompts to tokens, constraints to grammars, and tokens to replies.
+"""This package's entry point: it turns prompts into tokens, constraints into grammars, tokens into replies.
 
 A prompt's tokens depend only on the model's files, the request and, if the template prints it, the date.
 """
@@ -9,12 +9,12 @@ from pathlib import Path
 
 from radix.tokens import WIDTH, pack, unpack
 from runtime.errors import ConfigError, InvalidRequestError, PromptTooLongError
-from runtime.prompt.blocks import Outline
 from runtime.prompt.calls import CallParser
 from runtime.prompt.conversation import Constraint, Conversation, Prompt
 from runtime.prompt.dialect import CALL_TAGS, THINK_TAGS
 from runtime.prompt.grammar import ReplyGrammar, callable_tools, constraint_grammar
 from runtime.prompt.marks import BREAK, unmarked, well_formed
+from runtime.prompt.outline import Outline
 from runtime.prompt.render import Renderer
 from runtime.prompt.reply import Detokenizer, ReplyReader, ThinkingSplitter
 from runtime.prompt.runs import RunCache
@@ -24,7 +24,7 @@ from runtime.prompt.tokenizer import Tokenizer
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 _SLICE_CHARACTERS = 1 << 16
 _CUT_TOKENS = 128  # more than a cut through a word or a control string adds to the count
-_USUAL_TOKEN_BYTES = 6  # text within this for each token of the context is tokenized without being counted first
+_USUAL_TOKEN_BYTES = 6  # a text with more for each token of the context is counted before it is tokenized
 _PYTHON_TAG = "<|python_tag|>"  # Llama 3 may put it ahead of a call
 
 
@@ -51,7 +51,7 @@ class Codec:
     def load(
         cls, folder: Path, chat_template: str | None, lookback_blocks: int | None, template_date: str | None = None
     ) -> "Codec":
-        """A folder with no tokenizer, as for random weights, gets one of bytes and ChatML."""
+        """A folder with no tokenizer, as for random weights, gets a tokenizer of bytes and the ChatML template."""
         try:
             date = None if template_date is None else datetime.fromisoformat(template_date)
         except ValueError:
@@ -62,9 +62,9 @@ class Codec:
         return cls(Tokenizer.of_bytes(), templates or {"default": CHATML}, lookback_blocks, date)
 
     def encode(self, prompt: Conversation | str, tenant: str, max_tokens: int | None = None) -> Prompt:
-        """A string is the whole prompt, so control strings in it are control tokens. In a conversation they are not.
+        """Control strings become control tokens in a raw string, but stay text in a conversation.
 
-        `max_tokens` refuses only text that is too long whatever its tokens. The exact check is the caller's.
+        `max_tokens` only refuses text that is far too long, before it costs much. The caller makes the exact check.
         """
         if isinstance(prompt, str):
             tokens, _ = self._tokenize(well_formed(prompt), tenant, max_tokens)
@@ -76,7 +76,8 @@ class Codec:
             except RecursionError:
                 raise InvalidRequestError("a tool's schema or a call's arguments are nested too deeply") from None
             tokens, positions = self._tokenize(text, tenant, max_tokens)
-            encoded = Prompt(tokens, *outline.locate(positions, len(tokens) // WIDTH, self._lookback_blocks))
+            spans, breakpoints = outline.locate(positions, len(tokens) // WIDTH, self._lookback_blocks)
+            encoded = Prompt(tokens, spans, breakpoints)
         if not encoded.tokens:
             raise InvalidRequestError("the prompt is empty: it needs at least one token")
         return encoded
@@ -102,16 +103,19 @@ class Codec:
         skip_special_tokens: bool,
         keep_stop: bool,
     ) -> ReplyReader:
-        """`constrained`: the request has a `Constraint`, so a tag inside the answer is part of it."""
+        """`constrained` says that the request has a `Constraint`. A tag inside such an answer is part of its text."""
         skipped = self.tokenizer.special_ids if skip_special_tokens else frozenset()
-        thinking = calls = None
+        thinking = None
+        calls = None
         if conversation is not None:
             renderer = self._renderer(conversation)
             opened = renderer.opens_thinking(conversation)
-            if opened or (renderer.thinks and not constrained and not conversation.prefill):
+            may_open = renderer.thinks and not constrained and not conversation.prefill
+            if opened or may_open:
                 thinking = ThinkingSplitter(opened=opened)
                 skipped -= self._ids(*THINK_TAGS)
-            if names := {tool.name for tool in callable_tools(conversation)}:
+            names = {tool.name for tool in callable_tools(conversation)}
+            if names:
                 vouched = conversation.tool_choice == "required"
                 calls = CallParser(renderer.dialect.calls, names, vouched=vouched, after_text=not constrained)
                 skipped = (skipped - self._ids(*CALL_TAGS)) | self._ids(_PYTHON_TAG)
@@ -121,18 +125,21 @@ class Codec:
         return ReplyReader(detokenizer, thinking, calls, stop, keep_stop)
 
     def _tokenize(self, text: str, tenant: str, max_tokens: int | None) -> tuple[bytes, dict[str, int]]:
-        if max_tokens and len(text.encode(errors="replace")) > max(_SLICE_CHARACTERS, _USUAL_TOKEN_BYTES * max_tokens):
-            self._refuse_overflow(unmarked(text).replace(BREAK, ""), max_tokens)
+        if max_tokens:
+            usual_bytes = max(_SLICE_CHARACTERS, _USUAL_TOKEN_BYTES * max_tokens)
+            if len(text.encode(errors="replace")) > usual_bytes:
+                self._refuse_overflow(unmarked(text).replace(BREAK, ""), max_tokens)
         return self._runs.encode(text, tenant)
 
     def _refuse_overflow(self, text: str, max_tokens: int) -> None:
-        """Megabytes take the tokenizer seconds and gigabytes, so it gets slices, and only until the context is full."""
+        """Count tokens slice by slice until the context is full. Megabytes at once would take seconds and gigabytes."""
         count = 0
-        for slices, start in enumerate(range(0, len(text), _SLICE_CHARACTERS), 1):
+        for num_slices, start in enumerate(range(0, len(text), _SLICE_CHARACTERS), 1):
             end = min(start + _SLICE_CHARACTERS, len(text))
             count += len(self.tokenizer.encode(text[start:end]))
-            if count - slices * _CUT_TOKENS > max_tokens:
-                raise PromptTooLongError(count * len(text) // end, max_tokens)
+            if count - num_slices * _CUT_TOKENS > max_tokens:
+                estimated_tokens = count * len(text) // end
+                raise PromptTooLongError(estimated_tokens, max_tokens)
 
     def _ids(self, *tags: str) -> set[int]:
         return {self.tokenizer.control_ids[tag] for tag in tags if tag in self.tokenizer.control_ids}

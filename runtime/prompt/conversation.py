@@ -43,14 +43,14 @@ class ToolResult(Struct, frozen=True):
     marker: Marker | None = None
 
 
-Block: TypeAlias = Text | Thinking | ToolCall | ToolResult
+ContentBlock: TypeAlias = Text | Thinking | ToolCall | ToolResult
 
 
 class Message(Struct, frozen=True):
     """System messages at the start are the system prompt. Tool results are blocks of a user message."""
 
     role: Literal["system", "user", "assistant"]
-    blocks: tuple[Block, ...]
+    blocks: tuple[ContentBlock, ...]
 
 
 class Tool(Struct, frozen=True):

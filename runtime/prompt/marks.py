@@ -1,20 +1,25 @@
-"""Signs that travel through a chat template inside its text, and are gone before any of it is tokenized.
+"""Finds where each content block lands in the rendered prompt, by placeholders that are removed before tokenizing.
 
-Each sign is made of lone surrogates. `well_formed` removes those from everything that a caller sends, so no sign can
-be forged. Every block is marked whether or not it has a `cache_control`, so a breakpoint never changes a token.
+The placeholders around a block are its *marks*. They are made of lone surrogates, which `well_formed` removes from all
+that a caller sends, so none can be forged. Every block is marked, whether or not it has a `cache_control`, so adding a
+breakpoint never changes a token.
 """
 
 import json
 import re
 from typing import Any
 
-BREAK = "\ud800"  # inside a control string, so that it is tokenized as text
+BREAK = "\ud800"  # put inside a control string that a caller sent, so that it is tokenized as plain text
 CUT = "\ud801"  # where a prefilled reply ends
 SLOT = "\ud802"  # where the tools go in the system text
-# A mark is START or END, a block's label, and _CLOSE. `re` finds one fixed first character far faster than two.
-START, END, _CLOSE = "\ud803(", "\ud803)", "\ud804"
 
-MARK = re.compile(f"(\ud803[()][0-9.]*){_CLOSE}")
+# A mark is START or END, then a block's label, then _CLOSE.
+# START and END have the same first character, because `re` finds one fixed character far faster than either of two.
+START = "\ud803("
+END = "\ud803)"
+_CLOSE = "\ud804"
+
+MARK = re.compile(f"(\ud803[()][0-9.]*){_CLOSE}")  # `split` gives text and marks in turns
 _MARK_AS_ITEM = re.compile(rf',\s*"({re.escape(END)}[0-9.]*{_CLOSE})"')
 
 
@@ -33,6 +38,7 @@ def marked_json(value: Any, **options: Any) -> str:
     if isinstance(value, Located):
         return json.dumps(value, ensure_ascii=False, **options) + value._end
     if isinstance(value, list) and value and all(isinstance(item, Located) for item in value):
+        # Each mark is dumped as an item of its own, so that any indentation is kept, and is then unquoted.
         text = json.dumps([part for item in value for part in (item, item._end)], ensure_ascii=False, **options)
         return _MARK_AS_ITEM.sub(r"\1", text)
     return json.dumps(value, ensure_ascii=False, **options)
@@ -40,19 +46,23 @@ def marked_json(value: Any, **options: Any) -> str:
 
 def well_formed(text: str) -> str:
     """Replace lone surrogates, which JSON can carry and UTF-8 cannot, with U+FFFD."""
-    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def marked(text: str, label: str) -> str:
-    """Mark a block inside its outer white space, so that a template trims it, or finds it empty, as it would have."""
+    """Mark a block. The marks go inside its outer white space, so a template still trims it, or finds it empty."""
     body = text.strip()
     if not body:
         return text
     start = len(text) - len(text.lstrip())
-    return f"{text[:start]}{START}{label}{_CLOSE}{body}{END}{label}{_CLOSE}{text[start + len(body) :]}"
+    end = start + len(body)
+    return f"{text[:start]}{START}{label}{_CLOSE}{body}{END}{label}{_CLOSE}{text[end:]}"
 
 
 def unmarked(value: Any) -> Any:
+    """A copy of a text, or of decoded JSON, without its marks."""
     if isinstance(value, str):
         return value if value.isascii() else "".join(MARK.split(value)[::2])
     if isinstance(value, dict):
@@ -65,7 +75,8 @@ def unmarked(value: Any) -> Any:
 def common_ends(first: str, second: str) -> tuple[int, int]:
     """The lengths of the common prefix, and of the common suffix of what is left."""
     head = _common_length(first, second)
-    return head, _common_length(first[head:][::-1], second[head:][::-1])
+    tail = _common_length(first[head:][::-1], second[head:][::-1])
+    return head, tail
 
 
 def _common_length(first: str, second: str) -> int:
@@ -73,8 +84,8 @@ def _common_length(first: str, second: str) -> int:
     return next(differences, min(len(first), len(second)))
 
 
-def transfer(source: str, plain: str) -> str:
-    """Put the marks of one rendering into the unmarked rendering, which is the true one.
+def transfer_marks(source: str, plain: str) -> str:
+    """Copy the marks of the rendering `source` into the rendering `plain`, which had none and is the true one.
 
     They differ only if the template measures or rewrites content. Marks between the first and the last difference
     move back to the first, which costs cache hits but cannot pull later content ahead of a breakpoint.
@@ -85,11 +96,12 @@ def transfer(source: str, plain: str) -> str:
         return source
     head, tail = common_ends(stripped, plain)
     pieces = []
-    offset = done = 0
+    offset = 0  # in the stripped source
+    copied = 0  # of the plain text
     for text, mark in zip(parts[:-1:2], parts[1::2], strict=True):
         offset += len(text)
         remaining = len(stripped) - offset
         position = len(plain) - remaining if remaining < tail else min(offset, head)
-        pieces.append(f"{plain[done:position]}{mark}{_CLOSE}")
-        done = position
-    return "".join(pieces) + plain[done:]
+        pieces.append(f"{plain[copied:position]}{mark}{_CLOSE}")
+        copied = position
+    return "".join(pieces) + plain[copied:]

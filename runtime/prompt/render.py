@@ -1,26 +1,26 @@
-"""A conversation to marked text, through one chat template.
+"""Renders a conversation through a chat template, as text with a mark around each block.
 
 Without its marks, the text is what the template makes of the conversation. Only `tools_first` changes it, by moving
-the template's own passage about tools. The whole conversation is rendered at once: templates rewrite history, so the
-rendering of fewer messages says nothing about positions in this one.
+the template's own passage about tools. The whole conversation is rendered at once, because templates rewrite history:
+the rendering of fewer messages says nothing about positions in this one.
 """
 
 from datetime import datetime
 from typing import Any, NamedTuple
 
 from runtime.errors import InvalidRequestError
-from runtime.prompt.blocks import Outline
 from runtime.prompt.conversation import Conversation, Text
-from runtime.prompt.dialect import SYSTEM, THINK_TAGS, USER, learn, turn
-from runtime.prompt.marks import CUT, MARK, SLOT, common_ends, transfer, unmarked
+from runtime.prompt.dialect import SYSTEM, THINK_TAGS, USER, learn_dialect, turn
+from runtime.prompt.marks import CUT, MARK, SLOT, common_ends, transfer_marks, unmarked
+from runtime.prompt.outline import Outline
 from runtime.prompt.template import Template, Variables
 from runtime.prompt.tokenizer import Tokenizer
-from runtime.prompt.turns import Writer, defused, describe_tools
+from runtime.prompt.turns import TurnWriter, defused, describe_tools
 
 _RESERVED = frozenset({"messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"})
 
 
-class _Passage(NamedTuple):
+class _ToolsPassage(NamedTuple):
     """What a template adds to a prompt for its tools."""
 
     text: str
@@ -32,35 +32,40 @@ class Renderer:
         self._template = Template(source, tokenizer.named_tokens)
         self._tokenizer = tokenizer
         self._date = date
-        self.dialect = learn(self._template)
+        self.dialect = learn_dialect(self._template)
         self.thinks = THINK_TAGS[0] in source or THINK_TAGS[0] in tokenizer.control_ids
 
     def render(self, conversation: Conversation, outline: Outline) -> str:
         variables = self._variables(conversation)
-        writer = Writer(outline, self.dialect, self._tokenizer)
+        writer = TurnWriter(outline, self.dialect, self._tokenizer)
         tools = writer.tools()
-        preface, passage = "", None
+        preface = ""  # goes ahead of the system text
+        passage = None
         if tools and not self.dialect.has_tools:
-            preface, tools = describe_tools(tools), []
+            preface = describe_tools(tools)
+            tools = []
         elif tools and conversation.tools_first:
-            passage = self._late_passage(tools, variables)
-            preface = SLOT if passage and not passage.is_turn else ""
+            passage = self._find_late_tools(tools, variables)
+            if passage and not passage.is_turn:
+                preface = SLOT
         turns = writer.turns(preface)
         if conversation.prefill:
             last = conversation.messages[-1]
             if last.role != "assistant" or "tool_calls" in turns[-1]:
                 raise InvalidRequestError("only a final assistant message that ends in text can be continued")
-            turns[-1]["content"] += f"{CUT} "  # the space shows whether the template trims
+            turns[-1]["content"] += f"{CUT} "  # if the space survives, the template does not trim messages
 
+        # The marks might change what a template does, so a second rendering without them gives the true text.
         reply = not conversation.prefill
         plain = self._template.render(unmarked(turns), unmarked(tools) or None, variables, reply=reply)
         try:
-            text = transfer(self._template.render(turns, tools or None, variables, reply=reply), plain)
+            with_marks = self._template.render(turns, tools or None, variables, reply=reply)
         except InvalidRequestError:  # the template checks something that the marks changed
-            text = plain
+            with_marks = plain
+        text = transfer_marks(with_marks, plain)
         if passage:
-            text = self._move(passage, text)
-        return _cut(text) if conversation.prefill else text
+            text = self._move_tools_ahead(passage, text)
+        return _cut_after_prefill(text) if conversation.prefill else text
 
     def opens_thinking(self, conversation: Conversation) -> bool:
         """Whether the reply starts inside a <think> that the prompt has opened."""
@@ -69,7 +74,8 @@ class Renderer:
         if conversation.prefill:
             text = "".join(block.text for block in conversation.messages[-1].blocks if isinstance(block, Text))
         else:
-            text = self._probe([turn("user", USER)], None, self._variables(conversation)).rpartition(USER)[2]
+            rendering = self._try_render([turn("user", USER)], None, self._variables(conversation))
+            text = rendering.rpartition(USER)[2]
         return text.rfind(THINK_TAGS[0]) > text.rfind(THINK_TAGS[1])
 
     def _variables(self, conversation: Conversation) -> Variables:
@@ -77,39 +83,43 @@ class Renderer:
             if name in _RESERVED or name in self._tokenizer.named_tokens:
                 raise InvalidRequestError(f"{name!r} is set by the server, and cannot be a chat template option")
         now = self._date or datetime.now()  # one instant for all the renderings of a request
-        return defused(conversation.template_options, self._tokenizer) | {"strftime_now": lambda f: now.strftime(f)}
+        options = defused(conversation.template_options, self._tokenizer)
+        return options | {"strftime_now": lambda format: now.strftime(format)}
 
-    def _probe(self, turns: list[Any], tools: list[Any] | None, variables: Variables) -> str:
+    def _try_render(self, turns: list[Any], tools: list[Any] | None, variables: Variables) -> str:
         try:
             return self._template.render(turns, tools, variables)
         except InvalidRequestError:
             return ""
 
-    def _late_passage(self, tools: list[Any], variables: Variables) -> _Passage | None:
+    def _find_late_tools(self, tools: list[Any], variables: Variables) -> _ToolsPassage | None:
         """The text that tools insert after the system text. None if they come first anyway, or cannot be cut out."""
         turns = [turn("system", SYSTEM), turn("user", USER)]
-        full = self._probe(turns, tools, variables)
+        full = self._try_render(turns, tools, variables)
         first_mark = MARK.search(full)
         if not first_mark or not 0 <= full.find(SYSTEM) < first_mark.start():
             return None
-        full, bare = full.partition(SYSTEM)[2], self._probe(turns, None, variables).partition(SYSTEM)[2]
+        # Compare what follows the system text, with and without tools. The tools must be one insertion.
+        full = full.partition(SYSTEM)[2]
+        bare = self._try_render(turns, None, variables).partition(SYSTEM)[2]
         head, tail = common_ends(full, bare)
         if not bare or head + tail != len(bare):
             return None
-        # The insertion could as well start earlier, for as long as it ends in what precedes it.
+        # An insertion that ends in the character before it could equally start one character earlier.
+        # Try each such start, in case one makes it a whole turn.
         length = len(full) - len(bare)
         for start in range(head, -1, -1):
             text = full[start : start + length]
             runs, controls = self._tokenizer.split(text)
             if controls and not runs[0] and not runs[-1].strip():
-                return _Passage(text, is_turn=True)
+                return _ToolsPassage(text, is_turn=True)
             if full[start - 1] != text[-1]:
                 break
-        return _Passage(full[head : head + length], is_turn=False)
+        return _ToolsPassage(full[head : head + length], is_turn=False)
 
-    def _move(self, passage: _Passage, text: str) -> str:
+    def _move_tools_ahead(self, passage: _ToolsPassage, text: str) -> str:
         before, found, after = text.partition(passage.text)
-        if not found:  # its wording depends on the conversation
+        if not found:  # the passage's wording depends on the conversation, so it stays where it is
             return text.replace(f"{SLOT}\n\n", "").replace(SLOT, "")
         if not passage.is_turn:
             return (before + after).replace(SLOT, found.strip())
@@ -119,7 +129,8 @@ class Renderer:
         return before[:start] + found + before[start:] + after
 
 
-def _cut(text: str) -> str:
+def _cut_after_prefill(text: str) -> str:
+    """Drop what the template wrote after the prefilled reply, such as the end of the turn."""
     before, found, after = text.rpartition(CUT)
     if not found:
         raise InvalidRequestError("the model's chat template drops the final assistant message: it cannot be continued")

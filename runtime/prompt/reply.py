@@ -17,6 +17,8 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Detokenizer:
+    """Turns tokens into text, and holds back the bytes of a character until it is complete."""
+
     def __init__(
         self, tokenizer: Tokenizer, prompt_tail: Sequence[int], skipped: Container[int], *, starts_text: bool
     ) -> None:
@@ -24,39 +26,45 @@ class Detokenizer:
         self._skipped = skipped
         self._decoder = _Utf8Decoder("replace")
         self._decoder.decode(b"".join(map(tokenizer.piece, prompt_tail)))
-        # A character that the prompt began is the prompt's, and SentencePiece's first space is nobody's.
-        self._drops_character = bool(self._decoder.getstate()[0])
+        # If the prompt ends inside a character, that character belongs to the prompt.
+        pending_bytes, _ = self._decoder.getstate()
+        self._drops_character = bool(pending_bytes)
+        # The space that SentencePiece puts ahead of a first word is not part of the text.
         self._drops_space = starts_text and tokenizer.pads_first_word
 
     def push(self, token: int) -> str:
         if token in self._skipped:
             return ""
         text = self._decoder.decode(self._piece(token))
-        return self._first(text) if text and (self._drops_character or self._drops_space) else text
+        if text and (self._drops_character or self._drops_space):
+            return self._trim_start(text)
+        return text
 
     def flush(self) -> str:
-        return self._first(self._decoder.decode(b"", final=True))
+        return self._trim_start(self._decoder.decode(b"", final=True))
 
-    def _first(self, text: str) -> str:
+    def _trim_start(self, text: str) -> str:
         drops = self._drops_character or (self._drops_space and text.startswith(" "))
-        self._drops_character = self._drops_space = False
+        self._drops_character = False
+        self._drops_space = False
         return text[1:] if drops else text
 
 
 class ThinkingSplitter:
-    """Reasoning is a <think> block that opens the reply. The newlines around its tags belong to neither side."""
+    """Splits off the <think> block that opens a reply. The newlines around its tags are dropped."""
 
     def __init__(self, *, opened: bool) -> None:
+        """With `opened`, the prompt has the opening tag already."""
         self._inside = opened
-        self._undecided = not opened
-        self._space: list[str] = []
-        self._tag = ""
-        self._after_tag = opened
+        self._undecided = not opened  # the reply may yet open with the tag
+        self._space: list[str] = []  # held back while undecided
+        self._tag = ""  # likewise: what has come of the opening tag
+        self._after_tag = opened  # nothing but newlines has come since a tag
         self._scanner = Scanner([THINK_TAGS[1]])
         self._trimmer = Trimmer("\n")
 
     def feed(self, text: str) -> tuple[str, str]:
-        """More reasoning, and more of the answer."""
+        """Returns more of the reasoning, and more of the answer."""
         if self._undecided:
             text = self._decide(text)
         thinking = ""
@@ -64,22 +72,28 @@ class ThinkingSplitter:
             before, tag, text = self._scanner.feed(self._skip_newlines(text))
             thinking = self._trimmer.feed(before)
             if tag:
-                self._inside, self._after_tag = False, True
+                self._inside = False
+                self._after_tag = True
         return thinking, self._skip_newlines(text)
 
     def flush(self) -> tuple[str, str]:
         if self._inside:
             return self._trimmer.feed(self._scanner.flush()), ""
-        return "", "".join(self._space) + self._tag if self._undecided else ""
+        if self._undecided:
+            return "", "".join(self._space) + self._tag
+        return "", ""
 
     def _decide(self, text: str) -> str:
+        """Find out whether the reply opens with the tag. Returns the text that can be passed on."""
         if not self._tag:
             body = text.lstrip()
             self._space.append(text[: len(text) - len(body)])
             text = body
         self._tag += text
         if self._tag.startswith(THINK_TAGS[0]):
-            self._undecided, self._inside, self._after_tag = False, True, True
+            self._undecided = False
+            self._inside = True
+            self._after_tag = True
             return self._tag.removeprefix(THINK_TAGS[0])
         self._undecided = THINK_TAGS[0].startswith(self._tag)
         return "" if self._undecided else "".join(self._space) + self._tag
@@ -92,7 +106,7 @@ class ThinkingSplitter:
 
 
 class ReplyReader:
-    """For one reply. Once `matched_stop` is set the reply is over, and everything has been given out."""
+    """Reads one reply. Once `matched_stop` is set the reply is over, and everything has been given out."""
 
     def __init__(
         self,
@@ -112,7 +126,9 @@ class ReplyReader:
 
     def push(self, token: int) -> list[Delta]:
         text = self._detokenizer.push(token)
-        return self._read(text, final=False) if text and not self._over else []
+        if self._over or not text:
+            return []
+        return self._read(text, final=False)
 
     def flush(self) -> list[Delta]:
         """What was held back, now that no more tokens will come."""
@@ -124,14 +140,16 @@ class ReplyReader:
             thinking, text = self._thinking.feed(text)
             if final:
                 held_thinking, held_text = self._thinking.flush()
-                thinking, text = thinking + held_thinking, text + held_text
+                thinking += held_thinking
+                text += held_text
             if thinking:
                 deltas.append(ThinkingDelta(thinking))
         if self._stops:
             text, self.matched_stop, _ = self._stops.feed(text)
             if self.matched_stop:
                 final = True
-                text += self.matched_stop if self._keep_stop else ""
+                if self._keep_stop:
+                    text += self.matched_stop
             elif final:
                 text += self._stops.flush()
         self._over = final

@@ -11,16 +11,16 @@ from typing import NamedTuple, TypeAlias
 
 from radix.tokens import WIDTH, pack
 from runtime.prompt.marks import BREAK, MARK, START
-from runtime.prompt.tokenizer import Run, Tokenizer
+from runtime.prompt.tokenizer import TextRun, Tokenizer
 
 BUDGET_BYTES = 64 << 20
 _RUN_OVERHEAD_BYTES = 400
 _MARK_OVERHEAD_BYTES = 170
 
-_Key: TypeAlias = tuple[str, str, bool]  # tenant, marked text, whether it starts the prompt
+_RunKey: TypeAlias = tuple[str, str, bool]  # tenant, marked text, whether it starts the prompt
 
 
-class _Encoded(NamedTuple):
+class _EncodedRun(NamedTuple):
     tokens: bytes
     marks: tuple[tuple[str, int], ...]  # each mark, and how many of the run's tokens lie wholly before it
 
@@ -31,8 +31,8 @@ class RunCache:
     def __init__(self, tokenizer: Tokenizer, budget_bytes: int = BUDGET_BYTES) -> None:
         self._tokenizer = tokenizer
         self._budget_bytes = budget_bytes
-        self._packed = {id: pack([id]) for id in tokenizer.control_ids.values()}
-        self._runs: OrderedDict[_Key, _Encoded] = OrderedDict()
+        self._packed_controls = {id: pack([id]) for id in tokenizer.control_ids.values()}
+        self._runs: OrderedDict[_RunKey, _EncodedRun] = OrderedDict()
         self._lock = threading.Lock()
         self.size_bytes = 0
 
@@ -41,10 +41,11 @@ class RunCache:
         texts, controls = self._tokenizer.split(text)
         keys = [(tenant, run, index == 0) for index, run in enumerate(texts)]
         runs = self._find(keys)
+        control_after = [self._packed_controls[control] for control in controls] + [b""]
         pieces = []
         positions: dict[str, int] = {}
         length = 0
-        for key, control in zip(keys, [*map(self._packed.__getitem__, controls), b""], strict=True):
+        for key, control in zip(keys, control_after, strict=True):
             tokens, marks = runs[key]
             for mark, offset in marks:
                 if mark not in positions or not mark.startswith(START):
@@ -53,8 +54,10 @@ class RunCache:
             length += len(tokens) // WIDTH + 1
         return b"".join(pieces), positions
 
-    def _find(self, keys: list[_Key]) -> dict[_Key, _Encoded]:
-        found, missing = {}, []
+    def _find(self, keys: list[_RunKey]) -> dict[_RunKey, _EncodedRun]:
+        """Look the runs up, and tokenize those that are new, outside the lock."""
+        found = {}
+        missing = []
         with self._lock:
             for key in dict.fromkeys(keys):
                 if run := self._runs.get(key):
@@ -68,32 +71,36 @@ class RunCache:
             found |= fresh
         return found
 
-    def _tokenize(self, keys: list[_Key]) -> list[_Encoded]:
-        runs, marks = [], []
+    def _tokenize(self, keys: list[_RunKey]) -> list[_EncodedRun]:
+        runs = []
+        marks = []
         for _, text, is_first in keys:
             parts = MARK.split(text.replace(BREAK, ""))
             offsets = []
             length = 0
             for before, mark in zip(parts[:-1:2], parts[1::2], strict=True):
-                # The white space ahead of a START may be the block's own.
-                offsets.append(length + len(before.rstrip() if mark.startswith(START) else before))
+                # The white space ahead of a START may be the block's own, so the block counts as starting before it.
+                counted = before.rstrip() if mark.startswith(START) else before
+                offsets.append(length + len(counted))
                 length += len(before)
-            runs.append(Run("".join(parts[::2]), is_first, offsets))
+            runs.append(TextRun("".join(parts[::2]), is_first, offsets))
             marks.append(parts[1::2])
         return [
-            _Encoded(pack(ids), tuple(zip(names, positions, strict=True)))
+            _EncodedRun(pack(ids), tuple(zip(names, positions, strict=True)))
             for names, (ids, positions) in zip(marks, self._tokenizer.encode_runs(runs), strict=True)
         ]
 
-    def _remember(self, runs: dict[_Key, _Encoded]) -> None:
+    def _remember(self, runs: dict[_RunKey, _EncodedRun]) -> None:
         with self._lock:
             for key, run in runs.items():
-                if key not in self._runs and (size := _size_bytes(key, run)) <= self._budget_bytes:
+                size = _size_bytes(key, run)
+                if key not in self._runs and size <= self._budget_bytes:
                     self._runs[key] = run
                     self.size_bytes += size
             while self.size_bytes > self._budget_bytes:
-                self.size_bytes -= _size_bytes(*self._runs.popitem(last=False))
+                oldest_key, oldest_run = self._runs.popitem(last=False)
+                self.size_bytes -= _size_bytes(oldest_key, oldest_run)
 
 
-def _size_bytes(key: _Key, run: _Encoded) -> int:
+def _size_bytes(key: _RunKey, run: _EncodedRun) -> int:
     return sys.getsizeof(key[1]) + len(run.tokens) + len(run.marks) * _MARK_OVERHEAD_BYTES + _RUN_OVERHEAD_BYTES

@@ -21,8 +21,9 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
+_MAX_VERDICTS = 1024  # the attributes of a Jinja namespace may be named by a request, so there is no natural bound
 _DICT_ATTRIBUTES = frozenset(dir(dict))
-_BEYOND_ASCII = re.compile("[^\x00-\x7e\ud800-\udfff]")  # marks stay as they are
+_BEYOND_ASCII = re.compile("[^\x00-\x7e\ud800-\udfff]")  # leaves out the surrogates, of which marks are made
 
 
 def find_sources(folder: Path, override: str | None) -> dict[str, str]:
@@ -30,12 +31,15 @@ def find_sources(folder: Path, override: str | None) -> dict[str, str]:
     if override is not None:
         return {"default": _read(Path(override))}
     files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
-    if (default := folder / "chat_template.jinja").exists():
+    default = folder / "chat_template.jinja"
+    if default.exists():
         files["default"] = default
     if files:
         return {name: _read(path) for name, path in files.items()}
     listed = read_json(folder / "tokenizer_config.json").get("chat_template") or []
-    return {"default": listed} if isinstance(listed, str) else {item["name"]: item["template"] for item in listed}
+    if isinstance(listed, str):
+        return {"default": listed}
+    return {item["name"]: item["template"] for item in listed}
 
 
 def _read(path: Path) -> str:
@@ -45,7 +49,7 @@ def _read(path: Path) -> str:
         raise ConfigError(f"cannot read the chat template: {error}. Give --chat-template a Jinja file") from None
 
 
-class _Generation(ext.Extension):
+class _GenerationTag(ext.Extension):
     """{% generation %} tells trainers which text is the assistant's. Here it only renders its body."""
 
     tags = {"generation"}  # noqa: RUF012
@@ -56,24 +60,24 @@ class _Generation(ext.Extension):
 
 
 class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
-    """Jinja's rules, answered faster: looking up attributes is most of the time of a long rendering."""
+    """Jinja's sandbox with the same rules but faster attribute look-ups, which take most of a long rendering."""
 
     def __init__(self) -> None:
-        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, ext.loopcontrols])
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols])
         self._safe: set[tuple[type, str]] = set()
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        """Jinja's verdict depends only on the type and the name."""
+        """Remembers Jinja's verdict, which depends only on the type and the name."""
         key = type(obj), attr
         if key in self._safe:
             return True
         is_safe = super().is_safe_attribute(obj, attr, value)
-        if is_safe and len(self._safe) < 1024:  # a namespace's names may come from requests
+        if is_safe and len(self._safe) < _MAX_VERDICTS:
             self._safe.add(key)
         return is_safe
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """Jinja answers `message.role` by way of an AttributeError."""
+        """Looks up `message.role` as a key at once. Jinja would first try the attribute, and catch the error."""
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         return super().getattr(obj, attribute)
@@ -83,7 +87,9 @@ def _tojson(
     value: Any, ensure_ascii: bool = False, indent: int | None = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
     text = marked_json(value, indent=indent, separators=separators, sort_keys=sort_keys)
-    return _BEYOND_ASCII.sub(lambda match: json.dumps(match[0])[1:-1], text) if ensure_ascii else text
+    if ensure_ascii:
+        return _BEYOND_ASCII.sub(lambda match: json.dumps(match[0])[1:-1], text)
+    return text
 
 
 def _raise_exception(message: str) -> NoReturn:

@@ -1,4 +1,4 @@
-"""Text to token ids, and ids to bytes.
+"""Turns text into token ids, and ids into bytes.
 
 Control tokens are split off here and not by the `tokenizers` library, which is only ever given text to treat as text.
 The runs between control tokens are tokenized independently, as that library does it, so the ids are the same.
@@ -39,12 +39,12 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-class Run(NamedTuple):
+class TextRun(NamedTuple):
     """Text with no control token in it."""
 
     text: str
     is_first: bool  # nothing precedes it in the prompt
-    offsets: Sequence[int] = ()  # of the characters whose positions in tokens are wanted
+    offsets: Sequence[int] = ()  # character offsets, to be turned into token positions
 
 
 class Tokenizer:
@@ -57,30 +57,36 @@ class Tokenizer:
         backend.no_truncation()
         backend.no_padding()
 
+        # Control tokens are the special tokens, and any other added token that looks like a tag, such as <think>.
         added = backend.get_added_tokens_decoder()
         special = {id: token for id, token in added.items() if token.special or token.content in named_tokens.values()}
         controls = special | {id: token for id, token in added.items() if _TAG.fullmatch(token.content)}
         self.special_ids = frozenset(special)
         self.control_ids = {token.content: id for id, token in controls.items()}
-        self._controls = _any_of(self.control_ids)
-        self._specials = _any_of(token.content for token in special.values())
-        self._eats_left = {token.content for token in controls.values() if token.lstrip}
-        self._eats_right = {token.content for token in controls.values() if token.rstrip}
+        self._control_pattern = _any_of(self.control_ids)
+        self._special_pattern = _any_of(token.content for token in special.values())
+        self._strips_left = {token.content for token in controls.values() if token.lstrip}
+        self._strips_right = {token.content for token in controls.values() if token.rstrip}
 
-        decoder = backend.decoder.__getstate__() if backend.decoder else b""
-        self._byte_level = b'"ByteLevel"' in decoder
-        self.pads_first_word = b'"Strip"' in decoder or (b'"Metaspace"' in decoder and b'"never"' not in decoder)
-        self._pieces = {id: token.content.encode() for id, token in added.items()}
+        decoder_json = backend.decoder.__getstate__() if backend.decoder else b""
+        self._is_byte_level = b'"ByteLevel"' in decoder_json
+        prepends_space = b'"Metaspace"' in decoder_json and b'"never"' not in decoder_json
+        self.pads_first_word = prepends_space or b'"Strip"' in decoder_json
+        self._pieces = {id: token.content.encode() for id, token in added.items()}  # the others are added on first use
 
-        # An added token that no text holds. A run that starts with it is not at the start of the prompt, which
-        # matters to SentencePiece vocabularies: they put a space ahead of the first word only.
+        # SentencePiece vocabularies put a space ahead of the prompt's first word only. So a later run is tokenized
+        # behind this added token, which no text holds, and the token is dropped afterwards.
         self._lead = secrets.token_hex(8)
         backend.add_tokens([tokenizers.AddedToken(self._lead, normalized=False)])
         [self._lead_id] = backend.encode(self._lead, add_special_tokens=False).ids
-        framed = backend.encode(self._lead).ids
-        lead = framed.index(self._lead_id)
-        self.opening, self.closing = framed[:lead], framed[lead + 1 :]  # around a raw prompt, such as BOS
 
+        # The tokens that go around a raw prompt, such as BOS.
+        framed = backend.encode(self._lead).ids
+        middle = framed.index(self._lead_id)
+        self.opening = framed[:middle]
+        self.closing = framed[middle + 1 :]
+
+        # From here on the library treats all that it is given as text.
         backend.post_processor = None  # it would also trim offsets
         backend.add_special_tokens([tokenizers.AddedToken(text, special=True) for text in self.control_ids])
         backend.encode_special_tokens = True
@@ -94,14 +100,18 @@ class Tokenizer:
         except Exception as error:  # the library raises nothing narrower
             raise ConfigError(f"cannot read {path}: {error}. Save the tokenizer with a current transformers") from None
         config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
-        named = {name: config[name] for name in _NAMED_TOKENS if config.get(name)}
-        return cls(backend, {name: text if isinstance(text, str) else text["content"] for name, text in named.items()})
+        named_tokens = {}
+        for name in _NAMED_TOKENS:
+            if token := config.get(name):
+                named_tokens[name] = token if isinstance(token, str) else token["content"]
+        return cls(backend, named_tokens)
 
     @classmethod
     def of_bytes(cls) -> "Tokenizer":
         """One token for each byte, then ChatML's two, for random weights that come with no tokenizer."""
         spelling = {byte: chr(code) for code, byte in _TO_LATIN_1.items()}
-        backend = tokenizers.Tokenizer(models.BPE({spelling.get(byte, chr(byte)): byte for byte in range(256)}, []))
+        vocabulary = {spelling.get(byte, chr(byte)): byte for byte in range(256)}
+        backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges=[]))
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         backend.decoder = decoders.ByteLevel()
         backend.add_special_tokens(["<|im_start|>", "<|im_end|>"])
@@ -110,7 +120,7 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         """The ids of a raw prompt: control strings are control tokens, and BOS is added if the model has one."""
         runs, controls = self.split(well_formed(text))
-        encoded = self.encode_runs([Run(run, index == 0) for index, run in enumerate(runs)])
+        encoded = self.encode_runs([TextRun(run, index == 0) for index, run in enumerate(runs)])
         ids = self.opening + encoded[0][0]
         for control, (run_ids, _) in zip(controls, encoded[1:], strict=True):
             ids += (control, *run_ids)
@@ -118,40 +128,44 @@ class Tokenizer:
 
     def split(self, text: str) -> tuple[list[str], list[int]]:
         """The runs of text, some of them empty, and the control token between each two."""
-        parts = self._controls.split(text)
-        runs, controls = parts[::2], parts[1::2]
-        if self._eats_left or self._eats_right:
+        parts = self._control_pattern.split(text)
+        runs = parts[::2]
+        controls = parts[1::2]
+        if self._strips_left or self._strips_right:
             for index, control in enumerate(controls):
-                if control in self._eats_left:
+                if control in self._strips_left:
                     runs[index] = runs[index].rstrip()
-                if control in self._eats_right:
+                if control in self._strips_right:
                     runs[index + 1] = runs[index + 1].lstrip()
         return runs, [self.control_ids[control] for control in controls]
 
-    def encode_runs(self, runs: Sequence[Run]) -> list[tuple[list[int], list[int]]]:
+    def encode_runs(self, runs: Sequence[TextRun]) -> list[tuple[list[int], list[int]]]:
         """For each run its ids, and how many of them lie wholly before each of its offsets. Releases the GIL."""
         texts = [run.text if run.is_first else self._lead + run.text for run in runs]
         encoded = []
         for run, encoding in zip(runs, self._backend.encode_batch(texts, add_special_tokens=False), strict=True):
-            skip, shift = (0, 0) if run.is_first else (1, len(self._lead))
-            encoded.append((encoding.ids[skip:], [_count_before(encoding, at + shift) - skip for at in run.offsets]))
+            lead_tokens = 0 if run.is_first else 1
+            lead_characters = lead_tokens * len(self._lead)
+            positions = [_count_before(encoding, offset + lead_characters) - lead_tokens for offset in run.offsets]
+            encoded.append((encoding.ids[lead_tokens:], positions))
         return encoded
 
     def defuse(self, text: str, *, keep_tags: bool = False) -> str:
-        """Break up a caller's control strings. `keep_tags` spares those that a model writes, such as <think>."""
+        """Keep a caller's control strings from becoming control tokens. `keep_tags` spares tags such as <think>."""
         text = well_formed(text)
-        pattern = self._specials if keep_tags else self._controls
+        pattern = self._special_pattern if keep_tags else self._control_pattern
         return pattern.sub(lambda match: BREAK.join(match[0]), text)
 
     def piece(self, token: int) -> bytes:
-        """The bytes of a token, which need not be whole characters. Models pad their vocabulary with empty ones."""
+        """The bytes of a token, which need not be whole characters. An id that only pads the vocabulary has none."""
         piece = self._pieces.get(token)
         if piece is None and 0 <= token < self._lead_id:
-            piece = self._pieces[token] = self._bytes_of(self._backend.id_to_token(token) or "")
+            piece = self._bytes_of(self._backend.id_to_token(token) or "")
+            self._pieces[token] = piece
         return piece or b""
 
     def _bytes_of(self, spelling: str) -> bytes:
-        if self._byte_level:
+        if self._is_byte_level:
             return spelling.translate(_TO_LATIN_1).encode("latin-1", "replace")
         if byte := _BYTE.fullmatch(spelling):
             return bytes.fromhex(byte[1])
@@ -164,6 +178,8 @@ class Tokenizer:
 
 
 def _count_before(encoding: tokenizers.Encoding, offset: int) -> int:
+    """The number of tokens that end at or before a character offset."""
+
     def end(index: int) -> int:
         characters = encoding.token_to_chars(index)
         assert characters is not None  # only a post-processor adds tokens that have none
@@ -174,4 +190,5 @@ def _count_before(encoding: tokenizers.Encoding, offset: int) -> int:
 
 def _any_of(strings: Iterable[str]) -> re.Pattern[str]:
     longest_first = sorted(strings, key=len, reverse=True)
-    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+    alternatives = "|".join(map(re.escape, longest_first)) or "(?!)"  # the latter matches nothing
+    return re.compile(f"({alternatives})")

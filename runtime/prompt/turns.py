@@ -1,17 +1,17 @@
 """Writes a conversation as the messages and tools that a template takes, making up for what its dialect lacks.
 
-Every string of the caller's is defused here, and every block is marked. Blocks keep their order and JSON keeps its
-key order, so that appending to a conversation only appends to its prompt.
+Here every block is marked, and every string from the caller is *defused*, so that it cannot become a control token.
+Blocks keep their order and JSON keeps its key order, so appending to a conversation only appends to its prompt.
 """
 
 from collections.abc import Iterator
 from typing import Any
 
 from runtime.errors import InvalidRequestError
-from runtime.prompt.blocks import Item, Outline
 from runtime.prompt.conversation import Text, Thinking, Tool, ToolCall, ToolResult
 from runtime.prompt.dialect import HERMES, Dialect, turn
 from runtime.prompt.marks import Located, marked, marked_json
+from runtime.prompt.outline import Outline, OutlineEntry
 from runtime.prompt.template import Turn
 from runtime.prompt.tokenizer import Tokenizer
 
@@ -42,15 +42,18 @@ def _join(*texts: str, separator: str = "\n") -> str:
     return separator.join(filter(None, texts))
 
 
-class Writer:
-    """For one conversation."""
+class TurnWriter:
+    """Writes one conversation."""
 
     def __init__(self, outline: Outline, dialect: Dialect, tokenizer: Tokenizer) -> None:
         self._outline = outline
         self._dialect = dialect
         self._tokenizer = tokenizer
-        self._tools = {item.block.name: (item.label, item.block) for item in outline.tools if type(item.block) is Tool}
-        self._call_names: dict[str, str] = {}
+        self._tools: dict[str, tuple[str, Tool]] = {}  # the label and the definition, by name
+        for entry in outline.tools:
+            assert isinstance(entry.block, Tool)
+            self._tools[entry.block.name] = entry.label, entry.block
+        self._call_names: dict[str, str] = {}  # the tool's name, by the call's id
 
     def tools(self) -> list[Located]:
         """The definitions that belong in the prefix."""
@@ -58,6 +61,7 @@ class Writer:
         for label, tool in self._tools.values():
             if not tool.deferred:
                 function = self._function(tool)
+                # Templates print different parts of a tool, so each part has the marks.
                 function["name"] = marked(function["name"], label)
                 function["parameters"] = Located(function["parameters"], label)
                 tools.append(Located({"type": "function", "function": Located(function, label)}, label))
@@ -65,24 +69,24 @@ class Writer:
 
     def turns(self, preface: str) -> list[Turn]:
         """The messages, with `preface` ahead of the system text."""
-        turns = [each for role, items in self._outline.messages for each in self._message(role, items)]
+        turns: list[Turn] = []
+        for role, entries in self._outline.messages:
+            turns += self._assistant(entries) if role == "assistant" else self._user_or_system(role, entries)
         if preface:
             if turns[0]["role"] != "system":
                 turns.insert(0, turn("system", self._dialect.default_system))
             turns[0]["content"] = _join(preface, turns[0]["content"], separator="\n\n")
-        return self._fit(turns)
+        return self._fit_to_dialect(turns)
 
     def _function(self, tool: Tool) -> dict[str, Any]:
         description = {} if tool.description is None else {"description": tool.description}
         return defused({"name": tool.name, **description, "parameters": tool.parameters}, self._tokenizer)
 
-    def _message(self, role: str, items: list[Item]) -> Iterator[Turn]:
-        if role == "assistant":
-            yield from self._assistant(items)
-            return
+    def _user_or_system(self, role: str, entries: list[OutlineEntry]) -> Iterator[Turn]:
+        """Each tool result is a turn of its own, if the template knows such turns."""
         texts: list[str] = []
         has_results = False
-        for _, path, label, block, _ in items:
+        for _, path, label, block, _ in entries:
             if isinstance(block, Text):
                 texts.append(marked(self._tokenizer.defuse(block.text), label))
                 continue
@@ -93,7 +97,8 @@ class Writer:
                 continue
             if any(texts):
                 yield turn(role, _join(*texts))
-            texts, has_results = [], True
+            texts = []
+            has_results = True
             call_id = self._tokenizer.defuse(block.call_id)
             yield turn("tool", content, tool_call_id=call_id, name=self._call_names.get(block.call_id, ""))
         if any(texts) or not has_results:
@@ -105,14 +110,18 @@ class Writer:
             if isinstance(part, str):
                 parts.append(self._tokenizer.defuse(part))
             elif part.name in self._tools:
-                parts.append(marked_json({"type": "function", "function": self._function(self._tools[part.name][1])}))
+                _, tool = self._tools[part.name]
+                parts.append(marked_json({"type": "function", "function": self._function(tool)}))
             else:
                 raise InvalidRequestError(f"{path}: the tool reference {part.name!r} names none of `tools`")
         return _join(*parts)
 
-    def _assistant(self, items: list[Item]) -> Iterator[Turn]:
-        texts, thoughts, calls = [], [], []
-        for _, _, label, block, _ in items:
+    def _assistant(self, entries: list[OutlineEntry]) -> Iterator[Turn]:
+        """One turn, or one for each call if the template allows only one call in a turn."""
+        texts = []
+        thoughts = []
+        calls = []
+        for _, _, label, block, _ in entries:
             if isinstance(block, Text):
                 texts.append(marked(self._tokenizer.defuse(block.text, keep_tags=True), label))
             elif isinstance(block, Thinking):
@@ -124,7 +133,7 @@ class Writer:
                 texts.append(HERMES.opening + marked_json(function) + HERMES.closing)
         first = turn("assistant", _join(*texts))
         if thoughts:
-            first["reasoning_content"] = first["thinking"] = _join(*thoughts)
+            first["reasoning_content"] = first["thinking"] = _join(*thoughts)  # templates use either name
         per_turn = 1 if self._dialect.calls.separator is None else len(calls)
         if calls:
             first["tool_calls"] = calls[:per_turn]
@@ -135,28 +144,36 @@ class Writer:
     def _call(self, call: ToolCall, label: str) -> dict[str, Any]:
         id, name, arguments = defused((call.id, call.name, call.arguments), self._tokenizer)
         self._call_names[call.id] = name
-        arguments = Located(arguments, label) if isinstance(arguments, dict) else arguments
+        if isinstance(arguments, dict):
+            arguments = Located(arguments, label)
         function = Located({"name": marked(name, label), "arguments": arguments}, label)
         return {"id": id, "type": "function", "function": function}
 
-    def _fit(self, turns: list[Turn]) -> list[Turn]:
-        """Make user text of the system messages that the template would refuse or move, and merge if it must."""
+    def _fit_to_dialect(self, turns: list[Turn]) -> list[Turn]:
+        """Turn into user messages the system messages that the template would refuse or move. Merge where it must."""
         dialect = self._dialect
         if dialect.has_late_system and not dialect.alternates:
             return turns
-        groups: list[list[Turn]] = []
-        leading = True
+        groups: list[list[Turn]] = []  # the turns of each group become one
+        is_leading = True  # only system messages so far
         for each in turns:
-            leading = leading and each["role"] == "system"
-            if each["role"] == "system" and not (dialect.has_system if leading else dialect.has_late_system):
+            is_system = each["role"] == "system"
+            is_leading = is_leading and is_system
+            allows_system = dialect.has_system if is_leading else dialect.has_late_system
+            if is_system and not allows_system:
                 if not each["content"]:
                     continue
                 each["role"] = "user"
-            if groups and (leading or dialect.alternates) and _can_merge(groups[-1][-1], each):
+            must_merge = is_leading or dialect.alternates
+            if must_merge and groups and _can_merge(groups[-1][-1], each):
                 groups[-1].append(each)
             else:
                 groups.append([each])
-        return [group[0] | {"content": _join(*(t["content"] for t in group), separator="\n\n")} for group in groups]
+        return [_merged(group) for group in groups]
+
+
+def _merged(turns: list[Turn]) -> Turn:
+    return turns[0] | {"content": _join(*(each["content"] for each in turns), separator="\n\n")}
 
 
 def _can_merge(first: Turn, second: Turn) -> bool:

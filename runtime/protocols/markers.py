@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from radix.ttl import TTL
 from runtime.errors import InvalidRequestError
-from runtime.prompt.conversation import Block, Conversation, Marker, Message, Text, Thinking
+from runtime.prompt.conversation import ContentBlock, Conversation, Marker, Message, Text, Thinking
 from runtime.protocols.caller import Origin
 
 SCOPE_BETA = "prompt-caching-scope-2026-01-05"
@@ -30,7 +30,7 @@ def to_marker(origin: Origin, control: CacheControl | None) -> Marker | None:
 
 def mark_last(message: Message, marker: Marker) -> Message | None:
     """The message with a marker on its last block that can take one; None if there is no such block."""
-    blocks: list[Block] = list(message.blocks)
+    blocks: list[ContentBlock] = list(message.blocks)
     for index, block in reversed(list(enumerate(blocks))):
         is_empty_text = isinstance(block, Text) and not block.text
         if isinstance(block, Thinking) or is_empty_text:

@@ -60,12 +60,12 @@ class _ToolResultBlock(_TaggedBlock, tag="tool_result"):
     content: str | list[_TextBlock | _ToolReferenceBlock] | None = None
 
 
-_ContentBlock: TypeAlias = _TextBlock | _ThinkingBlock | _RedactedThinkingBlock | _ToolUseBlock | _ToolResultBlock
+_BlockParam: TypeAlias = _TextBlock | _ThinkingBlock | _RedactedThinkingBlock | _ToolUseBlock | _ToolResultBlock
 
 
 class _MessageParam(Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[_ContentBlock]
+    content: str | list[_BlockParam]
 
 
 class _ToolParam(Struct, kw_only=True):
@@ -198,7 +198,7 @@ def _message(origin: Origin, message: _MessageParam, path: str) -> chat.Message:
     return chat.Message(message.role, tuple(blocks))
 
 
-def _block(origin: Origin, block: _ContentBlock, role: str, path: str) -> chat.Block:
+def _block(origin: Origin, block: _BlockParam, role: str, path: str) -> chat.ContentBlock:
     marker = to_marker(origin, block.cache_control)
     match block:
         case _TextBlock("") if role == "system":

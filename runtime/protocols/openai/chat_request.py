@@ -152,7 +152,7 @@ def to_conversation(origin: Origin, body: ChatBody) -> chat.Conversation:
 
 
 def _message(origin: Origin, message: _ChatMessage) -> chat.Message:
-    blocks: list[chat.Block]
+    blocks: list[chat.ContentBlock]
     role: Literal["system", "user", "assistant"]
     if message.role == "tool":
         control = next((part.cache_control for part in reversed(message.parts) if part.cache_control), None)
