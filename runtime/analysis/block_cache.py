@@ -15,24 +15,25 @@ class BlockCache:
 
     def acquire(self, hashes: Sequence[Hashable]) -> int:
         """Hold a prompt's full blocks. Returns how many of the leading ones were cached."""
-        counts, free = self._ref_counts, self._free
+        counts = self._ref_counts
         hits = next((index for index, name in enumerate(hashes) if name not in counts), len(hashes))
         for name in hashes:
             count = counts.get(name)
             if count == 0:
-                del free[name]
+                del self._free[name]
             counts[name] = (count or 0) + 1
         return hits
 
     def release(self, hashes: Sequence[Hashable]) -> None:
-        """Let them go, the last first so that it is the first to be evicted, and shrink to the capacity."""
-        counts, free = self._ref_counts, self._free
+        """Release a prompt's blocks, and evict down to the capacity. Its last block will be the first to go."""
+        counts = self._ref_counts
         for name in reversed(hashes):
-            count = counts[name] = counts[name] - 1
-            if not count:
-                free[name] = None
-        for _ in range(min(len(counts) - self._num_blocks, len(free))):
-            del counts[free.popitem(last=False)[0]]
+            counts[name] -= 1
+            if not counts[name]:
+                self._free[name] = None
+        while len(counts) > self._num_blocks and self._free:
+            oldest, _ = self._free.popitem(last=False)
+            del counts[oldest]
 
     def __contains__(self, name: Hashable) -> bool:
         return name in self._ref_counts

@@ -1,4 +1,4 @@
-"""Request bodies as a trace: they go through the server's own translators, chat template and tokenizer."""
+"""Reads request bodies as a trace. They go through the server's own translators, chat template and tokenizer."""
 
 from datetime import UTC, datetime
 from typing import Any
@@ -9,7 +9,7 @@ from msgspec import Struct
 from radix.contract.billing import effective, public_length
 from radix.tokens import WIDTH, Scope
 from runtime.analysis.files import Numbered
-from runtime.analysis.sources import Item, convert, unwrap
+from runtime.analysis.trace_item import TraceItem, convert, unwrap
 from runtime.config import DEFAULT_MODEL, Config
 from runtime.errors import InvalidRequestError, TraceError
 from runtime.front.job import Job
@@ -25,7 +25,7 @@ from runtime.protocols.openai.chat_request import ChatBody, to_conversation
 _CHAT_FIELDS = {"prompt_cache_options", "max_completion_tokens", "chat_template_kwargs", "reasoning_effort"}
 
 
-class Body(Struct, frozen=True):
+class TokenizedBody(Struct, frozen=True):
     job: Job
     prompt: Prompt
     tokenizer: Tokenizer
@@ -35,19 +35,20 @@ class _Envelope(Struct):
     """What a body does not say. These keys may stand in the body itself, or in an object around it."""
 
     time: float | str | None = None  # in seconds, or as in ISO 8601
-    timestamp: float | str | None = None  # likewise, but in ms, unless it is plainly seconds since the epoch
+    timestamp: float | str | None = None  # the same, but a number is in ms unless it looks like seconds since 1970
     tenant: str = DEFAULT_TENANT
     betas: list[str] = []
     url: str = ""
     output_length: int = 0
 
 
-def read_bodies(values: Numbered, model: str | None) -> list[Item]:
+def read_bodies(values: Numbered, model: str | None) -> list[TraceItem]:
     config = Config(model_path=model or DEFAULT_MODEL)
     codec = Codec.load(resolve(config.model_path, "dummy"), None, None)
     items = []
     for line, value in values:
-        envelope, fields = convert(line, value, _Envelope), unwrap(value)
+        envelope = convert(line, value, _Envelope)
+        fields = unwrap(value)
         betas = envelope.betas or convert(line, fields.get("betas") or [], list[str])
         origin = Origin(caller=Caller(envelope.tenant), betas=parse_betas(betas))
         try:
@@ -58,7 +59,7 @@ def read_bodies(values: Numbered, model: str | None) -> list[Item]:
             raise TraceError(f"line {line}: {error}") from None
         num_tokens = len(prompt.tokens) // WIDTH
         markers = effective(prompt.breakpoints, num_tokens, config.min_cacheable_tokens)
-        item = Item(
+        item = TraceItem(
             line=line,
             time_s=_seconds(line, envelope),
             symbols=prompt.tokens,
@@ -67,7 +68,7 @@ def read_bodies(values: Numbered, model: str | None) -> list[Item]:
             scope=Scope(job.tenant, job.namespace, public_length(markers)),
             markers=markers,
             store=job.store,
-            body=Body(job, prompt, codec.tokenizer),
+            body=TokenizedBody(job, prompt, codec.tokenizer),
         )
         items.append(item)
     return items
@@ -75,14 +76,21 @@ def read_bodies(values: Numbered, model: str | None) -> list[Item]:
 
 def _job(origin: Origin, fields: dict[str, Any], url: str) -> Job:
     text = msgspec.json.encode(fields)
-    if "chat/completions" in url or ("/messages" not in url and _is_chat(fields)):
+    if _is_chat(fields, url):
         body = decode(text, ChatBody)
         return body.to_job(origin, origin.id, to_conversation(origin, body))
     return to_job(origin, decode(text, MessagesBody), tools_first=Config.prompt_order == "tools-first")
 
 
-def _is_chat(fields: dict[str, Any]) -> bool:
-    """Does it have anything that only OpenAI's protocol has? What both protocols accept, they render alike."""
+def _is_chat(fields: dict[str, Any], url: str) -> bool:
+    """Whether a body is OpenAI's. With no URL to tell, it must have something that only that protocol has.
+
+    A body that both protocols accept is rendered alike by both.
+    """
+    if "chat/completions" in url:
+        return True
+    if "/messages" in url:
+        return False
 
     def objects(value: object) -> list[dict[str, Any]]:
         return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
@@ -110,5 +118,6 @@ def _seconds(line: int, envelope: _Envelope) -> float | None:
         except ValueError:
             raise TraceError(f"line {line}: the time {given!a} is neither a number nor like 2026-01-31T12:00") from None
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    in_ms = number >= 1e11 or (envelope.time is None and number < 1e9)
-    return number / 1000 if in_ms else number
+    is_epoch_ms = number >= 1e11
+    is_relative_ms = envelope.time is None and number < 1e9
+    return number / 1000 if is_epoch_ms or is_relative_ms else number

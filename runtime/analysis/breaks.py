@@ -1,7 +1,7 @@
-"""Finds where prefixes break: places beyond which a tenant sends, uncached, text that it has sent before.
+"""Finds where prefixes break: the places after which a tenant sends, uncached, text that it has sent before.
 
-Chained hashes tell how far a prompt could have hit, and the hashes of phrases tell what beyond that is not new. Memory
-is taken to be unlimited, so a break is the prompt's own doing. Tenants are never compared with each other.
+The chained hashes of a log tell how far a prompt could have hit. The hashes of its phrases tell which text beyond that
+is not new. Memory is taken to be unlimited, so only the prompt can cause a break. Tenants are never compared.
 """
 
 import re
@@ -12,8 +12,8 @@ import numpy as np
 
 from radix.tokens import common_length
 from radix.tree.nodes import Node
-from runtime.analysis.sources import Item
 from runtime.analysis.trace import enter
+from runtime.analysis.trace_item import TraceItem
 from runtime.front.log_format import LogLine
 
 _MIN_LOST_TOKENS = 128  # less may be boilerplate, such as the framing of a turn
@@ -21,55 +21,67 @@ _MIN_LOST_TOKENS = 128  # less may be boilerplate, such as the framing of a turn
 
 class Occurrence(NamedTuple):
     lost: int  # tokens beyond the hit that were sent before
-    offset: int  # where it parts from `earlier`
+    offset: int  # where it first differs from `earlier`
     block: str | None
-    item: Item
-    earlier: Item  # the latest request that had the most of those tokens
+    item: TraceItem
+    earlier: TraceItem  # the latest request that had the most of those tokens
 
 
-def find_breaks(items: list[Item], grain: int) -> list[list[Occurrence]]:
-    """The occurrences at each place, the worst place first. Each item has its line of the log."""
+class _RepeatedPhrase(NamedTuple):
+    num_tokens: int
+    first: int  # the index of the first request that had it
+    latest: int
+
+
+def find_breaks(items: list[TraceItem], grain: int) -> list[list[Occurrence]]:
+    """The occurrences at each place, the worst place first. Each item must have its line of the log."""
     root = Node()
     senders: dict[str, dict[int, tuple[int, int]]] = {}  # by tenant and phrase: the first and the latest request
     places: dict[object, list[Occurrence]] = {}
     for index, item in enumerate(items):
         assert item.logged
         seen = senders.setdefault(item.scope.tenant, {})
-        ends, names = np.frombuffer(item.logged.phrases, "<u4").reshape(-1, 2).T.tolist()
+        ends, phrases = np.frombuffer(item.logged.phrases, "<u4").reshape(-1, 2).T.tolist()
         _, hit = enter(root, item, grain)
         repeated = [
-            (end - start, *seen[name])
-            for start, end, name in zip([0, *ends], ends, names, strict=False)
-            if start >= hit and name in seen
+            _RepeatedPhrase(end - start, *seen[phrase])
+            for start, end, phrase in zip([0, *ends], ends, phrases, strict=False)
+            if start >= hit and phrase in seen
         ]
-        if (lost := sum(size for size, _, _ in repeated)) >= _MIN_LOST_TOKENS:
-            votes: Counter[int] = Counter()
-            for size, _, latest in repeated:
-                votes[latest] += size
-            earlier = items[max(votes, key=lambda latest: (votes[latest], latest))]
+        lost = sum(each.num_tokens for each in repeated)
+        if lost >= _MIN_LOST_TOKENS:
+            earlier = items[_main_sender(repeated)]
             offset = min(common_length(item.symbols, earlier.symbols) * grain, hit)
-            if earlier.num_tokens - offset >= _MIN_LOST_TOKENS:  # or it goes on from there, and merely repeats itself
+            # If the earlier prompt ends about there, this one continues it, and merely repeats some of its text.
+            if earlier.num_tokens - offset >= _MIN_LOST_TOKENS:
                 occurrence = Occurrence(lost, offset, _block_at(item.logged, offset), item, earlier)
-                places.setdefault(_name(occurrence, _origin(repeated)), []).append(occurrence)
-        for name in names:
-            seen[name] = seen.get(name, (index,))[0], index
+                places.setdefault(_place_of(occurrence, repeated), []).append(occurrence)
+        for phrase in phrases:
+            first, _ = seen.get(phrase, (index, index))
+            seen[phrase] = first, index
     return sorted(places.values(), key=lambda place: -sum(each.lost for each in place))
+
+
+def _main_sender(repeated: list[_RepeatedPhrase]) -> int:
+    """The request that was the latest to send the most of these tokens."""
+    tokens: Counter[int] = Counter()
+    for each in repeated:
+        tokens[each.latest] += each.num_tokens
+    return max(tokens, key=lambda request: (tokens[request], request))
 
 
 def _block_at(logged: LogLine, offset: int) -> str | None:
     return next((path for path, end in logged.spans.items() if end > offset), None)
 
 
-def _origin(repeated: list[tuple[int, int, int]]) -> int:
-    """The request that first sent the text which follows the break."""
-    return min(first for _, first, _ in repeated[:8])
-
-
-def _name(occurrence: Occurrence, origin: int) -> object:
-    """Occurrences of one name have one cause: in the tools, in the history of conversations, or ahead of one text."""
-    tenant, block = occurrence.item.scope.tenant, occurrence.block or ""
+def _place_of(occurrence: Occurrence, repeated: list[_RepeatedPhrase]) -> object:
+    """A key that occurrences with one cause share: in the tools, in a conversation's history, or ahead of one text."""
+    tenant = occurrence.item.scope.tenant
+    block = occurrence.block or ""
     if block.startswith("tools"):
         return tenant, "tools"
     if re.match(r"messages\.[1-9]", block):
         return tenant, "history"
-    return tenant, block, origin
+    # The text that follows the break is identified by the request that first sent it.
+    first_sender = min(each.first for each in repeated[:8])
+    return tenant, block, first_sender

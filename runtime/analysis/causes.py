@@ -1,14 +1,16 @@
-"""Given two request bodies whose prompts part early, shows the text that differs and names the likely cause."""
+"""Given two request bodies whose prompts differ early, shows the text that differs and names the likely cause."""
 
 import json
 import re
 from typing import Literal, NamedTuple, TypeAlias
 
-from radix.tokens import WIDTH, common_length, unpack
-from runtime.analysis.bodies import Body
-from runtime.prompt.conversation import Conversation
+from radix.tokens import common_length, unpack
+from runtime.analysis.bodies import TokenizedBody
+from runtime.prompt.conversation import Tool
+from runtime.prompt.marks import common_ends
+from runtime.prompt.tokenizer import Tokenizer
 
-Cause: TypeAlias = Literal[
+BreakCause: TypeAlias = Literal[
     "timestamp",
     "id",
     "tool_order",
@@ -20,7 +22,7 @@ Cause: TypeAlias = Literal[
     "edit",
 ]
 
-ADVICE: dict[Cause, str] = {
+ADVICE: dict[BreakCause, str] = {
     "timestamp": "A date or time changes here. Move it behind the text that stays, or into the last message.",
     "id": "An id or a counter changes here. Move it behind the text that stays, or into the last message.",
     "tool_order": "The same tools come in another order. Sort them by name.",
@@ -33,10 +35,10 @@ ADVICE: dict[Cause, str] = {
 }
 
 _LOOK_TOKENS = 2048  # how far beyond the break the two texts are compared
-_LEAD_TOKENS = 64
-_ANCHOR = 24  # so many equal characters mean that the texts have met again
-_CONTEXT = 32
-_MAX_SHOWN = 80
+_LEAD_TOKENS = 64  # and how far ahead of it
+_ANCHOR_CHARACTERS = 24  # so many equal characters mean that the texts are the same again
+_CONTEXT_CHARACTERS = 32
+_MAX_SHOWN_CHARACTERS = 80
 
 _MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*\.?"
 _TIME = re.compile(
@@ -48,98 +50,120 @@ _SPECIAL = r"<[|\uff5c][^<>\s]+[|\uff5c]>|</?s>|\[/?INST\]"
 
 
 class Difference(NamedTuple):
-    cause: Cause
+    cause: BreakCause
     before: str = ""  # what both have just ahead of it
     old: str = ""
     new: str = ""
     after: str = ""
 
 
-def compare(old: Body, new: Body) -> Difference:
+def compare(old: TokenizedBody, new: TokenizedBody) -> Difference:
     offset = common_length(old.prompt.tokens, new.prompt.tokens)
-    window = slice(max(offset - _LEAD_TOKENS, 0) * WIDTH, (offset + _LOOK_TOKENS) * WIDTH)
-    was, now = (body.tokenizer.decode(unpack(body.prompt.tokens[window]).tolist()) for body in (old, new))
+    was = _text_around(old, offset)
+    now = _text_around(new, offset)
     if old.job.namespace != new.job.namespace or was == now:
         return Difference("namespace")
     if was.startswith(now) or now.startswith(was):
         return Difference("edit")
 
-    start = next(index for index, (one, other) in enumerate(zip(was, now, strict=False)) if one != other)
-    was_end, now_end = _meet(was, now, start)
-    cause = _tool_cause(old, new) or _text_cause(was, now, start, was_end, now_end, new)
+    # The texts differ in was[start:was_end] and now[start:now_end].
+    start, _ = common_ends(was, now)
+    was_end, now_end = _rejoin(was, now, start)
+    cause = _tool_cause(old, new) or _text_cause(was, now, start, was_end, now_end, new.tokenizer)
     if cause not in ("white_space", "special_token"):  # show whole words
         start -= _word_length(now[:start][::-1])
-        rest = _word_length(now[now_end:])
-        was_end, now_end = was_end + rest, now_end + rest
-    shown = (
-        text if len(text) <= _MAX_SHOWN else text[:_MAX_SHOWN] + "…"
-        for text in (was[start:was_end], now[start:now_end])
+        rest_of_word = _word_length(now[now_end:])
+        was_end += rest_of_word
+        now_end += rest_of_word
+    return Difference(
+        cause,
+        before=now[:start][-_CONTEXT_CHARACTERS:],
+        old=_shortened(was[start:was_end]),
+        new=_shortened(now[start:now_end]),
+        after=now[now_end:][:_CONTEXT_CHARACTERS],
     )
-    return Difference(cause, now[:start][-_CONTEXT:], next(shown), next(shown), now[now_end:][:_CONTEXT])
+
+
+def _text_around(body: TokenizedBody, offset: int) -> str:
+    tokens = unpack(body.prompt.tokens)[max(offset - _LEAD_TOKENS, 0) : offset + _LOOK_TOKENS]
+    return body.tokenizer.decode(tokens.tolist())
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _MAX_SHOWN_CHARACTERS else text[:_MAX_SHOWN_CHARACTERS] + "…"
 
 
 def _word_length(text: str) -> int:
-    return len(re.split(r"[^\w:-]", text[:_ANCHOR], maxsplit=1)[0])
+    """The length of the word that the text starts with."""
+    return len(re.split(r"[^\w:-]", text[:_ANCHOR_CHARACTERS], maxsplit=1)[0])
 
 
-def _meet(was: str, now: str, start: int) -> tuple[int, int]:
-    """The nearest pair of places, from `start` on, where the texts go on alike."""
+def _rejoin(was: str, now: str, start: int) -> tuple[int, int]:
+    """The nearest pair of offsets, from `start` on, at which the two texts are the same again."""
     best = len(was), len(now)
-    for index in range(start, len(now) - _ANCHOR + 1):
-        if index + start >= sum(best):
+    for in_now in range(start, len(now) - _ANCHOR_CHARACTERS + 1):
+        if start + in_now >= sum(best):  # no later pair can be nearer
             break
-        if (found := was.find(now[index : index + _ANCHOR], start)) >= 0 and found + index < sum(best):
-            best = found, index
+        in_was = was.find(now[in_now : in_now + _ANCHOR_CHARACTERS], start)
+        if in_was >= 0 and in_was + in_now < sum(best):
+            best = in_was, in_now
     return best
 
 
-def _tool_cause(old: Body, new: Body) -> Cause | None:
-    was, now = (
-        [tool for tool in body.job.prompt.tools if not tool.deferred]
-        if isinstance(body.job.prompt, Conversation)
-        else []
-        for body in (old, new)
-    )
-    was_names, now_names = [tool.name for tool in was], [tool.name for tool in now]
-    if was_names != now_names:
-        return "tool_order" if sorted(was_names) == sorted(now_names) else "tool_set"
-    for one, other in zip(was, now, strict=True):
+def _rendered_tools(body: TokenizedBody) -> list[Tool]:
+    conversation = body.job.conversation
+    return [tool for tool in conversation.tools if not tool.deferred] if conversation else []
+
+
+def _tool_cause(old: TokenizedBody, new: TokenizedBody) -> BreakCause | None:
+    old_tools = _rendered_tools(old)
+    new_tools = _rendered_tools(new)
+    old_names = [tool.name for tool in old_tools]
+    new_names = [tool.name for tool in new_tools]
+    if old_names != new_names:
+        return "tool_order" if sorted(old_names) == sorted(new_names) else "tool_set"
+    for one, other in zip(old_tools, new_tools, strict=True):
         if one.parameters == other.parameters and json.dumps(one.parameters) != json.dumps(other.parameters):
             return "key_order"
     return None
 
 
-def _text_cause(was: str, now: str, start: int, was_end: int, now_end: int, body: Body) -> Cause:
-    def touches(pattern: re.Pattern[str], text: str, end: int) -> bool:
-        first = max(start - _CONTEXT, 0)
-        found = pattern.finditer(text, first, min(end, start + _MAX_SHOWN) + _CONTEXT)
-        return any(match.start() <= start + 1 and match.end() > start for match in found)
-
-    old, new = was[start:was_end], now[start:now_end]
-    if "".join(old.split()) == "".join(new.split()):
+def _text_cause(was: str, now: str, start: int, was_end: int, now_end: int, tokenizer: Tokenizer) -> BreakCause:
+    if "".join(was[start:was_end].split()) == "".join(now[start:now_end].split()):
         return "white_space"
     if _same_json(was, now, start):
         return "key_order"
-    special = re.compile("|".join([*map(re.escape, body.tokenizer.control_ids), _SPECIAL]))
-    around = max(start - _CONTEXT, 0)
-    if (
-        special.sub("", was[around : was_end + _ANCHOR]).split()
-        == special.sub("", now[around : now_end + _ANCHOR]).split()
-    ):
+
+    special = re.compile("|".join([*map(re.escape, tokenizer.control_ids), _SPECIAL]))
+    first = max(start - _CONTEXT_CHARACTERS, 0)
+    old_words = special.sub("", was[first : was_end + _ANCHOR_CHARACTERS]).split()
+    new_words = special.sub("", now[first : now_end + _ANCHOR_CHARACTERS]).split()
+    if old_words == new_words:
         return "special_token"
-    if touches(_TIME, was, was_end) and touches(_TIME, now, now_end):
+
+    if _starts_in(_TIME, was, start, was_end) and _starts_in(_TIME, now, start, now_end):
         return "timestamp"
-    return "id" if touches(_ID, was, was_end) and touches(_ID, now, now_end) else "edit"
+    if _starts_in(_ID, was, start, was_end) and _starts_in(_ID, now, start, now_end):
+        return "id"
+    return "edit"
+
+
+def _starts_in(pattern: re.Pattern[str], text: str, start: int, end: int) -> bool:
+    """Whether the change in text[start:end] starts inside a match of the pattern, or just ahead of one."""
+    first = max(start - _CONTEXT_CHARACTERS, 0)
+    last = min(end, start + _MAX_SHOWN_CHARACTERS) + _CONTEXT_CHARACTERS
+    return any(match.start() <= start + 1 and match.end() > start for match in pattern.finditer(text, first, last))
 
 
 def _same_json(was: str, now: str, start: int) -> bool:
-    """Does an object that opens shortly before `start`, and holds it, have the same value in both texts?"""
+    """Whether some JSON object around `start` has the same value in both texts."""
     decode = json.JSONDecoder().raw_decode
     for opening in re.finditer(r"\{", now[:start]):
         try:
-            (one, end), (other, _) = decode(was, opening.start()), decode(now, opening.start())
+            old_value, end = decode(was, opening.start())
+            new_value, _ = decode(now, opening.start())
         except (ValueError, RecursionError):
             continue
-        if end > start and one == other:
+        if end > start and old_value == new_value:
             return True
     return False

@@ -1,4 +1,4 @@
-"""The JSON values in a file, each with its line number, however the file was saved.
+"""Reads the JSON values in a file, each with its line number, whatever the file's layout, encoding and compression.
 
 A record that was cut short by a crash or a partial copy is skipped with a note. Any other damage is an error.
 """
@@ -21,7 +21,7 @@ from runtime.errors import TraceError
 Numbered: TypeAlias = Iterator[tuple[int, Any]]
 
 _COMPRESSED: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
-_PACKED = {b"PK\x03\x04": "a zip archive", b"\x28\xb5\x2f\xfd": "compressed with zstd", b"PAR1": "a Parquet file"}
+_UNSUPPORTED = {b"PK\x03\x04": "a zip archive", b"\x28\xb5\x2f\xfd": "compressed with zstd", b"PAR1": "a Parquet file"}
 _BLANK = " \t\r\n\ufeff\x00\x1a\x1e"
 _GAP = re.compile(f"[{_BLANK},]*")
 _LOG_LINE = '{"v":'
@@ -32,12 +32,13 @@ def read_values(path: Path, notes: list[str]) -> Numbered:
     try:
         with path.open("rb") as file:
             lines = _lines(file, notes)
-            head = []
+            head = []  # up to the first line that is not blank
             for line in lines:
                 head.append(line)
                 if line.strip(_BLANK):
                     break
-            if _is_json_lines(head[-1].strip(_BLANK) if head else ""):
+            first = head[-1].strip(_BLANK) if head else ""
+            if _is_json_lines(first):
                 yield from _json_lines(chain(head, lines), notes)
             else:
                 yield from _document("".join(chain(head, lines)), notes)
@@ -48,7 +49,7 @@ def read_values(path: Path, notes: list[str]) -> Numbered:
 def _lines(file: io.BufferedReader, notes: list[str]) -> Iterator[str]:
     try:
         start = file.peek(8)
-        for magic, kind in _PACKED.items():
+        for magic, kind in _UNSUPPORTED.items():
             if start.startswith(magic):
                 raise TraceError(f"is {kind}; give JSON Lines, plain or compressed with gzip, bzip2 or xz")
         for magic, unpack in _COMPRESSED.items():
@@ -65,7 +66,7 @@ def _encoding(start: bytes) -> str:
 
 def _is_json_lines(first: str) -> bool:
     if first.startswith("["):
-        return bool(re.match(r"\[\s*\d", first))  # a prompt's token ids
+        return bool(re.match(r"\[\s*\d", first))  # a prompt's token ids, and not an array of records
     try:
         json.loads(first.rstrip(","))
     except (ValueError, RecursionError):
@@ -74,9 +75,10 @@ def _is_json_lines(first: str) -> bool:
 
 
 def _json_lines(lines: Iterable[str], notes: list[str]) -> Numbered:
-    damage = None
+    damage = None  # the error for a line that was cut short, which is raised if another line follows
     for number, line in enumerate(lines, 1):
-        if not (text := line.strip(_BLANK + ",")):
+        text = line.strip(_BLANK + ",")
+        if not text:
             continue
         if damage:
             raise damage
@@ -86,16 +88,23 @@ def _json_lines(lines: Iterable[str], notes: list[str]) -> Numbered:
             if not _is_cut_short(text, error):
                 raise _invalid(number, error) from None
             notes.append(f"line {number} is cut short, and was skipped")
-            # A server that was killed goes on with its log when it is restarted.
-            damage = None if text.startswith(_LOG_LINE[: len(text)]) else _invalid(number, error)
+            # A log may be cut short in the middle, because a server that was killed appends to it after a restart.
+            is_log_line = text.startswith(_LOG_LINE[: len(text)])
+            if not is_log_line:
+                damage = _invalid(number, error)
 
 
 def _document(text: str, notes: list[str]) -> Numbered:
-    decoder, offset, number, in_array = json.JSONDecoder(), 0, 1, False
-    while (gap := _GAP.match(text, offset)) and (start := gap.end()) < len(text):
+    """The values in a text where one may span several lines. The brackets of an array around them are skipped."""
+    decoder = json.JSONDecoder()
+    offset = 0
+    number = 1  # of the line
+    in_array = False
+    while (start := _skip_gap(text, offset)) < len(text):
         number += text.count("\n", offset, start)
-        if text[start] == "[]"[in_array]:
-            offset, in_array = start + 1, not in_array
+        if text[start] == ("]" if in_array else "["):
+            offset = start + 1
+            in_array = not in_array
             continue
         try:
             value, offset = decoder.raw_decode(text, start)
@@ -110,8 +119,14 @@ def _document(text: str, notes: list[str]) -> Numbered:
         notes.append(f"the array is never closed, so the file may be cut short after line {number}")
 
 
+def _skip_gap(text: str, offset: int) -> int:
+    gap = _GAP.match(text, offset)
+    assert gap  # it may be empty
+    return gap.end()
+
+
 def _is_cut_short(text: str, error: Exception) -> bool:
-    """Did the text end in the middle of a value? At most a part of a number, a word or an escape is then left over."""
+    """Whether the text ended inside a value. Then only part of a number, a word or an escape follows the error."""
     if not isinstance(error, json.JSONDecodeError) or not text.lstrip(_BLANK).startswith(("{", "[")):
         return False
     return error.msg.startswith("Unterminated") or bool(re.fullmatch(r"[\w.+\\-]{0,12}\s*", text[error.pos :]))

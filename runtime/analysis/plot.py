@@ -1,6 +1,7 @@
 """Draws a simulation. It uses no pyplot, so it needs no display and leaves no global state."""
 
 import io
+import math
 import os
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,7 @@ except ImportError:
     raise ConfigError("plots need matplotlib: pip install 'radixserve[notebook]'") from None
 
 if TYPE_CHECKING:
-    from runtime.analysis.simulation import Simulation
+    from runtime.analysis.simulation_report import Simulation
 
 _MAX_TICKS = 9
 
@@ -21,15 +22,16 @@ _MAX_TICKS = 9
 def plot(simulation: "Simulation", path: str | os.PathLike[str] | None) -> Figure:
     rows = sorted(simulation.rows, key=lambda row: row.capacity)
     capacities = list(dict.fromkeys(row.capacity for row in rows))
-    ticks = capacities[:: -(-len(capacities) // _MAX_TICKS)]
+    ticks = capacities[:: math.ceil(len(capacities) / _MAX_TICKS)]
     bills = {row.capacity: row.bill for row in rows if row.bill}
-    figure = _Figure(figsize=(10.5 if bills else 6.5, 4), layout="constrained")
+    figure = _NotebookFigure(figsize=(10.5 if bills else 6.5, 4), layout="constrained")
     panels = figure.subplots(1, 2 if bills else 1, squeeze=False)[0]
 
     for policy, routing in dict.fromkeys((row.policy, row.routing) for row in rows):
         rates = [row.hit_rate for row in rows if (row.policy, row.routing) == (policy, routing)]
         label = f"{policy}, {routing}" if routing else policy
-        panels[0].plot(capacities, rates, "x:" if policy.startswith("block") else "o-", label=label)
+        style = "x:" if policy.startswith("block") else "o-"
+        panels[0].plot(capacities, rates, style, label=label)
     panels[0].axhline(simulation.ceiling, color="grey", linestyle="--", label="unlimited memory")
     panels[0].set_ylabel("hit rate, by prompt tokens")
     if bills:
@@ -38,7 +40,8 @@ def plot(simulation: "Simulation", path: str | os.PathLike[str] | None) -> Figur
         panels[1].set_ylabel("bill for the prompts")
 
     for axes in panels:
-        axes.set(xscale="log", xlabel="capacity in tokens", xticks=ticks, ylim=(0, axes.get_ylim()[1] * 1.05 + 1e-3))
+        y_max = axes.get_ylim()[1] * 1.05 + 1e-3
+        axes.set(xscale="log", xlabel="capacity in tokens", xticks=ticks, ylim=(0, y_max))
         axes.xaxis.set(major_formatter=EngFormatter(sep=""), minor_formatter=NullFormatter())
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.grid(alpha=0.3)
@@ -56,8 +59,9 @@ def plot(simulation: "Simulation", path: str | os.PathLike[str] | None) -> Figur
     return figure
 
 
-class _Figure(Figure):
+class _NotebookFigure(Figure):
     def _repr_png_(self) -> bytes:
         """Jupyter shows an ordinary figure only once pyplot has been used."""
-        self.savefig(file := io.BytesIO(), format="png", dpi=100)
+        file = io.BytesIO()
+        self.savefig(file, format="png", dpi=100)
         return file.getvalue()

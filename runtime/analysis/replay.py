@@ -11,7 +11,7 @@ import numpy as np
 from sortedcontainers import SortedList
 
 from radix.cache import RadixCache
-from radix.contract.billing import Breakpoint
+from radix.contract.billing import Breakpoint, Usage
 from radix.contract.prompt_cache import PromptCache
 from radix.tokens import WIDTH, Scope
 from radix.tree.adaptive import Adaptive
@@ -19,10 +19,11 @@ from radix.tree.nodes import Node
 from radix.ttl import TTL
 from runtime.analysis.block_cache import BlockCache
 from runtime.analysis.trace import Trace
+from runtime.analysis.trace_item import TraceItem
 
 
 class Belady:
-    """Evicts the leaf whose next use is furthest away. A forecast is the index of that use."""
+    """Evicts the leaf whose next use is furthest away. A leaf's forecast is the index of the next prompt with it."""
 
     def __init__(self, trace: Trace) -> None:
         self.now = 0  # the index of the prompt at hand, which the replay sets
@@ -43,6 +44,7 @@ class Belady:
         return self._order[-1][2]
 
     def observe(self, key: bytes, scope: Scope, since: int) -> list[tuple[int, int]]:
+        """The forecasts along the current prompt: the end of each stretch that has one next use, and that use."""
         ends = np.minimum(self._trace.ends[self._trace.pieces[self.now]], len(key) // WIDTH)
         last_ends = dict(zip(self._next_uses[self.now].tolist(), ends.tolist(), strict=True))
         return [(end, use) for use, end in last_ends.items()]
@@ -50,19 +52,27 @@ class Belady:
 
 def radix_hits(trace: Trace, capacity: int, policy: str) -> Iterator[int]:
     oracle = Belady(trace) if policy == "belady" else None
-    room = min(capacity, int(trace.sizes.sum())) + trace.longest
-    cache = RadixCache(room, policy=oracle or (Adaptive(capacity) if policy == "adaptive" else "lru"))
+    room = min(capacity, trace.distinct_tokens) + trace.longest
+    if oracle:
+        cache = RadixCache(room, policy=oracle)
+    elif policy == "adaptive":
+        cache = RadixCache(room, policy=Adaptive(capacity))
+    else:
+        cache = RadixCache(room)
     for index, item in enumerate(trace.items):
         if oracle:
             oracle.now = index
         tokens = trace.tokens(index)
-        yield cache.insert(tokens, item.scope) if item.store else cache.match_prefix(tokens, item.scope).length
+        if item.store:
+            yield cache.insert(tokens, item.scope)
+        else:
+            yield cache.match_prefix(tokens, item.scope).length
         cache.evict(cache.stats().evictable - capacity)
 
 
 def block_hits(trace: Trace, capacity: int, block_size: int) -> Iterator[int]:
     cache = BlockCache(capacity // block_size)
-    # The piece of a block's last token names all that comes before it, as a chained hash would.
+    # Each block is numbered under the piece in which it ends. That implies its whole prefix, as a chained hash would.
     counts = trace.ends // block_size - trace.starts // block_size
     lasts = counts.cumsum()
     names = [range(last - count, last) for last, count in zip(lasts.tolist(), counts.tolist(), strict=True)]
@@ -79,29 +89,36 @@ def block_hits(trace: Trace, capacity: int, block_size: int) -> Iterator[int]:
 def place_markers(trace: Trace, ttl: TTL) -> list[tuple[Breakpoint, ...]]:
     """Mark each prompt as a client would that knows its own traffic.
 
-    That is at its end, where it leaves earlier prompts, and where later ones will leave it. Whether anything comes back
-    in time it does not know, so it always pays for the whole write.
+    The markers are at the prompt's end, where it branches off earlier prompts, and where later ones will branch off it.
+    The client does not know whether anything comes back in time, so it always pays for the whole write.
     """
     markers = []
     for item, pieces, known, uses in zip(trace.items, trace.pieces, trace.known(), trace.next_uses(), strict=True):
-        shared = int(trace.sizes[pieces] @ (uses < len(trace.items)))
+        is_used_again = uses < len(trace.items)
+        shared = int(trace.sizes[pieces] @ is_used_again)
         public = item.scope.public_length
         # A trace cannot tell how much of a partial block comes back.
         ends = {position - position % trace.grain for position in (known, shared, item.num_tokens)}
         points = [Breakpoint(public, ttl, "global")] if public else []
-        markers.append((*points, *(Breakpoint(end, ttl) for end in sorted(ends) if end > public)))
+        points += [Breakpoint(end, ttl) for end in sorted(ends) if end > public]
+        markers.append(tuple(points))
     return markers
 
 
 def costs(trace: Trace, capacity: int, ttl: TTL) -> Iterator[float]:
     """In tokens of plain input, with the server's default budget for leases. The prompts must be in order of time."""
-    budget = min(capacity // 2, int(trace.sizes.sum()) + trace.longest)
+    budget = min(capacity // 2, trace.distinct_tokens + trace.longest)
     contract = PromptCache(
         RadixCache(budget + trace.longest), min_cacheable_tokens=trace.min_cacheable_tokens, budget_tokens=budget
     )
     for index, (item, markers) in enumerate(zip(trace.items, place_markers(trace, ttl), strict=True)):
-        tokens, (tenant, namespace, _), now = trace.tokens(index), item.scope, item.time_s or 0
-        if item.store:
-            yield contract.bill(tokens, markers, now=now, tenant=tenant, namespace=namespace).cost()
-        else:
-            yield contract.probe(tokens, markers, now=now, tenant=tenant, namespace=namespace, store=False).cost()
+        yield bill(contract, item, trace.tokens(index), markers).cost()
+
+
+def bill(contract: PromptCache, item: TraceItem, tokens: bytes, markers: tuple[Breakpoint, ...]) -> Usage:
+    """Send one request of a trace through the contract. One that is not stored only reads."""
+    tenant, namespace, _ = item.scope
+    now = item.time_s or 0
+    if item.store:
+        return contract.bill(tokens, markers, now=now, tenant=tenant, namespace=namespace)
+    return contract.probe(tokens, markers, now=now, tenant=tenant, namespace=namespace, store=False)

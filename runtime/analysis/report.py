@@ -20,7 +20,8 @@ class Report:
         return self.parts()
 
     def __repr__(self) -> str:
-        Console(file=(file := io.StringIO()), width=_WIDTH, force_jupyter=False, color_system=None).print(self)
+        file = io.StringIO()
+        Console(file=file, width=_WIDTH, force_jupyter=False, color_system=None).print(self)
         return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
 
     def _repr_html_(self) -> str:
@@ -28,7 +29,7 @@ class Report:
 
 
 def table(header: list[str], rows: Iterable[list[str]], text_columns: int = 0) -> Table:
-    """The first `text_columns` are set left, and the rest right."""
+    """The first `text_columns` are aligned to the left, and the rest to the right."""
     result = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=False)
     for index, name in enumerate(header):
         result.add_column(Text(name), justify="left" if index < text_columns else "right", overflow="fold")
@@ -38,5 +39,5 @@ def table(header: list[str], rows: Iterable[list[str]], text_columns: int = 0) -
 
 
 def printable(text: str) -> str:
-    """Users' text, with what a terminal would obey or hide spelled out."""
+    """Escape the characters of a user's text that a terminal would obey or hide."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -1,95 +1,27 @@
 """`simulate`: the hit rate of a trace against the capacity of the cache."""
 
-import os
 import re
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
 from itertools import pairwise, product
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import Any, Literal
 
-from rich.console import Console, RenderableType
+from rich.console import Console
 from rich.progress import Progress
-from rich.text import Text
 
 from radix.ttl import TTL_S
+from runtime.analysis.deployment import Deployment
 from runtime.analysis.replay import block_hits, costs, radix_hits
-from runtime.analysis.report import Report, table
-from runtime.analysis.sources import Source, TraceLike, by_time, read_source
-from runtime.analysis.timed import Deployment, Timing, replay_timed
+from runtime.analysis.simulation_report import Simulation, SimulationRow
+from runtime.analysis.sources import TraceLike, read_source
+from runtime.analysis.timed import replay_timed
 from runtime.analysis.trace import Trace
+from runtime.analysis.trace_item import Source, by_time
 from runtime.errors import ConfigError, TraceError
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-_ONLINE = ("lru", "adaptive")
+_ONLINE = ("lru", "adaptive")  # the policies that a server can run
 _ALL = (*_ONLINE, "belady", "block16", "block32", "block64")
 _MAX_CAPACITY = 2**30
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "gb": 10**9, "gib": 2**30}
-
-T = TypeVar("T", int, float)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Row:
-    capacity: int
-    policy: str
-    hit_rate: float  # 0 to 1, weighted by the prompts' tokens
-    capacity_gb: float | None = None
-    bill: dict[str, float] | None = None  # by markers (none, 5m, 1h), as a share of the bill with none
-    timing: Timing | None = None
-    routing: str | None = None  # with replicas: prefix, round-robin or pooled
-
-
-@dataclass(frozen=True, kw_only=True, repr=False)
-class Simulation(Report):
-    rows: list[Row]
-    ceiling: float  # the hit rate with unlimited memory
-    num_requests: int
-    num_tokens: int
-    distinct_tokens: int  # the capacity that holds every prompt
-    notes: list[str]  # what was odd about the file
-
-    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """Hit rate against capacity. With a path, it is also saved there."""
-        from runtime.analysis.plot import plot
-
-        return plot(self, path)
-
-    def parts(self) -> Iterator[RenderableType]:
-        yield Text(
-            f"{self.num_requests:,} requests with {self.num_tokens:,} prompt tokens. "
-            f"A cache of all {self.distinct_tokens:,} distinct ones would hit {self.ceiling:.1%}."
-        )
-        lines: dict[object, dict[str, str]] = {}
-        for row in self.rows:
-            cells = lines.setdefault(
-                (row.capacity, row.timing and row.policy, row.routing), {"capacity": f"{row.capacity:,}"}
-            )
-            if row.capacity_gb is not None:
-                cells["GB"] = f"{row.capacity_gb:,.2f}"
-            cells |= _timed_cells(row, row.timing) if row.timing else {row.policy: f"{row.hit_rate:.1%}"}
-        yield table(list(next(iter(lines.values()))), (list(cells.values()) for cells in lines.values()))
-        if bills := {row.capacity: row.bill for row in self.rows if row.bill}:
-            yield Text("The bill for the prompts, with half the capacity for leases:")
-            rows = ([f"{capacity:,}", *(f"{cost:.1%}" for cost in bill.values())] for capacity, bill in bills.items())
-            yield table(["capacity", "no markers", "5m markers", "1h markers"], rows)
-        yield from (Text(f"Note: {note}.") for note in self.notes)
-
-
-def _timed_cells(row: Row, timing: Timing) -> dict[str, str]:
-    return {
-        "policy": row.policy,
-        **({"routing": row.routing} if row.routing else {}),
-        "hit rate": f"{row.hit_rate:.1%}",
-        **({"busiest": f"{max(timing.busiest.values()):.2f}" if timing.busiest else ""} if row.routing else {}),
-        **{f"from {tier}": f"{rate:.1%}" for tier, rate in timing.tier_hit_rates.items()},
-        "bill": f"{timing.cost:.1%}",
-        "TTFT p50": f"{timing.ttft_p50_s:,.2f} s",
-        "p99": f"{timing.ttft_p99_s:,.2f} s",
-        "retracted": f"{timing.retractions:,}",
-        "refused": f"{timing.refused:,}",
-    }
 
 
 def simulate(
@@ -110,48 +42,71 @@ def simulate(
     """
     policies = _policies([policy] if isinstance(policy, str) else list(policy), timed)
     token_bytes = _token_bytes(model) if model else None
-    wanted = capacity if isinstance(capacity, Iterable) and not isinstance(capacity, str) else [capacity]
+    is_several = isinstance(capacity, Iterable) and not isinstance(capacity, str)
+    wanted: Any = capacity if is_several else [capacity]
     capacities = list(dict.fromkeys(_capacity(each, token_bytes) for each in wanted))
     if not capacities or not policies:
         raise ConfigError("give at least one capacity and one policy")
-    if (server := Deployment(**deployment)) != Deployment() and not timed:
-        name = next(name for name, value in vars(server).items() if value != getattr(Deployment, name))
-        raise ConfigError(f"--{name.replace('_', '-')} has an effect only with --timed")
-    prompts = Trace(source := _ordered(read_source(trace, model), needs_time=timed or bills, sort=sort))
+    server = Deployment(**deployment)
+    if not timed:
+        _refuse_timed_flags(server)
+    source = _ordered(read_source(trace, model), needs_time=timed or bills, sort=sort)
+    prompts = Trace(source)
 
     rows = []
     with Progress(console=Console(stderr=True), transient=True, disable=not progress) as bar:
-        replays = len(capacities) * (len(policies) * len(server.routings) + bills * len(TTL_S))
-        task = bar.add_task("replaying", total=replays * len(prompts.items))
+        replays_per_capacity = len(policies) * len(server.routings) + (len(TTL_S) if bills else 0)
+        task = bar.add_task("replaying", total=len(capacities) * replays_per_capacity * len(prompts.items))
 
         def tick() -> None:
             bar.advance(task)
 
         for size in capacities:
-            row = Row(capacity=size, policy="", hit_rate=0, capacity_gb=token_bytes and size * token_bytes / 1e9)
-            if bills:
-                bill = {ttl: _total(costs(prompts, size, ttl), tick) / prompts.num_tokens for ttl in TTL_S}
-                row = replace(row, bill={"none": 1.0, "5m": bill["5m"], "1h": bill["1h"]})
+            bill = _bills(prompts, size, tick) if bills else None
             for name, routing in product(policies, server.routings):
                 if timed:
                     online: Literal["lru", "adaptive"] = "lru" if name == "lru" else "adaptive"
-                    rate, timing = replay_timed(prompts, size, online, server, tick, routing)
+                    hit_rate, timing = replay_timed(prompts, size, online, server, tick, routing)
                 else:
-                    block_size = int(name.removeprefix("block")) if name.startswith("block") else 0
-                    hits = block_hits(prompts, size, block_size) if block_size else radix_hits(prompts, size, name)
-                    rate, timing = _total(hits, tick) / prompts.num_tokens, None
-                rows.append(replace(row, policy=name, hit_rate=rate, timing=timing, routing=routing))
+                    hit_rate = _hit_rate(prompts, size, name, tick)
+                    timing = None
+                row = SimulationRow(
+                    capacity=size,
+                    policy=name,
+                    hit_rate=hit_rate,
+                    capacity_gb=size * token_bytes / 1e9 if token_bytes else None,
+                    bill=bill,
+                    timing=timing,
+                    routing=routing,
+                )
+                rows.append(row)
     return Simulation(
         rows=rows,
         ceiling=sum(prompts.known()) / prompts.num_tokens,
         num_requests=len(prompts.items),
         num_tokens=prompts.num_tokens,
-        distinct_tokens=int(prompts.sizes.sum()),
+        distinct_tokens=prompts.distinct_tokens,
         notes=source.notes,
     )
 
 
-def _total(values: Iterable[T], tick: Callable[[], None]) -> float:
+def _hit_rate(prompts: Trace, capacity: int, policy: str, tick: Callable[[], None]) -> float:
+    if policy.startswith("block"):
+        hits = block_hits(prompts, capacity, block_size=int(policy.removeprefix("block")))
+    else:
+        hits = radix_hits(prompts, capacity, policy)
+    return _total(hits, tick) / prompts.num_tokens
+
+
+def _bills(prompts: Trace, capacity: int, tick: Callable[[], None]) -> dict[str, float]:
+    """The bill with each kind of markers, as a share of the bill with none."""
+    bills = {"none": 1.0}
+    for ttl in "5m", "1h":
+        bills[ttl] = _total(costs(prompts, capacity, ttl), tick) / prompts.num_tokens
+    return bills
+
+
+def _total(values: Iterable[float], tick: Callable[[], None]) -> float:
     total = 0.0
     for value in values:
         total += value
@@ -159,13 +114,25 @@ def _total(values: Iterable[T], tick: Callable[[], None]) -> float:
     return total
 
 
+def _refuse_timed_flags(deployment: Deployment) -> None:
+    for name, value in vars(deployment).items():
+        if value != getattr(Deployment, name):
+            raise ConfigError(f"--{name.replace('_', '-')} has an effect only with --timed")
+
+
 def _policies(names: list[str], timed: bool) -> list[str]:
     known = _ONLINE if timed else _ALL
-    policies = list(dict.fromkeys(each for name in names for each in (known if name == "all" else [name])))
-    for name in policies:
-        if name not in known and (timed or not re.fullmatch(r"block[1-9][0-9]{0,4}", name)):
-            raise ConfigError(f"--policy must be {', '.join(known)} or all{' with --timed' * timed}, not {name!r}")
-    return policies
+    policies: list[str] = []
+    for name in names:
+        is_block_policy = not timed and re.fullmatch(r"block[1-9][0-9]{0,4}", name)
+        if name == "all":
+            policies += known
+        elif name in known or is_block_policy:
+            policies.append(name)
+        else:
+            condition = " with --timed" if timed else ""
+            raise ConfigError(f"--policy must be {', '.join(known)} or all{condition}, not {name!r}")
+    return list(dict.fromkeys(policies))
 
 
 def _token_bytes(model: str) -> int:
@@ -176,7 +143,7 @@ def _token_bytes(model: str) -> int:
 
 def _capacity(given: object, token_bytes: int | None) -> int:
     """Tokens, as in 3000000, 3,000,000, 3e6 or 3M; or memory, as in 40GB."""
-    text = re.sub(r"[_,](?=\d{3}(?!\d))", "", str(given)).strip().lower()
+    text = re.sub(r"[_,](?=\d{3}(?!\d))", "", str(given)).strip().lower()  # without thousands separators
     match = re.fullmatch(r"(\d*\.?\d+(?:e\+?\d{1,2})?) ?([a-z]*)", text)
     if not match or match[2] not in _UNITS:
         raise ConfigError(f"--capacity must be tokens (500000, 500k, 3M) or memory (40GB, 40GiB), not {given!r}")
@@ -191,9 +158,10 @@ def _capacity(given: object, token_bytes: int | None) -> int:
 
 
 def _ordered(source: Source, *, needs_time: bool, sort: bool) -> Source:
-    if (needs_time or sort) and source.items[0].time_s is None:
-        raise TraceError(f"{source.name}: --timed, --bills and --sort need times, but line 1 has no 'timestamp'")
+    """Sort the requests if that is needed or asked for. Otherwise note it if they are out of order."""
     if needs_time or sort:
+        if source.items[0].time_s is None:
+            raise TraceError(f"{source.name}: --timed, --bills and --sort need times, but line 1 has no 'timestamp'")
         source.items = by_time(source.items)
     for before, item in pairwise(source.items):
         if (item.time_s or 0) < (before.time_s or 0):

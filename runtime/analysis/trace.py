@@ -1,7 +1,7 @@
-"""A trace, ready to replay: each prompt is a few *pieces*, the edges of the radix tree of all its prompts.
+"""A trace that is ready to replay. Each prompt is a list of *pieces*: edges in the radix tree of all the prompts.
 
-A piece names one run of tokens after one prefix of one owner. So a prompt can be made up by repeating each piece's
-number as often as it is long, and such prompts share exactly the prefixes that the real ones did.
+A piece stands for one run of tokens, after one prefix, of one owner. The replay makes up a prompt's tokens by repeating
+each piece's number for the piece's length. These prompts share exactly the prefixes that the real ones did.
 """
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from radix.tokens import IntArray
 from radix.tree.index import dismantle, graft
 from radix.tree.nodes import Node, ancestry, descendants
-from runtime.analysis.sources import Item, Source
+from runtime.analysis.trace_item import Source, TraceItem
 
 
 class Trace:
@@ -23,15 +23,25 @@ class Trace:
         self.min_cacheable_tokens = logged.min_cacheable_tokens if logged else 1024
 
         root = Node()
-        ends = [enter(root, item, self.grain)[0][-1] for item in self.items]
+        last_nodes = []
+        for item in self.items:
+            path, _ = enter(root, item, self.grain)
+            last_nodes.append(path[-1])
         nodes = descendants(root)
         numbers = {node: number for number, node in enumerate(nodes)}
-        self.pieces: list[IntArray] = [np.array([numbers[n] for n in ancestry(end)][::-1], np.int32) for end in ends]
+        self.pieces: list[IntArray] = []  # for each prompt
+        for last_node in last_nodes:
+            upwards = [numbers[node] for node in ancestry(last_node)]
+            self.pieces.append(np.array(upwards[::-1], np.int32))
+
+        # By piece, in tokens.
         self.starts = np.array([node.start * self.grain for node in nodes])
         self.ends = np.array([node.end * self.grain for node in nodes])
         for item, pieces in zip(self.items, self.pieces, strict=True):
-            self.ends[pieces[-1]] = min(self.ends[pieces[-1]], item.num_tokens)
+            last = pieces[-1]  # it may end in a partial block
+            self.ends[last] = min(self.ends[last], item.num_tokens)
         self.sizes = self.ends - self.starts
+        self.distinct_tokens = int(self.sizes.sum())
         dismantle(root)
 
     def tokens(self, index: int) -> bytes:
@@ -57,7 +67,8 @@ class Trace:
         return uses[::-1]
 
 
-def enter(root: Node, item: Item, grain: int) -> tuple[list[Node], int]:
+def enter(root: Node, item: TraceItem, grain: int) -> tuple[list[Node], int]:
     """Add a prompt to a tree of symbols. Returns its path, and how many tokens were there already."""
-    path, known = graft(root, item.symbols, item.scope._replace(public_length=item.scope.public_length // grain))
+    scope = item.scope._replace(public_length=item.scope.public_length // grain)
+    path, known = graft(root, item.symbols, scope)
     return path, min(known * grain, item.num_tokens)

@@ -8,8 +8,8 @@ from typing import Annotated
 import tyro
 from rich.console import Console
 
+from runtime.analysis.deployment import Deployment
 from runtime.analysis.simulation import simulate
-from runtime.analysis.timed import Deployment
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -16,6 +16,7 @@ BETA_HEADER = "anthropic-beta"
 
 
 def plain(value: Any) -> Any:
+    """A deep copy made of dicts and lists, also of the SDK's objects."""
     if hasattr(value, "model_dump"):
         local = getattr(value, "__api_exclude__", None)  # fields that the SDK adds to a reply and never sends back
         return value.model_dump(mode="json", by_alias=True, exclude_none=True, exclude=local, warnings=False)
@@ -41,7 +42,8 @@ def as_messages(messages: Iterable[Any]) -> list[Json]:
     for index, message in enumerate(map(plain, messages)):
         if not isinstance(message, dict) or not {"role", "content"} <= message.keys():
             raise TypeError(f"messages.{index} must have a role and a content")
-        fields = {"role": message["role"]} if message.get("type") == "message" else message
+        is_reply = message.get("type") == "message"
+        fields = {"role": message["role"]} if is_reply else message
         result.append(fields | {"content": as_blocks(message["content"])})
     return result
 
@@ -50,8 +52,10 @@ def take_marker(block: Json) -> Json | None:
     """Remove a block's `cache_control`, and those of the blocks in a tool result. Returns the last of them."""
     inner = block.get("content")
     parts = [part for part in inner if isinstance(part, dict)] if isinstance(inner, list) else []
-    markers = [marker for part in [*parts, block] if (marker := part.pop("cache_control", None))]
-    return markers[-1] if markers else None
+    last_marker = None
+    for part in [*parts, block]:
+        last_marker = part.pop("cache_control", None) or last_marker
+    return last_marker
 
 
 def rendered(tools: Iterable[Json]) -> list[Json]:
@@ -66,11 +70,11 @@ def betas_of(betas: str | Iterable[str], headers: Mapping[str, str]) -> frozense
 
 
 def digest(role: str, block: Json) -> bytes:
-    """Names an unmarked block. The order of its own fields means nothing; the order inside them does."""
+    """A hash of an unmarked block. The order of its own fields does not count, but the order inside them does."""
     fields = sorted((name, value) for name, value in block.items() if value is not None)
     return hashlib.blake2b(json.dumps([role, fields], default=repr).encode(), digest_size=16).digest()
 
 
 def first_difference(old: Iterable[object], new: Iterable[object]) -> int | None:
-    """None if one sequence only extends the other."""
+    """The first index at which the two differ, or None if one only extends the other."""
     return next((index for index, (was, now) in enumerate(zip(old, new, strict=False)) if was != now), None)

@@ -63,30 +63,42 @@ class Planner:
             raise ValueError(f"ttl must be '5m' or '1h', not {ttl!r}")
         if "cache_control" in params:
             raise ValueError("the planner places the markers; leave out cache_control, and pass ttl instead")
-        static, tail, history = _unmarked(system), _unmarked(dynamic), as_messages(messages)
-        common, personal = _unmarked(tools), _unmarked(user_tools)
-        for message in history:
-            for block in message["content"]:
-                take_marker(block)
+        static_system = _unmarked(system)
+        dynamic_system = _unmarked(dynamic)
+        history = as_messages(messages)
+        for block in _blocks_of(history):
+            take_marker(block)
+        common_tools = _unmarked(tools)
+        personal_tools = _unmarked(user_tools)
+        all_tools = common_tools + personal_tools
 
         headers = dict(params.pop("extra_headers", None) or {})
-        if self._latched is None:
-            # The scope beta goes with `share`, not with the scope: the set of betas is part of every cache key.
-            self._latched = ttl, betas_of(betas, headers) | ({SCOPE_BETA} if self._share else set())
-        kept_ttl, kept_betas = self._latched
+        kept_ttl, kept_betas = self._latch(ttl, betas_of(betas, headers))
         headers = {name: value for name, value in headers.items() if name.lower() != BETA_HEADER}
         if kept_betas:
             headers[BETA_HEADER] = ",".join(sorted(kept_betas))
 
+        # The three markers: after the static prefix, ahead of the latest edit, and at the end.
         marker = {"type": "ephemeral", "ttl": kept_ttl}
-        per_user = rendered(personal) or any(tool.get("name", "").startswith("mcp__") for tool in rendered(common))
-        scope = {"scope": "global"} if self._share and not per_user else {}
-        _mark_last(rendered(common + personal) + static, marker | scope)
-        for count in (self._note_edit(history, fork), len(history) - fork):
-            _mark_last([block for message in history[:count] for block in message["content"]], marker)
+        has_mcp_tools = any(tool.get("name", "").startswith("mcp__") for tool in rendered(common_tools))
+        is_shared = self._share and not has_mcp_tools and not rendered(personal_tools)
+        scope = {"scope": "global"} if is_shared else {}
+        _mark_last(rendered(all_tools) + static_system, marker | scope)
+        num_unedited = self._note_edit(history, fork)
+        _mark_last(_blocks_of(history[:num_unedited]), marker)
+        _mark_last(_blocks_of(history[:-1] if fork else history), marker)
 
-        parts = {"tools": common + personal, "system": static + tail, "extra_headers": headers}
+        parts = {"tools": all_tools, "system": static_system + dynamic_system, "extra_headers": headers}
         return params | {name: part for name, part in parts.items() if part} | {"messages": history}
+
+    def _latch(self, ttl: str, betas: frozenset[str]) -> tuple[str, frozenset[str]]:
+        """The TTL and the betas of the first request."""
+        if self._latched is None:
+            # The set of betas is part of every cache key, so the scope beta is sent even while nothing can be shared.
+            if self._share:
+                betas |= {SCOPE_BETA}
+            self._latched = ttl, betas
+        return self._latched
 
     def _note_edit(self, history: list[Json], fork: bool) -> int:
         """How many messages precede the latest edit. Their marker stays, as the next edit tends to be near."""
@@ -95,8 +107,13 @@ class Planner:
         if edited is None:
             edited = self._edited if self._edited < len(history) else 0
         if not fork:
-            self._history, self._edited = digests, edited
+            self._history = digests
+            self._edited = edited
         return edited
+
+
+def _blocks_of(messages: list[Json]) -> list[Json]:
+    return [block for message in messages for block in message["content"]]
 
 
 def _unmarked(content: Content) -> list[Json]:

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from runtime.client.blocks import Json, as_blocks, as_messages, betas_of, digest, plain, rendered, take_marker
 
 Section: TypeAlias = Literal["tools", "system", "messages"]
-Cause: TypeAlias = Literal["model", "betas", "tools", "system", "messages", "scope", "expiry", "server"]
+DropCause: TypeAlias = Literal["model", "betas", "tools", "system", "messages", "scope", "expiry", "server"]
 
 _SECTIONS: tuple[Section, ...] = ("tools", "system", "messages")
 _TTL_S = {"5m": 300, "1h": 3600}
@@ -22,7 +22,7 @@ _TTL_S = {"5m": 300, "1h": 3600}
 class Drop:
     """`server` means that nothing on the caller's side explains it: a restart, a flush or a refused lease."""
 
-    cause: Cause
+    cause: DropCause
     tokens_lost: int
     detail: str
 
@@ -30,22 +30,23 @@ class Drop:
         return f"cache reads dropped by {self.tokens_lost} tokens: {self.detail}"
 
 
-class _Block(NamedTuple):
+class _SentBlock(NamedTuple):
     section: Section
     path: str
     digest: bytes
     marker: Json | None
 
 
-class _Turn(NamedTuple):
+class _ObservedTurn(NamedTuple):
     model: str | None
     betas: frozenset[str]
-    blocks: list[_Block]  # through the last marker
+    blocks: list[_SentBlock]  # through the last marker
     kept: int  # the tokens read or written
     at: float
 
     @property
     def num_global(self) -> int:
+        """How many blocks the last global marker covers."""
         scopes = [(block.marker or {}).get("scope") for block in self.blocks]
         return max((index + 1 for index, scope in enumerate(scopes) if scope == "global"), default=0)
 
@@ -55,31 +56,37 @@ class Watcher:
 
     def __init__(self, *, clock: Callable[[], float] = time.time) -> None:
         self._clock = clock  # by default the wall clock, which also runs while a laptop sleeps
-        self._last: _Turn | None = None
+        self._last: _ObservedTurn | None = None
 
     def observe(self, request: Mapping[str, Any], reply: Any) -> Drop | None:
         """`request` is the keywords of `messages.create`, and `reply` the message, as an SDK object or a dict."""
         message = plain(reply)
-        if not isinstance(message, dict) or not isinstance(usage := message.get("usage"), dict):
+        usage = message.get("usage") if isinstance(message, dict) else None
+        if not isinstance(usage, dict):
             raise TypeError("reply must be a message with usage; for a stream, pass stream.get_final_message()")
-        read, written = usage.get("cache_read_input_tokens") or 0, usage.get("cache_creation_input_tokens") or 0
+        read = usage.get("cache_read_input_tokens") or 0
+        written = usage.get("cache_creation_input_tokens") or 0
         betas = betas_of(request.get("betas") or (), request.get("extra_headers") or {})
-        new = _Turn(request.get("model"), betas, _marked_prefix(request), read + written, self._clock())
+        new = _ObservedTurn(request.get("model"), betas, _marked_prefix(request), read + written, self._clock())
         if not new.blocks:
             return None  # an unmarked request reads nothing by choice, and leaves the last turn's entries as they are
-        old, self._last = self._last, new
+        old = self._last
+        self._last = new
         if old is None or read >= old.kept:
             return None
         if read and not written and len(new.blocks) < len(old.blocks):
             return None  # it went back to an earlier turn, and read all of that
-        cause, detail = _cause(old, new, read, (usage.get("engine") or {}).get("miss") or {})
+        engine_usage = usage.get("engine") or {}
+        cause, detail = _cause(old, new, read, engine_usage.get("miss") or {})
         return Drop(cause, old.kept - read, detail)
 
 
-def _marked_prefix(request: Mapping[str, Any]) -> list[_Block]:
-    parts: list[tuple[Section, str, str, Json]] = []
+def _marked_prefix(request: Mapping[str, Any]) -> list[_SentBlock]:
+    """The blocks of a request in wire order, through its last marker."""
+    parts: list[tuple[Section, str, str, Json]] = []  # the section, path, role and content of each
     for index, tool in enumerate(as_blocks(request.get("tools") or ())):
-        parts += [("tools", f"tools.{index}", "", tool) for tool in rendered([tool])]
+        if rendered([tool]):
+            parts.append(("tools", f"tools.{index}", "", tool))
     for index, block in enumerate(as_blocks(request.get("system") or ())):
         parts.append(("system", f"system.{index}", "", block))
     for number, message in enumerate(as_messages(request.get("messages") or ())):
@@ -89,7 +96,7 @@ def _marked_prefix(request: Mapping[str, Any]) -> list[_Block]:
     blocks = []
     for section, path, role, block in parts:
         marker = take_marker(block)
-        blocks.append(_Block(section, path, digest(role, block), marker))
+        blocks.append(_SentBlock(section, path, digest(role, block), marker))
     if blocks and (automatic := request.get("cache_control")):
         blocks[-1] = blocks[-1]._replace(marker=automatic)
     while blocks and not blocks[-1].marker:
@@ -97,8 +104,8 @@ def _marked_prefix(request: Mapping[str, Any]) -> list[_Block]:
     return blocks
 
 
-def _cause(old: _Turn, new: _Turn, read: int, server_miss: Json) -> tuple[Cause, str]:
-    # These two lose everything, so if something was read, this server does not mind them.
+def _cause(old: _ObservedTurn, new: _ObservedTurn, read: int, server_miss: Json) -> tuple[DropCause, str]:
+    # Another model or other betas lose everything. So if something was read, they were not the cause.
     if not read and old.model != new.model:
         return "model", f"the model changed from {old.model} to {new.model}"
     if not read and old.betas != new.betas:
@@ -116,7 +123,9 @@ def _cause(old: _Turn, new: _Turn, read: int, server_miss: Json) -> tuple[Cause,
 
     if old.num_global != new.num_global:
         return "scope", "the global marker was added, moved or removed"
-    idle_s, ttl = new.at - old.at, (old.blocks[-1].marker or {}).get("ttl") or "5m"
+    idle_s = new.at - old.at
+    last_marker = old.blocks[-1].marker or {}
+    ttl = last_marker.get("ttl") or "5m"
     if server_miss.get("reason") == "expired" or idle_s >= _TTL_S.get(ttl, float("inf")):
         return "expiry", f"the {ttl} entry expired in the {idle_s:.0f} s since the last turn"
     return "server", server_miss.get("detail") or "the prefix is unchanged and not yet due to expire"

@@ -1,4 +1,4 @@
-"""Keywords of `Engine`, checked as the command line checks its flags."""
+"""Checks the keywords of `Engine`, as the command line checks its flags."""
 
 import dataclasses
 import os

@@ -11,7 +11,7 @@ from radix import Breakpoint, PromptCache, RadixCache, Usage, pack
 from radix.contract.billing import floor_to_block
 from radix.hashing import SEGMENT_TOKENS
 from runtime import simulate
-from runtime.analysis import timed
+from runtime.analysis import simulated_replica
 from runtime.errors import ConfigError
 from runtime.routing.paths import holdings_of
 from runtime.routing.router import BUSY_SEQUENCES, ReplicaRouter, path_of
@@ -194,7 +194,7 @@ def test_a_choice_does_not_depend_on_which_replica_was_up_first(order):
 
 def test_skipping_quiet_steps_changes_no_result(chats, monkeypatch):
     (quick,) = simulate(chats, "60k", timed=True, replicas=2, routing="prefix").rows
-    monkeypatch.setattr(timed, "_MAX_COAST", 0)
+    monkeypatch.setattr(simulated_replica, "_MAX_COAST", 0)
     (stepwise,) = simulate(chats, "60k", timed=True, replicas=2, routing="prefix").rows
     assert quick.hit_rate == stepwise.hit_rate
     assert quick.timing.ttft_p99_s == pytest.approx(stepwise.timing.ttft_p99_s)

@@ -1,0 +1,67 @@
+"""The one form into which every kind of trace is read: prompts as strings of symbols, each for a block of tokens."""
+
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from radix.contract.billing import Breakpoint
+from radix.tokens import DEFAULT_SCOPE, Scope
+from runtime.errors import TraceError
+
+if TYPE_CHECKING:
+    from runtime.analysis.bodies import TokenizedBody
+    from runtime.front.log_format import LogLine
+
+RecordKind: TypeAlias = Literal["Mooncake record", "log line", "request body", "list of token ids"]
+T = TypeVar("T")
+
+MAX_LENGTH = 2**27  # of a prompt or an output, in tokens
+Length: TypeAlias = Annotated[int, Meta(ge=0, le=MAX_LENGTH)]
+
+
+class TraceItem(Struct, kw_only=True, gc=False):
+    """One request."""
+
+    line: int  # in its file
+    time_s: float | None
+    symbols: bytes  # packed; the last may stand for a partial block
+    num_tokens: int
+    output_tokens: int = 0
+    scope: Scope = DEFAULT_SCOPE
+    markers: tuple[Breakpoint, ...] = ()
+    store: bool = True
+    logged: "LogLine | None" = None
+    body: "TokenizedBody | None" = None
+
+
+class Source(Struct, kw_only=True):
+    """The requests of one file."""
+
+    name: str
+    kind: RecordKind
+    items: list[TraceItem]
+    grain: int  # the number of tokens that a symbol stands for
+    notes: list[str]  # what the user should know about the file
+
+
+def by_time(items: list[TraceItem]) -> list[TraceItem]:
+    return sorted(items, key=lambda item: item.time_s or 0)
+
+
+def convert(line: int, value: Any, kind: type[T]) -> T:
+    """Convert a record to `kind`, or raise an error that names its line."""
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise TraceError(f"line {line}: {error}") from None
+    except UnicodeError:
+        raise TraceError(f"line {line}: a field has a lone surrogate, which is not text") from None
+
+
+def unwrap(value: dict[str, Any]) -> dict[str, Any]:
+    """The request body in a line of a batch file or of a gateway's log. Any other record is returned as it is."""
+    for key in "body", "params", "request":
+        if isinstance(value.get(key), dict):
+            return value[key]
+    return value
