@@ -156,6 +156,7 @@ def test_a_shutdown_ends_calls_in_flight_and_refuses_later_ones(slow_engine):
             call()
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_guard_no_torch_and_no_shutdown(tiny_model, tmp_path):
     script = tmp_path / "script.py"
     script.write_text(

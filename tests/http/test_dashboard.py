@@ -137,6 +137,7 @@ def test_unmarked_requests_are_counted_but_not_listed_as_misses(server):
     assert (report["reasons"], report["misses"]) == ([["no_marker", 1]], [])
 
 
+@pytest.mark.slow
 def test_the_page_follows_a_server_from_empty_to_stopped(page, tiny_model):
     with LiveServer(ScriptedRunner(), model_path=str(tiny_model), min_cacheable_tokens=32) as server:
         page.goto(server.url)

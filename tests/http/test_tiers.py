@@ -1,8 +1,11 @@
 """Live tiers under the tiny model, as a user of the server sees them."""
 
+import pytest
+
 from tests.support.server import LiveServer, wait_until
 
 
+@pytest.mark.slow
 def test_hits_are_reported_by_tier_and_no_store_writes_to_none(tiny_model, tmp_path):
     flags = {"max_total_tokens": 256, "context_length": 256, "host_cache_tokens": 600, "threads": 1}
     with LiveServer(model=tiny_model, cache_dir=str(tmp_path), **flags) as server:
