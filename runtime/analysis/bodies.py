@@ -10,10 +10,10 @@ from radix.contract.billing import effective, public_length
 from radix.tokens import WIDTH, Scope
 from runtime.analysis.files import Numbered
 from runtime.analysis.trace_item import TraceItem, convert, unwrap
+from runtime.checkpoint.hub import find_folder
 from runtime.config import DEFAULT_MODEL, Config
 from runtime.errors import InvalidRequestError, TraceError
 from runtime.front.job import Job
-from runtime.model.config import resolve
 from runtime.prompt.codec import Codec
 from runtime.prompt.conversation import Prompt
 from runtime.prompt.tokenizer import Tokenizer
@@ -44,7 +44,7 @@ class _Envelope(Struct):
 
 def read_bodies(values: Numbered, model: str | None) -> list[TraceItem]:
     config = Config(model_path=model or DEFAULT_MODEL)
-    codec = Codec.load(resolve(config.model_path, "dummy"), None, None)
+    codec = Codec.load(find_folder(config.model_path, with_weights=False), None, None)
     items = []
     for line, value in values:
         envelope = convert(line, value, _Envelope)

@@ -1,13 +1,16 @@
 """Tells from a model's config whether it runs and what fits, without downloading or loading a weight.
 
-It asks the same functions that a starting server asks, so the two cannot disagree on the rules.
+It asks the same functions that a starting server asks. Weights that are already here are checked by their headers.
 """
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import torch
+
 from runtime.checkpoint.files import missing_weight_files, read_json
-from runtime.checkpoint.hub import find_folder
+from runtime.checkpoint.hub import find_folder, require_weights
 from runtime.config import Config
 from runtime.errors import ConfigError
 from runtime.execution import placement, sizing
@@ -18,6 +21,7 @@ from runtime.model.weights.safetensors import StoredWeights
 from runtime.parallel.layout import check_layout
 from runtime.scheduling.step import Limits
 
+_OTHER_FORMATS = ".bin", ".pt", ".pth", ".gguf"
 _ENDLESS = Memory(2**62, 2**62)
 
 
@@ -59,14 +63,19 @@ def inspect_model(config: Config, memory_gb: float | None = None) -> Inspection:
         budget.report_sizes(result)
         model.check_context(config.context_length)
         check_layout(config, model)
+        placement.choose_backend(config.attention_backend, torch.device(device))
         if config.load_format != "dummy":
-            model.check_tensor_names(folder)
+            _check_weight_files(config.model_path, model, folder)
     except ConfigError as refusal:
         result.reason = str(refusal)
         return result
     result.supported = True
     budget.report_fit(result, memory)
 
+    if config.load_format != "dummy" and missing_weight_files(folder):
+        result.notes.append("the weights are not here yet, so their format, types and shapes are unchecked")
+    if config.context_length and result.context_length and result.context_length < config.context_length:
+        result.notes.append(f"the pool is smaller than --context-length {config.context_length}, which is cut to fit")
     if result.context_length and (choice := model.rope_choice(result.context_length)):
         result.notes.append(choice)
     if model.unknown_keys:
@@ -82,18 +91,28 @@ def _device_and_memory(config: Config, memory_gb: float | None) -> tuple[str, Me
         return str(device), placement.device_memory(device)
     if not 0 < memory_gb < 1e9:
         raise ConfigError(f"--memory-gb must be a positive number, not {memory_gb}")
-    name = config.device if config.device.startswith("cuda") else str(placement.choose_device(config.device))
+    name = (
+        config.device
+        if re.fullmatch(r"cuda(:\d{1,2})?", config.device)
+        else str(placement.choose_device(config.device))
+    )
     num_bytes = round(memory_gb * 1e9)
     return name, Memory(num_bytes, num_bytes)
 
 
+def _check_weight_files(model_path: str, model: ModelConfig, folder: Path) -> None:
+    """A folder with only a config is fine, but not one whose weights are in a format that we cannot read."""
+    model.check_tensor_names(folder)
+    if any(path.suffix in _OTHER_FORMATS for path in folder.iterdir()):
+        require_weights(model_path, folder)
+
+
 def _weights_dtype(config: Config, model: ModelConfig, folder: Path) -> str:
     """A server goes by the tensors, so the config's word counts only while those are not here."""
-    if config.dtype != "auto":
-        return config.dtype
-    if config.load_format == "dummy" or missing_weight_files(folder):
-        return model.dtype
-    return StoredWeights(folder, model.decoder).dtype
+    dtype = model.dtype
+    if config.load_format != "dummy" and not missing_weight_files(folder):
+        dtype = StoredWeights(folder, model.decoder).dtype
+    return dtype if config.dtype == "auto" else config.dtype
 
 
 class _Budget:

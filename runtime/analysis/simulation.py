@@ -136,9 +136,10 @@ def _policies(names: list[str], timed: bool) -> list[str]:
 
 
 def _token_bytes(model: str) -> int:
-    from runtime.model.config import ModelConfig, resolve
+    from runtime.checkpoint.hub import find_folder
+    from runtime.model.config import ModelConfig
 
-    return ModelConfig.load(resolve(model, "dummy")).kv_bytes_per_token("float16")
+    return ModelConfig.load(find_folder(model, with_weights=False)).kv_bytes_per_token("float16")
 
 
 def _capacity(given: object, token_bytes: int | None) -> int:

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
@@ -10,6 +10,12 @@ from runtime.errors import ConfigError
 
 _WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
+
+
+class TensorHeader(NamedTuple):
+    path: Path
+    dtype: str  # as safetensors names it
+    shape: tuple[int, ...]
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -36,22 +42,23 @@ def missing_weight_files(folder: Path) -> list[str]:
     return [file.name for file in weight_files(folder) if not file.exists()]
 
 
-def tensor_files(folder: Path) -> dict[str, Path]:
-    """The file of each tensor, by the files' own headers."""
-    files: dict[str, Path] = {}
+def tensor_headers(folder: Path) -> dict[str, TensorHeader]:
+    headers = {}
     for path in weight_files(folder):
         try:
             with safe_open(path, "numpy") as file:
-                files |= dict.fromkeys(file.keys(), path)
+                for name in file.keys():  # noqa: SIM118 (not a dict)
+                    tensor = file.get_slice(name)
+                    headers[name] = TensorHeader(path, tensor.get_dtype(), tuple(tensor.get_shape()))
         except (SafetensorError, OSError) as error:
             raise ConfigError(f"cannot read {path} ({error}); download it again") from None
-    return files
+    return headers
 
 
 def tensor_names(folder: Path) -> list[str] | None:
     """Before the weights are there, only an index can tell their names. Without one, the answer is None."""
     if not missing_weight_files(folder):
-        return list(tensor_files(folder))
+        return list(tensor_headers(folder))
     if (folder / WEIGHT_INDEX).exists():
         return list(_weight_map(folder))
     return None

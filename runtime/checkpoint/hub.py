@@ -39,6 +39,10 @@ def fetch_weights(model_path: str, folder: Path) -> None:
     if not is_local and (missing := missing_weight_files(folder)):
         with _explained_failures(model_path):
             _fetch(model_path, folder, missing)
+    require_weights(model_path, folder)
+
+
+def require_weights(model_path: str, folder: Path) -> None:
     if missing := missing_weight_files(folder):
         raise ConfigError(f"{model_path} has no {missing[0]}; only safetensors weights can be loaded")
 

@@ -20,6 +20,7 @@ NotNegative = Annotated[float, Meta(ge=0, lt=1e30)]
 _REQUIRED: Any = object()
 
 # Keys that change the maths, each with the value at which it changes nothing. Null always changes nothing.
+# Those whose harmless value depends on the model are checked where the layers are described, with `Keys.expect`.
 _MATHS_KEYS: dict[str, Any] = {
     # Biases and norms
     "attention_bias": False,
@@ -27,19 +28,18 @@ _MATHS_KEYS: dict[str, Any] = {
     "lm_head_bias": False,
     "mlp_bias": False,
     "use_bias": False,
-    "qk_layernorm": False,
-    "qk_norm": False,
     "parallel_attn": False,
     "use_parallel_residual": False,
     # Factors and limits
     "attention_multiplier": None,
     "attn_logit_softcapping": None,
     "clip_qkv": None,
+    "dim_model_base": None,
     "embedding_multiplier": 1,
     "final_logit_softcapping": None,
+    "llama_4_scaling": None,
     "logit_scale": 1,
     "logits_scaling": 1,
-    "query_pre_attn_scalar": None,
     "residual_multiplier": 1,
     "scale_depth": None,
     "scale_emb": 1,
@@ -58,12 +58,10 @@ _MATHS_KEYS: dict[str, Any] = {
     "alibi": False,
     "no_rope_layer_interval": None,
     "no_rope_layers": None,
-    "position_embedding_type": "rope",
     "rope_interleave": False,
     "rope_interleaved": False,
     "rope_local_base_freq": None,
     "rope_traditional": False,
-    "rotary_dim": None,
     "rotary_pct": 1,
     # Experts, and layers that differ
     "decoder_sparse_step": 1,
@@ -72,10 +70,7 @@ _MATHS_KEYS: dict[str, Any] = {
     "mlp_only_layers": [],
     "moe_layer_freq": 1,
     "n_group": 1,
-    "n_routed_experts": 0,
     "n_shared_experts": 0,
-    "num_experts": 0,
-    "num_local_experts": 0,
     "per_layer_config": {},
     "pruned_heads": {},
     "routed_scaling_factor": 1,
@@ -93,14 +88,22 @@ _HARMLESS_PATTERNS = (
     "initializer_*",
     "router_aux_loss_coef",
     "router_jitter_noise",
+    "output_attentions",
+    "output_hidden_states",
     "output_router_logits",
+    "return_dict",
+    "id2label",
+    "label2id",
+    "problem_type",
+    "is_decoder",
+    "chunk_size_feed_forward",
     "pretraining_tp",
     "use_cache",
     "auto_map",
     "is_llama_config",
     "transformers.js_config",
     "unsloth_*",
-    "max_window_layers",  # these two only switch `sliding_window`, which is always read
+    "max_window_layers",  # these two only switch `sliding_window`, which is not harmless
     "use_sliding_window",
 )
 
@@ -160,9 +163,9 @@ class Keys:
             self._sections[name] = Keys(self.get(name, dict[str, Any], {}), f"{self._prefix}{name}.")
         return self._sections[name]
 
-    def expect(self, name: str, value: Any) -> None:
-        """Refuse the key unless it is absent, or states what the model does anyway."""
-        if self.get(name, Any, value) != value:
+    def expect(self, name: str, *values: Any) -> None:
+        """Refuse the key unless it is absent, or has one of these values, which state what the model does anyway."""
+        if self.get(name, Any, None) not in (None, *values):
             raise self.refusal(name)
 
     def pass_over(self, *names: str) -> None:
@@ -171,7 +174,8 @@ class Keys:
 
     def refusal(self, name: str) -> ConfigError:
         value = msgspec.json.encode(self._values[name]).decode()
-        return unsupported(f"{self._prefix}{name} = {value[:80]} in this architecture", "a model without it")
+        what = f"{self._prefix}{name} = {value[:80]} in this architecture"
+        return unsupported(what, "a model without it, or remove the key from config.json if it is only a leftover")
 
     def unread(self) -> list[str]:
         return [name for name, value in self._values.items() if name not in self._read and value is not None]

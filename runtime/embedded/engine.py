@@ -5,6 +5,7 @@ stream that is dropped, aborts its request. The core process ends with the `Engi
 """
 
 import json
+import logging
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from types import AsyncGeneratorType
@@ -41,6 +42,8 @@ class Engine:
             self._loop.stop()
             raise
         self._shutdown = weakref.finalize(self, self._loop.stop, self._service.close)
+        if choice := self._service.info.rope_choice:
+            logging.getLogger("radixserve").warning("%s", choice)
 
     def generate(
         self,

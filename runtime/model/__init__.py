@@ -2,5 +2,5 @@
 
 A family turns a config.json into a `Decoder`: a description made of layers, with no tensors in it. Sizes, names and
 the split over ranks all follow from that description. A `Transformer` is a description with its weights loaded.
-Only `transformer.py`, `loader.py` and `weights/` import torch.
+Importing the families and the layers does not import torch.
 """

@@ -78,6 +78,11 @@ class ModelConfig:
         longest = min(rope.max_context for rope in self.decoder.ropes)
         if context > longest:
             raise ConfigError(f"--context-length {context} exceeds the model's {longest} positions")
+        plain_up_to = self.decoder.dual_chunks_beyond
+        if plain_up_to and context > plain_up_to:
+            raise unsupported(
+                f"dual_chunk_attention_config, which begins after {plain_up_to} tokens,", "a shorter context"
+            )
         window = self.decoder.window
         if window and context > window:
             raise unsupported(

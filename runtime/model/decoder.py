@@ -17,6 +17,11 @@ from runtime.model.layers.vocabulary import LoadedVocabulary, Vocabulary
 from runtime.model.place import WHOLE, Place
 
 
+class StoredTensor(NamedTuple):
+    name: str  # in the checkpoint
+    shape: tuple[int, ...]  # that it must have
+
+
 class LoadedDecoder(NamedTuple):
     vocabulary: LoadedVocabulary
     blocks: list[LoadedBlock]
@@ -30,6 +35,7 @@ class Decoder:
     final_norm: Branch
     default_context: int
     window: int | None = None  # some layers should see only so many tokens; ours see all, so no context may be longer
+    dual_chunks_beyond: int | None = None  # the same for dual chunk attention, which begins at this length
     renames: tuple[tuple[str, str], ...] = ()  # (pattern, replacement), from a stored tensor's name to the layers' one
     skipped: tuple[str, ...] = ()  # patterns of stored tensors that generating text does not need
 
@@ -56,12 +62,12 @@ class Decoder:
 
     def weights(self, place: Place = WHOLE) -> list[Weight]:
         """All that one rank keeps in memory."""
-        listing = _Listing(place, ())
+        listing = _Listing(place, None)
         self.load(listing)
         return listing.weights
 
-    def match_tensors(self, stored_names: Iterable[str]) -> dict[str, str]:
-        """The stored name of each tensor, by the layers' name for it. None may be missing, and none left over."""
+    def match_tensors(self, stored_names: Iterable[str]) -> dict[str, StoredTensor]:
+        """The tensors that are used, by the layers' names for them. None may be missing, and none left over."""
         names: dict[str, str] = {}
         for stored in stored_names:
             name = stored
@@ -73,16 +79,16 @@ class Decoder:
 
         listing = _Listing(WHOLE, names)
         self.load(listing)
-        used = {weight.name for weight in listing.weights + listing.copies}
-        if missing := sorted(used - names.keys()):
+        shapes = {weight.name: weight.shape for weight in listing.weights + listing.copies}
+        if missing := sorted(shapes.keys() - names.keys()):
             raise ConfigError(f"the checkpoint lacks the tensor {_some(missing)}, which its config.json calls for")
-        left_over = [names[name] for name in sorted(names.keys() - used)]
+        left_over = [names[name] for name in sorted(names.keys() - shapes.keys())]
         if unused := [name for name in left_over if not any(re.search(skip, name) for skip in self.skipped)]:
             raise ConfigError(
                 f"the checkpoint holds the tensor {_some(unused)}, for which its config.json has no use; "
                 "check that the two belong together"
             )
-        return names
+        return {name: StoredTensor(names[name], shape) for name, shape in shapes.items()}
 
 
 def _some(names: list[str]) -> str:
@@ -92,14 +98,14 @@ def _some(names: list[str]) -> str:
 class _Listing:
     """A loader that loads nothing, and only notes what the layers ask for."""
 
-    def __init__(self, place: Place, stored_names: Collection[str]) -> None:
+    def __init__(self, place: Place, stored_names: Collection[str] | None) -> None:
         self.place = place
         self.weights: list[Weight] = []
         self.copies: list[Weight] = []
         self._stored_names = stored_names
 
-    def has(self, name: str) -> bool:
-        return name in self._stored_names
+    def has(self, name: str) -> bool | None:
+        return None if self._stored_names is None else name in self._stored_names
 
     def is_copy(self, weight: Weight, original: Weight) -> bool:
         self.copies.append(weight)

@@ -19,7 +19,7 @@ class TensorLoader:
         self._dtype = getattr(torch, dtype)
         self._backend = backend
 
-    def has(self, name: str) -> bool:
+    def has(self, name: str) -> bool | None:
         return self._weights.has(name)
 
     def is_copy(self, weight: Weight, original: Weight) -> bool:

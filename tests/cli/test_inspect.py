@@ -78,7 +78,8 @@ def test_a_config_alone_is_enough_to_plan_for_another_machine(tmp_path, inspect)
     [
         ({"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]}, [], "Gemma2ForCausalLM"),
         ({"clip_qkv": 8}, [], "clip_qkv"),
-        ({"sliding_window": 512}, [], "--context-length 512"),
+        ({"model_type": "mistral", "architectures": None, "sliding_window": 512}, [], "--context-length 512"),
+        ({}, ["--device", "cuda", "--memory-gb", "9", "--attention-backend", "numba"], "runs on the CPU"),
         ({}, ["--tp-size", "3"], "use one of 1, 2, 4"),
         ({}, ["--context-length", "9000"], "8192 positions"),
     ],
@@ -94,6 +95,17 @@ def test_weights_that_are_there_are_checked_against_the_config(tmp_path, inspect
     make_checkpoint(tmp_path, attention_bias=True)
     make_config(tmp_path)
     assert "holds the tensor model.layers.0.self_attn.k_proj.bias" in inspect(tmp_path)["reason"]
+    make_config(tmp_path, attention_bias=True, intermediate_size=64)
+    assert "has the shape (256, 128)" in inspect(tmp_path, "--dtype", "float32")["reason"]
+    (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
+    assert "only safetensors" in inspect(tmp_path)["reason"]
+
+
+def test_a_context_that_is_cut_is_noted(tmp_path, inspect):
+    make_config(tmp_path)
+    report = inspect(tmp_path, "--context-length", "5000", "--max-total-tokens", "3000")
+    assert report["context_length"] == 3000
+    assert any("5000, which is cut" in note for note in report["notes"])
 
 
 def test_a_person_gets_a_few_lines_with_the_choice_of_rope_and_no_control_characters(tmp_path, capsys):

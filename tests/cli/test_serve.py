@@ -7,12 +7,15 @@ import socket
 import subprocess
 import sys
 from importlib.metadata import version
+from itertools import takewhile
 
 import httpx
 import psutil
 import pytest
 
+from runtime import Engine
 from runtime.config import Config
+from tests.support.models import make_checkpoint
 from tests.support.server import ROOT, server_process, wait_until
 
 
@@ -118,3 +121,16 @@ def test_the_server_fails_when_its_core_dies(serving):
     assert "the engine has stopped" in "".join(lines)
     assert process.wait() == 1
     assert process.stderr.read().splitlines()[-1].startswith("radixserve: error: the engine's process has died")
+
+
+@pytest.mark.slow
+def test_the_command_and_the_engine_both_say_what_the_context_decided_about_rope(tmp_path, caplog):
+    make_checkpoint(tmp_path, rope_scaling={"type": "dynamic", "factor": 2.0})
+    said = "dynamic RoPE treats every sequence as one of 9000 tokens"
+    with Engine(tmp_path, context_length=9000):
+        assert said in caplog.text
+    command = [sys.executable, "-m", "runtime", "serve", tmp_path, "--context-length", "9000", "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=ROOT) as server:
+        lines = list(takewhile(lambda line: not line.startswith("ready on"), server.stdout))
+        server.terminate()
+    assert f"rope     {said}\n" in lines

@@ -12,6 +12,7 @@ from tests.support.families import CASES, longrope
 from tests.support.models import make_config
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+DUAL_CHUNKS = {"chunk_size": 1024, "local_size": 64, "original_max_position_embeddings": 1024}
 
 
 def load(folder, case="mistral", context_length=None, **keys):
@@ -61,7 +62,9 @@ def test_eos_ids_join_both_configs_and_lie_in_the_vocabulary(tmp_path):
         ("llama", {"rope_interleaved": True}, "rope_interleaved = true"),
         ("llama", {"final_logit_softcapping": 30.0}, "final_logit_softcapping = 30"),
         ("llama", {"residual_multiplier": 0.2}, "residual_multiplier"),
-        ("llama", {"num_local_experts": 8}, "num_local_experts"),
+        ("llama", {"query_pre_attn_scalar": 256}, "query_pre_attn_scalar"),
+        ("mistral", {"llama_4_scaling": {"beta": 0.1}}, "llama_4_scaling"),
+        ("qwen2", {"dual_chunk_attention_config": DUAL_CHUNKS, "context_length": 1025}, "dual_chunk_attention_config"),
         ("llama", {"use_qk_norm": True}, "use_qk_norm"),
         ("llama", {"layer_types": ["linear_attention", "full_attention"]}, "linear_attention"),
         ("mistral", {"mlp_bias": True}, "mlp_bias"),
@@ -107,6 +110,16 @@ def test_what_we_cannot_compute_exactly_is_refused_by_name(tmp_path, case, keys,
         ("phi4", {"rope_scaling": longrope(5)}, "short_factor"),
         ("glm4", {"partial_rotary_factor": 1.5}, "partial_rotary_factor"),
         ("mixtral", {"num_experts_per_tok": 5}, "num_experts_per_tok"),
+        ("mixtral", {"num_experts": 5}, "num_experts and num_local_experts"),
+        (
+            "qwen3",
+            {
+                "rope_theta": None,
+                "rope_parameters": {"rope_theta": 1e6},
+                "rope_scaling": {"type": "linear", "factor": 2},
+            },
+            r"hides rope_parameters\.rope_theta",
+        ),
         ("glm4_moe", {"n_group": 5}, "n_group"),
         ("glm4_moe", {"topk_group": 1, "num_experts_per_tok": 5}, "num_experts_per_tok"),
         ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
@@ -123,7 +136,10 @@ def test_a_value_that_makes_no_sense_is_named(tmp_path, case, keys, named):
         ("mistral", {"sliding_window": 4096}),
         ("mistral", {"sliding_window": 100, "context_length": 100}),
         ("qwen2", {"sliding_window": 16, "use_sliding_window": True, "max_window_layers": 2}),
-        ("qwen2", {"attention_bias": True}),
+        ("qwen2", {"attention_bias": True, "sliding_window": -1, "dual_chunk_attention_config": DUAL_CHUNKS}),
+        ("qwen3", {"qk_norm": True, "rotary_dim": 128, "query_pre_attn_scalar": 128, "sliding_window": False}),
+        ("llama", {"hidden_activation": "swish", "position_embedding_type": "rotary"}),
+        ("llama", {"rope_scaling": {"rope_type": "llama3", "attention_factor": 1.0, **LLAMA3}}),
         ("llama", {"rope_interleaved": False, "clip_qkv": None, "logits_scaling": 1.0}),
         ("qwen3_moe", {"use_qk_norm": True, "qkv_bias": False, "shared_expert_intermediate_size": 0}),
     ],
@@ -135,6 +151,17 @@ def test_keys_that_change_nothing_are_accepted(tmp_path, case, keys):
 def test_a_key_of_which_we_know_nothing_is_reported(tmp_path, caplog):
     assert load(tmp_path, secret_sauce=3, unsloth_version="1").unknown_keys == ("secret_sauce",)
     assert "secret_sauce" in caplog.text
+
+
+def test_a_key_that_the_architecture_does_not_have_is_reported_but_loads_as_released(tmp_path):
+    config = load(tmp_path, "llama", sliding_window=64, num_local_experts=8)
+    assert config.unknown_keys == ("sliding_window", "num_local_experts")
+
+
+def test_attn_factor_can_cancel_the_amplitude_of_yarn(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "attn_factor": 0.8782488562869419}  # as in DeepSeek-R1-0528-Qwen3-8B
+    (rope,) = load(tmp_path, "qwen3", rope_scaling=yarn).decoder.ropes
+    assert rope.amplitude == pytest.approx(1)
 
 
 def test_a_scaling_allows_the_longer_context_that_it_was_added_for(tmp_path):

@@ -1,5 +1,7 @@
 """What must hold for every family. A new one needs only a case in `tests/support/families.py`."""
 
+import json
+import math
 import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -7,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from safetensors import safe_open
+from transformers import AutoConfig
 
 from radix_kernels.interface import Batch
 from radix_kernels.reference import TorchBackend
-from runtime.checkpoint.files import tensor_files
+from runtime.checkpoint.files import tensor_headers
 from runtime.config import Config
 from runtime.execution.loading import load_runner
 from runtime.model import families
@@ -78,14 +80,26 @@ def test_a_hit_gives_the_bits_of_a_miss_whatever_the_chunks_and_the_batch(folder
 
 
 def test_the_config_alone_tells_the_number_of_weights_and_has_no_key_that_we_do_not_know(folder):
-    num_stored = 0
-    for name, path in tensor_files(folder).items():
-        if "vision_tower" not in name and "multi_modal_projector" not in name:
-            with safe_open(path, "pt") as file:
-                num_stored += file.get_tensor(name).numel()
+    headers = tensor_headers(folder)
+    text_tensors = [name for name in headers if "vision_tower" not in name and "multi_modal_projector" not in name]
+    num_stored = sum(math.prod(headers[name].shape) for name in text_tensors)
     model = ModelConfig.load(folder)
     assert model.num_parameters == num_stored
     assert model.unknown_keys == ()
+
+
+@pytest.mark.parametrize("model_type", families.model_types())
+def test_a_key_that_is_left_out_has_the_default_of_transformers(tmp_path, model_type):
+    sizes = {"vocab_size": 512, "hidden_size": 1024, "intermediate_size": 96, "num_hidden_layers": 8}
+    sizes |= {"num_attention_heads": 32, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+    if model_type in ("mistral", "mistral3"):  # as released, its KV heads default to all heads
+        sizes["num_key_value_heads"] = 4
+    config = {"text_config": sizes, "tie_word_embeddings": True} if model_type == "mistral3" else sizes
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps({"model_type": model_type, **config}))
+    ours = ModelConfig.load(tmp_path).decoder
+    path.write_text(AutoConfig.from_pretrained(tmp_path).to_json_string(use_diff=False))
+    assert ours == ModelConfig.load(tmp_path).decoder
 
 
 class ThreadRanks:

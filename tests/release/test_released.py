@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 from pathlib import Path
 
 import pytest
@@ -31,6 +32,7 @@ def assert_same_answers(replies, recorded, setup):
     if recorded["machine"] == record.machine():
         assert answers == expected
         return
+    warnings.warn(f"recorded on {recorded['machine']}, so bits are compared only within {TOLERANCE}", stacklevel=1)
     # A random draw may fall on the other side of a border here, so only the greedy request is compared.
     assert answers[0]["tokens"] == expected[0]["tokens"]
     logprobs = [float.fromhex(text) for text in answers[0]["logprobs"]]

@@ -198,7 +198,7 @@ CASES = {
         interpolate_factor=1,
     ),
     "ministral3": MINISTRAL3,
-    "mistral3": mistral3(MISTRAL, tie_word_embeddings=False),
+    "mistral3": mistral3(MISTRAL),
     "mistral3-ministral3": mistral3(MINISTRAL3, as_saved=True),
     "smollm3": case(
         "smollm3",
@@ -243,7 +243,10 @@ def write_case(folder, case):
 
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(case.config))
-    model = _auto_class(case.config).from_config(AutoConfig.from_pretrained(folder))
+    config = AutoConfig.from_pretrained(folder)
+    if "text_config" in case.config and not case.as_saved:
+        config.tie_word_embeddings = False  # Mistral Small stores a head of its own, though its config does not say so
+    model = _auto_class(case.config).from_config(config)
     generator = torch.Generator().manual_seed(0)
     for name, tensor in model.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)

@@ -14,7 +14,6 @@ from radix.contract.leases import Leases
 from radix.tiers.bookkeeping import Tiers
 from radix.tiers.copies import Delete, Load
 from radix.tiers.tier import Tier
-from runtime.scheduling.request import Sampled
 from runtime.scheduling.scheduler import Scheduler
 
 
@@ -64,11 +63,12 @@ def the_runner_is_not_told_that_a_commit_changed_the_slots(patch):
 def a_sample_for_a_finished_request_is_believed(patch):
     @instead_of(patch, Scheduler, "_take_samples")
     def _(take_samples, scheduler, step, result, runs):
-        for entry, token in zip(step.sampled.tolist(), result.tokens, strict=True):
-            id = runs[entry].ticket.request.id
-            if id not in scheduler._tickets:
-                scheduler._events.append(Sampled(id, token))
+        ended = [run for run in runs if not run.live and run.ticket.request.id not in scheduler._tickets]
+        for run in ended:
+            run.live = True
         take_samples(scheduler, step, result, runs)
+        for run in ended:
+            run.live = False
 
 
 @breaks("a request that has ended holds no entry or budget")

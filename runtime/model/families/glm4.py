@@ -10,6 +10,7 @@ ARCHITECTURE = "Glm4ForCausalLM"
 DEFAULTS = {
     "max_position_embeddings": 131072,
     "rms_norm_eps": 1.5625e-7,
+    "num_key_value_heads": 2,
     "head_dim": 128,
     "partial_rotary_factor": 0.5,
 }

@@ -9,7 +9,14 @@ from runtime.model.families import standard
 from runtime.model.layers.experts import Experts, SharedExpert
 
 ARCHITECTURE = "Glm4MoeForCausalLM"
-DEFAULTS = {"max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "partial_rotary_factor": 0.5}
+DEFAULTS = {
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "partial_rotary_factor": 0.5,
+    "num_key_value_heads": 8,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 1408,
+}
 
 
 def describe(keys: Keys) -> Decoder:
@@ -42,5 +49,8 @@ def _experts(keys: Keys) -> Experts:
         top_groups=keys.count("topk_group", 1),
     )
     width = keys.count("moe_intermediate_size")
-    shared = SharedExpert("shared_experts", standard.mlp(keys, width * keys.count("n_shared_experts", 1)))
-    return standard.experts(keys, width, routing, router_bias="e_score_correction_bias", shared=shared)
+    num_shared = keys.get("n_shared_experts", Whole, 1)
+    shared = SharedExpert("shared_experts", standard.mlp(keys, width * num_shared)) if num_shared else None
+    return standard.experts(
+        keys, width, routing, default_count=128, router_bias="e_score_correction_bias", shared=shared
+    )

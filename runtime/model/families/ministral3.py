@@ -1,4 +1,4 @@
-"""Ministral 3 and Devstral 2: a Mistral with YaRN, whose queries grow with the position."""
+"""Ministral 3's text model: a Mistral with YaRN, whose queries grow with the position."""
 
 from dataclasses import replace
 
@@ -12,6 +12,7 @@ ARCHITECTURE = "Ministral3ForCausalLM"
 DEFAULTS = {
     "max_position_embeddings": 262144,
     "rms_norm_eps": 1e-5,
+    "num_key_value_heads": 8,
     "head_dim": 128,
     "rope_parameters": {
         "rope_type": "yarn",
@@ -29,4 +30,4 @@ def describe(keys: Keys) -> Decoder:
     rate = rope_settings(keys).get("llama_4_scaling_beta", NotNegative)
     rope = replace(standard.rope(keys), query_growth=QueryGrowth(rate, period=trained_context(keys)))
     block = standard.block(keys, standard.attention(keys, rope), standard.mlp(keys))
-    return standard.decoder(keys, block)
+    return standard.decoder(keys, block, window=standard.window(keys))

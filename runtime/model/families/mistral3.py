@@ -7,7 +7,7 @@ from runtime.model import families
 from runtime.model.decoder import Decoder
 
 ARCHITECTURE = "Mistral3ForConditionalGeneration"
-DEFAULTS = {"tie_word_embeddings": True}
+DEFAULTS: dict[str, object] = {}
 
 _RENAMES = ((r"^language_model\.", ""), (r"^model\.language_model\.", "model."))
 _VISION_TENSORS = r"^(model\.)?(vision_tower|multi_modal_projector)\."
@@ -29,9 +29,11 @@ def describe(keys: Keys) -> Decoder:
     keys.pass_over(*_VISION_KEYS)
     text.pass_over("architectures", "dtype", "torch_dtype")
     decoder = families.describe(families.find(text_type, ()), text)
+    # `transformers` ties by default, unless a head is stored. Mistral Small states nothing, and does store one.
+    tied = keys.get("tie_word_embeddings", bool, decoder.vocabulary.tied or None)
     return replace(
         decoder,
-        vocabulary=replace(decoder.vocabulary, tied=keys.flag("tie_word_embeddings")),
+        vocabulary=replace(decoder.vocabulary, tied=tied),
         renames=_RENAMES,
         skipped=(*decoder.skipped, _VISION_TENSORS),
     )

@@ -8,7 +8,7 @@ from runtime.model.decoder import Decoder
 from runtime.model.families import standard
 
 ARCHITECTURE = "MixtralForCausalLM"
-DEFAULTS = {"max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
+DEFAULTS = {"max_position_embeddings": 131072, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_key_value_heads": 8}
 
 _RENAMES = (
     (r"\.block_sparse_moe\.", ".mlp."),
@@ -20,6 +20,7 @@ _RENAMES = (
 
 def describe(keys: Keys) -> Decoder:
     routing = Routing(top_k=keys.count("num_experts_per_tok", 2), normalize=True)
-    experts = standard.experts(keys, keys.count("intermediate_size"), routing)
-    decoder = standard.decoder(keys, standard.block(keys, standard.attention(keys), experts))
+    experts = standard.experts(keys, keys.count("intermediate_size"), routing, default_count=8)
+    block = standard.block(keys, standard.attention(keys), experts)
+    decoder = standard.decoder(keys, block, window=standard.window(keys))
     return replace(decoder, renames=_RENAMES)

@@ -13,4 +13,5 @@ def describe(keys: Keys) -> Decoder:
     keys.expect("interpolate_factor", 1)
     rope = standard.rope(keys, partial=True, longrope_aliases=("su", "yarn"))  # the names in early configs
     attention = standard.attention(keys, rope, fused=True)
-    return standard.decoder(keys, standard.block(keys, attention, standard.mlp(keys, fused=True)))
+    block = standard.block(keys, attention, standard.mlp(keys, fused=True))
+    return standard.decoder(keys, block, window=standard.window(keys))

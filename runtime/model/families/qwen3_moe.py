@@ -6,10 +6,17 @@ from runtime.model.families import standard
 from runtime.model.families.qwen2_moe import with_experts
 
 ARCHITECTURE = "Qwen3MoeForCausalLM"
-DEFAULTS = {"max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "sliding_window": 4096}
+DEFAULTS = {
+    "max_position_embeddings": 32768,
+    "rms_norm_eps": 1e-6,
+    "sliding_window": 4096,
+    "num_key_value_heads": 4,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+}
 
 
 def describe(keys: Keys) -> Decoder:
     biased = keys.flag("attention_bias")
     attention = standard.attention(keys, qkv_bias=biased, output_bias=biased, qk_norm="each_head")
-    return with_experts(keys, attention, shared=None)
+    return with_experts(keys, attention, default_count=128)

@@ -7,7 +7,13 @@ from runtime.model.decoder import Decoder
 from runtime.model.families import standard
 
 ARCHITECTURE = "SmolLM3ForCausalLM"
-DEFAULTS = {"max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "rope_theta": 2e6, "tie_word_embeddings": True}
+DEFAULTS = {
+    "max_position_embeddings": 32768,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 2e6,
+    "tie_word_embeddings": True,
+    "num_key_value_heads": 4,
+}
 
 
 def describe(keys: Keys) -> Decoder:
@@ -23,7 +29,8 @@ def describe(keys: Keys) -> Decoder:
     has_rope = keys.get("no_rope_layers", list[bool], [(layer + 1) % interval != 0 for layer in layers])
     if len(has_rope) < len(layers):
         raise invalid(f"no_rope_layers must have an entry for each of the {len(layers)} layers")
-    decoder = standard.decoder(keys, [with_rope if has_rope[layer] else without_rope for layer in layers])
+    blocks = [with_rope if has_rope[layer] else without_rope for layer in layers]
 
+    window = standard.window(keys)
     slides = keys.flag("use_sliding_window") or "sliding_attention" in keys.get("layer_types", list[str], [])
-    return decoder if slides else replace(decoder, window=None)
+    return standard.decoder(keys, blocks, window=window if slides else None)

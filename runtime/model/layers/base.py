@@ -46,8 +46,8 @@ class Loader(Protocol):
 
     place: Place
 
-    def has(self, name: str) -> bool:
-        """Whether the checkpoint is known to hold a tensor of this name."""
+    def has(self, name: str) -> bool | None:
+        """Whether the checkpoint holds a tensor of this name. It is None if there are no stored tensors to ask."""
 
     def is_copy(self, weight: Weight, original: Weight) -> bool: ...
 

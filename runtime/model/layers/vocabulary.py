@@ -23,7 +23,7 @@ _HEAD = "lm_head.weight"
 class Vocabulary:
     size: int
     hidden_size: int
-    tied: bool  # the head is the embedding
+    tied: bool | None  # the head is the embedding; None if the config does not say, and the checkpoint decides
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
 
@@ -48,6 +48,8 @@ class Vocabulary:
 
     def _shares_weights(self, loader: Loader, head: Weight, embedding: Weight) -> bool:
         """Some tied checkpoints store a head all the same. If it differs, it is used, as in `transformers`."""
+        if self.tied is None:
+            return loader.has(head.name) is False
         return self.tied and (not loader.has(head.name) or loader.is_copy(head, embedding))
 
 

@@ -13,7 +13,7 @@ from runtime.model.layers.base import Weight
 class Weights(Protocol):
     dtype: str  # of the embedding, which stands for the model
 
-    def has(self, name: str) -> bool: ...
+    def has(self, name: str) -> bool | None: ...
 
     def get(self, weight: Weight) -> Tensor:
         """The whole tensor, or the whole matrix of `weight.expert`, in its stored type."""

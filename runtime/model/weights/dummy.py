@@ -23,8 +23,8 @@ class DummyWeights:
         noise = torch.randn(_NUM_WINDOWS + widest, generator=torch.Generator().manual_seed(0))
         self._noise = (noise * decoder.vocabulary.hidden_size**-0.5).to(device, getattr(torch, dtype))
 
-    def has(self, name: str) -> bool:
-        return False
+    def has(self, name: str) -> bool | None:
+        return None
 
     def get(self, weight: Weight) -> Tensor:
         shape = weight.shape

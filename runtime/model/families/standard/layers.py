@@ -20,6 +20,8 @@ from runtime.model.layers.vocabulary import Vocabulary
 # A description lists every layer and every expert, so an absurd number of them must be refused, not tried.
 _Few = Annotated[int, Meta(gt=0, le=10_000)]
 
+_COUNT_KEYS = "num_experts", "num_local_experts", "n_routed_experts"
+
 # By the names that `transformers` has for them.
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -54,7 +56,10 @@ def attention(
     if num_heads % num_kv_heads:
         raise invalid("num_key_value_heads must divide num_attention_heads")
     keys.expect("qkv_bias", qkv_bias)
-    keys.expect("use_qk_norm", qk_norm is not None)
+    for name in "use_qk_norm", "qk_norm", "qk_layernorm":
+        keys.expect(name, qk_norm is not None)
+    keys.expect("query_pre_attn_scalar", positions.head_size(keys))
+    positions.layer_types(keys)
     return Attention(
         hidden_size=keys.count("hidden_size"),
         heads=Heads(num_heads, num_kv_heads, positions.head_size(keys)),
@@ -71,7 +76,7 @@ def mlp(keys: Keys, width: int | None = None, *, bias: bool = False, fused: bool
     activation = keys.get("hidden_act", str, "silu")
     if activation not in _ACTIVATIONS:
         raise unsupported(f"the activation {activation} (hidden_act)", f"a model with one of {', '.join(_ACTIVATIONS)}")
-    keys.expect("hidden_activation", activation)
+    keys.expect("hidden_activation", *(name for name, same in _ACTIVATIONS.items() if same == _ACTIVATIONS[activation]))
     return Mlp(
         hidden_size=keys.count("hidden_size"),
         width=width or keys.count("intermediate_size"),
@@ -82,10 +87,19 @@ def mlp(keys: Keys, width: int | None = None, *, bias: bool = False, fused: bool
 
 
 def experts(
-    keys: Keys, width: int, routing: Routing, *, router_bias: str | None = None, shared: SharedExpert | None = None
+    keys: Keys,
+    width: int,
+    routing: Routing,
+    *,
+    default_count: int,
+    router_bias: str | None = None,
+    shared: SharedExpert | None = None,
 ) -> Experts:
-    count_key = keys.spelling("num_experts", "num_local_experts", "n_routed_experts")
-    count = keys.get(count_key, _Few)
+    count_key = keys.spelling(*_COUNT_KEYS)
+    count = keys.get(count_key, _Few, default_count)
+    for other_key in _COUNT_KEYS:
+        if keys.get(other_key, _Few, count) != count:
+            raise invalid(f"{count_key} and {other_key} both give the number of experts, and differ")
     group_size, left_over = divmod(count, routing.num_groups)
     if routing.num_groups > 1 and (left_over or group_size < 2 or routing.top_groups > routing.num_groups):
         raise invalid(f"n_group must divide {count_key} into groups of 2 or more, and be at least topk_group")
@@ -115,18 +129,21 @@ def block(
     )
 
 
-def decoder(keys: Keys, blocks: Block | Iterable[Block]) -> Decoder:
+def decoder(keys: Keys, blocks: Block | Iterable[Block], *, window: int | None = None) -> Decoder:
     """From each layer's block, or from the one block that all layers have."""
     if isinstance(blocks, Block):
         blocks = [blocks] * len(layer_numbers(keys))
     hidden_size = keys.count("hidden_size")
     tied = keys.flag("tie_word_embeddings")
+    context = keys.count("max_position_embeddings")
+    dual_chunks_beyond = positions.dual_chunks_beyond(keys)
     return Decoder(
         vocabulary=Vocabulary(size=keys.count("vocab_size"), hidden_size=hidden_size, tied=tied),
         blocks=tuple(blocks),
         final_norm=Branch(hidden_size=hidden_size, eps=_eps(keys), norm_before="norm"),
-        default_context=keys.count("max_position_embeddings"),
-        window=positions.window(keys),
+        default_context=min(context, dual_chunks_beyond or context),
+        window=window,
+        dual_chunks_beyond=dual_chunks_beyond,
         skipped=(r"rotary_emb\.inv_freq$",),  # old checkpoints store what follows from the config
     )
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from runtime.checkpoint.keys import Count, Keys, NotNegative, Positive, Whole, invalid, unsupported
+from runtime.checkpoint.keys import Keys, NotNegative, Positive, invalid, unsupported
 from runtime.model.layers.rope import Dynamic, Linear, Llama3, LongRope, Rope, Scaling, Yarn
 
 _TRAINED = "original_max_position_embeddings"
@@ -33,6 +33,9 @@ def rope(keys: Keys, *, partial: bool = False, longrope_aliases: tuple[str, ...]
     if num_rotated % 2 or not 0 < num_rotated <= size:
         raise invalid(f"partial_rotary_factor must leave an even number of a head's {size} columns, not {num_rotated}")
     theta = settings.number("rope_theta", keys.number("rope_theta", 10000.0))
+    _check_other_spelling(keys, rope_theta=theta, partial_rotary_factor=share)
+    keys.expect("rotary_dim", num_rotated)
+    keys.expect("position_embedding_type", "rope", "rotary")
     if theta <= 1:
         raise invalid(f"rope_theta must be above 1, not {theta}")
     context = keys.count("max_position_embeddings")
@@ -45,9 +48,19 @@ def rope(keys: Keys, *, partial: bool = False, longrope_aliases: tuple[str, ...]
         raise unsupported(f"the RoPE scaling {kind}", f"a model with one of {', '.join(_SCALINGS)}")
     scaled = _SCALINGS[kind](plain, settings, trained_context(keys))
     settings.pass_over("finetuned", "max_position_embeddings")
+    if "attention_factor" in settings.unread():
+        settings.expect("attention_factor", 1)
     if unread := settings.unread():  # whatever else stands in this section is about the maths
         raise settings.refusal(unread[0])
     return scaled
+
+
+def _check_other_spelling(keys: Keys, **in_effect: float) -> None:
+    """People add a `rope_scaling` to a config that has `rope_parameters`. It then hides those, theta included."""
+    parameters = keys.get("rope_parameters", dict, {})
+    for name, value in in_effect.items():
+        if Keys(parameters, "rope_parameters.").number(name, value) != value:
+            raise invalid(f"rope_scaling hides rope_parameters.{name}; put all RoPE settings into one of the two")
 
 
 def trained_context(keys: Keys) -> int:
@@ -98,7 +111,8 @@ def _yarn(plain: Rope, settings: Keys, trained: int) -> Rope:
     return replace(
         plain,
         scaling=scaling,
-        amplitude=settings.number("attention_factor", amplitude),
+        # `transformers` does not know `attn_factor`, with which some models cancel the usual amplitude.
+        amplitude=settings.number("attention_factor", amplitude) * settings.number("attn_factor", 1.0),
         max_context=_stretched(plain, trained, factor),
     )
 
@@ -134,24 +148,34 @@ _SCALINGS: dict[str, Callable[[Rope, Keys, int], Rope]] = {
 
 
 def window(keys: Keys) -> int | None:
-    """The window of a family in which stating one is enough to make layers slide."""
-    _layer_types(keys)
-    return keys.get("sliding_window", Whole, None) or None
+    """The window of a family in which stating one is enough to make layers slide. 0, -1 and false mean none."""
+    stated = keys.get("sliding_window", int | bool, 0)
+    return stated if stated > 0 else None
 
 
 def switched_window(keys: Keys, first_sliding_layer: int = 0) -> int | None:
     """The window of a Qwen. It counts only with `use_sliding_window`, and only if some layer slides."""
-    if layer_types := _layer_types(keys):
-        slides = "sliding_attention" in layer_types
+    if kinds := layer_types(keys):
+        slides = "sliding_attention" in kinds
     else:
-        slides = first_sliding_layer < keys.get("num_hidden_layers", Count)
+        slides = first_sliding_layer < keys.count("num_hidden_layers")
     stated = window(keys)
     return stated if slides and keys.flag("use_sliding_window") else None
 
 
-def _layer_types(keys: Keys) -> list[str]:
-    layer_types = keys.get("layer_types", list[str], [])
-    for kind in layer_types:
-        if kind not in ("full_attention", "sliding_attention"):
+def layer_types(keys: Keys) -> list[str]:
+    """Each layer's kind of attention, if the config lists them. Kinds that we do not have are refused."""
+    kinds = keys.get("layer_types", list[str], [])
+    for kind in kinds:
+        if kind not in ("attention", "full_attention", "sliding_attention"):
             raise unsupported(f"{kind} in layer_types", "a model with full attention")
-    return layer_types
+    return kinds
+
+
+def dual_chunks_beyond(keys: Keys) -> int | None:
+    """Qwen's models for a million tokens use plain attention up to this length, and another kind beyond it."""
+    if not keys.get("dual_chunk_attention_config", dict, None):
+        return None
+    settings = keys.section("dual_chunk_attention_config")
+    settings.pass_over(*settings.unread())
+    return settings.count(_TRAINED)
