@@ -91,11 +91,9 @@ def _device_and_memory(config: Config, memory_gb: float | None) -> tuple[str, Me
         return str(device), placement.device_memory(device)
     if not 0 < memory_gb < 1e9:
         raise ConfigError(f"--memory-gb must be a positive number, not {memory_gb}")
-    name = (
-        config.device
-        if re.fullmatch(r"cuda(:\d{1,2})?", config.device)
-        else str(placement.choose_device(config.device))
-    )
+    name = config.device
+    if not re.fullmatch(r"cuda(:\d{1,2})?", name):  # a card need not be in this machine
+        name = str(placement.choose_device(name))
     num_bytes = round(memory_gb * 1e9)
     return name, Memory(num_bytes, num_bytes)
 
@@ -160,11 +158,12 @@ class _Budget:
         config = self._config
         stages = [Place(config.tp_size, config.pp_size, stage * config.tp_size) for stage in range(config.pp_size)]
         place = max(stages, key=self._weight_bytes)
-        num_sharing = 1
-        if self._device_type == "cpu":
-            num_sharing = config.num_ranks * (1 if config.ray_address else config.dp_size)
+        on_cpu = self._device_type == "cpu"
+        num_sharing = config.num_ranks if on_cpu else 1
         weight_bytes = self._weight_bytes(place) * num_sharing
-        sizing.check_weights_fit(weight_bytes, memory, self._device)
+        # The weights of all local replicas must fit, though each replica sizes its pool as if it were alone.
+        num_replicas = config.dp_size if on_cpu and not config.ray_address else 1
+        sizing.check_weights_fit(weight_bytes * num_replicas, memory, self._device)
         return sizing.choose_limits(
             config,
             on_gpu=self._device_type == "cuda",

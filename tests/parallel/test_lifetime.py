@@ -95,11 +95,11 @@ def test_a_kill_during_the_start_ends_every_process(tiny_model, scratch, victim)
             server.kill()
 
 
-def test_a_refusal_by_one_rank_is_the_error_of_the_start(tmp_path, scratch):
-    folder = make_checkpoint(tmp_path / "model", num_hidden_layers=1)
+def test_a_refusal_by_a_rank_is_the_error_of_the_start(tmp_path, scratch):
+    folder = make_checkpoint(tmp_path / "model")
     config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 2}))
+    (folder / "config.json").write_text(json.dumps(config | {"intermediate_size": 64}))
     before = psutil.Process().children(recursive=True)
-    with pytest.raises(ConfigError, match=r"^rank 1: the checkpoint lacks the tensor model\.layers\.1"):
+    with pytest.raises(ConfigError, match=r"^rank [01]: model\.layers\.0\.mlp\.gate_proj\.weight has the shape"):
         Engine(folder, pp_size=2, device="cpu", attention_backend="torch")
     assert set(psutil.Process().children(recursive=True)) <= set(before)
