@@ -15,6 +15,8 @@ from runtime.errors import ConfigError, EngineError
 from tests.support.models import make_checkpoint
 from tests.support.server import ROOT, server_process, wait_until
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = {"max_new_tokens": 8000, "ignore_eos": True}
 QUICK_START = "--device", "cpu", "--attention-backend", "torch"
 

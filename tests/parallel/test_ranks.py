@@ -22,6 +22,8 @@ from tests.support.engine import running
 from tests.support.families import CASES, Case, write_case
 from tests.support.models import make_checkpoint
 
+pytestmark = pytest.mark.slow
+
 PROMPT = random_prompt(200)
 SEEDED = {"temperature": 0.9, "top_p": 0.95, "seed": 5, "frequency_penalty": 0.5, "repetition_penalty": 1.2}
 CAPACITY = 1024

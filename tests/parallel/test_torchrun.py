@@ -11,6 +11,9 @@ from pathlib import Path
 
 import httpx
 import psutil
+import pytest
+
+pytestmark = pytest.mark.slow
 
 ISOLATED = "unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"
 PROMPT = list(range(3, 103))

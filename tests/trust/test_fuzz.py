@@ -25,6 +25,8 @@ from tests.support.chats import MARK, WEATHER
 from tests.support.models import make_config
 from tests.support.mutations import EXTREMES, damaged, mutated
 
+pytestmark = pytest.mark.slow
+
 TESTS = Path(__file__).parents[1]
 STORED = TESTS / "storage" / "format1" / SUBFOLDER
 LOG = [json.loads(line) for line in (TESTS / "analysis" / "log_v1.jsonl").read_text().splitlines()]

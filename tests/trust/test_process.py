@@ -18,6 +18,8 @@ from runtime.config import Config
 from tests.support.models import make_config
 from tests.support.server import ROOT, server_process, wait_until
 
+pytestmark = pytest.mark.slow
+
 KEY, TEXT = "sesame", "zanzibar"
 
 
