@@ -9,26 +9,18 @@ from msgspec import Struct
 from radix.contract.billing import effective, public_length
 from radix.tokens import WIDTH, Scope
 from runtime.analysis.files import Numbered
-from runtime.analysis.trace_item import TraceItem, convert, unwrap
+from runtime.analysis.trace_item import TokenizedBody, TraceItem, convert, unwrap
 from runtime.checkpoint.hub import find_folder
 from runtime.config import DEFAULT_MODEL, Config
 from runtime.errors import InvalidRequestError, TraceError
 from runtime.front.job import Job
 from runtime.prompt.codec import Codec
-from runtime.prompt.conversation import Prompt
-from runtime.prompt.tokenizer import Tokenizer
 from runtime.protocols.anthropic.request import MessagesBody, to_job
 from runtime.protocols.bodies import decode
 from runtime.protocols.caller import DEFAULT_TENANT, Caller, Origin, parse_betas
 from runtime.protocols.openai.chat_request import ChatBody, to_conversation
 
 _CHAT_FIELDS = {"prompt_cache_options", "max_completion_tokens", "chat_template_kwargs", "reasoning_effort"}
-
-
-class TokenizedBody(Struct, frozen=True):
-    job: Job
-    prompt: Prompt
-    tokenizer: Tokenizer
 
 
 class _Envelope(Struct):

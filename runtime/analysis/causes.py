@@ -5,7 +5,7 @@ import re
 from typing import Literal, NamedTuple, TypeAlias
 
 from radix.tokens import common_length, unpack
-from runtime.analysis.bodies import TokenizedBody
+from runtime.analysis.trace_item import TokenizedBody
 from runtime.prompt.conversation import Tool
 from runtime.prompt.marks import common_ends
 from runtime.prompt.tokenizer import Tokenizer

@@ -3,8 +3,8 @@
 import io
 import math
 import os
-from typing import TYPE_CHECKING
 
+from runtime.analysis.simulation_row import SimulationRow
 from runtime.errors import ConfigError
 
 try:
@@ -13,14 +13,11 @@ try:
 except ImportError:
     raise ConfigError("plots need matplotlib: pip install 'radixserve[notebook]'") from None
 
-if TYPE_CHECKING:
-    from runtime.analysis.simulation_report import Simulation
-
 _MAX_TICKS = 9
 
 
-def plot(simulation: "Simulation", path: str | os.PathLike[str] | None) -> Figure:
-    rows = sorted(simulation.rows, key=lambda row: row.capacity)
+def plot(rows: list[SimulationRow], ceiling: float, path: str | os.PathLike[str] | None) -> Figure:
+    rows = sorted(rows, key=lambda row: row.capacity)
     capacities = list(dict.fromkeys(row.capacity for row in rows))
     ticks = capacities[:: math.ceil(len(capacities) / _MAX_TICKS)]
     bills = {row.capacity: row.bill for row in rows if row.bill}
@@ -32,7 +29,7 @@ def plot(simulation: "Simulation", path: str | os.PathLike[str] | None) -> Figur
         label = f"{policy}, {routing}" if routing else policy
         style = "x:" if policy.startswith("block") else "o-"
         panels[0].plot(capacities, rates, style, label=label)
-    panels[0].axhline(simulation.ceiling, color="grey", linestyle="--", label="unlimited memory")
+    panels[0].axhline(ceiling, color="grey", linestyle="--", label="unlimited memory")
     panels[0].set_ylabel("hit rate, by prompt tokens")
     if bills:
         for markers, label in ("none", "no markers"), ("5m", "5m markers"), ("1h", "1h markers"):

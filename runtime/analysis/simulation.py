@@ -11,7 +11,8 @@ from rich.progress import Progress
 from radix.ttl import TTL_S
 from runtime.analysis.deployment import Deployment
 from runtime.analysis.replay import block_hits, costs, radix_hits
-from runtime.analysis.simulation_report import Simulation, SimulationRow
+from runtime.analysis.simulation_report import Simulation
+from runtime.analysis.simulation_row import SimulationRow
 from runtime.analysis.sources import TraceLike, read_source
 from runtime.analysis.timed import replay_timed
 from runtime.analysis.trace import Trace

@@ -10,21 +10,11 @@ from rich.table import Table
 from rich.text import Text
 
 from runtime.analysis.report import Report, table
+from runtime.analysis.simulation_row import SimulationRow
 from runtime.analysis.timed import Timing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-
-@dataclass(frozen=True, kw_only=True)
-class SimulationRow:
-    capacity: int
-    policy: str
-    hit_rate: float  # 0 to 1, weighted by the prompts' tokens
-    capacity_gb: float | None = None
-    bill: dict[str, float] | None = None  # by markers (none, 5m, 1h), as a share of the bill with none
-    timing: Timing | None = None
-    routing: str | None = None  # with replicas: prefix, round-robin or pooled
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -40,7 +30,7 @@ class Simulation(Report):
         """Hit rate against capacity. With a path, it is also saved there."""
         from runtime.analysis.plot import plot
 
-        return plot(self, path)
+        return plot(self.rows, self.ceiling, path)
 
     def parts(self) -> Iterator[RenderableType]:
         yield Text(

@@ -10,14 +10,22 @@ from radix.tokens import DEFAULT_SCOPE, Scope
 from runtime.errors import TraceError
 
 if TYPE_CHECKING:
-    from runtime.analysis.bodies import TokenizedBody
+    from runtime.front.job import Job
     from runtime.front.log_format import LogLine
+    from runtime.prompt.conversation import Prompt
+    from runtime.prompt.tokenizer import Tokenizer
 
 RecordKind: TypeAlias = Literal["Mooncake record", "log line", "request body", "list of token ids"]
 T = TypeVar("T")
 
 MAX_LENGTH = 2**27  # of a prompt or an output, in tokens
 Length: TypeAlias = Annotated[int, Meta(ge=0, le=MAX_LENGTH)]
+
+
+class TokenizedBody(Struct, frozen=True):
+    job: "Job"
+    prompt: "Prompt"
+    tokenizer: "Tokenizer"
 
 
 class TraceItem(Struct, kw_only=True, gc=False):
@@ -32,7 +40,7 @@ class TraceItem(Struct, kw_only=True, gc=False):
     markers: tuple[Breakpoint, ...] = ()
     store: bool = True
     logged: "LogLine | None" = None
-    body: "TokenizedBody | None" = None
+    body: TokenizedBody | None = None
 
 
 class Source(Struct, kw_only=True):
