@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from radix_kernels.cpu.activations import UNGATED, activate
-from radix_kernels.cpu.compiler import Floats, Ints, Stored, ceil_div, inline
+from radix_kernels.cpu.compiler import Floats, Ints, Stored, ceil_div, inline, subroutine
 from radix_kernels.cpu.memory import Arena
 from radix_kernels.cpu.target import LANES, PAIRED_ROWS, TILE_ROWS
 from radix_kernels.cpu.tile import PLANES, multiply, multiply_pair
@@ -71,27 +71,37 @@ def panel_size(depth: int) -> int:
     return ceil_div(depth, PLANES) * LANES
 
 
-@inline
+@subroutine
 def _multiply_panel(
     sums: Floats, x: Floats, x_rows: Ints | int, rows: int, depth: int, panel: Stored, plane_stride: int
 ) -> None:
     """sums[:rows, :LANES] = rows of x @ panel"""
     tiles = ceil_div(rows, TILE_ROWS)
-    rows_per_plane = ceil_div(depth, PLANES)
+    least_height, taller_tiles = divmod(rows, tiles)
     # The first tile reads the whole panel. So each tile prefetches a share of the next panel, at a slower pace.
     pace = ceil_div(LANES, tiles)
+    share = panel_size(depth) // tiles
+    ahead = panel + _PREFETCH_DISTANCE + (tiles - 1) * share
+    first = 0
     for tile in range(tiles):
-        first = rows * tile // tiles
-        end = rows * (tile + 1) // tiles
-        ahead = panel + _PREFETCH_DISTANCE + rows_per_plane * (LANES * (tiles - 1 + tile) // tiles)
+        height = least_height + 1 if tile < taller_tiles else least_height
         out = sums + first * LANES
-        multiply(end - first, (out, LANES, x, depth, x_rows + first, depth, panel, plane_stride, LANES, ahead, pace))
+        multiply(height, (out, LANES, x, depth, x_rows + first, depth, panel, plane_stride, LANES, ahead, pace))
+        first += height
+        ahead = ahead + share
 
 
 @inline
 def count_panels(width: int, activation: int) -> int:
     parts = 1 if activation == UNGATED else 2
     return parts * ceil_div(width, LANES)
+
+
+@inline
+def _store_plain(out: Floats, sums: Floats, biases: Floats, rows: int, column: int, width: int) -> None:
+    bias = load(biases + column)
+    for row in range(rows):
+        store_some(out + row * width + column, load(sums + row * LANES) + bias, width - column)
 
 
 @inline
@@ -123,12 +133,15 @@ def multiply_strip(
 
     column = strip * LANES
     second_column = column + strips * LANES
-    for row in range(rows):
-        result = load(sums + row * LANES) + load(biases + column)
+    second_sums = sums + rows * LANES
+    if activation == UNGATED:
+        _store_plain(out, sums, biases, rows, column, width)
         if panels == 2:
-            second = load(sums + (rows + row) * LANES) + load(biases + second_column)
-            if activation == UNGATED:
-                store_some(out + row * width + second_column, second, width - second_column)
-            else:
-                result = activate(result, activation) * second
-        store_some(out + row * width + column, result, width - column)
+            _store_plain(out, second_sums, biases, rows, second_column, width)
+        return
+    gate_bias = load(biases + column)
+    up_bias = load(biases + second_column)
+    for row in range(rows):
+        gate = activate(load(sums + row * LANES) + gate_bias, activation)
+        up = load(second_sums + row * LANES) + up_bias
+        store_some(out + row * width + column, gate * up, width - column)
