@@ -182,3 +182,8 @@ def test_only_longrope_and_dynamic_rope_depend_on_the_context(tmp_path):
     assert dynamic.rope_choice(10) == dynamic.rope_choice(64) != dynamic.rope_choice(65)
     make_config(tmp_path)
     assert ModelConfig.load(tmp_path).rope_choice(100) == ""
+
+
+@pytest.mark.parametrize("early_name", ["su", "yarn"])
+def test_phi3s_early_names_for_longrope_mean_the_same(tmp_path, early_name):
+    assert load(tmp_path, "phi3-long", rope_scaling=longrope(48, early_name)) == load(tmp_path, "phi3-long")

@@ -123,7 +123,7 @@ PHI3 = case(
     embd_pdrop=0.0,
     resid_pdrop=0.0,
     original_max_position_embeddings=64,
-    rope_scaling=longrope(48, "su"),
+    rope_scaling=longrope(48),
     sliding_window=262144,
 )
 MINISTRAL3 = case(
