@@ -109,6 +109,11 @@ class Config:
         return self.tp_size * self.pp_size
 
     @property
+    def num_local_replicas(self) -> int:
+        """Those that are known to share one machine."""
+        return 1 if self.ray_address else self.dp_size
+
+    @property
     def is_cluster(self) -> bool:
         return self.dp_size > 1 or self.ray_address is not None
 

@@ -1,5 +1,8 @@
 """Failures that are expected, each with a message that names the cause and the fix."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class RadixserveError(Exception):
     """The base of every error that radixserve raises on purpose."""
@@ -30,3 +33,9 @@ class OverloadedError(RadixserveError):
 
 class EngineError(RadixserveError):
     """A forward pass failed, or the engine has stopped."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The end of a message about a misspelt name."""
+    near = difflib.get_close_matches(word, list(choices), n=1)
+    return f"; did you mean {near[0]!r}?" if near else ""

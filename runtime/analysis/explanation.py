@@ -15,11 +15,11 @@ from runtime.analysis.trace import Trace
 from runtime.analysis.trace_item import Source, TraceItem, by_time
 from runtime.config import Config
 from runtime.errors import ConfigError, TraceError
-from runtime.front.fingerprint import fingerprint
 from runtime.front.generation import Record
 from runtime.front.job import Admission
 from runtime.front.log_format import to_line
 from runtime.front.misses import MissFinder
+from runtime.front.prompt_profile import profile_of
 
 _FINE_PHRASE_TOKENS = 16  # bodies are not logged, so their phrases can be short
 _MAX_COMPARED = 25  # of a place's occurrences
@@ -71,7 +71,7 @@ def _log_as_a_server(source: Source) -> None:
         now = item.time_s or 0
         hit = min(contract.cache.peek(prompt.tokens, item.scope).length, item.num_tokens - 1)
         usage = bill(contract, item, prompt.tokens, item.markers)
-        hashed = fingerprint(job, prompt, min_tokens)
+        hashed = profile_of(job, prompt, min_tokens)
         admission = Admission(usage=usage, cached_tokens=hit, miss=finder.explain(hashed, usage, now))
         finder.remember(hashed, usage, now)
         record = Record(

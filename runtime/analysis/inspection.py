@@ -80,6 +80,12 @@ def inspect_model(config: Config, memory_gb: float | None = None) -> Inspection:
         result.notes.append(choice)
     if model.unknown_keys:
         result.notes.append(f"config.json has keys that are unknown, and not applied: {model.unknown_keys!r}")
+    if result.fits and device == "cpu":
+        assert result.weight_bytes and result.pool_bytes
+        all_bytes = config.num_local_replicas * (result.weight_bytes + result.pool_bytes)
+        if all_bytes > memory.free_bytes:  # a server would start, as each replica checks only its own pool
+            result.fits = False
+            result.shortfall = f"once their pools have filled, the replicas need {sizing.gigabytes(all_bytes)} in all"
     if result.fits and device.startswith("cuda"):
         result.notes.append("the pool may be smaller, if the largest step needs more memory than is left beside it")
     return result
@@ -161,13 +167,12 @@ class _Budget:
         on_cpu = self._device_type == "cpu"
         num_sharing = config.num_ranks if on_cpu else 1
         weight_bytes = self._weight_bytes(place) * num_sharing
-        # The weights of all local replicas must fit, though each replica sizes its pool as if it were alone.
-        num_replicas = config.dp_size if on_cpu and not config.ray_address else 1
+        num_replicas = config.num_local_replicas if on_cpu else 1
         sizing.check_weights_fit(weight_bytes * num_replicas, memory, self._device)
         return sizing.choose_limits(
             config,
             on_gpu=self._device_type == "cuda",
-            memory=Memory(memory.total_bytes, memory.free_bytes - weight_bytes),
+            memory=Memory(memory.total_bytes, memory.free_bytes - weight_bytes * num_replicas),
             weight_bytes=weight_bytes,
             token_bytes=self._model.kv_bytes_per_token(self._kv_dtype, place) * num_sharing,
             model_context=self._model.decoder.default_context,

@@ -8,8 +8,7 @@ import msgspec
 import numpy as np
 
 from runtime.config import Config
-from runtime.errors import ConfigError
-from runtime.http.tenants_file import suggest
+from runtime.errors import ConfigError, suggest
 
 
 def to_config(flags: dict[str, Any]) -> Config:

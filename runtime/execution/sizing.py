@@ -11,7 +11,7 @@ from runtime.model.place import Place
 from runtime.scheduling.step import Limits
 
 # The host's memory is shared with other programs. So there the pool takes only so many contexts, or so many tokens
-# if that is more, and at most this share of what is free.
+# if that is more, and at most this share of what is free, which local replicas divide among themselves.
 _HOST_CONTEXTS = 8
 _HOST_TOKENS = 65_536
 _HOST_SHARE = 0.5
@@ -89,7 +89,8 @@ def choose_limits(
             room = min(fraction * memory.total_bytes - weight_bytes, memory.free_bytes - reserve, free_bytes)
         else:
             wanted_tokens = max(_HOST_CONTEXTS * context, _HOST_TOKENS)
-            room = min(_HOST_SHARE * memory.free_bytes, wanted_tokens * token_bytes)
+            share = _HOST_SHARE / config.num_local_replicas
+            room = min(share * memory.free_bytes, wanted_tokens * token_bytes)
         capacity = min(int(room // token_bytes), 2**31 - 2)  # slots are int32
         if capacity < _LEAST_DEFAULT_TOKENS:
             raise ConfigError(

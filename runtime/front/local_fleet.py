@@ -37,7 +37,13 @@ class LocalFleet(Fleet):
 
     def _config_of(self, number: int) -> Config:
         share = self._shares[number]
-        return dataclasses.replace(super()._config_of(number), device=share.device, threads=share.threads)
+        config = dataclasses.replace(super()._config_of(number), device=share.device, threads=share.threads)
+        if not self._context_length or share.device != "cpu":
+            return config
+        # This is a replacement. The others' pools have filled since the start, so the memory that is free now would
+        # give it too small a pool. It takes the sizes that were found at the start.
+        limits = self._ready.result().info.limits
+        return dataclasses.replace(config, max_total_tokens=limits.capacity, context_length=limits.context_length)
 
     async def _keep_running(self, number: int) -> None:
         """Run one core after another under this number. While they fail to start, wait longer between them."""

@@ -1,6 +1,6 @@
 """Explains why a request missed the cache, by comparing its prompt with the same tenant's recent ones.
 
-- It keeps fingerprints, never text or tokens, and reads no clock.
+- It keeps profiles, never text or tokens, and reads no clock.
 - Each tenant has a bounded history of its own, so nobody's traffic shows in another's, or pushes it out.
 - It only explains a bill. Nothing here changes what is cached or charged.
 """
@@ -15,8 +15,8 @@ import numpy as np
 from radix.contract.billing import Breakpoint, Usage, floor_to_block, public_length
 from radix.tokens import BLOCK_TOKENS
 from radix.ttl import TTL_S
-from runtime.front.fingerprint import ALIKE_TOKENS, Fingerprint, are_alike, digest_of, first_changed_block
 from runtime.front.job import Comparison, Miss
+from runtime.front.prompt_profile import ALIKE_TOKENS, PromptProfile, are_alike, digest_of, first_changed_block
 from runtime.prompt.conversation import Section
 
 # The limits of one tenant's history.
@@ -31,10 +31,10 @@ _CHANGED: dict[Section, Literal["tools_changed", "system_changed", "messages_cha
 
 
 class _PastRequest(NamedTuple):
-    prompt: Fingerprint
+    prompt: PromptProfile
     kept_tokens: int  # those that it read or wrote
     time: float
-    entries: tuple[tuple[bytes, int, Breakpoint], ...]  # each breakpoint that was kept, after its `Fingerprint.link`
+    entries: tuple[tuple[bytes, int, Breakpoint], ...]  # each breakpoint that was kept, after its `PromptProfile.link`
 
 
 @dataclass(slots=True)
@@ -69,11 +69,11 @@ class MissFinder:
         self._ttl_scale = ttl_scale
         self._histories: dict[str, _History] = {}
 
-    def remember(self, fingerprint: Fingerprint, usage: Usage, now: float) -> None:
-        history = self._histories.setdefault(fingerprint.tenant, _History())
+    def remember(self, profile: PromptProfile, usage: Usage, now: float) -> None:
+        history = self._histories.setdefault(profile.tenant, _History())
         kept = _kept_tokens(usage)
-        entries = [(*fingerprint.link(point.position), point) for point in fingerprint.points if point.position <= kept]
-        history.add(_PastRequest(fingerprint, kept, now, tuple(entries)))
+        entries = [(*profile.link(point.position), point) for point in profile.points if point.position <= kept]
+        history.add(_PastRequest(profile, kept, now, tuple(entries)))
 
     def forget(self, tenant: str | None) -> None:
         """Drop one tenant's history, or with None everybody's."""
@@ -82,28 +82,28 @@ class MissFinder:
         else:
             self._histories.pop(tenant, None)
 
-    def explain(self, fingerprint: Fingerprint, usage: Usage, now: float) -> Miss | None:
+    def explain(self, profile: PromptProfile, usage: Usage, now: float) -> Miss | None:
         """Why this bill has a write or plain input where it might have had a read. It changes nothing."""
-        if miss := _evident_miss(fingerprint, usage):
+        if miss := _evident_miss(profile, usage):
             return miss
         read = usage.cache_read_input_tokens
-        if read >= fingerprint.end:
+        if read >= profile.end:
             return None
-        history = self._histories.get(fingerprint.tenant) or _History()
+        history = self._histories.get(profile.tenant) or _History()
         newest_first = list(reversed(history.requests.values()))
-        if miss := self._unread_entry(fingerprint, newest_first, read, now):
+        if miss := self._unread_entry(profile, newest_first, read, now):
             return miss
-        if miss := _changed_prompt(fingerprint, newest_first, read):
+        if miss := _changed_prompt(profile, newest_first, read):
             return miss
         return None if read else Miss("first_write", "no recent request has written this prefix")
 
-    def compare(self, fingerprint: Fingerprint, previous_id: str) -> Comparison | None:
+    def compare(self, profile: PromptProfile, previous_id: str) -> Comparison | None:
         """How a prompt differs from an earlier one ahead of their last breakpoints, whether or not the cache hit."""
-        history = self._histories.get(fingerprint.tenant) or _History()
+        history = self._histories.get(profile.tenant) or _History()
         key = digest_of(previous_id)
         if key not in history.requests:
             return None if key in history.unmarked else Comparison("previous_message_not_found")
-        new = fingerprint
+        new = profile
         old = history.requests[key].prompt
         if not new.points:
             return None
@@ -118,7 +118,7 @@ class MissFinder:
             return Comparison("unavailable")
         return None
 
-    def _unread_entry(self, new: Fingerprint, recent: list[_PastRequest], read: int, now: float) -> Miss | None:
+    def _unread_entry(self, new: PromptProfile, recent: list[_PastRequest], read: int, now: float) -> Miss | None:
         """Explain why an entry that was written for these very tokens was not read."""
         found = _deepest_entry(new, recent, beyond=read)
         if found is None:
@@ -150,18 +150,18 @@ def _kept_tokens(usage: Usage) -> int:
     return usage.prompt_tokens - usage.input_tokens
 
 
-def _evident_miss(fingerprint: Fingerprint, usage: Usage) -> Miss | None:
+def _evident_miss(profile: PromptProfile, usage: Usage) -> Miss | None:
     """The causes that the prompt and its bill show without any history."""
-    if fingerprint.longest_marked is None:
+    if profile.longest_marked is None:
         return Miss("no_marker", "no block has cache_control, so the whole prompt is plain input")
-    if not fingerprint.points:
-        needed = floor_to_block(max(fingerprint.min_tokens, 1) + BLOCK_TOKENS - 1)
-        return Miss("too_short", f"the last marker is at token {fingerprint.longest_marked}; it takes {needed}")
+    if not profile.points:
+        needed = floor_to_block(max(profile.min_tokens, 1) + BLOCK_TOKENS - 1)
+        return Miss("too_short", f"the last marker is at token {profile.longest_marked}; it takes {needed}")
     if "over_quota" in usage.shortfalls or "over_budget" in usage.shortfalls:
         limit = "the tenant's lease quota" if "over_quota" in usage.shortfalls else "the server's lease budget"
         kept = _kept_tokens(usage)
         detail = f"{limit} is used up, so what could not be kept is plain input"
-        return Miss("lease_refused", detail, token_offset=kept, tokens_lost=fingerprint.end - kept)
+        return Miss("lease_refused", detail, token_offset=kept, tokens_lost=profile.end - kept)
     if "ttl_changed" in usage.shortfalls:
         return Miss("ttl_changed", "the prefix was kept for 5m, and is written again to be kept for 1h")
     if "beyond_lookback" in usage.shortfalls:
@@ -169,7 +169,9 @@ def _evident_miss(fingerprint: Fingerprint, usage: Usage) -> Miss | None:
     return None
 
 
-def _deepest_entry(new: Fingerprint, recent: list[_PastRequest], beyond: int) -> tuple[_PastRequest, Breakpoint] | None:
+def _deepest_entry(
+    new: PromptProfile, recent: list[_PastRequest], beyond: int
+) -> tuple[_PastRequest, Breakpoint] | None:
     """The deepest entry that a recent request left on this prompt's path."""
     found = None
     depth = beyond
@@ -186,7 +188,7 @@ def _deepest_entry(new: Fingerprint, recent: list[_PastRequest], beyond: int) ->
     return found
 
 
-def _closest(new: Fingerprint, requests: Iterable[_PastRequest]) -> _PastRequest | None:
+def _closest(new: PromptProfile, requests: Iterable[_PastRequest]) -> _PastRequest | None:
     """The first request among those that share the longest prefix with this prompt."""
     best = None
     link_to_beat = b"", 0  # a better request must also have the block after the best one's common prefix
@@ -200,7 +202,7 @@ def _closest(new: Fingerprint, requests: Iterable[_PastRequest]) -> _PastRequest
     return best
 
 
-def _changed_prompt(new: Fingerprint, recent: list[_PastRequest], read: int) -> Miss | None:
+def _changed_prompt(new: PromptProfile, recent: list[_PastRequest], read: int) -> Miss | None:
     """Explain the prompt as an edit of a recent one, unless it is better seen as a new conversation."""
     best = _closest(new, recent)
     if best and not read and 2 * new.common(best.prompt) < min(new.end, best.kept_tokens):

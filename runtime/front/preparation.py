@@ -11,8 +11,8 @@ from radix.contract.billing import effective
 from radix.tokens import pack, unpack
 from runtime.errors import InvalidRequestError, PromptTooLongError
 from runtime.front.checks import check_job, check_token_ids
-from runtime.front.fingerprint import Fingerprint, fingerprint
 from runtime.front.job import Job
+from runtime.front.prompt_profile import PromptProfile, profile_of
 from runtime.model.config import ModelConfig
 from runtime.prompt.codec import Codec
 from runtime.prompt.conversation import Prompt
@@ -22,7 +22,7 @@ from runtime.scheduling.request import Request, SamplingParams
 class PreparedJob(NamedTuple):
     prompt: Prompt
     request: Request  # each choice gets a copy, with its own id and seed
-    fingerprint: Fingerprint
+    profile: PromptProfile
 
 
 class Preparer:
@@ -62,7 +62,7 @@ class Preparer:
             breakpoints=effective(prompt.breakpoints, len(tokens), self._min_cacheable_tokens),
             store=job.store,
         )
-        return PreparedJob(prompt, request, fingerprint(job, prompt, self._min_cacheable_tokens))
+        return PreparedJob(prompt, request, profile_of(job, prompt, self._min_cacheable_tokens))
 
     def _fit_params(self, job: Job, num_prompt_tokens: int) -> SamplingParams:
         params = job.params

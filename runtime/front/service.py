@@ -21,12 +21,12 @@ from runtime import wire
 from runtime.config import Config
 from runtime.errors import ConfigError, EngineError, InvalidRequestError
 from runtime.front.console_log import log_request
-from runtime.front.fingerprint import Fingerprint
 from runtime.front.generation import ChoiceState, Generation, Record
 from runtime.front.job import Admission, Job
 from runtime.front.link import Connect, Link, ThreadCore
 from runtime.front.misses import MissFinder
 from runtime.front.preparation import Preparer
+from runtime.front.prompt_profile import PromptProfile
 from runtime.front.request_log import RequestLog
 from runtime.model.config import ModelConfig, resolve
 from runtime.prompt.codec import Codec
@@ -46,7 +46,7 @@ _SEED_STRIDE = 0x9E3779B97F4A7C15  # sets the seeds of a job's choices far apart
 
 class _ActiveJob(NamedTuple):
     generation: Generation
-    fingerprint: Fingerprint
+    profile: PromptProfile
     in_core: set[int]  # the requests whose `Finished` is still to come
 
 
@@ -130,7 +130,7 @@ class Service:
 
     async def submit(self, job: Job) -> Generation:
         started = time.monotonic()
-        prompt, request, fingerprint = await self._in_worker(self._preparer.prepare, job)
+        prompt, request, profile = await self._in_worker(self._preparer.prepare, job)
         name = job.tenant, job.id
         if name in self._jobs and self._jobs[name].generation.num_unfinished:
             raise InvalidRequestError(f"the request id {job.id!r} is in use; choose another, or abort that request")
@@ -138,7 +138,7 @@ class Service:
         requests = self._request_for_each_choice(job, request)
         choices = [ChoiceState(each.id, index, self._reader(job, prompt)) for index, each in enumerate(requests)]
         generation = Generation(job, prompt, choices, request.params.stop_token_ids, self._abort, started)
-        active = _ActiveJob(generation, fingerprint, {choice.id for choice in choices})
+        active = _ActiveJob(generation, profile, {choice.id for choice in choices})
         self._jobs[name] = active
         for choice in choices:
             self._requests[choice.id] = active, choice
@@ -160,7 +160,7 @@ class Service:
         """The admission that this job would get now, with no effect."""
         prepared = await self._in_worker(self._preparer.prepare, job)
         admitted = await self._link.call(wire.Probe(prepared.request), Admitted)
-        return self._admission(job, prepared.fingerprint, admitted)
+        return self._admission(job, prepared.profile, admitted)
 
     def abort(self, tenant: str | None, id: str | None) -> None:
         """Abort a tenant's job. None means every tenant, or every job."""
@@ -212,13 +212,13 @@ class Service:
             keep_stop=job.keep_stop,
         )
 
-    def _admission(self, job: Job, fingerprint: Fingerprint, admitted: Admitted) -> Admission:
+    def _admission(self, job: Job, profile: PromptProfile, admitted: Admitted) -> Admission:
         return Admission(
             usage=admitted.usage,
             cached_tokens=admitted.cached_tokens,
             loaded_tokens=admitted.loaded_tokens,
-            miss=self._misses.explain(fingerprint, admitted.usage, time.monotonic()),
-            comparison=None if job.compare_with is None else self._misses.compare(fingerprint, job.compare_with),
+            miss=self._misses.explain(profile, admitted.usage, time.monotonic()),
+            comparison=None if job.compare_with is None else self._misses.compare(profile, job.compare_with),
         )
 
     def _abort(self, choice: ChoiceState) -> None:
@@ -232,8 +232,8 @@ class Service:
                 if not isinstance(event, Admitted):
                     generation.take(choice, event)
                 elif choice.index == 0:  # the other choices share its prompt, and its bill
-                    generation.admit(self._admission(generation.job, active.fingerprint, event))
-                    self._misses.remember(active.fingerprint, event.usage, time.monotonic())
+                    generation.admit(self._admission(generation.job, active.profile, event))
+                    self._misses.remember(active.profile, event.usage, time.monotonic())
             except Exception:
                 log.exception("reading a reply failed")
                 generation.fail(EngineError("reading the reply failed; the log has the cause"))

@@ -1,15 +1,13 @@
 """Reads the TOML file of `--tenants`. No error message quotes a key."""
 
-import difflib
 import tomllib
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
 
-from runtime.errors import ConfigError
+from runtime.errors import ConfigError, suggest
 
 _UTF16_MARKS = b"\xff\xfe", b"\xfe\xff"
 
@@ -23,12 +21,6 @@ class TenantEntry(Struct, frozen=True):
 
 def is_tenant_name(name: object) -> bool:
     return isinstance(name, str) and 0 < len(name) <= 64 and name.isprintable()
-
-
-def suggest(word: str, choices: Iterable[str]) -> str:
-    """The end of a message about a misspelt name."""
-    near = difflib.get_close_matches(word, list(choices), n=1)
-    return f"; did you mean {near[0]!r}?" if near else ""
 
 
 def read_tenants(path: Path) -> list[TenantEntry]:

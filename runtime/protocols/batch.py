@@ -48,7 +48,7 @@ class Choice:
 Update: TypeAlias = tuple[Choice, Output]
 
 
-class Batch:
+class Submission:
     """Merges the outputs of several jobs. With more than one, each has a task that waits for its next outputs."""
 
     def __init__(self) -> None:
@@ -131,11 +131,11 @@ async def _read(group: list[Choice]) -> list[Output]:
     return await group[0].generation.next()
 
 
-async def submit(service: Service, jobs: Sequence[Job]) -> Batch:
+async def submit(service: Service, jobs: Sequence[Job]) -> Submission:
     """Start all the jobs, or none: one that is refused aborts the others. Use the batch in a `with`."""
     if len(jobs) > 1:
         check_count("the batch", sum(job.n for job in jobs), MAX_BATCH, "sequences (prompts times n)")
-    batch = Batch()
+    batch = Submission()
     budget = LogprobBudget(jobs, service.info.limits.context_length)
     jobs = [budget.fit_output(job) for job in jobs]
     with ExitStack() as undo:

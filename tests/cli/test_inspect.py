@@ -69,6 +69,10 @@ def test_a_config_alone_is_enough_to_plan_for_another_machine(tmp_path, inspect)
     assert inspect(tmp_path, "--device", "cuda", "--memory-gb", "12", "--tp-size", "2")["fits"]
     assert not inspect(tmp_path, "--device", "cpu", "--memory-gb", "12", "--tp-size", "2")["fits"]
 
+    replicas = ["--device", "cpu", "--memory-gb", "80", "--dp-size", "4"]
+    assert inspect(tmp_path, *replicas)["pool_bytes"] == pytest.approx((80e9 - 4 * 16.06e9) / 2 / 4, rel=0.001)
+    assert "the replicas need" in inspect(tmp_path, *replicas, "--max-total-tokens", "100000")["shortfall"]
+
     given = inspect(tmp_path, "--device", "cpu", "--memory-gb", "1", "--max-total-tokens", "50000")
     assert (given["fits"], given["pool_bytes"], given["context_length"]) == (False, 50_000 * 131_072, 25_000)
 

@@ -41,6 +41,11 @@ def test_on_a_laptop_the_pool_takes_half_of_what_is_free_and_the_context_shrinks
     assert limits(4) == (20_000, 10_000)
 
 
+def test_local_replicas_divide_the_hosts_share():
+    assert limits(4, dp_size=2) == (10_000, 5_000)
+    assert limits(4, dp_size=2, ray_address="auto") == limits(4)
+
+
 def test_an_explicit_context_is_capped_by_the_pool():
     assert limits(4, context_length=15_000) == (20_000, 15_000)
     assert limits(4, context_length=30_000) == (20_000, 20_000)

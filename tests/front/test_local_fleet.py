@@ -16,6 +16,7 @@ from runtime.config import Config
 from runtime.errors import ConfigError
 from runtime.front.local_fleet import count_cards, share_machine
 from tests.support.cluster import cores_under, endless, stats_of, wait_for_load
+from tests.support.models import make_checkpoint
 from tests.support.server import ROOT, server_process, wait_until
 
 TWO_REPLICAS = "--dp-size", "2", "--device", "cpu", "--attention-backend", "torch"
@@ -110,6 +111,20 @@ def test_a_replacement_that_cannot_start_is_tried_again_and_a_killed_front_leave
         assert len(cores) == len(psutil.Process(server.pid).children()) == 2  # the dead ones were reaped
         server.kill()
         assert have_ended(cores)
+
+
+@pytest.mark.slow
+def test_a_replacement_gets_the_first_sizes_although_less_memory_is_free_by_then(tmp_path):
+    # With so large a token and so long a context, the free memory decides the pool and the context.
+    shape = {"num_hidden_layers": 32, "num_key_value_heads": 4, "head_dim": 128, "max_position_embeddings": 2**30}
+    model = make_checkpoint(tmp_path / "model", **shape)
+    log = tmp_path / "log"
+    with log.open("w") as stderr, server_process("--model", model, *TWO_REPLICAS, stderr=stderr) as (server, _):
+        ballast = b"x" * 2**30
+        cores_under(server.pid)[0].kill()
+        wait_until(lambda: "is up" in log.read_text() or "could not start" in log.read_text(), 120)
+        del ballast
+    assert "could not start" not in log.read_text()
 
 
 @pytest.mark.slow

@@ -9,9 +9,9 @@ import pytest
 from radix import Breakpoint, PromptCache, RadixCache, pack
 from radix.hashing import namespace
 from runtime.front import misses
-from runtime.front.fingerprint import fingerprint
 from runtime.front.job import Comparison, Job
 from runtime.front.misses import MissFinder
+from runtime.front.prompt_profile import profile_of
 from runtime.prompt.conversation import Conversation, Message, Prompt, Span, Text, Tool
 from runtime.scheduling.request import SamplingParams
 
@@ -64,7 +64,7 @@ class Server:
         )
         space = namespace(salt, *sorted(betas))
         usage = self.contract.bill(prompt.tokens, prompt.breakpoints, tenant=tenant, namespace=space, now=now)
-        self.last = fingerprint(job, prompt, MIN_TOKENS)
+        self.last = profile_of(job, prompt, MIN_TOKENS)
         miss = self.finder.explain(self.last, usage, now)
         assert miss == self.finder.explain(self.last, usage, now)
         self.finder.remember(self.last, usage, now)

@@ -9,7 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from radix_kernels.gpu import planning
-from radix_kernels.gpu.planning import Planner
+from radix_kernels.gpu.planning import ItemPlanner
 from radix_kernels.interface import Batch
 
 
@@ -60,7 +60,7 @@ def batches(draw):
 @given(batches(), st.sampled_from([9, 16, 32]), st.sampled_from([1, 33, 400]), st.booleans())
 @example(make_batch([900_000] * 300, shared=[(800_000, range(300))]), 16, 400, True)  # too many parts
 def test_every_token_gets_each_of_its_keys_once_and_in_order(batch, tile_queries, width, deterministic):
-    plan = Planner(tile_queries, 64, width, deterministic).plan(batch)
+    plan = ItemPlanner(tile_queries, 64, width, deterministic).plan(batch)
     assert len(plan) <= planning.max_plan_size(batch.lengths.sum())
     ranges = key_ranges(plan)
     tokens = [(row, batch.starts[row] + i) for row in batch.rows for i in range(batch.lengths[row])]
@@ -79,12 +79,12 @@ def test_every_token_gets_each_of_its_keys_once_and_in_order(batch, tile_queries
 
 
 def test_one_long_decode_is_spread_over_the_chip():
-    items, _, _ = unpack(Planner(16, 64, 33, False).plan(make_batch([8191])))
+    items, _, _ = unpack(ItemPlanner(16, 64, 33, False).plan(make_batch([8191])))
     assert 30 <= len(items) <= 33
 
 
 def test_a_shared_prefix_is_read_once_for_each_tile_of_queries():
     batch = make_batch([8192 + 99] * 64, shared=[(8192, range(64))])
     for deterministic in False, True:
-        items, _, _ = unpack(Planner(16, 64, 33, deterministic).plan(batch))
+        items, _, _ = unpack(ItemPlanner(16, 64, 33, deterministic).plan(batch))
         assert (items[:, 5] - items[:, 4]).sum() == 4 * 8192 + 64 * 100

@@ -105,7 +105,7 @@ class TritonBackend:
         tile_queries = tile.rows // group
         width = max(self.chip.num_processors * tile.resident // heads.num_kv, 1)
 
-        planner = planning.Planner(tile_queries, tile.keys, width, self.deterministic)
+        planner = planning.ItemPlanner(tile_queries, tile.keys, width, self.deterministic)
         items = torch.from_numpy(planner.plan(batch))
         if self._items.is_cuda:
             items = items.pin_memory()  # so that the copy does not wait for the card

@@ -85,7 +85,7 @@ class _Spans:
 
 
 @dataclass(frozen=True, slots=True)
-class Planner:
+class ItemPlanner:
     tile_queries: int
     tile_keys: int
     width: int  # items that the chip runs at once

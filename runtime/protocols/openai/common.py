@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from runtime.errors import InvalidRequestError
 from runtime.front.job import Job, Output
 from runtime.prompt.conversation import Conversation
-from runtime.protocols.batch import Batch, Choice, submit
+from runtime.protocols.batch import Choice, Submission, submit
 from runtime.protocols.bodies import Count
 from runtime.protocols.call import Call, Json, Stream
 from runtime.protocols.caller import Origin
@@ -105,7 +105,7 @@ class Completion:
                         chunks.append(head | {"choices": [], "usage": self._usage(batch)})
                 yield chunks
 
-    def _usage(self, batch: Batch) -> Json:
+    def _usage(self, batch: Submission) -> Json:
         """A prompt counts once, however many choices continue it."""
         firsts = [group[0] for group in batch.groups]
         prompt_tokens = sum(first.generation.num_prompt_tokens for first in firsts)
@@ -131,7 +131,7 @@ class Completion:
             }
         return usage | {"prompt_tokens_details": details}
 
-    def _extension(self, batch: Batch) -> Json:
+    def _extension(self, batch: Submission) -> Json:
         """Where SGLang's load client looks for the hit."""
         if not self._body.return_cached_tokens_details:
             return {}

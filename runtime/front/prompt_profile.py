@@ -1,6 +1,6 @@
 """A prompt reduced to hashes and counts, and the comparisons that `misses` makes between two of them.
 
-A fingerprint holds no text and no tokens. Making one takes time that grows with the prompt, so it is done off the
+A profile holds no text and no tokens. Making one takes time that grows with the prompt, so it is done off the
 event loop. Comparing two is quick.
 """
 
@@ -29,7 +29,7 @@ _EMPTY_BUCKET = np.iinfo(np.uint32).max
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Fingerprint:
+class PromptProfile:
     """A prompt with no effective breakpoint has nothing to lose, so only its first four fields are filled in."""
 
     id: bytes
@@ -60,11 +60,11 @@ class Fingerprint:
         offset = (position // BLOCK_TOKENS - 1) * _DIGEST_BYTES
         return self.chain[offset : offset + _DIGEST_BYTES], offset
 
-    def agrees(self, other: "Fingerprint", position: int) -> bool:
+    def agrees(self, other: "PromptProfile", position: int) -> bool:
         """Whether both prompts have the same tokens up to this block boundary."""
         return position <= self.end and other.chain.startswith(*self.link(position))
 
-    def common(self, other: "Fingerprint") -> int:
+    def common(self, other: "PromptProfile") -> int:
         """The number of tokens in the leading blocks that both prompts have."""
         ends = range(BLOCK_TOKENS, self.end + 1, BLOCK_TOKENS)
         num_blocks = bisect_left(ends, True, key=lambda end: not self.agrees(other, end))
@@ -75,11 +75,11 @@ def digest_of(value: object) -> bytes:
     return blake2b(repr(value).encode(), digest_size=_DIGEST_BYTES).digest()
 
 
-def fingerprint(job: Job, prompt: Prompt, min_tokens: int) -> Fingerprint:
+def profile_of(job: Job, prompt: Prompt, min_tokens: int) -> PromptProfile:
     points = effective(prompt.breakpoints, len(prompt.tokens) // WIDTH, min_tokens)
     marked = max((point.position for point in prompt.breakpoints), default=None)
     if not points:
-        return Fingerprint(id=digest_of(job.id), tenant=job.tenant, min_tokens=min_tokens, longest_marked=marked)
+        return PromptProfile(id=digest_of(job.id), tenant=job.tenant, min_tokens=min_tokens, longest_marked=marked)
 
     end = points[-1].position
     tokens = unpack(prompt.tokens)[:end]
@@ -93,7 +93,7 @@ def fingerprint(job: Job, prompt: Prompt, min_tokens: int) -> Fingerprint:
     head = min(end, max(head_ends, default=0))
 
     chat = job.conversation or Conversation(messages=())
-    return Fingerprint(
+    return PromptProfile(
         id=digest_of(job.id),
         tenant=job.tenant,
         min_tokens=min_tokens,
@@ -129,7 +129,7 @@ def _sketch(tokens: IntArray, salt: bytes) -> bytes:
     return smallest.tobytes()
 
 
-def are_alike(new: Fingerprint, olds: list[Fingerprint], *, only_messages: bool = False) -> NDArray[np.bool_]:
+def are_alike(new: PromptProfile, olds: list[PromptProfile], *, only_messages: bool = False) -> NDArray[np.bool_]:
     """For each old prompt: is about half of the shorter of the two found in the other, at any offset?"""
     parts = slice(1, 2) if only_messages else slice(0, 2)
     new_sketch = np.frombuffer(new.sketch, np.uint32).reshape(2, _BUCKETS)[parts]
@@ -152,7 +152,7 @@ class ChangedBlock(NamedTuple):
     token_offset: int  # the prompts are equal up to here, and differ within the next 16 tokens
 
 
-def first_changed_block(new: Fingerprint, old: Fingerprint) -> ChangedBlock:
+def first_changed_block(new: PromptProfile, old: PromptProfile) -> ChangedBlock:
     """The chain finds the 16 tokens that differ first. The span tails then pass the content blocks that are equal."""
     offset = new.common(old)
     limit = offset + BLOCK_TOKENS
