@@ -45,8 +45,8 @@ _CONFIG: dict[str, Any] = {
 # they would all choose the same experts, and a step would read far fewer weights than in a trained model.
 _ATTENTION_GAIN = 0.25
 _DECODED_TOGETHER = 16
-_PROMPT_TOKENS = 4
-_CHECKED_STEPS = 4
+_PROMPT_TOKENS = 64  # these two as in the row `decode-16`
+_CHECKED_STEPS = 32
 _MIN_SPREAD = 0.9
 
 

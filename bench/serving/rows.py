@@ -121,7 +121,7 @@ class Chats:
     reply_tokens: int = 24
     usage: dict[str, list[Turn]] = field(default_factory=dict)  # of the last run, by checkout or by llama.cpp's flags
     llama_tool = "llama-server"
-    llama_flags = _FLASH_ATTENTION
+    llama_flags = _ALSO_UNIFIED_KV
 
     def on_radixserve(self, checkout: Checkout) -> float:
         with checkout.serving() as server:

@@ -12,6 +12,7 @@ from runtime.model.layers.base import Weight
 from runtime.model.layers.vocabulary import EMBEDDING
 
 _TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_REOPEN_BYTES = 2**24
 
 
 class StoredWeights:
@@ -28,12 +29,25 @@ class StoredWeights:
                 raise ConfigError(f"{name} has the shape {header.shape}, but config.json implies {shape}")
         embedding = self._tensors[EMBEDDING]
         self.dtype = _TYPES[self._headers[embedding.name].dtype]
+        self._file: safe_open
+        self._open_path: Path | None = None
+        self._bytes_read = 0
 
     def has(self, name: str) -> bool:
         return name in self._tensors
 
     def get(self, weight: Weight) -> Tensor:
         name = self._tensors[weight.name].name
-        # The file is mapped afresh for each tensor, so that its pages leave the process with the tensor.
-        with safe_open(self._headers[name].path, "pt") as file:
-            return file.get_tensor(name) if weight.expert is None else file.get_slice(name)[weight.expert]
+        path = self._headers[name].path
+        # Opening a file parses its whole header, which is too slow to do for each of thousands of experts. But the
+        # pages that were read stay in the process for as long as it is open. So it is opened anew now and then.
+        if path != self._open_path or self._bytes_read > _REOPEN_BYTES:
+            self._file = safe_open(path, "pt")
+            self._open_path = path
+            self._bytes_read = 0
+        if weight.expert is None:
+            tensor: Tensor = self._file.get_tensor(name)
+        else:
+            tensor = self._file.get_slice(name)[weight.expert]
+        self._bytes_read += tensor.nbytes
+        return tensor
