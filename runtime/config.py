@@ -31,6 +31,16 @@ class Config:
     """The address to listen on."""
     port: int = 30000
     """The port to listen on; 0 picks a free one."""
+    ssl_certfile: str | None = None
+    """Serve HTTPS, with the certificate chain in this PEM file."""
+    ssl_keyfile: str | None = None
+    """The PEM file of the certificate's key, if --ssl-certfile does not hold it."""
+    allowed_origins: str | None = None
+    """The origins of web pages that may call this server: a JSON list, or separated by commas. Default: none."""
+    log_level: Literal["debug", "info", "warning", "error", "critical"] = "info"
+    """The least severe lines that are logged."""
+    watchdog_timeout: float = 300.0
+    """Exit if a step, or a rank, is stuck for so many seconds."""
 
     device: str = "auto"
     """`cpu`, `cuda`, `cuda:1` or another torch device. Default: CUDA if there is a card."""

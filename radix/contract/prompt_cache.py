@@ -85,6 +85,7 @@ class PromptCache:
         self.open_claims: dict[Claim, None] = {}  # those that have breakpoints, the oldest first
         self._index = cache.index
         self._quotas = dict(quotas or {})
+        self._excess: dict[str, float] = {}  # by tenant: how far it was over its quota when that was last changed
         self._reserved = 0
         self._reserved_by: Counter[str] = Counter()
 
@@ -196,7 +197,8 @@ class PromptCache:
         reserved = sum(claim.reserved for claim in self.open_claims)
         require(self._reserved == self._reserved_by.total() == reserved, "the count of reserved tokens is right")
         require(self._budget_left() >= 0, "leases and reservations fit in the budget")
-        require(all(self._quota_left(tenant) >= 0 for tenant in self._quotas), "each tenant keeps to its quota")
+        for tenant in self._quotas:
+            require(self._quota_left(tenant) + self._excess.get(tenant, 0) >= 0, "each tenant keeps to its quota")
         require(self.open_claims or len(self.leases) or not self._index.pinned, "a pin belongs to a lease or a claim")
 
     def _new_claim(self, tokens: Tokens, breakpoints: Iterable[Breakpoint], tenant: str, namespace: str) -> Claim:
@@ -345,6 +347,12 @@ def restore_lease(contract: PromptCache, key: bytes, scope: Scope, ttl: TTL, dea
     path, _ = walk(contract._index.root, key, scope)
     if not contract._refusal(Claim(key, (), scope), read=end, write_end=end, leased=_leased_length(path, end)):
         contract.leases.resume(key, scope, end, ttl, deadline)
+
+
+def set_quotas(contract: PromptCache, quotas: Mapping[str, int]) -> None:
+    """No lease ends early. A tenant that is now over its quota gets no grant or renewal until enough have expired."""
+    contract._quotas = dict(quotas)
+    contract._excess = {tenant: max(-contract._quota_left(tenant), 0) for tenant in quotas}
 
 
 def kept_prefixes(contract: PromptCache) -> Iterator[KeptPrefix]:

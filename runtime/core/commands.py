@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from msgspec import Raw, msgpack
 
+from radix.contract.prompt_cache import set_quotas
 from runtime import wire
 from runtime.routing.paths import holdings_of
 from runtime.scheduling.scheduler import Scheduler
@@ -51,6 +52,9 @@ def carry_out(
             reply(channel)
         case wire.Release(tenant):
             reply(channel, scheduler.contract.release(tenant))
+        case wire.SetQuotas(quotas):
+            set_quotas(scheduler.contract, quotas)
+            reply(channel)
         case wire.Check():
             reply(channel, error=_broken_invariant(scheduler))
 
@@ -65,11 +69,14 @@ def _broken_invariant(scheduler: Scheduler) -> str | None:
 
 
 def _stats(scheduler: Scheduler) -> wire.Stats:
+    waiting_tokens, waiting_uncached_tokens = scheduler.count_waiting_tokens()
     return wire.Stats(
         **scheduler.cache.stats()._asdict(),
         budget_tokens=scheduler.contract.budget_tokens,
         running=scheduler.num_running,
         waiting=scheduler.num_waiting,
+        waiting_tokens=waiting_tokens,
+        waiting_uncached_tokens=waiting_uncached_tokens,
         computed_tokens=scheduler.computed_tokens,
         evicted_tokens=scheduler.cache.evicted_tokens,
         retractions=scheduler.num_retractions,

@@ -184,6 +184,9 @@ class Service:
         self._misses.forget(tenant)
         return count
 
+    async def set_quotas(self, quotas: Mapping[str, int]) -> None:
+        await self._link.call(wire.SetQuotas(dict(quotas)))
+
     async def check(self) -> None:
         await self._link.call(wire.Check())
 

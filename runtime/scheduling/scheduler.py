@@ -85,6 +85,13 @@ class Scheduler:
     def num_waiting(self) -> int:
         return len(self._tickets) - len(self._runs)
 
+    def count_waiting_tokens(self) -> tuple[int, int]:
+        """The known tokens of the requests that wait, and how many of those the pool does not hold."""
+        tickets = [ticket for id, ticket in self._tickets.items() if id not in self._runs]
+        total = sum(len(ticket.key) for ticket in tickets) // WIDTH
+        cached = sum(min(self.cache.peek(ticket.key, ticket.claim.scope).length, ticket.max_hit) for ticket in tickets)
+        return total, total - cached
+
     def take_events(self) -> list[Event]:
         events = self._events
         self._events = []

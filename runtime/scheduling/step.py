@@ -97,6 +97,7 @@ class RunnerInfo(Struct, frozen=True, kw_only=True):
     dtype: str
     kv_dtype: str
     kv_bytes_per_token: int
+    arithmetic: str = ""  # the kernels' version and instruction set: what decides the last bits of the KV
     rope_choice: str = ""  # what the context length has decided about RoPE, if anything
     rank_kv_bytes_per_token: tuple[int, ...] = ()  # each rank's share, if there are several
 

@@ -62,11 +62,19 @@ class Release(_TaggedCommand, frozen=True):
     tenant: str
 
 
+class SetQuotas(_TaggedCommand, frozen=True):
+    """Replace the quotas that `Start` gave."""
+
+    quotas: dict[str, int]
+
+
 class Check(_TaggedCommand, frozen=True):
     """Assert every invariant of the scheduler and the cache."""
 
 
-Command: TypeAlias = Start | Submit | Abort | Probe | GetStats | GetTree | GetHoldings | Flush | Release | Check
+Command: TypeAlias = (
+    Start | Submit | Abort | Probe | GetStats | GetTree | GetHoldings | Flush | Release | SetQuotas | Check
+)
 
 
 class Reply(Struct, frozen=True, tag=True):
@@ -101,6 +109,8 @@ class Stats(Struct, frozen=True, kw_only=True):
     budget_tokens: int
     running: int
     waiting: int
+    waiting_tokens: int  # in the prompts of those that wait
+    waiting_uncached_tokens: int  # of those, the ones that the pool does not hold now
     computed_tokens: int
     evicted_tokens: int
     retractions: int
