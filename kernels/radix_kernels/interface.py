@@ -73,6 +73,9 @@ class Backend(Protocol):
     name: str
     device: device
     activation_dtype: dtype
+    # Names what decides the last bits of the results: the kernels' version, the processor, and any library that does
+    # the arithmetic. It never depends on the batch or on the number of threads.
+    arithmetic: str
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         """Take an [out, in] weight from the host, for `linear` and `embed`."""

@@ -12,6 +12,9 @@ from radix_kernels.interface import Activation, Batch, Heads, Routing
 
 Plan = tuple[Batch, Heads]
 
+# Raise this with any change that moves a bit of a finite result, such as another torch function for the same job.
+_KERNEL_VERSION = 1
+
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
@@ -61,12 +64,23 @@ def _keep_best_groups(ranks: Tensor, routing: Routing) -> Tensor:
     return groups.masked_fill(dropped[:, :, None], -torch.inf).flatten(1)
 
 
+def _processor(device: torch.device) -> str:
+    """What torch picks its kernels by."""
+    if device.type == "cpu":
+        return torch.backends.cpu.get_cpu_capability().lower()
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device).replace(" ", "-")
+    return device.type
+
+
 class TorchBackend:
     name = "torch"
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.activation_dtype = torch.float32 if device.type == "cpu" else dtype
+        dtype_name = str(self.activation_dtype).removeprefix("torch.")
+        self.arithmetic = f"torch/{_KERNEL_VERSION} {_processor(device)} {dtype_name} torch-{torch.__version__}"
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         place = self.device, self.activation_dtype

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from radix_kernels.cpu import activations, attention, panels, rowwise
+from radix_kernels.cpu import activations, attention, panels, rowwise, target
 from radix_kernels.cpu.compiler import native
 from radix_kernels.cpu.experts import Experts
 from radix_kernels.cpu.linear import Matrix
@@ -22,6 +22,9 @@ from radix_kernels.cpu.team import Task, Team, encode
 from radix_kernels.interface import Activation, Batch, Heads, Routing
 
 Forward = Callable[[Tensor, Plan], Tensor]
+
+# Raise this with any change that moves a bit of a finite result: another order of a sum, block size or approximation.
+_KERNEL_VERSION = 1
 
 _POOL_STORAGE = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
 _MAX_RECORDED_TOKENS = 32  # in a larger step, Python's share is too small to be worth a recording's memory
@@ -40,6 +43,7 @@ class NumbaBackend:
     name = "numba"
     device = torch.device("cpu")
     activation_dtype = torch.float32
+    arithmetic = f"numba/{_KERNEL_VERSION} {target.TILE_NAME} {'fma' if target.FUSES_MULTIPLY_ADD else 'no-fma'}"
 
     def __init__(self, threads: int) -> None:
         self._team = Team(threads)

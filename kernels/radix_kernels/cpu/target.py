@@ -58,5 +58,6 @@ FEATURES = _features()
 IS_ARM = platform.machine().lower() in ("arm64", "aarch64")
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 CONVERTS_FLOAT16 = IS_ARM or "f16c" in FEATURES
+FUSES_MULTIPLY_ADD = IS_ARM or not FEATURES.isdisjoint({"fma", "fma4", "avx512f"})
 TILE_NAME = _tile_name()
 TILE_ROWS, LANES, PAIRED_ROWS = TILES[TILE_NAME]

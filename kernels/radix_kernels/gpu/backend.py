@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
 from torch.nn import functional
 from triton import cdiv, next_power_of_2
@@ -18,6 +19,9 @@ from radix_kernels.gpu import attention, layers, matmul, planning, sampling, til
 from radix_kernels.gpu.experts import expert_matmul, sort_choices, sum_choices
 from radix_kernels.gpu.routing import choose_experts
 from radix_kernels.interface import Activation, Batch, Heads, Routing
+
+# Raise this with any change that moves a bit of a finite result: another order of a sum, or another attention tile.
+KERNEL_VERSION = 1
 
 MAX_STEP_TOKENS = 1 << 18
 MAX_GRID_HEIGHT = 65535  # CUDA's limit on the second axis of a launch
@@ -65,6 +69,7 @@ class TritonBackend:
         self.activation_dtype = torch.float32 if device.type == "cpu" else dtype
         self.deterministic = deterministic
         self.chip = tiles.Chip.of(device)
+        self.arithmetic = self._name_arithmetic()
         self._items = torch.zeros(planning.max_plan_size(MAX_STEP_TOKENS), dtype=torch.int32, device=device)
         self._parts: dict[Heads, tuple[Tensor, Tensor]] = {}
 
@@ -271,6 +276,13 @@ class TritonBackend:
         block = min(next_power_of_2(vocab_size), 8192)
         self._launch(sampling.draw, (count,), logits, settings, tokens, VOCAB=vocab_size, BLOCK=block, num_warps=16)
         return tokens
+
+    def _name_arithmetic(self) -> str:
+        chip = "interpreter" if self.chip.is_interpreter else f"sm_{self.chip.capability}"
+        # Outside deterministic mode, the cuBLAS that comes with torch does most products.
+        mode = "deterministic" if self.deterministic else f"torch-{torch.__version__}"
+        dtype = str(self.activation_dtype).removeprefix("torch.")
+        return f"triton/{KERNEL_VERSION} {chip} {dtype} triton-{triton.__version__} {mode}"
 
     def _empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, dtype=dtype or self.activation_dtype, device=self.device)
