@@ -128,7 +128,22 @@ class Service:
     def alive(self) -> bool:
         return self._link.alive
 
+    @property
+    def max_running_requests(self) -> int:
+        """On one replica. A step must have room for a token of each."""
+        return min(self.info.limits.max_rows, self.info.limits.step_tokens)
+
+    @property
+    def max_requests_at_once(self) -> int:
+        """The sequences that one idle replica takes, running or queued. Those of a job all go to the same replica."""
+        return self.max_running_requests + self.config.max_queued_requests
+
     async def submit(self, job: Job) -> Generation:
+        if job.n > self.max_requests_at_once:  # not an overload, since no retry could succeed
+            raise InvalidRequestError(
+                f"n: this server takes at most {self.max_requests_at_once:,} sequences at once, not {job.n:,}; "
+                "ask for fewer, or raise --max-queued-requests"
+            )
         started = time.monotonic()
         prompt, request, profile = await self._in_worker(self._preparer.prepare, job)
         name = job.tenant, job.id

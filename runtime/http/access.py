@@ -1,17 +1,22 @@
 """Who may call a route.
 
 A server with no keys trusts its network, but not a browser. A web page of another origin cannot drive it, either
-directly or by pointing its own host name at the loopback address (DNS rebinding).
+directly or by pointing its own host name at the loopback address (DNS rebinding). `--allowed-origins`
+names the exceptions.
 """
 
 import ipaddress
+import logging
 from enum import Enum, auto
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 
+from runtime.http.origins import ANY_ORIGIN
 from runtime.http.tenants import Tenants
 from runtime.protocols.caller import Caller
+
+log = logging.getLogger("radixserve")
 
 
 class Access(Enum):
@@ -21,9 +26,12 @@ class Access(Enum):
 
 
 class Gate:
-    def __init__(self, tenants: Tenants, host: str) -> None:
+    def __init__(self, tenants: Tenants, host: str, origins: frozenset[str] = frozenset()) -> None:
         self._tenants = tenants
         self._is_local = is_loopback(host)
+        self._origins = origins
+        if tenants.keyless and ANY_ORIGIN in origins:
+            log.warning("every web page may use this server and read its cached prompts; set --api-key")
 
     def admit(self, headers: Headers, access: Access) -> Caller:
         if access is Access.OPEN:
@@ -42,9 +50,12 @@ class Gate:
     def _refuse_foreign_pages(self, headers: Headers) -> None:
         host = headers.get("host", "").lower()
         origin = headers.get("origin")
-        is_foreign = origin is not None and origin.lower().partition("://")[2] != host
-        if is_foreign or headers.get("sec-fetch-site") in ("cross-site", "same-site"):
-            raise HTTPException(403, "a server with no key refuses web pages of other origins; set --api-key")
+        names_other_origin = origin is not None and origin.lower().partition("://")[2] != host
+        is_foreign = names_other_origin or headers.get("sec-fetch-site") in ("cross-site", "same-site")
+        is_allowed = origin is not None and (origin in self._origins or ANY_ORIGIN in self._origins)
+        if is_foreign and not is_allowed:
+            fix = "set --api-key, or name the page's origin in --allowed-origins"
+            raise HTTPException(403, f"a server with no key refuses web pages of other origins; {fix}")
         name = _without_port(host)
         if self._is_local and name and not (is_loopback(name) or _address(name)):
             raise HTTPException(403, "a local server with no key answers only to localhost or an IP; set --api-key")

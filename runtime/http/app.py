@@ -12,6 +12,7 @@ from runtime.http.access import Access, Gate
 from runtime.http.dashboard import Dashboard
 from runtime.http.endpoint import Endpoint
 from runtime.http.metrics import Metrics
+from runtime.http.origins import cors_middleware, parse_origins
 from runtime.http.tenants import Tenants
 from runtime.protocols import models
 from runtime.protocols.anthropic import routes as anthropic
@@ -26,7 +27,8 @@ from runtime.protocols.sglang.generate import generate
 
 
 def create_app(service: Service, tenants: Tenants) -> Router:
-    gate = Gate(tenants, service.config.host)
+    origins = parse_origins(service.config.allowed_origins)
+    gate = Gate(tenants, service.config.host, origins)
     metrics = Metrics(service)
     dashboard = Dashboard(service)
 
@@ -62,7 +64,7 @@ def create_app(service: Service, tenants: Tenants) -> Router:
         route("GET", "/health_generate", partial(health.health_generate, asyncio.Lock()), Access.OPEN),
         route("", "/{path:path}", _not_found, Access.OPEN, conventions=ANTHROPIC),
     ]
-    return Router(routes, redirect_slashes=False)
+    return Router(routes, redirect_slashes=False, middleware=cors_middleware(origins))
 
 
 async def _not_found(call: Call) -> None:

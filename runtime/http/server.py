@@ -9,13 +9,22 @@ from contextlib import contextmanager
 import uvicorn
 from starlette.types import ASGIApp
 
+from runtime.config import Config
 from runtime.errors import ConfigError
+from runtime.http.origins import parse_origins
+from runtime.http.tls import TlsFiles, checked_tls_files
 
 DRAIN_S = 30.0
 
 _BACKLOG = 2048
 _KEEP_ALIVE_S = 75  # longer than clients' and load balancers' idle times, so that they are the ones to close
 _LAST_ERRORS_S = 1.0
+
+
+def check_flags(config: Config) -> None:
+    """Raise now what a `Server` and its app would raise once the model is loaded."""
+    checked_tls_files(config)
+    parse_origins(config.allowed_origins)
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -55,12 +64,14 @@ class _Uvicorn(uvicorn.Server):
 class Server:
     """Serves an app from now until `close`."""
 
-    def __init__(self, app: ASGIApp, listener: socket.socket) -> None:
+    def __init__(self, app: ASGIApp, listener: socket.socket, config: Config | None = None) -> None:
+        tls = checked_tls_files(config) if config else TlsFiles()
         host, port = listener.getsockname()[:2]
         with _as_config_error(host, port):
             listener.listen(_BACKLOG)
-        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        config = uvicorn.Config(
+        scheme = "https" if tls.certificate else "http"
+        self.url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+        settings = uvicorn.Config(
             app,
             lifespan="off",
             ws="none",
@@ -70,8 +81,11 @@ class Server:
             proxy_headers=False,
             backlog=_BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_S,
+            ssl_certfile=tls.certificate,
+            ssl_keyfile=tls.key,
         )
-        self._uvicorn = _Uvicorn(config)
+        settings.load()  # here, and not in the task, where nobody would see it fail
+        self._uvicorn = _Uvicorn(settings)
         self._serving = asyncio.create_task(self._uvicorn.serve([listener]))
 
     async def drain(self, timeout_s: float = DRAIN_S) -> None:
