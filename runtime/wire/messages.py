@@ -1,6 +1,7 @@
 """The messages between the front and the core.
 
-The front sends commands. The core answers each but `Abort` with a `Reply`, in order, and sends `Events` at any time.
+The front sends commands. The core answers each but `Abort` and `Ping` with a `Reply`, in order, and sends `Events` at
+any time.
 """
 
 from typing import TypeAlias
@@ -72,8 +73,12 @@ class Check(_TaggedCommand, frozen=True):
     """Assert every invariant of the scheduler and the cache."""
 
 
+class Ping(_TaggedCommand, frozen=True):
+    """Ask the step loop for a `Pong`, which shows that neither it nor a rank is stuck."""
+
+
 Command: TypeAlias = (
-    Start | Submit | Abort | Probe | GetStats | GetTree | GetHoldings | Flush | Release | SetQuotas | Check
+    Start | Submit | Abort | Probe | GetStats | GetTree | GetHoldings | Flush | Release | SetQuotas | Check | Ping
 )
 
 
@@ -84,6 +89,10 @@ class Reply(Struct, frozen=True, tag=True):
 
 class Events(Struct, frozen=True, tag=True):
     events: list[Event]
+
+
+class Pong(Struct, frozen=True, tag=True):
+    """This is no `Reply`, so that it need not queue behind one that waits for the disk."""
 
 
 class Ready(Struct, frozen=True):
