@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from radix.contract.billing import Usage
 from radix.tokens import WIDTH
-from runtime.errors import EngineError, OverloadedError, RadixserveError
+from runtime.errors import EngineError, InvalidRequestError, OverloadedError, RadixserveError
 from runtime.front.job import Admission, Finish, Job, Output
 from runtime.prompt.conversation import Prompt
 from runtime.prompt.reply import ReplyReader
@@ -125,6 +125,8 @@ class Generation:
                 self.fail(OverloadedError(event.message))
             elif event.reason == "error":
                 self.fail(EngineError(event.message))
+            elif event.reason == "invalid":
+                self.fail(InvalidRequestError(event.message))
             else:
                 self._finish(choice, Finish(event.reason, event.token, event.num_retractions))
 
