@@ -4,6 +4,10 @@ Shapes: T tokens in the step, D hidden size, H query heads, G KV heads, d head s
 Attention reads *all* keys and values through the slot table, those of this step included, so its arithmetic
 cannot depend on where a cache hit or a chunk ended.
 
+No kernel hides an overflow. If a token's query, key or value is not finite, or becomes infinite in the pool's type,
+its attention is not finite either. For a key or a value, so is that of every later token of its sequence, and perhaps
+that of earlier ones in the same step. Other sequences are never touched.
+
 This file does not import torch, so that a process without it can describe a model in these terms.
 """
 

@@ -42,7 +42,16 @@ class Expert(NamedTuple):
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return functional.rms_norm(x.float(), x.shape[-1:], weight.float(), eps).to(x.dtype)
+    wide = x.float()
+    normed = functional.rms_norm(wide, x.shape[-1:], weight.float(), eps)
+    overflowed = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).isinf()  # torch then gives zeros
+    return normed.masked_fill_(overflowed, torch.nan).to(x.dtype)
+
+
+def _for_attention(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Convert queries or KV. Infinities become NaN, because a score of -inf would be ignored without a trace."""
+    converted = x.to(dtype)
+    return converted.masked_fill(converted.to(x.dtype).isinf(), torch.nan)
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:
@@ -169,10 +178,10 @@ class TorchBackend:
             q = _rms_norm(q, qk_norm[0], eps)
             k = _rms_norm(k, qk_norm[1], eps)
         angles = rope[batch.positions]
-        pool[:, :, batch.slots] = torch.stack([_rotate(k, angles), v]).transpose(1, 2).to(pool.dtype)
+        pool[:, :, batch.slots] = _for_attention(torch.stack([_rotate(k, angles), v]), pool.dtype).transpose(1, 2)
         if query_scales is not None:
             angles = angles * query_scales[batch.positions, None, None]
-        return _rotate(q, angles)
+        return _for_attention(_rotate(q, angles), q.dtype)
 
     def attend(self, q: Tensor, pool: Tensor, plan: Plan) -> Tensor:
         batch, _ = plan

@@ -53,7 +53,8 @@ def _normalize(out: Floats, x: Floats, weight: Floats, size: int, eps_bits: int)
     for i in range(0, size, LANES):
         value = load_some(x + i, size - i)
         squares = fma(value, value, squares)
-    factor = splat(1 / math.sqrt(lane_sum(squares) / size + float_from_bits(eps_bits)))
+    mean = lane_sum(squares) / size + float_from_bits(eps_bits)
+    factor = splat(1 / math.sqrt(mean) if mean < math.inf else math.nan)  # 0 would hide that the squares overflowed
     for i in range(0, size, LANES):
         store_some(out + i, load_some(x + i, size - i) * factor * load_some(weight + i, size - i), size - i)
 
@@ -111,6 +112,14 @@ def _rotate(out: Stored, x: Floats, angles: Floats, half: int, factor: float) ->
         store_some(out + half + i, (high * cos + low * sin) * splat(factor), left)
 
 
+@inline
+def _replace_infinities(key: Stored, size: int) -> None:
+    """Turn them into NaN. An infinite key may score -inf, and would then be ignored without a trace."""
+    for i in range(0, size, LANES):
+        stored = load_some(key + i, size - i)
+        store_some(key + i, fma(stored, splat(0.0), stored), size - i)  # 0 * inf is NaN
+
+
 def rope_store(
     item: int,
     normed: Floats,
@@ -148,6 +157,7 @@ def rope_store(
                 continue
             place = (head - num_query) * head_stride + slots[token] * size
             _rotate(keys + place, x, angles, size // 2, 1.0)
+            _replace_infinities(keys + place, size)
             value = source + num_kv * size
             for i in range(0, size, LANES):
                 store_some(values + place + i, load_some(value + i, size - i), size - i)

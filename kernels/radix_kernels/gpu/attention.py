@@ -48,7 +48,8 @@ def _fold(peak, mass, total, next_peak, next_mass, next_total):
 
 @triton.jit
 def _normalize(mass, total):
-    return total * (1.0 / tl.where(mass == 0, 1.0, mass))[:, None]  # an unused row of a tile has no mass
+    """A row without mass is unused, or all its scores overflowed to -inf. That must not pass for a result."""
+    return total * (1.0 / tl.where(mass == 0, float("nan"), mass))[:, None]
 
 
 @triton.jit

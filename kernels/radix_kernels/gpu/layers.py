@@ -8,14 +8,21 @@ import triton.language as tl
 
 from radix_kernels.gpu.chain import await_inputs
 
+INFINITY = tl.constexpr(float("inf"))
 SQRT_HALF = tl.constexpr(0.7071067811865476)
 SQRT_2_OVER_PI = tl.constexpr(0.7978845608028654)
 
 
 @triton.jit
+def _inverse_rms(sum_of_squares, eps, SIZE: tl.constexpr):
+    """NaN if the squares overflowed, because a factor of 0 would hide that."""
+    return tl.where(sum_of_squares < INFINITY, tl.rsqrt(sum_of_squares / SIZE + eps), float("nan"))
+
+
+@triton.jit
 def _rms_norm(x, gain, eps, SIZE: tl.constexpr):
     wide = x.to(tl.float32)
-    return wide * tl.rsqrt(tl.sum(wide * wide) / SIZE + eps) * gain
+    return wide * _inverse_rms(tl.sum(wide * wide), eps, SIZE) * gain
 
 
 @triton.jit
@@ -42,6 +49,13 @@ def norm_columns(x, row_stride, weight, eps, SIZE: tl.constexpr, BLOCK: tl.const
     gain = tl.load(weight + columns, inside, 0.0).to(tl.float32)
     await_inputs(CHAINED)
     tl.store(pointers, _rms_norm(tl.load(pointers, inside, 0.0), gain, eps, SIZE), inside)
+
+
+@triton.jit
+def _store_kv(pointers, x, mask):
+    """What attention would read back as infinite is stored as NaN. Such a key may score -inf, and leave no trace."""
+    read_back = x.to(pointers.dtype.element_ty).to(x.dtype).to(tl.float32)
+    tl.store(pointers, tl.where(tl.abs(read_back) < INFINITY, x, float("nan")), mask)
 
 
 @triton.jit(do_not_specialize_on_alignment=["positions", "slots"])
@@ -90,7 +104,7 @@ def rope_store(
     low = raw_low.to(tl.float32)
     high = raw_high.to(tl.float32)
     if qk_norm is not None:
-        inverse_rms = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / SIZE + eps)
+        inverse_rms = _inverse_rms(tl.sum(low * low + high * high, 1, keep_dims=True), eps, SIZE)
         gain = qk_norm + tl.where(is_query, 0, SIZE) + columns
         low *= inverse_rms * tl.load(gain, inside, 0.0).to(tl.float32)
         high *= inverse_rms * tl.load(gain + HALF, inside, 0.0).to(tl.float32)
@@ -102,8 +116,8 @@ def rope_store(
     tl.store(to_q + HALF, new_high, inside & is_query)
     kv_heads = heads % G  # H is a multiple of G, so this holds for keys and values alike
     to_pool = pool + is_value.to(tl.int64) * value_stride + kv_heads * head_stride + slot * slot_stride + columns
-    tl.store(to_pool, new_low, inside & (heads >= H))
-    tl.store(to_pool + HALF, new_high, inside & (heads >= H))
+    _store_kv(to_pool, new_low, inside & (heads >= H))
+    _store_kv(to_pool + HALF, new_high, inside & (heads >= H))
 
 
 @triton.jit
@@ -116,10 +130,10 @@ def _activate(x, ACTIVATION: tl.constexpr):
         angle = (x + 0.044715 * x * x * x) * SQRT_2_OVER_PI
         y = x * tl.sigmoid(2.0 * angle)  # (1 + tanh(a)) / 2 equals sigmoid(2a)
     elif ACTIVATION == "relu":
-        y = tl.maximum(x, 0.0)
+        y = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
     else:
         tl.static_assert(ACTIVATION == "relu2")
-        y = tl.maximum(x, 0.0) * x
+        y = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL) * x
     return y
 
 
