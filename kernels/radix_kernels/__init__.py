@@ -25,6 +25,10 @@ def load_backend(
         from radix_kernels.gpu.backend import TritonBackend
 
         return TritonBackend(device, dtype, deterministic)
+    if deterministic:
+        from radix_kernels.tokenwise import TokenwiseBackend
+
+        return TokenwiseBackend(device, dtype)
     from radix_kernels.reference import TorchBackend
 
     return TorchBackend(device, dtype)

@@ -41,13 +41,6 @@ class Expert(NamedTuple):
     down: Matrix
 
 
-def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    wide = x.float()
-    normed = functional.rms_norm(wide, x.shape[-1:], weight.float(), eps)
-    overflowed = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).isinf()  # torch then gives zeros
-    return normed.masked_fill_(overflowed, torch.nan).to(x.dtype)
-
-
 def _for_attention(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Convert queries or KV. Infinities become NaN, because a score of -inf would be ignored without a trace."""
     converted = x.to(dtype)
@@ -155,12 +148,12 @@ class TorchBackend:
 
     def norm_columns(self, x: Tensor, first: int, weight: Tensor, eps: float) -> None:
         columns = x[:, first : first + len(weight)]
-        columns.copy_(_rms_norm(columns, weight, eps))
+        columns.copy_(self._rms_norm(columns, weight, eps))
 
     def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         if update is not None:
             residual += update
-        return _rms_norm(residual, weight, eps)
+        return self._rms_norm(residual, weight, eps)
 
     def rope_store(
         self,
@@ -175,8 +168,8 @@ class TorchBackend:
         batch, heads = plan
         q, k, v = qkv.unflatten(1, (-1, heads.size)).split([heads.num_query, heads.num_kv, heads.num_kv], 1)
         if qk_norm is not None:
-            q = _rms_norm(q, qk_norm[0], eps)
-            k = _rms_norm(k, qk_norm[1], eps)
+            q = self._rms_norm(q, qk_norm[0], eps)
+            k = self._rms_norm(k, qk_norm[1], eps)
         angles = rope[batch.positions]
         pool[:, :, batch.slots] = _for_attention(torch.stack([_rotate(k, angles), v]), pool.dtype).transpose(1, 2)
         if query_scales is not None:
@@ -193,3 +186,9 @@ class TorchBackend:
             output = functional.scaled_dot_product_attention(queries.transpose(0, 1), k, v, causal, enable_gqa=True)
             outputs.append(output.transpose(0, 1).flatten(1))
         return torch.cat(outputs)
+
+    def _rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        wide = x.float()
+        normed = functional.rms_norm(wide, x.shape[-1:], weight.float(), eps)
+        overflowed = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).isinf()  # torch then gives zeros
+        return normed.masked_fill_(overflowed, torch.nan).to(x.dtype)

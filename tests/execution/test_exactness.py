@@ -8,6 +8,7 @@ from runtime.execution.loading import load_runner
 from runtime.model.config import resolve
 from runtime.scheduling.step import PENDING
 from tests.support.driver import Driver, random_prompt
+from tests.support.families import CASES, write_case
 
 PROMPT = random_prompt(300)
 SEEDED = {"temperature": 0.9, "top_p": 0.95, "seed": 5, "frequency_penalty": 0.5, "repetition_penalty": 1.2}
@@ -96,6 +97,27 @@ def test_a_retraction_early_or_late_leaves_the_stream_as_it_was(runner, steps_in
         outcomes = Driver(runner, capacity=capacity, context_length=41, steps_in_flight=steps_in_flight).batch(jobs)
         assert outcomes == undisturbed
         assert outcomes[1].retractions
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3-yarn", "olmo2", "qwen2_moe", "glm4_moe"])
+def test_the_torch_back_end_gives_the_same_bits_in_deterministic_mode(family, tmp_path):
+    flags = {"device": "cpu", "attention_backend": "torch", "max_total_tokens": 512, "kv_cache_dtype": "float32"}
+    folder = write_case(tmp_path, CASES[family])
+    prompt, params = PROMPT[:45], {**SEEDED, "max_new_tokens": 6}
+    usual = Driver(load_runner(Config(**flags), folder)).generate(prompt, score_from=1, **params)
+    runner = load_runner(Config(**flags, enable_deterministic_inference=True, threads=2), folder)
+
+    cold = Driver(runner).generate(prompt, score_from=1, **params)
+    assert [each.logprob for each in cold.scores] == pytest.approx([each.logprob for each in usual.scores], abs=1e-4)
+    assert Driver(runner, step_tokens=7).generate(prompt, score_from=1, **params) == cold
+    for hit in 1, 18, 44:
+        driver = Driver(runner)
+        driver.generate(prompt[:hit], max_new_tokens=0)
+        *_, warm = driver.batch([(prompt[3:8], params), ([*prompt[:hit], 7], params), (prompt, params)])
+        assert (warm.cached, warm.tokens, warm.logprobs) == (hit, cold.tokens, cold.logprobs)
+    prefilled = Driver(runner).generate(prompt + cold.tokens, score_from=len(prompt), max_new_tokens=0)
+    assert prefilled.scores == cold.logprobs
 
 
 @pytest.mark.real_model
