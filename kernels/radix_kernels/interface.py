@@ -32,6 +32,10 @@ Plan: TypeAlias = Any  # what a back end works out once per step, for all layers
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
 
 
+class KernelTooLargeError(RuntimeError):
+    """The card cannot run a kernel with this model's sizes. Trying again will not help."""
+
+
 @dataclass(frozen=True, slots=True)
 class Heads:
     num_query: int

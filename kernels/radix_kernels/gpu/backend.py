@@ -6,7 +6,7 @@ after any later `plan` with as many tokens. Tokens beyond the batch's entries ar
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from triton import cdiv, next_power_of_2
 from radix_kernels.gpu import attention, layers, matmul, planning, sampling, tiles
 from radix_kernels.gpu.experts import expert_matmul, sort_choices, sum_choices
 from radix_kernels.gpu.routing import choose_experts
-from radix_kernels.interface import Activation, Batch, Heads, Routing
+from radix_kernels.interface import Activation, Batch, Heads, KernelTooLargeError, Routing
 
 # Raise this with any change that moves a bit of a finite result: another order of a sum, or another attention tile.
 KERNEL_VERSION = 1
@@ -105,8 +105,7 @@ class TritonBackend:
         """The plan holds until the next one is made."""
         num_tokens = len(batch.positions)
         group = heads.num_query // heads.num_kv
-        tile = tiles.attention_tile(self.chip, self.activation_dtype, heads.size, num_tokens, self.deterministic)
-        tile = replace(tile, rows=max(tile.rows, next_power_of_2(group)))
+        tile = tiles.attention_tile(self.chip, self.activation_dtype, heads, num_tokens, self.deterministic)
         tile_queries = tile.rows // group
         width = max(self.chip.num_processors * tile.resident // heads.num_kv, 1)
 
@@ -237,7 +236,8 @@ class TritonBackend:
         heads = plan.heads
         table = plan.batch.table
         part_totals, part_scales = self._parts[heads]
-        padded_size = max(next_power_of_2(heads.size), 16)
+        padded_size = tiles.padded_head_size(heads.size)
+        tile = tiles.fit_attention(self.chip, plan.tile, q.dtype, pool.dtype, heads.size)
         out = self._empty(len(q), heads.num_query * heads.size)
         self._launch(
             attention.attend,
@@ -250,12 +250,12 @@ class TritonBackend:
             H=heads.num_query,
             G=heads.num_kv,
             SIZE=heads.size,
-            BLOCK_M=plan.tile.rows,
-            BLOCK_N=plan.tile.keys,
+            BLOCK_M=tile.rows,
+            BLOCK_N=tile.keys,
             BLOCK_D=padded_size,
             DETERMINISTIC=self.deterministic,
-            num_warps=plan.tile.warps,
-            num_stages=plan.tile.stages,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
         )
         block_heads = 4
         self._launch(
@@ -273,7 +273,7 @@ class TritonBackend:
         """One token for each row; `sampling.draw` describes the arguments."""
         count, vocab_size = logits.shape
         tokens = self._empty(count, dtype=torch.int32)
-        block = min(next_power_of_2(vocab_size), 8192)
+        block = tiles.draw_block(self.chip, vocab_size)
         self._launch(sampling.draw, (count,), logits, settings, tokens, VOCAB=vocab_size, BLOCK=block, num_warps=16)
         return tokens
 
@@ -388,8 +388,14 @@ class TritonBackend:
         self._launch(kernel, (num_tokens,), *arguments, SIZE=size, BLOCK=block, num_warps=warps)
 
     def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **keywords: object) -> None:
-        kernel[grid](*arguments, **keywords, **self._launch_options())
+        try:
+            kernel[grid](*arguments, **keywords, **self._launch_options())
+        except triton.OutOfResources as error:
+            raise KernelTooLargeError(
+                f"the kernel `{kernel.__name__}` needs more {error.name} than this card has "
+                f"({error.required} > {error.limit})"
+            ) from error
 
     def _launch_options(self) -> dict[str, bool]:
-        chained = self.chip.capability >= 90  # see `chain`
+        chained = self.chip.can_chain
         return {"CHAINED": chained, "launch_pdl": chained, "enable_fp_fusion": True}

@@ -1,26 +1,36 @@
 """The tile sizes of the kernels, by card and by the size of the step.
 
-Hopper's tiles for attention and for dense products were measured on an H100. The others are not tuned. Those for
-other cards fit the 99 KiB of shared memory of the smallest ones.
+Hopper's tiles for attention and for dense products were measured on an H100. The others are not tuned.
+A tile from the tables shrinks until it fits the card's shared memory. What it needs there is an estimate from above,
+which the tests compare with the compiler's figure.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import NamedTuple
 
 import torch
+from triton import next_power_of_2
+
+from radix_kernels.interface import Heads
+
+_LEAST_SIDE = 16  # of a tile that Triton can multiply
+_SLACK_BYTES = 2048  # of shared memory, for slot numbers, reductions and barriers
 
 
 @dataclass(frozen=True, slots=True)
 class Chip:
     capability: int  # 80 is an A100, 90 an H100; 0 is Triton's interpreter
     num_processors: int
+    shared_bytes: int  # the most shared memory that one program may have
 
     @staticmethod
     def of(device: torch.device) -> "Chip":
         if device.type != "cuda":
-            return Chip(0, 4)
+            return Chip(0, 4, 1 << 30)
         properties = torch.cuda.get_device_properties(device)
-        return Chip(10 * properties.major + properties.minor, properties.multi_processor_count)
+        capability = 10 * properties.major + properties.minor
+        return Chip(capability, properties.multi_processor_count, properties.shared_memory_per_block_optin)
 
     @property
     def is_hopper(self) -> bool:
@@ -29,6 +39,20 @@ class Chip:
     @property
     def is_interpreter(self) -> bool:
         return self.capability == 0
+
+    @property
+    def can_chain(self) -> bool:
+        """Whether a kernel may start before the previous one ends: see `chain`."""
+        return self.capability >= 90
+
+    @property
+    def least_product_rows(self) -> int:
+        """Blackwell's server chips multiply tiles of fewer rows by another instruction, which may round otherwise."""
+        return 64 if 100 <= self.capability < 120 else _LEAST_SIDE
+
+    def uses_tensor_cores(self, dtype: torch.dtype) -> bool:
+        """Triton leaves those of older cards unused, and multiplies in float32 there."""
+        return self.capability >= 80 and dtype.itemsize == 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +108,7 @@ _OTHER_ATTENTION = {
         deterministic=AttentionTile(64, 16, 4, 7, 2),
     ),
 }
-_SMALL_ATTENTION = AttentionTile(32, 32, 8, 1, 1)  # for float32, and for heads beyond 128
+_SMALL_ATTENTION = AttentionTile(32, 32, 8, 1, 1)  # without tensor cores, and for heads beyond 128
 _INTERPRETED_ATTENTION = AttentionTile(64, 256, 4, 1, 1)
 
 # (most rows, most columns, tile); the first that fits is taken. On Hopper a narrow matrix gets a tile that fills a
@@ -137,12 +161,29 @@ _FLOAT32_PRODUCT = ProductTile(32, 64, 32, 4, 2)
 _INTERPRETED_PRODUCT = ProductTile(64, 256, 128, 4, 1)
 
 
-def attention_tile(
+def padded_head_size(head_size: int) -> int:
+    return max(next_power_of_2(head_size), _LEAST_SIDE)
+
+
+def attention_tile(chip: Chip, dtype: torch.dtype, heads: Heads, num_tokens: int, deterministic: bool) -> AttentionTile:
+    """The tile for a pool whose type is no wider than `dtype`. For any other, `fit_attention` shrinks it further."""
+    group_rows = next_power_of_2(heads.num_query // heads.num_kv)  # a tile holds at least one token's heads
+    tile = _listed_attention_tile(chip, dtype, heads.size, num_tokens, deterministic)
+    tile = replace(tile, rows=max(tile.rows, group_rows))
+    while tile.rows > max(group_rows, _LEAST_SIDE):
+        leanest = replace(tile, keys=_LEAST_SIDE, stages=1)
+        if attention_bytes(chip, leanest, dtype, dtype, heads.size) <= chip.shared_bytes:
+            break
+        tile = replace(tile, rows=tile.rows // 2)
+    return fit_attention(chip, tile, dtype, dtype, heads.size)
+
+
+def _listed_attention_tile(
     chip: Chip, dtype: torch.dtype, head_size: int, num_tokens: int, deterministic: bool
 ) -> AttentionTile:
     if chip.is_interpreter:
         return _INTERPRETED_ATTENTION
-    if dtype.itemsize > 2 or head_size > 128:
+    if not chip.uses_tensor_cores(dtype) or head_size > 128:
         return _SMALL_ATTENTION
     table = _HOPPER_ATTENTION if chip.is_hopper else _OTHER_ATTENTION
     options = table[64 if head_size <= 64 else 128]
@@ -151,31 +192,75 @@ def attention_tile(
     return options.long_step if num_tokens > LONG_STEP_TOKENS else options.short_step
 
 
-def _untuned_tile(chip: Chip, dtype: torch.dtype) -> ProductTile | None:
-    """The one tile for all products where no tensor cores run them."""
+@cache
+def fit_attention(
+    chip: Chip, tile: AttentionTile, dtype: torch.dtype, pool_dtype: torch.dtype, head_size: int
+) -> AttentionTile:
+    """Give up stages, and then keys, until the tile fits. Its rows stay, because a plan is made for them."""
+    while attention_bytes(chip, tile, dtype, pool_dtype, head_size) > chip.shared_bytes:
+        if tile.stages > 1:
+            tile = replace(tile, stages=max(tile.stages - 2, 1))
+        elif tile.keys > _LEAST_SIDE:
+            tile = replace(tile, keys=tile.keys // 2)
+        else:
+            break  # the estimate may be too high; if not, the launch says what is missing
+    return tile
+
+
+def attention_bytes(
+    chip: Chip, tile: AttentionTile, dtype: torch.dtype, pool_dtype: torch.dtype, head_size: int
+) -> int:
+    """The most shared memory that `attend` needs."""
+    width = padded_head_size(head_size)
+    operand_bytes = 2 if chip.uses_tensor_cores(dtype) else 4
+    queries = tile.rows * width * operand_bytes
+    buffers = (tile.stages + 1) // 2  # slots are loaded before their keys, so a tile of keys takes two stages
+    keys_and_values = buffers * 2 * tile.keys * width * max(operand_bytes, pool_dtype.itemsize)
+    scores = tile.rows * tile.keys * 4
+    results = tile.rows * width * 4  # on their way out, when the rest is no longer needed
+    return max(queries + keys_and_values + scores, results) + _SLACK_BYTES
+
+
+@cache
+def _fit_product(chip: Chip, dtype: torch.dtype, listed: ProductTile) -> ProductTile:
+    """A table's tile, as this card can run it. No change here moves a bit of the result."""
     if chip.is_interpreter:
         return _INTERPRETED_PRODUCT
-    return _FLOAT32_PRODUCT if dtype.itemsize > 2 else None
+    if not chip.uses_tensor_cores(dtype):
+        return _FLOAT32_PRODUCT
+    rows = max(listed.rows, chip.least_product_rows)
+    warps = listed.warps if rows == listed.rows else 4  # as many as that instruction takes
+    stage_bytes = (rows + listed.columns) * listed.depth * dtype.itemsize
+    most_stages = max((chip.shared_bytes - _SLACK_BYTES) // stage_bytes, 1)
+    return replace(listed, rows=rows, warps=warps, stages=min(listed.stages, most_stages))
 
 
 def product_tile(chip: Chip, dtype: torch.dtype, num_rows: int, num_columns: int) -> ProductTile:
     table = _HOPPER_PRODUCTS if chip.is_hopper else _OTHER_PRODUCTS
-    fitting = (tile for rows, columns, tile in table if num_rows <= rows and num_columns <= columns)
-    return _untuned_tile(chip, dtype) or next(fitting)
+    suitable = (tile for rows, columns, tile in table if num_rows <= rows and num_columns <= columns)
+    return _fit_product(chip, dtype, next(suitable))
 
 
 def router_tile(chip: Chip, dtype: torch.dtype, num_tokens: int) -> ProductTile:
-    if dtype.itemsize > 2 and num_tokens <= _FEW_ROUTED_TOKENS and not chip.is_interpreter:
+    if not chip.uses_tensor_cores(dtype) and num_tokens <= _FEW_ROUTED_TOKENS and not chip.is_interpreter:
         return _FLOAT32_ROUTER
     table = _HOPPER_ROUTERS if chip.is_hopper else _OTHER_ROUTERS
-    fitting = (tile for tokens, tile in table if num_tokens <= tokens)
-    return _untuned_tile(chip, dtype) or next(fitting)
+    suitable = (tile for tokens, tile in table if num_tokens <= tokens)
+    return _fit_product(chip, dtype, next(suitable))
 
 
 def expert_tile(chip: Chip, dtype: torch.dtype, rows_per_expert: float) -> ProductTile:
     table = _HOPPER_EXPERTS if chip.is_hopper else _OTHER_EXPERTS
-    fitting = (tile for rows, tile in table if rows_per_expert <= rows)
-    return _untuned_tile(chip, dtype) or next(fitting)
+    suitable = (tile for rows, tile in table if rows_per_expert <= rows)
+    return _fit_product(chip, dtype, next(suitable))
+
+
+def draw_block(chip: Chip, vocab_size: int) -> int:
+    """How many logits `draw` reads at once. It holds two such blocks of float32 in shared memory."""
+    block = min(next_power_of_2(vocab_size), 8192)
+    while 2 * 4 * block + _SLACK_BYTES > chip.shared_bytes:
+        block //= 2
+    return block
 
 
 def sort_block(num_choices: int) -> tuple[int, int]:
