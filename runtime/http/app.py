@@ -9,6 +9,7 @@ from starlette.routing import Route, Router
 from runtime.front.service import Service
 from runtime.http import cache, health
 from runtime.http.access import Access, Gate
+from runtime.http.body_budget import BodyBudget
 from runtime.http.dashboard import Dashboard
 from runtime.http.endpoint import Endpoint
 from runtime.http.metrics import Metrics
@@ -29,13 +30,14 @@ from runtime.protocols.sglang.generate import generate
 def create_app(service: Service, tenants: Tenants) -> Router:
     origins = parse_origins(service.config.allowed_origins)
     gate = Gate(tenants, service.config.host, origins)
+    budget = BodyBudget(service.config.dp_size)
     metrics = Metrics(service)
     dashboard = Dashboard(service)
 
     def route(
         methods: str, path: str, handler: Handler, access: Access = Access.TENANT, conventions: Conventions = OPENAI
     ) -> Route:
-        return Route(path, Endpoint(service, gate, handler, methods.split(), access, conventions))
+        return Route(path, Endpoint(service, gate, budget, handler, methods.split(), access, conventions))
 
     routes = [
         route("POST", "/v1/messages", anthropic.messages, conventions=ANTHROPIC),

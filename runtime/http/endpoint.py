@@ -4,8 +4,9 @@ The handler runs beside a watch on the connection. A disconnect cancels it, whic
 """
 
 import asyncio
+import io
 import traceback
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -15,13 +16,15 @@ from starlette.types import Receive, Scope, Send
 from runtime.front.racing import first_of
 from runtime.front.service import Service
 from runtime.http.access import Access, Gate
+from runtime.http.body_budget import BodyBudget
 from runtime.http.responder import Responder
 from runtime.protocols.bodies import MAX_BODY_BYTES
 from runtime.protocols.call import Call, Handler
-from runtime.protocols.caller import new_id, parse_betas
+from runtime.protocols.caller import Caller, new_id, parse_betas
 from runtime.protocols.conventions import Conventions
 
 BODY_TIMEOUT_S = 300.0
+BODY_SILENCE_S = 30.0
 
 
 class Endpoint:
@@ -29,6 +32,7 @@ class Endpoint:
         self,
         service: Service,
         gate: Gate,
+        budget: BodyBudget,
         handler: Handler,
         methods: list[str],
         access: Access,
@@ -36,6 +40,7 @@ class Endpoint:
     ) -> None:
         self._service = service
         self._gate = gate
+        self._budget = budget
         self._handler = handler
         self._methods = methods  # an empty list allows every method
         self._access = access
@@ -45,8 +50,12 @@ class Endpoint:
         call_id = new_id()
         responder = Responder(send, self._conventions, call_id)
         try:
-            call = await self._read(Request(scope, receive), call_id)
-            await first_of(self._answer(call, responder), _wait_for_disconnect(receive))
+            request = Request(scope, receive)
+            caller = self._admit(request)
+            with self._budget.hold(caller.tenant) as grow_to:
+                body = b"" if self._access is Access.OPEN else await _read_body(request, grow_to)
+                call = self._call(request, caller, body, call_id)
+                await first_of(self._answer(call, responder), _wait_for_disconnect(receive))
         except ClientDisconnect:
             pass
         except Exception as error:
@@ -56,12 +65,13 @@ class Endpoint:
             error.__traceback__ = None
             error.__context__ = None
 
-    async def _read(self, request: Request, call_id: str) -> Call:
+    def _admit(self, request: Request) -> Caller:
         if self._methods and request.method not in self._methods:
             allowed = ", ".join(self._methods)
             raise HTTPException(405, f"this route takes {allowed}", {"allow": allowed})
-        caller = self._gate.admit(request.headers, self._access)
-        body = b"" if self._access is Access.OPEN else await _read_body(request)
+        return self._gate.admit(request.headers, self._access)
+
+    def _call(self, request: Request, caller: Caller, body: bytes, call_id: str) -> Call:
         return Call(
             service=self._service,
             caller=caller,
@@ -86,22 +96,25 @@ async def _wait_for_disconnect(receive: Receive) -> None:
         pass
 
 
-async def _read_body(request: Request) -> bytes:
+async def _read_body(request: Request, grow_to: Callable[[int], None]) -> bytes:
     too_large = HTTPException(413, f"the body may have at most {MAX_BODY_BYTES // 2**20} MiB")
     if request.headers.get("content-encoding", "identity") != "identity":
         raise HTTPException(415, "a compressed body is not supported; send plain JSON")
     declared_size = request.headers.get("content-length", "")
     if declared_size.isdecimal() and int(declared_size) > MAX_BODY_BYTES:
         raise too_large
-    chunks = []
+    body = io.BytesIO()  # a list would take far more than the body's size if that came in tiny pieces
     size = 0
     try:
-        async with asyncio.timeout(BODY_TIMEOUT_S):
+        async with asyncio.timeout(BODY_TIMEOUT_S), asyncio.timeout(BODY_SILENCE_S) as silence:
             async for chunk in request.stream():
+                silence.reschedule(asyncio.get_running_loop().time() + BODY_SILENCE_S)
                 size += len(chunk)
                 if size > MAX_BODY_BYTES:
                     raise too_large
-                chunks.append(chunk)
+                grow_to(size)
+                body.write(chunk)
     except TimeoutError:
-        raise HTTPException(408, f"the body must arrive within {BODY_TIMEOUT_S:g} s", {"connection": "close"}) from None
-    return b"".join(chunks)
+        rule = f"the body must arrive within {BODY_TIMEOUT_S:g} s, and with no pause of {BODY_SILENCE_S:g} s"
+        raise HTTPException(408, rule, {"connection": "close"}) from None
+    return body.getvalue()

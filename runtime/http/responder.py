@@ -18,6 +18,7 @@ from runtime.protocols.conventions import Conventions
 
 PING_INTERVAL_S = 5.0
 
+_PIECE_BYTES = 2**18
 _STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 
 _encode = msgspec.json.Encoder().encode
@@ -30,6 +31,7 @@ class Responder:
         self._request_id = f"req_{call_id}"
         self._has_started = False
         self._is_silent = True
+        self._writing = asyncio.Lock()  # keeps a ping from landing between two pieces of an event
 
     async def json(self, status: int, headers: dict[str, str], value: Any) -> None:
         body = _encode(value)
@@ -82,4 +84,12 @@ class Responder:
         await self._send({"type": "http.response.start", "status": status, "headers": encoded})
 
     async def _write(self, body: bytes, more: bool = True) -> None:
-        await self._send({"type": "http.response.body", "body": body, "more_body": more})
+        """A large body goes in pieces, each of which waits for the client. So a slow one does not look stuck."""
+        async with self._writing:
+            start = 0
+            while len(body) - start > _PIECE_BYTES:
+                piece = body[start : start + _PIECE_BYTES]
+                await self._send({"type": "http.response.body", "body": piece, "more_body": True})
+                await asyncio.sleep(0)  # other streams get a turn, even if this client is fast
+                start += _PIECE_BYTES
+            await self._send({"type": "http.response.body", "body": body[start:], "more_body": more})

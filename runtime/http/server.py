@@ -3,21 +3,27 @@
 import asyncio
 import errno
 import socket
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from runtime.config import Config
 from runtime.errors import ConfigError
+from runtime.http.connection import KEEP_ALIVE_S, Connection, Connections, reporting_replies
 from runtime.http.origins import parse_origins
 from runtime.http.tls import TlsFiles, checked_tls_files
 
 DRAIN_S = 30.0
+MAX_CONNECTIONS = 16_384
 
 _BACKLOG = 2048
-_KEEP_ALIVE_S = 75  # longer than clients' and load balancers' idle times, so that they are the ones to close
+_OTHER_FILES = 1024  # descriptors that connections leave to logs, replicas and handshakes
+_DRAIN_POLL_S = 1.0
 _LAST_ERRORS_S = 1.0
 
 
@@ -54,6 +60,20 @@ def _as_config_error(host: str, port: int) -> Iterator[None]:
         raise ConfigError(f"cannot listen on {host}, port {port}: {reason}; check --host and --port") from None
 
 
+def _make_room_for_connections() -> int:
+    """Raise the limit on open files, which often starts at 1,024. Returns how many connections fit under it."""
+    if sys.platform == "win32":
+        return MAX_CONNECTIONS
+    import resource
+
+    wanted = MAX_CONNECTIONS + _OTHER_FILES
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    if soft != resource.RLIM_INFINITY and soft < limit:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+    return limit - min(_OTHER_FILES, limit // 4)
+
+
 class _Uvicorn(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -71,8 +91,11 @@ class Server:
             listener.listen(_BACKLOG)
         scheme = "https" if tls.certificate else "http"
         self.url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+        self._connections = Connections(_make_room_for_connections())
+        protocol: Any = partial(Connection, self._connections)
         settings = uvicorn.Config(
-            app,
+            reporting_replies(app),
+            http=protocol,
             lifespan="off",
             ws="none",
             log_config=None,
@@ -80,7 +103,7 @@ class Server:
             server_header=False,
             proxy_headers=False,
             backlog=_BACKLOG,
-            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_keep_alive=KEEP_ALIVE_S,
             ssl_certfile=tls.certificate,
             ssl_keyfile=tls.key,
         )
@@ -91,11 +114,17 @@ class Server:
     async def drain(self, timeout_s: float = DRAIN_S) -> None:
         """Take no more connections, and wait for the open requests."""
         self._uvicorn.should_exit = True
-        await asyncio.wait([self._serving], timeout=timeout_s)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while not self._serving.done():
+                    await asyncio.wait([self._serving], timeout=_DRAIN_POLL_S)
+                    for connection in list(self._connections.open):
+                        if connection.has_sent_all:
+                            connection.abort()
 
     async def close(self) -> None:
         """Call this after closing the service, whose errors then get a moment to reach the clients."""
         await self.drain(_LAST_ERRORS_S)
-        for connection in list(self._uvicorn.server_state.connections):
-            connection.transport.abort()
+        for connection in list(self._connections.open):
+            connection.abort()
         await self._serving
