@@ -8,10 +8,10 @@ import itertools
 import logging
 import random
 import time
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, Self, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, Self, TypeVar
 
 from msgspec.structs import replace
 
@@ -28,11 +28,13 @@ from runtime.front.misses import MissFinder
 from runtime.front.preparation import Preparer
 from runtime.front.prompt_profile import PromptProfile
 from runtime.front.request_log import RequestLog
+from runtime.front.throughput import Throughput
+from runtime.front.turns import Turns
 from runtime.model.config import ModelConfig, resolve
 from runtime.prompt.codec import Codec
 from runtime.prompt.conversation import Prompt
 from runtime.prompt.reply import ReplyReader
-from runtime.scheduling.request import Admitted, Event, Finished, Request
+from runtime.scheduling.request import Admitted, Event, Finished, Request, Sampled
 from runtime.scheduling.step import RunnerInfo
 
 log = logging.getLogger("radixserve")
@@ -41,6 +43,7 @@ T = TypeVar("T")
 
 _WORKER_THREADS = 8
 _TENANT_THREADS = 4  # so that one tenant's large prompts leave some workers to the others
+_STATS_AT_ONCE = 4
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # sets the seeds of a job's choices far apart from those of the next seed
 
 
@@ -62,10 +65,14 @@ class Service:
     def __init__(self, config: Config, connect: Connect) -> None:
         self.config = config
         self.observers: list[Callable[[Record], None]] = [log_request]  # each is called for every job that ends
+        self.throughput = Throughput()
         self._request_log: RequestLog | None = None
         self._link = connect(self._dispatch, self._lost)
         self._workers = ThreadPoolExecutor(_WORKER_THREADS, "tokenize")
-        self._tenant_threads: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_TENANT_THREADS))
+        self._worker_turns = Turns(total=_WORKER_THREADS, per_tenant=_TENANT_THREADS)
+        # The core visits the tree or the queue for these, and takes no step until it has answered all that have come.
+        self._tree_turns = Turns(total=1, per_tenant=1)
+        self._stats_turns = Turns(total=_STATS_AT_ONCE, per_tenant=_STATS_AT_ONCE)
         self._misses = MissFinder(config.ttl_scale)
         self._ids = itertools.count()
         self._requests: dict[int, tuple[_ActiveJob, ChoiceState]] = {}
@@ -115,8 +122,10 @@ class Service:
         )
 
     async def close(self) -> None:
-        self._workers.shutdown(wait=False)
-        await self._link.close()
+        try:
+            await self._link.close()
+        finally:
+            self._workers.shutdown(wait=False)
         if self._request_log:
             await asyncio.to_thread(self._request_log.close)
 
@@ -127,6 +136,10 @@ class Service:
     @property
     def alive(self) -> bool:
         return self._link.alive
+
+    @property
+    def model_name(self) -> str:
+        return self.config.served_model_name or self.config.model_path
 
     @property
     def max_running_requests(self) -> int:
@@ -145,7 +158,7 @@ class Service:
                 "ask for fewer, or raise --max-queued-requests"
             )
         started = time.monotonic()
-        prompt, request, profile = await self._in_worker(self._preparer.prepare, job)
+        prompt, request, profile = await self.in_worker(job.tenant, self._preparer.prepare, job)
         name = job.tenant, job.id
         if name in self._jobs and self._jobs[name].generation.num_unfinished:
             raise InvalidRequestError(f"the request id {job.id!r} is in use; choose another, or abort that request")
@@ -168,12 +181,12 @@ class Service:
         return generation
 
     async def count_tokens(self, job: Job) -> int:
-        prompt = await self._in_worker(self._preparer.encode, job)
+        prompt = await self.in_worker(job.tenant, self._preparer.encode, job)
         return len(prompt.tokens) // WIDTH
 
     async def probe(self, job: Job) -> Admission:
         """The admission that this job would get now, with no effect."""
-        prepared = await self._in_worker(self._preparer.prepare, job)
+        prepared = await self.in_worker(job.tenant, self._preparer.prepare, job)
         admitted = await self._link.call(wire.Probe(prepared.request), Admitted)
         return self._admission(job, prepared.profile, admitted)
 
@@ -184,10 +197,10 @@ class Service:
                 active.generation.close()
 
     async def stats(self) -> wire.Stats:
-        return await self._link.call(wire.GetStats(), wire.Stats)
+        return await self._stats_turns.run(None, partial(self._link.call, wire.GetStats(), wire.Stats))
 
     async def tree(self, tenant: str | None = None) -> TreeView:
-        view: TreeView = await self._link.call(wire.GetTree(tenant), TreeView)
+        view: TreeView = await self._tree_turns.run(tenant, partial(self._link.call, wire.GetTree(tenant), TreeView))
         return view.with_text(self.codec.tokenizer.decode)
 
     async def flush(self) -> None:
@@ -205,11 +218,15 @@ class Service:
     async def check(self) -> None:
         await self._link.call(wire.Check())
 
-    async def _in_worker(self, work: Callable[[Job], T], job: Job) -> T:
-        if self.stopped.is_set():
-            raise EngineError("the engine has stopped")
-        async with self._tenant_threads[job.tenant]:
-            return await asyncio.get_running_loop().run_in_executor(self._workers, work, job)
+    async def in_worker(self, tenant: str, work: Callable[..., T], *args: Any) -> T:
+        """Do slow work for a tenant in a thread, of which no tenant can take all."""
+
+        def start() -> asyncio.Future[T]:
+            if self.stopped.is_set():
+                raise EngineError("the engine has stopped")
+            return asyncio.get_running_loop().run_in_executor(self._workers, work, *args)
+
+        return await self._worker_turns.run(tenant, start)
 
     def _request_for_each_choice(self, job: Job, request: Request) -> list[Request]:
         """The choices share one prompt, so only the first is billed."""
@@ -243,6 +260,7 @@ class Service:
         self._link.send(wire.Abort(choice.id, choice.num_tokens))
 
     def _dispatch(self, events: list[Event]) -> None:
+        self.throughput.add([type(event) for event in events].count(Sampled), time.monotonic())
         for event in events:
             active, choice = self._requests[event.id]
             generation = active.generation

@@ -1,6 +1,7 @@
 """Prometheus metrics and `/v1/loads`. Figures that SGLang also has go by its names, which gateways look for.
 
-Counters and histograms move when a request ends. Labels hold the names of tenants, and nothing that a caller chose.
+Counters and histograms move when a request ends. Labels hold the names of the model and of tenants, and nothing that
+a caller chose.
 """
 
 import time
@@ -12,6 +13,7 @@ from typing import NamedTuple
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
+from prometheus_client.samples import Sample
 from starlette.responses import Response
 
 from runtime.errors import InvalidRequestError
@@ -24,35 +26,35 @@ from runtime.wire import Stats
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
 _LOAD_SECTIONS = {"core", "memory", "spec", "lora", "disagg", "queues", "all"}
 _RECENT_REQUESTS = 256
-_RECENT_S = 30.0
 
 
 class _RecentRequest(NamedTuple):
-    start_s: float
-    end_s: float
     prompt_tokens: int
     cached_tokens: int
-    output_tokens: int
 
 
-class _Readings(Collector):
-    """The values that are read from the core at each scrape."""
+class _Page(Collector):
+    """The metrics of one scrape. Every series gets the model's name, which gateways and autoscalers select on."""
 
-    def __init__(self) -> None:
-        self.metrics: list[Metric] = []
+    def __init__(self, metrics: list[Metric], model_name: str) -> None:
+        self._metrics = metrics
+        for metric in metrics:
+            metric.samples = [
+                Sample(sample.name, sample.labels | {"model_name": model_name}, sample.value)
+                for sample in metric.samples
+            ]
 
     def collect(self) -> list[Metric]:
-        return self.metrics
+        return self._metrics
 
 
 class Metrics:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._start_time = time.time()
+        self._version = version("radixserve")  # read from the disk, and gateways poll
         self._recent: deque[_RecentRequest] = deque(maxlen=_RECENT_REQUESTS)
-        self._readings = _Readings()
         self._registry = CollectorRegistry()
-        self._registry.register(self._readings)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(name, meaning, labels, registry=self._registry)
@@ -79,11 +81,12 @@ class Metrics:
             ("sglang:num_queue_reqs", "Sequences that are waiting.", stats.waiting),
             ("sglang:max_total_num_tokens", "Slots in the KV pool.", stats.capacity),
             ("sglang:token_usage", "The share of the pool that cannot be evicted.", _held(stats) / stats.capacity),
+            ("sglang:num_used_tokens", "Slots that are in use or leased.", _held(stats)),
             ("sglang:kv_used_tokens", "Slots that are in use or leased.", _held(stats)),
             ("sglang:kv_evictable_tokens", "Slots that are cached, and may be evicted.", stats.evictable),
             ("sglang:kv_available_tokens", "Slots that are free.", stats.free),
             ("sglang:cache_hit_rate", "The reused share of the latest prompts.", self._hit_rate()),
-            ("sglang:gen_throughput", "Tokens per second of the requests that ended lately.", self._throughput()),
+            ("sglang:gen_throughput", "Output tokens per second, lately.", self._throughput()),
             ("radixserve:replicas", "Replicas that are up.", len(stats.by_replica())),
             ("radixserve:kv_leased_tokens", "Slots that only a lease keeps.", stats.leased),
             ("radixserve:lease_budget_tokens", "The most slots that leases may keep.", stats.budget_tokens),
@@ -93,46 +96,66 @@ class Metrics:
             ("radixserve:computed_tokens", "Tokens that ran through the model.", stats.computed_tokens),
             ("radixserve:retractions", "Times that a sequence was requeued for lack of memory.", stats.retractions),
         ]
-        self._readings.metrics = [GaugeMetricFamily(*each) for each in gauges]
-        self._readings.metrics += [CounterMetricFamily(*each) for each in counters]
+        metrics = list(self._registry.collect())
+        metrics += [GaugeMetricFamily(*each) for each in gauges]
+        metrics += [CounterMetricFamily(*each) for each in counters]
         used = GaugeMetricFamily("radixserve:tier_tokens", "Tokens with a copy in a tier.", labels=["tier"])
         room = GaugeMetricFamily("radixserve:tier_capacity_tokens", "The size of a tier.", labels=["tier"])
         for tier in stats.tiers:
             used.add_metric([tier.name], tier.tokens)
             room.add_metric([tier.name], tier.capacity)
-        self._readings.metrics += [used, room]
-        return Response(generate_latest(self._registry), media_type="text/plain; version=0.0.4")
+        # llm-d's router learns from these labels how many tokens a server can remember.
+        pool = GaugeMetricFamily("sglang:cache_config_info", "The pool's shape.", labels=["page_size", "num_pages"])
+        pool.add_metric(["1", str(stats.capacity)], 1)
+        return self._page([*metrics, used, room, pool])
 
-    async def loads(self, call: Call) -> Json:
+    async def loads(self, call: Call) -> Json | Response:
         """`include` is checked, and then ignored: this server has only the figures of the `core` section."""
         sections = {name.strip() for name in call.query.get("include", "").split(",")} - {""}
         if not sections <= _LOAD_SECTIONS:
             raise InvalidRequestError(f"include: expected some of {', '.join(sorted(_LOAD_SECTIONS))}")
+        form = call.query.get("format", "json")
+        if form not in ("json", "prometheus"):
+            raise InvalidRequestError("format: expected json or prometheus")
+        try:
+            only_rank = int(call.query["dp_rank"]) if "dp_rank" in call.query else None
+        except ValueError:
+            raise InvalidRequestError("dp_rank: expected the number of a replica") from None
+
         replicas = (await self._service.stats()).by_replica()
+        share = 1 / len(replicas)
+        loads = [self._load(rank, stats, share) for rank, stats in replicas.items() if only_rank in (rank, None)]
+        if form == "prometheus":
+            return self._page(_as_gauges(loads))
         return {
             "timestamp": datetime.now(UTC).isoformat(),
-            "version": version("radixserve"),
+            "version": self._version,
             "accelerator": self._service.info.device,
             "num_accelerators": len(replicas) * self._service.config.num_ranks,
             "process_start_time": self._start_time,
-            "loads": [self._load(replica, stats, 1 / len(replicas)) for replica, stats in replicas.items()],
+            "loads": loads,
         }
+
+    def _page(self, metrics: list[Metric]) -> Response:
+        text = generate_latest(_Page(metrics, self._service.model_name))
+        return Response(text, media_type="text/plain; version=0.0.4")
 
     def _load(self, replica: int, stats: Stats, share: float) -> Json:
         """Throughput and hit rate are known for the whole server only, so each replica gets its mean."""
-        info = self._service.info
+        max_running = self._service.max_running_requests
         return {
             "dp_rank": replica,
             "num_running_reqs": stats.running,
             "num_waiting_reqs": stats.waiting,
+            "num_waiting_uncached_tokens": stats.waiting_uncached_tokens,
             "num_used_tokens": _held(stats),
-            "num_total_tokens": _held(stats),
+            "num_total_tokens": _held(stats) + stats.waiting_tokens,
             "max_total_num_tokens": stats.capacity,
-            "max_running_requests": info.limits.max_rows,
+            "max_running_requests": max_running,
             "token_usage": _held(stats) / stats.capacity,
             "gen_throughput": self._throughput() * share,
             "cache_hit_rate": self._hit_rate(),
-            "utilization": stats.running / info.limits.max_rows,
+            "utilization": stats.running / max_running,
         }
 
     def _observe(self, record: Record) -> None:
@@ -162,20 +185,24 @@ class Metrics:
             gaps = record.output_tokens / record.job.n - 1  # between the tokens of one choice
             if gaps > 0:
                 self._itl.observe((record.duration_s - record.ttft_s) / gaps)
-        now = time.monotonic()
-        self._recent.append(
-            _RecentRequest(now - record.duration_s, now, usage.prompt_tokens, cached_tokens, record.output_tokens)
-        )
+        self._recent.append(_RecentRequest(usage.prompt_tokens, cached_tokens))
 
     def _hit_rate(self) -> float:
         prompt_tokens = sum(each.prompt_tokens for each in self._recent)
         return sum(each.cached_tokens for each in self._recent) / max(prompt_tokens, 1)
 
     def _throughput(self) -> float:
-        now = time.monotonic()
-        recent = [each for each in self._recent if now - each.end_s < _RECENT_S]
-        span_s = now - min((each.start_s for each in recent), default=now)
-        return sum(each.output_tokens for each in recent) / span_s if span_s else 0.0
+        return self._service.throughput.per_second(time.monotonic())
+
+
+def _as_gauges(loads: list[Json]) -> list[Metric]:
+    gauges: dict[str, GaugeMetricFamily] = {}
+    for load in loads:
+        for name, value in load.items():
+            if name != "dp_rank":
+                new = GaugeMetricFamily(f"sglang_{name}", "As in the JSON form.", labels=["dp_rank"])
+                gauges.setdefault(name, new).add_metric([str(load["dp_rank"])], value)
+    return list(gauges.values())
 
 
 def _held(stats: Stats) -> int:

@@ -1,12 +1,14 @@
 """The service and the step loop together, on the fake runner."""
 
 import asyncio
+import gc
 import logging
 import threading
 
 import pytest
 
 from radix import Breakpoint
+from runtime import wire
 from runtime.errors import EngineError, InvalidRequestError, OverloadedError
 from runtime.prompt.reply import ReplyReader
 from runtime.scheduling.request import SamplingParams
@@ -21,10 +23,18 @@ class GatedRunner(FakeRunner):
         super().__init__(**limits)
         self.gate = threading.Event()
         self.gate.set()
+        self.in_step = threading.Event()
 
     def launch(self, step):
+        self.in_step.set()
         assert self.gate.wait(60)
         return super().launch(step)
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.001)
 
 
 @pytest.fixture(params=[1, 2])
@@ -103,9 +113,85 @@ def test_choices_share_one_prompt_and_one_record(server):
 
 
 def test_a_job_that_overflows_the_queue_is_refused_whole(server):
-    with pytest.raises(OverloadedError, match="max-queued-requests"):
-        server.ask([1, 2, 3], n=4)
-    assert server.settle().waiting == 0 and [record.finish for record in server.records] == ["overloaded"]
+    async def scenario():
+        server.runner.gate.clear()
+        with await server.service.submit(server.job([1], params=SamplingParams(max_new_tokens=10**6))):
+            overflowing = asyncio.create_task(server.service.submit(server.job([1, 2, 3], n=3)))
+            await until(lambda: len(server.service._jobs) == 2)
+            server.runner.gate.set()
+            with pytest.raises(OverloadedError, match="max-queued-requests"):
+                await overflowing
+
+    server.wait(scenario())
+    assert server.settle().waiting == 0 and "overloaded" in [record.finish for record in server.records]
+
+
+@pytest.mark.parametrize(("max_rows", "step_tokens", "queue", "most"), [(2, 16, 1, 3), (8, 4, 2, 6), (3, 16, 0, 3)])
+def test_a_job_is_served_or_told_that_it_can_never_fit(tiny_model, max_rows, step_tokens, queue, most):
+    runner = FakeRunner(max_rows=max_rows, step_tokens=step_tokens)
+    with running(tiny_model, runner, max_queued_requests=queue) as server:
+        assert len(server.ask([1, 2, 3], n=most)[1]) == 3 * most
+        with pytest.raises(InvalidRequestError, match=f"at most {most} sequences.*--max-queued-requests"):
+            server.ask([1, 2, 3], n=most + 1)
+
+
+def test_callers_that_leave_start_no_more_tokenizing_than_those_that_stay(server, monkeypatch, caplog):
+    service, started, release = server.service, [], threading.Event()
+    encode = service.codec.encode
+
+    def slow_encode(prompt, tenant, *args):
+        if tenant == "leaver":
+            started.append(prompt)
+            release.wait(60)
+            raise InvalidRequestError("words of the prompt")
+        return encode(prompt, tenant, *args)
+
+    async def scenario():
+        for number in range(20):
+            caller = asyncio.create_task(service.count_tokens(server.job(str(number), tenant="leaver")))
+            await until(lambda number=number: len(started) > min(number, 3))
+            await service.stats()
+            caller.cancel()
+            await asyncio.wait([caller])
+            assert len(started) <= 4
+        assert await service.count_tokens(server.job("a", tenant="other")) == 1
+        release.set()
+        assert await service.in_worker("leaver", sum, [1, 2]) == 3
+
+    monkeypatch.setattr(service.codec, "encode", slow_encode)
+    try:
+        server.wait(scenario())
+    finally:
+        release.set()
+    gc.collect()
+    assert sorted(started) == ["0", "1", "2", "3"] and "words of the prompt" not in caplog.text
+
+
+def test_nothing_is_kept_for_a_tenant_whose_work_has_ended(server):
+    for number in range(50):
+        server.wait(server.service.count_tokens(server.job("a", tenant=str(number))))
+    assert not server.service._worker_turns._shares
+
+
+@pytest.mark.parametrize(("question", "command", "most"), [("tree", wire.GetTree, 1), ("stats", wire.GetStats, 4)])
+def test_costly_questions_do_not_pile_up_between_two_steps(server, monkeypatch, question, command, most):
+    service, sent = server.service, []
+    send = service._link.send
+
+    async def scenario():
+        server.runner.gate.clear()
+        with await service.submit(server.job([1])):
+            await asyncio.to_thread(server.runner.in_step.wait, 60)
+            for _ in range(20):
+                caller = asyncio.create_task(getattr(service, question)())
+                await asyncio.sleep(0.001)
+                caller.cancel()
+            server.runner.gate.set()
+            assert sent.count(command) == most
+            assert (await getattr(service, question)()).capacity
+
+    monkeypatch.setattr(service._link, "send", lambda each: (sent.append(type(each)), send(each)))
+    server.wait(scenario())
 
 
 def test_an_id_is_the_tenants_own_and_is_free_again_after_an_abort(server):
@@ -131,8 +217,7 @@ def test_a_submission_that_is_cancelled_leaves_nothing_behind(server):
         server.runner.gate.clear()
         with await server.service.submit(server.job([1])):
             second = asyncio.create_task(server.service.submit(server.job([2])))
-            while len(server.service._jobs) < 2:
-                await asyncio.sleep(0.001)
+            await until(lambda: len(server.service._jobs) == 2)
             second.cancel()
             await asyncio.wait([second])
         server.runner.gate.set()
