@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from itertools import pairwise
 from typing import Annotated, TypeVar
 
 import tyro
@@ -32,6 +33,13 @@ def parse(kind: type[F], args: list[str], *, prog: str, description: str) -> F:
         kind,
         prog=prog,
         description=description,
-        args=[re.sub(r"^--model(?=$|=)", "--model-path", arg) for arg in args],
+        args=[_respell(before, arg) for before, arg in pairwise(["", *args])],
         config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
     )
+
+
+def _respell(before: str, arg: str) -> str:
+    """Other servers have `--model`, and levels in capitals."""
+    if re.fullmatch(r"--log[-_]level", before) or re.match(r"--log[-_]level=", arg):
+        return arg.lower()
+    return re.sub(r"^--model(?=$|=)", "--model-path", arg)

@@ -1,6 +1,7 @@
 """The life of a server process: make the cheap checks, load the model, serve, and stop.
 
-SIGTERM lets open requests finish. Ctrl-C, or a second signal, does not. However the server ends, its cores end too.
+SIGTERM lets open requests finish. Ctrl-C, or a second signal, does not. SIGHUP reloads the tenants.
+However the server ends, its cores end too.
 """
 
 import asyncio
@@ -10,19 +11,23 @@ import logging
 import signal
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from runtime.cli.reloading import keep_reloading, reload_if
+from runtime.cli.signals import Signals
 from runtime.config import Config
 from runtime.errors import EngineError
-from runtime.front.link import Connect, Link
+from runtime.front.link import Connect, Cores, Link
 from runtime.front.local_fleet import LocalFleet
 from runtime.front.racing import first_of
 from runtime.front.service import Service
+from runtime.front.watchdog import StuckError
 from runtime.http.access import is_loopback
 from runtime.http.app import create_app
-from runtime.http.server import Server, bind
+from runtime.http.server import Server, bind, check_flags
 from runtime.http.tenants import Tenants
+from runtime.scheduling.request import Event
 
 if sys.platform == "win32":
     from asyncio import new_event_loop
@@ -32,10 +37,12 @@ else:
 log = logging.getLogger("radixserve")
 
 _GC_THRESHOLD = 20_000  # at Python's default, the objects of one step for 256 streams would start a collection
+_UNHEALTHY_S = 5.0  # how long a stuck server goes on answering, so that a health check can see it fail
 
 
 def serve(config: Config) -> None:
     tenants = Tenants(config)
+    check_flags(config)
     with bind(config.host, config.port) as listener, asyncio.Runner(loop_factory=new_event_loop) as runner:
         host, port = listener.getsockname()[:2]
         if tenants.keyless and not is_loopback(host):
@@ -45,6 +52,7 @@ def serve(config: Config) -> None:
             interruption = runner.run(_serve(config, tenants, listener, connect))
         if interruption:
             # A download cannot be cancelled, and a normal exit would wait for it. The cores have ended by now.
+            logging.shutdown()
             signal.signal(interruption, signal.SIG_DFL)
             signal.raise_signal(interruption)
 
@@ -65,45 +73,44 @@ def _cores(config: Config) -> Iterator[Connect]:
         yield Link
 
 
-class _Signals:
-    """Turns SIGINT and SIGTERM into events of the running loop."""
+class _Connector:
+    """A `Connect` that also remembers why the core was lost."""
 
-    def __init__(self) -> None:
-        self.stop = asyncio.Event()
-        self.hurry = asyncio.Event()  # do not wait for open requests
-        self.last_number = 0
-        self._loop = asyncio.get_running_loop()
-        signal.signal(signal.SIGINT, self._handle)
-        signal.signal(signal.SIGTERM, self._handle)
+    def __init__(self, connect: Connect) -> None:
+        self.loss: EngineError | None = None
+        self._connect = connect
 
-    def _handle(self, number: int, _frame: object) -> None:
-        if not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self._set_events, number)
+    def __call__(self, on_events: Callable[[list[Event]], None], on_lost: Callable[[EngineError], None]) -> Cores:
+        def remember(error: EngineError) -> None:
+            self.loss = error
+            on_lost(error)
 
-    def _set_events(self, number: int) -> None:
-        if number == signal.SIGINT or self.stop.is_set():
-            self.hurry.set()
-        self.last_number = number
-        self.stop.set()
+        return self._connect(on_events, remember)
 
 
 async def _serve(config: Config, tenants: Tenants, listener: socket.socket, connect: Connect) -> int | None:
     """Returns the signal that interrupted the start, if one did."""
-    signals = _Signals()
-    service = await first_of(Service.start(config, tenants.quotas, connect=connect), signals.stop.wait())
+    signals = Signals()
+    connector = _Connector(connect)
+    service = await first_of(Service.start(config, tenants.quotas, connect=connector), signals.stop.wait())
     if not isinstance(service, Service):
         return signals.last_number
     server = None
     try:
-        server = Server(create_app(service, tenants), listener)
+        await reload_if(signals.reload, tenants, service)  # a key that was withdrawn during the start must never work
+        server = Server(create_app(service, tenants), listener, config)
         gc.freeze()  # the objects made so far live on, so the collector need not visit them again
         gc.set_threshold(_GC_THRESHOLD)
         print(_summary(service, server.url), flush=True)
-        await first_of(signals.stop.wait(), service.stopped.wait())
+        await first_of(signals.stop.wait(), service.stopped.wait(), keep_reloading(signals.reload, tenants, service))
+        if signals.stop.is_set():
+            log.info("stopping")
+            await first_of(server.drain(), signals.hurry.wait(), service.stopped.wait())
+        if isinstance(connector.loss, StuckError):
+            await first_of(asyncio.sleep(_UNHEALTHY_S), signals.stop.wait())
+            raise EngineError("the engine was stuck for longer than --watchdog-timeout; the lines above say where")
         if not signals.stop.is_set():
             raise EngineError("the engine's process has died; the lines above may say why")
-        log.info("stopping")
-        await first_of(server.drain(), signals.hurry.wait(), service.stopped.wait())
     finally:
         await service.close()
         if server:

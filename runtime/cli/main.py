@@ -20,12 +20,16 @@ def main() -> None:
     try:
         _run(sys.argv[1:])
     except RadixserveError as error:
-        sys.exit(f"radixserve: error: {error}")
+        sys.exit(error_line(error))
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:  # as after `| head`; Python would complain again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
+
+
+def error_line(error: RadixserveError) -> str:
+    return f"radixserve: error: {error}"
 
 
 def _run(args: list[str]) -> None:

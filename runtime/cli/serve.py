@@ -1,18 +1,34 @@
 """The default command: serve a model. The server's imports wait until the flags are read, which keeps --help quick."""
 
-import logging
+import os
+import signal
+import sys
+from importlib import import_module
 
+from runtime import logs
 from runtime.cli.flags import ServerFlags, parse
-from runtime.cli.main import COMMANDS
+from runtime.cli.main import COMMANDS, error_line
 from runtime.config import Config
+from runtime.errors import RadixserveError
 
 
 def main(args: list[str]) -> None:
+    # A reload that comes before the server can take it must wait, and not end the process.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
     commands = f"The commands, each with its own --help: {', '.join(COMMANDS)}. --version prints the version."
     config = parse(ServerFlags, args, prog="radixserve [serve]", description=f"{Config.__doc__} {commands}").config()
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    logging.getLogger("radixserve").setLevel(logging.INFO)
+    logs.take_over(logs.BackgroundHandler(), config.log_level)
+    if not os.path.isdir(config.model_path):  # otherwise this slow import is not needed
+        import_module("huggingface_hub.utils")
+        logs.redirect_library("huggingface_hub")
+    try:
+        _serve(config)
+    except RadixserveError as error:
+        logs.write_last_line(error_line(error))
+        sys.exit(1)
 
+
+def _serve(config: Config) -> None:
     from runtime.parallel import torchrun
 
     if rank := torchrun.adopt(config):

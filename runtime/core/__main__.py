@@ -1,4 +1,4 @@
-"""The core's process, which the front starts as `python -m runtime.core SOCKET [--ranks]`.
+"""The core's process, which the front starts as `python -m runtime.core ... [--ranks]`.
 
 It lives as long as its socket. Signals are for the front, and when the front is gone, however it went, the core ends.
 """
@@ -7,6 +7,7 @@ import gc
 import os
 import socket
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from importlib import import_module
 from pathlib import Path
@@ -29,6 +30,7 @@ def main() -> None:
     gc.disable()
     ready = threading.Event()
     cleanup = ExitStack()
+    call_ranks: Callable[[], None] | None = None
 
     # With ranks, the model is in their processes, and the coordinator watches the socket while they load.
     if "--ranks" not in arguments:
@@ -36,10 +38,13 @@ def main() -> None:
         import_module("runtime.execution.loading")  # torch loads while the front is still finding the model
 
     def load(config: Config, folder: Path) -> Runner:
+        nonlocal call_ranks
         if config.num_ranks > 1:
             from runtime.parallel.coordinator import Coordinator
 
-            return cleanup.enter_context(closing(Coordinator(config, folder, connection)))
+            coordinator = cleanup.enter_context(closing(Coordinator(config, folder, connection)))
+            call_ranks = coordinator.roll_call
+            return coordinator
         from runtime.execution.loading import load_runner
 
         return load_runner(config, folder)
@@ -48,6 +53,10 @@ def main() -> None:
         gc.freeze()  # a full collection would otherwise walk all of torch and the compilers between two steps
         gc.enable()
         ready.set()
+
+    def roll_call() -> None:
+        if call_ranks:
+            call_ranks()
 
     with cleanup:
         serve(connection, load, on_ready)

@@ -14,6 +14,7 @@ from typing import Any, Self
 import msgspec
 
 from radix.views.view import TreeView
+from runtime import logs
 from runtime.embedded.flags import to_config
 from runtime.embedded.loop import LoopThread
 from runtime.errors import InvalidRequestError
@@ -28,12 +29,16 @@ from runtime.protocols.sglang.generate import generate
 class Engine:
     """A model with its cache. The keywords are the flags of `python -m runtime`. Any thread may call it.
 
+    The flags about HTTP (`host`, `port`, `ssl_*` and `allowed_origins`) have no effect, as nothing listens.
+    It logs to the logger `radixserve`, whose level `log_level` sets if it is given.
+
     >>> with Engine(max_total_tokens=20000) as engine:
     ...     engine.generate("Once upon", {"temperature": 0, "max_new_tokens": 8})["text"]
     """
 
     def __init__(self, model_path: Any = None, **flags: Any) -> None:
         config = to_config(flags if model_path is None else flags | {"model_path": model_path})
+        logs.share_with_host(config.log_level if "log_level" in flags else None)
         self._tenants = Tenants(config)
         self._loop = LoopThread()
         try:

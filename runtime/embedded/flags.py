@@ -18,6 +18,8 @@ def to_config(flags: dict[str, Any]) -> Config:
         name = "model_path" if keyword == "model" else keyword
         if name not in types:
             raise ConfigError(f"Engine has no keyword {name!r}{suggest(name, types) or '; see radixserve --help'}")
+        if name == "log_level" and isinstance(value, str):
+            value = value.lower()
         values[name] = _convert(name, value, types[name])
     return Config(**values)
 

@@ -11,6 +11,7 @@ import itertools
 import logging
 import os
 import time
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Coroutine
 from functools import partial
@@ -33,7 +34,7 @@ _LOST = "the replica that had this request has stopped; send it again"
 _NONE_UP = "no replica is up; retry shortly"
 
 
-class Fleet:
+class Fleet(ABC):
     """A subclass provides the replicas: its `_recruit` calls `add_link` and then `bring_up` for each new core."""
 
     def __init__(self, on_events: Callable[[list[Event]], None], on_lost: Callable[[EngineError], None]) -> None:
@@ -54,7 +55,7 @@ class Fleet:
         self._last_stats: dict[int, wire.Stats] = {}
         self._lost_counts: Counter[str] = Counter()  # the counters of replicas that are gone
 
-    async def open(self, core: ThreadCore | None = None, *, has_ranks: bool = False) -> None:
+    async def open(self, core: ThreadCore | None = None, *, has_ranks: bool = False) -> None:  # noqa: B027
         """Nothing starts yet. The replicas are recruited by the `Start` command, which has their settings."""
 
     @property
@@ -90,6 +91,9 @@ class Fleet:
                 self._note_missed(command)
                 counts = await self._call_all(command, kind)
                 return sum(counts.values())
+            case wire.SetQuotas(quotas):
+                self._start = replace(self._start, quotas=quotas)  # for the replicas that are not up yet
+                await self._call_all(command, kind)
             case _:
                 await self._call_all(command, kind)
         return None
@@ -111,7 +115,7 @@ class Fleet:
     def add_link(self, number: int) -> Link:
         """Make the link for a new core. The caller connects it, and then calls `bring_up`."""
         assert number not in self._links
-        self._links[number] = Link(partial(self._dispatch, number), lambda _: self._drop(number))
+        self._links[number] = Link(partial(self._dispatch, number), lambda _: self._drop(number), f"replica {number}")
         return self._links[number]
 
     async def bring_up(self, number: int, link: Link, folder: str | ConfigError) -> bool:
@@ -138,9 +142,9 @@ class Fleet:
                 self.router.retire(number)
                 self._dismiss_if_idle(number)
 
+    @abstractmethod
     async def _recruit(self) -> None:
         """Start or find the cores."""
-        raise NotImplementedError
 
     def _config_of(self, number: int) -> Config:
         """The settings of one replica. It gets a cache folder of its own, and no API keys."""
@@ -172,7 +176,7 @@ class Fleet:
         config = self._config_of(number)
         start = replace(self._start, config=config, folder=folder, replica=number)
         ready: wire.Ready = await link.call(start, wire.Ready, ConfigError)
-        stats, holdings = await self._catch_up(number, link)
+        stats, holdings = await self._catch_up(number, link, start.quotas)
         if not link.alive:
             raise EngineError("it stopped at once")
         limits = ready.info.limits
@@ -195,15 +199,18 @@ class Fleet:
             self._context_length = smallest.info.limits.context_length
             self._ready.set_result(smallest)
 
-    async def _catch_up(self, number: int, link: Link) -> tuple[wire.Stats, Holdings]:
+    async def _catch_up(self, number: int, link: Link, quotas: dict[str, int]) -> tuple[wire.Stats, Holdings]:
         """Pass on the commands that a replica missed, and ask what it holds after them. More may come meanwhile."""
         while True:
             stats = await link.call(wire.GetStats(), wire.Stats)
             holdings = await link.call(wire.GetHoldings(), Holdings)
-            missed = self._missed.get(number)
-            if not missed:
+            if quotas != self._start.quotas:
+                quotas = self._start.quotas
+                await link.call(wire.SetQuotas(quotas))
+            elif missed := self._missed.get(number):
+                await link.call(missed.pop(), Any)
+            else:
                 return stats, holdings
-            await link.call(missed.pop(), Any)
 
     def _takes_requests(self) -> bool:
         return len(self._up) > len(self._leaving)

@@ -1,4 +1,4 @@
-"""The fleet of a local `--dp-size`: each replica is a core process of the front, which replaces it if it dies."""
+"""The fleet of a local `--dp-size`: each replica is a core process of the front, which replaces it if it is lost."""
 
 import asyncio
 import dataclasses
@@ -12,6 +12,7 @@ from runtime.execution.machine import usable_cores
 from runtime.front.fleet import Fleet
 from runtime.front.link import Link
 from runtime.front.racing import first_of
+from runtime.wire.process import sighup_blocked
 
 _FIRST_RETRY_S = 1.0
 _LONGEST_RETRY_S = 30.0
@@ -73,7 +74,8 @@ class LocalFleet(Fleet):
 def count_cards() -> int:
     """Ask torch how many CUDA cards it can use. It runs in a process of its own, as the front never imports it."""
     script = "import torch; print(torch.cuda.device_count())"
-    probe = subprocess.run([sys.executable, "-P", "-c", script], stdin=subprocess.DEVNULL, capture_output=True)
+    with sighup_blocked():
+        probe = subprocess.run([sys.executable, "-P", "-c", script], stdin=subprocess.DEVNULL, capture_output=True)
     if probe.returncode:
         return 0  # the cores will meet the same failure, and report it
     return int(probe.stdout.split()[-1])

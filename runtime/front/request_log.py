@@ -1,7 +1,8 @@
 """Writes `--request-log`: one line of JSON for each request.
 
 - The key of its hashes lies beside the log in `FILE.key`, so lines from before and after a restart or a rotation match.
-- Hashing and writing happen in a thread of their own. If that fails or falls behind, lines are lost, never requests.
+- Only a thread of its own touches the disk. If that is full, slow or hangs, lines are lost, never requests, and the
+  server still starts and stops. The log on stderr says how many were lost.
 """
 
 import logging
@@ -9,6 +10,7 @@ import os
 import secrets
 import string
 import threading
+from concurrent.futures import Future
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -22,6 +24,7 @@ log = logging.getLogger("radixserve")
 
 _KEY_BYTES = 32
 _MAX_BACKLOG_BYTES = 256 << 20
+_OPEN_S = 5.0
 
 
 class RequestLog:
@@ -30,24 +33,28 @@ class RequestLog:
     def __init__(self, path: str, min_cacheable_tokens: int) -> None:
         self._path = Path(path).expanduser().absolute()
         self._min_cacheable_tokens = min_cacheable_tokens
-        try:
-            self._append(b"")
-            # No file can lie beside a device such as standard output, so its key lasts only as long as the process.
-            on_disk = self._path.is_file() and not self._path.is_relative_to("/dev")
-            self._key = _load_key(Path(f"{self._path}.key")) if on_disk else secrets.token_bytes(_KEY_BYTES)
-        except OSError as error:
-            raise ConfigError(f"--request-log: cannot write {error.filename or path}: {error.strerror}") from None
         self._queue: SimpleQueue[Record | None] = SimpleQueue()
         # The backlog is the difference of two counts. Each is written by one thread only, so they need no lock.
         self._queued_bytes = 0
         self._done_bytes = 0
+        self._num_records = 0
+        self._num_written = 0
         self._behind = False
+        self._key: Future[bytes] = Future()
         self._thread = threading.Thread(target=self._work, name="request-log", daemon=True)
         self._thread.start()
+        try:
+            self._key.result(_OPEN_S)
+        except TimeoutError:
+            log.warning("%s has not opened within %g s; its lines wait in memory until it does", self._path, _OPEN_S)
+            self._key.add_done_callback(self._report_late_failure)
 
     def __call__(self, record: Record) -> None:
+        self._num_records += 1
         was_behind = self._behind
-        self._behind = self._queued_bytes - self._done_bytes > _MAX_BACKLOG_BYTES
+        # Once behind, it takes nothing until half is written. Otherwise a slow disk would warn for each line.
+        limit = _MAX_BACKLOG_BYTES // 2 if was_behind else _MAX_BACKLOG_BYTES
+        self._behind = self._queued_bytes - self._done_bytes > limit
         if not self._behind:
             self._queued_bytes += _memory_bytes(record)
             self._queue.put(record)
@@ -58,13 +65,37 @@ class RequestLog:
         """Write what is queued, unless the disk hangs."""
         self._queue.put(None)
         self._thread.join(timeout_s)
+        if num_missing := self._num_records - self._num_written:
+            # A failed write has had its warning already, but lines that are still queued have had none.
+            level = logging.WARNING if self._thread.is_alive() else logging.INFO
+            log.log(level, "%d of %d requests are missing from %s", num_missing, self._num_records, self._path)
+
+    def _report_late_failure(self, key: Future[bytes]) -> None:
+        if error := key.exception():
+            log.error("no request is logged: %s", error)
+
+    def _open(self) -> bytes:
+        """Returns the key."""
+        try:
+            self._append(b"")
+            # No file can lie beside a device such as standard output, so its key lasts only as long as the process.
+            on_disk = self._path.is_file() and not self._path.is_relative_to("/dev")
+            return _load_key(Path(f"{self._path}.key")) if on_disk else secrets.token_bytes(_KEY_BYTES)
+        except OSError as error:
+            raise ConfigError(f"--request-log: cannot write {error.filename or self._path}: {error.strerror}") from None
 
     def _work(self) -> None:
+        try:
+            self._key.set_result(self._open())
+        except Exception as error:
+            self._key.set_exception(error)
+            return
         failing = False
         while record := self._queue.get():
             try:
-                line = to_line(record, self._key, self._min_cacheable_tokens)
+                line = to_line(record, self._key.result(), self._min_cacheable_tokens)
                 self._append(msgspec.json.encode(line) + b"\n")
+                self._num_written += 1
                 failing = False
             except Exception as error:
                 if not failing:

@@ -23,6 +23,7 @@ class Tenants:
             tenants.append(TenantEntry(DEFAULT_TENANT, [config.api_key]))
         self.keyless = not tenants
         self.quotas = {each.name: each.lease_quota_tokens for each in tenants if each.lease_quota_tokens is not None}
+        self._entries = {each.name: each for each in tenants}
         self._by_name: dict[str, Caller] = {}
         self._by_digest: dict[bytes, Caller] = {}
         for tenant in tenants:
@@ -53,6 +54,22 @@ class Tenants:
         if not is_tenant_name(name):
             raise InvalidRequestError("tenant: expected a name of 1 to 64 printable characters")
         return self._by_name.get(name) or Caller(name)
+
+    def update(self, fresh: "Tenants") -> str:
+        """Take over the keys and quotas of `fresh`, and say what changed. Call it on the thread that asks for them."""
+        assert not fresh.keyless
+        old, new = self._entries, fresh._entries
+        changes = {
+            "added": new.keys() - old.keys(),
+            "removed": old.keys() - new.keys(),
+            "changed": {name for name in old.keys() & new.keys() if old[name] != new[name]},
+        }
+        # A removed tenant keeps its quota, because its open requests may still ask for leases.
+        self.quotas = {name: quota for name, quota in self.quotas.items() if name not in new} | fresh.quotas
+        self._entries = new
+        self._by_name = fresh._by_name
+        self._by_digest = fresh._by_digest
+        return "; ".join(f"{verb} {sorted(names)}" for verb, names in changes.items() if names) or "nothing changed"
 
     def _add(self, key: str, caller: Caller, what: str) -> None:
         if not _KEY.fullmatch(key):

@@ -1,5 +1,6 @@
 """Reads the TOML file of `--tenants`. No error message quotes a key."""
 
+import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,13 +11,17 @@ from msgspec import Meta, Struct
 from runtime.errors import ConfigError, suggest
 
 _UTF16_MARKS = b"\xff\xfe", b"\xfe\xff"
+_QUOTED_NAME = re.compile(r"(?<=declare |mespace |ble key ).*(?= \(at )")  # in the few errors of tomllib that have one
 
 
 class TenantEntry(Struct, frozen=True):
     name: str
     keys: Annotated[list[str], Meta(min_length=1)]
-    lease_quota_tokens: Annotated[int, Meta(ge=0)] | None = None
+    lease_quota_tokens: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
     share_global: bool = True
+
+
+_SETTINGS = TenantEntry.__struct_fields__
 
 
 def is_tenant_name(name: object) -> bool:
@@ -34,26 +39,28 @@ def read_tenants(path: Path) -> list[TenantEntry]:
     except UnicodeDecodeError:
         raise ConfigError(f"the tenants file {path} is not text in UTF-8; save it in that encoding") from None
     except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"the tenants file {path} is not valid TOML: {error}") from None
+        raise ConfigError(f"the tenants file {path} is not valid TOML: {_QUOTED_NAME.sub('...', str(error))}") from None
     except ConfigError as error:
         raise ConfigError(f"in the tenants file {path}, {error}") from None
+    except (RecursionError, ValueError):
+        raise ConfigError(f"the tenants file {path} is nested too deeply, or has too long a number") from None
 
 
 def _parse(document: dict[str, Any]) -> list[TenantEntry]:
     tables = document.pop("tenant", None)
     if document or not tables or not isinstance(tables, list):
-        stray = f", not {next(iter(document))!r}" if document else ""
+        # An unknown name may be a key in the wrong place, so only the usual slips are quoted.
+        stray = next((f", not {name!r}" for name in document if name.lower() in ("tenant", "tenants", *_SETTINGS)), "")
         raise ConfigError(f"each tenant must be a [[tenant]] table{stray}, and there must be at least one")
     return [_parse_tenant(number, table) for number, table in enumerate(tables, 1)]
 
 
 def _parse_tenant(number: int, table: object) -> TenantEntry:
-    known = TenantEntry.__struct_fields__
     if isinstance(table, dict):
         for name in table:
-            if name not in known:
-                hint = suggest(name, known) or f"; it may have {', '.join(known)}"
-                raise ConfigError(f"tenant {number} has the unknown setting {name!r}{hint}")
+            if name not in _SETTINGS:
+                hint = suggest(name, _SETTINGS) or f"; it may have {', '.join(_SETTINGS)}"
+                raise ConfigError(f"tenant {number} has an unknown setting{hint}")
     try:
         tenant = msgspec.convert(table, TenantEntry)
     except msgspec.ValidationError as error:

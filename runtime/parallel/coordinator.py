@@ -2,7 +2,8 @@
 
 The core holds no weights and makes no collective calls, so a dead rank cannot block it. Every rank gets every step, in
 the same order, and a step is complete when all have answered. After the first rank that dies or fails, every call
-raises, the other ranks are ended, and so is the core.
+raises, the other ranks are ended, and so is the core. A rank that is stuck holds up the step loop, which the front's
+watchdog notices.
 """
 
 import dataclasses
@@ -28,7 +29,18 @@ from runtime.model.config import ModelConfig
 from runtime.parallel import torchrun
 from runtime.parallel.copies import SharedMover, anonymous_file
 from runtime.parallel.layout import check_layout
-from runtime.parallel.messages import Copy, Done, Failed, FromRank, LoadRank, Region, RunStep, StopRank, model_digest
+from runtime.parallel.messages import (
+    Copy,
+    Done,
+    Failed,
+    FromRank,
+    LoadRank,
+    Region,
+    RollCall,
+    RunStep,
+    StopRank,
+    model_digest,
+)
 from runtime.scheduling.step import RunnerInfo, Step, StepResult
 from runtime.wire import Channel, frame
 from runtime.wire.process import Child, has_hung_up, kill, spawn
@@ -59,6 +71,7 @@ class Coordinator:
         self._processes: list[Child] = []
         self._listeners: list[threading.Thread] = []
         self._ids = itertools.count()
+        self._last_step: _OpenCall | None = None
         self._lock = threading.Lock()  # guards the next three
         self._calls: dict[int, _OpenCall] = {}
         self._end_cause: str | None = None
@@ -80,6 +93,7 @@ class Coordinator:
 
     def launch(self, step: Step) -> Callable[[], StepResult]:
         call = self._open_call()
+        self._last_step = call
         self._broadcast(RunStep(call.id, step))
 
         def read() -> StepResult:
@@ -88,6 +102,15 @@ class Coordinator:
             return result
 
         return read
+
+    def roll_call(self) -> None:
+        """Wait for a sign of life from every rank."""
+        if self._last_step and not self._last_step.all_answers.done():
+            return  # the step loop will wait for that step anyway, and waiting here would empty a pipeline
+        with suppress(EngineError):  # a lost rank has ended the core already
+            call = self._open_call()
+            self._broadcast(RollCall(call.id))
+            call.all_answers.result()
 
     def close(self) -> None:
         with self._lock:
@@ -124,15 +147,16 @@ class Coordinator:
     def _connect(self, num_ranks: int) -> tuple[str, list[socket.socket]]:
         """Returns where the process group meets, and a socket to each rank."""
         if torchrun.is_adopted():
-            first = self._spawn()
+            first = self._spawn(0)
             meeting, others = torchrun.accept_ranks(num_ranks, self._check_front, self._cleanup)
             return meeting, [first, *others]
         scratch = tempfile.mkdtemp(prefix="radixserve-")
         self._cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
-        return f"{scratch}/store", [self._spawn() for _ in range(num_ranks)]
+        return f"{scratch}/store", [self._spawn(rank) for rank in range(num_ranks)]
 
-    def _spawn(self) -> socket.socket:
-        process, connection = spawn("runtime.parallel.worker", str(self._shared_memory), files=[self._shared_memory])
+    def _spawn(self, rank: int) -> socket.socket:
+        memory = self._shared_memory
+        process, connection = spawn("runtime.parallel.worker", str(memory), name=f"rank {rank}", files=[memory])
         self._processes.append(process)
         return self._cleanup.enter_context(connection)
 
@@ -148,7 +172,7 @@ class Coordinator:
             self._calls[call.id] = call
             return call
 
-    def _broadcast(self, message: RunStep | Copy | StopRank) -> None:
+    def _broadcast(self, message: RunStep | Copy | RollCall | StopRank) -> None:
         data = frame(message)
         for channel in self._channels:
             channel.send_frame(data)

@@ -51,6 +51,10 @@ class Copy(_RankCall, frozen=True):
     rows: IntArray
 
 
+class RollCall(_RankCall, frozen=True):
+    """Answered by the thread that runs the steps, to show that it is not stuck."""
+
+
 class StopRank(Struct, frozen=True, tag=True):
     pass
 
@@ -75,7 +79,7 @@ class Greeting(Struct, frozen=True):
     rank: int
 
 
-ToRank: TypeAlias = LoadRank | RunStep | Copy | StopRank
+ToRank: TypeAlias = LoadRank | RunStep | Copy | RollCall | StopRank
 FromRank: TypeAlias = Done | Failed
 
 

@@ -17,14 +17,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
+from runtime import logs
 from runtime.config import Config
 from runtime.errors import ConfigError
 from runtime.model.config import ModelConfig, resolve
 from runtime.model.place import Place
 from runtime.parallel import torchrun
 from runtime.parallel.copies import ShareCopier
+from runtime.parallel.guard import Guard
 from runtime.parallel.layout import check_layout
-from runtime.parallel.messages import Copy, Done, Failed, LoadRank, RunStep, StopRank, ToRank, model_digest
+from runtime.parallel.messages import Copy, Done, Failed, LoadRank, RollCall, RunStep, StopRank, ToRank, model_digest
 from runtime.wire import Channel
 from runtime.wire.process import ignore_stop_signals, join_parent
 
@@ -32,11 +34,16 @@ _COPY_THREADS = 3  # as many as the core has
 
 
 class Worker:
-    def __init__(self, connection: socket.socket, shared_memory: int = -1) -> None:
-        """`shared_memory` is the file that holds the tiers' buffers. Only a rank that the core started has it."""
+    def __init__(self, connection: socket.socket, shared_memory: int = -1, guard: Guard | None = None) -> None:
+        """`shared_memory` is the file that holds the tiers' buffers. Only a rank that the core started has it.
+
+        A rank that torchrun started has a `guard` instead.
+        """
         self._channel = Channel(connection, ToRank)
         self._shared_memory = shared_memory
-        self._inbox: queue.SimpleQueue[RunStep | Copy] = queue.SimpleQueue()
+        self._guard = guard
+        self._is_in_step = False
+        self._inbox: queue.SimpleQueue[RunStep | Copy | RollCall] = queue.SimpleQueue()
         self.orders: LoadRank = self._channel.receive()
         if not isinstance(self.orders, LoadRank):
             sys.exit(1)
@@ -79,10 +86,14 @@ class Worker:
         while True:
             match self._inbox.get():
                 case RunStep(id, step):
+                    self._is_in_step = True
                     result = runner.launch(step)()
+                    self._is_in_step = False
                     self._channel.send(Done(id, result=result if reports_results else None))
                 case Copy() as copy:
                     copy_threads.submit(self._copy, copier, copy)
+                case RollCall(id):
+                    self._channel.send(Done(id))
 
     def _copy(self, copier: ShareCopier, copy: Copy) -> None:
         try:
@@ -103,8 +114,10 @@ class Worker:
             if not torchrun.is_adopted():
                 # A core that was killed cannot remove its scratch folder.
                 shutil.rmtree(Path(self.orders.meeting).parent, ignore_errors=True)
-            elif self.orders.rank and not was_stopped:
-                print(f"radixserve: error: rank {self.orders.rank} has lost rank 0; see its log", file=sys.stderr)
+            elif self._guard and not was_stopped:
+                if self._is_in_step or not self._inbox.empty():
+                    self._guard.log_stacks()
+                logs.write_last_line(f"radixserve: error: rank {self.orders.rank} has lost rank 0; see its log")
         finally:
             os._exit(0 if was_stopped else 1)
 
@@ -113,7 +126,8 @@ def join(config: Config, rank: int) -> None:
     """Be a rank that torchrun started. Its own flags only say where its weights, cards and cores are."""
     folder = resolve(config.model_path, config.load_format, config.context_length)
     check_layout(config, ModelConfig.load(folder))
-    worker = Worker(torchrun.call_core(rank))
+    core = torchrun.call_core(rank)
+    worker = Worker(core, guard=Guard(rank, core, config.log_level))
     ignore_stop_signals()
     worker.serve(replace(worker.orders.config, device=config.device, threads=config.threads), folder)
 

@@ -18,6 +18,7 @@ import pytest
 
 from tests.support.chats import anthropic_client, openai_client
 from tests.support.cluster import Chat, converse, cores_under, endless, open_request, prose, stats_of, wait_for_load
+from tests.support.faults import unstamped
 from tests.support.ray_head import RAY_ENVIRONMENT, calls_without_route, only_loopback, ray_head
 from tests.support.server import ROOT, server_process, wait_until
 
@@ -31,7 +32,7 @@ def cluster(request, tiny_model):
     with ExitStack() as stack:
         home = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))  # short, for Ray's sockets
         flags = ["--model", tiny_model, "--dp-size", 2, "--attention-backend", "torch", "--min-cacheable-tokens", 64]
-        flags += ["--cache-dir", f"{home}/kv", "--request-log", f"{home}/log"]
+        flags += ["--cache-dir", f"{home}/kv", "--request-log", f"{home}/log", "--watchdog-timeout", 15]
         env = {"PATH": os.environ["PATH"], "HOME": home, "PYTHONPATH": f"{ROOT}:{ROOT}/kernels"}
         env["CUDA_VISIBLE_DEVICES"] = ""
         head = None
@@ -41,7 +42,8 @@ def cluster(request, tiny_model):
             env |= RAY_ENVIRONMENT | {"RAY_TMPDIR": home}
             head, address = stack.enter_context(ray_head(env))
             flags += ["--ray-address", address]
-        process, url = stack.enter_context(server_process(*flags, env=env, process_group=0))
+        stderr = stack.enter_context(open(f"{home}/stderr", "w"))
+        process, url = stack.enter_context(server_process(*flags, env=env, process_group=0, stderr=stderr))
         http = stack.enter_context(httpx.Client(base_url=url, timeout=120, trust_env=False))
         yield SimpleNamespace(process=process, head=head, url=url, http=http, home=Path(home))
 
@@ -82,8 +84,8 @@ def test_a_disconnect_reaches_the_replica(cluster, stream):
     assert stats_of(cluster.http)["computed_tokens"] - before < 8000
 
 
-@pytest.mark.parametrize("victim", ["core", "actor"])
-def test_a_killed_replica_gives_retryable_errors_and_comes_back_with_its_disk(cluster, victim):
+@pytest.mark.parametrize("victim", ["core", "actor", "stuck"])
+def test_a_lost_replica_gives_retryable_errors_and_comes_back_with_its_disk(cluster, victim):
     if victim == "actor" and not cluster.head:
         pytest.skip("only a replica on Ray has an actor")
     http, done = cluster.http, threading.Event()
@@ -106,7 +108,11 @@ def test_a_killed_replica_gives_retryable_errors_and_comes_back_with_its_disk(cl
                 long.append(pool.submit(http.post, "/generate", json=endless(10 + len(long), n=2)))
                 wait_until(lambda: stats_of(http)["running"] >= 2 * len(long))
             core = cores(cluster)[0]
-            (core if victim == "core" else core.parent()).kill()
+            if victim == "stuck":
+                core.suspend()
+                wait_until(lambda: "is stuck" in (cluster.home / "stderr").read_text())
+            else:
+                (core if victim == "core" else core.parent()).kill()
             wait_until(lambda: any(each.done() for each in long))
             assert len(stats_of(http)["replicas"]) == 1 and http.get("/health").status_code == 200
         finally:
@@ -120,6 +126,8 @@ def test_a_killed_replica_gives_retryable_errors_and_comes_back_with_its_disk(cl
         (200, None),
         (503, "1"),
     }
+    if victim == "stuck":
+        assert f"(process {core.pid}) is stopped, at:" in (cluster.home / "stderr").read_text()
     assert len(cores(cluster)) == 2 and core not in cores(cluster)
     converse(http, chats, 1, 1)
     assert all(stuck for chat in chats for stuck in chat.stuck())
@@ -133,6 +141,7 @@ def test_ctrl_c_ends_every_core(cluster):
         os.killpg(cluster.process.pid, signal.SIGINT)  # as a terminal does
         assert cluster.process.wait(60) == 0
     assert not [each for each in psutil.wait_procs(processes, 20)[1] if each.status() != psutil.STATUS_ZOMBIE]
+    assert not unstamped((cluster.home / "stderr").read_text())
     if cluster.head:
         assert cluster.head.status() != psutil.STATUS_ZOMBIE  # the cluster is not the server's to end
         assert calls_without_route() == 0

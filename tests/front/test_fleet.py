@@ -1,6 +1,8 @@
 """The whole server over several real cores, which run in threads."""
 
 import json
+import re
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -71,7 +73,7 @@ def test_the_routes_about_the_cache_cover_all_replicas(serve, tmp_path):
     assert all(f"replica {number}" in http.get("/cache/tree?format=text").text for number in (0, 1))
     assert http.get("/cache/dashboard").json()["pool"]["leased"] == stats["leased"]
     assert [load["dp_rank"] for load in http.get("/v1/loads").json()["loads"]] == [0, 1]
-    assert f"radixserve:kv_leased_tokens {stats['leased']}.0" in http.get("/metrics").text
+    assert re.search(rf"^radixserve:kv_leased_tokens\S* {stats['leased']}\.0$", http.get("/metrics").text, re.MULTILINE)
     for chat in chats:
         probed = http.post("/cache/probe", json=chat.body()).json()
         assert probed["cache_read_input_tokens"] == chat.turn(http)["cache_read_input_tokens"] > 0
@@ -163,6 +165,34 @@ def test_a_replica_that_was_down_hears_of_a_flush(serve, monkeypatch):
     server.http.post("/flush_cache")
     server.run(server.fleet.grow())
     assert len(set(flushes)) == 2
+
+
+def test_new_quotas_reach_replicas_that_are_up_loading_or_yet_to_come(serve):
+    server = serve(dp_size=1)
+    is_loading, may_finish = threading.Event(), threading.Event()
+
+    class SlowToLoad(ScriptedRunner):
+        def __getattribute__(self, name):
+            if name == "info":
+                is_loading.set()
+                may_finish.wait()
+            return super().__getattribute__(name)
+
+    def written(seed):
+        return Chat(seed, prose(seed, 600)).turn(server.http)["cache_creation_input_tokens"]
+
+    assert written(0) > 0
+    with ThreadPoolExecutor() as pool:
+        growing = pool.submit(server.run, server.fleet.grow(SlowToLoad()))
+        is_loading.wait()
+        server.run(server.service.set_quotas({"default": 0}))
+        may_finish.set()
+        growing.result()
+    server.run(server.fleet.grow())
+    for number in range(3):  # each in turn is among those that serve, and the last serves alone
+        assert [written(f"{number} {seed}") for seed in range(6)] == [0] * 6
+        assert server.stats().by_replica()[number].computed_tokens
+        server.run(server.fleet.kill(number))
 
 
 def test_a_late_replica_with_a_shorter_context_is_turned_away(serve, caplog):

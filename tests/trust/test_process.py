@@ -15,6 +15,7 @@ import pytest
 
 from runtime import wire
 from runtime.config import Config
+from runtime.wire.process import kill, spawn
 from tests.support.models import make_config
 from tests.support.server import ROOT, server_process, wait_until
 
@@ -69,23 +70,23 @@ def test_secrets_stay_out_of_logs_and_a_killed_server_leaves_no_process(tiny_mod
 ENDLESS_LOAD = """
 import sys, time, types
 from runtime.core import __main__ as core
-slow_runner = types.SimpleNamespace(load_runner=lambda *_: print(flush=True) or time.sleep(600))
+slow_runner = types.SimpleNamespace(load_runner=lambda *_: print("loading", file=sys.stderr) or time.sleep(600))
 sys.modules["runtime.execution.loading"] = slow_runner
 core.main()
 """
 
 
-def test_a_core_that_is_still_loading_ends_with_its_front(tiny_model):
-    ours, theirs = socket.socketpair()
-    command = [sys.executable, "-c", ENDLESS_LOAD, str(theirs.fileno())]
-    with theirs, subprocess.Popen(command, cwd=ROOT, pass_fds=[theirs.fileno()], stdout=subprocess.PIPE) as core:
-        try:
-            with ours:
-                ours.sendall(wire.frame(wire.Start(Config(), str(tiny_model), {})))
-                assert core.stdout.readline() == b"\n"
-            assert core.wait(60) == 1
-        finally:
-            core.kill()
+def test_a_core_that_is_still_loading_ends_with_its_front(tiny_model, tmp_path, monkeypatch, caplog):
+    (tmp_path / "endless_load.py").write_text(ENDLESS_LOAD)
+    monkeypatch.syspath_prepend(tmp_path)
+    core, ours = spawn("endless_load")
+    try:
+        with ours:
+            ours.sendall(wire.frame(wire.Start(Config(), str(tiny_model), {})))
+            wait_until(lambda: "printed: loading" in caplog.text)
+        assert core.wait(60) == 1
+    finally:
+        kill(core)
 
 
 class Hub(BaseHTTPRequestHandler):
