@@ -1,4 +1,4 @@
-"""Every tile in the table, compiled to machine code for an A100 and an H100. No card is needed."""
+"""Every tile in the tables, compiled to machine code for Ampere, Ada and Hopper cards. No card is needed."""
 
 import json
 import os
@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
+
+from tests.support.cards import SHARED_KIB
 
 pytest.importorskip("triton")
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -17,38 +19,29 @@ KERNELS = {
     *("attend", "merge", "matmul", "draw"),
 }
 
-SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}  # an A100 has 163 KiB, but its tiles also serve the consumer cards
+
+def compile_for(capability):
+    output = subprocess.check_output(
+        [sys.executable, "-m", "tests.support.triton_compile", str(capability)],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+    )
+    return list(map(json.loads, output.splitlines()))
 
 
-@pytest.fixture(scope="module")
-def kernels():
-    root = Path(__file__).parents[2]
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    compilers = {
-        capability: subprocess.Popen(
-            [sys.executable, "-m", "tests.support.triton_compile", str(capability)],
-            cwd=root,
-            env=environment,
-            stdout=subprocess.PIPE,
-        )
-        for capability in SHARED_BYTES
-    }
-    outputs = {capability: compiler.communicate()[0] for capability, compiler in compilers.items()}
-    assert not any(compiler.returncode for compiler in compilers.values())
-    return {capability: list(map(json.loads, output.splitlines())) for capability, output in outputs.items()}
+# One test for each card, so that no two of pytest's workers compile the same kernels.
+@pytest.mark.parametrize("capability", [80, 86, 89, 90])
+def test_every_kernel_fits_the_card_and_uses_what_it_offers(capability):
+    kernels = compile_for(capability)
 
-
-@pytest.mark.parametrize("capability", SHARED_BYTES)
-def test_every_kernel_fits_the_card_without_spills(kernels, capability):
-    names = {kernel["name"] for kernel in kernels[capability]}
-    assert names == KERNELS
-    assert [kernel for kernel in kernels[capability] if kernel["shared"] > SHARED_BYTES[capability]] == []
-    assert [kernel for kernel in kernels[capability] if kernel["spilled"]] == []
-
-
-@pytest.mark.parametrize("capability", SHARED_BYTES)
-def test_products_and_attention_use_tensor_cores_and_pipelined_loads(kernels, capability):
-    for kernel in kernels[capability]:
+    assert {kernel["name"] for kernel in kernels} == KERNELS
+    for kernel in kernels:
+        assert kernel["shared"] <= SHARED_KIB[capability] * 1024, kernel
+        assert not kernel["spilled"], kernel
+        assert kernel["needs_hopper"] == (capability == 90), kernel
+        if kernel["name"] == "attend":
+            assert kernel["shared"] <= kernel["estimate"], kernel
         if kernel["name"] in ("attend", "matmul", "expert_matmul") and kernel["dtype"] == "torch.bfloat16":
             by_warp_groups = capability == 90 and kernel["constants"]["BLOCK_M"] >= 64
-            assert kernel["instructions"] == ["wgmma.mma_async" if by_warp_groups else "mma.sync", "cp.async.cg"]
+            tensor_cores = "wgmma.mma_async" if by_warp_groups else "mma.sync"
+            assert kernel["instructions"] == [tensor_cores, "cp.async.cg"], kernel

@@ -1,15 +1,17 @@
 """Compiles what the Triton back end would launch on a given card, with no card, and prints each kernel's resources.
 
     python -m tests.support.triton_compile 90
+    python -m tests.support.triton_compile 86 --wide  # every type, head size and mode; this takes minutes
 
 It needs a process of its own, because a Triton that was imported as an interpreter cannot compile.
 """
 
+import argparse
 import json
 import re
 import subprocess
-import sys
 import tempfile
+from itertools import product
 from typing import get_args
 
 import numpy as np
@@ -20,6 +22,7 @@ from triton.backends.compiler import GPUTarget
 from radix_kernels.gpu import tiles
 from radix_kernels.gpu.backend import Experts, Matrix, Router, TritonBackend
 from radix_kernels.interface import Activation, Batch, Heads, Routing
+from tests.support.cards import SHARED_KIB, chip_of
 
 # name -> (hidden size, an expert's inner size, number of experts, routing)
 MIXTURES = {
@@ -29,6 +32,9 @@ MIXTURES = {
 }
 GROUPED_ROUTING = Routing(top_k=8, scoring="sigmoid", num_groups=8, top_groups=4)
 STEP_SIZES = [1 << power for power in range(14)]
+LONG_STEP = 2 * tiles.LONG_STEP_TOKENS
+INSTRUCTIONS = "tcgen05.mma", "wgmma.mma_async", "mma.sync", "cp.async.cg"
+HOPPER_INSTRUCTIONS = "griddepcontrol", "cp.async.bulk"
 
 
 class AbsentCard:
@@ -46,22 +52,28 @@ class CompilingBackend(TritonBackend):
     def __init__(self, capability, dtype, deterministic, kernels):
         super().__init__(torch.device("cpu"), dtype, deterministic)
         self.activation_dtype = dtype
-        self.chip = tiles.Chip(capability, 132)
+        self.chip = chip_of(capability)
         self.kernels = kernels
 
     def _launch(self, kernel, grid, *arguments, **keywords):
         compiled = kernel.warmup(*arguments, grid=grid, **keywords, **self._launch_options())
         constants = {name: value for name, value in keywords.items() if name.isupper()}
-        self.kernels.setdefault(compiled.hash, (compiled, self.activation_dtype, constants))
+        facts = {"dtype": str(self.activation_dtype), "constants": constants}
+        if compiled.name == "attend":
+            pool = arguments[1]
+            tile = tiles.AttentionTile(keywords["BLOCK_M"], keywords["BLOCK_N"], 0, keywords["num_stages"], 0)
+            facts["pool"] = str(pool.dtype)
+            facts["estimate"] = tiles.attention_bytes(self.chip, tile, self.activation_dtype, pool.dtype, pool.shape[3])
+        self.kernels.setdefault(compiled.hash, (compiled, facts))
 
 
-def attention(backend, heads, num_tokens):
+def attention(backend, heads, num_tokens, pool_dtype=None):
     empty = backend._empty
     indices = torch.zeros(num_tokens, dtype=torch.int32)
     zero = np.zeros(1, np.int32)
     batch = Batch(torch.zeros(1, 1024, dtype=torch.int32), indices, indices, zero, zero, zero + num_tokens, 0)
     plan = backend.plan(batch, heads)
-    pool = empty(2, heads.num_kv, 64, heads.size)
+    pool = empty(2, heads.num_kv, 64, heads.size, dtype=pool_dtype)
     qkv = empty(num_tokens, (heads.num_query + 2 * heads.num_kv) * heads.size)
     qk_norm = empty(2, heads.size) if heads.size == 128 else None
     query_scales = torch.empty(16) if heads.size == 96 else None
@@ -73,12 +85,12 @@ def products(backend):
     """Each tile once."""
     seen = set()
     for columns in 4096, 6144, 28672:
-        product = backend.linear if columns < 8192 else backend.gated_linear
+        multiply = backend.linear if columns < 8192 else backend.gated_linear
         for num_rows in STEP_SIZES:
             tile = tiles.product_tile(backend.chip, backend.activation_dtype, num_rows, columns)
             if tile not in seen:
                 seen.add(tile)
-                product(backend._empty(num_rows, 4096), Matrix(backend._empty(columns, 4096), None))
+                multiply(backend._empty(num_rows, 4096), Matrix(backend._empty(columns, 4096), None))
 
 
 def mixture(backend, hidden_size, inner_size, num_experts, routing):
@@ -93,7 +105,7 @@ def mixture(backend, hidden_size, inner_size, num_experts, routing):
 
 
 def small_kernels(backend):
-    x = torch.zeros(100, 4096, dtype=torch.bfloat16)
+    x = torch.zeros(100, 4096, dtype=backend.activation_dtype)
     backend.add_norm(x, x, x[0], 1e-6)
     backend.norm_columns(x, 1024, x[0, :1024], 1e-6)
     backend.add(x, x)
@@ -104,15 +116,24 @@ def small_kernels(backend):
         backend.gated_linear(x[:, :16], Matrix(x[:64, :16], None, activation))
 
 
-def launch_everything(capability, kernels):
-    fast = CompilingBackend(capability, torch.bfloat16, False, kernels)
-    deterministic = CompilingBackend(capability, torch.bfloat16, True, kernels)
+def types_of(capability):
+    """The usual type comes first."""
+    return [torch.bfloat16, torch.float16, torch.float32] if capability >= 80 else [torch.float16, torch.float32]
+
+
+def launch_every_tile(capability, kernels):
+    usual = types_of(capability)[0]
+    fast = CompilingBackend(capability, usual, False, kernels)
+    deterministic = CompilingBackend(capability, usual, True, kernels)
     wide = CompilingBackend(capability, torch.float32, True, kernels)
     for backend in fast, deterministic:
         for heads in Heads(9, 3, 64), Heads(32, 32, 96), Heads(32, 8, 128):
-            for num_tokens in 1, 2 * tiles.LONG_STEP_TOKENS:
+            for num_tokens in 1, LONG_STEP:
                 attention(backend, heads, num_tokens)
     attention(CompilingBackend(capability, torch.float32, False, kernels), Heads(32, 8, 128), 1)
+    # These need the most shared memory, and shrink on the smaller cards.
+    attention(fast, Heads(32, 8, 128), LONG_STEP, torch.float32)
+    attention(wide, Heads(16, 2, 256), 1)
     products(deterministic)
     products(wide)
     for shape in MIXTURES.values():
@@ -124,7 +145,20 @@ def launch_everything(capability, kernels):
     small_kernels(fast)
 
 
-def describe(compiled, dtype, constants):
+def launch_widely(capability, kernels):
+    all_heads = Heads(4, 2, 32), Heads(9, 3, 64), Heads(32, 8, 128), Heads(128, 1, 128), Heads(16, 2, 256)
+    for dtype, deterministic in product(types_of(capability), [False, True]):
+        backend = CompilingBackend(capability, dtype, deterministic, kernels)
+        for heads, num_tokens, pool_dtype in product(all_heads, [1, LONG_STEP], [dtype, torch.float32]):
+            attention(backend, heads, num_tokens, pool_dtype)
+        if deterministic:
+            products(backend)
+            mixture(backend, *MIXTURES["Qwen3-30B-A3B"])
+        else:
+            small_kernels(backend)
+
+
+def describe(compiled, facts):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
@@ -132,21 +166,24 @@ def describe(compiled, dtype, constants):
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
     return {
         "name": compiled.name,
-        "dtype": str(dtype),
-        "constants": constants,
+        **facts,
         "shared": compiled.metadata.shared,
         "registers": int(registers),
         "spilled": int(stack),
-        "instructions": [
-            name for name in ("wgmma.mma_async", "mma.sync", "cp.async.cg") if name in compiled.asm["ptx"]
-        ],
+        "instructions": [name for name in INSTRUCTIONS if name in compiled.asm["ptx"]],
+        "needs_hopper": compiled.metadata.launch_pdl
+        or any(name in compiled.asm["ptx"] for name in HOPPER_INSTRUCTIONS),
     }
 
 
 if __name__ == "__main__":
-    capability = int(sys.argv[1])
+    parser = argparse.ArgumentParser()
+    parser.add_argument("capability", type=int, choices=SHARED_KIB)
+    parser.add_argument("--wide", action="store_true")
+    options = parser.parse_args()
     kernels = {}
-    triton.runtime.driver.set_active(AbsentCard(capability))
-    launch_everything(capability, kernels)
+    triton.runtime.driver.set_active(AbsentCard(options.capability))
+    launch = launch_widely if options.wide else launch_every_tile
+    launch(options.capability, kernels)
     for kernel in kernels.values():
         print(json.dumps(describe(*kernel)))

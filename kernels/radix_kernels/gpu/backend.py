@@ -256,6 +256,7 @@ class TritonBackend:
             DETERMINISTIC=self.deterministic,
             num_warps=tile.warps,
             num_stages=tile.stages,
+            maxnreg=None if self.chip.is_hopper else 255,  # as for products; Hopper's tiles were tuned without it
         )
         block_heads = 4
         self._launch(
