@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 
 from runtime.errors import ConfigError
 
-_WEIGHTS = "model.safetensors"
+WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
 
 
@@ -30,10 +30,19 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if is_present(path) else {}
+
+
+def is_present(path: Path) -> bool:
+    """A dangling link counts, so that reading it fails. A hub snapshot that is copied without its blobs has those."""
+    return path.exists() or path.is_symlink()
+
+
 def weight_files(folder: Path) -> list[Path]:
     """The files that should hold the weights, whether or not they exist."""
-    if (folder / _WEIGHTS).exists() or not (folder / WEIGHT_INDEX).exists():
-        return [folder / _WEIGHTS]
+    if (folder / WEIGHTS).exists() or not (folder / WEIGHT_INDEX).exists():
+        return [folder / WEIGHTS]
     names = {str(name) for name in _weight_map(folder).values()}
     return [folder / name for name in sorted(names)]
 

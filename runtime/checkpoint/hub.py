@@ -4,22 +4,31 @@ Between the two a caller can read the config, so that a refusal costs no long do
 The hub's client is imported only when it is needed, because it is slow to load.
 """
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from runtime.checkpoint.chat_templates import JINJA_FILES
 from runtime.checkpoint.files import WEIGHT_INDEX, missing_weight_files
+from runtime.checkpoint.tokenizer_files import no_tokenizer_json
 from runtime.errors import ConfigError
 
+log = logging.getLogger("radixserve")
+
+_ESSENTIAL_FILES = ["tokenizer_config.json", "tokenizer.json"]
 _SMALL_FILES = [
     "generation_config.json",
     "special_tokens_map.json",
-    "chat_template.jinja",
+    "added_tokens.json",
+    *JINJA_FILES,
     "chat_template.json",
+    "processor_config.json",
+    "adapter_config.json",
     WEIGHT_INDEX,
-    "tokenizer_config.json",
-    "tokenizer.json",  # last, so that a copy with a tokenizer has all of these
+    *_ESSENTIAL_FILES,  # last, so that a download which broke off does not look usable
 ]
+_ABSENT = ".radixserve-absent-v1"  # beside the snapshots: an empty file for each one that the hub does not have
 
 
 def find_folder(model_path: str, *, with_weights: bool) -> Path:
@@ -36,6 +45,8 @@ def find_folder(model_path: str, *, with_weights: bool) -> Path:
 def fetch_weights(model_path: str, folder: Path) -> None:
     """Complete the folder that `find_folder` returned."""
     is_local = Path(model_path).expanduser().is_dir()
+    if not is_local and not (folder / "tokenizer.json").exists():
+        raise no_tokenizer_json(model_path)
     if not is_local and (missing := missing_weight_files(folder)):
         with _explained_failures(model_path):
             _fetch(model_path, folder, missing)
@@ -53,7 +64,8 @@ def _fetch_small_files(name: str, with_weights: bool) -> Path:
     cached_config = try_to_load_from_cache(name, "config.json")
     if not isinstance(cached_config, str):
         _reach_hub(name)
-    elif _is_complete(Path(cached_config).parent, with_weights):
+    elif _is_usable(name, Path(cached_config).parent, with_weights):
+        _top_up(name, Path(cached_config).parent)
         return Path(cached_config).parent
     with _no_progress_bars():  # they would bury a refusal
         folder = Path(hf_hub_download(name, "config.json")).parent
@@ -61,10 +73,50 @@ def _fetch_small_files(name: str, with_weights: bool) -> Path:
     return folder
 
 
-def _is_complete(folder: Path, with_weights: bool) -> bool:
+def _is_usable(name: str, folder: Path, with_weights: bool) -> bool:
     if with_weights and missing_weight_files(folder):
         return False
-    return (folder / "tokenizer.json").exists() and (folder / "tokenizer_config.json").exists()
+    return not _unknown_files(name, folder, _ESSENTIAL_FILES)
+
+
+def _top_up(name: str, folder: Path) -> None:
+    """Another program may have filled the cache, and left out files that change the answer."""
+    unknown = _unknown_files(name, folder, _SMALL_FILES)
+    if not unknown:
+        return
+    try:
+        with _explained_failures(name), _no_progress_bars():
+            _reach_hub(name)
+            _fetch(name, folder, unknown)
+    except ConfigError as error:
+        log.warning(
+            "using the cached copy of %s without %s. If the model has any of these, its answers may be wrong: %s",
+            name,
+            ", ".join(_unknown_files(name, folder, unknown)),
+            error,
+        )
+
+
+def _unknown_files(name: str, folder: Path, files: list[str]) -> list[str]:
+    """Those that are not in the cache, and that the hub may have."""
+    from huggingface_hub import try_to_load_from_cache
+
+    uncached = [file for file in files if try_to_load_from_cache(name, file, revision=folder.name) is None]
+    return [file for file in uncached if not _absence_note(folder, file).exists()]
+
+
+def _absence_note(folder: Path, file: str) -> Path:
+    """The client keeps such notes itself, but not of a mirror's answers."""
+    return folder.parents[1] / _ABSENT / folder.name / file
+
+
+def _note_absence(folder: Path, file: str) -> None:
+    if file not in _SMALL_FILES:  # the name of a weight file comes from the repository, and could lead anywhere
+        return
+    note = _absence_note(folder, file)
+    with suppress(OSError):  # with a read-only cache, the hub is asked again at the next start
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.touch()
 
 
 def _reach_hub(name: str) -> None:
@@ -83,11 +135,12 @@ def _fetch(name: str, folder: Path, files: list[str]) -> None:
         try:
             hf_hub_download(name, file, revision=folder.name)
         except errors.RemoteEntryNotFoundError:
-            pass
+            _note_absence(folder, file)
         except errors.LocalEntryNotFoundError as error:  # a mirror's 404 lacks the header that the client looks for
             cause = error.__cause__
             if not (isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404):
                 raise
+            _note_absence(folder, file)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from runtime.checkpoint.files import read_json, tensor_names
+from runtime.checkpoint.files import WEIGHT_INDEX, WEIGHTS, read_json, read_optional_json, tensor_names
 from runtime.checkpoint.hub import fetch_weights, find_folder
 from runtime.checkpoint.keys import Keys, unsupported
 from runtime.errors import ConfigError
@@ -38,12 +38,13 @@ class ModelConfig:
         stated = keys.get("architectures", tuple[str, ...], ())
         family = families.find(model_type, stated)
         _refuse_quantization(keys)
+        keys.expect("transformers_weights", WEIGHTS, WEIGHT_INDEX)  # names the file of weights that transformers loads
         decoder = families.describe(family, keys)
         dtype = keys.get(keys.spelling("dtype", "torch_dtype"), str, None)
 
         eos_ids = _eos_ids(keys) + _eos_ids(keys.section("text_config"))
-        if (generation := folder / "generation_config.json").exists():
-            eos_ids += _eos_ids(Keys(read_json(generation), "(generation_config.json) "))
+        generation = read_optional_json(folder / "generation_config.json")
+        eos_ids += _eos_ids(Keys(generation, "(generation_config.json) "))
         return cls(
             model_type=model_type,
             architectures=stated or (family.ARCHITECTURE,),
@@ -123,6 +124,8 @@ def resolve(model_path: str, load_format: str = "auto", context_length: int | No
     if needs_weights:
         model.check_tensor_names(folder)
         fetch_weights(model_path, folder)
+    if (folder / "adapter_config.json").exists():
+        log.warning("the adapter in %s is not applied; merge it into the weights, unless that is done", model_path)
     if model.unknown_keys:
         log.warning("config.json has keys that radixserve does not know, and does not apply: %r", model.unknown_keys)
     return folder

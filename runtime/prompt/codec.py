@@ -4,27 +4,30 @@ A prompt's tokens depend only on the model's files, the request and, if the temp
 """
 
 import json
+import logging
 from datetime import datetime
 from pathlib import Path
 
 from radix.tokens import WIDTH, pack, unpack
-from runtime.errors import ConfigError, InvalidRequestError, PromptTooLongError
+from runtime.checkpoint.chat_templates import find_templates
+from runtime.checkpoint.files import missing_weight_files
+from runtime.checkpoint.tokenizer_files import read_tokenizer
+from runtime.errors import ConfigError, InvalidRequestError
+from runtime.prompt.budget import Budget
 from runtime.prompt.calls import CallParser
 from runtime.prompt.conversation import Constraint, Conversation, Prompt
 from runtime.prompt.dialect import CALL_TAGS, THINK_TAGS
 from runtime.prompt.grammar import ReplyGrammar, callable_tools, constraint_grammar
-from runtime.prompt.marks import BREAK, unmarked, well_formed
+from runtime.prompt.marks import well_formed
 from runtime.prompt.outline import Outline
 from runtime.prompt.render import Renderer
 from runtime.prompt.reply import Detokenizer, ReplyReader, ThinkingSplitter
 from runtime.prompt.runs import RunCache
-from runtime.prompt.template import CHATML, find_sources
+from runtime.prompt.template import CHATML
 from runtime.prompt.tokenizer import Tokenizer
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
-_SLICE_CHARACTERS = 1 << 16
-_CUT_TOKENS = 128  # more than a cut through a word or a control string adds to the count
-_USUAL_TOKEN_BYTES = 6  # a text with more for each token of the context is counted before it is tokenized
+log = logging.getLogger("radixserve")
+
 _PYTHON_TAG = "<|python_tag|>"  # Llama 3 may put it ahead of a call
 
 
@@ -49,35 +52,53 @@ class Codec:
 
     @classmethod
     def load(
-        cls, folder: Path, chat_template: str | None, lookback_blocks: int | None, template_date: str | None = None
+        cls,
+        folder: Path,
+        chat_template: str | None,
+        lookback_blocks: int | None,
+        template_date: str | None = None,
+        *,
+        random_weights: bool = False,
     ) -> "Codec":
-        """A folder with no tokenizer, as for random weights, gets a tokenizer of bytes and the ChatML template."""
+        """With no tokenizer, random weights get one of bytes and the ChatML template, and trained ones take only ids.
+
+        A folder with neither weights nor a tokenizer's config can only be meant for random weights.
+        """
         try:
             date = None if template_date is None else datetime.fromisoformat(template_date)
         except ValueError:
             raise ConfigError(f"--template-date must be a date like 2026-01-31, not {template_date!r}") from None
-        templates = find_sources(folder, chat_template)
-        if any((folder / name).exists() for name in _TOKENIZER_FILES):
-            return cls(Tokenizer.load(folder), templates, lookback_blocks, date)
-        return cls(Tokenizer.of_bytes(), templates or {"default": CHATML}, lookback_blocks, date)
+        templates = find_templates(folder, chat_template)
+        if stored := read_tokenizer(folder):
+            return cls(Tokenizer(stored.backend, stored.named_tokens), templates, lookback_blocks, date)
+        is_bare_config = missing_weight_files(folder) and not (folder / "tokenizer_config.json").exists()
+        if random_weights or is_bare_config:
+            log.warning("%s has no tokenizer.json, so each byte is one token, which suits only random weights", folder)
+            return cls(Tokenizer.of_bytes(), templates or {"default": CHATML}, lookback_blocks, date)
+        log.warning("%s has no tokenizer.json, so prompts must be token ids, and replies have no text", folder)
+        return cls(Tokenizer.empty(), {}, lookback_blocks, date)
 
     def encode(self, prompt: Conversation | str, tenant: str, max_tokens: int | None = None) -> Prompt:
         """Control strings become control tokens in a raw string, but stay text in a conversation.
 
         `max_tokens` only refuses text that is far too long, before it costs much. The caller makes the exact check.
         """
+        self._require_tokenizer("a prompt of text")
+        budget = Budget(max_tokens)
         if isinstance(prompt, str):
-            tokens, _ = self._tokenize(well_formed(prompt), tenant, max_tokens)
+            budget.spend(len(prompt))
+            tokens, _ = self._runs.encode(well_formed(prompt), tenant, budget)
             encoded = Prompt(pack(self.tokenizer.opening) + tokens + pack(self.tokenizer.closing))
         else:
             outline = Outline(prompt)
+            renderer = self._renderer(prompt)
             try:
-                text = self._renderer(prompt).render(prompt, outline)
+                text = renderer.render(prompt, outline, budget)
             except RecursionError:
                 raise InvalidRequestError("a tool's schema or a call's arguments are nested too deeply") from None
-            tokens, positions = self._tokenize(text, tenant, max_tokens)
+            tokens, positions = self._runs.encode(text, tenant, budget)
             spans, breakpoints = outline.locate(positions, len(tokens) // WIDTH, self._lookback_blocks)
-            encoded = Prompt(tokens, spans, breakpoints)
+            encoded = Prompt(tokens, spans, breakpoints, renderer.opens_thinking(prompt))
         if not encoded.tokens:
             raise InvalidRequestError("the prompt is empty: it needs at least one token")
         return encoded
@@ -104,12 +125,14 @@ class Codec:
         keep_stop: bool,
     ) -> ReplyReader:
         """`constrained` says that the request has a `Constraint`. A tag inside such an answer is part of its text."""
+        if stop:
+            self._require_tokenizer("a stop string")
         skipped = self.tokenizer.special_ids if skip_special_tokens else frozenset()
         thinking = None
         calls = None
         if conversation is not None:
             renderer = self._renderer(conversation)
-            opened = renderer.opens_thinking(conversation)
+            opened = prompt.opens_thinking
             may_open = renderer.thinks and not constrained and not conversation.prefill
             if opened or may_open:
                 thinking = ThinkingSplitter(opened=opened)
@@ -124,22 +147,9 @@ class Codec:
         detokenizer = Detokenizer(self.tokenizer, tail, skipped, starts_text=starts_text)
         return ReplyReader(detokenizer, thinking, calls, stop, keep_stop)
 
-    def _tokenize(self, text: str, tenant: str, max_tokens: int | None) -> tuple[bytes, dict[str, int]]:
-        if max_tokens:
-            usual_bytes = max(_SLICE_CHARACTERS, _USUAL_TOKEN_BYTES * max_tokens)
-            if len(text.encode(errors="replace")) > usual_bytes:
-                self._refuse_overflow(unmarked(text).replace(BREAK, ""), max_tokens)
-        return self._runs.encode(text, tenant)
-
-    def _refuse_overflow(self, text: str, max_tokens: int) -> None:
-        """Count tokens slice by slice until the context is full. Megabytes at once would take seconds and gigabytes."""
-        count = 0
-        for num_slices, start in enumerate(range(0, len(text), _SLICE_CHARACTERS), 1):
-            end = min(start + _SLICE_CHARACTERS, len(text))
-            count += len(self.tokenizer.encode(text[start:end]))
-            if count - num_slices * _CUT_TOKENS > max_tokens:
-                estimated_tokens = count * len(text) // end
-                raise PromptTooLongError(estimated_tokens, max_tokens)
+    def _require_tokenizer(self, what: str) -> None:
+        if self.tokenizer.is_empty:
+            raise InvalidRequestError(f"{what} needs a tokenizer.json in the model's folder; add one, or use token ids")
 
     def _ids(self, *tags: str) -> set[int]:
         return {self.tokenizer.control_ids[tag] for tag in tags if tag in self.tokenizer.control_ids}

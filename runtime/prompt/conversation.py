@@ -88,6 +88,7 @@ class Prompt(Struct, frozen=True):
     tokens: bytes  # packed
     spans: tuple[Span, ...] = ()  # in wire order, so their ends never decrease
     breakpoints: tuple[Breakpoint, ...] = ()  # one for each marker, not yet floored
+    opens_thinking: bool = False  # the reply starts inside a <think> that the prompt has opened
 
 
 class Constraint(Struct, frozen=True):

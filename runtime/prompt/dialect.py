@@ -1,11 +1,15 @@
 """Learns what a chat template can express, by rendering small conversations. Nothing goes by a model's name."""
 
+import logging
 import re
 from dataclasses import dataclass
 from typing import Any
 
-from runtime.errors import InvalidRequestError
-from runtime.prompt.template import Template, Turn
+from runtime.errors import ConfigError
+from runtime.prompt.budget import Budget
+from runtime.prompt.template import Template, TemplateRefusalError, Turn
+
+log = logging.getLogger("radixserve")
 
 # Words that are easy to find again in a rendering.
 SYSTEM = "ProbeSystem"
@@ -36,10 +40,11 @@ HERMES = CallFormat(f"{CALL_TAGS[0]}\n", "arguments", f"\n{CALL_TAGS[1]}", "\n")
 class Dialect:
     has_system: bool  # renders a system message at the start
     has_late_system: bool  # renders a later system message where it stands
-    alternates: bool  # refuses two user messages in a row
+    alternates: bool  # refuses, or cannot show, two user messages in a row
     default_system: str  # what it says when there is no system message
     has_tools: bool  # renders tool definitions, and asks for calls in a format that we can parse
     has_calls: bool  # renders past calls and their results
+    has_text_with_calls: bool  # renders the text of an assistant turn that also has calls
     calls: CallFormat
 
 
@@ -48,6 +53,9 @@ def turn(role: str, content: str, **fields: Any) -> Turn:
 
 
 def learn_dialect(template: Template) -> Dialect:
+    """Also tells the template for which roles to write parts, and refuses one that cannot serve a dialogue."""
+    _learn_parts(template)
+    _check_dialogue(template)
     system = turn("system", SYSTEM)
     user = turn("user", USER)
 
@@ -55,6 +63,7 @@ def learn_dialect(template: Template) -> Dialect:
     result = turn("tool", _LATER, tool_call_id=call["id"], name=_CALL)
     one_call = _render_with_tools(template, user, turn("assistant", "", tool_calls=[call]), result)
     two_calls = _render_with_tools(template, user, turn("assistant", "", tool_calls=[call, call]), result, result)
+    text_and_call = _render_with_tools(template, user, turn("assistant", _REPLY, tool_calls=[call]), result)
     calls = _call_format(one_call, two_calls) if _LATER in one_call else None
     has_unknown_calls = calls is None and _CALL in one_call
 
@@ -66,22 +75,64 @@ def learn_dialect(template: Template) -> Dialect:
         default_system = bare[len(before) : len(bare) - len(after)]
 
     late = _render(template, system, user, turn("assistant", _REPLY), user, turn("system", _LATER))
+    two_questions = _render(template, user, turn("user", _LATER))
     return Dialect(
-        has_system=bool(found_system),
+        has_system=bool(found_system) and USER in before + after,
         has_late_system=SYSTEM in late and late.find(_LATER) > late.rfind(USER),
-        alternates=not _render(template, user, user),
+        alternates=not (_has(two_questions, USER) and _has(two_questions, _LATER)),
         default_system=default_system,
         has_tools=_TOOL in _render_with_tools(template, user) and not has_unknown_calls,
         has_calls=calls is not None,
+        has_text_with_calls=_has(text_and_call, _REPLY),
         calls=calls or HERMES,
     )
+
+
+def _learn_parts(template: Template) -> None:
+    """Templates of models that see images may take a list of parts, and pass over a string without a word."""
+    user = turn("user", USER)
+    probes = {
+        "user": (USER, [user]),
+        "assistant": (_REPLY, [user, turn("assistant", _REPLY), user]),
+        "system": (SYSTEM, [turn("system", SYSTEM), user]),
+    }
+    for role, (word, turns) in probes.items():
+        if not _has(_render(template, *turns), word):
+            template.roles_with_parts.add(role)
+            if not _has(_render(template, *turns), word):
+                template.roles_with_parts.remove(role)
+
+
+def _check_dialogue(template: Template) -> None:
+    """System texts and tool results can go into a user's turn, but nothing can stand in for these two roles."""
+    user = turn("user", USER)
+    fix = "give --chat-template a Jinja template that prints the `content` of each of `messages`"
+    try:
+        first = template.render([user], None, {}, Budget())
+    except TemplateRefusalError as refusal:
+        first = _render_with_tools(template, user)
+        if not first:  # it may need a variable that requests can set
+            log.warning("chats may all be refused, since one with a single user message is: %s", refusal)
+            return
+    if not _has(first, USER):
+        raise ConfigError(f"the chat template leaves out the text of a user's message; {fix}")
+    dialogue = _render(template, user, turn("assistant", _REPLY), turn("user", _LATER))
+    has_both_questions = _has(dialogue, USER) and _has(dialogue, _LATER)
+    if has_both_questions and not _has(dialogue, _REPLY):
+        raise ConfigError(f"the chat template leaves out the text of the assistant's messages; {fix}")
+    if not has_both_questions:
+        log.warning("the chat template does not show all of a chat with several turns, so such chats will be refused")
+
+
+def _has(rendering: str, word: str) -> bool:
+    return word.lower() in rendering.lower()  # a template may change the case
 
 
 def _render(template: Template, *turns: Turn) -> str:
     """The rendering, or "" if the template refuses these turns."""
     try:
-        return template.render(list(turns), None, {})
-    except InvalidRequestError:
+        return template.render(list(turns), None, {}, Budget())
+    except TemplateRefusalError:
         return _render_with_tools(template, *turns)  # a template may be only for tool use
 
 
@@ -89,8 +140,8 @@ def _render_with_tools(template: Template, *turns: Turn) -> str:
     schema = {"type": "object", "properties": {"a": {"type": "integer", "description": "A."}}, "required": ["a"]}
     tool = {"type": "function", "function": {"name": _TOOL, "description": "A tool.", "parameters": schema}}
     try:
-        return template.render(list(turns), [tool], {})
-    except InvalidRequestError:
+        return template.render(list(turns), [tool], {}, Budget())
+    except TemplateRefusalError:
         return ""
 
 

@@ -7,6 +7,7 @@ breakpoint never changes a token.
 
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 BREAK = "\ud800"  # put inside a control string that a caller sent, so that it is tokenized as plain text
@@ -20,6 +21,7 @@ END = "\ud803)"
 _CLOSE = "\ud804"
 
 MARK = re.compile(f"(\ud803[()][0-9.]*){_CLOSE}")  # `split` gives text and marks in turns
+_ESCAPED_MARK = re.compile(r"\\ud803[()]([0-9.]*)\\ud804")  # as `repr` writes it
 _MARK_AS_ITEM = re.compile(rf',\s*"({re.escape(END)}[0-9.]*{_CLOSE})"')
 
 
@@ -33,15 +35,19 @@ class Located(dict[str, Any]):
         self._end = f"{END}{label}{_CLOSE}"
 
 
-def marked_json(value: Any, **options: Any) -> str:
-    """`json.dumps`, with a mark after the value if it is `Located`, or after each item of a list that is."""
+def plain_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def marked_json(value: Any, dumps: Callable[[Any], str] = plain_json) -> str:
+    """JSON, with a mark after the value if it is `Located`, or after each item of a list that is."""
     if isinstance(value, Located):
-        return json.dumps(value, ensure_ascii=False, **options) + value._end
+        return dumps(value) + value._end
     if isinstance(value, list) and value and all(isinstance(item, Located) for item in value):
         # Each mark is dumped as an item of its own, so that any indentation is kept, and is then unquoted.
-        text = json.dumps([part for item in value for part in (item, item._end)], ensure_ascii=False, **options)
+        text = dumps([part for item in value for part in (item, item._end)])
         return _MARK_AS_ITEM.sub(r"\1", text)
-    return json.dumps(value, ensure_ascii=False, **options)
+    return dumps(value)
 
 
 def well_formed(text: str) -> str:
@@ -70,6 +76,14 @@ def unmarked(value: Any) -> Any:
     if isinstance(value, list):
         return [unmarked(item) for item in value]
     return value
+
+
+def absent_labels(labels: list[str], text: str) -> list[str]:
+    """The labels of the blocks that left no mark in a rendering."""
+    shown = {mark[len(START) :] for mark in MARK.findall(text)}
+    if not shown.issuperset(labels):
+        shown.update(_ESCAPED_MARK.findall(text))  # a template may print a whole message as a Python dict
+    return [label for label in labels if label not in shown]
 
 
 def common_ends(first: str, second: str) -> tuple[int, int]:

@@ -51,6 +51,9 @@ class Outline:
         _check_tool_names(conversation.tools)
         _check_markers([(entry, entry.marker) for entry in self._entries if entry.marker])
 
+    def path_of(self, label: str) -> str:
+        return next(entry.path for entry in self._entries if entry.label == label)
+
     def locate(
         self, positions: dict[str, int], num_tokens: int, lookback_blocks: int | None
     ) -> tuple[tuple[Span, ...], tuple[Breakpoint, ...]]:

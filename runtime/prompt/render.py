@@ -9,11 +9,12 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from runtime.errors import InvalidRequestError
+from runtime.prompt.budget import Budget
 from runtime.prompt.conversation import Conversation, Text
 from runtime.prompt.dialect import SYSTEM, THINK_TAGS, USER, learn_dialect, turn
-from runtime.prompt.marks import CUT, MARK, SLOT, common_ends, transfer_marks, unmarked
+from runtime.prompt.marks import CUT, MARK, SLOT, absent_labels, common_ends, transfer_marks, unmarked
 from runtime.prompt.outline import Outline
-from runtime.prompt.template import Template, Variables
+from runtime.prompt.template import Template, TemplateRefusalError, Variables
 from runtime.prompt.tokenizer import Tokenizer
 from runtime.prompt.turns import TurnWriter, defused, describe_tools
 
@@ -35,9 +36,9 @@ class Renderer:
         self.dialect = learn_dialect(self._template)
         self.thinks = THINK_TAGS[0] in source or THINK_TAGS[0] in tokenizer.control_ids
 
-    def render(self, conversation: Conversation, outline: Outline) -> str:
-        variables = self._variables(conversation)
-        writer = TurnWriter(outline, self.dialect, self._tokenizer)
+    def render(self, conversation: Conversation, outline: Outline, budget: Budget) -> str:
+        variables = self._variables(conversation, budget)
+        writer = TurnWriter(outline, self.dialect, self._tokenizer, budget)
         tools = writer.tools()
         preface = ""  # goes ahead of the system text
         passage = None
@@ -45,7 +46,7 @@ class Renderer:
             preface = describe_tools(tools)
             tools = []
         elif tools and conversation.tools_first:
-            passage = self._find_late_tools(tools, variables)
+            passage = self._find_late_tools(tools, variables, budget)
             if passage and not passage.is_turn:
                 preface = SLOT
         turns = writer.turns(preface)
@@ -57,12 +58,18 @@ class Renderer:
 
         # The marks might change what a template does, so a second rendering without them gives the true text.
         reply = not conversation.prefill
-        plain = self._template.render(unmarked(turns), unmarked(tools) or None, variables, reply=reply)
+        plain = self._template.render(unmarked(turns), unmarked(tools) or None, variables, budget, reply=reply)
         try:
-            with_marks = self._template.render(turns, tools or None, variables, reply=reply)
-        except InvalidRequestError:  # the template checks something that the marks changed
-            with_marks = plain
-        text = transfer_marks(with_marks, plain)
+            with_marks = self._template.render(turns, tools or None, variables, budget, reply=reply)
+        except TemplateRefusalError:  # the template checks something that the marks changed
+            text = plain
+        else:
+            if dropped := absent_labels(writer.required_labels, with_marks):
+                raise InvalidRequestError(
+                    f"{outline.path_of(dropped[0])}: the model's chat template leaves this out of the prompt; "
+                    "move it into a message that the template shows, or start the server with another --chat-template"
+                )
+            text = transfer_marks(with_marks, plain)
         if passage:
             text = self._move_tools_ahead(passage, text)
         return _cut_after_prefill(text) if conversation.prefill else text
@@ -74,34 +81,35 @@ class Renderer:
         if conversation.prefill:
             text = "".join(block.text for block in conversation.messages[-1].blocks if isinstance(block, Text))
         else:
-            rendering = self._try_render([turn("user", USER)], None, self._variables(conversation))
+            budget = Budget()
+            rendering = self._try_render([turn("user", USER)], None, self._variables(conversation, budget), budget)
             text = rendering.rpartition(USER)[2]
         return text.rfind(THINK_TAGS[0]) > text.rfind(THINK_TAGS[1])
 
-    def _variables(self, conversation: Conversation) -> Variables:
+    def _variables(self, conversation: Conversation, budget: Budget) -> Variables:
         for name in conversation.template_options:
             if name in _RESERVED or name in self._tokenizer.named_tokens:
                 raise InvalidRequestError(f"{name!r} is set by the server, and cannot be a chat template option")
         now = self._date or datetime.now()  # one instant for all the renderings of a request
-        options = defused(conversation.template_options, self._tokenizer)
+        options = defused(conversation.template_options, self._tokenizer, budget)
         return options | {"strftime_now": lambda format: now.strftime(format)}
 
-    def _try_render(self, turns: list[Any], tools: list[Any] | None, variables: Variables) -> str:
+    def _try_render(self, turns: list[Any], tools: list[Any] | None, variables: Variables, budget: Budget) -> str:
         try:
-            return self._template.render(turns, tools, variables)
-        except InvalidRequestError:
+            return self._template.render(turns, tools, variables, budget)
+        except TemplateRefusalError:
             return ""
 
-    def _find_late_tools(self, tools: list[Any], variables: Variables) -> _ToolsPassage | None:
+    def _find_late_tools(self, tools: list[Any], variables: Variables, budget: Budget) -> _ToolsPassage | None:
         """The text that tools insert after the system text. None if they come first anyway, or cannot be cut out."""
         turns = [turn("system", SYSTEM), turn("user", USER)]
-        full = self._try_render(turns, tools, variables)
+        full = self._try_render(turns, tools, variables, budget)
         first_mark = MARK.search(full)
         if not first_mark or not 0 <= full.find(SYSTEM) < first_mark.start():
             return None
         # Compare what follows the system text, with and without tools. The tools must be one insertion.
         full = full.partition(SYSTEM)[2]
-        bare = self._try_render(turns, None, variables).partition(SYSTEM)[2]
+        bare = self._try_render(turns, None, variables, budget).partition(SYSTEM)[2]
         head, tail = common_ends(full, bare)
         if not bare or head + tail != len(bare):
             return None

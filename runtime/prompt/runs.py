@@ -10,12 +10,19 @@ from collections import OrderedDict
 from typing import NamedTuple, TypeAlias
 
 from radix.tokens import WIDTH, pack
+from runtime.errors import PromptTooLongError
+from runtime.prompt.budget import Budget
 from runtime.prompt.marks import BREAK, MARK, START
 from runtime.prompt.tokenizer import TextRun, Tokenizer
 
 BUDGET_BYTES = 64 << 20
 _RUN_OVERHEAD_BYTES = 400
 _MARK_OVERHEAD_BYTES = 170
+
+_SLICE_CHARACTERS = 1 << 14
+_CUT_TOKENS = 32  # more than a cut through a word adds to the count
+_USUAL_TOKEN_BYTES = 6  # a text with more for each token of the context is counted before it is tokenized
+_MAX_COUNTED_TOKENS = 1 << 20  # for a prompt that need not fit a context
 
 _RunKey: TypeAlias = tuple[str, str, bool]  # tenant, marked text, whether it starts the prompt
 
@@ -36,11 +43,12 @@ class RunCache:
         self._lock = threading.Lock()
         self.size_bytes = 0
 
-    def encode(self, text: str, tenant: str) -> tuple[bytes, dict[str, int]]:
+    def encode(self, text: str, tenant: str, budget: Budget | None = None) -> tuple[bytes, dict[str, int]]:
         """The packed tokens, and the position of each mark: a block's first START and its last END."""
+        budget = budget or Budget()
         texts, controls = self._tokenizer.split(text)
         keys = [(tenant, run, index == 0) for index, run in enumerate(texts)]
-        runs = self._find(keys)
+        runs = self._find(keys, budget)
         control_after = [self._packed_controls[control] for control in controls] + [b""]
         pieces = []
         positions: dict[str, int] = {}
@@ -54,7 +62,7 @@ class RunCache:
             length += len(tokens) // WIDTH + 1
         return b"".join(pieces), positions
 
-    def _find(self, keys: list[_RunKey]) -> dict[_RunKey, _EncodedRun]:
+    def _find(self, keys: list[_RunKey], budget: Budget) -> dict[_RunKey, _EncodedRun]:
         """Look the runs up, and tokenize those that are new, outside the lock."""
         found = {}
         missing = []
@@ -66,12 +74,12 @@ class RunCache:
                 else:
                     missing.append(key)
         if missing:
-            fresh = dict(zip(missing, self._tokenize(missing), strict=True))
+            fresh = dict(zip(missing, self._tokenize(missing, budget), strict=True))
             self._remember(fresh)
             found |= fresh
         return found
 
-    def _tokenize(self, keys: list[_RunKey]) -> list[_EncodedRun]:
+    def _tokenize(self, keys: list[_RunKey], budget: Budget) -> list[_EncodedRun]:
         runs = []
         marks = []
         for _, text, is_first in keys:
@@ -85,10 +93,31 @@ class RunCache:
                 length += len(before)
             runs.append(TextRun("".join(parts[::2]), is_first, offsets))
             marks.append(parts[1::2])
+        self._refuse_overflow("".join(run.text for run in runs), budget)
         return [
             _EncodedRun(pack(ids), tuple(zip(names, positions, strict=True)))
             for names, (ids, positions) in zip(marks, self._tokenizer.encode_runs(runs), strict=True)
         ]
+
+    def _refuse_overflow(self, text: str, budget: Budget) -> None:
+        """Count a large text slice by slice until the context is full. Megabytes at once would take gigabytes."""
+        if len(text) <= _SLICE_CHARACTERS:
+            return
+        slices = [text[start : start + _SLICE_CHARACTERS] for start in range(0, len(text), _SLICE_CHARACTERS)]
+        size_bytes = 0
+        for each in slices:
+            size_bytes += self._tokenizer.normalized_bytes(each)
+            budget.check_size(size_bytes)
+        max_tokens = budget.max_tokens or _MAX_COUNTED_TOKENS
+        if size_bytes <= (_USUAL_TOKEN_BYTES * max_tokens if budget.max_tokens else max_tokens):
+            return
+        count = 0
+        for num_slices, each in enumerate(slices, 1):
+            [(ids, _)] = self._tokenizer.encode_runs([TextRun(each, is_first=False)])
+            count += len(ids)
+            if count - num_slices * _CUT_TOKENS > max_tokens:
+                estimated_tokens = count * len(slices) // num_slices
+                raise PromptTooLongError(estimated_tokens, max_tokens)
 
     def _remember(self, runs: dict[_RunKey, _EncodedRun]) -> None:
         with self._lock:

@@ -1,17 +1,19 @@
-"""Finds a model's chat templates, and runs them in a sandbox with the settings and helpers of `transformers`."""
+"""Runs a chat template in a sandbox, with the settings and helpers of `transformers`, and within a budget."""
 
+import itertools
 import json
 import re
+from collections.abc import Iterable
+from contextvars import ContextVar
 from datetime import datetime
-from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
 
 import jinja2
 from jinja2 import ext, nodes, parser, sandbox
 
 from runtime.errors import ConfigError, InvalidRequestError
+from runtime.prompt.budget import Budget
 from runtime.prompt.marks import BREAK, marked_json, unmarked, well_formed
-from runtime.prompt.tokenizer import read_json
 
 Turn: TypeAlias = dict[str, Any]  # a message as templates know it
 Variables: TypeAlias = dict[str, Any]
@@ -23,30 +25,15 @@ CHATML = (
 
 _MAX_VERDICTS = 1024  # the attributes of a Jinja namespace may be named by a request, so there is no natural bound
 _DICT_ATTRIBUTES = frozenset(dir(dict))
-_BEYOND_ASCII = re.compile("[^\x00-\x7e\ud800-\udfff]")  # leaves out the surrogates, of which marks are made
+_BEYOND_ASCII = re.compile("[^\x00-\x7e\ud800-\udfff]{1,4096}")  # leaves out the surrogates, of which marks are made
+_STEPS_PER_CHECK = 509  # of the clock; prime, so that threads which share the count all get their turn
+_MAX_REASON_CHARACTERS = 1000
+
+_budget: ContextVar[Budget] = ContextVar("budget")  # of the rendering that this thread is in
 
 
-def find_sources(folder: Path, override: str | None) -> dict[str, str]:
-    """The Jinja sources by name. Files take precedence over tokenizer_config.json."""
-    if override is not None:
-        return {"default": _read(Path(override))}
-    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
-    default = folder / "chat_template.jinja"
-    if default.exists():
-        files["default"] = default
-    if files:
-        return {name: _read(path) for name, path in files.items()}
-    listed = read_json(folder / "tokenizer_config.json").get("chat_template") or []
-    if isinstance(listed, str):
-        return {"default": listed}
-    return {item["name"]: item["template"] for item in listed}
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8")
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"cannot read the chat template: {error}. Give --chat-template a Jinja file") from None
+class TemplateRefusalError(InvalidRequestError):
+    """The template raised an error for this conversation."""
 
 
 class _GenerationTag(ext.Extension):
@@ -60,11 +47,15 @@ class _GenerationTag(ext.Extension):
 
 
 class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
-    """Jinja's sandbox with the same rules but faster attribute look-ups, which take most of a long rendering."""
+    """Jinja's sandbox with the same rules but faster attribute look-ups, which take most of a long rendering.
+
+    Look-ups also watch the clock, because some templates go through all the messages for each message.
+    """
 
     def __init__(self) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols])
         self._safe: set[tuple[type, str]] = set()
+        self._is_check_due = itertools.cycle([False] * (_STEPS_PER_CHECK - 1) + [True]).__next__
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         """Remembers Jinja's verdict, which depends only on the type and the name."""
@@ -78,15 +69,46 @@ class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         """Looks up `message.role` as a key at once. Jinja would first try the attribute, and catch the error."""
+        if self._is_check_due():
+            _budget.get().check_time()
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         return super().getattr(obj, attribute)
 
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        if self._is_check_due():
+            _budget.get().check_time()
+        return super().getitem(obj, argument)
 
+
+def _join_within_budget(pieces: Iterable[str]) -> str:
+    budget = _budget.get()
+    kept = []
+    size = 0
+    for piece in pieces:
+        size += len(piece)
+        if size > budget.max_characters:
+            raise budget.too_long(size)
+        kept.append(piece)
+    return "".join(kept)
+
+
+@jinja2.pass_context  # keeps Jinja from calling it for constants while it compiles, when there is no budget
 def _tojson(
-    value: Any, ensure_ascii: bool = False, indent: int | None = None, separators: Any = None, sort_keys: bool = False
+    _: object,
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: Any = None,
+    sort_keys: bool = False,
 ) -> str:
-    text = marked_json(value, indent=indent, separators=separators, sort_keys=sort_keys)
+    encoder = json.JSONEncoder(ensure_ascii=False, indent=indent, separators=separators, sort_keys=sort_keys)
+
+    def dumps(value: Any) -> str:
+        # Indentation multiplies the size by the depth, so such JSON is measured while it is written.
+        return _join_within_budget([encoder.encode(value)] if indent is None else encoder.iterencode(value))
+
+    text = marked_json(value, dumps)
     if ensure_ascii:
         return _BEYOND_ASCII.sub(lambda match: json.dumps(match[0])[1:-1], text)
     return text
@@ -105,13 +127,28 @@ class Template:
         try:
             self._compiled = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
-            raise ConfigError(f"the chat template has an error on line {error.lineno}: {error.message}") from None
-        self.source = source
+            raise ConfigError(
+                f"the chat template has an error on line {error.lineno} ({error.message}); "
+                "give --chat-template a Jinja file without it"
+            ) from None
+        self.roles_with_parts: set[str] = set()  # whose content it takes only as a list of parts
 
-    def render(self, turns: list[Turn], tools: list[Any] | None, variables: Variables, *, reply: bool = True) -> str:
+    def render(
+        self, turns: list[Turn], tools: list[Any] | None, variables: Variables, budget: Budget, *, reply: bool = True
+    ) -> str:
         """With `reply`, the text ends by opening the assistant's turn."""
+        if self.roles_with_parts:
+            turns = [_with_parts(turn) if turn["role"] in self.roles_with_parts else turn for turn in turns]
+        _budget.set(budget)
         try:
-            return self._compiled.render(variables, messages=turns, tools=tools, add_generation_prompt=reply)
+            pieces = self._compiled.generate(variables, messages=turns, tools=tools, add_generation_prompt=reply)
+            return _join_within_budget(pieces)
+        except InvalidRequestError:  # the budget is spent
+            raise
         except Exception as error:  # a template is a program, and the request is its input
-            reason = well_formed(unmarked(str(error)).replace(BREAK, ""))
-            raise InvalidRequestError(f"the model's chat template refused this conversation: {reason}") from None
+            reason = well_formed(unmarked(str(error)[:_MAX_REASON_CHARACTERS]).replace(BREAK, ""))
+            raise TemplateRefusalError(f"the model's chat template refused this conversation: {reason}") from None
+
+
+def _with_parts(turn: Turn) -> Turn:
+    return turn | {"content": [{"type": "text", "text": turn["content"]}]}

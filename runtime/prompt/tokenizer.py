@@ -2,41 +2,27 @@
 
 Control tokens are split off here and not by the `tokenizers` library, which is only ever given text to treat as text.
 The runs between control tokens are tokenized independently, as that library does it, so the ids are the same.
-tokenizer.json is followed as it stands, whatever class tokenizer_config.json names: the model was trained with it.
 """
 
-import json
 import re
 import secrets
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
-from runtime.errors import ConfigError
 from runtime.prompt.marks import BREAK, well_formed
+from runtime.prompt.splitter import Splitter
 
 _TAG = re.compile(r"<.+>|\[.+\]")
 _BYTE = re.compile(r"<0x([0-9A-F]{2})>")
-_NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_BATCH_RUNS = 256  # the library holds the GIL while it takes a batch in, and while it frees the results
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as the characters from U+0100 on.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 _TO_LATIN_1 = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """The object in an optional file of a model's folder."""
-    try:
-        content = json.loads(path.read_bytes()) if path.exists() else {}
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"cannot read {path}: {error}") from None
-    if not isinstance(content, dict):
-        raise ConfigError(f"{path} must hold a JSON object")
-    return content
 
 
 class TextRun(NamedTuple):
@@ -54,6 +40,7 @@ class Tokenizer:
         self.named_tokens = named_tokens  # bos_token and the like, which templates use
         eos = backend.token_to_id(named_tokens.get("eos_token", ""))
         self.eos_token_ids = frozenset(() if eos is None else (eos,))
+        self.is_empty = backend.get_vocab_size(with_added_tokens=False) == 0
         backend.no_truncation()
         backend.no_padding()
 
@@ -63,8 +50,8 @@ class Tokenizer:
         controls = special | {id: token for id, token in added.items() if _TAG.fullmatch(token.content)}
         self.special_ids = frozenset(special)
         self.control_ids = {token.content: id for id, token in controls.items()}
-        self._control_pattern = _any_of(self.control_ids)
-        self._special_pattern = _any_of(token.content for token in special.values())
+        self._at_controls = Splitter(self.control_ids)
+        self._at_specials = Splitter(token.content for token in special.values())
         self._strips_left = {token.content for token in controls.values() if token.lstrip}
         self._strips_right = {token.content for token in controls.values() if token.rstrip}
 
@@ -93,18 +80,9 @@ class Tokenizer:
         self._backend = backend
 
     @classmethod
-    def load(cls, folder: Path) -> "Tokenizer":
-        path = folder / "tokenizer.json"
-        try:
-            backend = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # the library raises nothing narrower
-            raise ConfigError(f"cannot read {path}: {error}. Save the tokenizer with a current transformers") from None
-        config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
-        named_tokens = {}
-        for name in _NAMED_TOKENS:
-            if token := config.get(name):
-                named_tokens[name] = token if isinstance(token, str) else token["content"]
-        return cls(backend, named_tokens)
+    def empty(cls) -> "Tokenizer":
+        """For trained weights that come with no tokenizer. No id has a text, since any text would be made up."""
+        return cls(tokenizers.Tokenizer(models.BPE()), {})
 
     @classmethod
     def of_bytes(cls) -> "Tokenizer":
@@ -128,7 +106,7 @@ class Tokenizer:
 
     def split(self, text: str) -> tuple[list[str], list[int]]:
         """The runs of text, some of them empty, and the control token between each two."""
-        parts = self._control_pattern.split(text)
+        parts = self._at_controls.split(text)
         runs = parts[::2]
         controls = parts[1::2]
         if self._strips_left or self._strips_right:
@@ -141,20 +119,31 @@ class Tokenizer:
 
     def encode_runs(self, runs: Sequence[TextRun]) -> list[tuple[list[int], list[int]]]:
         """For each run its ids, and how many of them lie wholly before each of its offsets. Releases the GIL."""
-        texts = [run.text if run.is_first else self._lead + run.text for run in runs]
         encoded = []
-        for run, encoding in zip(runs, self._backend.encode_batch(texts, add_special_tokens=False), strict=True):
-            lead_tokens = 0 if run.is_first else 1
-            lead_characters = lead_tokens * len(self._lead)
-            positions = [_count_before(encoding, offset + lead_characters) - lead_tokens for offset in run.offsets]
-            encoded.append((encoding.ids[lead_tokens:], positions))
+        for start in range(0, len(runs), _BATCH_RUNS):
+            batch = runs[start : start + _BATCH_RUNS]
+            texts = [run.text if run.is_first else self._lead + run.text for run in batch]
+            for run, encoding in zip(batch, self._backend.encode_batch(texts, add_special_tokens=False), strict=True):
+                lead_tokens = 0 if run.is_first else 1
+                lead_characters = lead_tokens * len(self._lead)
+                positions = [_count_before(encoding, offset + lead_characters) - lead_tokens for offset in run.offsets]
+                encoded.append((encoding.ids[lead_tokens:], positions))
         return encoded
+
+    def normalized_bytes(self, text: str) -> int:
+        """The size of what is really tokenized. Unicode normalization can make a text 11 times as large."""
+        if text.isascii():
+            return len(text)
+        normalizer = self._backend.normalizer
+        return len((normalizer.normalize_str(text) if normalizer else text).encode())
 
     def defuse(self, text: str, *, keep_tags: bool = False) -> str:
         """Keep a caller's control strings from becoming control tokens. `keep_tags` spares tags such as <think>."""
-        text = well_formed(text)
-        pattern = self._special_pattern if keep_tags else self._control_pattern
-        return pattern.sub(lambda match: BREAK.join(match[0]), text)
+        splitter = self._at_specials if keep_tags else self._at_controls
+        parts = splitter.split(well_formed(text))
+        if len(parts) > 1:
+            parts[1::2] = [BREAK.join(control) for control in parts[1::2]]
+        return "".join(parts)
 
     def piece(self, token: int) -> bytes:
         """The bytes of a token, which need not be whole characters. An id that only pads the vocabulary has none."""
@@ -186,9 +175,3 @@ def _count_before(encoding: tokenizers.Encoding, offset: int) -> int:
         return characters[1]
 
     return bisect_right(range(len(encoding)), offset, key=end)
-
-
-def _any_of(strings: Iterable[str]) -> re.Pattern[str]:
-    longest_first = sorted(strings, key=len, reverse=True)
-    alternatives = "|".join(map(re.escape, longest_first)) or "(?!)"  # the latter matches nothing
-    return re.compile(f"({alternatives})")

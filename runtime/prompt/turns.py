@@ -7,10 +7,13 @@ Blocks keep their order and JSON keeps its key order, so appending to a conversa
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
+
 from runtime.errors import InvalidRequestError
+from runtime.prompt.budget import Budget
 from runtime.prompt.conversation import Text, Thinking, Tool, ToolCall, ToolResult
 from runtime.prompt.dialect import HERMES, Dialect, turn
-from runtime.prompt.marks import Located, marked, marked_json
+from runtime.prompt.marks import Located, marked, marked_json, well_formed
 from runtime.prompt.outline import Outline, OutlineEntry
 from runtime.prompt.template import Turn
 from runtime.prompt.tokenizer import Tokenizer
@@ -21,15 +24,32 @@ _TOOLS_CLOSING = (
     f'{HERMES.opening}{{"name": <function name>, "arguments": <JSON object>}}{HERMES.closing}'
 )
 
+# JSON takes far more tokens, and more time to write, than prose of its length. It counts as this many characters.
+_VALUE_CHARACTERS = 32
+_DIGIT_CHARACTERS = 5
+_SLICE_CHARACTERS = 1 << 16
 
-def defused(value: Any, tokenizer: Tokenizer) -> Any:
-    """A copy of decoded JSON in which no key or string is a control token."""
+
+def _charge(text: str, budget: Budget) -> None:
+    """A template may write any text as JSON, where a control character takes six."""
+    budget.spend(len(text))
+    for start in range(0, len(text), _SLICE_CHARACTERS):
+        part = well_formed(text[start : start + _SLICE_CHARACTERS])
+        budget.spend(len(msgspec.json.encode(part)) - len(part))
+
+
+def defused(value: Any, tokenizer: Tokenizer, budget: Budget) -> Any:
+    """A copy of decoded JSON in which no key or string is a control token. Its size is taken from the budget."""
     if isinstance(value, str):
+        _charge(value, budget)
         return tokenizer.defuse(value)
     if isinstance(value, dict):
-        return {defused(key, tokenizer): defused(item, tokenizer) for key, item in value.items()}
+        budget.spend(_VALUE_CHARACTERS * len(value))
+        return {defused(key, tokenizer, budget): defused(item, tokenizer, budget) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [defused(item, tokenizer) for item in value]
+        budget.spend(_VALUE_CHARACTERS * len(value))
+        return [defused(item, tokenizer, budget) for item in value]
+    budget.spend(_DIGIT_CHARACTERS * len(str(value)))
     return value
 
 
@@ -45,8 +65,10 @@ def _join(*texts: str, separator: str = "\n") -> str:
 class TurnWriter:
     """Writes one conversation."""
 
-    def __init__(self, outline: Outline, dialect: Dialect, tokenizer: Tokenizer) -> None:
+    def __init__(self, outline: Outline, dialect: Dialect, tokenizer: Tokenizer, budget: Budget) -> None:
+        self.required_labels: list[str] = []  # of the blocks that the prompt must show; it may drop reasoning
         self._outline = outline
+        self._budget = budget
         self._dialect = dialect
         self._tokenizer = tokenizer
         self._tools: dict[str, tuple[str, Tool]] = {}  # the label and the definition, by name
@@ -54,6 +76,7 @@ class TurnWriter:
             assert isinstance(entry.block, Tool)
             self._tools[entry.block.name] = entry.label, entry.block
         self._call_names: dict[str, str] = {}  # the tool's name, by the call's id
+        self._references: dict[str, str] = {}  # what a tool reference is written as, by the tool's name
 
     def tools(self) -> list[Located]:
         """The definitions that belong in the prefix."""
@@ -62,7 +85,7 @@ class TurnWriter:
             if not tool.deferred:
                 function = self._function(tool)
                 # Templates print different parts of a tool, so each part has the marks.
-                function["name"] = marked(function["name"], label)
+                function["name"] = self._required(function["name"], label)
                 function["parameters"] = Located(function["parameters"], label)
                 tools.append(Located({"type": "function", "function": Located(function, label)}, label))
         return tools
@@ -78,9 +101,20 @@ class TurnWriter:
             turns[0]["content"] = _join(preface, turns[0]["content"], separator="\n\n")
         return self._fit_to_dialect(turns)
 
+    def _defuse(self, text: str, *, keep_tags: bool = False) -> str:
+        _charge(text, self._budget)
+        return self._tokenizer.defuse(text, keep_tags=keep_tags)
+
+    def _required(self, text: str, label: str) -> str:
+        """Mark a block, and note that the template must not drop it."""
+        if text and not text.isspace():
+            self.required_labels.append(label)
+        return marked(text, label)
+
     def _function(self, tool: Tool) -> dict[str, Any]:
         description = {} if tool.description is None else {"description": tool.description}
-        return defused({"name": tool.name, **description, "parameters": tool.parameters}, self._tokenizer)
+        function = {"name": tool.name, **description, "parameters": tool.parameters}
+        return defused(function, self._tokenizer, self._budget)
 
     def _user_or_system(self, role: str, entries: list[OutlineEntry]) -> Iterator[Turn]:
         """Each tool result is a turn of its own, if the template knows such turns."""
@@ -88,10 +122,10 @@ class TurnWriter:
         has_results = False
         for _, path, label, block, _ in entries:
             if isinstance(block, Text):
-                texts.append(marked(self._tokenizer.defuse(block.text), label))
+                texts.append(self._required(self._defuse(block.text), label))
                 continue
             assert isinstance(block, ToolResult)
-            content = marked(self._result(block, path), label)
+            content = self._required(self._result(block, path), label)
             if not self._dialect.has_calls:
                 texts.append(f"<tool_response>\n{content}\n</tool_response>")
                 continue
@@ -99,8 +133,9 @@ class TurnWriter:
                 yield turn(role, _join(*texts))
             texts = []
             has_results = True
-            call_id = self._tokenizer.defuse(block.call_id)
-            yield turn("tool", content, tool_call_id=call_id, name=self._call_names.get(block.call_id, ""))
+            name = self._call_names.get(block.call_id, "")
+            _charge(name, self._budget)  # any number of results may repeat one call's name
+            yield turn("tool", content, tool_call_id=self._defuse(block.call_id), name=name)
         if any(texts) or not has_results:
             yield turn(role, _join(*texts))
 
@@ -108,24 +143,32 @@ class TurnWriter:
         parts = []
         for part in result.content:
             if isinstance(part, str):
-                parts.append(self._tokenizer.defuse(part))
+                parts.append(self._defuse(part))
             elif part.name in self._tools:
-                _, tool = self._tools[part.name]
-                parts.append(marked_json({"type": "function", "function": self._function(tool)}))
+                parts.append(self._reference(part.name))
             else:
                 raise InvalidRequestError(f"{path}: the tool reference {part.name!r} names none of `tools`")
         return _join(*parts)
 
+    def _reference(self, name: str) -> str:
+        """A definition is written once, but each reference to it counts."""
+        if name in self._references:
+            _charge(self._references[name], self._budget)
+        else:
+            _, tool = self._tools[name]
+            self._references[name] = marked_json({"type": "function", "function": self._function(tool)})
+        return self._references[name]
+
     def _assistant(self, entries: list[OutlineEntry]) -> Iterator[Turn]:
-        """One turn, or one for each call if the template allows only one call in a turn."""
+        """One turn, or several if the template shows only one call in a turn, or no text beside a call."""
         texts = []
         thoughts = []
         calls = []
         for _, _, label, block, _ in entries:
             if isinstance(block, Text):
-                texts.append(marked(self._tokenizer.defuse(block.text, keep_tags=True), label))
+                texts.append(self._required(self._defuse(block.text, keep_tags=True), label))
             elif isinstance(block, Thinking):
-                thoughts.append(marked(self._tokenizer.defuse(block.text), label))
+                thoughts.append(marked(self._defuse(block.text), label))
             elif isinstance(block, ToolCall) and self._dialect.has_calls:
                 calls.append(self._call(block, label))
             elif isinstance(block, ToolCall):
@@ -134,6 +177,9 @@ class TurnWriter:
         first = turn("assistant", _join(*texts))
         if thoughts:
             first["reasoning_content"] = first["thinking"] = _join(*thoughts)  # templates use either name
+        if first["content"].strip() and calls and not self._dialect.has_text_with_calls:
+            yield first
+            first = turn("assistant", "")
         per_turn = 1 if self._dialect.calls.separator is None else len(calls)
         if calls:
             first["tool_calls"] = calls[:per_turn]
@@ -142,11 +188,11 @@ class TurnWriter:
             yield turn("assistant", "", tool_calls=[call])
 
     def _call(self, call: ToolCall, label: str) -> dict[str, Any]:
-        id, name, arguments = defused((call.id, call.name, call.arguments), self._tokenizer)
+        id, name, arguments = defused((call.id, call.name, call.arguments), self._tokenizer, self._budget)
         self._call_names[call.id] = name
         if isinstance(arguments, dict):
             arguments = Located(arguments, label)
-        function = Located({"name": marked(name, label), "arguments": arguments}, label)
+        function = Located({"name": self._required(name, label), "arguments": arguments}, label)
         return {"id": id, "type": "function", "function": function}
 
     def _fit_to_dialect(self, turns: list[Turn]) -> list[Turn]:

@@ -9,8 +9,10 @@ import pytest
 from huggingface_hub import constants, errors
 
 from runtime.errors import ConfigError
-from runtime.model.config import resolve
-from tests.support.models import make_checkpoint, make_config
+from runtime.model.config import ModelConfig, resolve
+from runtime.prompt.codec import Codec
+from tests.support.models import CHAT_TEMPLATE, make_checkpoint, make_config
+from tests.support.prompts import CLOCK, TEMPLATES, chat, ids_of, text_of, user
 
 
 def test_a_broken_folder_says_what_is_wrong(tmp_path):
@@ -39,11 +41,14 @@ class FakeHub:
         self.repo = self.cache / "models--org--tiny"
         self.snapshot = self.repo / "snapshots" / ("a" * 40)
         self.fetched = []
+        self.asked = []
         self.failure = None
+        self.failing_file = None  # by default a failure is of all files
         self.absent = errors.RemoteEntryNotFoundError.__new__(errors.RemoteEntryNotFoundError)
 
     def hf_hub_download(self, name, file, revision=None):
-        if self.failure:
+        self.asked.append(file)
+        if self.failure and self.failing_file in (None, file):
             raise self.failure
         for folder in (self.snapshot, self.repo / "refs"):
             folder.mkdir(parents=True, exist_ok=True)
@@ -51,7 +56,12 @@ class FakeHub:
         if not (self.source / file).exists():
             raise self.absent
         self.fetched.append(file)
-        return shutil.copy(self.source / file, self.snapshot)
+        (self.snapshot / file).parent.mkdir(exist_ok=True)
+        return shutil.copy(self.source / file, self.snapshot / file)
+
+    def publish(self, file, text):
+        (self.source / file).parent.mkdir(exist_ok=True)
+        (self.source / file).write_text(text)
 
     def fetched_weights(self):
         return sorted(name for name in self.fetched if name.endswith((".safetensors", ".bin")))
@@ -74,7 +84,9 @@ def test_only_needed_files_are_downloaded_and_a_complete_copy_needs_no_network(h
     assert "README.md" not in hub.fetched
 
     hub.failure = errors.LocalEntryNotFoundError("no route to host\nand a second line")
+    hub.asked.clear()
     assert resolve("org/tiny") == hub.snapshot
+    assert hub.asked == []
     (hub.snapshot / "model-00002-of-00002.safetensors").unlink()
     with pytest.raises(ConfigError, match=r"cannot download org/tiny \(no route to host\); check"):
         resolve("org/tiny")
@@ -121,6 +133,80 @@ def test_a_mirrors_plain_404_means_that_a_file_is_absent_but_its_503_does_not(hu
         resolve("org/tiny")
     cause.response.status_code = 404
     assert resolve("org/tiny") == hub.snapshot
+
+
+@pytest.mark.parametrize("other_format", ["tokenizer.model", "vocab.json", "tekken.json", "none at all"])
+def test_a_model_without_tokenizer_json_is_refused_before_its_weights_are_downloaded(hub, other_format):
+    (hub.source / "tokenizer.json").rename(hub.source / other_format)
+    for _ in ("from the hub", "from the cache"):
+        with pytest.raises(ConfigError, match=r"org/tiny has no tokenizer\.json.*save_pretrained"):
+            resolve("org/tiny")
+    assert hub.fetched_weights() == []
+    assert resolve("org/tiny", "dummy") == hub.snapshot
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"chat_template.json": json.dumps({"chat_template": TEMPLATES["hermes"]})},
+        {"processor_config.json": json.dumps({"chat_template": TEMPLATES["hermes"]})},
+        {"chat_template.jinja": CHAT_TEMPLATE, "additional_chat_templates/tool_use.jinja": TEMPLATES["hermes"]},
+    ],
+    ids=lambda files: list(files)[-1],
+)
+def test_a_download_gives_the_prompts_of_the_whole_repository(hub, files):
+    files = files | {"tokenizer_config.json": "{}", "added_tokens.json": '{"<new>": 512}'}
+    for file, text in files.items():
+        hub.publish(file, text)
+    codec = Codec.load(resolve("org/tiny"), None, None)
+    assert "Use these" in text_of(codec, chat(user("U"), tools=(CLOCK,)))
+    assert ids_of(codec, "<new>") == [512]
+
+
+def test_a_download_that_broke_off_is_finished_before_it_is_used(hub):
+    hub.publish("chat_template.jinja", CHAT_TEMPLATE)
+    hub.failure = OSError("connection reset")
+    hub.failing_file = "chat_template.jinja"
+    for _ in range(2):
+        with pytest.raises(ConfigError, match="connection reset"):
+            resolve("org/tiny")
+    hub.failure = None
+    assert (resolve("org/tiny") / "chat_template.jinja").exists()
+
+
+def test_a_cache_that_another_program_filled_is_completed_or_its_gaps_are_named(hub, caplog):
+    for path in hub.source.iterdir():
+        hub.hf_hub_download("org/tiny", path.name)
+    hub.publish("generation_config.json", '{"eos_token_id": 7}')
+    hub.failure = OSError("no route to host")
+    assert resolve("org/tiny") == hub.snapshot
+    assert "without generation_config.json" in caplog.text and "no route to host" in caplog.text
+
+    caplog.clear()
+    hub.failure = None
+    assert 7 in ModelConfig.load(resolve("org/tiny")).eos_token_ids
+    assert not caplog.text
+
+
+def test_an_adapter_beside_the_weights_is_not_passed_over_in_silence(hub, caplog):
+    hub.publish("adapter_config.json", "{}")
+    resolve("org/tiny")
+    assert "adapter in org/tiny is not applied" in caplog.text
+
+
+def test_a_config_that_names_other_weights_is_refused(tmp_path):
+    make_config(tmp_path, transformers_weights="tuned.safetensors")
+    with pytest.raises(ConfigError, match="transformers_weights"):
+        resolve(str(tmp_path), "dummy")
+
+
+@pytest.mark.parametrize("file", ["generation_config.json", "tokenizer.json", "chat_template.jinja"])
+def test_a_snapshot_without_its_blobs_is_refused(tmp_path, file):
+    make_checkpoint(tmp_path)
+    (tmp_path / file).unlink(missing_ok=True)
+    (tmp_path / file).symlink_to("../../blobs/gone")
+    with pytest.raises(ConfigError, match=f"cannot read .*{file}"):
+        Codec.load(resolve(str(tmp_path)), None, None)
 
 
 def test_a_name_that_cannot_be_a_model_is_refused():

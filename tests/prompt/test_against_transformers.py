@@ -131,8 +131,8 @@ def test_template_options_and_reasoning_inside_the_text(codec_of, folder_of):
     "body",
     [
         "{% generation %}{{ message.content }}{% endgeneration %}",
-        "{% if loop.index == 2 %}{% continue %}{% endif %}\n   {% if true %}\n{{ message.content }}{% endif %}",
-        "{{ message.content | length }} {{ message.content[:7] }}",
+        "{{ message.content }}{% if loop.index == 2 %}{% continue %}{% endif %}\n   {% if true %}\n|{% endif %}",
+        "{{ message.content | length }} {{ message.content[:12] }}",
         "{{ message.content | upper }}{{ '?' if message.content.endswith('.') }}",
         "{{ message | tojson(sort_keys=true, separators=(',', ':'), ensure_ascii=true) }}",
         "{{ message }} {{ message.items() | list | length }} {{ message.absent is defined }} {{ documents }}",

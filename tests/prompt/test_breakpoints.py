@@ -101,7 +101,7 @@ def test_in_the_native_order_a_tools_marker_stops_ahead_of_the_system_text(codec
     ("body", "expected"),
     [
         ("{{ message.content | upper }}|", ["AB", "AB|CD", "AB|CD|EF"]),
-        ("{{ message.content if message.role == 'user' }}|", ["ab", "ab", "ab||ef"]),
+        ("{{ message.content.split('c')[-1] }}|", ["ab", "ab|d", "ab|d|ef"]),
         ("{{ message.content }}{{ message.content | length if loop.first }}|", ["ab", "ab2|cd", "ab2|cd|ef"]),
         ("{{ message.content }}{{ message.content | length }}|", ["ab", "ab", "ab"]),
     ],
