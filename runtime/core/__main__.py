@@ -59,7 +59,7 @@ def main() -> None:
             call_ranks()
 
     with cleanup:
-        serve(connection, load, on_ready)
+        serve(connection, load, on_ready, roll_call)
 
 
 if __name__ == "__main__":
