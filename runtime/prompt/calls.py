@@ -34,6 +34,9 @@ class CallParser:
         self._trimmer = Trimmer()
         self._state: Callable[[str], str] = self._between
         self._out: list[Delta] = []
+        self.text_offsets: list[int] = []  # for each `TextDelta` of the latest result, its start in all that was fed
+        self._num_fed = 0
+        self._next_text_offset = 0
 
         self._has_called = False
         self._expects_closing = False
@@ -48,6 +51,8 @@ class CallParser:
         self._streaming = False
 
     def feed(self, text: str) -> list[Delta]:
+        self._num_fed += len(text)
+        self.text_offsets = []
         while text:
             text = self._state(text)
         out = self._out
@@ -55,6 +60,7 @@ class CallParser:
         return out
 
     def flush(self) -> list[Delta]:
+        self.text_offsets = []
         if self._streaming:
             return []
         if self._state == self._between and self._has_called and self._closing.startswith(self._tag):
@@ -62,7 +68,15 @@ class CallParser:
         text = self._trimmer.flush() + "".join(self._held + self._body) + self._tag
         if self._scanner:
             text += self._scanner.flush()
-        return [TextDelta(text)] if text else []
+        self._next_text_offset = self._num_fed - len(text)
+        self._add_text(text)
+        return self._out
+
+    def _add_text(self, text: str) -> None:
+        if text:
+            self._out.append(TextDelta(text))
+            self.text_offsets.append(self._next_text_offset)
+            self._next_text_offset += len(text)
 
     def _between(self, text: str) -> str:
         """At the start of the reply, or after a call."""
@@ -94,11 +108,10 @@ class CallParser:
     def _text(self, text: str) -> str:
         """In ordinary text."""
         if self._scanner is None:
-            self._out.append(TextDelta(text))
+            self._add_text(text)
             return ""
         before, tag, after = self._scanner.feed(text)
-        if released := self._trimmer.feed(before):
-            self._out.append(TextDelta(released))
+        self._add_text(self._trimmer.feed(before))
         if tag:
             self._held += [self._trimmer.flush(), tag]
             self._state = self._before_object
@@ -192,10 +205,8 @@ class CallParser:
     def _give_back(self, rest: str) -> str:
         """What was held turned out to be no call, so pass it on as text."""
         text = "".join(self._held + self._body)
-        if self._scanner:
-            text = self._trimmer.feed(text)
-        if text:
-            self._out.append(TextDelta(text))
+        self._next_text_offset = self._num_fed - len(rest) - len(text)
+        self._add_text(self._trimmer.feed(text) if self._scanner else text)
         self._expects_closing = False
         self._reset(self._text)
         return rest

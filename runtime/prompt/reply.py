@@ -7,6 +7,7 @@ deltas depend only on the reply's bytes, and not on how they fall into tokens.
 import codecs
 from collections.abc import Container, Sequence
 
+from runtime.prompt.alignment import Aligner, Passage
 from runtime.prompt.calls import CallParser
 from runtime.prompt.conversation import Delta, TextDelta, ThinkingDelta
 from runtime.prompt.dialect import THINK_TAGS
@@ -22,6 +23,8 @@ class Detokenizer:
     def __init__(
         self, tokenizer: Tokenizer, prompt_tail: Sequence[int], skipped: Container[int], *, starts_text: bool
     ) -> None:
+        self._arguments = tokenizer, prompt_tail, skipped
+        self._starts_text = starts_text
         self._piece = tokenizer.piece
         self._skipped = skipped
         self._decoder = _Utf8Decoder("replace")
@@ -31,17 +34,37 @@ class Detokenizer:
         self._drops_character = bool(pending_bytes)
         # The space that SentencePiece puts ahead of a first word is not part of the text.
         self._drops_space = starts_text and tokenizer.pads_first_word
+        self._num_located = 0  # characters
+
+    def restarted(self) -> "Detokenizer":
+        """Another one, at the start of the same reply."""
+        return Detokenizer(*self._arguments, starts_text=self._starts_text)
 
     def push(self, token: int) -> str:
         if token in self._skipped:
             return ""
-        text = self._decoder.decode(self._piece(token))
-        if text and (self._drops_character or self._drops_space):
-            return self._trim_start(text)
-        return text
+        return self._decode(self._piece(token))
+
+    def locate(self, token: int) -> tuple[bytes, list[int]]:
+        """In place of `push`: the token's bytes, and for each the offset of its character. A dropped one has -1."""
+        piece = self._piece(token)
+        if token in self._skipped:
+            return piece, [-1] * len(piece)
+        offsets = []
+        for byte in piece:
+            self._num_located += len(self._decode(bytes([byte])))
+            is_unfinished = bool(self._decoder.getstate()[0]) and not self._drops_character
+            offsets.append(self._num_located if is_unfinished else self._num_located - 1)
+        return piece, offsets
 
     def flush(self) -> str:
         return self._trim_start(self._decoder.decode(b"", final=True))
+
+    def _decode(self, data: bytes) -> str:
+        text = self._decoder.decode(data)
+        if text and (self._drops_character or self._drops_space):
+            return self._trim_start(text)
+        return text
 
     def _trim_start(self, text: str) -> str:
         drops = self._drops_character or (self._drops_space and text.startswith(" "))
@@ -124,6 +147,17 @@ class ReplyReader:
         self._keep_stop = keep_stop
         self._over = False
 
+        # Where the text comes from. The answer is all that follows the reasoning. These count characters.
+        self._passages: list[Passage] = []
+        self._raw_length = 0
+        self._answer_length = 0
+        self._text_length = 0
+        self._num_dropped: int | None = None  # ahead of the latest passage
+
+    def aligner(self) -> Aligner:
+        """It is given this reply's tokens and text again, at any later time and in any thread."""
+        return Aligner(self._detokenizer.restarted().locate, self._passages)
+
     def push(self, token: int) -> list[Delta]:
         text = self._detokenizer.push(token)
         if self._over or not text:
@@ -136,6 +170,7 @@ class ReplyReader:
 
     def _read(self, text: str, *, final: bool) -> list[Delta]:
         deltas: list[Delta] = []
+        self._raw_length += len(text)
         if self._thinking:
             thinking, text = self._thinking.feed(text)
             if final:
@@ -144,6 +179,7 @@ class ReplyReader:
                 text += held_text
             if thinking:
                 deltas.append(ThinkingDelta(thinking))
+        self._answer_length += len(text)
         if self._stops:
             text, self.matched_stop, _ = self._stops.feed(text)
             if self.matched_stop:
@@ -154,9 +190,25 @@ class ReplyReader:
                 text += self._stops.flush()
         self._over = final
         if self._calls:
-            deltas += self._calls.feed(text)
+            deltas += self._placed(self._calls.feed(text), self._calls.text_offsets)
             if final:
-                deltas += self._calls.flush()
+                deltas += self._placed(self._calls.flush(), self._calls.text_offsets)
         elif text:
+            self._place(text, self._text_length)
             deltas.append(TextDelta(text))
         return deltas
+
+    def _placed(self, deltas: list[Delta], answer_offsets: list[int]) -> list[Delta]:
+        texts = [delta.text for delta in deltas if type(delta) is TextDelta]
+        for text, answer_offset in zip(texts, answer_offsets, strict=True):
+            self._place(text, answer_offset)
+        return deltas
+
+    def _place(self, text: str, answer_offset: int) -> None:
+        """Note where more of the reply's text lies in the raw text."""
+        raw_offset = self._raw_length - self._answer_length + answer_offset
+        num_dropped = raw_offset - self._text_length
+        if num_dropped != self._num_dropped:
+            self._num_dropped = num_dropped
+            self._passages.append(Passage(raw_offset, self._text_length))
+        self._text_length += len(text)

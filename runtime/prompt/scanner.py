@@ -1,6 +1,7 @@
 """Finds strings in text that arrives in pieces. The results do not depend on where the pieces are cut."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Iterable
 
 
@@ -8,7 +9,7 @@ class Scanner:
     """Finds the needle that ends first, and of those the longest. It holds back only text that may begin a needle."""
 
     def __init__(self, needles: Iterable[str]) -> None:
-        self._needles = sorted(set(needles), key=len, reverse=True)
+        self._needles = sorted(set(needles))
         self._first_characters = re.compile("|".join({re.escape(needle[0]) for needle in self._needles}))
         self._held = ""
 
@@ -28,7 +29,7 @@ class Scanner:
             return text[:start], needle, text[end:]
         while candidate:
             tail = text[candidate.start() :]
-            if any(needle.startswith(tail) for needle in self._needles):
+            if self._begins_a_needle(tail):
                 self._held = tail
                 return text[: candidate.start()], None, ""
             candidate = self._first_characters.search(text, candidate.end())
@@ -38,6 +39,11 @@ class Scanner:
         held = self._held
         self._held = ""
         return held
+
+    def _begins_a_needle(self, text: str) -> bool:
+        """If any needle begins with the text, then so does the one that would follow it in a dictionary."""
+        index = bisect_left(self._needles, text)
+        return index < len(self._needles) and self._needles[index].startswith(text)
 
 
 class Trimmer:

@@ -203,6 +203,61 @@ def test_streamed_equals_unstreamed(text, cuts, format, vouched, opened, stop):
         assert "".join(content for _, content in blocks) == text
 
 
+@settings(max_examples=200)
+@given(
+    text=st.lists(st.sampled_from([*FRAGMENTS, "🙂", "ok"]), max_size=10).map("".join),
+    cuts=st.sets(st.integers(1, 150), max_size=40),
+    format=st.sampled_from([None, HERMES, BARE]),
+    vouched=st.booleans(),
+    opened=st.sampled_from([None, None, False, True]),
+    stop=st.sampled_from([(), ("END", "\n;", "ko")]),
+    keep_stop=st.booleans(),
+)
+def test_the_aligned_tokens_spell_the_text(text, cuts, format, vouched, opened, stop, keep_stop):
+    data = text.encode()
+    pieces = [data[start:end] for start, end in pairwise([0, *sorted(cuts), len(data)]) if data[start:end]]
+    reader = reader_of(pieces, format=format, vouched=vouched, opened=opened, stop=stop, keep_stop=keep_stop)
+    aligner = reader.aligner()
+    said = ""
+    found = []
+    for token in [*range(len(pieces)), None]:
+        deltas = reader.flush() if token is None else reader.push(token)
+        more = "".join(delta.text for delta in deltas if type(delta) is TextDelta)
+        said += more
+        found += aligner.feed([] if token is None else [token], more, final=token is None)
+        assert said.encode().startswith(b"".join(each.piece for each in found))  # none comes ahead of its text
+    assert found == reader.aligner().feed(range(len(pieces)), said, final=True)
+
+    spelt = b""
+    for each in found:
+        assert each.text_offset == len(spelt.decode(errors="ignore"))
+        spelt += each.piece
+    assert spelt == said.encode()
+
+
+def test_of_equal_tokens_the_aligned_one_is_that_of_the_text():
+    pieces = [b"<think>", b"a", b"</think>", b"a", b"\n", CALL.encode(), b"\n", b"a", b"END", b"a"]
+    reader = reader_of(pieces, opened=False, format=HERMES, stop=("END",))
+    read(reader, range(len(pieces)))
+    assert reader.aligner().feed(range(len(pieces)), "aa", final=True) == [(3, b"a", 0), (7, b"a", 1)]
+
+
+@pytest.mark.parametrize(
+    ("tail", "pieces", "expected"),
+    [
+        ([], [b" a", b" b"], [(0, b"a", 0), (1, b" b", 1)]),  # SentencePiece's first space
+        ([b"\xf0\x9f"], [b"\x99", b"\x82a"], [(1, b"a", 0)]),  # the rest of the prompt's last character
+        ([], [b"\xff", b"", b"\xc3"], [(0, b"\xff", 0), (1, b"", 1), (2, b"\xc3", 1)]),  # each bad byte is a U+FFFD
+    ],
+)
+def test_alignment_follows_the_detokenizer(tail, pieces, expected):
+    vocabulary = SimpleNamespace(piece=(pieces + tail).__getitem__, pads_first_word=True)
+    detokenizer = Detokenizer(vocabulary, [-1] * len(tail), (), starts_text=not tail)
+    reader = ReplyReader(detokenizer, None, None, (), False)
+    [(_, text)] = read(reader, range(len(pieces)))
+    assert reader.aligner().feed(range(len(pieces)), text, final=True) == expected
+
+
 def test_a_forced_calls_arguments_stream_as_they_come(codec_of):
     codec = codec_of("hermes")
     reader = open_reader(codec, chat(user("U"), tools=(WEATHER,), tool_choice="required"))
