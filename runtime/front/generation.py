@@ -169,7 +169,7 @@ class Generation:
         output.tokens.append(event.token)
         if event.logprob:
             output.logprobs.append(event.logprob)
-        if event.token not in self._stop_token_ids:
+        if self.job.keep_stop or event.token not in self._stop_token_ids:
             output.deltas += choice.reader.push(event.token)
             if choice.reader.matched_stop is not None:
                 self._end_early(choice, Finish("stop_string", choice.reader.matched_stop))

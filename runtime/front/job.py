@@ -22,7 +22,7 @@ class Job(Struct, frozen=True, kw_only=True):
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
     skip_special_tokens: bool = True
-    keep_stop: bool = False  # leave the stop string in the text
+    keep_stop: bool = False  # leave the stop string, or the stop token, in the text
     constraint: Constraint | None = None
     betas: frozenset[str] = frozenset()
     cache_salt: str = ""

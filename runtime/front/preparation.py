@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from radix.contract.billing import effective
 from radix.tokens import pack, unpack
 from runtime.errors import InvalidRequestError, PromptTooLongError
-from runtime.front.checks import check_job, check_token_ids
+from runtime.front.checks import check_copies, check_job, check_token_ids
 from runtime.front.job import Job
 from runtime.front.prompt_profile import PromptProfile, profile_of
 from runtime.model.config import ModelConfig
@@ -39,6 +39,8 @@ class Preparer:
 
     def encode(self, job: Job, max_tokens: int | None = None) -> Prompt:
         if isinstance(job.prompt, list):
+            if max_tokens is not None and len(job.prompt) > max_tokens:
+                raise PromptTooLongError(len(job.prompt), max_tokens)
             check_token_ids("the prompt", job.prompt, self._vocab_size)
             return Prompt(pack(job.prompt))
         return self._codec.encode(job.prompt, job.tenant, max_tokens)
@@ -62,6 +64,7 @@ class Preparer:
             breakpoints=effective(prompt.breakpoints, len(tokens), self._min_cacheable_tokens),
             store=job.store,
         )
+        check_copies(request, job.n)
         return PreparedJob(prompt, request, profile_of(job, prompt, self._min_cacheable_tokens))
 
     def _fit_params(self, job: Job, num_prompt_tokens: int) -> SamplingParams:

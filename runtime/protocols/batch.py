@@ -1,21 +1,25 @@
 """The jobs of one call, run together. However the call ends, all of them are closed."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import cached_property
 from typing import Self, TypeAlias
 
-from runtime.front.generation import Generation
+from runtime.errors import InvalidRequestError
+from runtime.front.generation import ChoiceState, Generation
 from runtime.front.job import Admission, Finish, Job, Output
 from runtime.front.service import Service
-from runtime.prompt.conversation import CallStart, Delta
+from runtime.prompt.alignment import Aligner
+from runtime.prompt.conversation import Delta
 from runtime.protocols.bodies import MAX_BATCH, check_count
 from runtime.protocols.call import Json
 from runtime.protocols.logprob_budget import LogprobBudget
 from runtime.scheduling.request import Logprob
 
 _STARTED_TOGETHER = 256  # starting more jobs at once would hold up other callers
-_MANY_TOKENS = 4096  # from here on, a reply is written in a thread
+_MANY_VALUES = 4096  # from here on, JSON is written in a thread
 
 
 class Choice:
@@ -23,7 +27,7 @@ class Choice:
 
     admission: Admission  # set before the first output
 
-    def __init__(self, index: int, job: Job, generation: Generation) -> None:
+    def __init__(self, index: int, job: Job, generation: Generation, state: ChoiceState) -> None:
         self.index = index  # among all the choices of the batch
         self.job = job
         self.generation = generation
@@ -32,6 +36,7 @@ class Choice:
         self.logprobs: list[Logprob] = []
         self.prompt_logprobs: list[Logprob] = []
         self.finish: Finish | None = None
+        self._reader = state.reader
 
     def add(self, output: Output) -> None:
         self.tokens += output.tokens
@@ -40,28 +45,46 @@ class Choice:
         self.prompt_logprobs += output.prompt_logprobs
         self.finish = output.finish
 
+    @cached_property
+    def aligner(self) -> Aligner:
+        return self._reader.aligner()
+
     @property
-    def has_calls(self) -> bool:
-        return any(type(delta) is CallStart for delta in self.deltas)
+    def num_logprobs(self) -> int:
+        return (len(self.logprobs) + len(self.prompt_logprobs)) * (1 + (self.job.params.top_logprobs or 0))
 
 
 Update: TypeAlias = tuple[Choice, Output]
+SizeOf: TypeAlias = Callable[[Choice, Output], int]
+
+
+def update_size(choice: Choice, output: Output) -> int:
+    """At most about this many values are written for an update. Logprobs may wait for their text, so all count."""
+    num_tokens = len(choice.tokens if output.finish else output.tokens)  # at the end, the whole reply is looked over
+    return num_tokens + choice.num_logprobs
 
 
 class Submission:
     """Merges the outputs of several jobs. With more than one, each has a task that waits for its next outputs."""
 
-    def __init__(self) -> None:
+    def __init__(self, service: Service, size_of: SizeOf) -> None:
         self.choices: list[Choice] = []
         self.groups: list[list[Choice]] = []  # the choices of each job
+        self.num_prompt_tokens = 0  # a prompt counts once, however many choices continue it
+        self.num_output_tokens = 0
+        self._service = service
+        self._size_of = size_of
         self._readers: dict[asyncio.Task[list[Output]], list[Choice]] = {}
         self._ready: asyncio.Queue[asyncio.Task[list[Output]]] = asyncio.Queue()
+        self._latest_group: list[Choice] = []
+        self._backlog: deque[Output] = deque()  # of that group: fetched, but not yet handed out
         self._num_unfinished = 0
 
     def add(self, job: Job, generation: Generation) -> None:
-        group = [Choice(len(self.choices) + index, job, generation) for index in range(job.n)]
+        group = [Choice(len(self.choices) + each.index, job, generation, each) for each in generation.choices]
         self.groups.append(group)
         self.choices += group
+        self.num_prompt_tokens += generation.num_prompt_tokens
         self._num_unfinished += job.n
 
     @property
@@ -69,32 +92,44 @@ class Submission:
         return not self._num_unfinished
 
     async def next(self) -> list[Update]:
-        """What one of the jobs has produced since it was last asked; nothing once all have finished."""
+        """More of what the jobs have produced, in portions that suit one write; nothing once all have finished."""
         if self.finished:
             return []
-        if len(self.groups) == 1:
-            return self._record(self.choices, await _read(self.choices))
-        if not self._readers:
-            for group in self.groups:
-                self._watch(group)
-        reader = await self._ready.get()
-        group = self._readers.pop(reader)
-        updates = self._record(group, reader.result())
-        if any(choice.finish is None for choice in group):
-            self._watch(group)
+        if not self._backlog:
+            self._backlog.extend(await self._fetch())
+        updates = []
+        size = 0
+        while self._backlog and size < _MANY_VALUES:
+            update = self._record(self._backlog.popleft())
+            updates.append(update)
+            size += self._size_of(*update)
         return updates
 
     async def finish(self) -> None:
         while await self.next():
             pass
 
-    async def write(self, write_choice: Callable[[Choice], Json]) -> list[Json]:
-        """Write each finished choice as JSON. With many tokens this runs in a thread, so that other streams go on."""
-        written = map(write_choice, self.choices)
-        num_tokens = sum(len(choice.tokens) + len(choice.prompt_logprobs) for choice in self.choices)
-        if num_tokens < _MANY_TOKENS:
-            return list(written)
-        return await asyncio.to_thread(list, written)
+    async def write_updates(self, updates: list[Update], write: Callable[[Choice, Output], list[Json]]) -> list[Json]:
+        size = sum(self._size_of(*update) for update in updates)
+        return await self._write(size, lambda: [each for update in updates for each in write(*update)])
+
+    async def write_choices(self, write: Callable[[Choice], Json]) -> list[Json]:
+        """Write each choice whole, once all have finished."""
+        size = sum(self._size_of(choice, Output(index=0, finish=choice.finish)) for choice in self.choices)
+
+        def write_and_free(choice: Choice) -> Json:
+            written = write(choice)
+            choice.logprobs.clear()  # freeing those of all choices at once would hold up the event loop
+            choice.prompt_logprobs.clear()
+            return written
+
+        return await self._write(size, lambda: list(map(write_and_free, self.choices)))
+
+    async def _write(self, size: int, write: Callable[[], list[Json]]) -> list[Json]:
+        """Much JSON is written in a thread, so that other streams go on."""
+        if size < _MANY_VALUES:
+            return write()
+        return await self._service.in_worker(self.choices[0].job.tenant, write)
 
     def __enter__(self) -> Self:
         return self
@@ -113,13 +148,28 @@ class Submission:
         reader.add_done_callback(self._ready.put_nowait)
         self._readers[reader] = group
 
-    def _record(self, group: list[Choice], outputs: list[Output]) -> list[Update]:
-        updates = [(group[output.index], output) for output in outputs]
-        for choice, output in updates:
-            choice.add(output)
-            if output.finish is not None:
-                self._num_unfinished -= 1
-        return updates
+    async def _fetch(self) -> list[Output]:
+        """Wait for the next outputs of any one job."""
+        if len(self.groups) == 1:
+            self._latest_group = self.choices
+            return await _read(self.choices)
+        if not self._latest_group:
+            for group in self.groups:
+                self._watch(group)
+        elif any(choice.finish is None for choice in self._latest_group):
+            self._watch(self._latest_group)
+        await asyncio.sleep(0)  # thousands of jobs may be ready, and other callers must not wait for them all
+        reader = await self._ready.get()
+        self._latest_group = self._readers.pop(reader)
+        return reader.result()
+
+    def _record(self, output: Output) -> Update:
+        choice = self._latest_group[output.index]
+        choice.add(output)
+        self.num_output_tokens += len(output.tokens)
+        if output.finish is not None:
+            self._num_unfinished -= 1
+        return choice, output
 
 
 async def _read(group: list[Choice]) -> list[Output]:
@@ -131,11 +181,20 @@ async def _read(group: list[Choice]) -> list[Output]:
     return await group[0].generation.next()
 
 
-async def submit(service: Service, jobs: Sequence[Job]) -> Submission:
+def _check_size(num_sequences: int, max_at_once: int) -> None:
+    check_count("the batch", num_sequences, MAX_BATCH, "sequences (prompts times n)")
+    if num_sequences > max_at_once:  # not an overload, since it would overflow the queue of an idle server too
+        raise InvalidRequestError(
+            f"the batch: this server takes at most {max_at_once:,} sequences (prompts times n) at once, "
+            f"not {num_sequences:,}; send it in parts, or raise --max-queued-requests"
+        )
+
+
+async def submit(service: Service, jobs: Sequence[Job], size_of: SizeOf = update_size) -> Submission:
     """Start all the jobs, or none: one that is refused aborts the others. Use the batch in a `with`."""
     if len(jobs) > 1:
-        check_count("the batch", sum(job.n for job in jobs), MAX_BATCH, "sequences (prompts times n)")
-    batch = Submission()
+        _check_size(sum(job.n for job in jobs), service.max_requests_at_once)
+    batch = Submission(service, size_of)
     budget = LogprobBudget(jobs, service.info.limits.context_length)
     jobs = [budget.fit_output(job) for job in jobs]
     with ExitStack() as undo:

@@ -1,16 +1,19 @@
 """Request bodies: the limits on them, and their decoding into typed records.
 
 Size, depth and the number of values are checked in linear time before any Python object is built, so no later step
-can run out of stack or memory. Every failure is an `InvalidRequestError` that starts with the path of the field.
+can run out of stack or memory. Decoding is one call that holds the GIL, so values that are slow to build count as
+several. Every failure is an `InvalidRequestError` that starts with the path of the field.
 """
 
 import codecs
 import re
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 import msgspec
 import numpy as np
 from msgspec import Meta
+from numpy.typing import NDArray
 
 from runtime.errors import InvalidRequestError
 from runtime.prompt.conversation import Conversation
@@ -24,6 +27,7 @@ MAX_TOOLS = 1024
 MAX_SCHEMA_BYTES = 256 * 2**10
 MAX_BATCH = 4096
 MAX_BATCH_BYTES = 64 * 2**20
+MAX_ECHO_BYTES = 32 * 2**20
 MAX_LOGPROBS = 2**20
 # A body for count_tokens may have this many bytes, or that many for each token of the context if that is more.
 MIN_COUNTED_BYTES = 2**20
@@ -34,9 +38,22 @@ Count: TypeAlias = Annotated[int, Meta(ge=0)]
 
 T = TypeVar("T")
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+# How many values each of these counts as. A short whole number, such as a token id, is one.
+_OBJECT_WEIGHT = 4  # also of an array or a string
+_KEY_WEIGHT = 8
+_NUMBER_WEIGHT = 40  # of one with a fraction or an exponent, or with more than _SHORT_DIGITS
+_LONG_NUMBER_WEIGHT = 4000  # converting a number takes time that grows with the square of its length
+_SHORT_DIGITS = 9
+_LONG_CHARACTERS = 24  # no float needs more
+_WEIGHTS = (
+    f"a string, array or object counts as {_OBJECT_WEIGHT}, a key as {_KEY_WEIGHT}, "
+    f"and a number other than a short integer as {_NUMBER_WEIGHT} or more"
+)
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:0123456789.eE'))
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
-_SCAN_BYTES = 2**20
+_SCAN_BYTES = 2**18
+_SMALL_BYTES = 2**15  # JSON of this size decodes quickly, whatever it holds
 
 
 def decode(body: bytes, kind: type[T], field: str = "") -> T:
@@ -50,6 +67,16 @@ def decode(body: bytes, kind: type[T], field: str = "") -> T:
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         hint = "; look for half of a surrogate pair, such as \\ud83d" if _SURROGATE.search(body) else ""
         raise InvalidRequestError(f"{field or 'the body'} is not valid JSON in UTF-8 ({error}){hint}") from None
+
+
+def check_inner_json(texts: Sequence[str], path: str) -> None:
+    """Strings that will each be decoded as JSON share one limit on their values."""
+    if sum(map(len, texts)) < MAX_JSON_VALUES // 2:  # too short to take much memory
+        return
+    num_values = 0
+    for text in texts:
+        num_values += sum(map(_count_values, _signs(text.encode())))
+        _check_values(path, num_values)
 
 
 def schema_text(schema: Any, path: str) -> str:
@@ -71,39 +98,75 @@ def check_count(path: str, count: int, limit: int, unit: str) -> None:
         raise InvalidRequestError(f"{path}: at most {limit:,} {unit} are allowed, but there are {count:,}")
 
 
-def refuse_fields(body: object, *names: str) -> None:
+def refuse_fields(body: object, *names: str, advice: str = "leave it out") -> None:
     """Refuse the fields that this server cannot honour, and that would change the answer if they were ignored."""
     for name in names:
         if getattr(body, name):
-            raise InvalidRequestError(f"{name}: not supported by this server; leave it out")
+            raise InvalidRequestError(f"{name}: not supported by this server; {advice}")
 
 
 def _check_shape(body: bytes, path: str) -> None:
-    """Check the depth and the number of values from the brackets and commas alone, without parsing."""
-    if len(body) < MAX_JSON_VALUES and body.count(b"[") + body.count(b"{") <= MAX_JSON_DEPTH:
+    """Check the depth and the number of values, without parsing."""
+    if len(body) < _SMALL_BYTES and body.count(b"[") + body.count(b"{") <= MAX_JSON_DEPTH:
         return
-    # Once the escapes are gone, every quote opens or closes a string.
-    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    skeleton = unescaped.translate(None, _NOT_STRUCTURE)
-    in_string = False
     depth = 0
     num_values = 0
-    for start in range(0, len(skeleton), _SCAN_BYTES):
-        signs = np.frombuffer(skeleton[start : start + _SCAN_BYTES], np.uint8)
-        is_quote = signs == ord('"')
-        is_quoted = np.logical_xor.accumulate(is_quote) ^ in_string
-        in_string = bool(is_quoted[-1])
-        signs = signs[~(is_quoted | is_quote)]
-
-        opens = (signs == ord("[")) | (signs == ord("{"))
-        closes = (signs == ord("]")) | (signs == ord("}"))
-        depths = np.cumsum(opens.astype(np.int32) - closes, dtype=np.int32) + depth
-        if depths.max(initial=0) > MAX_JSON_DEPTH:
+    for signs in _signs(body):
+        steps = _is_any(signs, b"[{").astype(np.int32) - _is_any(signs, b"]}")
+        if depth + np.cumsum(steps).max(initial=0) > MAX_JSON_DEPTH:
             raise InvalidRequestError(f"{path}: JSON may be nested at most {MAX_JSON_DEPTH} levels deep")
-        if depths.size:
-            depth = int(depths[-1])
-        num_values += signs.size - int(closes.sum())  # a value follows each comma and each opening bracket
-    check_count(path, num_values, MAX_JSON_VALUES, "JSON values")
+        depth += int(steps.sum())
+        num_values += _count_values(signs)
+        _check_values(path, num_values)
+
+
+def _check_values(path: str, num_values: int) -> None:
+    if num_values > MAX_JSON_VALUES:
+        raise InvalidRequestError(f"{path}: at most {MAX_JSON_VALUES:,} JSON values are allowed; {_WEIGHTS}")
+
+
+def _signs(body: bytes) -> Iterator[NDArray[np.uint8]]:
+    """Slice by slice, the punctuation and the numbers of some JSON. Of a string only its closing quote is left."""
+    in_string = False
+    open_escape = b""  # a backslash that ended the slice before
+    for start in range(0, len(body), _SCAN_BYTES):
+        # Once the escapes are gone, every quote opens or closes a string.
+        text = (open_escape + body[start : start + _SCAN_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        open_escape = b"\\" if text.endswith(b"\\") else b""
+        signs = np.frombuffer(text.translate(None, _NOT_STRUCTURE), np.uint8)
+        if signs.size:
+            is_quoted = np.logical_xor.accumulate(signs == ord('"')) ^ in_string
+            in_string = bool(is_quoted[-1])
+            yield signs[~is_quoted]
+
+
+def _count_values(signs: NDArray[np.uint8]) -> int:
+    num_values = np.count_nonzero(_is_any(signs, b",[{"))  # a value follows each of these
+    num_keys = np.count_nonzero(signs == ord(":"))
+    num_objects = np.count_nonzero(_is_any(signs, b'"[{')) - num_keys
+
+    is_digit = (signs >= ord("0")) & (signs <= ord("9"))
+    is_point_or_exponent = _is_any(signs, b".eE")
+    edges = np.flatnonzero(np.diff(is_digit | is_point_or_exponent, prepend=False, append=False))
+    starts = edges[0::2]
+    lengths = edges[1::2] - starts
+    is_fraction = np.logical_or.reduceat(is_point_or_exponent, starts) & (lengths > 1)  # `true` has a lone e
+    num_numbers = np.count_nonzero(is_fraction | (lengths > _SHORT_DIGITS))
+    num_long_numbers = np.count_nonzero(lengths > _LONG_CHARACTERS)
+    return int(
+        num_values
+        + num_keys * _KEY_WEIGHT
+        + num_objects * (_OBJECT_WEIGHT - 1)
+        + num_numbers * (_NUMBER_WEIGHT - 1)
+        + num_long_numbers * (_LONG_NUMBER_WEIGHT - _NUMBER_WEIGHT)
+    )
+
+
+def _is_any(signs: NDArray[np.uint8], characters: bytes) -> NDArray[np.bool_]:
+    found = np.zeros(signs.shape, bool)
+    for character in characters:
+        found |= signs == character
+    return found
 
 
 def _explain(message: str, field: str) -> str:

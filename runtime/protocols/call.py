@@ -4,7 +4,6 @@ A handler takes a `Call`, and returns either a value for JSON or a `Stream`. A s
 each list is one write. The first list comes once the request is accepted, so a refusal is never part of a stream.
 """
 
-import asyncio
 from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
 from typing import Any, TypeAlias, TypeVar
 
@@ -15,7 +14,7 @@ from runtime.protocols.caller import Origin
 Json: TypeAlias = dict[str, Any]
 Stream: TypeAlias = AsyncGenerator[list[Json], None]
 
-_LARGE_BODY_BYTES = 2**18
+_LARGE_BODY_BYTES = 2**16
 
 T = TypeVar("T")
 
@@ -24,6 +23,7 @@ class Call(Origin, frozen=True, kw_only=True):
     service: Service
     body: bytes = b""
     query: Mapping[str, str] = {}  # includes the parameters of the path
+    takes_raw_json: bool = False  # the reply will be encoded, so parts of it may be JSON already
 
     @property
     def model_name(self) -> str:
@@ -32,11 +32,11 @@ class Call(Origin, frozen=True, kw_only=True):
     async def read(self, kind: type[T]) -> T:
         return await self.compute(decode, self.body, kind)
 
-    async def compute(self, function: Callable[..., T], *args: Any) -> T:
-        """Do work that grows with the body. For a large body it runs in a thread, so that other streams go on."""
-        if len(self.body) < _LARGE_BODY_BYTES:
+    async def compute(self, function: Callable[..., T], *args: Any, passes: int = 1) -> T:
+        """Do work that goes over the body `passes` times. Much of it runs in a thread, so that other streams go on."""
+        if passes * len(self.body) < _LARGE_BODY_BYTES:
             return function(*args)
-        return await asyncio.to_thread(function, *args)
+        return await self.service.in_worker(self.caller.tenant, function, *args)
 
 
 Handler: TypeAlias = Callable[[Call], Coroutine[Any, Any, Any]]

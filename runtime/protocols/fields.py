@@ -1,15 +1,20 @@
 """The sampling fields that the protocols share, and the job that they make. A null is like a missing field."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, TypeAlias
 
-from msgspec import Struct
+from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from runtime.errors import InvalidRequestError
+from runtime.front.checks import MAX_STOP_IDS
 from runtime.front.job import Job
 from runtime.prompt.conversation import Constraint, Conversation
 from runtime.protocols.bodies import MAX_SCHEMA_BYTES, check_count, schema_text
 from runtime.protocols.caller import Origin
 from runtime.scheduling.request import SamplingParams
+
+# Python hashes a larger integer by its remainder, so a body could make all the keys of a dict collide.
+_BiasedToken: TypeAlias = Annotated[int, Meta(ge=-(2**31), le=2**31)]
 
 _PASSED_ON = ("temperature", "top_p", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
 
@@ -24,10 +29,10 @@ class Sampling(Struct, kw_only=True):
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
+    logit_bias: dict[_BiasedToken, float] | None = None
     n: int | None = None
     stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOP_IDS)] | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
     no_stop_trim: bool | None = None
@@ -86,3 +91,15 @@ class Sampling(Struct, kw_only=True):
         for constraint in given:
             check_count(constraint.kind, len(constraint.source), MAX_SCHEMA_BYTES, "characters")
         return given[0] if given else None
+
+
+def spare_json(job: Job) -> Job:
+    """Take the caller's stops off a job whose whole answer is JSON by a grammar: a forced call, or one to a schema.
+
+    The grammar ends such an answer. A stop could only cut it short, with a finish reason that looks like success.
+    """
+    is_forced_call = job.conversation is not None and job.conversation.tool_choice == "required"
+    has_schema = job.constraint is not None and job.constraint.kind == "json_schema"
+    if not (is_forced_call or has_schema):
+        return job
+    return replace(job, stop=(), params=replace(job.params, stop_token_ids=frozenset()))

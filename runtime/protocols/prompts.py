@@ -12,20 +12,21 @@ from runtime.protocols.bodies import MAX_BATCH, MAX_BATCH_BYTES, check_count
 _ENTRY_BYTES = 64  # what a logit bias or a stop id takes in memory
 
 
+def count_prompts(prompts: str | list[Any]) -> int:
+    """By the first item alone, so that it is quick. `split_prompts` checks the others."""
+    return len(prompts) if is_batch(prompts) else 1
+
+
 def is_batch(prompts: str | list[Any]) -> bool:
     """A text is one prompt, and so is a flat list of token ids."""
-    if not isinstance(prompts, list):
-        return False
-    return not set(map(type, prompts)) <= {int}
+    return isinstance(prompts, list) and bool(prompts) and not isinstance(prompts[0], int)
 
 
 def split_prompts(prompts: str | list[Any], path: str) -> list[str | list[int]]:
-    if not is_batch(prompts):
-        return [prompts]
-    check_count(path, len(prompts), MAX_BATCH, "prompts")
-    if len(set(map(type, prompts))) > 1:
+    check_count(path, count_prompts(prompts), MAX_BATCH, "prompts")
+    if isinstance(prompts, list) and len(set(map(type, prompts))) > 1:
         raise InvalidRequestError(f"{path}: expected a text, token ids, or a list of either; this is a mix")
-    return list(prompts)
+    return list(prompts) if is_batch(prompts) else [prompts]
 
 
 def collect_jobs(jobs: Iterable[Job]) -> list[Job]:

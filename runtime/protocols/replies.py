@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from msgspec import Struct, to_builtins
+from msgspec import Raw, Struct, json, to_builtins
 
 from runtime.front.job import Admission
 from runtime.prompt.conversation import CallDelta, CallStart, Delta, TextDelta, ThinkingDelta
@@ -43,6 +43,11 @@ def text_of(deltas: Iterable[Delta]) -> str:
 def token_text(piece: bytes) -> str:
     """One token for people to read. A part of a character is spelt in escapes, so that no two tokens look alike."""
     return piece.decode(errors="backslashreplace")
+
+
+def encoded(value: object) -> Raw:
+    """One token's logprobs as JSON. Left as objects, a million would stall the collector, and then the encoder."""
+    return Raw(json.encode(value))
 
 
 def engine_usage(admission: Admission) -> Json:

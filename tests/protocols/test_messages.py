@@ -96,7 +96,8 @@ def test_with_tool_choice_none_a_call_is_only_text(server, claude, ask):
 
 def test_a_forced_call_that_is_cut_short_says_so(server, claude, ask):
     server.say(call_text("get_weather", {"city": "Paris " * 100}))
-    message = ask(claude, tools=[WEATHER], tool_choice={"type": "any"}, max_tokens=60)
+    any_city = WEATHER | {"input_schema": {"type": "object", "properties": {"city": {"type": "string"}}}}
+    message = ask(claude, tools=[any_city], tool_choice={"type": "any"}, max_tokens=60)
     assert (message.stop_reason, [block.type for block in message.content]) == ("max_tokens", ["tool_use"])
 
 
@@ -184,6 +185,35 @@ def test_a_deferred_tool_is_rendered_at_its_reference_and_not_in_the_prefix(clau
     assert found > count(claude, tools=[deferred, WEATHER], messages=history(text("later"))) + 100
 
 
+def test_the_sdks_tool_runner_keeps_the_whole_conversation(server, claude):
+    @anthropic.beta_tool
+    def get_weather(city: str) -> str:
+        """The weather in a city."""
+        server.say("Sunny.")
+        return "sun"
+
+    server.say(call_text("get_weather", {"city": "Paris"}))
+    runner = claude.beta.messages.tool_runner(
+        model="m", max_tokens=200, system=prose(1), tools=[get_weather], messages=HELLO, max_iterations=3
+    )
+    first, second = runner
+    assert second.content[0].text == "Sunny."
+    assert second.usage.engine["cached_tokens"] > first.usage.input_tokens
+
+
+def test_a_system_message_is_cleared_at_the_next_user_message(claude):
+    note = {"role": "system", "content": prose(1)}
+    cleared = note | {"clear_at": "next_user_message"}
+    later = [{"role": "assistant", "content": "Hi"}, *HELLO]
+    assert count(claude, messages=[*HELLO, cleared]) == count(claude, messages=[*HELLO, note])
+    assert count(claude, messages=[*HELLO, cleared, *later]) < count(claude, messages=[*HELLO, note, *later]) - 90
+
+
+def test_a_tools_examples_are_shown_to_the_model(claude):
+    with_examples = WEATHER | {"input_examples": [{"city": prose(1)}]}
+    assert count(claude, tools=[with_examples]) > count(claude, tools=[WEATHER]) + 100
+
+
 def test_what_agents_add_to_a_request_is_accepted(server):
     body = {
         "model": "claude-sonnet-9",
@@ -241,6 +271,9 @@ MARKED_THOUGHT = {"type": "thinking", "thinking": "a", "signature": "", "cache_c
         (user(text("a", **MARK)) | {"cache_control": MARK | {"ttl": "1h"}}, "cache_control: ttl='1h' falls on"),
         ({"system": [text("", **MARK)]}, "system.0: cache_control cannot be set for empty text blocks"),
         ({"messages": [*HELLO, {"role": "assistant", "content": [MARKED_THOUGHT]}]}, "messages.1.content.0: cache_con"),
+        ({"compaction": {"type": "summarize"}}, "compaction: not supported"),
+        ({"mcp_servers": [{"name": "a"}]}, "mcp_servers: not supported"),
+        ({"resumption": {"type": "enabled", "token": "a"}}, "resumption.token:"),
         ({"max_tokens": None}, "max_tokens: required"),
         ({"max_tokens": -1}, "max_tokens: expected `int` >= 0"),
         ({"messages": []}, "messages: expected `array` of length >= 1"),

@@ -92,6 +92,23 @@ def test_a_developer_message_is_a_system_message(gpt):
     assert usage("system").prompt_tokens - 1 == usage("developer").prompt_tokens_details.cached_tokens
 
 
+@pytest.mark.parametrize(("field", "same_as"), [("refusal", "content"), ("reasoning", "reasoning_content")])
+def test_what_the_assistant_said_under_another_name_is_in_the_prompt(thinking_server, field, same_as):
+    def count(**fields):
+        body = {"messages": [*HELLO, {"role": "assistant", **fields}, *HELLO]}
+        return thinking_server.http.post("/v1/chat/completions", json=body).json()["usage"]["prompt_tokens"]
+
+    assert count(**{field: "one two"}) == count(**{same_as: "one two"}) > count()
+
+
+@pytest.mark.parametrize("field", ["no_stop_trim", "include_stop_str_in_output"])
+def test_a_stop_is_kept_on_request(server, field):
+    server.say(" one two three")
+    for stop in {"stop": " two"}, {"stop_token_ids": server.service.codec.tokenizer.encode(" two")[-1:]}:
+        reply = server.http.post("/v1/completions", json={"prompt": "a", field: True} | stop).json()
+        assert reply["choices"][0]["text"] == " one two"
+
+
 def test_forced_tools_and_schemas_hold_on_any_model(tiny, chat):
     choice = {"type": "function", "function": {"name": "get_weather"}}
     reply = chat(tiny, tools=[WEATHER_FUNCTION], tool_choice=choice, parallel_tool_calls=False, seed=1)
@@ -134,7 +151,7 @@ def test_an_echo_scores_the_prompt_as_generation_did(tiny_server, tiny):
     assert scored.logprobs.token_logprobs[0] is None and scored.logprobs.top_logprobs[0] is None
     assert scored.logprobs.token_logprobs[3:] == made.logprobs.token_logprobs
     assert scored.logprobs.tokens[3:] == made.logprobs.tokens
-    assert [len(top) for top in scored.logprobs.top_logprobs[1:]] == [2] * 7
+    assert [len(top) for top in scored.logprobs.top_logprobs[1:]] == [3] * 2 + [2] * 5  # a greedy token is on top
 
 
 def test_text_offsets_point_into_the_text(tiny):
@@ -194,6 +211,13 @@ def test_a_long_prompt_has_the_code_that_clients_match(gpt, chat):
         ("chat/completions", {"continue_final_message": True}, "continue_final_message:"),
         ("chat/completions", {"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema:"),
         ("chat/completions", {"response_format": {"type": "json_object"}, "regex": "a"}, "give at most one"),
+        ("chat/completions", {"web_search_options": {}}, "web_search_options: not supported"),
+        ("chat/completions", {"add_generation_prompt": False}, "add_generation_prompt:"),
+        ("chat/completions", {"chat_template": "{{ 1 }}"}, "chat_template: not supported"),
+        ("chat/completions", {"structured_outputs": {"regex": "a"}}, "structured_outputs: not supported"),
+        ("chat/completions", {"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "messages.0.func"),
+        ("completions", {"guided_choice": ["a"]}, "guided_choice: not supported by this server; use response_format"),
+        ("completions", {"bad_words": ["a"]}, "bad_words: not supported"),
         ("completions", {"suffix": "end"}, "suffix: not supported"),
         ("completions", {"best_of": 3}, "best_of: not supported"),
         ("completions", {"prompt": ["a", [1]]}, "prompt: expected a text"),

@@ -182,8 +182,9 @@ def test_metrics_and_the_log_count_tokens_and_quote_no_text(server, caplog):
     def scrape():
         page = server.http.get("/metrics").text
         assert "secret" not in page
-        families = text_string_to_metric_families(page)
-        return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
+        samples = [each for family in text_string_to_metric_families(page) for each in family.samples]
+        assert {each.labels.pop("model_name") for each in samples} == {"tiny"}
+        return {(each.name, *each.labels.values()): each.value for each in samples}
 
     body = {"max_tokens": 2, "messages": HELLO, "system": [text("secret " + prose(1), **MARK)]}
     before = scrape()

@@ -4,7 +4,8 @@ import pytest
 
 from tests.support.chats import anthropic_client, openai_client
 from tests.support.models import CHAT_TEMPLATE
-from tests.support.server import LiveServer, ScriptedRunner
+from tests.support.scoring_runner import ScoringRunner
+from tests.support.server import LiveServer
 
 # As in Qwen3: an empty thought in the prompt turns thinking off, and earlier thoughts are rendered again.
 THINKING_TEMPLATE = CHAT_TEMPLATE.replace(
@@ -26,7 +27,7 @@ def _fresh(server):
 
 @pytest.fixture(scope="session")
 def _scripted(tiny_model):
-    with LiveServer(ScriptedRunner(), model=tiny_model, served_model_name="tiny", min_cacheable_tokens=64) as server:
+    with LiveServer(ScoringRunner(), model=tiny_model, served_model_name="tiny", min_cacheable_tokens=64) as server:
         yield server
 
 
@@ -34,7 +35,7 @@ def _scripted(tiny_model):
 def _thinking(tiny_model, tmp_path_factory):
     template = tmp_path_factory.mktemp("template") / "thinking.jinja"
     template.write_text(THINKING_TEMPLATE)
-    with LiveServer(ScriptedRunner(), model=tiny_model, chat_template=template) as server:
+    with LiveServer(ScoringRunner(), model=tiny_model, chat_template=template) as server:
         yield server
 
 

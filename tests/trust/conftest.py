@@ -1,11 +1,12 @@
 import pytest
 
-from tests.support.server import LiveServer, ScriptedRunner
+from tests.support.scoring_runner import ScoringRunner
+from tests.support.server import LiveServer
 
 
 @pytest.fixture(scope="session")
 def _trusted(tiny_model):
-    with LiveServer(ScriptedRunner(), model=tiny_model) as server:
+    with LiveServer(ScoringRunner(), model=tiny_model) as server:
         yield server
 
 

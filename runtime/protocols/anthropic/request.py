@@ -6,15 +6,16 @@ nor any field that is unknown here leaves a trace in it.
 
 from typing import Annotated, Any, Literal, TypeAlias
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, json
 
 from runtime.errors import InvalidRequestError
 from runtime.front.job import Job
 from runtime.prompt import conversation as chat
+from runtime.protocols.anthropic.conventions import NO_THREADS
 from runtime.protocols.anthropic.signatures import unseal
-from runtime.protocols.bodies import MAX_MESSAGES, MAX_TOOLS, Count, ShortName, check_conversation
+from runtime.protocols.bodies import MAX_MESSAGES, MAX_TOOLS, Count, ShortName, check_conversation, refuse_fields
 from runtime.protocols.caller import Origin
-from runtime.protocols.fields import Sampling
+from runtime.protocols.fields import Sampling, spare_json
 from runtime.protocols.markers import CacheControl, mark_end, to_marker
 
 # Claude Code opens its system prompt with this and a fingerprint. Left in, it would make every prefix unique.
@@ -66,6 +67,7 @@ _BlockParam: TypeAlias = _TextBlock | _ThinkingBlock | _RedactedThinkingBlock | 
 class _MessageParam(Struct):
     role: Literal["user", "assistant", "system"]
     content: str | list[_BlockParam]
+    clear_at: Literal["next_user_message", "never"] | None = None
 
 
 class _ToolParam(Struct, kw_only=True):
@@ -73,6 +75,7 @@ class _ToolParam(Struct, kw_only=True):
     name: ShortName = ""
     description: str | None = None
     input_schema: dict[str, Any] | None = None
+    input_examples: list[Any] | None = None
     strict: bool | None = None
     defer_loading: bool | None = None
     cache_control: CacheControl | None = None
@@ -102,6 +105,10 @@ class _Diagnostics(Struct):
     previous_message_id: ShortName | None = None
 
 
+class _Resumption(Struct):
+    token: str | None = None  # without one it only offers to resume a reply, which this server never asks for
+
+
 class MessagesBody(Struct, kw_only=True):
     messages: Annotated[list[_MessageParam], Meta(min_length=1, max_length=MAX_MESSAGES)]
     max_tokens: Count | None = None  # needed to run, but not to count or probe
@@ -122,6 +129,11 @@ class MessagesBody(Struct, kw_only=True):
     ignore_eos: bool | None = None
     cache_salt: str | None = None
     no_store: bool | None = None
+    thread: Any = None
+    resumption: _Resumption | None = None
+    compaction: Any = None
+    container: Any = None
+    mcp_servers: Any = None
 
     @property
     def omits_thinking(self) -> bool:
@@ -130,6 +142,7 @@ class MessagesBody(Struct, kw_only=True):
 
 def to_job(origin: Origin, body: MessagesBody, tools_first: bool) -> Job:
     """With `tools_first`, the tools are rendered ahead of the system text."""
+    _refuse_unsupported(body)
     output_format = body.output_format
     if body.output_config and body.output_config.format:
         output_format = body.output_config.format
@@ -141,7 +154,7 @@ def to_job(origin: Origin, body: MessagesBody, tools_first: bool) -> Job:
         ignore_eos=body.ignore_eos,
         json_schema=output_format.schema if output_format else None,
     )
-    return sampling.job(
+    job = sampling.job(
         origin,
         f"msg_{origin.id}",
         _conversation(origin, body, tools_first),
@@ -151,10 +164,23 @@ def to_job(origin: Origin, body: MessagesBody, tools_first: bool) -> Job:
         compare_with=body.diagnostics.previous_message_id if body.diagnostics else None,
         max_new_tokens=body.max_tokens,
     )
+    return spare_json(job)
+
+
+def _refuse_unsupported(body: MessagesBody) -> None:
+    if body.thread:
+        raise InvalidRequestError(NO_THREADS)
+    if body.resumption and body.resumption.token:
+        raise InvalidRequestError("resumption.token: this server did not issue it; send the conversation without it")
+    refuse_fields(body, "compaction", "container", "mcp_servers")
 
 
 def _conversation(origin: Origin, body: MessagesBody, tools_first: bool) -> chat.Conversation:
     messages = [_message(origin, message, f"messages.{index}") for index, message in enumerate(body.messages)]
+    last_user = max((index for index, message in enumerate(messages) if message.role == "user"), default=0)
+    for index, message in enumerate(body.messages[:last_user]):
+        if message.role == "system" and message.clear_at == "next_user_message":
+            messages[index] = chat.Message("system", ())  # emptied but not removed, so later paths stay the caller's
     if system := _system(origin, body.system or []):
         messages.insert(0, chat.Message("system", system))
     choice = body.tool_choice or _ToolChoice()
@@ -232,9 +258,13 @@ def _tool(origin: Origin, tool: _ToolParam, path: str) -> chat.Tool:
         )
     if not tool.name or tool.input_schema is None:
         raise InvalidRequestError(f"{path}: a tool needs a name and an input_schema")
+    description = tool.description
+    if tool.input_examples:  # no template has a place for them
+        examples = f"Example inputs: {json.encode(tool.input_examples).decode()}"
+        description = f"{description}\n\n{examples}" if description else examples
     return chat.Tool(
         tool.name,
-        tool.description,
+        description,
         tool.input_schema,
         deferred=bool(tool.defer_loading),
         strict=bool(tool.strict),

@@ -20,7 +20,6 @@ _STOP_REASONS = {
     "stop_string": "stop_sequence",
     "length": "max_tokens",
     "context": "model_context_window_exceeded",
-    "abort": "pause_turn",
 }
 
 
@@ -33,8 +32,9 @@ async def messages(call: Call) -> Json | Stream:
     with await submit(call.service, [job]) as batch:
         await batch.finish()
     choice = batch.choices[0]
+    ending = _ending(choice)
     content = [_block(part, body.omits_thinking) for part in join_deltas(choice.deltas)]
-    return _message(call, job, choice.admission, content, len(choice.tokens)) | _ending(choice)
+    return _message(call, job, choice.admission, content, len(choice.tokens)) | ending
 
 
 async def count_tokens(call: Call) -> Json:
@@ -70,14 +70,9 @@ async def _stream(call: Call, job: Job, omits_thinking: bool) -> Stream:
             for _, output in updates:
                 for delta in output.deltas:
                     events += blocks.add(delta)
-            if batch.finished:
-                usage = _usage(admission, len(choice.tokens))
-                events += blocks.close()
-                events += [
-                    {"type": "message_delta", "delta": _ending(choice), "usage": usage},
-                    {"type": "message_stop"},
-                ]
             yield events
+        last_delta = {"type": "message_delta", "delta": _ending(choice), "usage": _usage(admission, len(choice.tokens))}
+        yield [*blocks.close(), last_delta, {"type": "message_stop"}]
 
 
 class _BlockStream:
@@ -138,11 +133,15 @@ def _block(part: ReplyPart, omits_thinking: bool) -> Json:
         return {"type": "thinking", "thinking": "", "signature": seal(part.text)}
     if part.kind is ThinkingDelta:
         return {"type": "thinking", "thinking": part.text, "signature": seal("")}
+    return {"type": "tool_use", "id": f"toolu_{new_id()}", "name": part.name, "input": _arguments(part) or {}}
+
+
+def _arguments(call: ReplyPart) -> Json | None:
+    """None if the call was cut short or cannot be read. The stop reason then says so."""
     try:
-        arguments = decode(part.text.encode(), dict[str, Any])
-    except InvalidRequestError:  # the call was cut short, as the stop reason tells
-        arguments = {}
-    return {"type": "tool_use", "id": f"toolu_{new_id()}", "name": part.name, "input": arguments}
+        return decode(call.text.encode(), dict[str, Any])
+    except InvalidRequestError:
+        return None
 
 
 def _message(call: Call, job: Job, admission: Admission, content: list[Json], num_output_tokens: int) -> Json:
@@ -162,10 +161,18 @@ def _message(call: Call, job: Job, admission: Admission, content: list[Json], nu
 def _ending(choice: Choice) -> Json:
     assert choice.finish is not None
     reason = choice.finish.reason
-    return {
-        "stop_reason": "tool_use" if reason == "stop" and choice.has_calls else _STOP_REASONS[reason],
-        "stop_sequence": choice.finish.matched if reason == "stop_string" else None,
-    }
+    if reason == "abort":
+        # Clients take each stop reason either for a whole answer, or for one to resume. They do not retry this error.
+        raise InvalidRequestError("the request was aborted through /abort_request before its reply was complete")
+    stop_reason = _STOP_REASONS[reason]
+    if reason in ("stop", "stop_string"):
+        calls = [part for part in join_deltas(choice.deltas) if part.kind is CallStart]
+        if any(_arguments(call) is None for call in calls):
+            stop_reason = "schema_enforcement_failed"
+        elif calls and reason == "stop":
+            stop_reason = "tool_use"
+    matched = choice.finish.matched if stop_reason == "stop_sequence" else None
+    return {"stop_reason": stop_reason, "stop_sequence": matched}
 
 
 def _usage(admission: Admission, num_output_tokens: int) -> Json:

@@ -1,15 +1,17 @@
 """`/v1/chat/completions`. Streamed or not, a choice has the same text, reasoning, calls and finish reason."""
 
+from msgspec import Raw
+
 from runtime.errors import InvalidRequestError
-from runtime.front.job import Output
+from runtime.front.job import Job, Output
+from runtime.prompt.alignment import TextToken
 from runtime.prompt.conversation import CallDelta, CallStart, Delta, TextDelta, ThinkingDelta
 from runtime.protocols.batch import Choice
 from runtime.protocols.call import Call, Json, Stream
 from runtime.protocols.caller import new_id
 from runtime.protocols.openai.chat_request import ChatBody, to_conversation
 from runtime.protocols.openai.common import Completion, finish_reason
-from runtime.protocols.replies import join_deltas, text_of, token_text
-from runtime.scheduling.request import Logprob
+from runtime.protocols.replies import encoded, join_deltas, text_of, token_text
 
 
 async def chat_completions(call: Call) -> Json | Stream:
@@ -17,13 +19,17 @@ async def chat_completions(call: Call) -> Json | Stream:
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequestError("top_logprobs: needs logprobs to be true")
     limits = (body.max_completion_tokens, body.max_tokens, call.service.info.limits.context_length)
-    job = body.to_job(
-        call,
-        f"chatcmpl-{call.id}",
-        await call.compute(to_conversation, call, body),
-        max_new_tokens=next(limit for limit in limits if limit is not None),
-        top_logprobs=(body.top_logprobs or 0) if body.logprobs else None,
-    )
+
+    def make_job() -> Job:
+        return body.to_job(
+            call,
+            f"chatcmpl-{call.id}",
+            to_conversation(call, body),
+            max_new_tokens=next(limit for limit in limits if limit is not None),
+            top_logprobs=(body.top_logprobs or 0) if body.logprobs else None,
+        )
+
+    job = await call.compute(make_job)
     writer = _ChatWriter(call, bool(body.logprobs))
     if body.stream:
         return Completion(call, body, job.id, "chat.completion.chunk", body.notice).stream([job], writer.update)
@@ -47,7 +53,7 @@ class _ChatWriter:
             message["reasoning_content"] = reasoning
         if calls:
             message["tool_calls"] = calls
-        logprobs = self._logprobs(choice.logprobs)
+        logprobs = self._logprobs(choice, choice.tokens, choice.deltas)
         return {"index": choice.index, "message": message, "logprobs": logprobs, "finish_reason": finish_reason(choice)}
 
     def update(self, choice: Choice, output: Output) -> list[Json]:
@@ -57,8 +63,9 @@ class _ChatWriter:
             self._num_calls[index] = 0
             chunks.append(_chunk(index, {"role": "assistant", "content": ""}))
         delta = self._merge(index, output.deltas)
-        if delta or output.logprobs:
-            chunks.append(_chunk(index, delta, self._logprobs(output.logprobs)))
+        logprobs = self._logprobs(choice, output.tokens, output.deltas)
+        if delta or (logprobs and logprobs["content"]):
+            chunks.append(_chunk(index, delta, logprobs))
         if output.finish:
             chunks.append(_chunk(index, {}) | {"finish_reason": finish_reason(choice)})
         return chunks
@@ -80,18 +87,21 @@ class _ChatWriter:
                 merged[key] = merged.get(key, "") + delta.text
         return merged
 
-    def _logprobs(self, logprobs: list[Logprob]) -> Json | None:
+    def _logprobs(self, choice: Choice, tokens: list[int], deltas: list[Delta]) -> Json | None:
+        """Only the tokens of `content` have an entry, so their bytes spell it."""
         if not self._has_logprobs:
             return None
-        content = [
-            self._token(each.token, each.logprob) | {"top_logprobs": [self._token(*top) for top in each.top]}
-            for each in logprobs
-        ]
-        return {"content": content, "refusal": None}
+        found = choice.aligner.feed(tokens, text_of(deltas), final=choice.finish is not None)
+        return {"content": [self._entry(choice, each) for each in found], "refusal": None}
 
-    def _token(self, token: int, logprob: float) -> Json:
-        piece = self._tokenizer.piece(token)
-        return {"token": token_text(piece), "logprob": logprob, "bytes": list(piece)}
+    def _entry(self, choice: Choice, token: TextToken) -> Raw:
+        score = choice.logprobs[token.position]
+        top = [_token(self._tokenizer.piece(other), logprob) for other, logprob in score.top]
+        return encoded(_token(token.piece, score.logprob) | {"top_logprobs": top})
+
+
+def _token(piece: bytes, logprob: float) -> Json:
+    return {"token": token_text(piece), "logprob": logprob, "bytes": list(piece)}
 
 
 def _chunk(index: int, delta: Json, logprobs: Json | None = None) -> Json:

@@ -13,11 +13,14 @@ from radix.contract.billing import MAX_BREAKPOINTS
 from runtime.errors import InvalidRequestError
 from runtime.prompt import conversation as chat
 from runtime.protocols.bodies import (
+    MAX_BLOCKS,
     MAX_MESSAGES,
     MAX_TOOLS,
     Count,
     ShortName,
     check_conversation,
+    check_count,
+    check_inner_json,
     decode,
     refuse_fields,
 )
@@ -66,7 +69,10 @@ class _ChatToolCall(Struct, kw_only=True):
 class _ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[_TextPart | _RefusalPart] | None = None
+    refusal: str | None = None
     reasoning_content: str | None = None
+    reasoning: Any = None  # as text, it is vLLM's name for reasoning_content
+    function_call: Any = None
     tool_calls: list[_ChatToolCall] | None = None
     tool_call_id: str | None = None
     cache_control: CacheControl | None = None
@@ -75,6 +81,8 @@ class _ChatMessage(Struct):
     def parts(self) -> list[_TextPart | _RefusalPart]:
         if isinstance(self.content, str):
             return [_TextPart(self.content)]
+        if not self.content and self.refusal:
+            return [_TextPart(self.refusal)]
         return self.content or []
 
 
@@ -110,6 +118,14 @@ class ChatBody(OpenAIBody, kw_only=True):
     prompt_cache_options: _CacheOptions | None = None
     functions: Any = None
     audio: Any = None
+    moderation: Any = None
+    web_search_options: Any = None
+    add_generation_prompt: bool | None = None  # this and the rest are vLLM's or SGLang's
+    add_special_tokens: Any = None
+    chat_template: Any = None
+    documents: Any = None
+    echo: Any = None
+    input_ids: Any = None
 
     @property
     def breakpoints(self) -> list[_ContentPart]:
@@ -124,7 +140,10 @@ class ChatBody(OpenAIBody, kw_only=True):
 
 
 def to_conversation(origin: Origin, body: ChatBody) -> chat.Conversation:
-    refuse_fields(body, "functions", "audio")
+    _refuse_unsupported(body)
+    calls = [call.function for message in body.messages for call in message.tool_calls or ()]
+    check_count("messages", len(calls), MAX_BLOCKS, "blocks")
+    check_inner_json([call.arguments for call in calls if isinstance(call.arguments, str)], "the calls' arguments")
     options = body.prompt_cache_options
     is_implicit = options is not None and options.mode != "explicit"  # then the prompt's end is a breakpoint too
     # Too many breakpoints are no error on this API. The latest ones are written.
@@ -151,6 +170,19 @@ def to_conversation(origin: Origin, body: ChatBody) -> chat.Conversation:
     return mark_end(conversation, to_marker(origin, end_control))
 
 
+def _refuse_unsupported(body: ChatBody) -> None:
+    refuse_fields(body, "functions", "audio", "moderation", "add_special_tokens", "echo", "input_ids")
+    refuse_fields(body, "chat_template", advice="start it with --chat-template")
+    refuse_fields(body, "documents", advice="put them in chat_template_kwargs, or in a message")
+    if body.web_search_options is not None:  # even an empty object asks for a search
+        raise InvalidRequestError("web_search_options: not supported by this server; leave it out")
+    if body.add_generation_prompt is False and not body.continue_final_message:
+        raise InvalidRequestError("add_generation_prompt: false is supported only with continue_final_message")
+    for index, message in enumerate(body.messages):
+        if message.function_call:
+            raise InvalidRequestError(f"messages.{index}.function_call: not supported by this server; use tool_calls")
+
+
 def _message(origin: Origin, message: _ChatMessage) -> chat.Message:
     blocks: list[chat.ContentBlock]
     role: Literal["system", "user", "assistant"]
@@ -163,8 +195,9 @@ def _message(origin: Origin, message: _ChatMessage) -> chat.Message:
         role = "system" if message.role == "developer" else message.role
         blocks = [chat.Text(part.text, to_marker(origin, part.cache_control)) for part in message.parts]
     if role == "assistant":
-        if message.reasoning_content:
-            blocks.insert(0, chat.Thinking(message.reasoning_content))
+        reasoning = message.reasoning_content or message.reasoning
+        if reasoning and isinstance(reasoning, str):
+            blocks.insert(0, chat.Thinking(reasoning))
         blocks += [_tool_call(origin, each) for each in message.tool_calls or ()]
     result = chat.Message(role, tuple(blocks))
     if marker := to_marker(origin, message.cache_control):

@@ -4,20 +4,34 @@ import time
 from collections.abc import Callable
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import DecodeError, Raw, Struct, json
 from msgspec.structs import replace
 
 from runtime.errors import InvalidRequestError
 from runtime.front.job import Job, Output
-from runtime.prompt.conversation import Conversation
-from runtime.protocols.batch import Choice, Submission, submit
-from runtime.protocols.bodies import Count
+from runtime.prompt.conversation import CallStart, Conversation
+from runtime.protocols.batch import Choice, SizeOf, Submission, submit, update_size
+from runtime.protocols.bodies import Count, refuse_fields
 from runtime.protocols.call import Call, Json, Stream
 from runtime.protocols.caller import Origin
-from runtime.protocols.fields import Sampling
-from runtime.protocols.replies import engine_usage, hits_by_source
+from runtime.protocols.fields import Sampling, spare_json
+from runtime.protocols.replies import engine_usage, hits_by_source, join_deltas
 
 _FINISH_REASONS = {"stop": "stop", "stop_string": "stop", "length": "length", "context": "length", "abort": "abort"}
+
+# vLLM's and SGLang's fields that would change the answer.
+_CONSTRAINTS = ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar")
+_UNSUPPORTED = (
+    "allowed_token_ids",
+    "bad_words",
+    "custom_logit_processor",
+    "logits_processors",
+    "lora_path",
+    "stop_regex",
+    "structural_tag",
+    "truncate_prompt_tokens",
+    "use_beam_search",
+)
 
 
 class _Schema(Struct):
@@ -44,10 +58,28 @@ class OpenAIBody(Sampling, kw_only=True):
     return_cached_tokens_details: bool | None = None
     cache_salt: str | None = None
     no_store: bool | None = None
+    include_stop_str_in_output: bool | None = None  # vLLM's name for no_stop_trim
+    structured_outputs: Any = None
+    guided_json: Any = None
+    guided_regex: Any = None
+    guided_choice: Any = None
+    guided_grammar: Any = None
+    allowed_token_ids: Any = None
+    bad_words: Any = None
+    custom_logit_processor: Any = None
+    logits_processors: Any = None
+    lora_path: Any = None
+    stop_regex: Any = None
+    structural_tag: Any = None
+    truncate_prompt_tokens: Any = None
+    use_beam_search: Any = None
 
     def to_job(self, origin: Origin, job_id: str, prompt: Conversation | str | list[int], **params: int | None) -> Job:
-        sampling = replace(self, json_schema=self._output_schema())
-        return sampling.job(
+        refuse_fields(self, *_CONSTRAINTS, advice="use response_format, regex or ebnf")
+        refuse_fields(self, *_UNSUPPORTED)
+        keeps_stop = self.no_stop_trim or self.include_stop_str_in_output
+        sampling = replace(self, json_schema=self._output_schema(), no_stop_trim=keeps_stop)
+        job = sampling.job(
             origin,
             job_id,
             prompt,
@@ -58,13 +90,16 @@ class OpenAIBody(Sampling, kw_only=True):
             min_new_tokens=self.min_tokens,
             **params,
         )
+        return spare_json(job)
 
     def _output_schema(self) -> str | dict[str, Any] | None:
         wanted = self.response_format
         if wanted is None or wanted.type == "text":
             return self.json_schema
         if wanted.type == "json_object":
-            return {"type": "object"}
+            return self.json_schema or {"type": "object"}
+        if self.json_schema:
+            raise InvalidRequestError("json_schema: response_format has a schema too; give only one")
         if wanted.json_schema is None or wanted.json_schema.schema is None:
             raise InvalidRequestError("response_format.json_schema.schema: required when the type is 'json_schema'")
         return wanted.json_schema.schema
@@ -79,23 +114,28 @@ class Completion:
         self._notice = notice
         self._head = {"id": reply_id, "object": kind, "created": int(time.time()), "model": call.model_name}
 
-    async def whole(self, jobs: list[Job], write_choice: Callable[[Choice], Json]) -> Json:
-        with await submit(self._call.service, jobs) as batch:
+    async def whole(
+        self, jobs: list[Job], write_choice: Callable[[Choice], Json], size_of: SizeOf = update_size
+    ) -> Json:
+        with await submit(self._call.service, jobs, size_of) as batch:
             await batch.finish()
-        choices = await batch.write(write_choice)
+        choices = await batch.write_choices(write_choice)
         return self._head | {"choices": choices, "usage": self._usage(batch)} | self._extension(batch)
 
-    async def stream(self, jobs: list[Job], write_update: Callable[[Choice, Output], list[Json]]) -> Stream:
+    async def stream(
+        self,
+        jobs: list[Job],
+        write_update: Callable[[Choice, Output], list[Json]],
+        size_of: SizeOf = update_size,
+    ) -> Stream:
         options = self._body.stream_options or _StreamOptions()
         head: Json = dict(self._head)
         if options.include_usage:
             head["usage"] = None
-        with await submit(self._call.service, jobs) as batch:
+        with await submit(self._call.service, jobs, size_of) as batch:
             yield []
             while updates := await batch.next():
-                chunks = []
-                for choice, output in updates:
-                    chunks += [head | {"choices": [each]} for each in write_update(choice, output)]
+                chunks = [head | {"choices": [each]} for each in await batch.write_updates(updates, write_update)]
                 if options.continuous_usage_stats:
                     usage = {"usage": self._usage(batch)}
                     chunks = [chunk | usage for chunk in chunks]
@@ -106,17 +146,14 @@ class Completion:
                 yield chunks
 
     def _usage(self, batch: Submission) -> Json:
-        """A prompt counts once, however many choices continue it."""
-        firsts = [group[0] for group in batch.groups]
-        prompt_tokens = sum(first.generation.num_prompt_tokens for first in firsts)
-        completion_tokens = sum(len(choice.tokens) for choice in batch.choices)
         usage: Json = {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": completion_tokens,
-            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens": batch.num_prompt_tokens,
+            "completion_tokens": batch.num_output_tokens,
+            "total_tokens": batch.num_prompt_tokens + batch.num_output_tokens,
         }
         if not batch.finished:
             return usage
+        firsts = [group[0] for group in batch.groups]
         details = {"cached_tokens": sum(first.admission.cached_tokens for first in firsts)}
         if isinstance(firsts[0].job.prompt, Conversation):
             usage["engine"] = engine_usage(firsts[0].admission)
@@ -142,6 +179,18 @@ class Completion:
 def finish_reason(choice: Choice) -> str | None:
     if choice.finish is None:
         return None
-    if choice.finish.reason == "stop" and choice.has_calls:
-        return "tool_calls"
-    return _FINISH_REASONS[choice.finish.reason]
+    reason = _FINISH_REASONS[choice.finish.reason]
+    if reason != "stop" or choice.job.conversation is None:
+        return reason
+    arguments = [part.text for part in join_deltas(choice.deltas) if part.kind is CallStart]
+    if not all(map(_is_json, arguments)):
+        return "length"  # the reason for which clients discard a call
+    return "tool_calls" if arguments and choice.finish.reason == "stop" else reason
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.decode(text, type=Raw)
+    except (DecodeError, RecursionError):
+        return False
+    return True

@@ -1,17 +1,21 @@
 """`/v1/completions`: text or token ids in, alone or as a batch."""
 
 import codecs
+from typing import Any
+
+import msgspec
 
 from radix.tokens import unpack
 from runtime.errors import InvalidRequestError
-from runtime.front.job import Output
+from runtime.front.job import Job, Output
 from runtime.prompt.conversation import Delta
-from runtime.protocols.batch import Choice
-from runtime.protocols.bodies import Count, refuse_fields
+from runtime.prompt.tokenizer import Tokenizer
+from runtime.protocols.batch import Choice, update_size
+from runtime.protocols.bodies import MAX_ECHO_BYTES, Count, refuse_fields
 from runtime.protocols.call import Call, Json, Stream
 from runtime.protocols.openai.common import Completion, OpenAIBody, finish_reason
-from runtime.protocols.prompts import collect_jobs, split_prompts
-from runtime.protocols.replies import text_of, token_text
+from runtime.protocols.prompts import collect_jobs, count_prompts, split_prompts
+from runtime.protocols.replies import encoded, text_of, token_text
 from runtime.scheduling.request import Logprob
 
 _DEFAULT_MAX_TOKENS = 16
@@ -23,15 +27,30 @@ class _CompletionBody(OpenAIBody, kw_only=True):
     logprobs: Count | None = None
     best_of: int | None = None
     suffix: str | None = None
+    add_special_tokens: bool | None = None  # this and the next are vLLM's
+    prompt_embeds: Any = None
 
 
 async def completions(call: Call) -> Json | Stream:
     body = await call.read(_CompletionBody)
-    refuse_fields(body, "suffix")
+    refuse_fields(body, "suffix", "prompt_embeds")
     if body.best_of not in (None, 1, body.n):
         raise InvalidRequestError("best_of: not supported by this server; ask for n choices with logprobs instead")
     reply_id = f"cmpl-{call.id}"
+    jobs = await call.compute(_jobs, call, body, reply_id, passes=count_prompts(body.prompt))
+    completion = Completion(call, body, reply_id, "text_completion")
+    writer = _CompletionWriter(call, body)
+    if body.stream:
+        return completion.stream(jobs, writer.update, writer.size_of)
+    return await completion.whole(jobs, writer.whole, writer.size_of)
+
+
+def _jobs(call: Call, body: _CompletionBody, reply_id: str) -> list[Job]:
     prompts = split_prompts(body.prompt, "prompt")
+    tokenizer = call.service.codec.tokenizer
+    adds_tokens = isinstance(prompts[0], str) and (tokenizer.opening or tokenizer.closing)
+    if body.add_special_tokens is False and adds_tokens:
+        raise InvalidRequestError("add_special_tokens: false is not supported by this server; send token ids")
     jobs = collect_jobs(
         body.to_job(
             call,
@@ -43,25 +62,36 @@ async def completions(call: Call) -> Json | Stream:
         )
         for index, prompt in enumerate(prompts)
     )
-    completion = Completion(call, body, reply_id, "text_completion")
-    writer = _CompletionWriter(call, body)
-    if body.stream:
-        return completion.stream(jobs, writer.update)
-    return await completion.whole(jobs, writer.whole)
+    if body.echo:
+        _check_echo(call, jobs)
+    return jobs
 
 
-class _Cursor:
-    """Counts the characters that a choice's tokens have spelt. A character may take several tokens."""
+def _check_echo(call: Call, jobs: list[Job]) -> None:
+    """Each choice repeats its prompt, and a token id of a few digits may stand for a long text."""
+    size_bytes = 0
+    for job in jobs:
+        if isinstance(job.prompt, list) and len(job.prompt) >= call.service.info.limits.context_length:
+            continue  # it will be refused as too long
+        size_bytes += max(job.n, 1) * len(msgspec.json.encode(_prompt_text(call.service.codec.tokenizer, job)))
+        if size_bytes > MAX_ECHO_BYTES:
+            raise InvalidRequestError(
+                f"echo: the prompts, repeated for each choice, may take {MAX_ECHO_BYTES // 2**20} MiB; "
+                "lower n, or send the batch in parts"
+            )
 
-    def __init__(self) -> None:
-        self.offset = 0
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def advance(self, piece: bytes) -> int:
-        """Move past a token's bytes. Returns the offset at which the token starts."""
-        start = self.offset
-        self.offset += len(self._decoder.decode(piece))
-        return start
+def _prompt_text(tokenizer: Tokenizer, job: Job) -> str:
+    return tokenizer.decode(job.prompt) if isinstance(job.prompt, list) else str(job.prompt)
+
+
+class _Progress:
+    """How much of one choice has been written."""
+
+    def __init__(self, echo: str) -> None:
+        self.echo_length = len(echo)
+        self.text_length = 0
+        self.num_tokens = 0
 
 
 class _CompletionWriter:
@@ -70,54 +100,86 @@ class _CompletionWriter:
     def __init__(self, call: Call, body: _CompletionBody) -> None:
         self._tokenizer = call.service.codec.tokenizer
         self._body = body
-        self._cursors: dict[int, _Cursor] = {}  # for each choice that has started
+        self._progress: dict[int, _Progress] = {}  # for each choice that has started
 
     def whole(self, choice: Choice) -> Json:
-        return self._piece(choice, choice.deltas, choice.logprobs)
+        return self._piece(choice, choice.tokens, choice.deltas)
 
     def update(self, choice: Choice, output: Output) -> list[Json]:
-        piece = self._piece(choice, output.deltas, output.logprobs)
-        return [piece] if piece["text"] or piece["logprobs"] or output.finish else []
+        piece = self._piece(choice, output.tokens, output.deltas)
+        has_logprobs = piece["logprobs"] and piece["logprobs"]["tokens"]
+        return [piece] if piece["text"] or has_logprobs or output.finish else []
 
-    def _piece(self, choice: Choice, deltas: list[Delta], logprobs: list[Logprob]) -> Json:
-        is_first_piece = choice.index not in self._cursors
-        if is_first_piece:
-            self._cursors[choice.index] = _Cursor()
-        echo = self._prompt_text(choice) if self._body.echo and is_first_piece else None
-        return {
-            "index": choice.index,
-            "text": (echo or "") + text_of(deltas),
-            "logprobs": None if self._body.logprobs is None else self._logprobs(choice, echo, logprobs),
-            "finish_reason": finish_reason(choice),
-        }
+    def size_of(self, choice: Choice, output: Output) -> int:
+        num_echoed = choice.generation.num_prompt_tokens if self._echoes_next(choice) else 0
+        return num_echoed + update_size(choice, output)
 
-    def _prompt_text(self, choice: Choice) -> str:
-        prompt = choice.job.prompt
-        return self._tokenizer.decode(prompt) if isinstance(prompt, list) else str(prompt)
+    def _echoes_next(self, choice: Choice) -> bool:
+        return bool(self._body.echo) and choice.index not in self._progress
 
-    def _logprobs(self, choice: Choice, echo: str | None, logprobs: list[Logprob]) -> Json:
-        """Four lists, each with an entry for every token. With an echo, the prompt's tokens come first."""
-        columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        cursor = self._cursors[choice.index]
-        if echo is not None:
-            first = int(unpack(choice.generation.prompt.tokens)[0])  # it follows nothing, so it has no logprob
-            is_added_bos = isinstance(choice.job.prompt, str) and first in self._tokenizer.opening
-            self._add(columns, cursor, first, None, is_in_text=not is_added_bos)
-            for each in choice.prompt_logprobs:
-                self._add(columns, cursor, each.token, each, is_in_text=True)
-            cursor.offset = len(echo)
-        skipped = self._tokenizer.special_ids if choice.job.skip_special_tokens else frozenset()
-        for each in logprobs:
-            self._add(columns, cursor, each.token, each, is_in_text=each.token not in skipped)
-        return columns
+    def _piece(self, choice: Choice, tokens: list[int], deltas: list[Delta]) -> Json:
+        echoes = self._echoes_next(choice)
+        echo = _prompt_text(self._tokenizer, choice.job) if echoes else ""
+        if choice.index not in self._progress:
+            self._progress[choice.index] = _Progress(echo)
+        text = text_of(deltas)
+        columns: Json | None = None
+        if self._body.logprobs is not None:
+            columns = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+            if echoes:
+                self._add_prompt(columns, choice, echo)
+            self._add_output(columns, choice, tokens, text)
+        return {"index": choice.index, "text": echo + text, "logprobs": columns, "finish_reason": finish_reason(choice)}
 
-    def _add(self, columns: Json, cursor: _Cursor, token: int, score: Logprob | None, *, is_in_text: bool) -> None:
-        piece = self._tokenizer.piece
-        columns["tokens"].append(token_text(piece(token)))
-        columns["text_offset"].append(cursor.advance(piece(token) if is_in_text else b""))
-        if score is None:
-            columns["token_logprobs"].append(None)
-            columns["top_logprobs"].append(None)
-        else:
-            columns["token_logprobs"].append(score.logprob)
-            columns["top_logprobs"].append({token_text(piece(other)): logprob for other, logprob in score.top})
+    def _add_prompt(self, columns: Json, choice: Choice, echo: str) -> None:
+        tokenizer = self._tokenizer
+        tokens = unpack(choice.generation.prompt.tokens).tolist()
+        scores = [None, *choice.prompt_logprobs]  # the first token follows nothing, so it has no logprob
+        num_added = len(tokenizer.opening) if isinstance(choice.job.prompt, str) else 0  # BOS is not in the text
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        offset = 0
+        for position, (token, score) in enumerate(zip(tokens, scores, strict=False)):  # an abort leaves fewer scores
+            piece = tokenizer.piece(token)
+            if position == num_added and tokenizer.pads_first_word and not echo.startswith(" "):
+                piece = piece.removeprefix(b" ")  # SentencePiece's own space is not in the text either
+            self._add(columns, piece, min(offset, len(echo)), score)
+            if position >= num_added:
+                offset += len(decoder.decode(piece))
+
+    def _add_output(self, columns: Json, choice: Choice, tokens: list[int], text: str) -> None:
+        progress = self._progress[choice.index]
+        progress.text_length += len(text)
+        is_final = choice.finish is not None
+        for token in choice.aligner.feed(tokens, text, final=is_final):
+            offset = progress.echo_length + token.text_offset
+            self._add_textless(columns, choice, token.position, offset)
+            self._add(columns, token.piece, offset, choice.logprobs[token.position])
+            progress.num_tokens = token.position + 1
+        if is_final:
+            self._add_textless(columns, choice, len(choice.tokens), progress.echo_length + progress.text_length)
+
+    def _add_textless(self, columns: Json, choice: Choice, end: int, offset: int) -> None:
+        """Tools that score with `echo` count positions from the end, so there even EOS keeps its entry."""
+        if self._body.echo:
+            for score in choice.logprobs[self._progress[choice.index].num_tokens : end]:
+                self._add(columns, self._tokenizer.piece(score.token), offset, score)
+
+    def _add(self, columns: Json, piece: bytes, offset: int, score: Logprob | None) -> None:
+        text = token_text(piece)
+        columns["tokens"].append(text)
+        columns["text_offset"].append(offset)
+        columns["token_logprobs"].append(score.logprob if score else None)
+        columns["top_logprobs"].append(encoded(self._alternatives(text, score)) if score else None)
+
+    def _alternatives(self, text: str, score: Logprob) -> dict[str, float]:
+        """The likeliest tokens and the chosen one, by their text. One whose text is taken goes by its id."""
+        alternatives = {}
+        for token, logprob in score.top:
+            key = text
+            if token != score.token:
+                key = token_text(self._tokenizer.piece(token))
+                if key == text or key in alternatives:
+                    key = f"token_id:{token}"
+            alternatives[key] = logprob
+        alternatives[text] = score.logprob
+        return alternatives

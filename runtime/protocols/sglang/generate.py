@@ -2,26 +2,27 @@
 
 import asyncio
 import time
-from collections import defaultdict
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 from msgspec import Meta, Struct
 
 from radix.tokens import unpack
 from runtime.errors import InvalidRequestError
-from runtime.front.job import Job
+from runtime.front.job import Job, Output
 from runtime.protocols.batch import Choice, submit
 from runtime.protocols.bodies import Count, refuse_fields
 from runtime.protocols.call import Call, Json, Stream
 from runtime.protocols.fields import Sampling
-from runtime.protocols.prompts import collect_jobs, is_batch, split_prompts
-from runtime.protocols.replies import hits_by_source, text_of, token_text
+from runtime.protocols.prompts import collect_jobs, count_prompts, is_batch, split_prompts
+from runtime.protocols.replies import encoded, hits_by_source, text_of, token_text
 from runtime.scheduling.request import Logprob
 
 RequestId: TypeAlias = Annotated[str, Meta(pattern=r"\A[!-~]{1,128}\Z")]  # it is written to the log
 
-_SLOW_CHUNK_S = 0.001
+_LARGE_CHUNK_VALUES = 4096
+_PAUSE_PER_VALUE_S = 2e-6  # about ten times what it takes to send one
 _LONGEST_PAUSE_S = 5.0
+_TOKENS_PER_VALUE = 8  # a token without logprobs takes far less to send
 
 T = TypeVar("T")
 
@@ -52,6 +53,8 @@ class _GenerateBody(Struct, kw_only=True):
     extra_key: str | list[str] | None = None
     no_store: bool | None = None
     token_ids_logprob: Any = None
+    custom_logit_processor: Any = None
+    session_params: Any = None
     lora_path: Any = None
     input_embeds: Any = None
     image_data: Any = None
@@ -62,18 +65,23 @@ class _GenerateBody(Struct, kw_only=True):
 async def generate(call: Call) -> Json | list[Json] | Stream:
     body = await call.read(_GenerateBody)
     refuse_fields(body, "token_ids_logprob", "lora_path", "input_embeds", "image_data", "audio_data", "video_data")
+    refuse_fields(body, "custom_logit_processor", "session_params")
     given = body.input_ids if body.text is None else body.text
     if given is None or (body.text is not None and body.input_ids is not None):
         raise InvalidRequestError("give either text or input_ids")
-    prompts = split_prompts(given, "input_ids" if body.text is None else "text")
-    jobs = collect_jobs(_job(call, body, prompt, index, len(prompts)) for index, prompt in enumerate(prompts))
+    jobs = await call.compute(_jobs, call, body, given, passes=count_prompts(given))
     writer = _GenerateWriter(call, body, is_list=is_batch(given) or jobs[0].n > 1)
     if body.stream:
         return _stream(call, jobs, writer)
     with await submit(call.service, jobs) as batch:
         await batch.finish()
-    replies = await batch.write(lambda choice: writer.reply(choice, text_of(choice.deltas)))
+    replies = await batch.write_choices(writer.whole)
     return replies if writer.is_list else replies[0]
+
+
+def _jobs(call: Call, body: _GenerateBody, given: str | list[Any]) -> list[Job]:
+    prompts = split_prompts(given, "input_ids" if body.text is None else "text")
+    return collect_jobs(_job(call, body, prompt, index, len(prompts)) for index, prompt in enumerate(prompts))
 
 
 def _job(call: Call, body: _GenerateBody, prompt: str | list[int], index: int, size: int) -> Job:
@@ -115,20 +123,18 @@ def _job(call: Call, body: _GenerateBody, prompt: str | list[int], index: int, s
 
 
 async def _stream(call: Call, jobs: list[Job], writer: "_GenerateWriter") -> Stream:
-    texts: dict[int, str] = defaultdict(str)
-    with await submit(call.service, jobs) as batch:
+    with await submit(call.service, jobs, _chunk_size) as batch:
         yield []
         while updates := await batch.next():
-            chunks = []
-            start_s = time.perf_counter()
-            for choice, output in updates:
-                texts[choice.index] += text_of(output.deltas)
-                chunks.append(writer.reply(choice, texts[choice.index]))
-            spent_s = time.perf_counter() - start_s
-            yield chunks
-            # Chunks with logprobs grow long. A pause after a slow one leaves most of the event loop to other streams.
-            if spent_s > _SLOW_CHUNK_S and not batch.finished:
-                await asyncio.sleep(min(10 * spent_s, _LONGEST_PAUSE_S))
+            yield await batch.write_updates(updates, writer.update)
+            # Chunks grow long. A pause after a long one leaves most of the event loop to other streams.
+            size = sum(_chunk_size(choice, output) for choice, output in updates if not output.finish)
+            if size > _LARGE_CHUNK_VALUES:
+                await asyncio.sleep(min(size * _PAUSE_PER_VALUE_S, _LONGEST_PAUSE_S))
+
+
+def _chunk_size(choice: Choice, output: Output) -> int:
+    return len(choice.tokens) // _TOKENS_PER_VALUE + choice.num_logprobs
 
 
 class _GenerateWriter:
@@ -138,8 +144,21 @@ class _GenerateWriter:
         self.is_list = is_list
         self._tokenizer = call.service.codec.tokenizer if body.return_text_in_logprobs else None
         self._start_s = time.monotonic()
+        self._takes_raw_json = call.takes_raw_json
+        # What has been written for each choice that has not finished. Each of its chunks repeats this.
+        self._texts: dict[int, str] = {}
+        self._columns: dict[int, dict[str, list[Any]]] = {}
 
-    def reply(self, choice: Choice, text: str) -> Json:
+    def whole(self, choice: Choice) -> Json:
+        return self._reply(choice, text_of(choice.deltas))
+
+    def update(self, choice: Choice, output: Output) -> list[Json]:
+        text = self._texts.pop(choice.index, "") + text_of(output.deltas)
+        if choice.finish is None:
+            self._texts[choice.index] = text
+        return [self._reply(choice, text)]
+
+    def _reply(self, choice: Choice, text: str) -> Json:
         meta_info: Json = {
             "id": choice.job.id,
             "finish_reason": None,
@@ -160,24 +179,36 @@ class _GenerateWriter:
         return reply
 
     def _logprobs(self, choice: Choice) -> Json:
+        columns = self._columns.pop(choice.index, None) or self._first_columns(choice)
+        self._extend(columns, "output", choice.logprobs[len(columns["output_token_logprobs"]) :])
+        if choice.finish is None:
+            self._columns[choice.index] = columns
+        return {name: column.copy() for name, column in columns.items()}
+
+    def _first_columns(self, choice: Choice) -> dict[str, list[Any]]:
         # The list for the prompt opens with the token at logprob_start_len, which has no logprob.
         start = choice.job.params.score_from
         first = [] if start is None else unpack(choice.generation.prompt.tokens)[start - 1 : start].tolist()
-        fields: Json = {
-            "input_token_logprobs": [self._entry(token, None) for token in first]
-            + self._chosen(choice.prompt_logprobs),
-            "output_token_logprobs": self._chosen(choice.logprobs),
+        columns: dict[str, list[Any]] = {
+            "input_token_logprobs": [self._entry(token, None) for token in first],
+            "output_token_logprobs": [],
         }
         if choice.job.params.top_logprobs:
-            fields["input_top_logprobs"] = [None] * len(first) + self._tops(choice.prompt_logprobs)
-            fields["output_top_logprobs"] = self._tops(choice.logprobs)
-        return fields
+            columns["input_top_logprobs"] = [None] * len(first)
+            columns["output_top_logprobs"] = []
+        self._extend(columns, "input", choice.prompt_logprobs)
+        return columns
 
-    def _chosen(self, logprobs: list[Logprob]) -> list[Any]:
-        return [self._entry(each.token, each.logprob) for each in logprobs]
+    def _extend(self, columns: dict[str, list[Any]], side: str, logprobs: list[Logprob]) -> None:
+        chosen = columns[f"{side}_token_logprobs"]
+        tops = columns.get(f"{side}_top_logprobs")
+        for each in logprobs:
+            chosen.append(self._packed(self._entry(each.token, each.logprob)))
+            if tops is not None:
+                tops.append(self._packed([self._entry(*top) for top in each.top]))
 
-    def _tops(self, logprobs: list[Logprob]) -> list[Any]:
-        return [[self._entry(*top) for top in each.top] for each in logprobs]
+    def _packed(self, value: list[Any]) -> object:
+        return encoded(value) if self._takes_raw_json else value
 
     def _entry(self, token: int, logprob: float | None) -> list[Any]:
         text = token_text(self._tokenizer.piece(token)) if self._tokenizer else None
