@@ -53,7 +53,7 @@ class Config:
     threads: int | None = None
     """CPU threads for the kernels. Default: the physical cores that this process may use."""
     enable_deterministic_inference: bool = False
-    """On a GPU, make results independent of batch, chunking and cache hits. The CPU kernels always are."""
+    """Make results independent of batch, chunking and cache hits. The Numba kernels always are."""
     disable_cuda_graph: bool = False
     """On a GPU, launch short steps eagerly too, instead of replaying them from CUDA graphs."""
 
@@ -137,6 +137,8 @@ class Config:
             raise ConfigError(f"--ttl-scale must be a positive number, not {self.ttl_scale}")
         if not 0 < self.cache_dir_gb < float("inf"):
             raise ConfigError(f"--cache-dir-gb must be a positive number, not {self.cache_dir_gb}")
+        if not 0 < self.watchdog_timeout < float("inf"):
+            raise ConfigError(f"--watchdog-timeout must be a positive number of seconds, not {self.watchdog_timeout}")
         if min(self.tp_size, self.pp_size) < 1:
             raise ConfigError(f"--tp-size and --pp-size must be at least 1, not {self.tp_size} and {self.pp_size}")
         if self.cache_dir == "":

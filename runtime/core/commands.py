@@ -25,7 +25,11 @@ def send_events(channel: wire.Channel, scheduler: Scheduler) -> None:
 
 
 def carry_out(
-    command: wire.Command, channel: wire.Channel, scheduler: Scheduler, finish_copies: Callable[[], None]
+    command: wire.Command,
+    channel: wire.Channel,
+    scheduler: Scheduler,
+    finish_copies: Callable[[], None],
+    roll_call: Callable[[], None],
 ) -> None:
     now = time.monotonic()
     scheduler.contract.expire(now)
@@ -33,6 +37,9 @@ def carry_out(
         case wire.Abort(id, num_output_tokens):
             scheduler.abort(id, num_output_tokens)
             send_events(channel, scheduler)  # so that they arrive ahead of the reply to any later command
+        case wire.Ping():
+            roll_call()  # waits for the ranks, so that one that is stuck while idle is found too
+            channel.send(wire.Pong())
         case wire.Submit(requests):
             for request in requests:
                 scheduler.submit(request, now)

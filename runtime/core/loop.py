@@ -9,11 +9,13 @@ import select
 import time
 from collections import deque
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 from radix.tokens import pack
 from runtime import wire
 from runtime.core.commands import carry_out, send_events
+from runtime.core.grammar.pool import GrammarPool
 from runtime.core.kv_events import Publisher
 from runtime.scheduling.request import Request, SamplingParams
 from runtime.scheduling.scheduler import Scheduler
@@ -32,18 +34,27 @@ class _Launched(NamedTuple):
 
 class StepLoop:
     def __init__(
-        self, channel: wire.Channel, scheduler: Scheduler, runner: Runner, copier: Copier, publisher: Publisher | None
+        self,
+        channel: wire.Channel,
+        scheduler: Scheduler,
+        runner: Runner,
+        copier: Copier,
+        publisher: Publisher | None,
+        folder: Path,
+        roll_call: Callable[[], None],
     ) -> None:
         self._channel = channel
         self._scheduler = scheduler
         self._runner = runner
         self._copier = copier
         self._publisher = publisher
+        self._roll_call = roll_call
         self._in_flight: deque[_Launched] = deque()
         self._last_step_failed = False
         self._poll = select.poll()
         self._poll.register(channel.connection, select.POLLIN)
         self._poll.register(copier.ready, select.POLLIN)
+        self._grammars = GrammarPool(folder, self._poll)
 
     def run(self) -> None:
         """Keep as many steps in flight as the runner takes, so that the host plans while the device works."""
@@ -51,14 +62,16 @@ class StepLoop:
         while True:
             self._take_commands(wait=idle)
             self._take_copies()
+            self._take_masks()
             step = self._scheduler.plan(time.monotonic())
             send_events(self._channel, self._scheduler)
+            self._start_masks()
             freed_memory = self._start_copies()
             if step:
                 self._launch(step)
             if self._publisher:
                 self._publisher.send()
-            idle = not self._in_flight and not freed_memory
+            idle = not self._in_flight and not freed_memory and not self._grammars.has_outcomes
 
             is_full = len(self._in_flight) == self._scheduler.limits.steps_in_flight
             if self._in_flight and (is_full or not step):
@@ -66,6 +79,7 @@ class StepLoop:
             # After a failed launch, a further step would use rows that the failed one never bound.
             while self._in_flight and isinstance(self._in_flight[-1].outcome, Exception):
                 self._complete()
+            self._start_masks()
             send_events(self._channel, self._scheduler)
 
             if self._last_step_failed and self._fails_a_trial():
@@ -74,15 +88,24 @@ class StepLoop:
 
     def stop(self) -> None:
         """Finish the writes that are due, so that a restart finds every live entry."""
+        self._grammars.close()
         self._scheduler.abort_all()
         self._finish_copies()
 
     def _take_commands(self, *, wait: bool) -> None:
-        """With `wait`, sleep until a command arrives or a copy finishes."""
+        """With `wait`, sleep until a command arrives, or a copy or a mask is done."""
         readable = dict(self._poll.poll(None if wait else 0))
         if self._channel.connection.fileno() in readable:
             for command in self._channel.receive_available():
-                carry_out(command, self._channel, self._scheduler, self._finish_copies)
+                carry_out(command, self._channel, self._scheduler, self._finish_copies, self._roll_call)
+
+    def _start_masks(self) -> None:
+        if orders := self._scheduler.masks.take_orders():
+            self._grammars.start(orders)
+
+    def _take_masks(self) -> None:
+        for id, mask in self._grammars.take_outcomes():
+            self._scheduler.masked(id, mask)
 
     def _start_copies(self) -> bool:
         """True if that may have freed memory for a request, as when a tier turned a write down."""

@@ -20,7 +20,10 @@ from runtime.storage.copier import Copier
 
 
 def serve(
-    connection: socket.socket, load: Callable[[Config, Path], Runner], on_ready: Callable[[], None] = lambda: None
+    connection: socket.socket,
+    load: Callable[[Config, Path], Runner],
+    on_ready: Callable[[], None] = lambda: None,
+    roll_call: Callable[[], None] = lambda: None,
 ) -> None:
     channel = wire.Channel(connection, wire.Command)
     with connection, suppress(ConnectionError), ExitStack() as cleanup:
@@ -46,7 +49,7 @@ def serve(
         del stored  # it lists every file of the cache folder, and this function runs for the server's whole life
 
         set_listener(scheduler.cache, publisher)
-        loop = StepLoop(channel, scheduler, runner, copier, publisher)
+        loop = StepLoop(channel, scheduler, runner, copier, publisher, folder, roll_call)
         cleanup.callback(loop.stop)
         on_ready()
         reply(channel, wire.Ready(runner.info, scheduler.contract.budget_tokens))

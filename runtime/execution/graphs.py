@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from radix_kernels.interface import Batch, Plan
+from radix_kernels.interface import Batch, KernelTooLargeError, Plan
 from runtime.model.transformer import Transformer
 
 log = logging.getLogger("radixserve")
@@ -64,6 +64,8 @@ class Graphs:
             with torch.cuda.stream(stream):
                 for size in reversed(self.sizes):
                     self.captured[size] = self._record(size, self._plan(size, batch), pool)
+        except KernelTooLargeError:
+            raise  # an eager step would fail too
         except Exception as error:
             log.warning("CUDA graphs could not be captured, so short steps run eagerly and more slowly: %s", error)
 

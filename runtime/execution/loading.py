@@ -12,9 +12,15 @@ from msgspec.structs import replace
 from radix_kernels import load_backend
 from runtime.config import Config
 from runtime.errors import ConfigError
-from runtime.execution.grammar import Grammars
+from runtime.execution.cards import check_card, choose_dtype, refusing_large_kernels
 from runtime.execution.machine import usable_cores
-from runtime.execution.placement import choose_backend, choose_device, device_memory
+from runtime.execution.placement import (
+    choose_backend,
+    choose_device,
+    device_memory,
+    set_torch_threads,
+    warn_about_deterministic_mode,
+)
 from runtime.execution.runner import ModelRunner
 from runtime.execution.sizing import check_sizes, check_weights_fit, choose_kv_dtype, choose_limits, count_weight_bytes
 from runtime.model.config import ModelConfig
@@ -54,11 +60,12 @@ class Loading:
         self._device = device = choose_device(config.device)
         self._backend_name = choose_backend(config.attention_backend, device)
         self._threads = config.threads or usable_cores()
-        # torch's idle threads spin, and would slow down Numba's.
-        torch.set_num_threads(self._threads if self._backend_name == "torch" else 1)
+        set_torch_threads(config, self._backend_name, self._threads)
+        check_card(self._backend_name, device)
+        warn_about_deterministic_mode(config, self._backend_name, device)
 
         self._weights = self._open_weights()
-        self._dtype = self._weights.dtype if config.dtype == "auto" else config.dtype
+        self._dtype = choose_dtype(config, self._weights.dtype, self._backend_name, device)
         own_bytes = count_weight_bytes(model, place, self._dtype, self._backend_name, device.type)
         self._weight_bytes = own_bytes * num_sharing
         check_weights_fit(self._weight_bytes, device_memory(device), str(device))
@@ -79,6 +86,7 @@ class Loading:
         )
         return Transformer(self._model, self._weights, self._dtype, backend, ranks)
 
+    @refusing_large_kernels()
     def start_runner(self, model: Transformer, kind: type[R], choose: Callable[..., Limits]) -> R:
         """Give the pool its memory, and warm up. `choose` takes the arguments of `choose_limits`."""
         config = self._config
@@ -101,26 +109,34 @@ class Loading:
             dtype=self._dtype,
             kv_dtype=kv_dtype,
             kv_bytes_per_token=token_bytes,
+            arithmetic=model.backend.arithmetic,
         )
-        grammars = Grammars(self._folder, self._model)
         if on_gpu:
-            working_bytes = _measure_working_bytes(kind, model, info, grammars)
+            working_bytes = _measure_working_bytes(kind, model, info)
             info = replace(info, limits=limits_for(working_bytes=working_bytes))
             torch.cuda.empty_cache()
-        info = replace(info, rope_choice=self._model.rope_choice(info.limits.context_length))
+        limits = replace(info.limits, doubling_position=_doubling_position(self._model))
+        info = replace(info, limits=limits, rope_choice=self._model.rope_choice(limits.context_length))
 
-        runner = kind(model, info, grammars)
+        runner = kind(model, info)
         if model.backend.name == "triton" and not config.disable_cuda_graph:
             runner.use_graphs()
         runner.warm_up()
         return runner
 
 
-def _measure_working_bytes(kind: type[ModelRunner], model: Transformer, info: RunnerInfo, grammars: Grammars) -> int:
+def _doubling_position(model: ModelConfig) -> int:
+    """A token takes one multiplication for each weight, and two for each query's element and each token before it."""
+    heads = model.decoder.heads_at()
+    for_each_key = 2 * len(model.decoder.blocks) * heads.num_query * heads.size
+    return max(model.num_parameters_at(WHOLE) // for_each_key, 1)
+
+
+def _measure_working_bytes(kind: type[ModelRunner], model: Transformer, info: RunnerInfo) -> int:
     """What a card needs beside weights and pool, measured on the largest step with a pool of one slot."""
     before = torch.cuda.memory_reserved()
     torch.cuda.reset_peak_memory_stats()
-    runner = kind(model, replace(info, limits=replace(info.limits, capacity=1)), grammars)
+    runner = kind(model, replace(info, limits=replace(info.limits, capacity=1)))
     try:
         runner.launch(_largest_step(info.limits))()
     except torch.OutOfMemoryError:

@@ -12,22 +12,22 @@ from torch import Tensor
 
 from radix.tokens import IntArray
 from radix_kernels.interface import Batch, Plan
-from runtime.execution.grammar import Grammars
 from runtime.execution.graphs import Graphs
 from runtime.execution.logprobs import finite, pick_logprobs
 from runtime.execution.mover import PoolMover
+from runtime.execution.overflow import OverflowCheck
 from runtime.execution.sampler import Sampler
 from runtime.execution.transfer import download, upload_ints
 from runtime.model.place import WHOLE
 from runtime.model.transformer import Transformer
 from runtime.scheduling.request import Logprob, SamplingParams
-from runtime.scheduling.step import PENDING, Binding, RunnerInfo, SharedPrefix, Step, StepResult
+from runtime.scheduling.step import PENDING, Binding, RunnerInfo, Scoring, SharedPrefix, Step, StepResult
 
 _SCORED_LOGITS = 2**23  # prompt logprobs are computed for so many logits at a time
 
 
 class ModelRunner:
-    def __init__(self, model: Transformer, info: RunnerInfo, grammars: Grammars) -> None:
+    def __init__(self, model: Transformer, info: RunnerInfo) -> None:
         self.model = model
         self.info = info
         self.device = device = model.backend.device
@@ -38,9 +38,7 @@ class ModelRunner:
         self.table = torch.zeros(limits.max_rows, limits.context_length, dtype=torch.int32, device=device)
         self.last_tokens = torch.zeros(limits.max_rows, dtype=torch.int32, device=device)
         fused_draw = getattr(model.backend, "draw", None)
-        self.sampler = Sampler(
-            limits.max_rows, limits.context_length, model.config.vocab_size, device, grammars, fused_draw
-        )
+        self.sampler = Sampler(limits.max_rows, limits.context_length, model.config.vocab_size, device, fused_draw)
         self.mover = PoolMover(self.pool)
         self.graphs: Graphs | None = None
         self._shared_source: list[SharedPrefix] = []
@@ -65,17 +63,28 @@ class ModelRunner:
     def launch(self, step: Step) -> Callable[[], StepResult]:
         self._apply_changes(step)
         ends = step.lengths.cumsum()  # of each entry, among the step's tokens
-        last = ends[step.sampled] - 1  # the tokens after which one is sampled
         scored = [scoring.first + np.arange(len(scoring.targets)) for scoring in step.scorings]
-        states = self._forward(step, ends, np.concatenate([last, *scored]))
-        sampled_states, *scored_states = states.split_with_sizes([len(last), *map(len, scored)])
+        # An entry's last token attends to all its KV, so its state shows an overflow anywhere in it.
+        unsampled = self._unsampled_entries(step)
+        wanted = [ends[step.sampled] - 1, ends[unsampled] - 1, *scored]
+        states = self._forward(step, ends, np.concatenate(wanted))
+        sampled_states, unsampled_states, *scored_states = states.split_with_sizes(list(map(len, wanted)))
 
-        read_sampled = self._sample(step, sampled_states, step.tokens[last])
+        check = OverflowCheck(self.info)
+        if len(unsampled):
+            check.add(unsampled, unsampled_states)
+        read_sampled = self._sample(step, sampled_states, check)
         read_scores = [
-            self._score(states, scoring.targets, self.sampler.num_top_logprobs(step.rows[scoring.entry]))
+            self._score(step, scoring, states, check)
             for scoring, states in zip(step.scorings, scored_states, strict=True)
         ]
-        return lambda: StepResult(*read_sampled(), [read() for read in read_scores])
+        return lambda: StepResult(*read_sampled(), [read() for read in read_scores], check.failures())
+
+    def _unsampled_entries(self, step: Step) -> IntArray:
+        """Those whose last state is needed only to be checked. A pipeline has states in its last stage alone."""
+        if len(step.sampled) == len(step.rows) or not self.model.place.is_last:
+            return step.sampled[:0]
+        return np.delete(np.arange(len(step.rows), dtype=np.int32), step.sampled)
 
     def _apply_changes(self, step: Step) -> None:
         for binding in step.bindings:
@@ -113,7 +122,7 @@ class ModelRunner:
         return self._forward_some(tokens, plan, kept)
 
     def _sample(
-        self, step: Step, states: Tensor, previous_tokens: IntArray
+        self, step: Step, states: Tensor, check: OverflowCheck
     ) -> Callable[[], tuple[list[int], dict[int, Logprob]]]:
         entries = step.sampled
         if not len(entries):
@@ -121,18 +130,23 @@ class ModelRunner:
             return lambda: (read_none(), {})
         rows = step.rows[entries]
         positions = (step.starts + step.lengths)[entries]
-        tokens, read_logprobs = self.sampler.sample(self.model.logits(states), rows, positions, previous_tokens)
+        logits = self.model.logits(states)
+        check.add(entries, logits)
+        masks = {int(entries.searchsorted(entry)): mask for entry, mask in step.masks.items()}
+        tokens, read_logprobs = self.sampler.sample(logits, rows, positions, masks)
         self.last_tokens[upload_ints(self.device, rows)] = tokens
         read_tokens = download(tokens)
         return lambda: (read_tokens(), {int(entries[i]): logprob for i, logprob in read_logprobs().items()})
 
-    def _score(self, states: Tensor, targets: IntArray, num_top: int) -> Callable[[], list[Logprob]]:
-        (tokens,) = upload_ints(self.device, targets)
+    def _score(self, step: Step, scoring: Scoring, states: Tensor, check: OverflowCheck) -> Callable[[], list[Logprob]]:
+        num_top = self.sampler.num_top_logprobs(step.rows[scoring.entry])
+        (tokens,) = upload_ints(self.device, scoring.targets)
         size = max(1, _SCORED_LOGITS // self.model.config.vocab_size)
         reads = []
-        for first in range(0, len(targets), size):
-            logits = finite(self.model.logits(states[first : first + size]))
-            reads.append(pick_logprobs(logits.log_softmax(1), tokens[first : first + size], num_top))
+        for first in range(0, len(tokens), size):
+            logits = self.model.logits(states[first : first + size])
+            check.add(np.full(len(logits), scoring.entry, np.int32), logits)
+            reads.append(pick_logprobs(finite(logits).log_softmax(1), tokens[first : first + size], num_top))
         return lambda: [logprob for read in reads for logprob in read()]
 
     @torch.inference_mode()

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from radix.tokens import IntArray
 from runtime.execution.draw import FusedDraw, draw, draw_settings
-from runtime.execution.grammar import Grammars
 from runtime.execution.logprobs import LOGIT_LIMIT, finite, pick_logprobs
 from runtime.execution.transfer import upload, upload_ints
 from runtime.scheduling.request import Logprob
@@ -31,21 +30,18 @@ class Sampler:
         context_length: int,
         vocab_size: int,
         device: torch.device,
-        grammars: Grammars,
         fused_draw: FusedDraw | None = None,
     ) -> None:
         self._vocab_size = vocab_size
         self._device = device
-        self._grammars = grammars
         self._fused_draw = fused_draw
         self._seeds = np.zeros(num_rows, np.uint64)
         self._settings = np.zeros((num_rows, 4), np.float32)
         self._num_top = np.full(num_rows, _NO_LOGPROBS)
         self._penalties = np.zeros((num_rows, 3), np.float32)  # repetition, frequency, presence
-        self._edited = np.zeros(num_rows, bool)  # the row has penalties, a bias, a ban or a grammar
+        self._edited = np.zeros(num_rows, bool)  # the row has penalties, a bias or a ban
         self._penalized = np.zeros(num_rows, bool)
         self._biased = np.zeros(num_rows, bool)
-        self._constrained = np.zeros(num_rows, bool)
         self._banned_until = np.zeros(num_rows, np.int64)  # the first position at which a stop token may stand
         self._stop_ids = np.empty(num_rows, object)
         self._bias_ids = np.empty(num_rows, object)
@@ -62,8 +58,6 @@ class Sampler:
         self._seeds[row] = params.seed % 2**64
         self._settings[row] = draw_settings(params, self._vocab_size)
         self._num_top[row] = _NO_LOGPROBS if params.top_logprobs is None else min(params.top_logprobs, self._vocab_size)
-        self._constrained[row] = params.grammar is not None
-        self._grammars.bind(binding)
 
         self._banned_until[row] = min(binding.num_prompt_tokens + params.min_new_tokens, 2**31)
         self._stop_ids[row] = np.array([i for i in params.stop_token_ids if 0 <= i < self._vocab_size], np.int32)
@@ -77,9 +71,7 @@ class Sampler:
         self._penalized[row] = penalties != _NO_PENALTIES
         if self._penalized[row]:
             self._bind_penalties(binding)
-        self._edited[row] = (
-            self._penalized[row] or self._biased[row] or self._constrained[row] or params.min_new_tokens > 0
-        )
+        self._edited[row] = self._penalized[row] or self._biased[row] or params.min_new_tokens > 0
 
     def _bind_penalties(self, binding: Binding) -> None:
         params = binding.params
@@ -95,9 +87,9 @@ class Sampler:
         return max(0, int(self._num_top[row]))
 
     def sample(
-        self, logits: Tensor, rows: IntArray, positions: IntArray, previous_tokens: IntArray
+        self, logits: Tensor, rows: IntArray, positions: IntArray, masks: dict[int, bytes]
     ) -> tuple[Tensor, Callable[[], dict[int, Logprob]]]:
-        """Draw the token at `positions[i]` of `rows[i]` from `logits[i]`, which is overwritten.
+        """Draw the token at `positions[i]` of `rows[i]` from `logits[i]`, which is overwritten, within `masks[i]`.
 
         Returns the tokens, on the device, and a function that waits for the logprobs, by i.
         """
@@ -116,7 +108,8 @@ class Sampler:
             self._penalize(logits, rows, positions)
             self._bias(logits, rows)
             self._ban_stops(logits, rows, positions)
-            self._constrain(logits, rows, positions, previous_tokens)
+        if masks:
+            self._constrain(logits, masks)
         tokens = draw(logits, self._settings[rows], self._seeds[rows], positions, self._fused_draw)
         if edited:
             self._remember(tokens, rows, positions)
@@ -171,15 +164,13 @@ class Sampler:
         if len(members):
             logits[self._cells(members, self._stop_ids[rows[members]])] = logits.new_full((), _BANNED)
 
-    def _constrain(self, logits: Tensor, rows: IntArray, positions: IntArray, previous_tokens: IntArray) -> None:
-        members = np.flatnonzero(self._constrained[rows])
-        if len(members):
-            masks = [self._grammars.allowed(int(rows[i]), int(positions[i]), int(previous_tokens[i])) for i in members]
-            bits = upload(np.stack(masks), self._device)[:, :, None]
-            allowed = (bits >> torch.arange(8, dtype=torch.uint8, device=self._device)) & 1
-            forbidden = allowed.flatten(1)[:, : self._vocab_size] == 0
-            at = upload(members, self._device)
-            logits[at] = logits[at].masked_fill_(forbidden, -torch.inf)
+    def _constrain(self, logits: Tensor, masks: dict[int, bytes]) -> None:
+        packed = np.stack([np.frombuffer(mask, np.uint8) for mask in masks.values()])
+        bits = upload(packed, self._device)[:, :, None]
+        allowed = (bits >> torch.arange(8, dtype=torch.uint8, device=self._device)) & 1
+        forbidden = allowed.flatten(1)[:, : self._vocab_size] == 0
+        at = upload(np.array(list(masks)), self._device)
+        logits[at] = logits[at].masked_fill_(forbidden, -torch.inf)
 
 
 def _bounded(values: list[float]) -> NDArray[np.float32]:

@@ -7,7 +7,7 @@ import json
 from typing import Any
 
 from runtime.errors import InvalidRequestError
-from runtime.prompt.constraints import checked_grammar, constraint_grammar, json_grammar
+from runtime.prompt.constraints import constraint_grammar, json_grammar
 from runtime.prompt.conversation import Constraint, Conversation, Tool
 from runtime.prompt.dialect import CALL_TAGS, THINK_TAGS, Dialect
 
@@ -70,12 +70,8 @@ class ReplyGrammar:
             reply = self._text_or_calls(rules)
         thinking = self._thinking(rules, in_thinking=in_thinking, is_free=not (required or constraint))
         lark = "\n".join([f"start: {thinking}({reply})", *rules])
-        try:
-            return checked_grammar([{"lark_grammar": lark}, *subgrammars], "the tools' schemas")
-        except InvalidRequestError:
-            for tool in tools:  # name the tool that is at fault, if one is
-                checked_grammar([_arguments_grammar(tool, required)], f"the schema of the tool {tool.name!r}")
-            raise
+        subject = "the tools' schemas" if tools else "the format"
+        return json.dumps({"grammars": [{"subject": subject, "lark_grammar": lark}, *subgrammars]})
 
     def _thinking(self, rules: list[str], *, in_thinking: bool, is_free: bool) -> str:
         """What may precede the reply: the rest of an open <think> block, or a whole one if the reply may be prose."""
@@ -130,4 +126,4 @@ class ReplyGrammar:
 def _arguments_grammar(tool: Tool, required: bool) -> dict[str, Any]:
     """The schema is enforced for a strict tool or a required call. Otherwise any object will do."""
     schema = tool.parameters if tool.strict or required else {}
-    return json_grammar(schema | {"type": "object"}, lenient=not tool.strict)
+    return json_grammar(schema | {"type": "object"}, f"the schema of the tool {tool.name!r}", lenient=not tool.strict)

@@ -3,8 +3,10 @@
 import math
 from array import array
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
+from msgspec.structs import replace
 
 from radix.cache import RadixCache
 from radix.sharing import shared_prefixes
@@ -14,8 +16,10 @@ from runtime.scheduling.step import PENDING, Binding, Scoring, SharedPrefix, Ste
 
 _MIN_SHARED_TOKENS = 64  # for a shorter prefix, an attention pass of its own costs more than it saves
 
+Chunks: TypeAlias = list[tuple[RunningRequest, int]]  # runs, each with how many tokens of its prompt a step takes
 
-def share_budget(runs: list[RunningRequest], budget: int) -> list[tuple[RunningRequest, int]]:
+
+def share_budget(runs: list[RunningRequest], budget: int) -> Chunks:
     """Split a step's prefill tokens: half to the oldest run, so that it cannot starve, and the rest shortest first."""
     if not runs or budget <= 0:
         return []
@@ -43,8 +47,8 @@ class StepBuilder:
         self._grouped_runs = []
         self._groups = []
 
-    def build(self, decodes: list[RunningRequest], chunks: list[tuple[RunningRequest, int]]) -> Step:
-        """One entry for each decode, and then one for each chunk of a prompt, given as (run, number of tokens)."""
+    def build(self, decodes: list[RunningRequest], chunks: Chunks) -> Step:
+        """One entry for each decode, and then one for each chunk of a prompt."""
         runs = decodes + [run for run, _ in chunks]
         bindings, table_writes = _update_rows(runs)
         groups = self._shared_prefixes(decodes)
@@ -69,8 +73,12 @@ class StepBuilder:
             tokens += known[start:end]
             slots.append(run.sequence.grow(length))
 
+        masks = {}
         for entry in sampled:
-            runs[entry].num_pending += 1
+            run = runs[entry]
+            run.num_pending += 1
+            if run.ticket.mask:
+                masks[entry] = run.ticket.mask
         return Step(
             rows=_ints([run.row for run in runs]),
             starts=_ints(starts),
@@ -82,6 +90,7 @@ class StepBuilder:
             bindings=bindings,
             table_writes=table_writes,
             scorings=scorings,
+            masks=masks,
             shared_prefixes=groups,
         )
 
@@ -103,7 +112,8 @@ def _update_rows(runs: list[RunningRequest]) -> tuple[list[Binding], list[TableW
         if run.stale_from is None:
             continue
         if not run.bound:
-            bindings.append(Binding(run.row, run.params, np.array(run.sequence.tokens), run.ticket.num_prompt))
+            params = replace(run.params, grammar=None)  # the runner gets masks instead, and a grammar can be large
+            bindings.append(Binding(run.row, params, np.array(run.sequence.tokens), run.ticket.num_prompt))
         if run.stale_from < len(run.sequence):
             writes.append(TableWrite(run.row, run.stale_from, run.sequence.slots[run.stale_from :].copy()))
         run.bound = True

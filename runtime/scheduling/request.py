@@ -24,7 +24,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     seed: int = 0  # 63 bits; a draw depends only on (seed, position)
     top_logprobs: int | None = None  # None: no logprobs; 0: only that of the token itself
     score_from: int | None = None  # also give logprobs for the prompt's tokens from this position (>= 1) on
-    grammar: str | None = None  # an llguidance grammar that the output must follow
+    grammar: str | None = None  # what the output must follow, as `runtime.prompt` writes it
     grammar_owner: str = ""  # its tenant; tenants share no compiled grammar, since timing would give that away
 
 
@@ -74,7 +74,8 @@ class Sampled(_TaggedEvent, frozen=True):
     logprob: Logprob | None = None
 
 
-FinishReason: TypeAlias = Literal["stop", "length", "context", "abort", "error", "overloaded"]
+# The last three are failures: of the server, of a request that no retry can help, and of a full queue.
+FinishReason: TypeAlias = Literal["stop", "length", "context", "abort", "error", "invalid", "overloaded"]
 
 
 class Finished(_TaggedEvent, frozen=True):

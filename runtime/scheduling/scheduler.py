@@ -9,12 +9,13 @@ A request has a `Ticket` from its submission to its end. While it has a row in t
 - Every request gets exactly one `Finished`, and every run leaves through `_end_run`.
 """
 
+import itertools
 import math
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from radix.cache import RadixCache
+from radix.cache import RadixCache, Sequence
 from radix.contract.billing import public_length
 from radix.contract.prompt_cache import PromptCache
 from radix.invariants import require
@@ -22,29 +23,37 @@ from radix.tiers.bookkeeping import Tiers
 from radix.tiers.copies import ChunkPart, Load, Order, TierSpec
 from radix.tokens import WIDTH, Scope
 from runtime.config import Config
+from runtime.errors import InvalidRequestError, RadixserveError
 from runtime.scheduling.batching import StepBuilder, share_budget
 from runtime.scheduling.deferral import should_wait
 from runtime.scheduling.lease_budget import lease_budget
+from runtime.scheduling.masks import Masks
+from runtime.scheduling.pacing import Pace
 from runtime.scheduling.request import Admitted, Event, Finished, FinishReason, Request, Sampled, Scored
-from runtime.scheduling.state import RunningRequest, Ticket, tokens_by_tier
+from runtime.scheduling.state import HEADROOM_TOKENS, RunningRequest, Ticket, tokens_by_tier
 from runtime.scheduling.step import Limits, Step, StepResult
 from runtime.scheduling.waiting import WaitingQueue
+from runtime.scheduling.yielding import GRACE_S, who_gives_way
 
-_HEADROOM_TOKENS = 16  # an admission leaves this much for each run, so that the newcomer is not retracted at once
-_MAX_PASSED_OVER = 256  # bounds the work of one round of admissions
+_MAX_PASSED_OVER = 256  # bounds the work of one round of admissions; the tenants share it
+_MIN_PASSED_OVER = 4  # for each tenant
+_MAX_MISFITS = 64  # in one round: the requests that are tried and do not fit
+_PASSING_FACTOR = 4  # a request passes one of its own tenant's that does not fit, if that is this many times as long
+_MAX_COUNTED = 1024  # the waiting requests whose hits are looked up for the stats
 
 
 class _StepInFlight(NamedTuple):
     step: Step
     runs: list[RunningRequest]  # one for each of its entries
     planned_at: float
+    work: float  # as `Pace` counts it
 
 
 class Scheduler:
     """Call `plan` for a step, run it, and `complete` steps in the order planned. `take_events` has the outcome."""
 
     def __init__(
-        self, config: Config, limits: Limits, quotas: dict[str, int] | None = None, tiers: Sequence[TierSpec] = ()
+        self, config: Config, limits: Limits, quotas: dict[str, int] | None = None, tiers: Iterable[TierSpec] = ()
     ) -> None:
         self.limits = limits
         self.cache = RadixCache(limits.capacity, config.radix_eviction_policy)
@@ -54,17 +63,21 @@ class Scheduler:
             quotas=quotas,
             ttl_scale=config.ttl_scale,
         )
-        self.tiers = Tiers(self.contract, list(tiers))
-        self.contract.budget_tokens = lease_budget(config.lease_budget_tokens, limits, self.tiers.lease_capacity)
+        self.tiers = Tiers(self.contract, list(tiers), limits.context_length)
+        wanted_budget = None if config.disable_radix_cache else config.lease_budget_tokens
+        self.contract.budget_tokens = lease_budget(wanted_budget, limits, self.tiers.lease_capacity)
+        self.masks = Masks()
         self.computed_tokens = 0
         self.num_retractions = 0
         self._config = config
         self._builder = StepBuilder(self.cache)
+        self._pace = Pace(0 if config.chunked_prefill_size else limits.doubling_position)
         self._events: list[Event] = []
 
         self._tickets: dict[int, Ticket] = {}  # of all requests, waiting or running
         self._waiting = WaitingQueue(self.cache, by_prefix=config.schedule_policy == "lpm")
         self._loads: dict[Load, Ticket] = {}  # these tickets still wait, but each is promised a row and memory
+        self._turns = itertools.count()
 
         self._runs: dict[int, RunningRequest] = {}  # in order of admission
         # A run is in both of these while the step with the last of its prompt is in flight.
@@ -89,7 +102,7 @@ class Scheduler:
         """The known tokens of the requests that wait, and how many of those the pool does not hold."""
         tickets = [ticket for id, ticket in self._tickets.items() if id not in self._runs]
         total = sum(len(ticket.key) for ticket in tickets) // WIDTH
-        cached = sum(min(self.cache.peek(ticket.key, ticket.claim.scope).length, ticket.max_hit) for ticket in tickets)
+        cached = sum(self._hit(ticket, []) for ticket in tickets[:_MAX_COUNTED])
         return total, total - cached
 
     def take_events(self) -> list[Event]:
@@ -142,12 +155,10 @@ class Scheduler:
             self.abort(id)
 
     def plan(self, now: float) -> Step | None:
-        """The next step, or None if nothing can run until a step or a copy completes, or a request arrives."""
+        """The next step, or None if nothing can run until a step, a copy or a mask completes, or a request arrives."""
         self.contract.expire(now)
-        if self._free_rows and self.num_waiting:
-            self._admit(now)
         if self.num_waiting:
-            self._retract_for_fairness(now)
+            self._admit(now)
 
         # Retract runs until there is a slot for each decode, and at least one for the prefills.
         while True:
@@ -165,16 +176,19 @@ class Scheduler:
         chunks = share_budget(prefills, min(self.limits.step_tokens, available) - len(decodes))
         if not decodes and not chunks:
             return None
+        if chunks and self._decoding:
+            chunks = self._pace.shorten(decodes, chunks)
+        work = self._pace.work(decodes, chunks) if chunks else 0.0
         step = self._builder.build(decodes, chunks)
         for run, _ in chunks:
             if run.num_pending:  # this chunk ends its prompt, and samples
                 self._decoding[run] = None
-        self._in_flight.append(_StepInFlight(step, decodes + [run for run, _ in chunks], now))
+        self._in_flight.append(_StepInFlight(step, decodes + [run for run, _ in chunks], now, work))
         return step
 
     def complete(self, step: Step, result: StepResult | Exception, now: float) -> None:
         """Take in the result of the oldest step in flight. What it has for runs that have ended since is dropped."""
-        planned, runs, planned_at = self._in_flight.popleft()
+        planned, runs, planned_at, work = self._in_flight.popleft()
         assert planned is step
         started_at = max(planned_at, self._last_completed_at)  # it could not start before the step ahead of it ended
         self._last_completed_at = now
@@ -183,6 +197,9 @@ class Scheduler:
             return
 
         self.computed_tokens += len(step.tokens)
+        for entry, message in result.failures.items():
+            if runs[entry].live:  # it ends before this step's tokens count as computed, so they are not published
+                self._finish(runs[entry].ticket, "error", message)
         if step.scorings:
             self._take_scores(step, result, runs)
         num_decodes = step.num_decodes
@@ -190,6 +207,7 @@ class Scheduler:
             run.computed += 1
         if num_decodes < len(runs):
             self.tiers.compute_rate.add(len(step.tokens), now - started_at)
+            self._pace.measured(work, now - started_at)
             for run, length in zip(runs[num_decodes:], step.lengths[num_decodes:].tolist(), strict=True):
                 if run.live:
                     self._take_prefill(run, length, now)
@@ -225,7 +243,17 @@ class Scheduler:
             return
         ticket.loaded += order.parts[:num_done]
         if num_done == len(order.parts) and not self._should_wait(ticket, []):
-            self._start(ticket, [], now)  # at once, before others can evict what was loaded
+            self._try_to_start(ticket, [], now)  # at once, before others can evict what was loaded
+
+    def masked(self, id: int, mask: bytes | RadixserveError) -> None:
+        """Report a mask that `masks.take_orders` asked for, or why there is none."""
+        ticket = self._tickets.get(id)
+        if ticket is None:
+            return
+        if isinstance(mask, bytes):
+            ticket.mask = mask
+        else:
+            self._finish(ticket, "invalid" if isinstance(mask, InvalidRequestError) else "error", str(mask))
 
     def check(self) -> None:
         """Raise AssertionError if an invariant is broken. This visits every node and slot."""
@@ -249,38 +277,65 @@ class Scheduler:
 
     def _ready_decodes(self) -> list[RunningRequest]:
         if not self.limits.pipelined:
-            return [run for run in self._decoding if not run.num_pending or run.can_run_ahead]
+            return [run for run in self._decoding if run.can_decode]
         # Micro-batches of equal size keep every stage busy. A run is in one at a time, so each gets its turn.
         size = math.ceil(len(self._decoding) / self.limits.steps_in_flight)
-        return [run for run in self._decoding if not run.num_pending][:size]
+        return [run for run in self._decoding if not run.num_pending and run.can_decode][:size]
 
     # Admission
 
     def _admit(self, now: float) -> None:
-        passed_over = 0
-        for ticket in self._waiting.candidates(self._runs_by_tenant):
-            if len(self._free_rows) <= len(self._loads) or passed_over == _MAX_PASSED_OVER:
-                return
-            parts = self._parts_to_load(ticket)
-            if self._should_wait(ticket, parts):
-                passed_over += 1
-            elif not self._start(ticket, parts, now):
-                return  # smaller requests must not take the memory that this one waits for
+        """Start the requests that fit, in their order. One that does not is passed, until it could have room."""
+        closed = (
+            set() if self._has_row() else self._without_claim_to_a_row()
+        )  # the tenants that this round is done with
+        allowance = max(_MAX_PASSED_OVER // len(self._waiting.tenants), _MIN_PASSED_OVER)
+        passed_over: Counter[str] = Counter()
+        misfits: dict[str, Ticket] = {}  # by tenant: the last of its requests that did not fit
+        unmasked = []
+        for ticket in self._waiting.candidates(self._runs_by_tenant, closed):
+            tenant = ticket.request.tenant
+            misfit = misfits.get(tenant)
+            if misfit and not self._may_pass(ticket, misfit):
+                pass
+            elif ticket.lacks_mask:
+                unmasked.append(ticket)
+            elif not self._should_wait(ticket, parts := self._parts_to_load(ticket)):
+                if self._try_to_start(ticket, parts, now, may_displace=not misfit):
+                    if not misfit:
+                        self._waiting.send_to_back(tenant)
+                    if not self._has_row():
+                        break
+                    continue
+                misfits[tenant] = ticket
+                if ticket.due_since is not None or len(misfits) == _MAX_MISFITS:
+                    break
+            passed_over[tenant] += 1
+            if passed_over[tenant] == allowance:
+                closed.add(tenant)
+        if unmasked:
+            self.masks.prepare(unmasked)
 
-    def _retract_for_fairness(self, now: float) -> None:
-        """Long replies would keep their rows and memory for minutes, so the tenant with the most gives one up."""
-        ticket = self._waiting.overdue(self._runs_by_tenant, now)
-        if ticket is None or self._should_wait(ticket, self._parts_to_load(ticket)):
-            return
-        ((busiest, _),) = self._runs_by_tenant.most_common(1)
-        newest = next(run for run in reversed(self._runs.values()) if run.ticket.request.tenant == busiest)
-        self._retract(newest)
+    def _has_row(self) -> bool:
+        return len(self._free_rows) > len(self._loads)
+
+    def _without_claim_to_a_row(self) -> set[str]:
+        """When all rows are taken, only a tenant that runs at least two fewer than another may get one."""
+        most = max(self._runs_by_tenant.values(), default=0)
+        return {tenant for tenant in self._waiting.tenants if self._runs_by_tenant[tenant] + 2 > most}
+
+    def _may_pass(self, ticket: Ticket, misfit: Ticket) -> bool:
+        """Within a tenant. Others of like size would only take its memory in turn, and then have to give it back."""
+        return self._config.schedule_policy == "lpm" and _PASSING_FACTOR * len(ticket.key) <= len(misfit.key)
 
     def _parts_to_load(self, ticket: Ticket) -> list[ChunkPart]:
         return self.tiers.find(ticket.key, ticket.claim.scope, ticket.max_hit)
 
     def _hit_after_loading(self, key: bytes, scope: Scope, parts: list[ChunkPart]) -> int:
         return parts[-1].end if parts else self.cache.peek(key, scope).length
+
+    def _hit(self, ticket: Ticket, parts: list[ChunkPart]) -> int:
+        return min(self._hit_after_loading(ticket.key, ticket.claim.scope, parts), ticket.max_hit)
 
     def _should_wait(self, ticket: Ticket, parts: list[ChunkPart]) -> bool:
         """Is its prefix being loaded or computed already, or is the next step full without it?"""
@@ -290,26 +345,59 @@ class Scheduler:
             return True
         if not self._prefilling:
             return False
-        hit = min(self._hit_after_loading(ticket.key, ticket.claim.scope, parts), ticket.max_hit)
-        return should_wait(ticket, hit, self._prefilling, self.limits.step_tokens)
+        return should_wait(ticket, self._hit(ticket, parts), self._prefilling, self.limits.step_tokens)
 
-    def _start(self, ticket: Ticket, parts: list[ChunkPart], now: float) -> bool:
-        """Give a ticket a row, or first load `parts` for it. False if the memory for all its tokens is not there."""
+    def _try_to_start(self, ticket: Ticket, parts: list[ChunkPart], now: float, *, may_displace: bool = False) -> bool:
+        """Give a ticket a row, or first load `parts` for it. False if it lacks a row, or memory for its tokens."""
+        if ticket.turn == math.inf:
+            ticket.turn = next(self._turns)
         # Hold the match before counting memory, or the hit itself would be counted as evictable.
         sequence = self.cache.open(ticket.key, ticket.claim.scope, max_hit=ticket.max_hit)
         needed = len(sequence.tokens) - sequence.hit
-        if needed + self._promised_slots() > self.cache.available:
+        if may_displace and not self._has_room(needed):
+            self._make_room(ticket, needed, now)
+        else:
+            ticket.due_since = None
+        if not self._has_room(needed):
             sequence.close()
             return False
+        if parts and parts != self._parts_to_load(ticket):  # a retraction has changed the tree
+            sequence.close()
+            return self._try_to_start(ticket, self._parts_to_load(ticket), now)
         if parts:
             load = self.tiers.load(ticket.key, ticket.claim.scope, parts)
             self._loads[load] = ticket
             sequence.close()
-            return True
+        else:
+            self._start(ticket, sequence, now)
+        return True
 
+    def _has_room(self, needed: int) -> bool:
+        return self._has_row() and self._missing_slots(needed) <= 0
+
+    def _missing_slots(self, needed: int) -> int:
+        """Those who were admitted keep what they were promised."""
+        for_runs = sum(max(run.num_unplanned, 0) for run in self._prefilling) + HEADROOM_TOKENS * len(self._runs)
+        after_loads = sum(len(ticket.key) - len(load.key) for load, ticket in self._loads.items()) // WIDTH
+        return needed + for_runs + after_loads - self.cache.available
+
+    def _make_room(self, ticket: Ticket, needed: int, now: float) -> None:
+        """Retract the runs that must give way to a ticket, once they have had their grace."""
+        runs = who_gives_way(ticket, self._missing_slots(needed), self._runs.values(), self.cache)
+        if not runs:
+            ticket.due_since = None
+        elif ticket.due_since is None:
+            ticket.due_since = now
+        elif now - ticket.due_since >= GRACE_S:
+            ticket.due_since = None
+            for run in runs:
+                self._retract(run)
+
+    def _start(self, ticket: Ticket, sequence: Sequence, now: float) -> None:
         request = ticket.request
         run = RunningRequest(ticket, sequence, self._free_rows.pop())
         self._waiting.remove(ticket)
+        self.masks.admitted(ticket)
         self._runs[request.id] = run
         self._prefilling[run] = None
         self._runs_by_tenant[request.tenant] += 1
@@ -318,13 +406,6 @@ class Scheduler:
             usage = self.contract.admit(ticket.claim, now, store=ticket.stores and request.billed)
             self._events.append(Admitted(request.id, sequence.hit, usage, tokens_by_tier(ticket.loaded, sequence.hit)))
         self._publish(run, now)
-        return True
-
-    def _promised_slots(self) -> int:
-        """The slots that those who were admitted still need for their known tokens, and some to go on with."""
-        for_prefills = sum(max(run.num_unplanned, 0) for run in self._prefilling)
-        after_loads = sum(len(ticket.key) - len(load.key) for load, ticket in self._loads.items()) // WIDTH
-        return for_prefills + after_loads + _HEADROOM_TOKENS * len(self._runs)
 
     # The results of a step
 
@@ -364,6 +445,8 @@ class Scheduler:
                 self._finish(ticket, "stop", token=token)
             elif len(tokens) == ticket.max_length:
                 self._finish(ticket, "context" if ticket.is_cut_by_context else "length")
+            else:
+                self.masks.sampled(ticket, token)
 
     def _publish(self, run: RunningRequest, now: float) -> None:
         """Lease the breakpoints that a run has committed, and then write its tokens through to the tiers."""
@@ -398,6 +481,7 @@ class Scheduler:
         else:
             self._waiting.remove(ticket)
         self.contract.close(ticket.claim)
+        self.masks.finished(ticket)
         del self._tickets[id]
         self._events.append(Finished(id, reason, message, ticket.num_retractions, token))
 

@@ -1,5 +1,6 @@
 """The scheduler's state of one request, from its submission to its last event."""
 
+import math
 from collections import Counter
 
 from radix.cache import Sequence
@@ -7,6 +8,8 @@ from radix.contract.prompt_cache import Claim
 from radix.tiers.copies import ChunkPart
 from radix.tokens import WIDTH
 from runtime.scheduling.request import Request
+
+HEADROOM_TOKENS = 16  # an admission leaves this much for each run, so that the newcomer is not retracted at once
 
 
 class Ticket:
@@ -16,14 +19,17 @@ class Ticket:
         "admitted",
         "arrival",
         "claim",
+        "due_since",
         "key",
         "loaded",
+        "mask",
         "max_length",
         "num_prompt",
         "num_retractions",
         "request",
         "score_from",
         "stores",
+        "turn",
     )
 
     def __init__(self, request: Request, claim: Claim, arrival: float, context_length: int, *, stores: bool) -> None:
@@ -40,6 +46,13 @@ class Ticket:
         self.loaded: list[ChunkPart] = []  # what was loaded from the tiers for it
         self.admitted = False  # it has had a row before, so its bill is fixed
         self.num_retractions = 0
+        self.mask: bytes | None = None  # which ids its grammar allows for the next token, once that is known
+        self.turn = math.inf  # how many requests had been considered for admission before it first was
+        self.due_since: float | None = None  # since when it would start, but for runs that must give way to it
+
+    @property
+    def lacks_mask(self) -> bool:
+        return self.mask is None and self.request.params.grammar is not None
 
     @property
     def max_hit(self) -> int:
@@ -83,9 +96,11 @@ class RunningRequest:
         return len(self.sequence.tokens) - len(self.sequence)
 
     @property
-    def can_run_ahead(self) -> bool:
-        """May it decode a token that is still being sampled? Not its last one, and a grammar needs to see it first."""
-        return len(self.sequence.tokens) + self.num_pending < self.ticket.max_length and self.params.grammar is None
+    def can_decode(self) -> bool:
+        """It may decode a token that is still being sampled, unless that is its last or a grammar needs it first."""
+        if self.params.grammar is not None:
+            return not self.num_pending and self.ticket.mask is not None
+        return len(self.sequence.tokens) + self.num_pending < self.ticket.max_length
 
 
 def tokens_by_tier(loaded: list[ChunkPart], hit: int) -> dict[str, int]:

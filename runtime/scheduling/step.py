@@ -68,6 +68,7 @@ class Step(Struct, frozen=True, kw_only=True):
     bindings: list[Binding] = []
     table_writes: list[TableWrite] = []
     scorings: list[Scoring] = []
+    masks: dict[int, bytes] = {}  # by entry, for those with a grammar: a bit for each id that it may sample
     shared_prefixes: list[SharedPrefix] = []  # the very same list from step to step, until the groups change
 
 
@@ -75,6 +76,7 @@ class StepResult(Struct, frozen=True):
     tokens: list[int]  # one for each of `Step.sampled`
     logprobs: dict[int, Logprob] = {}  # by entry, for the rows that want them
     scores: list[list[Logprob]] = []  # one list for each of `Step.scorings`
+    failures: dict[int, str] = {}  # by entry: why its results, and the KV that it wrote, must not be used
 
 
 class Limits(Struct, frozen=True, kw_only=True):
@@ -85,6 +87,7 @@ class Limits(Struct, frozen=True, kw_only=True):
     max_rows: int
     step_tokens: int
     steps_in_flight: int = 1  # 2 where the host can plan while the device runs
+    doubling_position: int = 0  # where attention has made a token twice as costly as the first; 0 if unknown
     pipelined: bool = False  # steps in flight are in different stages, so they split the decodes and use no PENDING
 
 

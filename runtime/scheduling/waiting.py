@@ -1,19 +1,18 @@
 """The queue of requests that have no row, and who is admitted next.
 
-Tenants take turns: the one with the fewest running requests goes first. Within a tenant, `lpm` gives a request a
-head start that grows with its cached prefix but stays under `MAX_HEAD_START_S`, so that no request is ever passed
-by one that came that much later. `fcfs` gives none.
+Tenants take turns: the one with the fewest running requests goes first, and among equals the one that was served
+longest ago. Within a tenant, `lpm` gives a request a head start that grows with its cached prefix but stays under
+`MAX_HEAD_START_S`, so that no request is ranked behind one that came that much later. `fcfs` gives none.
 """
 
 import heapq
-from collections.abc import Iterator, Mapping
-from itertools import islice
+from collections.abc import Container, Iterator, KeysView, Mapping
+from itertools import count, islice
 
 from radix.cache import RadixCache
 from runtime.scheduling.state import Ticket
 
 MAX_HEAD_START_S = 10.0
-MAX_UNFAIR_WAIT_S = 1.0  # after this, a tenant with more running requests has to give up a row
 _HALF_HEAD_START_TOKENS = 1024  # the hit that earns half of the greatest head start
 _MAX_RANKED = 1024  # of each tenant's requests, only this many of the oldest are ranked
 
@@ -24,12 +23,20 @@ class WaitingQueue:
         self._by_prefix = by_prefix
         self._queues: dict[str, dict[int, Ticket]] = {}  # by tenant: the retracted, then the others as they arrived
         self._rankings: dict[str, list[Ticket]] = {}  # by tenant, kept until its queue or the tree changes
+        self._places: dict[str, int] = {}  # by tenant: its place in the line of tenants
+        self._next_place = count()
 
     def __len__(self) -> int:
         return sum(map(len, self._queues.values()))
 
+    @property
+    def tenants(self) -> KeysView[str]:
+        return self._queues.keys()
+
     def add(self, ticket: Ticket) -> None:
         request = ticket.request
+        if request.tenant not in self._queues:
+            self._places[request.tenant] = next(self._next_place)
         queue = self._queues.setdefault(request.tenant, {})
         if ticket.admitted:
             self._queues[request.tenant] = {request.id: ticket} | queue
@@ -42,7 +49,13 @@ class WaitingQueue:
         del self._queues[tenant][ticket.request.id]
         if not self._queues[tenant]:
             del self._queues[tenant]
+            del self._places[tenant]
         self._rankings.pop(tenant, None)
+
+    def send_to_back(self, tenant: str) -> None:
+        """A tenant has had its turn."""
+        if tenant in self._queues:
+            self._places[tenant] = next(self._next_place)
 
     def rerank(self) -> None:
         """Call this when the tree has gained tokens."""
@@ -58,25 +71,15 @@ class WaitingQueue:
                     return ticket
         return newcomer
 
-    def overdue(self, num_running: Mapping[str, int], now: float) -> Ticket | None:
-        """A request that has waited too long while some tenant runs at least two more than its own does."""
-        most = max(num_running.values(), default=0)
-        for tenant, queue in self._queues.items():
-            if num_running[tenant] + 2 <= most:
-                first = next(iter(queue.values()))
-                if now - first.arrival >= MAX_UNFAIR_WAIT_S:
-                    return first
-        return None
-
-    def candidates(self, num_running: Mapping[str, int]) -> Iterator[Ticket]:
-        """In the order of admission. The caller may remove each, and update `num_running`, as it goes."""
-        rankings = {tenant: iter(self._ranking(tenant)) for tenant in self._queues}
-        turns: list[tuple[int, float, str, Ticket]] = []  # a heap, with each tenant's next request
+    def candidates(self, num_running: Mapping[str, int], closed: Container[str]) -> Iterator[Ticket]:
+        """In the order of admission. As it goes, the caller may remove each, count it as running, or close a tenant."""
+        rankings = {tenant: iter(self._ranking(tenant)) for tenant in self._queues if tenant not in closed}
+        turns: list[tuple[int, int, str, Ticket]] = []  # a heap, with each tenant's next request
 
         def enter_next(tenant: str) -> None:
             ticket = next(rankings[tenant], None)
-            if ticket:
-                heapq.heappush(turns, (num_running[tenant], ticket.arrival, tenant, ticket))
+            if ticket and tenant not in closed:
+                heapq.heappush(turns, (num_running[tenant], self._places[tenant], tenant, ticket))
 
         for tenant in rankings:
             enter_next(tenant)

@@ -3,10 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from llguidance import LLMatcher
 
 from radix_kernels.reference import TorchBackend
-from runtime.execution.grammar import Grammars
 from runtime.execution.runner import ModelRunner
 from runtime.model.config import ModelConfig
 from runtime.model.transformer import Transformer
@@ -28,9 +26,7 @@ def test_a_step_with_every_feature_reads_nothing_back_until_its_result_is_asked_
         limits=limits, device="meta", backend="torch", dtype="float32", kv_dtype="float32", kv_bytes_per_token=0
     )
     filtered = SamplingParams(top_k=5, top_p=0.9, min_p=0.1, frequency_penalty=1, logit_bias=((3, 1),), top_logprobs=2)
-    constrained = SamplingParams(
-        grammar=LLMatcher.grammar_from_regex("a+"), min_new_tokens=2, stop_token_ids=frozenset({2}), temperature=0
-    )
+    constrained = SamplingParams(min_new_tokens=2, stop_token_ids=frozenset({2}), temperature=0)
     step = Step(
         rows=ints(0, 1),
         starts=ints(2, 0),
@@ -42,7 +38,8 @@ def test_a_step_with_every_feature_reads_nothing_back_until_its_result_is_asked_
         bindings=[Binding(0, filtered, ints(5, 6), 2), Binding(1, constrained, ints(7, 8, 9), 3)],
         table_writes=[TableWrite(0, 0, ints(0, 1))],
         scorings=[Scoring(1, 1, ints(8, 9))],
+        masks={1: bytes([7]) * 64},
     )
-    read = ModelRunner(model, info, Grammars(tiny_model, config)).launch(step)
+    read = ModelRunner(model, info).launch(step)
     with pytest.raises(RuntimeError, match="meta"):
         read()

@@ -7,9 +7,7 @@ from transformers.generation import logits_process as oracle
 
 from runtime.execution import draw as draw_module
 from runtime.execution.draw import draw_by_batch, draw_by_row, draw_settings, uniforms
-from runtime.execution.grammar import Grammars
 from runtime.execution.sampler import Sampler
-from runtime.model.config import ModelConfig
 from runtime.scheduling.request import SamplingParams
 from runtime.scheduling.step import Binding
 
@@ -24,13 +22,12 @@ def form(request, monkeypatch):
 
 
 @pytest.fixture
-def start(tiny_model, form):
+def start(form):
     """Binds one row for each of the settings, and returns a function that samples their next tokens."""
 
     def start(*all_params, vocab=VOCAB, output=()):
         rows = np.arange(len(all_params), dtype=np.int32)[::-1].copy()
-        grammars = Grammars(tiny_model, ModelConfig.load(tiny_model))
-        sampler = Sampler(len(rows), 64, vocab, torch.device("cpu"), grammars)
+        sampler = Sampler(len(rows), 64, vocab, torch.device("cpu"))
         tokens = np.array([*PROMPT, *output], np.int32)
         for row, params in zip(rows.tolist(), all_params, strict=True):
             sampler.bind(Binding(row, params, tokens, len(PROMPT)))
@@ -38,7 +35,7 @@ def start(tiny_model, form):
 
         def sample(logits):
             positions[:] += 1
-            tokens, read = sampler.sample(logits.expand(len(rows), -1).clone(), rows, positions, np.zeros_like(rows))
+            tokens, read = sampler.sample(logits.expand(len(rows), -1).clone(), rows, positions, {})
             return tokens.tolist(), read()
 
         return sample

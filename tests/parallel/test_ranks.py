@@ -7,7 +7,6 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from llguidance import LLMatcher
 from msgspec.structs import replace
 
 from radix import Breakpoint
@@ -17,7 +16,7 @@ from runtime.execution.loading import load_runner
 from runtime.parallel.coordinator import Coordinator
 from runtime.parallel.messages import RunStep
 from runtime.scheduling.step import Step, TableWrite
-from tests.support.driver import Driver, random_prompt
+from tests.support.driver import Driver, grammar_of, random_prompt
 from tests.support.engine import running
 from tests.support.families import CASES, Case, write_case
 from tests.support.models import make_checkpoint
@@ -70,12 +69,12 @@ def assert_matches(world, ours, theirs):
 
 
 def test_ranks_match_one_rank_cold_and_warm(world):
-    ours, theirs = Driver(world.replica), Driver(world.one)
+    ours, theirs = Driver(world.replica, world.folder), Driver(world.one, world.folder)
     for prompt, params, cached in [
         (PROMPT, {"score_from": 1}, 0),
         (PROMPT, SEEDED, 199),
         ([*PROMPT[:77], 0, 170, 171, 255, 256, 341, 342, 511], {"score_from": 78}, 77),  # where the vocabulary is cut
-        (PROMPT[:50], {"grammar": LLMatcher.grammar_from_regex("[0-9a-f]{9}")}, 49),
+        (PROMPT[:50], {"grammar": grammar_of("regex", "[0-9a-f]{9}")}, 49),
     ]:
         outcome = ours.generate(prompt, **params)
         assert outcome.cached == cached and len(outcome.tokens) == 4

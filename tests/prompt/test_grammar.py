@@ -7,11 +7,12 @@ from functools import cache
 import jsonschema
 import numpy as np
 import pytest
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLTokenizer
 from msgspec.structs import replace
 
 from runtime.errors import InvalidRequestError
 from runtime.prompt.conversation import Constraint, Tool, ToolCall, ToolResult
+from runtime.prompt.matching import compile_grammar
 from tests.support.prompts import (
     CLOCK,
     PUBLISHED,
@@ -39,7 +40,7 @@ def vocabulary(kind):
 
 def babble(grammar, kind, seed):
     """The tokens of a model that picks at random among those allowed."""
-    rng, matcher, tokens = np.random.default_rng(seed), LLMatcher(vocabulary(kind), grammar), []
+    rng, matcher, tokens = np.random.default_rng(seed), compile_grammar(grammar, vocabulary(kind)), []
     for _ in range(1000):
         token = int(rng.choice(np.frombuffer(matcher.compute_logit_bias(), np.uint8).nonzero()[0]))
         assert not matcher.is_error(), matcher.get_error()
@@ -51,8 +52,7 @@ def babble(grammar, kind, seed):
 
 
 def accepts(codec, kind, grammar, text):
-    matcher = LLMatcher(vocabulary(kind), grammar, log_level=0)
-    assert not matcher.is_error(), matcher.get_error()
+    matcher = compile_grammar(grammar, vocabulary(kind))
     return matcher.consume_tokens(codec.tokenizer.encode(text)[1:]) and matcher.is_accepting()
 
 
@@ -178,4 +178,4 @@ UNIQUE = Tool("picky", None, {"properties": {"a": {"type": "array", "uniqueItems
 )
 def test_bad_grammars(codec_of, fields, constraint, complaint):
     with pytest.raises(InvalidRequestError, match=complaint):
-        codec_of("hermes").grammar(chat(user("U"), **fields), constraint)
+        compile_grammar(codec_of("hermes").grammar(chat(user("U"), **fields), constraint), vocabulary("bytes"))

@@ -1,6 +1,9 @@
 """Drives a real runner with the real scheduler, with no process or socket in between."""
 
+import json
+import select
 from collections import deque
+from contextlib import closing
 from dataclasses import dataclass, field
 
 import msgspec
@@ -9,6 +12,9 @@ import torch
 
 from radix.tokens import pack
 from runtime.config import Config
+from runtime.core.grammar.pool import GrammarPool
+from runtime.prompt.constraints import constraint_grammar
+from runtime.prompt.conversation import Constraint
 from runtime.scheduling.request import Admitted, Finished, Request, Sampled, SamplingParams, Scored
 from runtime.scheduling.scheduler import Scheduler
 
@@ -21,6 +27,7 @@ class Outcome:
     logprobs: list = field(default_factory=list)
     scores: list = field(default_factory=list)
     reason: str = ""
+    message: str = ""
     cached: int = field(default=0, compare=False)
     retractions: int = field(default=0, compare=False)
 
@@ -29,10 +36,19 @@ def random_prompt(length, seed=0, vocab=512):
     return np.random.default_rng(seed).integers(3, vocab, length).tolist()
 
 
-class Driver:
-    """An empty cache over a pool that is filled with NaN. `limits` may lower those of the runner."""
+def grammar_of(kind, source):
+    text = source if isinstance(source, str) else json.dumps(source)
+    return json.dumps({"grammars": [constraint_grammar(Constraint(kind, text))]})
 
-    def __init__(self, runner, **limits):
+
+class Driver:
+    """An empty cache over a pool that is filled with NaN. `limits` may lower those of the runner.
+
+    Requests with a grammar need the model's `folder`.
+    """
+
+    def __init__(self, runner, folder=None, **limits):
+        self.folder = folder
         self.runner = runner
         self.limits = msgspec.structs.replace(runner.info.limits, **limits)
         self.scheduler = Scheduler(Config(), self.limits)
@@ -48,14 +64,7 @@ class Driver:
         for id, (prompt, params) in enumerate(jobs):
             params = SamplingParams(**{"temperature": 0, "top_logprobs": 3, "max_new_tokens": 4} | params)
             self.scheduler.submit(Request(id=id, prompt=pack(prompt), params=params, tenant="t", namespace=""), 0)
-        in_flight = deque()
-        while (step := self.scheduler.plan(0)) or in_flight:
-            if step:
-                self.steps.append(step)
-                in_flight.append((step, self.runner.launch(step)))
-            if not step or len(in_flight) == self.limits.steps_in_flight:
-                oldest, read = in_flight.popleft()
-                self.scheduler.complete(oldest, read(), 0)
+        self._run()
         for event in self.scheduler.take_events():
             outcome = outcomes[event.id]
             match event:
@@ -68,5 +77,27 @@ class Driver:
                     outcome.logprobs.append(event.logprob)
                 case Finished():
                     outcome.reason, outcome.retractions = event.reason, event.num_retractions
+                    outcome.message = event.message
         assert all(outcome.reason for outcome in outcomes)
         return outcomes
+
+    def _run(self):
+        scheduler = self.scheduler
+        in_flight = deque()
+        poll = select.poll()
+        with closing(GrammarPool(self.folder, poll)) as grammars:
+            while scheduler.num_running or scheduler.num_waiting or in_flight:
+                outcomes = grammars.take_outcomes()
+                for outcome in outcomes:
+                    scheduler.masked(*outcome)
+                step = scheduler.plan(0)
+                if step:
+                    self.steps.append(step)
+                    in_flight.append((step, self.runner.launch(step)))
+                is_idle = not (in_flight or outcomes)
+                if in_flight and (not step or len(in_flight) == self.limits.steps_in_flight):
+                    oldest, read = in_flight.popleft()
+                    scheduler.complete(oldest, read(), 0)
+                grammars.start(scheduler.masks.take_orders())
+                if is_idle:
+                    assert poll.poll(120_000), "nothing can run, and no mask has come"

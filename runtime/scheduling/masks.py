@@ -1,0 +1,101 @@
+"""Orders the token masks of requests that have a grammar. The caller computes them, beside the steps.
+
+A request is admitted only once it has its first mask, so a grammar that is still compiling holds no row or memory.
+After each sample it needs a new mask, and it sits out the steps until that has come.
+"""
+
+from collections import Counter
+from typing import NamedTuple, TypeAlias
+
+from runtime.scheduling.state import Ticket
+
+# Large grammars take up to seconds to compile. They have a lane of their own, so that small ones never wait for them.
+_LARGE_CHARACTERS = 16_384
+_MAX_AHEAD = 4  # in one lane of one tenant: the grammars that are compiling, or compiled and not yet admitted
+_MAX_COMPILING = 16  # in one lane of all tenants together
+
+
+class FirstMask(NamedTuple):
+    """Tenants share no compiled grammar, because the time saved would tell one what another has sent."""
+
+    id: int
+    tenant: str
+    grammar: str
+
+
+class NextMask(NamedTuple):
+    id: int
+    token: int  # what was sampled under the last mask
+
+
+class NoMoreMasks(NamedTuple):
+    id: int
+
+
+MaskOrder: TypeAlias = FirstMask | NextMask | NoMoreMasks
+
+
+class Masks:
+    def __init__(self) -> None:
+        self._orders: list[MaskOrder] = []
+        self._ordered: set[Ticket] = set()  # those with a `FirstMask`, until their `NoMoreMasks`
+        self._ahead: dict[Ticket, FirstMask] = {}  # of those, the ones that have not been admitted yet
+
+    def take_orders(self) -> list[MaskOrder]:
+        orders = self._orders
+        self._orders = []
+        return orders
+
+    def prepare(self, waiting: list[Ticket]) -> None:
+        """Order the first masks of these tickets, as far as their lanes have room."""
+        ahead = {(order.tenant, order.grammar) for order in self._ahead.values()}
+        compiling = {(order.tenant, order.grammar) for ticket, order in self._ahead.items() if ticket.lacks_mask}
+        num_ahead = Counter((tenant, _is_large(grammar)) for tenant, grammar in ahead)
+        num_compiling = Counter(_is_large(grammar) for _, grammar in compiling)
+
+        for ticket in _in_turns(waiting):
+            if ticket in self._ordered:
+                continue
+            request = ticket.request
+            tenant = request.tenant
+            grammar = request.params.grammar
+            assert grammar is not None
+            if (tenant, grammar) not in ahead:  # otherwise it shares that compilation
+                is_large = _is_large(grammar)
+                if num_ahead[tenant, is_large] >= _MAX_AHEAD or num_compiling[is_large] >= _MAX_COMPILING:
+                    continue
+                ahead.add((tenant, grammar))
+                num_ahead[tenant, is_large] += 1
+                num_compiling[is_large] += 1
+            order = FirstMask(request.id, tenant, grammar)
+            self._orders.append(order)
+            self._ordered.add(ticket)
+            self._ahead[ticket] = order
+
+    def admitted(self, ticket: Ticket) -> None:
+        self._ahead.pop(ticket, None)
+
+    def sampled(self, ticket: Ticket, token: int) -> None:
+        if ticket.mask is not None:
+            ticket.mask = None
+            self._orders.append(NextMask(ticket.request.id, token))
+
+    def finished(self, ticket: Ticket) -> None:
+        if ticket in self._ordered:
+            self._ordered.remove(ticket)
+            self._ahead.pop(ticket, None)
+            self._orders.append(NoMoreMasks(ticket.request.id))
+
+
+def _in_turns(tickets: list[Ticket]) -> list[Ticket]:
+    """Every tenant's first, then every tenant's second, and so on."""
+    seen: Counter[str] = Counter()
+    ranks = {}
+    for ticket in tickets:
+        ranks[ticket] = seen[ticket.request.tenant]
+        seen[ticket.request.tenant] += 1
+    return sorted(tickets, key=ranks.__getitem__)
+
+
+def _is_large(grammar: str) -> bool:
+    return len(grammar) > _LARGE_CHARACTERS

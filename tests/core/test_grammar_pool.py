@@ -1,0 +1,82 @@
+"""The processes of grammars: which requests share one, and what happens when one is stuck or gone."""
+
+import select
+from contextlib import closing
+
+import psutil
+import pytest
+
+from runtime.core.grammar import pool as pool_module
+from runtime.core.grammar.pool import GrammarPool
+from runtime.errors import EngineError
+from runtime.scheduling.masks import FirstMask, NextMask, NoMoreMasks
+from tests.support.driver import grammar_of
+from tests.support.server import wait_until
+
+PAIR = grammar_of("regex", "~!")
+
+
+@pytest.fixture
+def pool(tiny_model):
+    with closing(GrammarPool(tiny_model, select.poll())) as pool:
+        yield pool
+
+
+def ask(pool, *orders, count=None):
+    """The outcomes by request."""
+    pool.start(orders)
+    outcomes = {}
+    wait_until(lambda: outcomes.update(pool.take_outcomes()) or len(outcomes) >= (count or len(orders)))
+    return outcomes
+
+
+def only_token(mask):
+    bits = int.from_bytes(mask, "little")
+    assert bits.bit_count() == 1
+    return bits.bit_length() - 1
+
+
+def parent(pool):
+    return psutil.Process(pool._parent[0].pid)
+
+
+def test_a_grammar_is_compiled_once_for_each_tenant_and_each_request_has_its_own_state(pool):
+    masks = ask(pool, FirstMask(0, "a", PAIR), FirstMask(1, "a", PAIR), FirstMask(2, "b", PAIR))
+    assert len(parent(pool).children()) == 2
+    assert masks[0] == masks[1] == masks[2]
+    second = ask(pool, NextMask(0, only_token(masks[0])))[0]
+    assert second != masks[0]
+    assert ask(pool, NextMask(1, only_token(masks[1])))[1] == second
+
+
+def test_a_stuck_grammar_holds_up_no_other_and_ends_with_its_request(pool):
+    first = ask(pool, FirstMask(0, "a", PAIR))[0]
+    (stuck,) = parent(pool).children()
+    stuck.suspend()
+    try:
+        assert list(ask(pool, NextMask(0, only_token(first)), FirstMask(1, "b", PAIR), count=1)) == [1]
+        pool.start([NoMoreMasks(0)])
+    finally:
+        stuck.resume()
+    wait_until(lambda: len(parent(pool).children()) == 1)
+
+
+def test_only_the_last_unused_grammars_stay(pool, monkeypatch):
+    monkeypatch.setattr(pool_module, "_KEPT_UNUSED", 2)
+    for id in range(5):
+        ask(pool, FirstMask(id, "a", grammar_of("regex", f"x{id}")))
+        pool.start([NoMoreMasks(id)])
+    wait_until(lambda: len(parent(pool).children()) == 2)
+    kept = parent(pool).children()
+    ask(pool, FirstMask(5, "a", grammar_of("regex", "x4")))
+    assert parent(pool).children() == kept
+
+
+def test_killed_processes_fail_their_own_requests_and_are_replaced(pool):
+    mask = ask(pool, FirstMask(0, "a", PAIR))[0]
+    old = parent(pool)
+    for process in *old.children(), old:
+        process.kill()
+    wait_until(lambda: old.status() == psutil.STATUS_ZOMBIE)
+    assert isinstance(ask(pool, count=1)[0], EngineError)
+    assert ask(pool, NoMoreMasks(0), FirstMask(1, "a", PAIR), count=1) == {1: mask}

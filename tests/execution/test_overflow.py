@@ -1,0 +1,56 @@
+"""A request whose numbers overflow fails by itself, and leaves nothing in the cache."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from radix import Scope
+from runtime.config import Config
+from runtime.execution.loading import load_runner
+from tests.support.driver import Driver, random_prompt
+from tests.support.models import make_checkpoint
+
+LOUD = 1  # a token that `random_prompt` never gives
+
+
+@pytest.fixture(scope="module", params=["k_proj", "v_proj"])
+def folder(request, tmp_path_factory):
+    """Only the loud token has anything in the first dimension, from which the first layer makes a huge key or value."""
+    folder = make_checkpoint(tmp_path_factory.mktemp("loud"))
+    weights = load_file(folder / "model.safetensors")
+    embedding = weights["model.embed_tokens.weight"]
+    embedding[:, 0] = 0
+    embedding[LOUD, 0] = 10
+    weights[f"model.layers.0.self_attn.{request.param}.weight"][0, 0] = 60_000
+    save_file(weights, folder / "model.safetensors")
+    return folder
+
+
+def load(folder, **flags):
+    return load_runner(Config(device="cpu", max_total_tokens=512, threads=1, **flags), folder)
+
+
+@pytest.mark.parametrize("params", [{}, {"max_new_tokens": 0}, {"score_from": 1}], ids=["sampled", "warming", "scored"])
+@pytest.mark.parametrize(("position", "kept"), [(3, 0), (20, 16), (39, 32)])
+def test_an_overflow_in_the_prompt_fails_it_and_only_the_chunks_before_are_kept(folder, params, position, kept):
+    prompt = random_prompt(40)
+    prompt[position] = LOUD
+    driver = Driver(load(folder), step_tokens=16, steps_in_flight=2)
+    outcome = driver.generate(prompt, **params)
+    assert (outcome.reason, outcome.tokens) == ("error", [])
+    assert "--kv-cache-dtype bfloat16" in outcome.message
+    slots = driver.scheduler.cache.peek(prompt, Scope("t")).slots
+    assert len(slots) == kept and driver.runner.pool[:, :, :, torch.tensor(slots)].isfinite().all()
+
+
+def test_an_overflow_in_a_reply_changes_no_bit_of_the_others(folder):
+    runner = load(folder)
+    calm = random_prompt(9), {"logit_bias": ((LOUD, -100),)}
+    loud = random_prompt(9), {"logit_bias": ((LOUD, 100),)}
+    failed, neighbour = Driver(runner, steps_in_flight=2).batch([loud, calm])
+    assert (failed.reason, failed.tokens) == ("error", [LOUD])
+    assert neighbour.reason == "length" and [neighbour] == Driver(runner).batch([calm])
+
+
+def test_the_flag_that_is_named_helps(folder):
+    assert Driver(load(folder, kv_cache_dtype="bfloat16")).generate([5, LOUD, 7]).reason == "length"
