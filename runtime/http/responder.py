@@ -13,6 +13,7 @@ from starlette.types import Send
 
 from runtime.front.racing import first_of
 from runtime.http.failures import error_response
+from runtime.http.json_pieces import json_pieces
 from runtime.protocols.call import Json, Stream
 from runtime.protocols.conventions import Conventions
 
@@ -34,8 +35,17 @@ class Responder:
         self._writing = asyncio.Lock()  # keeps a ping from landing between two pieces of an event
 
     async def json(self, status: int, headers: dict[str, str], value: Any) -> None:
-        body = _encode(value)
-        await self.whole(status, headers | {"content-type": "application/json", "content-length": str(len(body))}, body)
+        pieces = []
+        for piece in json_pieces(value, _PIECE_BYTES):
+            pieces.append(piece)
+            if len(piece) >= _PIECE_BYTES:
+                await asyncio.sleep(0)
+        size = sum(map(len, pieces))
+        await self._start(status, headers | {"content-type": "application/json", "content-length": str(size)})
+        for piece in pieces[:-1]:
+            await self._write(piece)
+            await asyncio.sleep(0)
+        await self._write(pieces[-1], more=False)
 
     async def whole(self, status: int, headers: dict[str, str], body: bytes) -> None:
         await self._start(status, headers)

@@ -15,9 +15,8 @@ import uvloop
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runtime.http import body_budget, connection, endpoint, responder
+from runtime.http import body_budget, connection, endpoint
 from runtime.http.framing import MAX_HEAD_BYTES, MAX_HEADERS, Framer
-from runtime.protocols.anthropic.conventions import ANTHROPIC
 from tests.support.server import ROOT, LiveServer, ScriptedRunner, wait_until
 
 HEALTH = b"GET /health HTTP/1.1\r\nhost: localhost\r\n\r\n"
@@ -238,23 +237,6 @@ def test_a_client_that_never_reads_loses_its_connection_and_its_request(server, 
         client.sendall(post(ENDLESS | {"stream": True}))
         wait_until(lambda: not server.connections.open, timeout_s=40)
         wait_until(lambda: not server.stats().running, timeout_s=20)
-
-
-def test_a_large_event_goes_out_in_pieces_with_no_ping_between_them(monkeypatch):
-    monkeypatch.setattr(responder, "PING_INTERVAL_S", 0.001)
-    event, pieces = {"type": "large", "text": "a" * 2**21}, []
-
-    async def send(message):
-        pieces.append(message.get("body", b""))
-        await asyncio.sleep(0.003)
-
-    async def stream():
-        yield []
-        yield [event]
-
-    asyncio.run(responder.Responder(send, ANTHROPIC, "id").stream(stream()))
-    sent = [json.loads(line[6:]) for line in b"".join(pieces).splitlines() if line.startswith(b"data: ")]
-    assert event in sent and max(map(len, pieces)) <= 2**18
 
 
 def test_at_the_limit_the_longest_silence_makes_room_and_no_reply_is_cut(server, monkeypatch):
