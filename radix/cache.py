@@ -15,7 +15,7 @@ from radix.tree.adaptive import Adaptive
 from radix.tree.audit import audit
 from radix.tree.eviction import Learner
 from radix.tree.index import Index, Listener, merge_path
-from radix.tree.nodes import Node, find_hit, joined_slots, path_to
+from radix.tree.nodes import Node, find_hit, joined_keys, joined_slots, path_to
 from radix.views.snapshot import MAX_NODES, snapshot
 from radix.views.view import TreeView
 
@@ -110,6 +110,8 @@ class RadixCache:
 
     def grow_each(self, sequences: "list[Sequence]") -> IntArray:
         """One more slot for each sequence, all or nothing: a decode step's worth, with one allocation."""
+        if not self._sequences.issuperset(sequences):
+            raise ValueError("one of these sequences is closed, or belongs to another cache; nothing was grown")
         slots = unpack(self._allocate(len(sequences), self._eviction_unit))
         for sequence, slot in zip(sequences, slots.tolist(), strict=True):
             sequence._slots.append(slot)
@@ -254,8 +256,11 @@ class Sequence:
 
         index = self._cache.index
         held_before = self._node
+        key = self.tokens[:length].tobytes()
+        if not key.startswith(joined_keys(path_to(held_before))):
+            raise ValueError(f"the first {self.committed} tokens are cached, and cannot be changed; only append")
         own_slots = self._slots[:length].tobytes()
-        self._node, tree_slots = index.publish(self.tokens[:length].tobytes(), own_slots, self.scope)
+        self._node, tree_slots = index.publish(key, own_slots, self.scope)
         duplicates = own_slots[held_before.end * WIDTH : len(tree_slots)]
         index.unhold(held_before)
         merge_path(self._node)
@@ -274,7 +279,7 @@ class Sequence:
         index.allocator.free(self._slots[committed:].tobytes())
         index.touch(path_to(self._node), committed)
         if index.learner and self._is_use and committed and not self.flushed:
-            key = self.tokens[:committed].tobytes()
+            key = joined_keys(path_to(self._node))
             index.observe(self._node, key, self.scope.up_to(committed), self._opened_at)
         index.unhold(self._node)
 

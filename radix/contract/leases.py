@@ -30,6 +30,8 @@ class Leases:
 
     def advance(self, now: float) -> None:
         """Move the clock, and end the leases that are due. Their KV stays, as ordinary evictable KV."""
+        if math.isnan(now):
+            raise ValueError("now must be a time in seconds, not NaN")
         self._now = max(now, self._now)
         for ttl, deadlines in self._deadlines.items():
             while deadlines:
@@ -46,6 +48,7 @@ class Leases:
 
     def resume(self, key: bytes, scope: Scope, position: int, ttl: TTL, deadline: float) -> None:
         """Take up a lease from an earlier run. Call this in the order of the deadlines, and before any renewal."""
+        self._index.graft_path(key, scope)
         self._set(key, scope, position, ttl, min(deadline, self._full_term(ttl)))
 
     def deadline(self, node: Node, tenant: str, ttl: TTL) -> float:

@@ -1,6 +1,7 @@
 """The prompt-cache contract: which breakpoints are granted, and what a prompt is billed.
 
 - Grant, then bill: `leased + reserved <= budget`, and likewise for each tenant's quota. Nobody waits for budget.
+- The budget may fall below what is leased, as when a disk fills up. No lease ends for that; nothing more is granted.
 - A bill depends on leases alone, never on what the cache happens to hold.
 - A request's claim goes through `claim` (queued), `admit` (billed), `publish` (as its KV is committed) and `close`.
 
@@ -9,7 +10,7 @@ docs/prompt-caching.md has the rules. An *entry* is a breakpoint that was writte
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
 from radix.cache import RadixCache, Sequence
@@ -17,7 +18,7 @@ from radix.contract.billing import Breakpoint, Shortfall, Usage, effective, publ
 from radix.contract.leases import Leases
 from radix.invariants import require
 from radix.tokens import DEFAULT_SCOPE, WIDTH, Scope, Tokens, pack
-from radix.tree.nodes import Node, descendants, path_to, scope_of, walk
+from radix.tree.nodes import Node, descendants, find_hit, joined_keys, path_to, scope_of, walk
 from radix.ttl import TTL
 
 _Entries: TypeAlias = dict[int, TTL]  # the entries on one path: the longest TTL at each position
@@ -55,6 +56,15 @@ class KeptPrefix(NamedTuple):
     leases: list[tuple[str, TTL, float]]  # the tenant, TTL and deadline of each that ends here
 
 
+class StoredLease(NamedTuple):
+    """A lease from an earlier run. It has its own tokens, so it does not depend on any stored KV."""
+
+    key: bytes
+    scope: Scope  # its tenant holds the lease
+    ttl: TTL
+    deadline: float
+
+
 class _Quote(NamedTuple):
     usage: Usage
     entries: _Entries  # those that its breakpoints can reach
@@ -76,8 +86,8 @@ class PromptCache:
     ) -> None:
         self.cache = cache
         self.min_cacheable_tokens = min_cacheable_tokens
-        self.budget_tokens = cache.capacity // 2 if budget_tokens is None else budget_tokens
-        if not 0 <= self.budget_tokens <= cache.capacity:
+        self._budget = cache.capacity // 2 if budget_tokens is None else budget_tokens
+        if not 0 <= self._budget <= cache.capacity:
             raise ValueError(f"budget_tokens must be between 0 and the capacity, {cache.capacity}")
         if not 0 < ttl_scale < math.inf:
             raise ValueError(f"ttl_scale must be a positive number, not {ttl_scale}")
@@ -86,8 +96,19 @@ class PromptCache:
         self._index = cache.index
         self._quotas = dict(quotas or {})
         self._excess: dict[str, float] = {}  # by tenant: how far it was over its quota when that was last changed
+        self._restored = 0  # tokens that an earlier run had leased, which may be more than today's budget
+        self._keepable: Callable[[int], int] = lambda budget: budget  # see `limit_budget`
         self._reserved = 0
         self._reserved_by: Counter[str] = Counter()
+
+    @property
+    def budget_tokens(self) -> int:
+        """The most tokens that may be leased: the number that was set, or fewer while there is no room to keep them."""
+        return min(self._budget, self._keepable(self._budget))
+
+    @budget_tokens.setter
+    def budget_tokens(self, tokens: int) -> None:
+        self._budget = tokens
 
     def bill(
         self,
@@ -130,9 +151,9 @@ class PromptCache:
     ) -> Claim:
         """Call this when a request is queued. It holds the entry that it would read, but renews nothing."""
         claim = self._new_claim(tokens, breakpoints, tenant, namespace)
+        self.expire(now)
         if not claim.breakpoints:
             return claim
-        self.expire(now)
         self.open_claims[claim] = None
         quote = self._quote(claim)
         read = quote.usage.cache_read_input_tokens
@@ -144,6 +165,8 @@ class PromptCache:
 
     def admit(self, claim: Claim, now: float, *, store: bool = True) -> Usage:
         """Fix the bill, renew what is read, and reserve what is to be written."""
+        if claim.breakpoints and claim not in self.open_claims:
+            raise ValueError("this claim is closed, or belongs to another PromptCache; make a new one")
         self.expire(now)
         quote = self._quote(claim, store=store)
         claim.held_entry = {}
@@ -157,8 +180,14 @@ class PromptCache:
 
         Each call renews the earlier ones too, so that all TTLs run from when the whole prompt is computed.
         """
+        self._require_own(claim)
         self.expire(now)
+        if sequence.flushed:  # its KV will never be in the tree
+            self.close(claim)
+            return
         computed = [point for point in claim.writes if point.position <= sequence.committed]
+        if computed and find_hit(self._index.root, claim.key, claim.scope)[1] < computed[-1].position:
+            raise ValueError("the claim's tokens are not cached; pass the open sequence with its tokens and its scope")
         for point in computed:
             self.leases.renew(claim.key, claim.scope, point.position, point.ttl)
         if computed:
@@ -169,6 +198,7 @@ class PromptCache:
 
     def close(self, claim: Claim) -> None:
         """Give up whatever a claim still holds or reserves. Closing twice is harmless."""
+        self._require_own(claim)
         claim.writes = ()
         self._secure(claim, 0)
         self.open_claims.pop(claim, None)
@@ -196,10 +226,16 @@ class PromptCache:
         self.leases.check()
         reserved = sum(claim.reserved for claim in self.open_claims)
         require(self._reserved == self._reserved_by.total() == reserved, "the count of reserved tokens is right")
-        require(self._budget_left() >= 0, "leases and reservations fit in the budget")
+        granted = self._index.pinned + self._reserved
+        require(granted <= max(self._budget, self._restored), "leases and reservations fit in the budget")
         for tenant in self._quotas:
             require(self._quota_left(tenant) + self._excess.get(tenant, 0) >= 0, "each tenant keeps to its quota")
         require(self.open_claims or len(self.leases) or not self._index.pinned, "a pin belongs to a lease or a claim")
+
+    def _require_own(self, claim: Claim) -> None:
+        """A closed claim holds nothing, so it can do no harm anywhere."""
+        if (claim.pin or claim.writes) and claim not in self.open_claims:
+            raise ValueError("this claim belongs to another PromptCache")
 
     def _new_claim(self, tokens: Tokens, breakpoints: Iterable[Breakpoint], tenant: str, namespace: str) -> Claim:
         key = pack(tokens)
@@ -338,15 +374,19 @@ def _usage(num_tokens: int, read: int, writes: tuple[Breakpoint, ...], shortfall
 # For radixserve's own packages. These are functions, so that the public class does not have to keep them for ever.
 
 
-def restore_lease(contract: PromptCache, key: bytes, scope: Scope, ttl: TTL, deadline: float, now: float) -> None:
-    """Take up a lease on `key` from an earlier run, if it is still live and today's budget and quota have room."""
+def restore_leases(contract: PromptCache, leases: Iterable[StoredLease], now: float) -> None:
+    """Take up the live leases of an earlier run. They were paid for, so today's budget and quotas end none of them."""
     contract.expire(now)
-    if deadline <= now:
-        return
-    end = len(key) // WIDTH
-    path, _ = walk(contract._index.root, key, scope)
-    if not contract._refusal(Claim(key, (), scope), read=end, write_end=end, leased=_leased_length(path, end)):
-        contract.leases.resume(key, scope, end, ttl, deadline)
+    for key, scope, ttl, deadline in sorted(leases, key=lambda lease: lease.deadline):
+        if deadline > now:
+            contract.leases.resume(key, scope, len(key) // WIDTH, ttl, deadline)
+    contract._restored = contract._index.pinned
+    set_quotas(contract, contract._quotas)
+
+
+def limit_budget(contract: PromptCache, keepable: Callable[[int], int]) -> None:
+    """Before each grant, `keepable` gets the budget that was set, and says how many leased tokens can be kept now."""
+    contract._keepable = keepable
 
 
 def set_quotas(contract: PromptCache, quotas: Mapping[str, int]) -> None:
@@ -360,6 +400,5 @@ def kept_prefixes(contract: PromptCache) -> Iterator[KeptPrefix]:
     for node in descendants(contract._index.root):
         if node.entries or not node.children:
             path = path_to(node)
-            key = b"".join([each.key for each in path])
             leases = [(tenant, ttl, contract.leases.deadline(node, tenant, ttl)) for tenant, ttl in node.entries or ()]
-            yield KeptPrefix(key, scope_of(path), not node.children, leases)
+            yield KeptPrefix(joined_keys(path), scope_of(path), not node.children, leases)

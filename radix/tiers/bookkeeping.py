@@ -1,53 +1,57 @@
 """Copies of KV below the device. This decides what is copied and loaded; the caller does the copying.
 
 - A chunk is an immutable copy of a run of tokens in one tier. The nodes that it covers point to it.
-- Whatever is committed is written through to every tier. A write holds its nodes while it is in flight, and a leased
-  path is held until each tier that keeps leases has it or has failed to take it.
+- Whatever is committed is written through to every tier.
 - A load is a sequence whose KV comes from chunks instead of a forward pass, so it follows the rules of any other.
-- A durable tier keeps leases, for the next run. So does the largest, if it is larger than the device.
+- A durable tier keeps leases, for the next run. So does the largest, if it is larger than the device, and then only
+  what fits in the room that it really has is granted.
+- A lease outlives its KV: whatever is lost is recomputed by the next request that reads it, and written again.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from radix.cache import Sequence, close_unused, end_node
-from radix.contract.prompt_cache import PromptCache, restore_lease
-from radix.tiers.copies import ChunkPart, Delete, LeaseNote, Load, Order, StoredChunk, StoredLease, TierSpec, Write
+from radix.contract.prompt_cache import PromptCache, limit_budget, restore_leases
+from radix.invariants import require
+from radix.tiers.copies import ChunkPart, Clear, Load, Order, Readable, Record, Room, Stored, TierSpec, Write
 from radix.tiers.rate import Rate
-from radix.tiers.tier import Tier, UnsavedPath
-from radix.tokens import WIDTH, Scope, unpack
-from radix.tree.index import split
-from radix.tree.nodes import Chunk, Node, ancestry, find_hit, walk
+from radix.tiers.recorder import Recorder
+from radix.tiers.tier import Tier
+from radix.tiers.writer import Writer
+from radix.tokens import WIDTH, Scope
+from radix.tree.index import mark_foreign
+from radix.tree.nodes import Chunk, Node, find_hit, walk
 from radix.ttl import TTL
-
-_MAX_WRITES = 64  # in flight to one tier
 
 
 class TierUsage(NamedTuple):
     name: str
     capacity: int  # in tokens, not counting what the tier spends on headers
     tokens: int
-    pending: int  # writes and notes still to be done
+    pending: int  # writes and changes of leases still to be stored
 
 
 class Tiers:
     """Carry out `take_orders`, those of one tier in order (loads may overtake), and report each as `done`."""
 
-    def __init__(self, contract: PromptCache, specs: list[TierSpec]) -> None:
-        """`specs` has the fastest tier first."""
+    def __init__(self, contract: PromptCache, specs: list[TierSpec], context_length: int) -> None:
+        """`specs` has the fastest tier first. Leases always leave the device room for `context_length` tokens."""
         self.compute_rate = Rate()  # the caller adds the time of each prefill
         self._contract = contract
         self._cache = contract.cache
         self._index = contract.cache.index
+        self._anchor_budget = self._cache.capacity - context_length
         self._orders: list[Order] = []
-        self._next_id = 0
-        self._tiers = {spec.name: Tier(spec, self._index, self._orders.append) for spec in specs}
+        order = self._orders.append
+        self._tiers = {spec.name: Tier(spec, self._index, order) for spec in specs}
+        self._writers = {name: Writer(tier, self._cache, order) for name, tier in self._tiers.items()}
+        self._recorders = {spec.name: Recorder(spec.name, order) for spec in specs if spec.durable}
 
         self._lease_tier: Tier | None = None  # it keeps the leases in place of the device
         largest = max(self._tiers.values(), key=lambda tier: tier.spec.capacity_tokens, default=None)
         if largest and largest.spec.capacity_tokens > self._cache.capacity:
-            self._lease_tier = largest
-            largest.keeps_leases = True
-            self._index.leases_spill = True
+            self._keep_leases_in(largest)
+            limit_budget(contract, largest.keepable_tokens)
         contract.leases.on_change = self._note_lease
 
     @property
@@ -55,28 +59,36 @@ class Tiers:
         """The size in tokens of the tier that keeps the leases, unless that is the device."""
         return self._lease_tier.spec.capacity_tokens if self._lease_tier else None
 
+    @property
+    def flush_state(self) -> Literal["pending", "failed", "done"]:
+        """Have the durable tiers followed the latest `flush`? Until it is done, a crash may bring some of it back."""
+        if any(recorder.num_clears for recorder in self._recorders.values()):
+            return "pending"
+        return "failed" if any(recorder.clear_failed for recorder in self._recorders.values()) else "done"
+
     def stats(self) -> list[TierUsage]:
-        tiers = self._tiers.values()
-        return [TierUsage(tier.name, tier.spec.capacity_tokens, tier.tokens, tier.num_pending) for tier in tiers]
+        usages = []
+        for name, tier in self._tiers.items():
+            pending = self._writers[name].num_pending
+            if name in self._recorders:
+                pending += self._recorders[name].num_pending
+            usages.append(TierUsage(name, tier.spec.capacity_tokens, tier.tokens, pending))
+        return usages
 
     def save(self, sequence: Sequence) -> None:
         """Write a sequence's committed tokens through. Call this before anything can evict what was just leased."""
         if not self._tiers or sequence.flushed or not sequence.committed:
             return
-        self._mark_used(end_node(sequence))
         key = sequence.tokens[: sequence.committed].tobytes()
-        for tier in self._tiers.values():
-            if tier.keeps_leases:
-                tier.discard_barely_leased(end_node(sequence))
-            missing = [node for node in ancestry(end_node(sequence)) if tier.name not in node.copies]
-            if missing:
-                tier.backlog.append(UnsavedPath(key, sequence.scope))
-            if tier.keeps_leases:
-                self._hold_until_saved(tier, missing, key, sequence.scope)
+        for writer in self._writers.values():
+            writer.tier.mark_used(end_node(sequence))
+            writer.save(end_node(sequence), key, sequence.scope)
 
     def take_orders(self) -> list[Order]:
-        for tier in self._tiers.values():
-            self._start_writes(tier)
+        for writer in self._writers.values():
+            writer.start_writes()
+        for recorder in self._recorders.values():
+            recorder.start_record()
         orders = self._orders.copy()
         self._orders.clear()
         return orders
@@ -105,134 +117,76 @@ class Tiers:
         assert sequence.hit == parts[0].start
         for part in parts:
             part.chunk.num_readers += 1
+            self._tiers[part.chunk.tier].num_reads += 1
         load = Load(sequence, key, parts, sequence.grow())
         self._orders.append(load)
         return load
 
     def done(self, order: Order, num_done: int, seconds: list[float]) -> None:
-        """`num_done` counts the parts of a load that arrived, each in its `seconds`. For other orders it is 0 or 1."""
+        """`num_done` counts the parts of a load that arrived, each in its `seconds`. For other orders it is 0 or 1.
+
+        A `Delete` needs no answer: what it fails to free is missing from the tier's next `Room`.
+        """
         match order:
             case Load():
                 self._finish_load(order, num_done, seconds)
-            case Write(chunk=chunk):
-                self._finish_write(chunk, failed=not num_done)
-            case Delete(chunk=chunk):
-                if not num_done:  # a file that could not be deleted still takes room
-                    self._tiers[chunk.tier].used += chunk.cost
-            case LeaseNote(chunk=chunk):
-                self._tiers[chunk.tier].num_notes -= 1
+            case Write():
+                self._writers[order.tier].finish_write(order.chunk, failed=not num_done)
+            case Record():
+                self._recorders[order.tier].finish_record(order, failed=not num_done)
+                if not num_done:
+                    self._tiers[order.tier].is_writable = False
+            case Clear():
+                self._recorders[order.tier].finish_clear(failed=not num_done)
+            case Room():
+                self._take_room(order)
+            case Readable():
+                self._tiers[order.tier].is_readable = order.is_readable
 
     def flush(self) -> None:
-        """End all leases, and forget all KV in every tier and on the device."""
-        for tier in self._tiers.values():
-            tier.backlog.clear()
-            while tier.leased_backlog:
-                self._let_go(tier.leased_backlog.pop())
+        """End all leases, and forget all KV in every tier and on the device. `flush_state` follows the deletes."""
+        for name, tier in self._tiers.items():
+            self._writers[name].forget_backlog()
             for chunk in list(tier.chunks):
                 tier.discard(chunk)
         self._contract.flush()
+        for recorder in self._recorders.values():
+            recorder.start_clear()
 
-    def restore(self, name: str, chunks: list[StoredChunk], now: float) -> None:
-        """Take over what a tier kept from an earlier run, the oldest first, and the leases whose whole path it has."""
+    def restore(self, name: str, stored: Stored, now: float) -> None:
+        """Take over what a tier kept from an earlier run. Call this before the first request."""
         tier = self._tiers[name]
-        leases: list[tuple[StoredLease, StoredChunk]] = []
-        for stored in chunks:
-            self._next_id = max(self._next_id, stored.id + 1)
-            last = tier.adopt(stored)
-            if last:
-                self._mark_used(last)
-                leases += [(lease, stored) for lease in stored.leases if stored.start < lease.position <= last.end]
-        leases.sort(key=lambda pair: pair[0].deadline)
-        for lease, stored in leases:
-            key = stored.key[: lease.position * WIDTH]
-            scope = stored.scope.up_to(lease.position)._replace(tenant=lease.tenant)
-            path, _ = walk(self._index.root, key, scope)
-            if all(name in node.copies for node in path):
-                restore_lease(self._contract, key, scope, lease.ttl, lease.deadline, now)
+        tier.adopt(stored.chunks)
+        restore_leases(self._contract, stored.leases, now)
+        if not self._lease_tier and self._index.pinned > self._contract.budget_tokens:
+            self._keep_leases_in(tier)  # they were granted when there was more room, and would block the device
         tier.shrink_to_capacity()
+        self._take_room(stored.room)
 
     def check(self) -> None:
         for tier in self._tiers.values():
             tier.check()
+        require(self._index.anchored <= self._anchor_budget, "leases leave the device room for one longest sequence")
 
-    def _mark_used(self, last: Node) -> None:
-        """Refresh the chunks on a path from the deepest up, so that a prefix outlives what follows it."""
-        for node in ancestry(last):
-            for name, chunk in node.copies.items():
-                self._tiers[name].chunks.move_to_end(chunk)
+    def _keep_leases_in(self, tier: Tier) -> None:
+        """From now on, leased KV may leave the device. Nothing may be on the device yet."""
+        assert not self._index.resident
+        self._lease_tier = tier
+        tier.keeps_leases = True
+        self._writers[tier.name].anchor_budget = self._anchor_budget
+        self._index.leases_spill = True
 
-    # Writing
-
-    def _hold_until_saved(self, tier: Tier, missing: list[Node], key: bytes, scope: Scope) -> None:
-        """Keep the leased part of a path on the device until the tier has it. `missing` has the deepest node first."""
-        leased = next((node for node in missing if node.pins), None)
-        if leased:
-            self._index.borrow(leased)
-            tier.leased_backlog.append(UnsavedPath(key[: leased.end * WIDTH], scope, held=leased))
-
-    def _let_go(self, unsaved: UnsavedPath) -> None:
-        if unsaved.held:
-            self._index.give_back(unsaved.held)
-
-    def _start_writes(self, tier: Tier) -> None:
-        while (tier.leased_backlog or tier.backlog) and self._can_start_a_write(tier):
-            queue = tier.leased_backlog or tier.backlog
-            unsaved = queue[0]
-            node = self._next_to_write(tier, unsaved)
-            if node:
-                if self._write(tier, unsaved, node):
-                    continue
-                if unsaved.held and tier is self._lease_tier and tier.is_copying:
-                    return  # there is no room for this lease now, but the copies in flight may leave some
-            self._let_go(queue.popleft())
-
-    def _can_start_a_write(self, tier: Tier) -> bool:
-        """Writes in flight hold their slots, so they may take only an eighth of the device."""
-        tokens_in_flight = sum(chunk.length for chunk in tier.writes)
-        return len(tier.writes) < _MAX_WRITES and tokens_in_flight <= self._cache.capacity // 8
-
-    def _next_to_write(self, tier: Tier, unsaved: UnsavedPath) -> Node | None:
-        """The first node of a path that the tier lacks, cut to the size of a chunk, if it can still be written."""
-        path, length = walk(self._index.root, unsaved.key, unsaved.scope)
-        node = next((node for node in path if tier.name not in node.copies), None)
-        if node is None or not node.slots or unsaved.failed:
-            return None
-        return split(node, min(node.end, length, node.start + tier.spec.chunk_tokens))
-
-    def _write(self, tier: Tier, unsaved: UnsavedPath, node: Node) -> bool:
-        """Order the write of a node. False if the tier has no room."""
-        slots = unpack(node.slots)
-        self._index.borrow(node)
-        chunk = tier.add(self._next_id, node)
-        if chunk is None:
-            self._index.give_back(node)
-            return False
-        self._next_id += 1
-        tier.writes[chunk] = unsaved, node
-        self._mark_used(node)
-        key = unsaved.key[: node.end * WIDTH]
-        self._orders.append(Write(chunk, key, unsaved.scope.up_to(node.end), node.boundary, slots))
-        for tenant, ttl in sorted(node.entries or ()):
-            self._note_lease(node, tenant, ttl, self._contract.leases.deadline(node, tenant, ttl))
-        return True
-
-    def _finish_write(self, chunk: Chunk, *, failed: bool) -> None:
-        tier = self._tiers[chunk.tier]
-        unsaved, node = tier.writes.pop(chunk)
-        chunk.ready = True
-        if failed:
-            unsaved.failed = True
-        if failed or not chunk.live:
-            tier.discard(chunk)
-        self._index.give_back(node)
+    def _take_room(self, room: Room) -> None:
+        tier = self._tiers[room.tier]
+        tier.is_writable = room.is_writable
+        tier.set_limit(room.limit)
+        self._writers[room.tier].catch_up()
+        if room.tier in self._recorders:
+            self._recorders[room.tier].is_paused = False
 
     def _note_lease(self, node: Node, tenant: str, ttl: TTL, deadline: float) -> None:
-        """Have each durable tier with a copy of `node` record the deadline of a lease that ends there."""
-        for name, chunk in node.copies.items():
-            tier = self._tiers[name]
-            if tier.spec.durable:
-                tier.num_notes += 1
-                self._orders.append(LeaseNote(chunk, node.end, tenant, ttl, deadline))
+        for recorder in self._recorders.values():
+            recorder.note(node, tenant, ttl, deadline)
 
     # Loading
 
@@ -255,9 +209,9 @@ class Tiers:
         return [part._replace(end=min(part.end, hit)) for part in parts if part.start < hit]
 
     def _fastest_copy(self, node: Node) -> Chunk | None:
-        for name in self._tiers:
+        for name, tier in self._tiers.items():
             chunk = node.copies.get(name)
-            if chunk and chunk.ready:
+            if chunk and chunk.ready and tier.is_readable:
                 return chunk
         return None
 
@@ -274,11 +228,19 @@ class Tiers:
         arrived = load.parts[:num_done]
         if arrived:
             load.sequence.commit(arrived[-1].end)
+        if foreign := next((part for part in arrived if part.chunk.foreign), None):
+            mark_foreign(end_node(load.sequence), foreign.start)
         close_unused(load.sequence)  # the use is that of the request which waits for this load
         for part, part_s in zip(arrived, seconds, strict=True):
             self._tiers[part.chunk.tier].load_rate.add(part.end - part.start, part_s)
-        for index, (chunk, _, _) in enumerate(load.parts):
+
+        # The parts after the first that failed were not tried. And if a whole tier hangs, no one chunk is at fault.
+        tiers = [self._tiers[part.chunk.tier] for part in load.parts]
+        at_fault = num_done if all(tier.is_readable for tier in tiers) else None
+        for index, (tier, (chunk, _, _)) in enumerate(zip(tiers, load.parts, strict=True)):
             chunk.num_readers -= 1
-            failed = index == num_done  # the parts after it were not tried
-            if failed or not chunk.live:
-                self._tiers[chunk.tier].discard(chunk)
+            tier.num_reads -= 1
+            if not chunk.live:
+                tier.discard(chunk)
+            elif index == at_fault:
+                tier.set_aside(chunk)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from radix.cache import Sequence
+from radix.contract.prompt_cache import StoredLease
 from radix.tokens import IntArray, Scope
 from radix.tree.nodes import Chunk
 from radix.ttl import TTL
@@ -47,6 +48,10 @@ class Write:
     boundary: bool  # a public hit may end where the chunk does
     slots: IntArray
 
+    @property
+    def tier(self) -> str:
+        return self.chunk.tier
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Load:
@@ -62,30 +67,58 @@ class Load:
 class Delete:
     chunk: Chunk
 
+    @property
+    def tier(self) -> str:
+        return self.chunk.tier
+
+
+class LeaseNote(NamedTuple):
+    """The new deadline of a lease. If it was released, the deadline has passed."""
+
+    runs: list[bytes]  # its tokens, in the pieces that the tree has, so that the step loop copies none
+    scope: Scope  # its tenant holds the lease
+    ttl: TTL
+    deadline: float
+
 
 @dataclass(frozen=True, slots=True, eq=False)
-class LeaseNote:
-    """Record the new deadline of a lease that ends within a chunk. If it was released, the deadline has passed."""
+class Record:
+    """Store these changes of leases in a durable tier."""
 
-    chunk: Chunk
-    position: int
-    tenant: str
-    ttl: TTL
-    deadline: float
+    tier: str
+    notes: list[LeaseNote]
+    chunks: list[Chunk]  # they were written before they were leased, so they must be synced now
 
 
-Order: TypeAlias = Write | Load | Delete | LeaseNote
+@dataclass(frozen=True, slots=True, eq=False)
+class Clear:
+    """Remove every lease from a durable tier, and every chunk that is still there."""
+
+    tier: str
 
 
-class StoredLease(NamedTuple):
-    position: int
-    tenant: str
-    ttl: TTL
-    deadline: float
+class Room(NamedTuple):
+    """A report of how much a tier can really hold. After a failure, the tier gets no writes until the next report."""
+
+    tier: str
+    limit: int  # in the tier's unit, together with what it holds already
+    is_writable: bool = True
+
+
+class Readable(NamedTuple):
+    """A report that a tier has stopped answering reads, or may be tried again."""
+
+    tier: str
+    is_readable: bool
+
+
+Change: TypeAlias = Write | Delete | Record | Clear
+# Reports come unasked, but as if they were orders that are done, so that they keep their place among the outcomes.
+Order: TypeAlias = Change | Load | Room | Readable
 
 
 class StoredChunk(NamedTuple):
-    """A chunk from an earlier run. With no key, it only takes up room: it is damaged, or of other weights."""
+    """A chunk from an earlier run. With no key, it only takes up room: it is unreadable, or of other weights."""
 
     id: int
     cost: int
@@ -93,4 +126,12 @@ class StoredChunk(NamedTuple):
     start: int = 0
     scope: Scope = Scope()
     boundary: bool = False
-    leases: tuple[StoredLease, ...] = ()
+    foreign: bool = False  # other arithmetic made it
+
+
+class Stored(NamedTuple):
+    """What a durable tier has at start-up."""
+
+    chunks: list[StoredChunk]
+    leases: list[StoredLease]
+    room: Room

@@ -5,28 +5,16 @@
 - A discarded chunk leaves the tree at once, but is deleted only when no copy is using it.
 """
 
-from collections import OrderedDict, deque
+import itertools
+from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from radix.invariants import require
 from radix.tiers.copies import Delete, Order, StoredChunk, TierSpec
 from radix.tiers.rate import Rate
-from radix.tokens import WIDTH, Scope
+from radix.tokens import BLOCK_TOKENS, WIDTH
 from radix.tree.index import Index
 from radix.tree.nodes import Chunk, Node, ancestry
-
-_MAX_BACKLOG = 1024  # paths that wait to be written; beyond that, the oldest are left unwritten
-
-
-@dataclass(slots=True)
-class UnsavedPath:
-    """A path that waits to be written to a tier, one chunk after another."""
-
-    key: bytes
-    scope: Scope
-    held: Node | None = None  # a leased path is held on the device meanwhile
-    failed: bool = False  # one of its writes failed, so the rest are not tried
 
 
 class Tier:
@@ -35,77 +23,100 @@ class Tier:
         self.name = spec.name
         self.keeps_leases = spec.durable
         self.chunks: OrderedDict[Chunk, None] = OrderedDict()  # the least recently used first
+        self.limit = spec.capacity  # or less, while the room is not really there
         self.used = 0  # of its capacity
         self.tokens = 0  # in the chunks that the tree points to
+        self.num_reads = 0  # parts of loads in flight
+        self.is_writable = True
+        self.is_readable = True
         self.load_rate = Rate()
         self._index = index
         self._order = order
-
-        # Its work: paths that wait, with the leased ones going first, and the orders in flight.
-        self.leased_backlog: deque[UnsavedPath] = deque()
-        self.backlog: deque[UnsavedPath] = deque(maxlen=_MAX_BACKLOG)
-        self.writes: dict[Chunk, tuple[UnsavedPath, Node]] = {}  # each with the node that it holds
-        self.num_notes = 0
+        self._ids = itertools.count()
 
     @property
-    def num_pending(self) -> int:
-        return len(self.leased_backlog) + len(self.backlog) + len(self.writes) + self.num_notes
+    def room_for_leases(self) -> int:
+        """What would be free if every chunk without a lease were dropped."""
+        return max(self.limit - self._index.leased_copies.cost[self.name], 0)
 
-    @property
-    def is_copying(self) -> bool:
-        return bool(self.writes) or any(chunk.num_readers for chunk in self.chunks)
+    def keepable_tokens(self, budget: int) -> int:
+        """How many leased tokens it could keep: those that it has, and as many more as are sure to fit."""
+        spec = self.spec
+        room = self.room_for_leases if self.is_writable else 0
+        tokens = room // spec.token_cost
+        # A leased chunk may be half unleased, so half of the room is slack, unless the budget was set to leave less.
+        with_slack = max(tokens // 2, tokens * budget // spec.capacity_tokens)
+        in_shortest_leases = room * BLOCK_TOKENS // spec.cost(0, BLOCK_TOKENS)
+        return self._index.leased_copies.tokens[self.name] + min(with_slack, in_shortest_leases)
 
-    def add(self, id: int, node: Node) -> Chunk | None:
+    def add(self, node: Node) -> Chunk | None:
         """Make room for a chunk that copies a held node, and point the node to it. None if there is no room."""
-        chunk = Chunk(id, self.name, node.start, node.end, self.spec.cost(node.start, node.end))
+        chunk = self._new_chunk(node.start, node)
+        for_lease = self.keeps_leases and bool(node.pins)
+        if self.keeps_leases and chunk.cost > self.room_for_leases:
+            return None
         # The copy is attached first. It keeps the node from merging with its neighbours, as their chunks are dropped.
         self._index.add_copy(chunk, node)
-        if not self._make_room(chunk.cost, for_lease=self.keeps_leases and bool(node.pins)):
+        if not self._take_room(chunk, for_lease):
             self._index.remove_copy(chunk)
             return None
-        self.chunks[chunk] = None
-        self.used += chunk.cost
         self.tokens += chunk.length
         return chunk
 
-    def adopt(self, stored: StoredChunk) -> Node | None:
-        """Take over a chunk from an earlier run. Returns the node where it ends, or None if no hit can reach it."""
-        chunk = Chunk(stored.id, self.name, stored.start, len(stored.key) // WIDTH, stored.cost, ready=True)
-        self.chunks[chunk] = None
-        self.used += chunk.cost
-        if stored.key and self._index.graft_copy(chunk, stored.key, stored.scope, stored.boundary):
-            self.tokens += chunk.length
-        else:
-            self.chunks.move_to_end(chunk, last=False)  # it is of no use, so it is the first to go
-        return chunk.node
+    def add_replacement(self, old: Chunk, last: Node) -> Chunk | None:
+        """Make room for a shorter copy of a chunk, up to the held node `last`. The tree does not point to it yet."""
+        chunk = self._new_chunk(old.start, last)
+        fits = chunk.cost <= self.room_for_leases and self._take_room(chunk, for_lease=True)
+        return chunk if fits else None
+
+    def replace(self, old: Chunk, new: Chunk, last: Node) -> None:
+        """Put a replacement that is written in the place of the old chunk, which only now is deleted."""
+        self._index.add_copy(new, last)
+        self.tokens += new.length
+        self.discard(old)
+
+    def adopt(self, found: list[StoredChunk]) -> None:
+        """Take over the chunks of an earlier run. Where two start alike, the newer one counts."""
+        self._ids = itertools.count(max((stored.id + 1 for stored in found), default=0))
+        for stored in sorted(found, key=lambda stored: (stored.start, -stored.id)):
+            end = len(stored.key) // WIDTH
+            chunk = Chunk(stored.id, self.name, stored.start, end, stored.cost, ready=True, foreign=stored.foreign)
+            self.chunks[chunk] = None
+            self.used += chunk.cost
+            if stored.key and self._index.graft_copy(chunk, stored.key, stored.scope, stored.boundary):
+                self.tokens += chunk.length
+        for chunk in sorted(self.chunks, key=lambda chunk: chunk.id):
+            if chunk.node:
+                self.mark_used(chunk.node)
+            else:
+                self.set_aside(chunk)
+
+    def mark_used(self, last: Node) -> None:
+        """Refresh the chunks on a path from the deepest up, so that a prefix outlives what follows it."""
+        for node in ancestry(last):
+            if chunk := node.copies.get(self.name):
+                self.chunks.move_to_end(chunk)
+
+    def set_aside(self, chunk: Chunk) -> None:
+        """Use a chunk no more, and make it the first to go. It may only have failed for a moment, so it is kept."""
+        self._detach(chunk)
+        self.chunks.move_to_end(chunk, last=False)
 
     def discard(self, chunk: Chunk) -> None:
         """Take a chunk out of the tree. If a copy is using it, call this again when that copy is done."""
         if chunk.live:
             chunk.live = False
             del self.chunks[chunk]
-            if chunk.node:
-                self.tokens -= chunk.length
-                self._index.remove_copy(chunk)
+            self._detach(chunk)
         if chunk.ready and not chunk.num_readers:
             self.used -= chunk.cost
             self._order(Delete(chunk))
 
-    def discard_barely_leased(self, last: Node) -> None:
-        """Discard the chunks on a resident path whose leases end in their first half.
-
-        Leased chunks are never dropped, so these could fill the tier with tokens that nobody has leased. Their leased
-        part is still on the device, and is written again by itself.
-        """
-        barely_leased = []
-        for node in ancestry(last):
-            chunk = node.copies.get(self.name)
-            if chunk and node.pins and node.end - chunk.start < chunk.length / 2:
-                deepest_leased = next(covered for covered in chunk.nodes() if covered.pins)
-                if deepest_leased is node:
-                    barely_leased.append(chunk)
-        for chunk in barely_leased:
-            self.discard(chunk)
+    def set_limit(self, limit: int) -> None:
+        """If it holds more than that, unleased chunks go."""
+        self.limit = min(limit, self.spec.capacity)
+        if self.used > self._index.leased_copies.cost[self.name]:  # or there is nothing to look for
+            self._make_room(0)
 
     def shrink_to_capacity(self) -> None:
         """For a tier that an earlier run has left too full. If nothing else helps, even leased chunks go."""
@@ -122,17 +133,34 @@ class Tier:
             require(all(node.copies.get(self.name) is chunk for node in nodes), "a chunk's nodes point to it")
             require(sum(node.length for node in nodes) == chunk.length, "a chunk starts and ends where nodes do")
 
+    def _new_chunk(self, start: int, last: Node) -> Chunk:
+        foreign = any(node.foreign for node in ancestry(last))
+        cost = self.spec.cost(start, last.end)
+        return Chunk(next(self._ids), self.name, start, last.end, cost, foreign=foreign, synced=bool(last.pins))
+
+    def _detach(self, chunk: Chunk) -> None:
+        if chunk.node:
+            self.tokens -= chunk.length
+            self._index.remove_copy(chunk)
+
+    def _take_room(self, chunk: Chunk, for_lease: bool) -> bool:
+        if not self._make_room(chunk.cost, for_lease=for_lease):
+            return False
+        self.chunks[chunk] = None
+        self.used += chunk.cost
+        return True
+
     def _make_room(self, cost: int, *, for_lease: bool = False) -> bool:
         """Drop chunks until `cost` more fits, looking at each at most once. Returns whether it fits."""
         for _ in range(len(self.chunks)):
-            if self.used + cost <= self.spec.capacity:
+            if self.used + cost <= self.limit:
                 break
             oldest = next(iter(self.chunks))
             if self._must_stay(oldest, for_lease):
                 self.chunks.move_to_end(oldest)
             else:
                 self.discard(oldest)
-        return self.used + cost <= self.spec.capacity
+        return self.used + cost <= self.limit
 
     def _must_stay(self, chunk: Chunk, for_lease: bool) -> bool:
         if chunk.num_readers or not chunk.ready:

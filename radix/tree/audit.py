@@ -3,6 +3,7 @@
 from collections import Counter
 
 from radix.invariants import require
+from radix.tree.coverage import LeasedCopies
 from radix.tree.index import Index
 from radix.tree.nodes import Node, descendants, is_mergeable, is_vacant
 
@@ -50,6 +51,8 @@ def _audit_keepers(node: Node, num_holds: int) -> None:
     for child in children:
         leases.update(child.pins)
     require(leases <= Counter(node.pins), "a leased path is pinned all the way up")
+    require(not node.anchored or (node.pins and node.slots), "an anchored node is leased and resident")
+    require(node.anchored or not any(child.anchored for child in children), "a path is anchored all the way up")
 
 
 def _audit_counters(index: Index, nodes: list[Node], resident: list[Node]) -> None:
@@ -59,11 +62,18 @@ def _audit_counters(index: Index, nodes: list[Node], resident: list[Node]) -> No
     held = [node for node in nodes if node.ref_count]
     kept = [node for node in resident if node.ref_count or node.pins]
     pinned = [node for node in nodes if node.pins]
+    anchored = [node for node in pinned if node.anchored]
+    anchored_idle = [node for node in anchored if not node.ref_count]
     pinned_by: Counter[str | None] = Counter()
+    leased_copies = LeasedCopies()
     for node in pinned:
+        leased_copies.count(node, 1)
         pinned_by.update(dict.fromkeys(node.pins or (), node.length))
     require(index.resident == tokens(resident), "the count of resident tokens is right")
     require(index.held == tokens(held), "the count of tokens in use is right")
     require(index.kept == tokens(kept), "the count of tokens in use or leased is right")
     require(index.pinned == tokens(pinned), "the count of leased tokens is right")
     require(index.pinned_by == pinned_by, "each tenant's count of leased tokens is right")
+    require(index.anchored == tokens(anchored), "the count of anchored tokens is right")
+    require(index.anchored_idle == tokens(anchored_idle), "the count of idle anchored tokens is right")
+    require(index.leased_copies == leased_copies, "each tier's count of leased copies is right")

@@ -2,6 +2,7 @@
 
 - The nodes that have slots are *resident*, and the parent of a resident node is resident.
 - A sequence or a copy in flight *holds* its path, and a lease *pins* it. Either keeps it from eviction.
+- Where a tier keeps the leases, a pin does not keep its path on the device, unless that is also *anchored*.
 - The policy has exactly the resident leaves that may be evicted.
 - A node that is not resident stays only while it has a copy in a tier, a lease or a child.
 - A split or a merge keeps the identity of the *deeper* node, so a reference to a node always means the same prefix.
@@ -12,6 +13,7 @@ from collections.abc import Iterable
 from typing import Any, Protocol
 
 from radix.tokens import WIDTH, Owner, Scope
+from radix.tree.coverage import LeasedCopies
 from radix.tree.eviction import LRU, Learner
 from radix.tree.nodes import (
     Chunk,
@@ -56,18 +58,21 @@ class Index:
         self.kept = 0  # resident, and in use or leased
         self.pinned = 0  # leased, whether resident or not
         self.pinned_by: Counter[str | None] = Counter()  # the same, by the tenant that pays
+        self.anchored = 0
+        self.anchored_idle = 0  # anchored, and not in use
+        self.leased_copies = LeasedCopies()
         self.evicted = 0  # since the start
 
     @property
     def reclaimable(self) -> int:
         """How many slots eviction could free."""
-        return self.resident - (self.held if self.leases_spill else self.kept)
+        return self.resident - (self.held + self.anchored_idle if self.leases_spill else self.kept)
 
     def is_evictable(self, node: Node) -> bool:
         """Is this a resident leaf that nothing keeps on the device?"""
         if not node.slots or node.num_resident or node.ref_count:
             return False
-        return not node.pins or self.leases_spill
+        return not node.pins or (self.leases_spill and not node.anchored)
 
     def touch(self, path: list[Node], length: int) -> Node:
         """Stamp a resident path as used up to `length`, and return the node that ends there."""
@@ -116,6 +121,8 @@ class Index:
                 self.held += length
                 if not node.pins:
                     self.kept += length
+                elif node.anchored:
+                    self.anchored_idle -= length
             node.ref_count += 1
 
     def unhold(self, last: Node) -> None:
@@ -126,6 +133,8 @@ class Index:
                 self.held -= length
                 if not node.pins:
                     self.kept -= length
+                elif node.anchored:
+                    self.anchored_idle += length
         self._list(last)
         self.tidy(last)
 
@@ -151,6 +160,7 @@ class Index:
             if node.pins is None:
                 node.pins = {}
                 self.pinned += node.length
+                self.leased_copies.count(node, 1)
                 if node.slots and not node.ref_count:
                     self.kept += node.length
             if payer not in node.pins:
@@ -168,11 +178,34 @@ class Index:
             if not node.pins:
                 node.pins = None
                 self.pinned -= node.length
+                self.leased_copies.count(node, -1)
+                if node.anchored:
+                    self._drop_anchor(node)
                 if node.slots and not node.ref_count:
                     self.kept -= node.length
         if not self.leases_spill:
             self._list(_last_resident(last))
         self.tidy(last)
+
+    def anchor(self, last: Node) -> None:
+        """Keep a path that is now held and pinned on the device, until its leases end or `drop_anchors`."""
+        assert self.leases_spill and last.ref_count and last.pins
+        for node in ancestry(last):
+            if not node.anchored:
+                node.anchored = True
+                self.anchored += node.length
+
+    def drop_anchors(self) -> None:
+        for node in descendants(self.root, lambda node: node.anchored)[::-1]:
+            self._drop_anchor(node)
+            _merge(node)
+
+    def graft_path(self, key: bytes, scope: Scope) -> None:
+        """Make the nodes for a lease from an earlier run, whose KV may be lost. It must be pinned next."""
+        path, _ = graft(self.root, key, scope)
+        for node in path:
+            if node.end == scope.public_length:
+                node.boundary = True
 
     def add_entry(self, key: bytes, scope: Scope, position: int, ttl: TTL) -> Node:
         """Pin a prefix for the tenant's lease, unless that lease is there already. Returns the node that lists it."""
@@ -194,16 +227,23 @@ class Index:
         self.unpin(node, tenant)
 
     def add_copy(self, chunk: Chunk, last: Node) -> None:
-        """Point the nodes that a chunk covers to it. It ends with `last`, and starts where some node does."""
+        """Point the nodes that a chunk covers to it, in place of any other chunk of its tier.
+
+        It ends with `last`, and starts where some node does.
+        """
         chunk.node = last
         for node in chunk.nodes():
-            node.copies = node.copies | {chunk.tier: chunk}
+            self._set_copies(node, node.copies | {chunk.tier: chunk})
         merge_path(last)
 
     def graft_copy(self, chunk: Chunk, key: bytes, scope: Scope, ends_at_boundary: bool) -> bool:
-        """Add a chunk from an earlier run, with the path to it. False if its tier has some of those tokens already."""
+        """Add a chunk from an earlier run, with the path to it. Call this in the order of the chunks' starts.
+
+        A crash may leave chunks that overlap, so its start is moved past what its tier has. False if nothing is left.
+        """
         path, _ = graft(self.root, key, scope)
-        if any(chunk.tier in node.copies for node in path if node.end > chunk.start):
+        chunk.start = max([chunk.start] + [node.end for node in path if chunk.tier in node.copies])
+        if not chunk.length:
             self.tidy(path[-1])
             return False
         for node in path:
@@ -219,7 +259,7 @@ class Index:
         last = chunk.node
         assert last
         for node in chunk.nodes():
-            node.copies = {tier: other for tier, other in node.copies.items() if other is not chunk}
+            self._set_copies(node, {tier: other for tier, other in node.copies.items() if other is not chunk})
         chunk.node = None
         self.tidy(last)
 
@@ -279,12 +319,27 @@ class Index:
         if self.is_evictable(node):
             self.policy.remove(node)
 
+    def _drop_anchor(self, node: Node) -> None:
+        node.anchored = False
+        self.anchored -= node.length
+        if not node.ref_count:
+            self.anchored_idle -= node.length
+        self._list(node)
+
+    def _set_copies(self, node: Node, copies: dict[str, Chunk]) -> None:
+        if node.pins:
+            self.leased_copies.count(node, -1)
+        node.copies = copies
+        if node.pins:
+            self.leased_copies.count(node, 1)
+
     def _place(self, node: Node, slots: bytes) -> None:
         """Make a node resident."""
         assert node.parent
         self._unlist(node.parent)
         node.parent.num_resident += 1
         node.slots = slots
+        node.foreign = node.parent.foreign
         self._clock += 1
         node.stamp = self._clock
         self.resident += node.length
@@ -362,6 +417,8 @@ def split(node: Node, position: int) -> Node:
     upper.forecast = node.forecast
     upper.ref_count = node.ref_count
     upper.pins = dict(node.pins) if node.pins else None
+    upper.anchored = node.anchored
+    upper.foreign = node.foreign
     upper.copies = node.copies
     upper.num_resident = 1 if node.slots else 0
     node.parent = upper
@@ -393,6 +450,13 @@ def merge_path(node: Node) -> None:
         node = parent
 
 
+def mark_foreign(last: Node, start: int) -> None:
+    """The KV of this path was loaded, and from position `start` on it is not that of our own arithmetic."""
+    for node in ancestry(last):
+        if node.end > start:
+            node.foreign = True
+
+
 def dismantle(root: Node) -> None:
     """Cut the reference cycles of a tree that is done with, so that it is freed without the garbage collector."""
     for node in descendants(root):
@@ -416,6 +480,7 @@ def _merge(node: Node) -> None:
         child.parent = node.parent
         child.key = node.key + child.key
         child.slots = node.slots + child.slots
+        child.foreign |= node.foreign
         node.parent.children[child.edge] = child
 
 

@@ -6,7 +6,7 @@
 - No walk recurses, since a tree can be as deep as a prompt is long.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -23,12 +23,14 @@ class Node:
     """A run of tokens. A reference to a node always stands for the prefix that ends with it."""
 
     __slots__ = (
+        "anchored",
         "boundary",
         "children",
         "copies",
         "end",
         "entries",
         "forecast",
+        "foreign",
         "key",
         "num_resident",
         "owner",
@@ -56,6 +58,8 @@ class Node:
         self.pins: dict[str | None, int] | None = None  # how many leases run through it, by the tenant that pays
         self.entries: set[Entry] | None = None  # the leases that end here
         self.boundary = False  # a public prefix was committed up to here, so a public hit may end here
+        self.anchored = False  # its lease must stay on the device, since the tier that should keep it has failed to
+        self.foreign = False  # its KV on the device was made by other arithmetic than ours, or computed from such KV
 
     @property
     def edge(self) -> Edge:
@@ -91,6 +95,8 @@ class Chunk:
     ready: bool = False  # its write has finished
     live: bool = True  # False once it is discarded, although a load may still be reading it
     num_readers: int = 0
+    foreign: bool = False  # as for a node
+    synced: bool = False  # once it is written, it outlives a power cut. That is slow, so only leases get it
     node: Node | None = field(default=None, repr=False)  # the deepest node that it covers
 
     @property
@@ -157,6 +163,7 @@ def is_mergeable(node: Node) -> bool:
         and child.forecast == node.forecast
         and child.owner == node.owner
         and child.pins == node.pins
+        and child.anchored == node.anchored
         and child.copies == node.copies
     )
 
@@ -164,6 +171,10 @@ def is_mergeable(node: Node) -> bool:
 def is_vacant(node: Node) -> bool:
     """Has this node no reason to stay in the tree? The root always stays."""
     return not (node.slots or node.children or node.copies or node.pins or node.parent is None)
+
+
+def joined_keys(path: list[Node]) -> bytes:
+    return b"".join([node.key for node in path])
 
 
 def joined_slots(path: list[Node]) -> bytes:
@@ -182,11 +193,11 @@ def path_to(node: Node) -> list[Node]:
     return list(ancestry(node))[::-1]
 
 
-def descendants(root: Node) -> list[Node]:
-    """All nodes below `root`, parents first."""
-    nodes = list(root.children.values())
+def descendants(root: Node, enters: Callable[[Node], object] | None = None) -> list[Node]:
+    """All nodes below `root`, parents first. A node that fails `enters` is left out, with all below it."""
+    nodes = list(filter(enters, root.children.values()))
     for node in nodes:
-        nodes.extend(node.children.values())
+        nodes.extend(filter(enters, node.children.values()))
     return nodes
 
 

@@ -4,6 +4,8 @@ A buffer has one row of bytes for each token: [layers, 2, KV heads, head size]. 
 their own, and each call returns when its copy is over.
 """
 
+import mmap
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
@@ -13,7 +15,30 @@ import torch
 from torch import Tensor
 
 from radix.tokens import IntArray
+from runtime.errors import ConfigError
 from runtime.scheduling.step import Buffer
+
+_PORTABLE = 1  # cudaHostRegisterPortable: the memory counts as pinned on every card
+
+
+def pinned_bytes(size: int) -> Buffer:
+    """Pinned memory of just this size, which is released with its last view.
+
+    torch's own `pin_memory` rounds a size up to a power of two, so 65 GB would take 128, and it never gives them back.
+    """
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)  # whole pages, since a page can be registered only once
+    array = np.frombuffer(pages, np.uint8)
+    address = array.ctypes.data
+    error = int(torch.cuda.cudart().cudaHostRegister(address, size, _PORTABLE))
+    if error:
+        raise ConfigError(f"cannot pin {size / 1e9:.3g} GB of memory (CUDA error {error}); lower --host-cache-tokens")
+    weakref.finalize(array, _unpin, address, pages).atexit = False
+    return array
+
+
+def _unpin(address: int, pages: mmap.mmap) -> None:
+    """It is given `pages` so that they stay mapped until CUDA has let go of them."""
+    torch.cuda.cudart().cudaHostUnregister(address)
 
 
 class PoolMover:
@@ -22,8 +47,11 @@ class PoolMover:
         self._stream = torch.cuda.Stream(pool.device) if pool.is_cuda else None
 
     def buffer(self, num_tokens: int) -> Buffer:
-        shape = num_tokens, self._tokens[0].numel() * self._tokens.element_size()
-        return torch.empty(shape, dtype=torch.uint8, pin_memory=self._stream is not None).numpy()
+        token_bytes = self._tokens[0].numel() * self._tokens.element_size()
+        if not self._stream:
+            return torch.empty((num_tokens, token_bytes), dtype=torch.uint8).numpy()
+        with torch.cuda.device(self._stream.device):  # or this thread would set up CUDA on the first card
+            return pinned_bytes(num_tokens * token_bytes).reshape(num_tokens, token_bytes)
 
     def save(self, slots: IntArray, buffer: Buffer, rows: IntArray) -> None:
         with self._beside_steps():

@@ -74,11 +74,12 @@ class ShareCopier:
         self._own_heads = place.share(self._num_heads)
         self._head_bytes = share_bytes // (len(self._own_layers) * 2 * len(self._own_heads))
         self._shares: dict[Region, Buffer] = {}
+        self._per_thread = threading.local()
 
     def carry_out(self, copy: Copy) -> None:
         share = self._share(copy.region)
         rows = np.arange(len(copy.slots), dtype=np.int32)
-        staging = self._mover.buffer(len(rows))
+        staging = self._staging(len(rows))
         by_head = staging.reshape(len(rows), *share.shape[1:])
         if copy.saves:
             self._mover.save(copy.slots, staging, rows)
@@ -86,6 +87,12 @@ class ShareCopier:
         else:
             by_head[:] = share[copy.rows]
             self._mover.load(copy.slots, staging, rows)
+
+    def _staging(self, num_tokens: int) -> Buffer:
+        """Pinning memory is slow, so each thread keeps the largest buffer that it has needed."""
+        if len(getattr(self._per_thread, "buffer", ())) < num_tokens:
+            self._per_thread.buffer = self._mover.buffer(num_tokens)
+        return self._per_thread.buffer[:num_tokens]
 
     def _share(self, region: Region) -> Buffer:
         """A view of this rank's part of a buffer: [tokens, own layers, 2, own heads, bytes]"""

@@ -12,7 +12,8 @@ from msgspec import DecodeError, Struct, field, json
 from radix.tokens import WIDTH, Scope
 from runtime.scheduling.step import Buffer
 
-FORMAT = "radixserve-kv/1"
+FORMAT = "radixserve-kv/2"
+_READABLE_FORMATS = "radixserve-kv/1", FORMAT  # the first names no arithmetic
 _LENGTH_BYTES = 8  # a file starts with the length of its JSON header
 _MAX_HEADER_BYTES = 2**16
 
@@ -29,6 +30,7 @@ class Head(NamedTuple):
     start: int  # the KV is that of the tokens from here on
     scope: Scope
     boundary: bool  # a public hit may end where the chunk does
+    arithmetic: str | None  # what made the KV, and all that it was computed from; None if that is not known
 
 
 class _Description(Struct):
@@ -38,6 +40,7 @@ class _Description(Struct):
     public_length: int
     start: int
     boundary: bool
+    arithmetic: str | None = None
 
 
 class _Metadata(Struct):
@@ -74,6 +77,7 @@ def write(file: BinaryIO, head: Head, kv: Buffer) -> None:
         public_length=scope.public_length,
         start=head.start,
         boundary=head.boundary,
+        arithmetic=head.arithmetic,
     )
     text = json.encode(description)
     metadata = _Metadata(FORMAT, text.decode(), head_crc32=_checksum(text + head.key), kv_crc32=_checksum(kv.data))
@@ -85,7 +89,7 @@ def write(file: BinaryIO, head: Head, kv: Buffer) -> None:
     file.write(kv.data)
 
 
-def read_head(file: BinaryIO, token_bytes: int) -> tuple[Head, str]:
+def read_head(file: BinaryIO) -> tuple[Head, str]:
     """Read and check everything up to the KV. Also returns the checksum that the KV must have."""
     header_bytes = int.from_bytes(file.read(_LENGTH_BYTES), "little")
     try:
@@ -97,15 +101,21 @@ def read_head(file: BinaryIO, token_bytes: int) -> tuple[Head, str]:
     metadata = header.metadata
     num_tokens = header.tokens.data_offsets[1] // WIDTH
     key_bytes = num_tokens * WIDTH
-    kv_bytes = (num_tokens - chunk.start) * token_bytes
-    has_right_size = os.fstat(file.fileno()).st_size == _LENGTH_BYTES + header_bytes + key_bytes + kv_bytes
-    if metadata.format != FORMAT or not 0 <= chunk.start < num_tokens or not has_right_size:
+    has_its_tokens = _LENGTH_BYTES + header_bytes + key_bytes <= os.fstat(file.fileno()).st_size
+    if metadata.format not in _READABLE_FORMATS or not 0 <= chunk.start < num_tokens or not has_its_tokens:
         raise DamagedError("its size or format is not what its header says")
     key = file.read(key_bytes)
     if _checksum(metadata.chunk.encode() + key) != metadata.head_crc32:
         raise DamagedError("its tokens fail their checksum")
     scope = Scope(chunk.tenant or "", chunk.namespace, chunk.public_length)
-    return Head(chunk.fingerprint, key, chunk.start, scope, chunk.boundary), metadata.kv_crc32
+    return Head(chunk.fingerprint, key, chunk.start, scope, chunk.boundary, chunk.arithmetic), metadata.kv_crc32
+
+
+def check_size(file: BinaryIO, head: Head, token_bytes: int) -> None:
+    """Check, without reading it, that the rest of a file whose head was just read is as long as its KV."""
+    kv_bytes = (len(head.key) // WIDTH - head.start) * token_bytes
+    if os.fstat(file.fileno()).st_size != file.tell() + kv_bytes:
+        raise DamagedError("its size is not what its header says")
 
 
 def read_kv(file: BinaryIO, kv: Buffer, checksum: str) -> None:

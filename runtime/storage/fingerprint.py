@@ -1,13 +1,39 @@
-"""Names what stored KV depends on: the checkpoint's contents and the arithmetic, but never a name or a path."""
+"""Names what stored KV depends on: the checkpoint's contents and how it is run, but never a name or a path.
+
+KV of another *fingerprint* is never used. KV of other *arithmetic* differs only in its last bits, so it is used unless
+the same bits were asked for.
+"""
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from radix.hashing import namespace
 from runtime.checkpoint.files import weight_files
 from runtime.config import Config
 from runtime.scheduling.step import RunnerInfo
+
+# The back ends whose sums depend on the batch, unless they are told to be deterministic.
+_ORDER_BY_BATCH = "triton", "torch"
+
+
+class Origin(NamedTuple):
+    """Where a server's KV comes from, and so which stored KV it can use."""
+
+    fingerprint: str
+    accepted: frozenset[str]  # that, and the other fingerprint that earlier versions may have given the same KV
+    arithmetic: str
+    needs_same_bits: bool
+
+
+def origin_of(checkpoint_hash: str, config: Config, info: RunnerInfo) -> Origin:
+    own = fingerprint(checkpoint_hash, config, info)
+    earlier = fingerprint(checkpoint_hash, config, info, exact=False)
+    arithmetic = info.arithmetic
+    if info.backend in _ORDER_BY_BATCH and not config.enable_deterministic_inference:
+        arithmetic += ", any order"
+    return Origin(own, frozenset({own, earlier}), arithmetic, config.enable_deterministic_inference)
 
 
 def hash_checkpoint(folder: Path, load_format: str) -> str:
@@ -19,10 +45,12 @@ def hash_checkpoint(folder: Path, load_format: str) -> str:
         return namespace(load_format, *pool.map(_hash_file, files))
 
 
-def fingerprint(checkpoint_hash: str, config: Config, info: RunnerInfo) -> str:
-    """Servers with the same fingerprint compute the same KV, so each can use what the other has stored."""
+def fingerprint(checkpoint_hash: str, config: Config, info: RunnerInfo, *, exact: bool = True) -> str:
+    """Servers with the same fingerprint can use each other's KV.
+
+    In chunks of format 1, `exact` is False for a GPU outside its deterministic mode. The arithmetic now says that.
+    """
     device_type = info.device.partition(":")[0]
-    exact = device_type == "cpu" or config.enable_deterministic_inference
     # Tensor ranks add up partial sums, which round differently. Pipeline ranks change no bit, so they do not count.
     fields = [checkpoint_hash, info.dtype, info.kv_dtype, info.backend, device_type, str(exact), str(config.tp_size)]
     if info.rope_choice:  # only then, so that the fingerprints of all other models stay as they are stored

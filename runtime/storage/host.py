@@ -2,11 +2,12 @@
 
 import psutil
 
-from radix.tiers.copies import ChunkPart, Delete, TierSpec, Write
+from radix.tiers.copies import Change, ChunkPart, Delete, Room, TierSpec, Write
 from radix.tokens import IntArray, unpack
 from radix.tree.slots import SlotAllocator
 from runtime.errors import ConfigError
 from runtime.scheduling.step import Mover
+from runtime.storage.store import OnDisk
 
 _MAX_ROWS = 2**31 - 1  # rows are numbered in int32
 
@@ -27,15 +28,22 @@ class HostStore:
         self._allocator = SlotAllocator(num_tokens)
         self._rows: dict[int, bytes] = {}  # by chunk id, the packed numbers of its rows in the buffer
 
-    def write(self, order: Write) -> None:
-        rows = self._allocator.take(len(order.slots))
-        self._rows[order.chunk.id] = rows
-        self._mover.save(order.slots, self._buffer, unpack(rows))
-
-    def read(self, part: ChunkPart, key: bytes, slots: IntArray) -> None:
+    def read(self, part: ChunkPart, key: bytes, slots: IntArray, on_disk: OnDisk) -> None:
         chunk = part.chunk
         rows = unpack(self._rows[chunk.id])
         self._mover.load(slots, self._buffer, rows[part.start - chunk.start : part.end - chunk.start])
 
-    def delete(self, order: Delete) -> None:
-        self._allocator.free(self._rows.pop(order.chunk.id, b""))
+    def change(self, order: Change, on_disk: OnDisk) -> None:
+        if isinstance(order, Write):
+            rows = self._allocator.take(len(order.slots))
+            self._rows[order.chunk.id] = rows
+            self._mover.save(order.slots, self._buffer, unpack(rows))
+        else:
+            assert isinstance(order, Delete)  # only a durable tier is told of leases
+            self._allocator.free(self._rows.pop(order.chunk.id, b""))
+
+    def room(self) -> Room:
+        return Room("host", self.spec.capacity)
+
+    def recover(self) -> None:
+        """A failed copy leaves nothing to repair."""

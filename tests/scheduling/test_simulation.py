@@ -4,13 +4,19 @@ from hypothesis import strategies as st
 
 from radix.invariants import InvariantError
 from tests.support.planted_bugs import BUGS
-from tests.support.simulation import ACTIONS, World, simulate
+from tests.support.simulation import ACTIONS, FAULTS, World, simulate
 
 
 @pytest.mark.parametrize("first", range(0, 40, 10))
 @pytest.mark.slow
 def test_no_invariant_breaks_in_a_seeded_world(first):
     assert sum(map(simulate, range(first, first + 10))) > 1000
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.slow
+def test_no_invariant_breaks_on_a_faulty_disk(fault):
+    assert sum(simulate(seed, disk_faults=[fault]) for seed in range(4)) > 400
 
 
 @settings(max_examples=60)
@@ -36,5 +42,5 @@ def test_a_planted_bug_fails_on_the_invariant_that_it_breaks(name, monkeypatch):
     bug.plant(monkeypatch)
     with pytest.raises(InvariantError) as caught:
         for seed in range(100):
-            simulate(seed)
+            simulate(seed, disk_faults=bug.disk_faults)
     assert caught.value.invariant == bug.invariant

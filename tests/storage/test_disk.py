@@ -1,13 +1,10 @@
 """Real threads and files under the fake runner, which checks every slot that it reads."""
 
-import errno
 import os
-import random
 import shutil
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -16,44 +13,9 @@ from safetensors import safe_open
 from radix import Breakpoint
 from runtime.core.startup import core_around
 from runtime.errors import ConfigError
-from runtime.scheduling.request import SamplingParams
-from runtime.storage import chunkfile, folder, journal
-from tests.support.engine import running
-from tests.support.fake_runner import FakeRunner, expected_output
-
-MARKED = [Breakpoint(64)]
-
-
-def text(seed, length=70):
-    return random.Random(seed).choices(range(200), k=length)
-
-
-@pytest.fixture
-def files(tmp_path):
-    return lambda pattern="*.safetensors": sorted((tmp_path / folder.SUBFOLDER).glob(pattern))
-
-
-@pytest.fixture
-def server(tiny_model, tmp_path):
-    @contextmanager
-    def start(model=tiny_model, **flags):
-        runner = FakeRunner(step_tokens=32)
-        with running(model, runner, **{"cache_dir": str(tmp_path)} | flags) as started:
-
-            def ask(prompt, *args, **kwargs):
-                admission, logprobs = inner(prompt, *args, **kwargs)
-                assert logprobs == expected_output(prompt, SamplingParams(max_new_tokens=3), 128)[1]
-                return admission
-
-            inner, started.ask = started.ask, ask
-            yield started
-        assert not runner.wrong
-
-    return start
-
-
-def read(admission):
-    return admission.usage.cache_read_input_tokens
+from runtime.storage import folder, journal
+from tests.support.fake_runner import FakeRunner
+from tests.support.folders import MARKED, flip, read, text
 
 
 def test_entries_come_back_with_their_tenant_and_scope(server):
@@ -114,12 +76,6 @@ def test_renewals_do_not_grow_the_journal(server, files):
     assert len(files("leases")[0].read_bytes().splitlines()) < 70
 
 
-def flip(path, offset):
-    data = bytearray(path.read_bytes())
-    data[offset] ^= 1
-    path.write_bytes(data)
-
-
 DAMAGE = {
     "cut short": lambda path, _: path.write_bytes(path.read_bytes()[:-9]),
     "empty": lambda path, _: path.write_bytes(b""),
@@ -153,19 +109,6 @@ def test_a_damaged_file_costs_a_warning_and_a_miss(server, files, caplog, when, 
         assert third.ask(text(0), MARKED).cached_tokens == 69
 
 
-def test_a_damaged_journal_loses_only_its_damaged_lines(server, files, caplog):
-    with server() as first:
-        for seed in range(3):
-            first.ask(text(seed, 64), MARKED)
-    (path,) = files("leases")
-    lines = path.read_bytes().splitlines()
-    assert len(lines) == 3
-    path.write_bytes(b"\n".join([lines[0].replace(b'"5m"', b'"1h"'), lines[1], lines[2][:-5]]))
-    with server() as second:
-        assert [read(second.probe(text(seed, 64), MARKED)) for seed in range(3)] == [0, 64, 0]
-    assert "2 lines" in caplog.text
-
-
 def test_the_cap_holds_across_restarts_and_other_weights(server, tiny_model, tmp_path, files):
     other_model = shutil.copytree(tiny_model, tmp_path / "model")
     flip(other_model / "model.safetensors", -1)
@@ -190,20 +133,6 @@ def test_a_file_that_cannot_be_deleted_does_not_stop_eviction(server, files, mon
             started.settle()
         assert stuck.exists() and len(files()) * 4096 <= 1e5
         assert started.ask(text(25)).loaded_tokens
-
-
-def test_a_full_disk_costs_one_warning_and_wedges_nothing(server, files, caplog, monkeypatch):
-    def write(file, *_):
-        file.write(b"half")
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr(chunkfile, "write", write)
-    with server() as started:
-        for seed in range(10):
-            started.ask(text(seed), MARKED)
-        again = started.ask(text(0), MARKED)
-        assert read(again) == 64 and again.cached_tokens < 3
-    assert caplog.text.count("No space left") == 1 and not files("*.safetensors*")
 
 
 def test_a_folder_that_cannot_be_written_costs_a_warning(server, tmp_path, caplog):

@@ -1,16 +1,20 @@
 """Tiers under a real model: the same bits, and never those of other weights."""
 
+import ctypes
 import json
+import mmap
 import random
 import shutil
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
 from runtime.config import Config
+from runtime.errors import ConfigError
 from runtime.execution.loading import load_runner
-from runtime.execution.mover import PoolMover
+from runtime.execution.mover import PoolMover, pinned_bytes
 from tests.support.engine import running
 
 PROMPT = random.Random(0).choices(range(3, 500), k=200)
@@ -74,3 +78,47 @@ def test_the_mover_reaches_scattered_slots_at_the_far_end_of_a_pool(device):
     mover.save(source, buffer, rows)
     mover.load(target, buffer, rows)
     assert torch.equal(pool[:, :, :, target], kv)
+
+
+class FakeCuda:
+    """The two calls of the CUDA runtime that pin memory."""
+
+    def __init__(self, error=0):
+        self.pinned = {}  # sizes by address
+        self._error = error
+
+    def cudaHostRegister(self, address, size, flags):
+        if not self._error:
+            self.pinned[address] = size
+        return self._error
+
+    def cudaHostUnregister(self, address):
+        ctypes.string_at(address, self.pinned.pop(address))  # the memory must still be there
+
+
+def test_pinned_memory_has_the_size_asked_for_and_goes_with_its_last_view(monkeypatch):
+    cuda = FakeCuda()
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: cuda)
+    rows = pinned_bytes(1025 * 1024).reshape(1025, 1024)
+    assert cuda.pinned == {rows.ctypes.data: 1025 * 1024} and rows.ctypes.data % mmap.PAGESIZE == 0
+    view = torch.from_numpy(rows[5:])
+    del rows
+    assert cuda.pinned
+    del view
+    assert not cuda.pinned
+
+
+def test_memory_that_cannot_be_pinned_names_the_flag(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: FakeCuda(error=2))
+    with pytest.raises(ConfigError, match="--host-cache-tokens"):
+        pinned_bytes(4096)
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=gpu)])
+def test_a_host_buffer_is_pinned_and_not_rounded_up(device):
+    mover = PoolMover(torch.zeros(1, 2, 8, 64, 128, dtype=torch.bfloat16, device=device))
+    mover.buffer(1)  # whatever CUDA itself needs is there now
+    before = psutil.Process().memory_info().rss
+    buffer = mover.buffer(2**17 + 1)  # just over 512 MiB
+    assert torch.from_numpy(buffer).is_pinned()
+    assert psutil.Process().memory_info().rss - before < 1.2 * buffer.nbytes

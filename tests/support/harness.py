@@ -62,7 +62,7 @@ class Harness:
         self.runner = FakeRunner(**limits)
         self.limits = self.runner.info.limits
         self.scheduler = Scheduler(self.config, self.limits, quotas, tiers)
-        self.storage = FakeStorage(self.runner)
+        self.storage = FakeStorage(self.runner, tiers)
         self.cache = self.scheduler.cache
         self.now = 0.0
         self.num_steps = 0
@@ -70,6 +70,7 @@ class Harness:
         self.unfinished = {}
         self.in_flight = deque()
         self.on_event = lambda outcome, event: None
+        self.on_copy = lambda order, num_done: None  # just before the scheduler hears of it
 
     def submit(self, prompt, max_new_tokens=1, *, tenant="a", namespace="", breakpoints=(), store=True, **params):
         prompt = list(prompt)
@@ -136,15 +137,35 @@ class Harness:
 
     def copy(self, lane, *, fail=False):
         """Finish the oldest copy of a lane: a tier's name, or "load"."""
-        if outcome := self.storage.finish(lane, fail):
-            self.scheduler.copied(*outcome, self.now)
+        self.deliver(self.storage.finish(lane, fail))
+
+    def deliver(self, outcomes):
+        for order, num_done, seconds in outcomes:
+            self.on_copy(order, num_done)
+            self.scheduler.copied(order, num_done, seconds, self.now)
             self._take_events()
 
+    def survey(self):
+        """Let each tier report its room, as the real ones do every second."""
+        self.deliver(self.storage.survey())
+
+    def restore(self, crashed, *, power_cut=False):
+        """Start from the disk that another harness has left."""
+        self.now = crashed.now
+        stored = self.storage.take_over(crashed.storage, power_cut=power_cut)
+        self.scheduler.tiers.restore("disk", stored, self.now)
+
     def copy_all(self):
+        """Finish every copy, or give it up if it hangs."""
         self.order_copies()
-        while lane := self.storage.busy_lane():
-            self.copy(lane)
+        while any(self.storage.lanes.values()):
+            if lane := self.storage.busy_lane():
+                self.copy(lane)
+            else:
+                self.deliver(self.storage.give_up())
             self.order_copies()
+        is_waiting = any(tier.pending for tier in self.scheduler.tiers.stats())
+        require(not is_waiting, "nothing waits for a tier that has failed or hangs")
 
     def step(self, count=1):
         for _ in range(count):

@@ -13,21 +13,25 @@ from radix import PromptCache, RadixCache, Scope, Sequence
 from radix.contract.leases import Leases
 from radix.tiers.bookkeeping import Tiers
 from radix.tiers.copies import Delete, Load
+from radix.tiers.recorder import Recorder
 from radix.tiers.tier import Tier
+from radix.tiers.writer import Writer
+from radix.tree.index import Index
 from runtime.scheduling.scheduler import Scheduler
 
 
 class Bug(NamedTuple):
     plant: Callable[[MonkeyPatch], None]
     invariant: str
+    disk_faults: list[str] | None  # see `World`; these bring it out sooner
 
 
 BUGS = {}
 
 
-def breaks(invariant):
+def breaks(invariant, disk_faults=None):
     def register(plant):
-        BUGS[plant.__name__] = Bug(plant, invariant)
+        BUGS[plant.__name__] = Bug(plant, invariant, disk_faults)
         return plant
 
     return register
@@ -115,9 +119,9 @@ def leases_end_late(patch):
     _scale_ttls(patch, 1.5)
 
 
-@breaks("what is billed as read is a hit")
+@breaks("nothing is granted that cannot be kept")
 def a_lease_leaves_the_device_with_no_copy(patch):
-    patch.setattr(Tiers, "_hold_until_saved", lambda *args: None)
+    patch.setattr(Writer, "_hold_until_saved", lambda *args, **kwargs: None)
 
 
 @breaks("a chunk is not deleted while it is being loaded")
@@ -136,3 +140,87 @@ def a_failed_load_is_published(patch):
         if isinstance(order, Load):
             order.sequence.commit()
         done(tiers, order, num_done, seconds)
+
+
+@breaks("what is billed as read is a hit")
+def a_request_does_not_load_what_it_reads(patch):
+    patch.setattr(Scheduler, "_parts_to_load", lambda scheduler, ticket: [])
+
+
+@breaks("a settled lease survives", disk_faults=["damage"])
+def a_lease_comes_back_only_with_all_of_its_kv(patch):
+    @instead_of(patch, Tiers, "restore")
+    def _(restore, tiers, name, stored, now):
+        def is_stored(key, position):
+            covering = (chunk for chunk in stored.chunks if chunk.start <= position < len(chunk.key) // 4)
+            return any(chunk.key.startswith(key[: (position + 1) * 4]) for chunk in covering)
+
+        whole = [each for each in stored.leases if all(is_stored(each.key, i) for i in range(len(each.key) // 4))]
+        restore(tiers, name, stored._replace(leases=whole), now)
+
+
+@breaks("a settled lease survives", disk_faults=["failures"])
+def a_record_that_failed_is_not_sent_again(patch):
+    @instead_of(patch, Recorder, "finish_record")
+    def _(finish_record, recorder, record, failed):
+        finish_record(recorder, record, failed=False)
+
+
+@breaks("the KV of a settled lease survives", disk_faults=[])
+def a_chunk_that_is_leased_after_its_write_is_not_synced(patch):
+    @instead_of(patch, Recorder, "start_record")
+    def _(start_record, recorder):
+        recorder._unsynced.clear()
+        start_record(recorder)
+
+
+@breaks("the KV of a settled lease survives", disk_faults=[])
+def a_chunk_is_deleted_before_its_replacement_is_written(patch):
+    @instead_of(patch, Writer, "_hold_until_saved")
+    def _(hold_until_saved, writer, last, replaces=None):
+        hold_until_saved(writer, last)
+        if replaces:
+            writer.tier.discard(replaces)
+
+
+@breaks("nothing is granted that cannot be kept", disk_faults=["full"])
+def the_budget_ignores_a_full_disk(patch):
+    patch.setattr(Tier, "keepable_tokens", lambda tier, budget: budget)
+
+
+@breaks("a lease whose write failed stays on the device", disk_faults=["hangs"])
+def a_lease_whose_write_failed_can_be_evicted(patch):
+    patch.setattr(Index, "anchor", lambda index, last: None)
+
+
+@breaks("leases leave the device room for one longest sequence", disk_faults=["hangs"])
+def every_lease_whose_write_failed_stays_on_the_device(patch):
+    @instead_of(patch, Tiers, "_keep_leases_in")
+    def _(keep_leases_in, tiers, tier):
+        keep_leases_in(tiers, tier)
+        tiers._writers[tier.name].anchor_budget = 10**6
+
+
+@breaks("lost KV is recomputed once", disk_faults=["damage"])
+def a_chunk_that_failed_to_load_is_never_written_again(patch):
+    failed = set()
+
+    @instead_of(patch, Tier, "set_aside")
+    def _(set_aside, tier, chunk):
+        if chunk.node:
+            failed.add(chunk)  # it still passes for a copy
+        else:
+            set_aside(tier, chunk)
+
+    @instead_of(patch, Tiers, "_fastest_copy")
+    def _(fastest_copy, tiers, node):
+        chunk = fastest_copy(tiers, node)
+        return None if chunk in failed else chunk
+
+
+@breaks("nothing waits for a tier that has failed or hangs", disk_faults=["hangs"])
+def leased_writes_wait_for_a_disk_that_hangs(patch):
+    @instead_of(patch, Writer, "start_writes")
+    def _(start_writes, writer):
+        if writer.tier.is_writable:
+            start_writes(writer)

@@ -4,34 +4,39 @@
 
 Each seed is a small world of its own, and `simulate(seed)` replays it. The fake runner checks every slot that is
 read, and the harness every event. This adds the promises that span requests: leases, isolation, flushes and caps.
-A broken one raises an `InvariantError` that names it.
+The tiers fail, fill up, hang, shrink and lose chunks, and the process crashes between any two of their orders.
+A broken promise raises an `InvariantError` that names it.
 """
 
 import random
 import sys
+from dataclasses import replace
 from typing import NamedTuple
 
-from radix import Breakpoint, pack
-from radix.contract.billing import public_length
+from radix import Breakpoint
 from radix.invariants import require
-from radix.tiers.copies import TierSpec
-from radix.tokens import WIDTH
+from radix.tiers.copies import Delete, Load, TierSpec
 from radix.ttl import TTL_S
 from runtime.config import Config
 from runtime.scheduling.request import Admitted, Finished, Sampled
 from tests.support.fake_runner import VOCAB
 from tests.support.harness import Harness
+from tests.support.promises import GRANTED, ON_THE_DEVICE, REWRITTEN, Promises, prefix_of
 
 TENANTS = "a", "b", "c"
-
-
-class Prefix(NamedTuple):
-    """Requests may share KV just where these are equal."""
-
-    namespace: str
-    tenant: str | None
-    public_length: int
-    key: bytes
+TIER_SIZES = [
+    {},
+    {},
+    {"host": 40},
+    {"host": 500},
+    {"disk": 150},
+    {"disk": 900},
+    {"disk": 900},
+    {"host": 100, "disk": 5000},
+    {"host": 500, "disk": 200},
+]
+FAULTS = "failures", "damage", "full", "hangs", "shrinks"  # of the tiers; each world has some of them
+SURVIVES = "a settled lease survives"
 
 
 class Permit(NamedTuple):
@@ -41,17 +46,13 @@ class Permit(NamedTuple):
     deadline: float = -1
 
 
-def prefix_of(outcome, length):
-    request = outcome.request
-    public = min(public_length(request.breakpoints), length)
-    tokens = outcome.prompt + [logprob.token for logprob in outcome.expected_output]
-    return Prefix(request.namespace, request.tenant if length > public else None, public, pack(tokens[:length]))
-
-
 class World:
-    """`rng` makes every choice: a `random.Random`, or hypothesis's stand-in for one."""
+    """`rng` makes every choice: a `random.Random`, or hypothesis's stand-in for one.
 
-    def __init__(self, rng):
+    With `disk_faults`, the world is sure to have those faults alone, and a disk that keeps the leases in long chunks.
+    """
+
+    def __init__(self, rng, disk_faults=None):
         self.rng = rng
         capacity = rng.choice([64, 96, 160, 400])
         self.limits = {
@@ -69,22 +70,35 @@ class World:
             radix_eviction_policy=rng.choice(["lru", "lru", "adaptive"]),
         )
         self.quotas = {"c": 48}
-        sizes = rng.choice([{}, {}, {"host": 40}, {"host": 500}, {"disk": 900}, {"host": 100, "disk": 5000}])
-        self.tiers = [TierSpec(name, size, rng.choice([5, 16]), durable=name == "disk") for name, size in sizes.items()]
-        self.faulty_copies = rng.random() < 0.5
+        sizes = rng.choice(TIER_SIZES)
+        chunk_tokens = rng.choice([5, 16, 48])
+        self.tiers = [TierSpec(name, size, chunk_tokens, durable=name == "disk") for name, size in sizes.items()]
+        self.faults = [fault for fault in FAULTS if rng.random() < 0.35]
+        if disk_faults is not None:
+            self.tiers = [TierSpec("disk", 900, 48, durable=True)]
+            self.limits["step_tokens"] = 64
+            self.faults = disk_faults
+        self.may_recompute = False  # some fault may have cost leased KV
+        self.at_risk = set()  # requests that were under way during such a fault
         self.texts = [[rng.randrange(VOCAB) for _ in range(40)] for _ in range(3)]
-        self.promises = {}  # (prefix, payer) -> the time until which it must be read
+        self.promises = Promises()
         self.permits = {}  # prefix -> its Permit
         self.sources = []  # the requests whose KV may be in the cache
         self.submitted_at = {}
         self.void = set()  # requests whose leases may have been ended
-        self.flushing = False
         self.num_steps = 0
         self._boot()
 
     def _boot(self):
         self.harness = Harness(self.config, self.quotas, self.tiers, **self.limits)
         self.harness.on_event = self._check_event
+        self.harness.on_copy = self._check_copy
+        self.flushing = False
+        self.is_surprised = False  # the server's idea of its tiers' room and health may be wrong
+
+    @property
+    def disk(self):
+        return next((tier for tier in self.tiers if tier.durable), None)
 
     def act(self):
         (action,) = self.rng.choices(list(ACTIONS), list(ACTIONS.values()))
@@ -151,20 +165,64 @@ class World:
         self.harness.order_copies()
         for lane, orders in self.harness.storage.lanes.items():
             for _ in range(self.rng.randint(0, len(orders))):
-                self.harness.copy(lane, fail=self.faulty_copies and self.rng.random() < 0.1)
+                deletes = lane == "disk" and isinstance(orders[0], Delete)
+                fail = "failures" in self.faults and self.rng.random() < 0.1
+                if fail and lane != "load":
+                    self._disturb_writes()
+                self.harness.copy(lane, fail=fail)
+                if deletes:  # the worst moment for one
+                    self.rehearse_a_crash()
+        self._note_if_settled()
+
+    def survey(self):
+        storage = self.harness.storage
+        if not storage.is_hung:
+            self.harness.order_copies()
+            has_no_writes = not storage.lanes["host"] and not storage.lanes["disk"]
+            self.harness.survey()
+            self.is_surprised &= not has_no_writes
+
+    def fill_or_empty_the_disk(self):
+        """Others take some or all of its free room, or give it back."""
+        storage = self.harness.storage
+        if self.disk and "full" in self.faults:
+            used = storage.used("disk")
+            storage.sizes["disk"] = min(used + self.rng.choice([0, 0, 40, 100, 10**6]), self.disk.capacity)
+            self._disturb_writes()
+
+    def hang_or_wake_the_disk(self):
+        storage = self.harness.storage
+        if storage.is_hung:
+            self.harness.deliver(storage.wake())
+        elif self.disk and "hangs" in self.faults:
+            storage.hang()
+            self._disturb_writes()
+
+    def give_up(self):
+        self.harness.deliver(self.harness.storage.give_up())
+
+    def outlast_a_hang(self):
+        if self.harness.storage.is_hung:
+            self.harness.drain()
+
+    def damage(self):
+        """Spoil a chunk, which a load will find. A chunk that start-up finds damaged is lost in `restart`."""
+        if name := self._choose_a_victim():
+            self.harness.storage.spoil(name)
 
     def pass_time(self):
         self.harness.now += self.rng.choice([0.5, 0.5, 10, 150, 299.5, 4000])
+        self.promises.end(lambda _, deadline: deadline <= self.harness.now)
 
     def release(self):
         tenant = self.rng.choice(TENANTS)
         self.harness.scheduler.contract.release(tenant)
-        self.promises = {lease: end for lease, end in self.promises.items() if lease[1] != tenant}
+        self.promises.end(lambda lease, _: lease[1] == tenant)
         self.void |= set(self.harness.unfinished)
 
     def flush(self):
         self.harness.scheduler.tiers.flush()
-        self.promises = {}
+        self.promises = Promises()
         self.permits = {}
         self.flushing = True
         self.void |= set(self.harness.unfinished)
@@ -173,48 +231,91 @@ class World:
             probe = self.harness.scheduler.probe(outcome.request, self.harness.now)
             require(probe.cached_tokens == 0, "nothing can be hit after a flush")
 
+    def rehearse_a_crash(self):
+        """Start a second server from the disk as it is now, check it, and go on with the first."""
+        if self.disk:
+            self._check_a_successor(self.promises.after_a_crash(), power_cut=True)
+
     def restart(self):
         before = self.harness
-        clean = self.rng.random() < 0.5
-        if clean:
+        if self.rng.random() < 0.5:  # a clean stop
             before.scheduler.abort_all()
             before.drain()
+            self._note_if_settled()
         elif self.flushing:
             before.copy_all()  # the engine answers a flush only when the disk has followed
+        self.promises = self.promises.after_a_crash()
+        self.may_recompute |= bool(self.disk)  # a lease may have reached the disk ahead of its KV
+        if name := self._choose_a_victim():
+            write, _ = before.storage.chunks[name]
+            before.storage.lose(name)
+            self.promises.lose(write.key, write.chunk.start)
+        if self.disk and "shrinks" in self.faults:
+            self.tiers[-1] = replace(self.disk, capacity=self.rng.choice([30, 150, 900]))
+            self.promises.excuse(lambda *_: True)
         self._boot()
-        self.flushing = False
         self.harness.now = before.now
         self.harness.num_requests = before.num_requests
         self.num_steps += before.num_steps
-        has_disk = any(tier.durable for tier in self.tiers)
-        if has_disk:
-            self.harness.scheduler.tiers.restore("disk", self.harness.storage.take_over(before.storage), before.now)
-        if not (clean and has_disk and not self.faulty_copies):
-            self.promises = {}
+        if self.disk:
+            if "full" in self.faults and self.rng.random() < 0.5:
+                self.harness.storage.sizes["disk"] = min(before.storage.used("disk"), self.disk.capacity)
+            self.harness.restore(before, power_cut=self.rng.random() < 0.3)
+            self.promises.check(self.harness, SURVIVES)
+            self.harness.copy_all()  # the deletes that bring it down to its size
 
     def audit(self):
         self.harness.scheduler.check()
         for tier in self.tiers:
             require(self.harness.storage.used(tier.name) <= tier.capacity, "a tier keeps to its capacity")
-        self.promises = {lease: end for lease, end in self.promises.items() if end > self.harness.now}
-        for prefix, payer in self.promises:
-            require(self._can_read(prefix, payer), "an entry can be read until its deadline")
+        self._excuse_an_overflow()
+        self.promises.check(self.harness, "an entry can be read until its deadline")
 
-    def _can_read(self, prefix, tenant):
-        length = len(prefix.key) // WIDTH
-        points = [Breakpoint(prefix.public_length, scope="global")]
-        if length > prefix.public_length:
-            points.append(Breakpoint(length))
-        contract = self.harness.scheduler.contract
-        usage = contract.probe(prefix.key, points, now=self.harness.now, tenant=tenant, namespace=prefix.namespace)
-        return usage.cache_read_input_tokens == length
+    def _check_a_successor(self, promises, *, power_cut):
+        if promises.deadlines:
+            successor = Harness(self.config, self.quotas, self.tiers, **self.limits)
+            successor.restore(self.harness, power_cut=power_cut)
+            promises.check(successor, SURVIVES)
+
+    def _choose_a_victim(self):
+        names = [name for name in self.harness.storage.chunks if name[0] == "disk"]
+        return self.rng.choice(names) if names and "damage" in self.faults else None
+
+    def _disturb_writes(self):
+        """Writes may fail from now on, and the server cannot know it before its next survey."""
+        self.is_surprised = True
+        self.may_recompute = True
+        self.at_risk |= set(self.harness.unfinished)
+        self.promises.fail_writes()
+
+    def _excuse_an_overflow(self):
+        """The device keeps what a tier could not, but only while the leases leave it room for a longest sequence."""
+        if self.harness.cache.index.pinned > self.limits["capacity"] - self.limits["context_length"]:
+            self.promises.excuse(lambda _, reason: reason == ON_THE_DEVICE)
+
+    def _note_if_settled(self):
+        if self.disk and not self.is_surprised and not self.harness.scheduler.tiers.stats()[-1].pending:
+            is_largest = self.disk.capacity > max([self.limits["capacity"]] + [t.capacity for t in self.tiers[:-1]])
+            if is_largest:
+                self._check_a_successor(self.promises.awaiting_the_disk(), power_cut=False)
+            self.promises.settle(with_kv=is_largest)
+
+    def _check_copy(self, order, num_done):
+        self._excuse_an_overflow()
+        if isinstance(order, Load) and num_done < len(order.parts) and not self.harness.storage.is_hung:
+            self.may_recompute = True
+            self.at_risk |= set(self.harness.unfinished)
+            self.promises.lose(order.key, order.parts[num_done].chunk.start)
 
     def _check_event(self, outcome, event):
+        self._excuse_an_overflow()
         if not outcome.usage:
             return
         is_first_token = isinstance(event, Sampled) and len(outcome.output) == 1
         if isinstance(event, Admitted):
             self._check_hit(outcome)
+            if self.is_surprised:
+                self.at_risk.add(outcome.request.id)
         if is_first_token or isinstance(event, Admitted | Finished):
             self._permit_reads(outcome)
         if is_first_token and outcome.request.id not in self.void:
@@ -233,10 +334,17 @@ class World:
         usage = outcome.usage
         read = usage.cache_read_input_tokens
         written = {"1h": usage.ephemeral_1h_input_tokens, "5m": usage.cache_creation_input_tokens}
+        is_safe = outcome.request.id not in self.at_risk
         for ttl, num_tokens in written.items():
             if num_tokens:
                 lease = prefix_of(outcome, read + num_tokens), outcome.request.tenant
-                self.promises[lease] = max(self.promises.get(lease, 0), self.harness.now + TTL_S[ttl])
+                self.promises.add(lease, self.harness.now + TTL_S[ttl])
+                if is_safe:
+                    self.promises.keep(lease, GRANTED)
+        lease = prefix_of(outcome, read), outcome.request.tenant
+        has_room = not {"full", "shrinks"} & set(self.faults)
+        if lease in self.promises.deadlines and is_safe and has_room and outcome.request.store:
+            self.promises.keep(lease, self.promises.kept.get(lease, REWRITTEN))
 
     def _check_hit(self, outcome):
         read = outcome.usage.cache_read_input_tokens
@@ -244,8 +352,9 @@ class World:
             require(self._was_stored(outcome), "a hit is on what the same owner has stored since the last flush")
         if read:
             require(self._may_read(outcome, read), "an entry cannot be read after its deadline")
-        may_recompute = (self.faulty_copies and self.tiers) or outcome.request.params.score_from is not None
-        if not may_recompute:
+        is_kept = (prefix_of(outcome, read), outcome.request.tenant) in self.promises.kept
+        must_hit = not self.may_recompute or (is_kept and not self.harness.storage.is_hung)
+        if must_hit and outcome.request.params.score_from is None:
             require(outcome.cached >= min(read, len(outcome.prompt) - 1), "what is billed as read is a hit")
 
     def _was_stored(self, outcome):
@@ -275,19 +384,26 @@ ACTIONS = {
     World.audit: 20,
     World.release: 2,
     World.flush: 1.5,
-    World.restart: 1.5,
+    World.restart: 2,
+    World.rehearse_a_crash: 4,
+    World.survey: 30,
+    World.fill_or_empty_the_disk: 4,
+    World.hang_or_wake_the_disk: 4,
+    World.give_up: 20,
+    World.outlast_a_hang: 3,
+    World.damage: 5,
 }
 
 
-def simulate(seed, num_steps=1000):
+def simulate(seed, num_steps=1000, disk_faults=None):
     """A step is one of the actions. Returns the number of forward passes."""
-    world = World(random.Random(seed))
+    world = World(random.Random(seed), disk_faults)
     try:
         for _ in range(num_steps):
             world.act()
         return world.finish()
     except Exception as error:
-        error.add_note(f"replay with tests.support.simulation.simulate({seed})")
+        error.add_note(f"replay with tests.support.simulation.simulate({seed}, {num_steps}, {disk_faults})")
         raise
 
 

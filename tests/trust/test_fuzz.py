@@ -19,6 +19,7 @@ from runtime import ConfigError, TraceError, explain, simulate
 from runtime.config import Config
 from runtime.http.tenants import Tenants
 from runtime.storage import chunkfile
+from runtime.storage.fingerprint import Origin
 from runtime.storage.folder import SUBFOLDER, Folder
 from runtime.storage.journal import Journal
 from tests.support.chats import MARK, WEATHER
@@ -93,7 +94,7 @@ HEADER = json.loads(CHUNK[8:HEADER_END])
 
 def read_chunk(path):
     with path.open("rb") as file:
-        head, checksum = chunkfile.read_head(file, HEADER["kv"]["shape"][1])
+        head, checksum = chunkfile.read_head(file)
         kv = np.empty((len(head.key) // WIDTH - head.start, HEADER["kv"]["shape"][1]), np.uint8)
         chunkfile.read_kv(file, kv, checksum)
     return head, kv.tobytes()
@@ -112,6 +113,8 @@ def test_a_chunk_file_reads_as_it_was_written_or_not_at_all(scratch, content):
         assert read_chunk(scratch / "chunk") == expected
 
 
+HEADS = [read_chunk(path)[0] for path in sorted(STORED.glob("*.safetensors"))]
+ORIGIN = Origin(HEADS[0].fingerprint, frozenset({HEADS[0].fingerprint}), arithmetic="", needs_same_bits=False)
 JOURNAL = (STORED / "leases").read_bytes()
 
 
@@ -120,16 +123,30 @@ def read_journal(path, content):
     with closing(Folder(str(path))) as folder, pytest.MonkeyPatch.context() as patch:
         patch.setattr(time, "time", lambda: 0.0)
         (folder.path / "leases").write_bytes(content)
-        journal = Journal(folder, range(4))
-        return {(chunk, *lease[:3]) for chunk in range(4) for lease in journal.leases(chunk)}
+        journal = Journal(folder, ORIGIN, dict(enumerate(HEADS)).get)
+        journal.catch_up()
+        return {lease[:3] for lease in journal.leases()}
 
 
-@given(damaged(JOURNAL))
-def test_a_damaged_journal_invents_no_lease(scratch, content):
-    assert read_journal(scratch / "cache", content) <= read_journal(scratch / "cache", JOURNAL) != set()
+@pytest.fixture(scope="module", params=["format 1", "format 2"])
+def journal(request, scratch):
+    """Its content, and its leases."""
+    leases = read_journal(scratch / "cache", JOURNAL)
+    assert leases
+    rewritten = (scratch / "cache" / SUBFOLDER / "leases").read_bytes().rstrip(b" ")
+    return JOURNAL if request.param == "format 1" else rewritten, leases
 
 
-@given(damaged(JOURNAL.splitlines()[0][9:]))
-def test_nonsense_with_a_right_checksum_costs_only_its_line(scratch, text):
+@given(st.data())
+def test_a_damaged_journal_invents_no_lease(scratch, journal, data):
+    content, leases = journal
+    assert read_journal(scratch / "cache", data.draw(damaged(content))) <= leases
+
+
+@given(st.data())
+def test_nonsense_with_a_right_checksum_costs_only_its_line(scratch, journal, data):
+    content, leases = journal
+    text = data.draw(st.sampled_from([line[9:] for line in content.splitlines()]).flatmap(damaged))
     line = b"%08x %s\n" % (zlib.crc32(text), text)
-    assert read_journal(scratch / "cache", line + JOURNAL) >= read_journal(scratch / "cache", JOURNAL)
+    lost = leases - read_journal(scratch / "cache", line + content)
+    assert len(lost) <= 1  # it may by chance be a later line of one lease, with a deadline that has passed

@@ -178,7 +178,7 @@ def durable(disk, host=0, after=None):
     tiers = [TierSpec("host", host, 16)] * bool(host) + [TierSpec("disk", disk, 16, durable=True)]
     harness = Harness(tiers=tiers, capacity=400, context_length=100)
     if after:
-        harness.scheduler.tiers.restore("disk", harness.storage.take_over(after.storage), after.now)
+        harness.restore(after)
     return harness
 
 
