@@ -73,7 +73,7 @@ class Codec:
             return cls(Tokenizer(stored.backend, stored.named_tokens), templates, lookback_blocks, date)
         is_bare_config = missing_weight_files(folder) and not (folder / "tokenizer_config.json").exists()
         if random_weights or is_bare_config:
-            log.warning("%s has no tokenizer.json, so each byte is one token, which suits only random weights", folder)
+            log.info("%s has no tokenizer.json, so each byte is one token, which suits only random weights", folder)
             return cls(Tokenizer.of_bytes(), templates or {"default": CHATML}, lookback_blocks, date)
         log.warning("%s has no tokenizer.json, so prompts must be token ids, and replies have no text", folder)
         return cls(Tokenizer.empty(), {}, lookback_blocks, date)

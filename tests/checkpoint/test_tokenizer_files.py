@@ -6,9 +6,13 @@ import pytest
 import tokenizers
 
 from runtime.errors import ConfigError, InvalidRequestError
+from runtime.front.job import Job
+from runtime.front.preparation import Preparer
+from runtime.model.config import ModelConfig
 from runtime.prompt.codec import Codec
 from runtime.prompt.conversation import Prompt
-from tests.support.models import make_checkpoint
+from runtime.scheduling.request import SamplingParams
+from tests.support.models import make_checkpoint, make_config
 from tests.support.prompts import TEMPLATES, chat, ids_of, tokenizer_json, user
 
 SIZE = tokenizers.Tokenizer.from_str(tokenizer_json("bytes")).get_vocab_size()
@@ -126,3 +130,15 @@ def test_a_trained_model_without_a_tokenizer_takes_only_ids_and_makes_up_no_text
     assert not codec.tokenizer.eos_token_ids
 
     assert ids_of(Codec.load(tmp_path, None, None, random_weights=True), "Hi") == list(b"Hi")
+
+
+def test_a_token_beyond_the_models_vocabulary_fails_only_the_prompts_that_have_it(tmp_path):
+    make_config(write_files(tmp_path, {"tokenizer_config": {"eos_token": "<new>"}}), vocab_size=SIZE)
+    preparer = Preparer(Codec.load(tmp_path, None, None), ModelConfig.load(tmp_path), 100, 16, has_tokenizer=True)
+
+    def prepare(text):
+        return preparer.prepare(Job(id="x", tenant="t", prompt=text, params=SamplingParams()))
+
+    assert SIZE not in prepare("the city").request.params.stop_token_ids
+    with pytest.raises(InvalidRequestError, match=f"has token id {SIZE}"):
+        prepare("the <new>")
