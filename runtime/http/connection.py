@@ -37,7 +37,7 @@ class Connections:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.open: set[Connection] = set()
-        self.waiting: OrderedDict[Connection, None] = OrderedDict()  # for a whole request; the longest wait first
+        self.waiting: OrderedDict[Connection, None] = OrderedDict()  # on their clients, the longest wait first
 
 
 def reporting_replies(app: ASGIApp) -> ASGIApp:
@@ -81,6 +81,10 @@ class _SharedTransport:
 class _Deadline:
     def __init__(self) -> None:
         self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def is_set(self) -> bool:
+        return self._timer is not None
 
     def set(self, delay_s: float, action: Callable[[], None]) -> None:
         self.clear()
@@ -137,10 +141,13 @@ class Connection(asyncio.Protocol):
 
     def pause_writing(self) -> None:
         self._write_deadline.set(UNREAD_REPLY_S, self.abort)
+        self._connections.waiting[self] = None
         self._uvicorn.pause_writing()
 
     def resume_writing(self) -> None:
         self._write_deadline.clear()
+        if self._framer.is_complete:
+            self._connections.waiting.pop(self, None)
         self._uvicorn.resume_writing()
 
     def abort(self) -> None:
@@ -189,11 +196,15 @@ class Connection(asyncio.Protocol):
         if not framer.has_bytes and not self._is_first_request:
             self._read_deadline.set(HEAD_TIMEOUT_S, self._head_is_late)
         self._uvicorn.data_received(framer.take(self._unread))
+        if self._transport.is_closing():  # uvicorn has refused the request, as for a URL that it cannot parse
+            self._close()
+            return
         if framer.has_head and not had_head:
             self._is_replying = True
             self._read_deadline.clear()
         if framer.is_complete:
-            self._connections.waiting.pop(self, None)
+            if not self._write_deadline.is_set:
+                self._connections.waiting.pop(self, None)
             if not self._is_replying:  # this was the end of a body that the reply did not wait for
                 self._await_next_request()
 

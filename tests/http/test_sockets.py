@@ -74,6 +74,11 @@ def reply(client):
         return response.status, response.read()
 
 
+def health_status(server):
+    with connect(server, HEALTH) as client:
+        return reply(client)[0]
+
+
 def is_closed(client):
     with suppress(ConnectionResetError):
         return client.recv(1) == b""
@@ -223,7 +228,7 @@ def test_no_deadline_runs_while_the_server_is_the_one_that_takes_long(server):
     with connect(server, post(ENDLESS)) as client:
         server.wait_for(running=1)
         (held,) = server.connections.open
-        assert not held._read_deadline._timer and not held._write_deadline._timer and not server.connections.waiting
+        assert not held._read_deadline.is_set and not held._write_deadline.is_set and not server.connections.waiting
         server._loop.call_soon_threadsafe(server.service.abort, None, None)
         assert reply(client)[0] == 200
 
@@ -237,6 +242,13 @@ def test_a_client_that_never_reads_loses_its_connection_and_its_request(server, 
         client.sendall(post(ENDLESS | {"stream": True}))
         wait_until(lambda: not server.connections.open, timeout_s=40)
         wait_until(lambda: not server.stats().running, timeout_s=20)
+
+
+def test_at_the_limit_a_client_that_does_not_read_makes_room(server, monkeypatch):
+    monkeypatch.setattr(server.connections, "limit", 1)
+    with connect(server, b"GET / HTTP/1.1\r\n\r\n" * 2000, receive_buffer=1024):
+        wait_until(lambda: any(each._write_deadline.is_set for each in list(server.connections.open)))
+        wait_until(lambda: health_status(server) == 200, timeout_s=20)
 
 
 def test_at_the_limit_the_longest_silence_makes_room_and_no_reply_is_cut(server, monkeypatch):
