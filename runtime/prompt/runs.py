@@ -21,7 +21,7 @@ _MARK_OVERHEAD_BYTES = 170
 
 _SLICE_CHARACTERS = 1 << 14
 _CUT_TOKENS = 32  # more than a cut through a word adds to the count
-_USUAL_TOKEN_BYTES = 6  # a text with more for each token of the context is counted before it is tokenized
+_UNCOUNTED_TOKEN_BYTES = 3  # a text with more for each token of the context is counted before it is tokenized
 _MAX_COUNTED_TOKENS = 1 << 20  # for a prompt that need not fit a context
 
 _RunKey: TypeAlias = tuple[str, str, bool]  # tenant, marked text, whether it starts the prompt
@@ -109,7 +109,7 @@ class RunCache:
             size_bytes += self._tokenizer.normalized_bytes(each)
             budget.check_size(size_bytes)
         max_tokens = budget.max_tokens or _MAX_COUNTED_TOKENS
-        if size_bytes <= (_USUAL_TOKEN_BYTES * max_tokens if budget.max_tokens else max_tokens):
+        if size_bytes <= (_UNCOUNTED_TOKEN_BYTES * max_tokens if budget.max_tokens else max_tokens):
             return
         count = 0
         for num_slices, each in enumerate(slices, 1):
