@@ -117,3 +117,15 @@ def test_without_a_tokenizer_a_grammar_is_an_error(tmp_path):
     runner = load_runner(Config(device="cpu", load_format="dummy", max_total_tokens=256), tmp_path)
     (outcome,) = Driver(runner, tmp_path).batch([job(grammar_of("regex", "ok"))])
     assert outcome.reason == "error" and "tokenizer.json" in outcome.message
+
+
+def test_a_tokenizer_with_more_ids_than_the_model_still_constrains(tmp_path, text):
+    make_checkpoint(tmp_path)
+    tokenizer = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    tokenizer.add_special_tokens(["<image>"])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    runner = load_runner(Config(device="cpu", max_total_tokens=256), tmp_path)
+    jobs = [job(grammar_of("regex", "ok")), job(grammar_of("ebnf", "start: <image>"))]
+    plain, impossible = Driver(runner, tmp_path).batch(jobs)
+    assert text(plain) == "ok"
+    assert impossible.reason == "invalid" and "cannot generate" in impossible.message

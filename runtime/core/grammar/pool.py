@@ -13,7 +13,6 @@ from typing import TypeAlias
 
 from runtime.core.grammar.messages import MEMORY_LIMIT_BYTES, TIME_LIMIT_S, Answers, Questions
 from runtime.errors import EngineError, InvalidRequestError, RadixserveError
-from runtime.model.config import ModelConfig
 from runtime.scheduling.masks import FirstMask, MaskOrder, NextMask, NoMoreMasks
 from runtime.wire import Channel
 from runtime.wire.process import Child, has_hung_up, kill, spawn
@@ -134,9 +133,7 @@ class GrammarPool:
         if self._parent and has_hung_up(self._parent[1]):
             self._end_parent()
         if not self._parent:
-            model = ModelConfig.load(self._folder)
-            arguments = self._folder / "tokenizer.json", model.vocab_size, *sorted(model.eos_token_ids)
-            self._parent = spawn("runtime.core.grammar.worker", *map(str, arguments), name="grammars")
+            self._parent = spawn("runtime.core.grammar.worker", str(self._folder), name="grammars")
             self._parent[1].setblocking(False)  # if it is stuck, requests fail rather than the steps
         return self._parent[1]
 

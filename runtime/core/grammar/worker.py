@@ -1,4 +1,4 @@
-"""The processes that run llguidance: `python -m runtime.core.grammar.worker SOCKET TOKENIZER VOCAB_SIZE EOS_ID...`.
+"""The processes that run llguidance: `python -m runtime.core.grammar.worker MODEL_FOLDER`.
 
 The first one reads the tokenizer, which is slow. It then forks for each socket that the core sends it, which is
 quick. A fork serves one grammar, and ends when its socket closes.
@@ -11,12 +11,15 @@ import socket
 import threading
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 from llguidance import LLMatcher, LLTokenizer
 
+from runtime.checkpoint.tokenizer_files import read_tokenizer
 from runtime.core.grammar.messages import MEMORY_LIMIT_BYTES, TIME_LIMIT_S, Answers, Questions
 from runtime.errors import EngineError, InvalidRequestError
+from runtime.model.config import ModelConfig
 from runtime.prompt.matching import compile_grammar, next_mask
 from runtime.wire import Channel
 from runtime.wire.process import has_hung_up, join_parent
@@ -24,14 +27,22 @@ from runtime.wire.process import has_hung_up, join_parent
 _NICENESS = 10  # however many grammars are busy, the steps keep most of the CPU
 
 
+class _Vocabulary(NamedTuple):
+    tokenizer: LLTokenizer
+    model_ids: int  # a bit for each id that the model can sample; a tokenizer may have more
+
+
 class _Matchers:
     """One grammar, and how far each of its requests has come in it."""
 
-    def __init__(self, tokenizer: LLTokenizer | EngineError, grammar: str) -> None:
+    def __init__(self, vocabulary: _Vocabulary | EngineError, grammar: str) -> None:
         self._matchers: dict[int, LLMatcher] = {}
         self._fresh: LLMatcher | Exception
         try:
-            self._fresh = tokenizer if isinstance(tokenizer, EngineError) else compile_grammar(grammar, tokenizer)
+            if isinstance(vocabulary, EngineError):
+                raise vocabulary
+            self._model_ids = vocabulary.model_ids
+            self._fresh = compile_grammar(grammar, vocabulary.tokenizer)
         except Exception as error:
             self._fresh = error
 
@@ -54,7 +65,10 @@ class _Matchers:
             raise self._fresh.with_traceback(None)
         if token is None:
             self._matchers[id] = self._fresh.deep_copy()
-        return next_mask(self._matchers[id], token)
+        mask = next_mask(self._matchers[id], token)
+        if not int.from_bytes(mask, "little") & self._model_ids:
+            raise InvalidRequestError("the grammar needs a token that this model cannot generate")
+        return mask
 
 
 def _restart_timer() -> None:
@@ -77,14 +91,14 @@ def _exit_on_hang_up(connection: socket.socket) -> None:
     os._exit(0)
 
 
-def _serve(connection: socket.socket, tokenizer: LLTokenizer | EngineError) -> None:
+def _serve(connection: socket.socket, vocabulary: _Vocabulary | EngineError) -> None:
     threading.Thread(target=_exit_on_hang_up, args=(connection,), daemon=True).start()
     _confine()
     channel = Channel(connection, Questions)
     channel.send(Answers())
     first = channel.receive()
     _restart_timer()
-    matchers = _Matchers(tokenizer, first.grammar)
+    matchers = _Matchers(vocabulary, first.grammar)
     channel.send(matchers.answer(first))
     for questions in iter(channel.receive, None):
         answers = matchers.answer(questions)
@@ -92,23 +106,29 @@ def _serve(connection: socket.socket, tokenizer: LLTokenizer | EngineError) -> N
             channel.send(answers)
 
 
-def _load_tokenizer(path: Path, vocab_size: int, eos_ids: list[int]) -> LLTokenizer | EngineError:
+def _load_vocabulary(folder: Path) -> _Vocabulary | EngineError:
+    model = ModelConfig.load(folder)
+    stored = read_tokenizer(folder)
+    if stored is None:
+        return EngineError("the model's folder has no tokenizer.json")
+    size = max(model.vocab_size, stored.backend.get_vocab_size())
     try:
-        return LLTokenizer(path.read_text("utf-8-sig"), vocab_size, eos_ids or None)
-    except (OSError, ValueError) as error:
-        return EngineError(f"llguidance cannot use this model's {path.name} ({error})")
+        tokenizer = LLTokenizer(stored.backend.to_str(), size, sorted(model.eos_token_ids) or None)
+    except ValueError as error:
+        return EngineError(f"llguidance cannot use this model's tokenizer ({error})")
+    return _Vocabulary(tokenizer, (1 << model.vocab_size) - 1)
 
 
 def main() -> None:
-    core, (path, vocab_size, *eos_ids) = join_parent()
+    core, (folder,) = join_parent()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the system then reaps the forks
-    tokenizer = _load_tokenizer(Path(path), int(vocab_size), list(map(int, eos_ids)))
+    vocabulary = _load_vocabulary(Path(folder))
     while files := socket.recv_fds(core, 1, 1)[1]:
         with socket.socket(fileno=files[0]) as connection:
             if os.fork() == 0:
                 try:
                     core.close()
-                    _serve(connection, tokenizer)
+                    _serve(connection, vocabulary)
                 finally:
                     os._exit(0)
 
