@@ -6,7 +6,6 @@ import socket
 import subprocess
 import sys
 import threading
-from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
@@ -16,18 +15,13 @@ import pytest
 from runtime import wire
 from runtime.config import Config
 from runtime.wire.process import kill, spawn
+from tests.support.faults import has_ended, unstamped
 from tests.support.models import make_config
 from tests.support.server import ROOT, server_process, wait_until
 
 pytestmark = pytest.mark.slow
 
 KEY, TEXT = "sesame", "zanzibar"
-
-
-def has_ended(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def test_secrets_stay_out_of_logs_and_a_killed_server_leaves_no_process(tiny_model, tmp_path):
@@ -59,7 +53,7 @@ def test_secrets_stay_out_of_logs_and_a_killed_server_leaves_no_process(tiny_mod
             assert connection.recv(12) == b"HTTP/1.1 400"
         assert http.get("/cache/check").status_code == 200
         told = "".join(http.get(route).text for route in ("/metrics", "/server_info", "/v1/loads", "/cache/stats"))
-        wait_until(lambda: (tmp_path / "log").read_text().count("\n") == 3)
+        wait_until(lambda: (tmp_path / "log").read_text().count("\n") == 5)
 
         process.send_signal(signal.SIGKILL)
         wait_until(lambda: has_ended(core))
@@ -128,9 +122,9 @@ def last_words(folder, *flags, hub):
     command = [sys.executable, "-m", "runtime", "--port", "0", *map(str, flags)]
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 1 and not done.stdout
-    assert done.stderr.count("\n") == 1, done.stderr
-    assert done.stderr.startswith("radixserve: error: ")
-    return done.stderr
+    (line,) = unstamped(done.stderr)
+    assert line.startswith("radixserve: error: ") and "Traceback" not in done.stderr
+    return line
 
 
 @pytest.mark.parametrize(("name", "advice"), [("org/gated", "set HF_TOKEN"), ("org/unknown", "no Hugging Face model")])
