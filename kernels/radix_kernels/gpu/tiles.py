@@ -30,7 +30,8 @@ class Chip:
             return Chip(0, 4, 1 << 30)
         properties = torch.cuda.get_device_properties(device)
         capability = 10 * properties.major + properties.minor
-        return Chip(capability, properties.multi_processor_count, properties.shared_memory_per_block_optin)
+        shared_bytes = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]  # not in torch's stubs
+        return Chip(capability, properties.multi_processor_count, shared_bytes)
 
     @property
     def is_hopper(self) -> bool:
