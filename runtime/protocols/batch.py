@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from typing import Self, TypeAlias
 
@@ -19,6 +19,7 @@ from runtime.protocols.logprob_budget import LogprobBudget
 from runtime.scheduling.request import Logprob
 
 _STARTED_TOGETHER = 256  # starting more jobs at once would hold up other callers
+_GRAMMAR_WAIT_S = 3.0
 _MANY_VALUES = 4096  # from here on, JSON is written in a thread
 
 
@@ -90,6 +91,17 @@ class Submission:
     @property
     def finished(self) -> bool:
         return not self._num_unfinished
+
+    async def wait_for_grammar(self) -> None:
+        """Before a stream begins, give the core a moment to refuse a grammar, which then still is a plain refusal.
+
+        Only a moment, because a request may wait long in the queue, and its caller needs a sign of life.
+        """
+        first = self.choices[0]
+        conversation = first.job.conversation
+        if first.job.constraint or (conversation and conversation.tools):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(first.generation.admission(), _GRAMMAR_WAIT_S)
 
     async def next(self) -> list[Update]:
         """More of what the jobs have produced, in portions that suit one write; nothing once all have finished."""

@@ -126,6 +126,17 @@ def test_a_request_that_fails_in_the_core_raises(server, claude, gpt, stream, mo
     assert [record.finish for record in records].count("error") >= 4  # a batch's other prompt may just be aborted
 
 
+def test_a_grammar_that_cannot_be_compiled_is_a_plain_refusal(server, stream):
+    impossible = {"type": "object", "required": ["a"], "additionalProperties": False}
+    for route, fields in [
+        ("/v1/messages", {"tools": [WEATHER | {"input_schema": impossible, "strict": True}]}),
+        ("/v1/chat/completions", {"json_schema": impossible}),
+        ("/generate", {"text": "a", "sampling_params": {"regex": "("}}),
+    ]:
+        response = server.http.post(route, json={"messages": HELLO, "max_tokens": 5, "stream": stream} | fields)
+        assert response.status_code == 400, response.text
+
+
 @pytest.mark.parametrize("stop", ["Par", "\n", "}"])
 def test_a_stop_string_does_not_cut_a_forced_call(server, claude, gpt, stream, stop):
     server.say(call_text("get_weather", ARGUMENTS))

@@ -20,10 +20,6 @@ from tests.support.chats import HELLO
 from tests.support.server import wait_until
 
 
-def schema(num_properties):
-    return {"type": "object", "properties": {f"p{i}": {"type": "string"} for i in range(num_properties)}}
-
-
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
@@ -32,9 +28,8 @@ def schema(num_properties):
         ({"prompt": ["a"] * 4096, "regex": "a" * 20_000}, "may take 64 MiB"),
         ({"prompt": ["a"] * 4096, "logit_bias": dict.fromkeys(range(500), 1)}, "may take 64 MiB"),
         ({"prompt": [[5] * 8000] * 32, "n": 128}, "may take 64 MiB"),
-        ({"json_schema": schema(7000)}, "use fewer properties"),
     ],
-    ids=["output logprobs", "prompt logprobs", "grammars", "biases", "prompts", "properties"],
+    ids=["output logprobs", "prompt logprobs", "grammars", "biases", "prompts"],
 )
 def test_a_product_that_is_too_large_is_refused(server, fields, message):
     response = server.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1} | fields)

@@ -60,6 +60,7 @@ async def _read(call: Call) -> tuple[MessagesBody, Job]:
 
 async def _stream(call: Call, job: Job, omits_thinking: bool) -> Stream:
     with await submit(call.service, [job]) as batch:
+        await batch.wait_for_grammar()
         yield []
         choice = batch.choices[0]
         admission = await choice.generation.admission()

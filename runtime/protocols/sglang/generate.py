@@ -124,6 +124,7 @@ def _job(call: Call, body: _GenerateBody, prompt: str | list[int], index: int, s
 
 async def _stream(call: Call, jobs: list[Job], writer: "_GenerateWriter") -> Stream:
     with await submit(call.service, jobs, _chunk_size) as batch:
+        await batch.wait_for_grammar()
         yield []
         while updates := await batch.next():
             yield await batch.write_updates(updates, writer.update)
