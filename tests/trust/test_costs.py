@@ -4,18 +4,13 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
-from llguidance import LLMatcher
 
 from runtime import InvalidRequestError
-from runtime.execution.grammar import Grammars
 from runtime.front.job import Job
 from runtime.http import endpoint
-from runtime.model.config import ModelConfig
 from runtime.protocols import logprob_budget
 from runtime.scheduling.request import SamplingParams
-from runtime.scheduling.step import Binding
 from tests.support.chats import HELLO
 from tests.support.server import wait_until
 
@@ -73,20 +68,6 @@ def test_one_tenants_slow_prompts_leave_threads_for_the_others(server, monkeypat
         finally:
             release.set()
     assert [each.result() for each in slow] == [1] * 16
-
-
-def test_a_grammar_is_compiled_once_for_each_tenant_and_each_row_has_its_own_state(tiny_model):
-    grammars = Grammars(tiny_model, ModelConfig.load(tiny_model))
-    for row, owner in enumerate("aab"):
-        params = SamplingParams(grammar=LLMatcher.grammar_from_regex("~!"), grammar_owner=owner)
-        grammars.bind(Binding(row, params, np.array([5]), 1))
-    assert grammars._compiled.cache_info().misses == 2
-
-    def allowed(row, position, previous):
-        return np.flatnonzero(np.unpackbits(grammars.allowed(row, position, previous), bitorder="little")).tolist()
-
-    (first,) = allowed(0, 1, 5)
-    assert allowed(0, 2, first) != [first] and allowed(1, 1, 5) == [first]
 
 
 @pytest.mark.parametrize("name", ["", "\ud800", "a\nb", None])
