@@ -2,9 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 # One worker for each core. A file's tests stay together, because they share models and servers.
-PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile
+WORKERS := --numprocesses auto --maxprocesses 8 --dist loadfile
+PYTEST := $(BIN)/python -m pytest $(WORKERS)
 
-.PHONY: run quick test lint notebooks
+.PHONY: run quick test lowest lint notebooks
 
 run: .venv/.runtime
 	$(BIN)/python -m runtime $(ARGS)
@@ -14,6 +15,12 @@ quick: lint
 
 test: lint
 	$(PYTEST) $(ARGS)
+
+# The tests on the oldest versions that pyproject.toml allows. This needs uv, and downloads a CUDA build of torch.
+lowest:
+	uv venv --clear --python $(PYTHON) .venv-lowest
+	uv pip install --python .venv-lowest --resolution lowest-direct --requirements pyproject.toml --all-extras --editable .
+	.venv-lowest/bin/python -m pytest $(WORKERS) $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
