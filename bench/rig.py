@@ -77,7 +77,11 @@ class Server:
     process: subprocess.Popen[str]
     front: psutil.Process
     core: psutil.Process
-    log: Path
+    folder: Path  # of its model, its tenants file and its log
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "log"
 
     async def call(
         self,
@@ -122,7 +126,9 @@ class Server:
 
 
 @contextmanager
-def serving(tenants: Sequence[str], flags: str, **shape: int) -> Iterator[Server]:
+def serving(
+    tenants: Sequence[str], flags: str, write_weights: Callable[[Path], None] | None = None, **shape: int
+) -> Iterator[Server]:
     """Run a server with tenants. `shape` overrides config.json. `{folder}` in the flags is a temporary folder."""
     source = resolve(DEFAULT_MODEL, "dummy")
     with tempfile.TemporaryDirectory() as name:
@@ -131,10 +137,12 @@ def serving(tenants: Sequence[str], flags: str, **shape: int) -> Iterator[Server
             shutil.copy(source / file, folder)
         config = json.loads((source / "config.json").read_text()) | _SHAPE | shape
         (folder / "config.json").write_text(json.dumps(config))
+        if write_weights:
+            write_weights(folder)
         tables = [f'[[tenant]]\nname = "{tenant}"\nkeys = ["{key_of(tenant)}"]\n' for tenant in tenants]
         (folder / "tenants.toml").write_text("".join(tables))
         flags = f"--model {{folder}} --tenants {{folder}}/tenants.toml --admin-api-key {key_of(ADMIN)} {flags}"
-        flags = f"--load-format dummy --device cpu --threads 1 --port 0 {flags}"
+        flags = f"--load-format {'auto' if write_weights else 'dummy'} --device cpu --threads 1 --port 0 {flags}"
         command = [sys.executable, "-m", "runtime", *(flag.format(folder=folder) for flag in flags.split())]
         log = folder / "log"
         with (
@@ -147,6 +155,6 @@ def serving(tenants: Sequence[str], flags: str, **shape: int) -> Iterator[Server
                     raise SystemExit(f"the server did not start:\n{log.read_text()}")
                 front = psutil.Process(run.pid)
                 port = int(ready.rpartition(":")[2])
-                yield Server(port, run, front, front.children()[0], log)
+                yield Server(port, run, front, front.children()[0], folder)
             finally:
                 run.kill()

@@ -1,7 +1,8 @@
 """A long, rough load on a real server: `python -m bench.soak`. The status is 1 if anything went wrong.
 
 Clients of several tenants use every API in waves that overflow the pool and the queue, with markers that soon expire.
-A third of them disconnect, read slowly or stop reading. Then come the idle check, a flood, and SIGTERM under load.
+A third of them disconnect, read slowly or stop reading. Faults are mixed in all the while, and one more tenant checks
+that its lease holds. Then come the idle check, a flood, and SIGTERM under load.
 """
 
 import asyncio
@@ -12,13 +13,16 @@ from contextlib import suppress
 from statistics import median
 from typing import Any
 
-import psutil
 import tyro
 
-from bench.rig import WORDS, Reply, Server, key_of, serving
+from bench.rig import Reply, Server, key_of, serving
+from bench.soak import faults, memory
+from bench.soak.traffic import CANARY, Traffic
+from bench.soak.weights import write_weights
 from runtime.front.misses import MAX_REQUESTS
 
 _TENANTS = ["acme", "birch", "cedar", "delta"]
+_KEEPER = "keeper"
 _FLAGS = (
     "--max-total-tokens 4096 --context-length 1024 --max-running-requests 16 --max-queued-requests 24 "
     "--min-cacheable-tokens 64 --ttl-scale 0.02 --request-log {folder}/requests.jsonl"
@@ -26,56 +30,12 @@ _FLAGS = (
 _TIER_FLAGS = " --host-cache-tokens 8192 --cache-dir {folder}/cache --cache-dir-gb 0.008"
 _ROUTES = ["/v1/messages", "/v1/chat/completions", "/v1/completions", "/generate"]
 _MANNERS = ["patient"] * 6 + ["leaves", "slow", "stalls"]
-_SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
-_OPTIONS: list[dict[str, Any]] = [{"n": 3}, {"stop": ["e "]}, {"json_schema": _SCHEMA}, {"presence_penalty": 1}]
-_OPTIONS += [{}] * 5
 _BETA = "prompt-caching-scope-2026-01-05"
-_CANARY = "zanzibar"  # every prompt has this word, so finding it in a log shows a leak
 _WAVE_S = 5.0
 _SAMPLES = 80  # of memory and of the pool, over the load
 _HANG_S = 120.0
 _MAX_GROWTH_MB = 8.0
-
-
-def _own_mb(process: psutil.Process) -> float:
-    """A process's memory without mapped files. The system drops their pages at any time, which could hide a leak."""
-    memory = process.memory_info()
-    return (memory.rss - getattr(memory, "shared", 0)) / 1e6
-
-
-class Traffic:
-    """New conversations from a fixed stock of texts. New texts would take an hour to fill the tokenizer's cache."""
-
-    def __init__(self, rng: random.Random) -> None:
-        self._rng = rng
-        self._systems = [self._text(100, 300) for _ in range(12)]
-        self._turns = [self._text(5, 60) for _ in range(100)]
-
-    def _text(self, least: int, most: int) -> str:
-        return " ".join([*self._rng.choices(WORDS, k=self._rng.randint(least, most)), _CANARY])
-
-    def request(self, history: list[str], route: str, *, stream: bool) -> dict[str, Any]:
-        """The body of a conversation's next request. It adds to `history`: a system text, and then the turns."""
-        rng = self._rng
-        if not history or len(history) > 7 or rng.random() < 0.2:
-            history[:] = [rng.choice(self._systems), rng.choice(self._turns)]
-        else:
-            history += rng.choices(self._turns, k=2)
-        length = rng.choice([1, 4, 8, 8, 16, 16, 32, 96])
-        options = rng.choice(_OPTIONS)
-        if route == "/generate":
-            params = options | {"max_new_tokens": length}
-            return {"text": "<|im_end|>".join(history), "sampling_params": params, "stream": stream}
-        body: dict[str, Any] = {"stream": stream, "max_tokens": length, "no_store": rng.random() < 0.05}
-        if route == "/v1/completions":
-            prompt = "<|im_end|>".join(history)
-            return body | options | {"prompt": rng.choice([prompt, [prompt, history[0]]]), "logprobs": 5}
-        marker = {"type": "ephemeral", "ttl": rng.choice(["5m", "5m", "1h"]), "scope": rng.choice(["org", "global"])}
-        system = [{"type": "text", "text": history[0], "cache_control": marker}]
-        turns = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(history[1:])]
-        if route == "/v1/messages":
-            return body | {"system": system, "messages": turns, "cache_control": {"type": "ephemeral"}}
-        return body | options | {"messages": [{"role": "system", "content": system}, *turns]}
+_EXPECTED_LOG_LINES = "tenants", "cache", "disk", "chunk"  # a warning or an error must be about one of the faults
 
 
 class Soak:
@@ -86,6 +46,7 @@ class Soak:
         self.outcomes: Counter[str] = Counter()
         self.failures: Counter[str] = Counter()
         self.refusals_s: list[float] = []
+        self.faults = faults.Faults(server, self.rng, self.expect)
         self.terminated = False
 
     def expect(self, holds: object, failure: str) -> None:
@@ -133,6 +94,25 @@ class Soak:
                 self.expect(reply.body.endswith((b"[DONE]\n\n", b'"message_stop"}\n\n')), "a stream had no end")
             self.outcomes["served"] += 1
 
+    async def keep_a_lease(self, end: float) -> None:
+        """Every repeat of one request must be billed as a read, and get the same answer to the last bit."""
+        system = [{"type": "text", "text": f"{CANARY} " * 40, "cache_control": {"type": "ephemeral", "ttl": "1h"}}]
+        messages = [{"role": "system", "content": system}, {"role": "user", "content": "Hello"}]
+        body = {"messages": messages, "max_tokens": 4, "temperature": 0, "logprobs": True}
+        first = None
+        while time.monotonic() < end:
+            reply = await self.server.call("/v1/chat/completions", body, _KEEPER)
+            if reply.status == 429:
+                await asyncio.sleep(0.5)
+                continue
+            answer = reply.json()
+            if first:
+                self.expect(answer["usage"]["prompt_tokens_details"]["cached_tokens"], "a lease was lost")
+                self.expect(answer["choices"] == first["choices"], "an answer changed")
+                self.outcomes["reads of one lease"] += 1
+            first = first or answer
+            await asyncio.sleep(_WAVE_S)
+
     async def warm_up(self, tenant: str, num_requests: int) -> None:
         """Fill the server's history of the tenant's requests, so that its growth is not taken for a leak."""
         history: list[str] = []
@@ -144,29 +124,33 @@ class Soak:
     async def load(self, num_clients: int, seconds: float) -> None:
         """Run the clients and watch the server. Memory is compared between the second quarter and the last."""
         start = time.monotonic()
-        clients = asyncio.gather(*(self.client(number, start + seconds) for number in range(num_clients)))
-        samples = []
-        print("minute  requests  front MB  core MB  pool used  leased  retractions")
+        end = start + seconds
+        clients = [self.client(number, end) for number in range(num_clients)]
+        callers = asyncio.gather(self.keep_a_lease(end), self.faults.run(end), *clients)
+        sizes = []
+        pools = []
+        print("minute  requests  front MB   core MB  grammars  pool used  leased  retractions")
         for tick in range(1, _SAMPLES + 1):
             elapsed_s = seconds * tick / _SAMPLES
             await asyncio.sleep(start + elapsed_s - time.monotonic())
             for route in ("/health", "/metrics", "/cache/dashboard"):
                 self.expect((await self.server.call(route)).status == 200, f"{route} failed")
             stats = await self.server.stats()
-            front = _own_mb(self.server.front)
-            core = _own_mb(self.server.core)
-            used = 1 - stats["free"] / stats["capacity"]
-            samples.append((front, core, used))
+            sizes.append(memory.measure(self.server))
+            pools.append(1 - stats["free"] / stats["capacity"])
             if tick % 8 == 0:
-                row = f"{elapsed_s / 60:6.1f}{self.outcomes.total():10,}{front:10.1f}{core:9.1f}{used:11.0%}"
+                megabytes = "".join(f"{size:10.1f}" for size in sizes[-1].values())
+                row = f"{elapsed_s / 60:6.1f}{self.outcomes.total():10,}{megabytes}{pools[-1]:11.0%}"
                 print(f"{row}{stats['leased']:8}{stats['retractions']:13}", flush=True)
-        await clients
+        await callers
+
         quarter = _SAMPLES // 4
-        fronts, cores, pools = zip(*samples[quarter:], strict=True)
-        for name, sizes in (("front", fronts), ("core", cores)):
-            growth = median(sizes[-quarter:]) - median(sizes[:quarter])
-            self.expect(growth < _MAX_GROWTH_MB, f"the {name} grew")
-            print(f"The {name} grew by {growth:+.1f} MB.")
+        for name in sizes[0]:
+            early = median(each[name] for each in sizes[quarter : 2 * quarter])
+            late = median(each[name] for each in sizes[-quarter:])
+            self.expect(late - early < _MAX_GROWTH_MB, f"the memory of the {name} grew")
+            print(f"Memory of the {name}: {early:.1f} MB in the second quarter, {late:.1f} MB in the last.")
+        print(f"Faults: {dict(self.faults.counts)}.")
         print(f"The pool was {median(pools):.0%} full at the median. Requests: {dict(self.outcomes)}.")
         if self.refusals_s:
             print(
@@ -176,7 +160,7 @@ class Soak:
     async def check_idle(self) -> None:
         await asyncio.wait_for(self.server.until_idle(), _HANG_S)
         self.expect((await self.server.call("/cache/check")).status == 200, "an invariant is broken")
-        for tenant in _TENANTS:
+        for tenant in *_TENANTS, _KEEPER:
             await self.server.call("/cache/release", b"", tenant)
         await self.server.call("/flush_cache")
         stats = await self.server.stats()
@@ -185,7 +169,7 @@ class Soak:
         print(f"Idle, released and flushed: {stats['free']} of {stats['capacity']} slots are free.")
 
     async def generate(self, tenant: str, length: int, **fields: Any) -> Reply:
-        body = {"prompt": _CANARY, "max_tokens": length, "ignore_eos": True}
+        body = {"prompt": CANARY, "max_tokens": length, "ignore_eos": True}
         return await self.server.call("/v1/completions", body | fields, tenant)
 
     async def flood(self) -> None:
@@ -218,16 +202,20 @@ class Soak:
                 self.terminated = True
                 self.server.process.terminate()
 
-        body = {"prompt": _CANARY, "max_tokens": 200, "n": 4, "ignore_eos": True, "stream": True}
+        body = {"prompt": CANARY, "max_tokens": 200, "n": 4, "ignore_eos": True, "stream": True}
         reply = await self.server.call("/v1/completions", body, on_read=terminate)
         self.expect(reply.body.count(b'"finish_reason":"length"') == 4, "SIGTERM cut a stream")
         status = self.server.process.wait(_HANG_S)
         self.expect(status == 0 and not self.server.core.is_running(), "no clean exit")
-        request_log = self.server.log.with_name("requests.jsonl")
+        request_log = self.server.folder / "requests.jsonl"
         text = self.server.log.read_text() + request_log.read_text() + metrics
-        for word in (_CANARY, key_of(""), "Traceback", " ERROR ", " WARNING "):
+        for word in (CANARY, key_of(""), "Traceback"):
             at = text.find(word)
             self.expect(at < 0, f"the logs or the metrics have {text[at : at + 2000]!r}")
+        for line in self.server.log.read_text().splitlines():
+            _date, _time, level, message = line.split(maxsplit=3)
+            is_expected = level == "INFO" or any(word in message for word in _EXPECTED_LOG_LINES)
+            self.expect(is_expected, f"the log has {level} {message}")
 
     async def run(self, num_clients: int, seconds: float) -> None:
         await asyncio.gather(*(self.warm_up(tenant, min(int(seconds), MAX_REQUESTS)) for tenant in _TENANTS))
@@ -238,7 +226,9 @@ class Soak:
 
 
 def main(minutes: float = 20, clients: int = 200, tiers: bool = True, seed: int = 0) -> None:
-    with serving(_TENANTS, _FLAGS + (_TIER_FLAGS if tiers else "")) as server:
+    tenants = [*_TENANTS, _KEEPER, faults.TENANT]
+    flags = _FLAGS + (_TIER_FLAGS if tiers else "")
+    with serving(tenants, flags, write_weights, tie_word_embeddings=False) as server:
         soak = Soak(server, seed)
         asyncio.run(soak.run(clients, minutes * 60))
     for failure, count in soak.failures.most_common(20):
