@@ -25,11 +25,7 @@ def send_events(channel: wire.Channel, scheduler: Scheduler) -> None:
 
 
 def carry_out(
-    command: wire.Command,
-    channel: wire.Channel,
-    scheduler: Scheduler,
-    finish_copies: Callable[[], None],
-    roll_call: Callable[[], None],
+    command: wire.Command, channel: wire.Channel, scheduler: Scheduler, roll_call: Callable[[], None]
 ) -> None:
     now = time.monotonic()
     scheduler.contract.expire(now)
@@ -40,8 +36,8 @@ def carry_out(
         case wire.Ping():
             roll_call()  # waits for the ranks, so that one that is stuck while idle is found too
             channel.send(wire.Pong())
-        case wire.Submit(requests):
-            for request in requests:
+        case wire.Submit():
+            for request in command.requests():
                 scheduler.submit(request, now)
             send_events(channel, scheduler)  # so that a refusal arrives ahead of the reply
             reply(channel)
@@ -55,8 +51,9 @@ def carry_out(
             reply(channel, holdings_of(scheduler.contract, now))
         case wire.Flush():
             scheduler.tiers.flush()
-            finish_copies()  # what was flushed must not come back after a crash
             reply(channel)
+        case wire.GetFlushState():
+            reply(channel, scheduler.tiers.flush_state)
         case wire.Release(tenant):
             reply(channel, scheduler.contract.release(tenant))
         case wire.SetQuotas(quotas):

@@ -97,7 +97,7 @@ class StepLoop:
         readable = dict(self._poll.poll(None if wait else 0))
         if self._channel.connection.fileno() in readable:
             for command in self._channel.receive_available():
-                carry_out(command, self._channel, self._scheduler, self._finish_copies, self._roll_call)
+                carry_out(command, self._channel, self._scheduler, self._roll_call)
 
     def _start_masks(self) -> None:
         if orders := self._scheduler.masks.take_orders():

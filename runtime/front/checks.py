@@ -5,7 +5,6 @@ from collections.abc import Collection
 
 from runtime.errors import InvalidRequestError
 from runtime.front.job import Job
-from runtime.scheduling.request import Request
 
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 128
@@ -14,7 +13,6 @@ MAX_STOP_LENGTH = 1024
 MAX_STOP_IDS = 1024
 MAX_LOGIT_BIASES = 4096
 MAX_NAME_LENGTH = 1024  # of a request id or a cache salt
-MAX_COPIED_BYTES = 32 * 2**20
 
 
 def check_job(job: Job, vocab_size: int) -> None:
@@ -45,16 +43,6 @@ def check_job(job: Job, vocab_size: int) -> None:
         _check_range("a logit_bias value", bias, -100, 100)
     check_token_ids("logit_bias", [token for token, _ in params.logit_bias], vocab_size)
     check_token_ids("stop_token_ids", params.stop_token_ids, vocab_size)
-
-
-def check_copies(request: Request, num_choices: int) -> None:
-    """Each choice goes to the core with its own copy of the prompt and the grammar, and all in one message."""
-    size_bytes = len(request.prompt) + len(request.params.grammar or "")
-    if num_choices * size_bytes > MAX_COPIED_BYTES:
-        raise InvalidRequestError(
-            f"the prompt and the grammar take {size_bytes:,} bytes, and a copy for each of n = {num_choices} choices "
-            f"may take {MAX_COPIED_BYTES // 2**20} MiB; lower n, or shorten the prompt or the schemas"
-        )
 
 
 def check_token_ids(name: str, tokens: Collection[int], vocab_size: int) -> None:

@@ -69,7 +69,8 @@ class Fleet(ABC):
                 self.router = ReplicaRouter(command.config.ttl_scale)
                 self._run_task(self._recruit())
                 return await self._ready
-            case wire.Submit(requests):
+            case wire.Submit():
+                requests = command.requests()
                 if not self._takes_requests():
                     return self._fail([request.id for request in requests], _NONE_UP)
                 number = self.router.route(requests, time.monotonic())
@@ -86,6 +87,9 @@ class Fleet(ABC):
                 self.router.flush()
                 self._note_missed(command)
                 await self._call_all(command, kind)
+            case wire.GetFlushState():
+                states = (await self._call_all(command, kind)).values()
+                return next(state for state in ("pending", "failed", "done") if state in states)
             case wire.Release(tenant):
                 self.router.leases.release(tenant=tenant)
                 self._note_missed(command)
@@ -187,7 +191,7 @@ class Fleet(ABC):
 
         self._missed.pop(number, None)
         largest_tier_tokens = max([stats.capacity, *(tier.capacity for tier in stats.tiers)])
-        self.router.add(number, largest_tier_tokens, limits.max_rows + config.max_queued_requests)
+        self.router.add(number, largest_tier_tokens, limits.max_running + config.max_queued_requests)
         self.router.adopt(number, holdings, time.monotonic())
         self._up[number] = ready
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from radix.contract.billing import effective
 from radix.tokens import pack, unpack
 from runtime.errors import InvalidRequestError, PromptTooLongError
-from runtime.front.checks import check_copies, check_job, check_token_ids
+from runtime.front.checks import check_job, check_token_ids
 from runtime.front.job import Job
 from runtime.front.prompt_profile import PromptProfile, profile_of
 from runtime.model.config import ModelConfig
@@ -64,7 +64,6 @@ class Preparer:
             breakpoints=effective(prompt.breakpoints, len(tokens), self._min_cacheable_tokens),
             store=job.store,
         )
-        check_copies(request, job.n)
         return PreparedJob(prompt, request, profile_of(job, prompt, self._min_cacheable_tokens))
 
     def _fit_params(self, job: Job, num_prompt_tokens: int) -> SamplingParams:
@@ -86,5 +85,4 @@ class Preparer:
             score_from=score_from,
             stop_token_ids=stop_token_ids,
             grammar=grammar,
-            grammar_owner=job.tenant if grammar else "",
         )

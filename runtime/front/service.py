@@ -13,8 +13,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
-from msgspec.structs import replace
-
 from radix.tokens import WIDTH
 from radix.views.view import TreeView
 from runtime import wire
@@ -34,7 +32,7 @@ from runtime.model.config import ModelConfig, resolve
 from runtime.prompt.codec import Codec
 from runtime.prompt.conversation import Prompt
 from runtime.prompt.reply import ReplyReader
-from runtime.scheduling.request import Admitted, Event, Finished, Request, Sampled
+from runtime.scheduling.request import Admitted, Event, Finished, Sampled
 from runtime.scheduling.step import RunnerInfo
 
 log = logging.getLogger("radixserve")
@@ -44,6 +42,7 @@ T = TypeVar("T")
 _WORKER_THREADS = 8
 _TENANT_THREADS = 4  # so that one tenant's large prompts leave some workers to the others
 _STATS_AT_ONCE = 4
+_FLUSH_POLL_S = 0.01
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # sets the seeds of a job's choices far apart from those of the next seed
 
 
@@ -109,7 +108,14 @@ class Service:
         self.model = ModelConfig.load(folder)
         ready, self.codec = await asyncio.gather(
             self._link.call(wire.Start(config, str(folder), dict(quotas)), wire.Ready, ConfigError),
-            asyncio.to_thread(Codec.load, folder, config.chat_template, config.lookback_blocks, config.template_date),
+            asyncio.to_thread(
+                Codec.load,
+                folder,
+                config.chat_template,
+                config.lookback_blocks,
+                config.template_date,
+                random_weights=config.load_format == "dummy",
+            ),
         )
         self.info = ready.info
         self.budget_tokens = ready.budget_tokens
@@ -143,8 +149,8 @@ class Service:
 
     @property
     def max_running_requests(self) -> int:
-        """On one replica. A step must have room for a token of each."""
-        return min(self.info.limits.max_rows, self.info.limits.step_tokens)
+        """On one replica."""
+        return self.info.limits.max_running
 
     @property
     def max_requests_at_once(self) -> int:
@@ -163,8 +169,9 @@ class Service:
         if name in self._jobs and self._jobs[name].generation.num_unfinished:
             raise InvalidRequestError(f"the request id {job.id!r} is in use; choose another, or abort that request")
 
-        requests = self._request_for_each_choice(job, request)
-        choices = [ChoiceState(each.id, index, self._reader(job, prompt)) for index, each in enumerate(requests)]
+        choices = [ChoiceState(next(self._ids), index, self._reader(job, prompt)) for index in range(job.n)]
+        first_seed = random.getrandbits(63) if job.seed is None else job.seed
+        ids_and_seeds = [(choice.id, (first_seed + choice.index * _SEED_STRIDE) % 2**63) for choice in choices]
         generation = Generation(job, prompt, choices, request.params.stop_token_ids, self._abort, started)
         active = _ActiveJob(generation, profile, {choice.id for choice in choices})
         self._jobs[name] = active
@@ -172,7 +179,7 @@ class Service:
             self._requests[choice.id] = active, choice
 
         try:
-            await self._link.call(wire.Submit(requests))
+            await self._link.call(wire.Submit(request, ids_and_seeds))
         except BaseException:
             generation.close()
             raise
@@ -204,8 +211,16 @@ class Service:
         return view.with_text(self.codec.tokenizer.decode)
 
     async def flush(self) -> None:
+        """Returns once what was flushed cannot come back, even after a crash."""
         await self._link.call(wire.Flush())
         self._misses.forget(None)
+        while (state := await self._link.call(wire.GetFlushState(), str)) == "pending":
+            await asyncio.sleep(_FLUSH_POLL_S)
+        if state == "failed":
+            raise EngineError(
+                "the cache is flushed in memory, but the files in --cache-dir could not be removed; the log says why. "
+                "They go as soon as the disk allows, and a restart before that may bring them back"
+            )
 
     async def release(self, tenant: str) -> int:
         count: int = await self._link.call(wire.Release(tenant), int)
@@ -227,15 +242,6 @@ class Service:
             return asyncio.get_running_loop().run_in_executor(self._workers, work, *args)
 
         return await self._worker_turns.run(tenant, start)
-
-    def _request_for_each_choice(self, job: Job, request: Request) -> list[Request]:
-        """The choices share one prompt, so only the first is billed."""
-        seed = random.getrandbits(63) if job.seed is None else job.seed
-        requests = []
-        for index in range(job.n):
-            params = replace(request.params, seed=(seed + index * _SEED_STRIDE) % 2**63)
-            requests.append(replace(request, id=next(self._ids), params=params, billed=index == 0))
-        return requests
 
     def _reader(self, job: Job, prompt: Prompt) -> ReplyReader:
         return self.codec.reader(

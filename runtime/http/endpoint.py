@@ -79,6 +79,7 @@ class Endpoint:
             betas=parse_betas(request.headers.getlist("anthropic-beta")),
             query={**request.query_params, **request.path_params},
             id=call_id,
+            takes_raw_json=True,
         )
 
     async def _answer(self, call: Call, responder: Responder) -> None:

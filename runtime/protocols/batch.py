@@ -205,7 +205,7 @@ def _check_size(num_sequences: int, max_at_once: int) -> None:
 async def submit(service: Service, jobs: Sequence[Job], size_of: SizeOf = update_size) -> Submission:
     """Start all the jobs, or none: one that is refused aborts the others. Use the batch in a `with`."""
     if len(jobs) > 1:
-        _check_size(sum(job.n for job in jobs), service.max_requests_at_once)
+        _check_size(sum(job.n for job in jobs), service.max_requests_at_once * service.config.dp_size)
     batch = Submission(service, size_of)
     budget = LogprobBudget(jobs, service.info.limits.context_length)
     jobs = [budget.fit_output(job) for job in jobs]

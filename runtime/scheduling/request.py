@@ -25,7 +25,6 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     top_logprobs: int | None = None  # None: no logprobs; 0: only that of the token itself
     score_from: int | None = None  # also give logprobs for the prompt's tokens from this position (>= 1) on
     grammar: str | None = None  # what the output must follow, as `runtime.prompt` writes it
-    grammar_owner: str = ""  # its tenant; tenants share no compiled grammar, since timing would give that away
 
 
 class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -84,8 +84,7 @@ class Scheduler:
         self._prefilling: dict[RunningRequest, None] = {}  # the runs whose known tokens are not all computed
         self._decoding: dict[RunningRequest, None] = {}  # the runs whose known tokens have all been planned
         self._runs_by_tenant: Counter[str] = Counter()
-        self._num_rows = min(limits.max_rows, limits.step_tokens)  # a step must have room for every run's decode
-        self._free_rows = list(reversed(range(self._num_rows)))
+        self._free_rows = list(reversed(range(limits.max_running)))
 
         self._in_flight: deque[_StepInFlight] = deque()
         self._last_completed_at = -math.inf
@@ -99,11 +98,11 @@ class Scheduler:
         return len(self._tickets) - len(self._runs)
 
     def count_waiting_tokens(self) -> tuple[int, int]:
-        """The known tokens of the requests that wait, and how many of those the pool does not hold."""
+        """The known tokens of the requests that wait, and the tokens of all prompts that are still to be computed."""
         tickets = [ticket for id, ticket in self._tickets.items() if id not in self._runs]
         total = sum(len(ticket.key) for ticket in tickets) // WIDTH
         cached = sum(self._hit(ticket, []) for ticket in tickets[:_MAX_COUNTED])
-        return total, total - cached
+        return total, total - cached + sum(max(run.num_unplanned, 0) for run in self._prefilling)
 
     def take_events(self) -> list[Event]:
         events = self._events
@@ -265,7 +264,7 @@ class Scheduler:
         require(self.num_waiting == len(self._waiting), "a request either waits or runs")
         require(self._runs_by_tenant.total() == len(runs), "the tenants' counts of runs are right")
         require({*self._prefilling, *self._decoding} == set(runs), "a run is prefilling or decoding")
-        require(sorted(rows) == list(range(self._num_rows)), "a row is free, or belongs to one run")
+        require(sorted(rows) == list(range(self.limits.max_running)), "a row is free, or belongs to one run")
         require(claims.issuperset(self.contract.open_claims), "a request that has ended holds no entry or budget")
         require(runs or self._is_copying() or not self.cache.stats().in_use, "only runs and copies have slots in use")
 

@@ -90,6 +90,11 @@ class Limits(Struct, frozen=True, kw_only=True):
     doubling_position: int = 0  # where attention has made a token twice as costly as the first; 0 if unknown
     pipelined: bool = False  # steps in flight are in different stages, so they split the decodes and use no PENDING
 
+    @property
+    def max_running(self) -> int:
+        """A step must have room for a token of each request that runs."""
+        return min(self.max_rows, self.step_tokens)
+
 
 class RunnerInfo(Struct, frozen=True, kw_only=True):
     """What a runner says of itself once it has loaded."""

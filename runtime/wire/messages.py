@@ -7,6 +7,7 @@ any time.
 from typing import TypeAlias
 
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from runtime.config import Config
 from runtime.scheduling.request import Event, Request
@@ -27,7 +28,18 @@ class Start(_TaggedCommand, frozen=True):
 
 
 class Submit(_TaggedCommand, frozen=True):
-    requests: list[Request]
+    """The choices of one job. They share a prompt and a grammar, which can be large, so those are sent only once."""
+
+    request: Request
+    choices: list[tuple[int, int]]  # the id and the seed of each
+
+    def requests(self) -> list[Request]:
+        """Only the first is billed."""
+        requests = []
+        for index, (id, seed) in enumerate(self.choices):
+            params = replace(self.request.params, seed=seed)
+            requests.append(replace(self.request, id=id, params=params, billed=index == 0))
+        return requests
 
 
 class Abort(_TaggedCommand, frozen=True):
@@ -54,7 +66,11 @@ class GetHoldings(_TaggedCommand, frozen=True):
 
 
 class Flush(_TaggedCommand, frozen=True):
-    pass
+    """The reply comes at once. The files of a cache folder go beside the steps."""
+
+
+class GetFlushState(_TaggedCommand, frozen=True):
+    """Ask whether those files are gone. The reply is "pending", "done" or "failed"."""
 
 
 class Release(_TaggedCommand, frozen=True):
@@ -78,7 +94,19 @@ class Ping(_TaggedCommand, frozen=True):
 
 
 Command: TypeAlias = (
-    Start | Submit | Abort | Probe | GetStats | GetTree | GetHoldings | Flush | Release | SetQuotas | Check | Ping
+    Start
+    | Submit
+    | Abort
+    | Probe
+    | GetStats
+    | GetTree
+    | GetHoldings
+    | Flush
+    | GetFlushState
+    | Release
+    | SetQuotas
+    | Check
+    | Ping
 )
 
 
@@ -119,7 +147,7 @@ class Stats(Struct, frozen=True, kw_only=True):
     running: int
     waiting: int
     waiting_tokens: int  # in the prompts of those that wait
-    waiting_uncached_tokens: int  # of those, the ones that the pool does not hold now
+    waiting_uncached_tokens: int  # those of them that the pool lacks, and the rest of the prompts that have begun
     computed_tokens: int
     evicted_tokens: int
     retractions: int

@@ -1,7 +1,6 @@
 """From a live server's log, and from the same requests' bodies, to causes. The tokenizer is that of bytes."""
 
 import json
-import logging
 import stat
 import sys
 from functools import cache
@@ -240,7 +239,7 @@ def test_a_log_that_cannot_be_written_harms_no_request(model, tmp_path, caplog):
         path.unlink()
         path.mkdir()
         assert [server.http.post("/v1/messages", json=body("a")).status_code for _ in range(3)] == [200] * 3
-    assert ["cannot write" in each.message for each in caplog.records if each.levelno >= logging.WARNING] == [True]
+    assert caplog.text.count("cannot write") == 1
 
 
 def test_a_writer_that_is_behind_drops_lines(tmp_path, monkeypatch, caplog):

@@ -62,10 +62,9 @@ def calls(arguments, count):
         ("completions", lambda: {"logit_bias": {2**61 - 1: 1}}, "logit_bias: expected `int` <="),
         ("completions", lambda: {"stop_token_ids": list(range(2000))}, "stop_token_ids: expected `array` of length"),
         ("completions", lambda: {"prompt": [[0] * 8000] * 8, "n": 128, "echo": True}, "echo: the prompts"),
-        ("completions", lambda: {"json_schema": {"description": "é" * 50_000}, "n": 128}, "lower n"),
         ("chat/completions", lambda: {"messages": calls(json.dumps({"a": [[]] * 50_000}), 9)}, "the calls' arguments"),
     ],
-    ids=["long numbers", "colliding keys", "stop ids", "echo", "grammar copies", "inner JSON"],
+    ids=["long numbers", "colliding keys", "stop ids", "echo", "inner JSON"],
 )
 def test_what_would_take_long_to_build_is_refused(server, route, make_fields, message):
     response = server.http.post(f"/v1/{route}", json={"prompt": "a", "max_tokens": 1} | make_fields())

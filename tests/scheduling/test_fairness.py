@@ -100,3 +100,8 @@ def test_the_stats_count_queued_tokens_with_and_without_their_hits():
     harness.submit(text(50))
     harness.submit(text(7, 500))
     assert harness.scheduler.count_waiting_tokens() == (57, 17)
+
+    harness = Harness(step_tokens=16)
+    harness.submit(text(40))
+    harness.step()
+    assert harness.scheduler.count_waiting_tokens() == (0, 24)

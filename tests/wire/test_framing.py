@@ -6,6 +6,7 @@ import pytest
 
 from runtime import wire
 from runtime.parallel.messages import Copy, Region, ToRank
+from runtime.scheduling.request import Request, SamplingParams
 from runtime.wire.process import has_hung_up
 
 MESSAGES = [wire.Abort(1, 2), wire.Release("t" * 300), wire.Flush()]
@@ -44,3 +45,13 @@ def test_arrays_larger_than_one_read_cross_a_channel(sockets):
     copy = receiver.receive()
     sending.join()
     assert np.array_equal(copy.slots, slots) and np.array_equal(copy.rows, slots[::-1])
+
+
+def test_the_choices_of_a_job_cross_the_socket_with_one_copy_of_its_prompt_and_grammar():
+    params = SamplingParams(grammar="g" * 10_000)
+    request = Request(id=-1, prompt=bytes(10_000), params=params, tenant="a", namespace="")
+    data = wire.frame(wire.Submit(request, [(id, 100 + id) for id in range(128)]))
+    assert len(data) < 22_000
+    (submit,) = wire.Unframer(wire.Command).feed(data)
+    choices = [(each.id, each.params.seed, each.billed) for each in submit.requests()]
+    assert choices == [(id, 100 + id, id == 0) for id in range(128)]

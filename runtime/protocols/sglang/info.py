@@ -41,8 +41,8 @@ async def server_info(call: Call) -> Json:
         "max_req_input_len": limits.context_length - 1,
         "max_total_tokens": limits.capacity,
         "max_total_num_tokens": limits.capacity,
-        "max_running_requests": limits.max_rows,
+        "max_running_requests": limits.max_running,
         "chunked_prefill_size": limits.step_tokens,
         "lease_budget_tokens": service.budget_tokens,
-        "internal_states": [{"effective_max_running_requests_per_dp": limits.max_rows}],
+        "internal_states": [{"effective_max_running_requests_per_dp": limits.max_running}],
     }
