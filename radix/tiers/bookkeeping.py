@@ -34,13 +34,13 @@ class TierUsage(NamedTuple):
 class Tiers:
     """Carry out `take_orders`, those of one tier in order (loads may overtake), and report each as `done`."""
 
-    def __init__(self, contract: PromptCache, specs: list[TierSpec], context_length: int) -> None:
-        """`specs` has the fastest tier first. Leases always leave the device room for `context_length` tokens."""
+    def __init__(self, contract: PromptCache, specs: list[TierSpec], context_length: int | None = None) -> None:
+        """`specs` has the fastest tier first. Leases leave `context_length` slots of the device, or by default all."""
         self.compute_rate = Rate()  # the caller adds the time of each prefill
         self._contract = contract
         self._cache = contract.cache
         self._index = contract.cache.index
-        self._anchor_budget = self._cache.capacity - context_length
+        self._anchor_budget = self._cache.capacity - (context_length or self._cache.capacity)
         self._orders: list[Order] = []
         order = self._orders.append
         self._tiers = {spec.name: Tier(spec, self._index, order) for spec in specs}
@@ -144,11 +144,15 @@ class Tiers:
                 self._tiers[order.tier].is_readable = order.is_readable
 
     def flush(self) -> None:
-        """End all leases, and forget all KV in every tier and on the device. `flush_state` follows the deletes."""
+        """End all leases, and forget all KV in every tier and on the device. `flush_state` follows the disk."""
+        # A `Clear` stands for all the notes and deletes of a durable tier, which would keep the step loop for long.
+        self._contract.leases.on_change = lambda *_: None
+        self._contract.leases.release(None)
+        self._contract.leases.on_change = self._note_lease
         for name, tier in self._tiers.items():
             self._writers[name].forget_backlog()
             for chunk in list(tier.chunks):
-                tier.discard(chunk)
+                tier.discard(chunk, is_cleared=tier.spec.durable)
         self._contract.flush()
         for recorder in self._recorders.values():
             recorder.start_clear()

@@ -42,7 +42,7 @@ class Tier:
     def keepable_tokens(self, budget: int) -> int:
         """How many leased tokens it could keep: those that it has, and as many more as are sure to fit."""
         spec = self.spec
-        room = self.room_for_leases if self.is_writable else 0
+        room = self.room_for_leases if self.is_writable and self.is_readable else 0
         tokens = room // spec.token_cost
         # A leased chunk may be half unleased, so half of the room is slack, unless the budget was set to leave less.
         with_slack = max(tokens // 2, tokens * budget // spec.capacity_tokens)
@@ -102,15 +102,19 @@ class Tier:
         self._detach(chunk)
         self.chunks.move_to_end(chunk, last=False)
 
-    def discard(self, chunk: Chunk) -> None:
-        """Take a chunk out of the tree. If a copy is using it, call this again when that copy is done."""
+    def discard(self, chunk: Chunk, *, is_cleared: bool = False) -> None:
+        """Take a chunk out of the tree. If a copy is using it, call this again when that copy is done.
+
+        One that `is_cleared` needs no `Delete`.
+        """
         if chunk.live:
             chunk.live = False
             del self.chunks[chunk]
             self._detach(chunk)
         if chunk.ready and not chunk.num_readers:
             self.used -= chunk.cost
-            self._order(Delete(chunk))
+            if not is_cleared:
+                self._order(Delete(chunk))
 
     def set_limit(self, limit: int) -> None:
         """If it holds more than that, unleased chunks go."""

@@ -87,7 +87,7 @@ class Writer:
             if not old:
                 self._owe(last, chunk.start)
         elif old:
-            self._replace(old, chunk, last)
+            self._swap(old, chunk, last)
         self._index.give_back(last)
 
     def catch_up(self) -> None:
@@ -127,11 +127,16 @@ class Writer:
         if not self.tier.keeps_leases or not leased or leased[-1].end <= start:
             return
         self._owes_leases = True
-        if self.anchor_budget is None:
-            return
-        anchored = max((node.end for node in leased if node.anchored), default=0)
-        furthest = anchored + self.anchor_budget - self._index.anchored
-        fitting = [node for node in leased if start < node.end <= furthest]
+        if self.anchor_budget is not None:
+            # A public prefix is hit whole or not at all, so the rest of it must stay too, though the tier may have it.
+            for end in leased[-1], *descendants(leased[-1], _continues_a_public_lease):
+                self._anchor(end, start, self.anchor_budget)
+
+    def _anchor(self, last: Node, start: int, budget: int) -> None:
+        path = path_to(last)
+        anchored = max((node.end for node in path if node.anchored), default=0)
+        furthest = anchored + budget - self._index.anchored
+        fitting = [node for node in path if start < node.end <= furthest]
         if fitting:
             self._index.anchor(fitting[-1])
 
@@ -188,13 +193,18 @@ class Writer:
         else:
             self._being_replaced.discard(old)
 
-    def _replace(self, old: Chunk, new: Chunk, last: Node) -> None:
+    def _swap(self, old: Chunk, new: Chunk, last: Node) -> None:
         if not old.node or not _leases_end_by(old, last):  # it was dropped meanwhile, or more of it was leased
             self.tier.discard(new)
             return
         path = path_to(old.node)
         self._backlog.append(_UnsavedPath(joined_keys(path), scope_of(path)))  # its tail, if the device has that
         self.tier.replace(old, new, last)
+
+
+def _continues_a_public_lease(node: Node) -> bool:
+    """Is this leased, on the device, and part of a public prefix that its parent does not complete?"""
+    return bool(node.pins and node.slots and node.tenant is None and node.parent and not node.parent.boundary)
 
 
 def _leases_end_by(chunk: Chunk, last: Node) -> bool:

@@ -188,12 +188,14 @@ class Index:
         self.tidy(last)
 
     def anchor(self, last: Node) -> None:
-        """Keep a path that is now held and pinned on the device, until its leases end or `drop_anchors`."""
-        assert self.leases_spill and last.ref_count and last.pins
+        """Keep a resident, pinned path on the device, until its leases end or `drop_anchors`."""
+        assert self.leases_spill and last.slots and last.pins
+        self.hold(last)
         for node in ancestry(last):
             if not node.anchored:
                 node.anchored = True
                 self.anchored += node.length
+        self.unhold(last)
 
     def drop_anchors(self) -> None:
         for node in descendants(self.root, lambda node: node.anchored)[::-1]:

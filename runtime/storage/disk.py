@@ -10,14 +10,14 @@ import math
 import os
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from radix.tiers.copies import Change, ChunkPart, Clear, Delete, Record, Room, Stored, StoredChunk, TierSpec, Write
 from radix.tokens import WIDTH, IntArray, Scope
-from runtime.scheduling.step import Buffer, Mover
+from runtime.scheduling.step import Mover
 from runtime.storage import chunkfile
 from runtime.storage.chunkfile import DamagedError, Head
 from runtime.storage.fingerprint import Origin
@@ -113,22 +113,16 @@ class DiskStore:
             self._read_buffers.append(buffer)
 
     def change(self, order: Change, on_disk: OnDisk) -> None:
-        if isinstance(order, Write):
-            kv = self._write_buffer[: len(order.slots)]
-            self._mover.save(order.slots, kv, np.arange(len(kv), dtype=np.int32))
-        elif isinstance(order, Record) and order.chunks:
-            self._sync([chunk.id for chunk in order.chunks], on_disk)
-        with on_disk():
-            self._delete_damaged()  # before its replacement is written, so that a restart cannot prefer it
-            match order:
-                case Write():
-                    self._write(order, kv)
-                case Delete():
+        match order:
+            case Write():
+                self._write(order, on_disk)
+            case Delete():
+                with on_disk():
                     self._delete(order.chunk.id)
-                case Record():
-                    self._journal.record(order.notes)
-                case Clear():
-                    self._clear()
+            case Record():
+                self._record(order, on_disk)
+            case Clear():
+                self._clear(on_disk)
 
     def room(self) -> Room:
         """The most that the chunks may cost: by `--cache-dir-gb`, by the free space, and by what writes have shown."""
@@ -177,21 +171,27 @@ class DiskStore:
     def _spare_bytes(self) -> int:
         return self._folder.free_bytes() - max(self._journal.num_bytes, _MIN_HEADROOM_BYTES)
 
-    def _write(self, order: Write, kv: Buffer) -> None:
+    def _write(self, order: Write, on_disk: OnDisk) -> None:
         chunk = order.chunk
+        kv = self._write_buffer[: chunk.length]
+        self._mover.save(order.slots, kv, np.arange(chunk.length, dtype=np.int32))
         arithmetic = None if chunk.foreign else self._origin.arithmetic
         head = Head(self._origin.fingerprint, order.key, chunk.start, order.scope, order.boundary, arithmetic)
         name = self._name(chunk.id)
-        with self._learning_from_failure(chunk.cost), self._folder.create(name, synced=chunk.synced) as file:
-            chunkfile.write(file, head, kv)
+        with on_disk():
+            self._delete_damaged()  # before what replaces them is written, so that a restart cannot prefer them
+            with self._learning_from_failure(chunk.cost), self._folder.create(name, synced=chunk.synced) as file:
+                chunkfile.write(file, head, kv)
         self._add(chunk.id, _File(name, chunk.cost))
 
-    def _sync(self, ids: list[int], on_disk: OnDisk) -> None:
-        for id in ids:
+    def _record(self, order: Record, on_disk: OnDisk) -> None:
+        for chunk in order.chunks:
             with on_disk(), suppress(FileNotFoundError):  # its write may have failed
-                self._folder.sync(self._name(id))
+                self._folder.sync(self._name(chunk.id))
         with on_disk():
-            self._folder.sync()
+            if order.chunks:
+                self._folder.sync()
+            self._journal.record(order.notes)
 
     def _try_a_write(self) -> None:
         """Write a chunk of zeros, as long as a real one can be, and throw it away."""
@@ -238,19 +238,22 @@ class DiskStore:
             with suppress(OSError):
                 self._delete(self._damaged.popleft())
 
-    def _tidy(self) -> None:
-        self._delete_damaged()
+    def _tidy(self, on_disk: OnDisk = nullcontext) -> None:
+        """Delete what is damaged, and what could not be deleted before."""
+        with on_disk():
+            self._delete_damaged()
         for name, cost in list(self._undeleted.items()):
-            with suppress(OSError):
+            with on_disk(), suppress(OSError):
                 self._unlink(name, cost)
 
-    def _clear(self) -> None:
+    def _clear(self, on_disk: OnDisk) -> None:
         """Whatever cannot be removed now is removed as soon as it can be."""
         self._undeleted |= {file.name: file.cost for file in self._files.values()}
         self._files.clear()
         self._stored = 0
-        self._tidy()  # first, since the journal may need the room
-        self._journal.clear()
-        for name in filter(CHUNK_NAME.fullmatch, os.listdir(self._folder.path)):
-            self._unlink(name, _FILE_BYTES)
-        self._folder.sync()
+        self._tidy(on_disk)  # first, since the journal may need the room
+        with on_disk():
+            self._journal.clear()
+            for name in filter(CHUNK_NAME.fullmatch, os.listdir(self._folder.path)):
+                self._unlink(name, _FILE_BYTES)
+            self._folder.sync()

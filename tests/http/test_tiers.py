@@ -1,6 +1,7 @@
 """Live tiers under the tiny model, as a user of the server sees them."""
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.server import LiveServer, wait_until
 
@@ -32,10 +33,15 @@ def test_hits_are_reported_by_tier_and_no_store_writes_to_none(tiny_model, tmp_p
         assert ask(1, no_store=True) == ({"device": 0, "host": 0, "storage": 199}, cold)
         assert (files(), server.stats().tiers) == before
 
-        metrics = server.http.get("/metrics").text.splitlines()
+        families = text_string_to_metric_families(server.http.get("/metrics").text)
+        samples = [sample for family in families for sample in family.samples]
+
+        def metric(name, label):
+            return {sample.labels[label]: sample.value for sample in samples if sample.name == name}
+
         for source in "host", "storage":
-            assert f'sglang:cached_tokens_total{{cache_source="{source}"}} 199.0' in metrics
-        assert f'radixserve:tier_tokens{{tier="disk"}} {200 + 4 * 255}.0' in metrics
+            assert metric("sglang:cached_tokens_total", "cache_source")[source] == 199
+        assert metric("radixserve:tier_tokens", "tier")["disk"] == 200 + 4 * 255
         dashboard = server.http.get("/cache/dashboard").json()
         assert dashboard["total"]["loaded"] == {"host": 199, "disk": 199}
         assert [tier["name"] for tier in dashboard["pool"]["tiers"]] == ["host", "disk"]

@@ -17,6 +17,7 @@ from radix.tiers.recorder import Recorder
 from radix.tiers.tier import Tier
 from radix.tiers.writer import Writer
 from radix.tree.index import Index
+from runtime.scheduling.request import Sampled
 from runtime.scheduling.scheduler import Scheduler
 
 
@@ -67,12 +68,11 @@ def the_runner_is_not_told_that_a_commit_changed_the_slots(patch):
 def a_sample_for_a_finished_request_is_believed(patch):
     @instead_of(patch, Scheduler, "_take_samples")
     def _(take_samples, scheduler, step, result, runs):
-        ended = [run for run in runs if not run.live and run.ticket.request.id not in scheduler._tickets]
-        for run in ended:
-            run.live = True
+        for entry, token in zip(step.sampled.tolist(), result.tokens, strict=True):
+            id = runs[entry].ticket.request.id
+            if id not in scheduler._tickets:
+                scheduler._events.append(Sampled(id, token, None))
         take_samples(scheduler, step, result, runs)
-        for run in ended:
-            run.live = False
 
 
 @breaks("a request that has ended holds no entry or budget")
@@ -119,7 +119,7 @@ def leases_end_late(patch):
     _scale_ttls(patch, 1.5)
 
 
-@breaks("nothing is granted that cannot be kept")
+@breaks("nothing is granted that cannot be kept", disk_faults=[])
 def a_lease_leaves_the_device_with_no_copy(patch):
     patch.setattr(Writer, "_hold_until_saved", lambda *args, **kwargs: None)
 
@@ -127,8 +127,8 @@ def a_lease_leaves_the_device_with_no_copy(patch):
 @breaks("a chunk is not deleted while it is being loaded")
 def a_chunk_is_deleted_while_it_is_read(patch):
     @instead_of(patch, Tier, "discard")
-    def _(discard, tier, chunk):
-        discard(tier, chunk)
+    def _(discard, tier, chunk, **options):
+        discard(tier, chunk, **options)
         if chunk.num_readers:
             tier._order(Delete(chunk))
 
@@ -188,7 +188,7 @@ def the_budget_ignores_a_full_disk(patch):
     patch.setattr(Tier, "keepable_tokens", lambda tier, budget: budget)
 
 
-@breaks("a lease whose write failed stays on the device", disk_faults=["hangs"])
+@breaks("a lease whose write failed stays on the device", disk_faults=["failures"])
 def a_lease_whose_write_failed_can_be_evicted(patch):
     patch.setattr(Index, "anchor", lambda index, last: None)
 

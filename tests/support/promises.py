@@ -30,6 +30,12 @@ class Prefix(NamedTuple):
     def length(self):
         return len(self.key) // WIDTH
 
+    @property
+    def breakpoints(self):
+        """Those of a request that reads it."""
+        public = (Breakpoint(self.public_length, scope="global"),) if self.public_length else ()
+        return (*public, Breakpoint(self.length)) if self.length > self.public_length else public
+
 
 def prefix_of(outcome, length):
     request = outcome.request
@@ -45,11 +51,14 @@ class Promises:
         self.deadlines = {}  # by lease: the time until which it must be read
         self.settled = {}  # the same, as of the last moment when the disk had nothing pending
         self.kept = {}  # the leases whose KV must be somewhere, each with the reason
+        self._lost = ()  # for each chunk that was lost, the prefix that ends with its first token
 
     def add(self, lease, deadline):
         self.deadlines[lease] = max(self.deadlines.get(lease, 0), deadline)
 
     def keep(self, lease, reason):
+        if reason == GRANTED and lease[0].key.startswith(self._lost):
+            reason = REWRITTEN
         if self.kept.get(lease) != ON_THE_DISK:
             self.kept[lease] = reason
 
@@ -81,7 +90,9 @@ class Promises:
 
     def lose(self, key, start):
         """A chunk is gone that began at position `start` of `key`."""
-        self.excuse(lambda prefix, _: prefix.key.startswith(key[: (start + 1) * WIDTH]))
+        lost = key[: (start + 1) * WIDTH]
+        self._lost += (lost,)
+        self.excuse(lambda prefix, _: prefix.key.startswith(lost))
 
     def after_a_crash(self):
         survivors = Promises()
@@ -101,14 +112,11 @@ class Promises:
 
 
 def _request_for(prefix, tenant):
-    points = [Breakpoint(prefix.public_length, scope="global")] if prefix.public_length else []
-    if prefix.length > prefix.public_length:
-        points.append(Breakpoint(prefix.length))
     return Request(
         id=-1,
         prompt=prefix.key + pack([0]),
         params=SamplingParams(max_new_tokens=1),
         tenant=tenant,
         namespace=prefix.namespace,
-        breakpoints=tuple(points),
+        breakpoints=prefix.breakpoints,
     )

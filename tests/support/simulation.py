@@ -16,6 +16,7 @@ from typing import NamedTuple
 from radix import Breakpoint
 from radix.invariants import require
 from radix.tiers.copies import Delete, Load, TierSpec
+from radix.tokens import unpack
 from radix.ttl import TTL_S
 from runtime.config import Config
 from runtime.scheduling.request import Admitted, Finished, Sampled
@@ -79,7 +80,8 @@ class World:
             self.limits["step_tokens"] = 64
             self.faults = disk_faults
         self.may_recompute = False  # some fault may have cost leased KV
-        self.at_risk = set()  # requests that were under way during such a fault
+        self.at_risk = set()  # requests whose writes may fail
+        self.exposed = set()  # requests that were under way when a chunk was found lost
         self.texts = [[rng.randrange(VOCAB) for _ in range(40)] for _ in range(3)]
         self.promises = Promises()
         self.permits = {}  # prefix -> its Permit
@@ -123,7 +125,7 @@ class World:
             positions.append(len(prompt))
         num_1h = rng.choice([0, 0, 1, 3])
         num_global = rng.choice([0, 0, 1, 2])
-        outcome = self.harness.submit(
+        outcome = self._submit(
             prompt,
             rng.choice([0, 1, 2, 8, 8, 60]),
             tenant=rng.choice(TENANTS),
@@ -138,11 +140,36 @@ class World:
             score_from=rng.choice([None] * 6 + [1, 20]),
             grammar=rng.choice([None] * 5 + ["any"]),
         )
+        if rng.random() < 0.2:  # the next turn of a conversation
+            self.texts[rng.randrange(3)] = (prompt + [logprob.token for logprob in outcome.expected_output])[:40]
+
+    def read_a_lease(self):
+        if self.promises.deadlines:
+            prefix, tenant = self.rng.choice(list(self.promises.deadlines))
+            prompt = [*unpack(prefix.key).tolist(), 0]
+            self._submit(prompt, tenant=tenant, namespace=prefix.namespace, breakpoints=prefix.breakpoints)
+
+    def outgrow_a_chunk(self):
+        """Leave a settled lease on only the head of a long chunk, which the next request through it replaces."""
+        if self.disk:
+            prompt = [self.rng.randrange(VOCAB) for _ in range(44)]
+            for breakpoints in [], [Breakpoint(16, "1h"), Breakpoint(32)]:
+                self._submit(prompt, breakpoints=breakpoints)
+                self.harness.drain()
+            self._note_if_settled()
+            self.pass_time(TTL_S["5m"])
+            self._submit(prompt)
+
+    def _submit(self, *args, **kwargs):
+        outcome = self.harness.submit(*args, **kwargs)
         self.submitted_at[outcome.request.id] = self.harness.now
         if outcome.request.store:
             self.sources.append(outcome)
-        if rng.random() < 0.2:  # the next turn of a conversation
-            self.texts[rng.randrange(3)] = (prompt + [logprob.token for logprob in outcome.expected_output])[:40]
+        return outcome
+
+    def evict(self):
+        """As a flood of other prompts would."""
+        self.harness.cache.evict(self.limits["capacity"])
 
     def step(self):
         self.harness.step()
@@ -210,8 +237,8 @@ class World:
         if name := self._choose_a_victim():
             self.harness.storage.spoil(name)
 
-    def pass_time(self):
-        self.harness.now += self.rng.choice([0.5, 0.5, 10, 150, 299.5, 4000])
+    def pass_time(self, seconds=None):
+        self.harness.now += seconds or self.rng.choice([0.5, 0.5, 10, 150, 299.5, 4000])
         self.promises.end(lambda _, deadline: deadline <= self.harness.now)
 
     def release(self):
@@ -304,7 +331,7 @@ class World:
         self._excuse_an_overflow()
         if isinstance(order, Load) and num_done < len(order.parts) and not self.harness.storage.is_hung:
             self.may_recompute = True
-            self.at_risk |= set(self.harness.unfinished)
+            self.exposed |= set(self.harness.unfinished)
             self.promises.lose(order.key, order.parts[num_done].chunk.start)
 
     def _check_event(self, outcome, event):
@@ -334,13 +361,14 @@ class World:
         usage = outcome.usage
         read = usage.cache_read_input_tokens
         written = {"1h": usage.ephemeral_1h_input_tokens, "5m": usage.cache_creation_input_tokens}
-        is_safe = outcome.request.id not in self.at_risk
+        is_exposed = outcome.request.id in self.exposed
+        is_safe = not is_exposed and outcome.request.id not in self.at_risk
         for ttl, num_tokens in written.items():
             if num_tokens:
                 lease = prefix_of(outcome, read + num_tokens), outcome.request.tenant
                 self.promises.add(lease, self.harness.now + TTL_S[ttl])
-                if is_safe:
-                    self.promises.keep(lease, GRANTED)
+                if not is_exposed:
+                    self.promises.keep(lease, GRANTED if is_safe else ON_THE_DEVICE)
         lease = prefix_of(outcome, read), outcome.request.tenant
         has_room = not {"full", "shrinks"} & set(self.faults)
         if lease in self.promises.deadlines and is_safe and has_room and outcome.request.store:
@@ -377,6 +405,9 @@ ACTIONS = {
     World.launch: 50,
     World.complete: 50,
     World.submit: 90,
+    World.read_a_lease: 15,
+    World.outgrow_a_chunk: 1.5,
+    World.evict: 15,
     World.copy: 200,
     World.abort: 12,
     World.fail_a_step: 5,

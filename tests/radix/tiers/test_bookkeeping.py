@@ -1,5 +1,8 @@
 """The scheduler with tiers whose copies finish, or fail, when the test says so."""
 
+from dataclasses import replace
+from itertools import chain, repeat
+
 import pytest
 
 from radix import Breakpoint
@@ -220,3 +223,66 @@ def test_a_lease_on_the_head_of_a_long_chunk_does_not_keep_its_tail():
         assert harness.run(prompt, breakpoints=[Breakpoint(16)]).usage.cache_creation_input_tokens == 16
     push_out(harness)
     assert [harness.run(prompt, breakpoints=[Breakpoint(16)]).cached for prompt in marked] == [15] * 12
+
+
+def failing(**limits):
+    """A harness whose host tier fails each write for which `harness.fails()` is true: at first, all."""
+    harness = tiered(**limits)
+    harness.fails = lambda: True
+    copy = harness.copy
+    harness.copy = lambda lane: copy(lane, fail=lane == "host" and harness.fails())
+    return harness
+
+
+def test_leases_whose_writes_fail_stay_on_the_device_but_leave_room_for_a_longest_sequence():
+    harness = failing(capacity=170)
+    marked = [text(32, 100 * i) for i in range(3)]
+    for prompt in marked:
+        harness.submit(prompt, breakpoints=[Breakpoint(32)])
+    harness.step(10)  # all are granted before the first failure is known
+    harness.drain()
+    assert harness.run(text(99, 1000)).finish.reason == "length"
+    harness.cache.evict(170)
+    assert 64 <= harness.cache.stats().leased <= 70
+    assert [harness.run(prompt, breakpoints=[Breakpoint(32)]).cached for prompt in marked[:2]] == [31, 31]
+
+    harness.fails = lambda: False
+    for _ in range(2):  # the first lets them be written, and the second lets them go
+        harness.survey()
+        harness.drain()
+    push_out(harness)
+    assert harness.run(marked[0]).loaded == {"host": 31}
+
+
+def test_a_public_lease_stays_whole_if_only_its_first_write_fails():
+    harness = failing(capacity=400, step_tokens=64)
+    harness.fails = chain([True], repeat(False)).__next__
+    marked = [Breakpoint(48, scope="global")]
+    harness.run(text(48), breakpoints=marked)
+    harness.cache.evict(400)
+    assert harness.scheduler.cache.stats().leased == 48
+
+
+def test_a_chunk_stays_if_its_replacement_cannot_be_written():
+    harness = Harness(tiers=[TierSpec("host", 400, 128)], capacity=128, step_tokens=128)
+    harness.run(text(100))
+    harness.submit(text(100), breakpoints=[Breakpoint(16)])
+    harness.step()
+    harness.copy("host", fail=True)
+    harness.drain()
+    push_out(harness)
+    assert harness.run(text(100)).cached == 99
+
+
+def test_chunks_that_overlap_after_a_crash_are_all_used():
+    first = durable(900)
+    first.run(text(40))
+    second = durable(900)
+    second.run(text(8))
+    second.run(text(48))  # its chunks start at 0, 8, 16 and 32
+    first.storage.chunks |= {
+        ("disk", 100 + id): (replace(write, chunk=replace(write.chunk, id=100 + id)), kv)
+        for (_, id), (write, kv) in second.storage.chunks.items()
+        if write.chunk.start != 8
+    }
+    assert durable(900, after=first).run(text(49)).loaded == {"disk": 48}
