@@ -296,6 +296,11 @@ def end_node(sequence: Sequence) -> Node:
     return sequence._node
 
 
+def is_kept_by_lease(cache: RadixCache, node: Node) -> bool:
+    """Would this node stay on the device even if no sequence used it?"""
+    return cache.index.is_kept_by_lease(node)
+
+
 def close_unused(sequence: Sequence) -> None:
     """Close a sequence, but keep the eviction policy from learning of it: it only prefetched tokens for another."""
     sequence._is_use = False

@@ -72,7 +72,10 @@ class Index:
         """Is this a resident leaf that nothing keeps on the device?"""
         if not node.slots or node.num_resident or node.ref_count:
             return False
-        return not node.pins or (self.leases_spill and not node.anchored)
+        return not self.is_kept_by_lease(node)
+
+    def is_kept_by_lease(self, node: Node) -> bool:
+        return bool(node.pins) and (node.anchored or not self.leases_spill)
 
     def touch(self, path: list[Node], length: int) -> Node:
         """Stamp a resident path as used up to `length`, and return the node that ends there."""

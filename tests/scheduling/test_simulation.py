@@ -37,10 +37,15 @@ def test_a_seed_replays_exactly():
 @pytest.mark.parametrize("name", BUGS)
 @pytest.mark.slow
 def test_a_planted_bug_fails_on_the_invariant_that_it_breaks(name, monkeypatch):
-    """The first failure counts. A crash, or another invariant, fails this test."""
+    """A crash fails this test. So does a bug that breaks only other invariants, though one bug may break several."""
     bug = BUGS[name]
     bug.plant(monkeypatch)
-    with pytest.raises(InvariantError) as caught:
-        for seed in range(100):
+    broken = set()
+    for seed in range(150):
+        try:
             simulate(seed, disk_faults=bug.disk_faults)
-    assert caught.value.invariant == bug.invariant
+        except InvariantError as error:
+            broken.add(error.invariant)
+        if bug.invariant in broken:
+            break
+    assert bug.invariant in broken
