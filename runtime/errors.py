@@ -35,6 +35,10 @@ class EngineError(RadixserveError):
     """A forward pass failed, or the engine has stopped."""
 
 
+class NonFiniteError(EngineError):
+    """The model's numbers overflowed for this request. The server is well, and a retry would end the same way."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The end of a message about a misspelt name."""
     near = difflib.get_close_matches(word, list(choices), n=1)

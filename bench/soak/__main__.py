@@ -35,7 +35,7 @@ _WAVE_S = 5.0
 _SAMPLES = 80  # of memory and of the pool, over the load
 _HANG_S = 120.0
 _MAX_GROWTH_MB = 8.0
-_EXPECTED_LOG_LINES = "tenants", "cache", "disk", "chunk"  # a warning or an error must be about one of the faults
+_EXPECTED_LOG_LINES = "tenants", "cache", "disk", "infinite"  # a warning or an error must be about a fault
 
 
 class Soak:

@@ -111,8 +111,8 @@ class Faults:
 
     async def crashing_schema(self) -> None:
         """It overflows llguidance's stack."""
-        links = {f"d{i}": {"items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(10_000)}
-        await self._complete(400, b"too complex", json_schema={"$defs": links | {"d10000": {}}, "$ref": "#/$defs/d0"})
+        links = {f"d{i}": {"items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(5000)}
+        await self._complete(400, b"too complex", json_schema={"$defs": links | {"d5000": {}}, "$ref": "#/$defs/d0"})
 
     async def dead_end_grammar(self) -> None:
         await self._complete(400, b"partway", ebnf='start: "ab" dead\ndead: dead "c"')

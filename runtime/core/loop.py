@@ -140,6 +140,8 @@ class StepLoop:
         self._last_step_failed = isinstance(result, Exception)
         if isinstance(result, Exception):
             log.error("a step of %d requests failed", len(step.rows), exc_info=result)
+        elif result.failures:
+            log.warning("a request failed: %s", next(iter(result.failures.values())))
         self._scheduler.complete(step, result, time.monotonic())
 
     def _fails_a_trial(self) -> bool:

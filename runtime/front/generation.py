@@ -13,11 +13,18 @@ from msgspec import Struct
 
 from radix.contract.billing import Usage
 from radix.tokens import WIDTH
-from runtime.errors import EngineError, InvalidRequestError, OverloadedError, RadixserveError
+from runtime.errors import EngineError, InvalidRequestError, NonFiniteError, OverloadedError, RadixserveError
 from runtime.front.job import Admission, Finish, Job, Output
 from runtime.prompt.conversation import Prompt
 from runtime.prompt.reply import ReplyReader
 from runtime.scheduling.request import Event, Finished, Logprob, Sampled, Scored
+
+_FAILURES: dict[str, type[RadixserveError]] = {
+    "error": EngineError,
+    "non_finite": NonFiniteError,
+    "invalid": InvalidRequestError,
+    "overloaded": OverloadedError,
+}
 
 
 class Record(Struct, frozen=True, kw_only=True):
@@ -121,12 +128,8 @@ class Generation:
         elif isinstance(event, Scored):
             choice.prompt_logprobs += event.logprobs
         elif isinstance(event, Finished):
-            if event.reason == "overloaded":
-                self.fail(OverloadedError(event.message))
-            elif event.reason == "error":
-                self.fail(EngineError(event.message))
-            elif event.reason == "invalid":
-                self.fail(InvalidRequestError(event.message))
+            if event.reason in _FAILURES:
+                self.fail(_FAILURES[event.reason](event.message))
             else:
                 self._finish(choice, Finish(event.reason, event.token, event.num_retractions))
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from starlette.exceptions import HTTPException
 
-from runtime.errors import EngineError, InvalidRequestError, OverloadedError, PromptTooLongError
+from runtime.errors import EngineError, InvalidRequestError, NonFiniteError, OverloadedError, PromptTooLongError
 from runtime.protocols.call import Json
 from runtime.protocols.conventions import Conventions, Failure
 
@@ -44,6 +44,9 @@ def error_response(error: Exception, conventions: Conventions, request_id: str) 
         case OverloadedError():
             status = conventions.overloaded_status
             headers = _RETRY
+        case NonFiniteError():
+            status = 500
+            headers = {"x-should-retry": "false"}  # both official SDKs heed this
         case EngineError():
             status = 503
             headers = _RETRY

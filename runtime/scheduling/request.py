@@ -73,8 +73,8 @@ class Sampled(_TaggedEvent, frozen=True):
     logprob: Logprob | None = None
 
 
-# The last three are failures: of the server, of a request that no retry can help, and of a full queue.
-FinishReason: TypeAlias = Literal["stop", "length", "context", "abort", "error", "invalid", "overloaded"]
+# The last four are failures: of the server, of the model's numbers, of the request itself, and of a full queue.
+FinishReason: TypeAlias = Literal["stop", "length", "context", "abort", "error", "non_finite", "invalid", "overloaded"]
 
 
 class Finished(_TaggedEvent, frozen=True):

@@ -198,7 +198,7 @@ class Scheduler:
         self.computed_tokens += len(step.tokens)
         for entry, message in result.failures.items():
             if runs[entry].live:  # it ends before this step's tokens count as computed, so they are not published
-                self._finish(runs[entry].ticket, "error", message)
+                self._finish(runs[entry].ticket, "non_finite", message)
         if step.scorings:
             self._take_scores(step, result, runs)
         num_decodes = step.num_decodes
@@ -325,6 +325,8 @@ class Scheduler:
 
     def _may_pass(self, ticket: Ticket, misfit: Ticket) -> bool:
         """Within a tenant. Others of like size would only take its memory in turn, and then have to give it back."""
+        if misfit.admitted:  # it was retracted, so its tenant runs too many for the memory already
+            return False
         return self._config.schedule_policy == "lpm" and _PASSING_FACTOR * len(ticket.key) <= len(misfit.key)
 
     def _parts_to_load(self, ticket: Ticket) -> list[ChunkPart]:

@@ -76,7 +76,7 @@ class StepResult(Struct, frozen=True):
     tokens: list[int]  # one for each of `Step.sampled`
     logprobs: dict[int, Logprob] = {}  # by entry, for the rows that want them
     scores: list[list[Logprob]] = []  # one list for each of `Step.scorings`
-    failures: dict[int, str] = {}  # by entry: why its results, and the KV that it wrote, must not be used
+    failures: dict[int, str] = {}  # by entry: its numbers overflowed, so its results and the KV that it wrote are void
 
 
 class Limits(Struct, frozen=True, kw_only=True):

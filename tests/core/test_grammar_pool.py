@@ -80,3 +80,10 @@ def test_killed_processes_fail_their_own_requests_and_are_replaced(pool):
     wait_until(lambda: old.status() == psutil.STATUS_ZOMBIE)
     assert isinstance(ask(pool, count=1)[0], EngineError)
     assert ask(pool, NoMoreMasks(0), FirstMask(1, "a", PAIR), count=1) == {1: mask}
+
+
+def test_a_large_unused_grammar_does_not_stay(pool, monkeypatch):
+    monkeypatch.setattr(pool_module, "_KEPT_BYTES", 2**20)
+    ask(pool, FirstMask(0, "a", grammar_of("json_schema", {"enum": [f"value {i}" for i in range(5000)]})))
+    pool.start([NoMoreMasks(0)])
+    wait_until(lambda: not parent(pool).children())

@@ -59,6 +59,18 @@ def test_a_stream_of_small_prompts_does_not_starve_a_large_one(tenants, reply, l
     harness.drain()
 
 
+def test_a_tenants_new_requests_do_not_pass_its_retracted_one():
+    harness = Harness(capacity=200, context_length=200, step_tokens=64)
+    for first in 1000, 2000:
+        harness.submit(text(20, first), 170)
+    while not harness.scheduler.num_retractions:
+        harness.step()
+    own, other = [harness.submit(text(3), 2, tenant=tenant) for tenant in "ab"]
+    harness.step(3)
+    assert other.finish and own.cached is None
+    harness.drain()
+
+
 def test_nobody_is_retracted_in_vain():
     """The tenant with more requests holds too little memory to make room."""
     harness, large = with_a_large_prompt_waiting()

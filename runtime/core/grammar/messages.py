@@ -7,7 +7,7 @@ that is not reading. `Questions` that ask for no mask get no answer.
 from msgspec import Struct
 
 TIME_LIMIT_S = 10.0  # of CPU time, for compiling a grammar and for each mask
-MEMORY_LIMIT_BYTES = 2 * 2**30  # for a grammar and all its requests
+MEMORY_LIMIT_BYTES = 2**30  # for a grammar and all its requests
 
 
 class Questions(Struct, frozen=True):
@@ -22,3 +22,4 @@ class Answers(Struct, frozen=True):
     masks: dict[int, bytes] = {}  # one bit for each token id, the lowest first
     refusals: dict[int, str] = {}  # the grammar is at fault
     errors: dict[int, str] = {}  # the server is
+    size_bytes: int = 0  # the most memory that the grammar has taken so far

@@ -18,6 +18,7 @@ from runtime.wire import Channel
 from runtime.wire.process import Child, has_hung_up, kill, spawn
 
 _KEPT_UNUSED = 16  # agents send the same schemas on every turn, so the last few grammars stay compiled
+_KEPT_BYTES = 128 * 2**20  # of those together
 _PATIENCE_S = 0.002  # most masks take far less, and their requests then miss no step
 _TOO_COMPLEX = (
     f"the grammar is too complex: it took over {TIME_LIMIT_S:g} s or {MEMORY_LIMIT_BYTES / 2**30:g} GiB, or is nested "
@@ -35,6 +36,7 @@ class _Process:
         self.channel = Channel(connection, Answers)
         self.requests: set[int] = set()
         self.unasked = Questions(grammar, {}, [])
+        self.size_bytes = 0
         self.has_started = False
         self.is_busy = True  # it is its turn to speak
 
@@ -168,12 +170,13 @@ class GrammarPool:
             self._outcomes += answers.masks.items()
             self._outcomes += [(id, InvalidRequestError(text)) for id, text in answers.refusals.items()]
             self._outcomes += [(id, EngineError(text)) for id, text in answers.errors.items()]
+            process.size_bytes = answers.size_bytes
             process.has_started = True
             process.is_busy = False
             self._ask(process)
 
     def _end_oldest_unused(self) -> None:
-        while len(self._unused) > _KEPT_UNUSED:
+        while len(self._unused) > _KEPT_UNUSED or sum(each.size_bytes for each in self._unused) > _KEPT_BYTES:
             self._end(next(iter(self._unused)))
 
     def _end(self, process: _Process) -> None:

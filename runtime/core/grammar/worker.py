@@ -8,6 +8,7 @@ import os
 import resource
 import signal
 import socket
+import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import NamedTuple
 
 import psutil
 from llguidance import LLMatcher, LLTokenizer
+from msgspec.structs import replace
 
 from runtime.checkpoint.tokenizer_files import read_tokenizer
 from runtime.core.grammar.messages import MEMORY_LIMIT_BYTES, TIME_LIMIT_S, Answers, Questions
@@ -36,6 +38,7 @@ class _Matchers:
     """One grammar, and how far each of its requests has come in it."""
 
     def __init__(self, vocabulary: _Vocabulary | EngineError, grammar: str) -> None:
+        self._bytes_before = _peak_bytes()
         self._matchers: dict[int, LLMatcher] = {}
         self._fresh: LLMatcher | Exception
         try:
@@ -58,7 +61,7 @@ class _Matchers:
                 answers.refusals[id] = str(error)
             except Exception as error:
                 answers.errors[id] = f"a grammar could not be run: {error}"
-        return answers
+        return replace(answers, size_bytes=_peak_bytes() - self._bytes_before)
 
     def _mask(self, id: int, token: int | None) -> bytes:
         if isinstance(self._fresh, Exception):
@@ -71,6 +74,11 @@ class _Matchers:
         return mask
 
 
+def _peak_bytes() -> int:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
 def _restart_timer() -> None:
     """Its signal has no handler, so it ends the process even inside native code."""
     signal.setitimer(signal.ITIMER_PROF, TIME_LIMIT_S)
@@ -80,6 +88,8 @@ def _confine() -> None:
     os.nice(_NICENESS)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a crash is the request's error, and would print parts of its grammar
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(OSError):  # if many grammars exhaust the machine together, Linux is to end one of them, not the core
+        Path("/proc/self/oom_score_adj").write_text("1000")
     most_bytes = psutil.Process().memory_info().vms + MEMORY_LIMIT_BYTES
     with suppress(ValueError):  # a lower limit is set already, or the system has none
         resource.setrlimit(resource.RLIMIT_AS, (most_bytes, most_bytes))
