@@ -9,9 +9,8 @@ A request has a `Ticket` from its submission to its end. While it has a row in t
 - Every request gets exactly one `Finished`, and every run leaves through `_end_run`.
 """
 
-import itertools
 import math
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -20,25 +19,21 @@ from radix.contract.billing import public_length
 from radix.contract.prompt_cache import PromptCache
 from radix.invariants import require
 from radix.tiers.bookkeeping import Tiers
-from radix.tiers.copies import ChunkPart, Load, Order, TierSpec
+from radix.tiers.copies import Load, Order, TierSpec
 from radix.tokens import WIDTH, Scope
 from runtime.config import Config
 from runtime.errors import InvalidRequestError, RadixserveError
+from runtime.scheduling.admission import Admission
 from runtime.scheduling.batching import StepBuilder, share_budget
-from runtime.scheduling.deferral import should_wait
 from runtime.scheduling.lease_budget import lease_budget
 from runtime.scheduling.masks import Masks
 from runtime.scheduling.pacing import Pace
 from runtime.scheduling.request import Admitted, Event, Finished, FinishReason, Request, Sampled, Scored
-from runtime.scheduling.state import HEADROOM_TOKENS, RunningRequest, Ticket, tokens_by_tier
+from runtime.scheduling.running import Running
+from runtime.scheduling.state import RunningRequest, Ticket, tokens_by_tier
 from runtime.scheduling.step import Limits, Step, StepResult
 from runtime.scheduling.waiting import WaitingQueue
-from runtime.scheduling.yielding import GRACE_S, who_gives_way
 
-_MAX_PASSED_OVER = 256  # bounds the work of one round of admissions; the tenants share it
-_MIN_PASSED_OVER = 4  # for each tenant
-_MAX_MISFITS = 64  # in one round: the requests that are tried and do not fit
-_PASSING_FACTOR = 4  # a request passes one of its own tenant's that does not fit, if that is this many times as long
 _MAX_COUNTED = 1024  # the waiting requests whose hits are looked up for the stats
 
 
@@ -76,33 +71,37 @@ class Scheduler:
 
         self._tickets: dict[int, Ticket] = {}  # of all requests, waiting or running
         self._waiting = WaitingQueue(self.cache, by_prefix=config.schedule_policy == "lpm")
-        self._loads: dict[Load, Ticket] = {}  # these tickets still wait, but each is promised a row and memory
-        self._turns = itertools.count()
-
-        self._runs: dict[int, RunningRequest] = {}  # in order of admission
-        # A run is in both of these while the step with the last of its prompt is in flight.
-        self._prefilling: dict[RunningRequest, None] = {}  # the runs whose known tokens are not all computed
-        self._decoding: dict[RunningRequest, None] = {}  # the runs whose known tokens have all been planned
-        self._runs_by_tenant: Counter[str] = Counter()
-        self._free_rows = list(reversed(range(limits.max_running)))
+        self._running = Running(limits)
+        self._admission = Admission(
+            cache=self.cache,
+            tiers=self.tiers,
+            masks=self.masks,
+            waiting=self._waiting,
+            running=self._running,
+            step_tokens=limits.step_tokens,
+            start=self._start,
+            retract=self._retract,
+        )
 
         self._in_flight: deque[_StepInFlight] = deque()
         self._last_completed_at = -math.inf
 
     @property
     def num_running(self) -> int:
-        return len(self._runs)
+        return len(self._running.runs)
 
     @property
     def num_waiting(self) -> int:
-        return len(self._tickets) - len(self._runs)
+        return len(self._tickets) - self.num_running
 
     def count_waiting_tokens(self) -> tuple[int, int]:
         """The known tokens of the requests that wait, and the tokens of all prompts that are still to be computed."""
-        tickets = [ticket for id, ticket in self._tickets.items() if id not in self._runs]
+        tickets = [ticket for id, ticket in self._tickets.items() if id not in self._running.runs]
         total = sum(len(ticket.key) for ticket in tickets) // WIDTH
-        cached = sum(self._hit(ticket, []) for ticket in tickets[:_MAX_COUNTED])
-        return total, total - cached + sum(max(run.num_unplanned, 0) for run in self._prefilling)
+        cached = sum(
+            self._admission.hit(ticket.key, ticket.claim.scope, [], ticket.max_hit) for ticket in tickets[:_MAX_COUNTED]
+        )
+        return total, total - cached + self._running.num_unplanned
 
     def take_events(self) -> list[Event]:
         events = self._events
@@ -115,7 +114,7 @@ class Scheduler:
         claim = self.contract.claim(request.prompt, request.breakpoints, request.tenant, request.namespace, now)
         ticket = Ticket(request, claim, now, self.limits.context_length, stores=self._stores(request))
         # Requests that the free rows are about to take do not count as queued.
-        is_full = self.num_waiting - len(self._free_rows) >= self._config.max_queued_requests
+        is_full = self.num_waiting - self._running.num_free_rows >= self._config.max_queued_requests
         refused = self._waiting.to_shed(ticket) if is_full else None
         self._tickets[request.id] = ticket
         self._waiting.add(ticket)
@@ -127,7 +126,7 @@ class Scheduler:
         scope = Scope(request.tenant, request.namespace, public_length(request.breakpoints))
         max_hit = len(request.prompt) // WIDTH - 1
         parts = self.tiers.find(request.prompt, scope, max_hit)
-        hit = min(self._hit_after_loading(request.prompt, scope, parts), max_hit)
+        hit = self._admission.hit(request.prompt, scope, parts, max_hit)
         usage = self.contract.probe(
             request.prompt,
             request.breakpoints,
@@ -143,7 +142,7 @@ class Scheduler:
         ticket = self._tickets.get(id)
         if ticket is None:
             return
-        run = self._runs.get(id)
+        run = self._running.runs.get(id)
         if run and num_output_tokens is not None:
             output_with_kv = max(num_output_tokens - 1, 0)  # as if it had ended there, when the last token has none
             run.computed = min(run.computed, ticket.num_prompt + output_with_kv)
@@ -157,31 +156,31 @@ class Scheduler:
         """The next step, or None if nothing can run until a step, a copy or a mask completes, or a request arrives."""
         self.contract.expire(now)
         if self.num_waiting:
-            self._admit(now)
+            self._admission.admit(now)
 
         # Retract runs until there is a slot for each decode, and at least one for the prefills.
         while True:
-            decodes = self._ready_decodes()
-            prefills = [run for run in self._prefilling if run not in self._decoding and run.num_unplanned]
+            decodes = self._running.ready_decodes()
+            prefills = self._running.ready_prefills()
             available = self.cache.available
             if available >= len(decodes) + min(len(prefills), 1):
                 break
-            if len(self._runs) == 1:
+            if self.num_running == 1:
                 # Leases leave room for one longest sequence, so only copies can be in its way, and they will end.
                 require(self._is_copying(), "a lone request always has room")
                 return None
-            self._retract(next(reversed(self._runs.values())))
+            self._retract(next(reversed(self._running.runs.values())))
 
         chunks = share_budget(prefills, min(self.limits.step_tokens, available) - len(decodes))
         if not decodes and not chunks:
             return None
-        if chunks and self._decoding:
+        if chunks and self._running.decoding:
             chunks = self._pace.shorten(decodes, chunks)
         work = self._pace.work(decodes, chunks) if chunks else 0.0
         step = self._builder.build(decodes, chunks)
         for run, _ in chunks:
             if run.num_pending:  # this chunk ends its prompt, and samples
-                self._decoding[run] = None
+                self._running.decoding[run] = None
         self._in_flight.append(_StepInFlight(step, decodes + [run for run, _ in chunks], now, work))
         return step
 
@@ -217,8 +216,8 @@ class Scheduler:
 
         Each run gets that many of `token`, and no event.
         """
-        runs = self._runs.values()
-        if self.num_waiting or self._prefilling or self._in_flight or not runs:
+        runs = self._running.runs.values()
+        if self.num_waiting or self._running.prefilling or self._in_flight or not runs:
             return 0
         to_first_end = min(run.ticket.max_length - len(run.sequence.tokens) for run in runs)
         count = min(most, to_first_end - 1, self.cache.available // len(runs))
@@ -234,15 +233,8 @@ class Scheduler:
     def copied(self, order: Order, num_done: int, seconds: list[float], now: float) -> None:
         """Report an order of `tiers.take_orders` as done; see `Tiers.done`."""
         self.tiers.done(order, num_done, seconds)
-        if not isinstance(order, Load):
-            return
-        ticket = self._loads.pop(order)
-        self._waiting.rerank()
-        if self._tickets.get(ticket.request.id) is not ticket:  # it was aborted meanwhile
-            return
-        ticket.loaded += order.parts[:num_done]
-        if num_done == len(order.parts) and not self._should_wait(ticket, []):
-            self._try_to_start(ticket, [], now)  # at once, before others can evict what was loaded
+        if isinstance(order, Load):
+            self._admission.loaded(order, num_done, now)
 
     def masked(self, id: int, mask: bytes | RadixserveError) -> None:
         """Report a mask that `masks.take_orders` asked for, or why there is none."""
@@ -258,150 +250,24 @@ class Scheduler:
         """Raise AssertionError if an invariant is broken. This visits every node and slot."""
         self.contract.check()
         self.tiers.check()
-        runs = self._runs.values()
-        rows = self._free_rows + [run.row for run in runs]
+        self._running.check()
         claims = {ticket.claim for ticket in self._tickets.values()}
+        is_idle = not self.num_running and not self._is_copying()
         require(self.num_waiting == len(self._waiting), "a request either waits or runs")
-        require(self._runs_by_tenant.total() == len(runs), "the tenants' counts of runs are right")
-        require({*self._prefilling, *self._decoding} == set(runs), "a run is prefilling or decoding")
-        require(sorted(rows) == list(range(self.limits.max_running)), "a row is free, or belongs to one run")
         require(claims.issuperset(self.contract.open_claims), "a request that has ended holds no entry or budget")
-        require(runs or self._is_copying() or not self.cache.stats().in_use, "only runs and copies have slots in use")
+        require(not (is_idle and self.cache.stats().in_use), "only runs and copies have slots in use")
 
     def _stores(self, request: Request) -> bool:
         return request.store and not self._config.disable_radix_cache
 
     def _is_copying(self) -> bool:
-        return bool(self._loads) or any(tier.pending for tier in self.tiers.stats())
-
-    def _ready_decodes(self) -> list[RunningRequest]:
-        if not self.limits.pipelined:
-            return [run for run in self._decoding if run.can_decode]
-        # Micro-batches of equal size keep every stage busy. A run is in one at a time, so each gets its turn.
-        size = math.ceil(len(self._decoding) / self.limits.steps_in_flight)
-        return [run for run in self._decoding if not run.num_pending and run.can_decode][:size]
-
-    # Admission
-
-    def _admit(self, now: float) -> None:
-        """Start the requests that fit, in their order. One that does not is passed, until it could have room."""
-        closed = (
-            set() if self._has_row() else self._without_claim_to_a_row()
-        )  # the tenants that this round is done with
-        allowance = max(_MAX_PASSED_OVER // len(self._waiting.tenants), _MIN_PASSED_OVER)
-        passed_over: Counter[str] = Counter()
-        misfits: dict[str, Ticket] = {}  # by tenant: the last of its requests that did not fit
-        unmasked = []
-        for ticket in self._waiting.candidates(self._runs_by_tenant, closed):
-            tenant = ticket.request.tenant
-            misfit = misfits.get(tenant)
-            if misfit and not self._may_pass(ticket, misfit):
-                pass
-            elif ticket.lacks_mask:
-                unmasked.append(ticket)
-            elif not self._should_wait(ticket, parts := self._parts_to_load(ticket)):
-                if self._try_to_start(ticket, parts, now, may_displace=not misfit):
-                    if not misfit:
-                        self._waiting.send_to_back(tenant)
-                    if not self._has_row():
-                        break
-                    continue
-                misfits[tenant] = ticket
-                if ticket.due_since is not None or len(misfits) == _MAX_MISFITS:
-                    break
-            passed_over[tenant] += 1
-            if passed_over[tenant] == allowance:
-                closed.add(tenant)
-        if unmasked:
-            self.masks.prepare(unmasked)
-
-    def _has_row(self) -> bool:
-        return len(self._free_rows) > len(self._loads)
-
-    def _without_claim_to_a_row(self) -> set[str]:
-        """When all rows are taken, only a tenant that runs at least two fewer than another may get one."""
-        most = max(self._runs_by_tenant.values(), default=0)
-        return {tenant for tenant in self._waiting.tenants if self._runs_by_tenant[tenant] + 2 > most}
-
-    def _may_pass(self, ticket: Ticket, misfit: Ticket) -> bool:
-        """Within a tenant. Others of like size would only take its memory in turn, and then have to give it back."""
-        if misfit.admitted:  # it was retracted, so its tenant runs too many for the memory already
-            return False
-        return self._config.schedule_policy == "lpm" and _PASSING_FACTOR * len(ticket.key) <= len(misfit.key)
-
-    def _parts_to_load(self, ticket: Ticket) -> list[ChunkPart]:
-        return self.tiers.find(ticket.key, ticket.claim.scope, ticket.max_hit)
-
-    def _hit_after_loading(self, key: bytes, scope: Scope, parts: list[ChunkPart]) -> int:
-        return parts[-1].end if parts else self.cache.peek(key, scope).length
-
-    def _hit(self, ticket: Ticket, parts: list[ChunkPart]) -> int:
-        return min(self._hit_after_loading(ticket.key, ticket.claim.scope, parts), ticket.max_hit)
-
-    def _should_wait(self, ticket: Ticket, parts: list[ChunkPart]) -> bool:
-        """Is its prefix being loaded or computed already, or is the next step full without it?"""
-        if ticket in self._loads.values():
-            return True
-        if parts and parts[0].chunk.num_readers:
-            return True
-        if not self._prefilling:
-            return False
-        return should_wait(ticket, self._hit(ticket, parts), self._prefilling, self.limits.step_tokens)
-
-    def _try_to_start(self, ticket: Ticket, parts: list[ChunkPart], now: float, *, may_displace: bool = False) -> bool:
-        """Give a ticket a row, or first load `parts` for it. False if it lacks a row, or memory for its tokens."""
-        if ticket.turn == math.inf:
-            ticket.turn = next(self._turns)
-        # Hold the match before counting memory, or the hit itself would be counted as evictable.
-        sequence = self.cache.open(ticket.key, ticket.claim.scope, max_hit=ticket.max_hit)
-        needed = len(sequence.tokens) - sequence.hit
-        if may_displace and not self._has_room(needed):
-            self._make_room(ticket, needed, now)
-        else:
-            ticket.due_since = None
-        if not self._has_room(needed):
-            sequence.close()
-            return False
-        if parts and parts != self._parts_to_load(ticket):  # a retraction has changed the tree
-            sequence.close()
-            return self._try_to_start(ticket, self._parts_to_load(ticket), now)
-        if parts:
-            load = self.tiers.load(ticket.key, ticket.claim.scope, parts)
-            self._loads[load] = ticket
-            sequence.close()
-        else:
-            self._start(ticket, sequence, now)
-        return True
-
-    def _has_room(self, needed: int) -> bool:
-        return self._has_row() and self._missing_slots(needed) <= 0
-
-    def _missing_slots(self, needed: int) -> int:
-        """Those who were admitted keep what they were promised."""
-        for_runs = sum(max(run.num_unplanned, 0) for run in self._prefilling) + HEADROOM_TOKENS * len(self._runs)
-        after_loads = sum(len(ticket.key) - len(load.key) for load, ticket in self._loads.items()) // WIDTH
-        return needed + for_runs + after_loads - self.cache.available
-
-    def _make_room(self, ticket: Ticket, needed: int, now: float) -> None:
-        """Retract the runs that must give way to a ticket, once they have had their grace."""
-        runs = who_gives_way(ticket, self._missing_slots(needed), self._runs.values(), self.cache)
-        if not runs:
-            ticket.due_since = None
-        elif ticket.due_since is None:
-            ticket.due_since = now
-        elif now - ticket.due_since >= GRACE_S:
-            ticket.due_since = None
-            for run in runs:
-                self._retract(run)
+        return self._admission.is_loading or any(tier.pending for tier in self.tiers.stats())
 
     def _start(self, ticket: Ticket, sequence: Sequence, now: float) -> None:
         request = ticket.request
-        run = RunningRequest(ticket, sequence, self._free_rows.pop())
         self._waiting.remove(ticket)
         self.masks.admitted(ticket)
-        self._runs[request.id] = run
-        self._prefilling[run] = None
-        self._runs_by_tenant[request.tenant] += 1
+        run = self._running.add(ticket, sequence)
         if not ticket.admitted:  # a retracted request has its bill already
             ticket.admitted = True
             usage = self.contract.admit(ticket.claim, now, store=ticket.stores and request.billed)
@@ -427,7 +293,7 @@ class Scheduler:
             self._publish(run, now)
             self._waiting.rerank()
         if run.computed == len(run.sequence.tokens):
-            del self._prefilling[run]
+            del self._running.prefilling[run]
             self._builder.regroup()
             if run.computed == run.ticket.max_length:  # it asked for no output
                 self._finish(run.ticket, "length")
@@ -477,8 +343,8 @@ class Scheduler:
 
     def _finish(self, ticket: Ticket, reason: FinishReason, message: str = "", token: int | None = None) -> None:
         id = ticket.request.id
-        if id in self._runs:
-            self._end_run(self._runs[id])
+        if run := self._running.runs.get(id):
+            self._end_run(run)
         else:
             self._waiting.remove(ticket)
         self.contract.close(ticket.claim)
@@ -493,10 +359,5 @@ class Scheduler:
             self.tiers.save(run.sequence)
             self._waiting.rerank()
         run.sequence.close()
-        run.live = False
-        del self._runs[run.ticket.request.id]
-        self._prefilling.pop(run, None)
-        self._decoding.pop(run, None)
-        self._runs_by_tenant[run.ticket.request.tenant] -= 1
-        self._free_rows.append(run.row)
+        self._running.remove(run)
         self._builder.regroup()

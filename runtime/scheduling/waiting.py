@@ -20,7 +20,7 @@ _MAX_RANKED = 1024  # of each tenant's requests, only this many of the oldest ar
 class WaitingQueue:
     def __init__(self, cache: RadixCache, *, by_prefix: bool) -> None:
         self._cache = cache
-        self._by_prefix = by_prefix
+        self.by_prefix = by_prefix
         self._queues: dict[str, dict[int, Ticket]] = {}  # by tenant: the retracted, then the others as they arrived
         self._rankings: dict[str, list[Ticket]] = {}  # by tenant, kept until its queue or the tree changes
         self._places: dict[str, int] = {}  # by tenant: its place in the line of tenants
@@ -28,6 +28,9 @@ class WaitingQueue:
 
     def __len__(self) -> int:
         return sum(map(len, self._queues.values()))
+
+    def __contains__(self, ticket: Ticket) -> bool:
+        return self._queues.get(ticket.request.tenant, {}).get(ticket.request.id) is ticket
 
     @property
     def tenants(self) -> KeysView[str]:
@@ -91,7 +94,7 @@ class WaitingQueue:
     def _ranking(self, tenant: str) -> list[Ticket]:
         if tenant not in self._rankings:
             tickets = list(islice(self._queues[tenant].values(), _MAX_RANKED))
-            if self._by_prefix and len(tickets) > 1:
+            if self.by_prefix and len(tickets) > 1:
                 tickets.sort(key=self._rank)
             self._rankings[tenant] = tickets
         return self._rankings[tenant]

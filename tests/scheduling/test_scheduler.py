@@ -122,7 +122,7 @@ def test_a_retraction_at_any_step_leaves_the_stream_and_the_hit_as_they_were(ste
     outcome = harness.submit(text(18), 12, seed=5, score_from=3, store=store)
     for _ in range(2):
         harness.step(after)
-        for run in list(harness.scheduler._runs.values()):
+        for run in list(harness.scheduler._running.runs.values()):
             harness.scheduler._retract(run)
     harness.drain()
     assert outcome.finish.num_retractions and (outcome.cached, len(outcome.output)) == (0, 12)
@@ -282,8 +282,10 @@ def test_a_queued_request_keeps_its_entry_past_the_deadline():
 
 def test_a_step_is_planned_before_the_last_one_has_returned_unless_a_grammar_needs_its_token():
     harness = Harness(steps_in_flight=2)
-    harness.submit([1, 2], 5)
     harness.submit([3, 4], 5, grammar="any")
+    assert not harness.launch()
+    harness.answer_masks()
+    harness.submit([1, 2], 5)
     assert harness.launch() and harness.launch()
     assert harness.in_flight[1][0].tokens.tolist() == [PENDING]
     harness.drain()

@@ -24,8 +24,14 @@ def chain(previous, token):
     return (previous * 1_000_003 + token + 1) % (2**61 - 1)
 
 
-def draw(state, seed):
-    return (state * 31 + seed) % 1009 % VOCAB
+def mask_after(output):
+    """What stands for a grammar's mask. It shifts the draw, so a stale or missing one changes the output."""
+    return bytes([1 + (len(output) + sum(output)) % (VOCAB - 1)])
+
+
+def draw(state, seed, mask=None):
+    shift = mask[0] if mask else 0
+    return ((state * 31 + seed) % 1009 + shift) % VOCAB
 
 
 def logprob(state, token):
@@ -42,7 +48,8 @@ def expected_output(prompt, params, context_length):
             scores.append(logprob(state, token))
         state = chain(state, token)
     while len(output) < params.max_new_tokens and len(prompt) + len(output) < context_length:
-        token = draw(state, params.seed)
+        mask = params.grammar and mask_after([each.token for each in output])
+        token = draw(state, params.seed, mask)
         output.append(logprob(state, token))
         if token in params.stop_token_ids:
             break
@@ -84,6 +91,8 @@ class FakeRunner:
         self.true_states = {}  # after 0, 1, 2... tokens, worked out without the pool
         self.last_sampled = {}
         self.failures = 0  # this many of the next steps fail, after spoiling their slots
+        self.overflows = 0  # in this many of the next steps, the last entry's numbers overflow
+        self.overflowed_rows = set()
         self.wrong = []  # broken invariants. They are not raised, since a step loop would take that for a failed step
 
     def launch(self, step):
@@ -96,6 +105,7 @@ class FakeRunner:
         self._update_rows(step)
         self._check_shared_prefixes(step)
         states = self._forward(step)
+        self._overflow(step)
         self._check_reads(step)
         result = self._sample(step, states)
         return lambda: result
@@ -103,6 +113,7 @@ class FakeRunner:
     def _update_rows(self, step):
         for binding in step.bindings:
             self.bindings[binding.row] = binding
+            self.overflowed_rows.discard(binding.row)
             self.true_states[binding.row] = list(accumulate(binding.tokens.tolist(), chain, initial=EMPTY_PREFIX))
         for write in step.table_writes:
             self.table[write.row, write.start : write.start + len(write.slots)] = write.slots
@@ -113,8 +124,16 @@ class FakeRunner:
             if (slots != slots[0]).any() or (step.starts[group.entries] < group.length).any():
                 self.wrong.append("the rows of a group share the slots of its prefix")
 
+    def _overflow(self, step):
+        if self.overflows:
+            self.overflows -= 1
+            self.pool[step.slots[-step.lengths[-1] :]] = GARBAGE
+            self.overflowed_rows.add(step.rows[-1])
+
     def _check_reads(self, step):
         for row, end in zip(step.rows, step.starts + step.lengths, strict=True):
+            if row in self.overflowed_rows:
+                continue
             if self.pool[self.table[row, :end]].tolist() != self.true_states[row][1 : end + 1]:
                 self.wrong.append("a row reads only the KV of its own prefix")
 
@@ -130,7 +149,7 @@ class FakeRunner:
 
     def _compute(self, row, position, token, slot):
         if token == PENDING:
-            assert self.bindings[row].params.grammar is None and not self.info.limits.pipelined
+            assert not self.info.limits.pipelined
             token = self.last_sampled[row]
         true_states = self.true_states[row]
         if position + 1 == len(true_states):  # a generated token, which the binding did not have
@@ -148,7 +167,7 @@ class FakeRunner:
         for entry in step.sampled.tolist():
             row = step.rows[entry]
             state = states[ends[entry] - 1]
-            token = draw(state, self.bindings[row].params.seed)
+            token = draw(state, self.bindings[row].params.seed, step.masks.get(entry))
             self.last_sampled[row] = token
             tokens.append(token)
             logprobs[entry] = logprob(state, token)
@@ -156,4 +175,5 @@ class FakeRunner:
             [logprob(states[scoring.first + i], target) for i, target in enumerate(scoring.targets.tolist())]
             for scoring in step.scorings
         ]
-        return StepResult(tokens, logprobs, scores)
+        failures = {entry: "planted" for entry, row in enumerate(step.rows) if row in self.overflowed_rows}
+        return StepResult(tokens, logprobs, scores, failures)

@@ -9,6 +9,7 @@ from radix.invariants import InvariantError, require
 from runtime.config import Config
 from runtime.scheduling.request import Admitted, Finished, Request, Sampled, SamplingParams, Scored
 from runtime.scheduling.scheduler import Scheduler
+from tests.support.fake_grammars import FakeGrammars
 from tests.support.fake_runner import FakeRunner, PlantedError, expected_output
 from tests.support.fake_storage import FakeStorage
 
@@ -63,6 +64,7 @@ class Harness:
         self.limits = self.runner.info.limits
         self.scheduler = Scheduler(self.config, self.limits, quotas, tiers)
         self.storage = FakeStorage(self.runner, tiers)
+        self.grammars = FakeGrammars(self.scheduler)
         self.cache = self.scheduler.cache
         self.now = 0.0
         self.num_steps = 0
@@ -70,6 +72,7 @@ class Harness:
         self.unfinished = {}
         self.in_flight = deque()
         self.on_event = lambda outcome, event: None
+        self.on_plan = lambda: None
         self.on_copy = lambda order, num_done: None  # just before the scheduler hears of it
 
     def submit(self, prompt, max_new_tokens=1, *, tenant="a", namespace="", breakpoints=(), store=True, **params):
@@ -102,6 +105,7 @@ class Harness:
         step = self.scheduler.plan(self.now)
         self._take_events()
         self.order_copies()
+        self.on_plan()
         if step:
             self.num_steps += 1
             self.in_flight.append((step, self._execute(step)))
@@ -130,6 +134,11 @@ class Harness:
             step, result = self.in_flight.popleft()
             self.scheduler.complete(step, result, self.now)
             self._take_events()
+
+    def answer_masks(self, ids=None, *, fail=False):
+        for id in self.grammars.due() if ids is None else ids:
+            self.grammars.answer(id, fail=fail)
+        self._take_events()
 
     def order_copies(self):
         for order in self.scheduler.tiers.take_orders():
@@ -177,12 +186,14 @@ class Harness:
         """Run until every request has ended, then make the idle check."""
         for _ in range(max_steps):
             self.copy_all()
+            self.answer_masks()
             if not self.unfinished and not self.in_flight:
                 break
             self.step()
         require(not self.unfinished, "every request ends")
         self.scheduler.check()
         in_use = self.scheduler.num_running or self.scheduler.num_waiting or self.cache.stats().in_use
+        require(not self.grammars.outputs, "a request that has ended leaves nothing in its grammar's process")
         require(not in_use, "an idle scheduler has no requests, and no slots in use")
 
     def run(self, *args, **kwargs):
@@ -195,6 +206,8 @@ class Harness:
             require(event.id in self.unfinished, "nothing follows a request's last event")
             outcome = self.unfinished[event.id]
             outcome.take(event)
+            if outcome.usage and outcome.request.params.grammar:
+                require(event.id in self.grammars.compiled, "a request gets no row until its grammar has compiled")
             if outcome.finish:
                 del self.unfinished[event.id]
             self.on_event(outcome, event)

@@ -17,8 +17,11 @@ from radix.tiers.recorder import Recorder
 from radix.tiers.tier import Tier
 from radix.tiers.writer import Writer
 from radix.tree.index import Index
+from runtime.scheduling import admission
+from runtime.scheduling.masks import Masks
 from runtime.scheduling.request import Sampled
 from runtime.scheduling.scheduler import Scheduler
+from runtime.scheduling.state import Ticket
 
 
 class Bug(NamedTuple):
@@ -84,6 +87,35 @@ def an_ended_request_keeps_its_claim(patch):
             finish(*args, **kwargs)
 
 
+@breaks("a row reads only the KV of its own prefix")
+def kv_that_overflowed_is_published(patch):
+    @instead_of(patch, Scheduler, "_finish")
+    def _(finish, scheduler, ticket, reason, *args, **kwargs):
+        if reason == "non_finite":
+            scheduler._running.runs[ticket.request.id].computed += 1
+        finish(scheduler, ticket, reason, *args, **kwargs)
+
+
+@breaks("the output is that of a run with no cache")
+def a_step_does_not_wait_for_the_next_mask(patch):
+    patch.setattr(Masks, "sampled", lambda *_: None)
+
+
+@breaks("a request gets no row until its grammar has compiled")
+def a_request_starts_while_its_grammar_compiles(patch):
+    patch.setattr(Ticket, "lacks_mask", False)
+
+
+@breaks("a request that fits is not kept waiting")
+def nobody_passes_a_request_that_does_not_fit(patch):
+    patch.setattr(admission, "_MAX_MISFITS", 1)
+
+
+@breaks("a large request is not starved")
+def those_who_passed_never_give_way(patch):
+    patch.setattr(admission, "who_gives_way", lambda *_: [])
+
+
 @breaks("every slot is in exactly one place")
 def a_closed_sequence_loses_a_slot_of_its_tail(patch):
     @instead_of(patch, Sequence, "close")
@@ -144,7 +176,7 @@ def a_failed_load_is_published(patch):
 
 @breaks("what is billed as read is a hit")
 def a_request_does_not_load_what_it_reads(patch):
-    patch.setattr(Scheduler, "_parts_to_load", lambda scheduler, ticket: [])
+    patch.setattr(admission.Admission, "_parts_to_load", lambda *_: [])
 
 
 @breaks("a settled lease survives", disk_faults=["damage"])

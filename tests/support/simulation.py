@@ -3,7 +3,8 @@
     python -m tests.support.simulation STEPS [FIRST_SEED]
 
 Each seed is a small world of its own, and `simulate(seed)` replays it. The fake runner checks every slot that is
-read, and the harness every event. This adds the promises that span requests: leases, isolation, flushes and caps.
+read, and the harness every event. This adds the promises that span requests: leases, isolation, fairness and flushes.
+Masks come late or fail, numbers overflow, and tenants flood the queue.
 The tiers fail, fill up, hang, shrink and lose chunks, and the process crashes between any two of their orders.
 A broken promise raises an `InvariantError` that names it.
 """
@@ -20,6 +21,7 @@ from radix.tokens import unpack
 from radix.ttl import TTL_S
 from runtime.config import Config
 from runtime.scheduling.request import Admitted, Finished, Sampled
+from tests.support.fairness import Waits, flood
 from tests.support.fake_runner import VOCAB
 from tests.support.harness import Harness
 from tests.support.promises import GRANTED, ON_THE_DEVICE, REWRITTEN, Promises, prefix_of
@@ -95,6 +97,7 @@ class World:
         self.harness = Harness(self.config, self.quotas, self.tiers, **self.limits)
         self.harness.on_event = self._check_event
         self.harness.on_copy = self._check_copy
+        self.harness.on_plan = Waits(self.harness).after_a_plan
         self.flushing = False
         self.is_surprised = False  # the server's idea of its tiers' room and health may be wrong
 
@@ -125,7 +128,7 @@ class World:
             positions.append(len(prompt))
         num_1h = rng.choice([0, 0, 1, 3])
         num_global = rng.choice([0, 0, 1, 2])
-        outcome = self._submit(
+        outcome = self.send(
             prompt,
             rng.choice([0, 1, 2, 8, 8, 60]),
             tenant=rng.choice(TENANTS),
@@ -147,20 +150,20 @@ class World:
         if self.promises.deadlines:
             prefix, tenant = self.rng.choice(list(self.promises.deadlines))
             prompt = [*unpack(prefix.key).tolist(), 0]
-            self._submit(prompt, tenant=tenant, namespace=prefix.namespace, breakpoints=prefix.breakpoints)
+            self.send(prompt, tenant=tenant, namespace=prefix.namespace, breakpoints=prefix.breakpoints)
 
     def outgrow_a_chunk(self):
         """Leave a settled lease on only the head of a long chunk, which the next request through it replaces."""
         if self.disk:
             prompt = [self.rng.randrange(VOCAB) for _ in range(44)]
             for breakpoints in [], [Breakpoint(16, "1h"), Breakpoint(32)]:
-                self._submit(prompt, breakpoints=breakpoints)
+                self.send(prompt, breakpoints=breakpoints)
                 self.harness.drain()
             self._note_if_settled()
             self.pass_time(TTL_S["5m"])
-            self._submit(prompt)
+            self.send(prompt)
 
-    def _submit(self, *args, **kwargs):
+    def send(self, *args, **kwargs):
         outcome = self.harness.submit(*args, **kwargs)
         self.submitted_at[outcome.request.id] = self.harness.now
         if outcome.request.store:
@@ -182,6 +185,14 @@ class World:
 
     def fail_a_step(self):
         self.harness.runner.failures = 1
+
+    def overflow(self):
+        self.harness.runner.overflows = 1
+
+    def answer_masks(self):
+        due = self.harness.grammars.due()
+        some = self.rng.sample(due, self.rng.randint(0, len(due)))
+        self.harness.answer_masks(some, fail=self.rng.random() < 0.02)
 
     def abort(self):
         if unfinished := list(self.harness.unfinished.values()):
@@ -409,7 +420,10 @@ ACTIONS = {
     World.outgrow_a_chunk: 1.5,
     World.evict: 15,
     World.copy: 200,
+    World.answer_masks: 150,
     World.abort: 12,
+    World.overflow: 5,
+    flood: 1.5,
     World.fail_a_step: 5,
     World.pass_time: 12,
     World.audit: 20,

@@ -1,0 +1,177 @@
+"""Decides which waiting requests start, and loads their prefixes from the tiers first.
+
+- A request starts when it has a row, and memory for its known tokens beside what the others were promised.
+- One that does not fit yet is passed by those that do. They give way as soon as that would let it start.
+"""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable
+
+from radix.cache import RadixCache, Sequence
+from radix.tiers.bookkeeping import Tiers
+from radix.tiers.copies import ChunkPart, Load
+from radix.tokens import WIDTH, Scope
+from runtime.scheduling.deferral import should_wait
+from runtime.scheduling.masks import Masks
+from runtime.scheduling.running import Running
+from runtime.scheduling.state import HEADROOM_TOKENS, RunningRequest, Ticket
+from runtime.scheduling.waiting import WaitingQueue
+from runtime.scheduling.yielding import GRACE_S, who_gives_way
+
+_MAX_PASSED_OVER = 256  # bounds the work of one round of admissions; the tenants share it
+_MIN_PASSED_OVER = 4  # for each tenant
+_MAX_MISFITS = 64  # in one round: the tenants with a request that is tried and does not fit
+_PASSING_FACTOR = 4  # a request passes one of its own tenant's that does not fit, if that is this many times as long
+
+
+class Admission:
+    """It acts through the scheduler's `start` and `retract`, which move a ticket out of `waiting` and back."""
+
+    def __init__(
+        self,
+        *,
+        cache: RadixCache,
+        tiers: Tiers,
+        masks: Masks,
+        waiting: WaitingQueue,
+        running: Running,
+        step_tokens: int,
+        start: Callable[[Ticket, Sequence, float], None],
+        retract: Callable[[RunningRequest], None],
+    ) -> None:
+        self._cache = cache
+        self._tiers = tiers
+        self._masks = masks
+        self._waiting = waiting
+        self._running = running
+        self._step_tokens = step_tokens
+        self._start = start
+        self._retract = retract
+        self._loads: dict[Load, Ticket] = {}  # these tickets still wait, but each is promised a row and memory
+        self._turns = itertools.count()
+
+    @property
+    def is_loading(self) -> bool:
+        return bool(self._loads)
+
+    def admit(self, now: float) -> None:
+        """One round: start the requests that fit, in their order."""
+        closed = self._without_claim_to_a_row()  # the tenants that this round is done with
+        allowance = max(_MAX_PASSED_OVER // len(self._waiting.tenants), _MIN_PASSED_OVER)
+        passed_over: Counter[str] = Counter()
+        misfits: dict[str, Ticket] = {}  # by tenant: the last of its requests that did not fit
+        unmasked = []
+        for ticket in self._waiting.candidates(self._running.by_tenant, closed):
+            tenant = ticket.request.tenant
+            misfit = misfits.get(tenant)
+            if misfit and not self._may_pass(ticket, misfit):
+                pass
+            elif ticket.lacks_mask:
+                unmasked.append(ticket)
+            elif not self._should_wait(ticket, parts := self._parts_to_load(ticket)):
+                if self._try_to_start(ticket, parts, now, may_displace=not misfit):
+                    if not misfit:
+                        self._waiting.send_to_back(tenant)
+                    if not self._has_row():
+                        break
+                    continue
+                misfits[tenant] = ticket
+                if ticket.due_since is not None or len(misfits) == _MAX_MISFITS:
+                    break
+            passed_over[tenant] += 1
+            if passed_over[tenant] == allowance:
+                closed.add(tenant)
+        if unmasked:
+            self._masks.prepare(unmasked)
+
+    def loaded(self, load: Load, num_done: int, now: float) -> None:
+        ticket = self._loads.pop(load)
+        self._waiting.rerank()
+        if ticket not in self._waiting:  # it was aborted meanwhile
+            return
+        ticket.loaded += load.parts[:num_done]
+        if num_done == len(load.parts) and not self._should_wait(ticket, []):
+            self._try_to_start(ticket, [], now)  # at once, before others can evict what was loaded
+
+    def hit(self, key: bytes, scope: Scope, parts: list[ChunkPart], max_hit: int) -> int:
+        """What a request would hit, after loading `parts`."""
+        length = parts[-1].end if parts else self._cache.peek(key, scope).length
+        return min(length, max_hit)
+
+    def _has_row(self) -> bool:
+        return self._running.num_free_rows > len(self._loads)
+
+    def _without_claim_to_a_row(self) -> set[str]:
+        """When all rows are taken, only a tenant that runs at least two fewer than another may get one."""
+        if self._has_row():
+            return set()
+        num_running = self._running.by_tenant
+        most = max(num_running.values(), default=0)
+        return {tenant for tenant in self._waiting.tenants if num_running[tenant] + 2 > most}
+
+    def _may_pass(self, ticket: Ticket, misfit: Ticket) -> bool:
+        """Within a tenant. Others of like size would only take its memory in turn, and then have to give it back."""
+        if misfit.admitted:  # it was retracted, so its tenant runs too many for the memory already
+            return False
+        return self._waiting.by_prefix and _PASSING_FACTOR * len(ticket.key) <= len(misfit.key)
+
+    def _parts_to_load(self, ticket: Ticket) -> list[ChunkPart]:
+        return self._tiers.find(ticket.key, ticket.claim.scope, ticket.max_hit)
+
+    def _should_wait(self, ticket: Ticket, parts: list[ChunkPart]) -> bool:
+        """Is its prefix being loaded or computed already, or is the next step full without it?"""
+        if ticket in self._loads.values():
+            return True
+        if parts and parts[0].chunk.num_readers:
+            return True
+        if not self._running.prefilling:
+            return False
+        hit = self.hit(ticket.key, ticket.claim.scope, parts, ticket.max_hit)
+        return should_wait(ticket, hit, self._running.prefilling, self._step_tokens)
+
+    def _try_to_start(self, ticket: Ticket, parts: list[ChunkPart], now: float, *, may_displace: bool = False) -> bool:
+        """Give a ticket a row, or first load `parts` for it. False if it lacks a row, or memory for its tokens."""
+        if ticket.turn == math.inf:
+            ticket.turn = next(self._turns)
+        # Hold the match before counting memory, or the hit itself would be counted as evictable.
+        sequence = self._cache.open(ticket.key, ticket.claim.scope, max_hit=ticket.max_hit)
+        needed = len(sequence.tokens) - sequence.hit
+        if may_displace and not self._has_room(needed):
+            self._make_room(ticket, needed, now)
+        else:
+            ticket.due_since = None
+        if not self._has_room(needed):
+            sequence.close()
+            return False
+        if parts and parts != self._parts_to_load(ticket):  # a retraction has changed the tree
+            sequence.close()
+            return self._try_to_start(ticket, self._parts_to_load(ticket), now)
+        if parts:
+            load = self._tiers.load(ticket.key, ticket.claim.scope, parts)
+            self._loads[load] = ticket
+            sequence.close()
+        else:
+            self._start(ticket, sequence, now)
+        return True
+
+    def _has_room(self, needed: int) -> bool:
+        return self._has_row() and self._missing_slots(needed) <= 0
+
+    def _missing_slots(self, needed: int) -> int:
+        for_runs = self._running.num_unplanned + HEADROOM_TOKENS * len(self._running.runs)
+        after_loads = sum(len(ticket.key) - len(load.key) for load, ticket in self._loads.items()) // WIDTH
+        return needed + for_runs + after_loads - self._cache.available
+
+    def _make_room(self, ticket: Ticket, needed: int, now: float) -> None:
+        """Retract the runs that must give way to a ticket, once they have had their grace."""
+        runs = who_gives_way(ticket, self._missing_slots(needed), self._running.runs.values(), self._cache)
+        if not runs:
+            ticket.due_since = None
+        elif ticket.due_since is None:
+            ticket.due_since = now
+        elif now - ticket.due_since >= GRACE_S:
+            ticket.due_since = None
+            for run in runs:
+                self._retract(run)

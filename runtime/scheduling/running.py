@@ -1,0 +1,61 @@
+"""The requests that have a row in the batch."""
+
+import math
+from collections import Counter
+
+from radix.cache import Sequence
+from radix.invariants import require
+from runtime.scheduling.state import RunningRequest, Ticket
+from runtime.scheduling.step import Limits
+
+
+class Running:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._free_rows = list(reversed(range(limits.max_running)))
+        self.runs: dict[int, RunningRequest] = {}  # by request id, in order of admission
+        self.by_tenant: Counter[str] = Counter()
+        # A run is in both of these while the step with the last of its prompt is in flight.
+        self.prefilling: dict[RunningRequest, None] = {}  # the runs whose known tokens are not all computed
+        self.decoding: dict[RunningRequest, None] = {}  # the runs whose known tokens have all been planned
+
+    @property
+    def num_free_rows(self) -> int:
+        return len(self._free_rows)
+
+    @property
+    def num_unplanned(self) -> int:
+        """The tokens of prompts that no step has yet."""
+        return sum(max(run.num_unplanned, 0) for run in self.prefilling)
+
+    def add(self, ticket: Ticket, sequence: Sequence) -> RunningRequest:
+        run = RunningRequest(ticket, sequence, self._free_rows.pop())
+        self.runs[ticket.request.id] = run
+        self.by_tenant[ticket.request.tenant] += 1
+        self.prefilling[run] = None
+        return run
+
+    def remove(self, run: RunningRequest) -> None:
+        run.live = False
+        del self.runs[run.ticket.request.id]
+        self.by_tenant[run.ticket.request.tenant] -= 1
+        self.prefilling.pop(run, None)
+        self.decoding.pop(run, None)
+        self._free_rows.append(run.row)
+
+    def ready_decodes(self) -> list[RunningRequest]:
+        if not self._limits.pipelined:
+            return [run for run in self.decoding if run.can_decode]
+        # Micro-batches of equal size keep every stage busy. A run is in one at a time, so each gets its turn.
+        size = math.ceil(len(self.decoding) / self._limits.steps_in_flight)
+        return [run for run in self.decoding if not run.num_pending and run.can_decode][:size]
+
+    def ready_prefills(self) -> list[RunningRequest]:
+        return [run for run in self.prefilling if run not in self.decoding and run.num_unplanned]
+
+    def check(self) -> None:
+        runs = self.runs.values()
+        rows = self._free_rows + [run.row for run in runs]
+        require(self.by_tenant.total() == len(runs), "the tenants' counts of runs are right")
+        require({*self.prefilling, *self.decoding} == set(runs), "a run is prefilling or decoding")
+        require(sorted(rows) == list(range(self._limits.max_running)), "a row is free, or belongs to one run")
