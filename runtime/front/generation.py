@@ -128,10 +128,11 @@ class Generation:
         elif isinstance(event, Scored):
             choice.prompt_logprobs += event.logprobs
         elif isinstance(event, Finished):
-            if event.reason in _FAILURES:
-                self.fail(_FAILURES[event.reason](event.message))
-            else:
-                self._finish(choice, Finish(event.reason, event.token, event.num_retractions))
+            match event.reason:
+                case "stop" | "length" | "context" | "abort" as reason:
+                    self._finish(choice, Finish(reason, event.token, event.num_retractions))
+                case failure:
+                    self.fail(_FAILURES[failure](event.message))
 
     def fail(self, error: RadixserveError) -> None:
         if self.num_unfinished:

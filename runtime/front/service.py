@@ -200,7 +200,7 @@ class Service:
     def abort(self, tenant: str | None, id: str | None) -> None:
         """Abort a tenant's job. None means every tenant, or every job."""
         for (job_tenant, job_id), active in list(self._jobs.items()):
-            if tenant in (job_tenant, None) and id in (job_id, None):
+            if tenant in (job_tenant, None) and id in (job_id, active.generation.job.reply_id, None):
                 active.generation.close()
 
     async def stats(self) -> wire.Stats:

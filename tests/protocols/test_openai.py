@@ -228,3 +228,12 @@ def test_what_cannot_be_honoured_is_refused_by_name(server, route, change, messa
     response = server.http.post(f"/v1/{route}", json={"messages": HELLO, "prompt": "a"} | change)
     assert response.status_code == 400
     assert response.json()["error"]["message"].startswith(message)
+
+
+def test_the_id_of_a_reply_aborts_all_the_prompts_of_its_batch(server):
+    server.say(" one", then_stop=False)
+    server.runner.step_s = 0.01
+    chunks = openai_client(server).completions.create(model="m", prompt=["a", "b"], max_tokens=500, stream=True)
+    server.http.post("/abort_request", json={"rid": next(chunks).id})
+    reasons = [choice.finish_reason for chunk in chunks for choice in chunk.choices if choice.finish_reason]
+    assert reasons == ["abort", "abort"]

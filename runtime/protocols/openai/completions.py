@@ -4,6 +4,7 @@ import codecs
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from radix.tokens import unpack
 from runtime.errors import InvalidRequestError
@@ -64,7 +65,7 @@ def _jobs(call: Call, body: _CompletionBody, reply_id: str) -> list[Job]:
     )
     if body.echo:
         _check_echo(call, jobs)
-    return jobs
+    return [replace(job, reply_id=reply_id) for job in jobs]
 
 
 def _check_echo(call: Call, jobs: list[Job]) -> None:
