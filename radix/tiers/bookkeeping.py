@@ -23,6 +23,8 @@ from radix.tree.index import mark_foreign
 from radix.tree.nodes import Chunk, Node, find_hit, walk
 from radix.ttl import TTL
 
+_UNMEASURED_TOKEN_S = 0.01  # what computing a token is taken to cost until that has been measured
+
 
 class TierUsage(NamedTuple):
     name: str
@@ -118,18 +120,21 @@ class Tiers:
         for part in parts:
             part.chunk.num_readers += 1
             self._tiers[part.chunk.tier].num_reads += 1
-        load = Load(sequence, key, parts, sequence.grow())
+        slots = sequence.grow()
+        recompute_s = self.compute_rate.seconds(len(slots)) or _UNMEASURED_TOKEN_S * len(slots)
+        load = Load(sequence, key, parts, slots, recompute_s)
         self._orders.append(load)
         return load
 
-    def done(self, order: Order, num_done: int, seconds: list[float]) -> None:
+    def done(self, order: Order, num_done: int, seconds: list[float], *, is_late: bool = False) -> None:
         """`num_done` counts the parts of a load that arrived, each in its `seconds`. For other orders it is 0 or 1.
 
+        A load that `is_late` was given up because the tier was too slow, so its chunks are not at fault.
         A `Delete` needs no answer: what it fails to free is missing from the tier's next `Room`.
         """
         match order:
             case Load():
-                self._finish_load(order, num_done, seconds)
+                self._finish_load(order, num_done, seconds, is_late)
             case Write():
                 self._writers[order.tier].finish_write(order.chunk, failed=not num_done)
             case Record():
@@ -228,7 +233,7 @@ class Tiers:
             self._tiers[name].load_rate.doubt()
         return False
 
-    def _finish_load(self, load: Load, num_done: int, seconds: list[float]) -> None:
+    def _finish_load(self, load: Load, num_done: int, seconds: list[float], is_late: bool) -> None:
         arrived = load.parts[:num_done]
         if arrived:
             load.sequence.commit(arrived[-1].end)
@@ -238,10 +243,9 @@ class Tiers:
         for part, part_s in zip(arrived, seconds, strict=True):
             self._tiers[part.chunk.tier].load_rate.add(part.end - part.start, part_s)
 
-        # The parts after the first that failed were not tried. And if a whole tier hangs, no one chunk is at fault.
-        tiers = [self._tiers[part.chunk.tier] for part in load.parts]
-        at_fault = num_done if all(tier.is_readable for tier in tiers) else None
-        for index, (tier, (chunk, _, _)) in enumerate(zip(tiers, load.parts, strict=True)):
+        at_fault = None if is_late else num_done  # the parts after the first that failed were not tried
+        for index, (chunk, _, _) in enumerate(load.parts):
+            tier = self._tiers[chunk.tier]
             chunk.num_readers -= 1
             tier.num_reads -= 1
             if not chunk.live:

@@ -61,6 +61,7 @@ class Load:
     key: bytes
     parts: list[ChunkPart]  # each starts where the one before it ends
     slots: IntArray  # for all the parts
+    recompute_s: float  # how long it would take to compute them instead
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -76,6 +76,7 @@ def _stats(scheduler: Scheduler) -> wire.Stats:
     waiting_tokens, waiting_uncached_tokens = scheduler.count_waiting_tokens()
     return wire.Stats(
         **scheduler.cache.stats()._asdict(),
+        available=scheduler.cache.available,
         budget_tokens=scheduler.contract.budget_tokens,
         running=scheduler.num_running,
         waiting=scheduler.num_waiting,

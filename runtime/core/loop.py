@@ -115,8 +115,8 @@ class StepLoop:
         return self._scheduler.cache.available > before
 
     def _take_copies(self, *, wait: bool = False) -> None:
-        for outcome in self._copier.take_outcomes(wait=wait):
-            self._scheduler.copied(*outcome, time.monotonic())
+        for order, num_done, seconds, is_late in self._copier.take_outcomes(wait=wait):
+            self._scheduler.copied(order, num_done, seconds, time.monotonic(), is_late=is_late)
 
     def _finish_copies(self) -> None:
         self._start_copies()

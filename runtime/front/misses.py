@@ -161,6 +161,8 @@ def _evident_miss(profile: PromptProfile, usage: Usage) -> Miss | None:
         limit = "the tenant's lease quota" if "over_quota" in usage.shortfalls else "the server's lease budget"
         kept = _kept_tokens(usage)
         detail = f"{limit} is used up, so what could not be kept is plain input"
+        if "over_budget" in usage.shortfalls:
+            detail += "; a cache disk that is full or failing shrinks that budget"
         return Miss("lease_refused", detail, token_offset=kept, tokens_lost=profile.end - kept)
     if "ttl_changed" in usage.shortfalls:
         return Miss("ttl_changed", "the prefix was kept for 5m, and is written again to be kept for 1h")

@@ -81,8 +81,8 @@ class Metrics:
             ("sglang:num_queue_reqs", "Sequences that are waiting.", stats.waiting),
             ("sglang:max_total_num_tokens", "Slots in the KV pool.", stats.capacity),
             ("sglang:token_usage", "The share of the pool that cannot be evicted.", _held(stats) / stats.capacity),
-            ("sglang:num_used_tokens", "Slots that are in use or leased.", _held(stats)),
-            ("sglang:kv_used_tokens", "Slots that are in use or leased.", _held(stats)),
+            ("sglang:num_used_tokens", "Slots that cannot be evicted.", _held(stats)),
+            ("sglang:kv_used_tokens", "Slots that are in use or leased.", stats.in_use + stats.leased),
             ("sglang:kv_evictable_tokens", "Slots that are cached, and may be evicted.", stats.evictable),
             ("sglang:kv_available_tokens", "Slots that are free.", stats.free),
             ("sglang:cache_hit_rate", "The reused share of the latest prompts.", self._hit_rate()),
@@ -114,9 +114,6 @@ class Metrics:
         sections = {name.strip() for name in call.query.get("include", "").split(",")} - {""}
         if not sections <= _LOAD_SECTIONS:
             raise InvalidRequestError(f"include: expected some of {', '.join(sorted(_LOAD_SECTIONS))}")
-        form = call.query.get("format", "json")
-        if form not in ("json", "prometheus"):
-            raise InvalidRequestError("format: expected json or prometheus")
         try:
             only_rank = int(call.query["dp_rank"]) if "dp_rank" in call.query else None
         except ValueError:
@@ -125,7 +122,7 @@ class Metrics:
         replicas = (await self._service.stats()).by_replica()
         share = 1 / len(replicas)
         loads = [self._load(rank, stats, share) for rank, stats in replicas.items() if only_rank in (rank, None)]
-        if form == "prometheus":
+        if call.query.get("format") == "prometheus":
             return self._page(_as_gauges(loads))
         return {
             "timestamp": datetime.now(UTC).isoformat(),
@@ -207,4 +204,4 @@ def _as_gauges(loads: list[Json]) -> list[Metric]:
 
 def _held(stats: Stats) -> int:
     """The slots that cannot be evicted."""
-    return stats.in_use + stats.leased
+    return stats.capacity - stats.available

@@ -66,13 +66,14 @@ class Admission:
         for ticket in self._waiting.candidates(self._running.by_tenant, closed):
             tenant = ticket.request.tenant
             misfit = misfits.get(tenant)
-            if misfit and not self._may_pass(ticket, misfit):
-                pass
-            elif ticket.lacks_mask:
+            is_next = not misfit or self._may_pass(ticket, misfit)
+            if is_next and ticket.lacks_mask:
                 unmasked.append(ticket)
-            elif not self._should_wait(ticket, parts := self._parts_to_load(ticket)):
+            elif is_next and not self._should_wait(ticket, parts := self._parts_to_load(ticket)):
                 if self._try_to_start(ticket, parts, now, may_displace=not misfit):
-                    if not misfit:
+                    if misfit:
+                        misfit.was_passed = True
+                    else:
                         self._waiting.send_to_back(tenant)
                     if not self._has_row():
                         break
@@ -86,11 +87,12 @@ class Admission:
         if unmasked:
             self._masks.prepare(unmasked)
 
-    def loaded(self, load: Load, num_done: int, now: float) -> None:
+    def loaded(self, load: Load, num_done: int, now: float, *, is_late: bool) -> None:
         ticket = self._loads.pop(load)
         self._waiting.rerank()
         if ticket not in self._waiting:  # it was aborted meanwhile
             return
+        ticket.skips_loads = is_late
         ticket.loaded += load.parts[:num_done]
         if num_done == len(load.parts) and not self._should_wait(ticket, []):
             self._try_to_start(ticket, [], now)  # at once, before others can evict what was loaded
@@ -118,6 +120,8 @@ class Admission:
         return self._waiting.by_prefix and _PASSING_FACTOR * len(ticket.key) <= len(misfit.key)
 
     def _parts_to_load(self, ticket: Ticket) -> list[ChunkPart]:
+        if ticket.skips_loads:
+            return []
         return self._tiers.find(ticket.key, ticket.claim.scope, ticket.max_hit)
 
     def _should_wait(self, ticket: Ticket, parts: list[ChunkPart]) -> bool:

@@ -230,11 +230,11 @@ class Scheduler:
         self.computed_tokens += count * len(runs)
         return count
 
-    def copied(self, order: Order, num_done: int, seconds: list[float], now: float) -> None:
+    def copied(self, order: Order, num_done: int, seconds: list[float], now: float, *, is_late: bool = False) -> None:
         """Report an order of `tiers.take_orders` as done; see `Tiers.done`."""
-        self.tiers.done(order, num_done, seconds)
+        self.tiers.done(order, num_done, seconds, is_late=is_late)
         if isinstance(order, Load):
-            self._admission.loaded(order, num_done, now)
+            self._admission.loaded(order, num_done, now, is_late=is_late)
 
     def masked(self, id: int, mask: bytes | RadixserveError) -> None:
         """Report a mask that `masks.take_orders` asked for, or why there is none."""

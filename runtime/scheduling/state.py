@@ -28,8 +28,10 @@ class Ticket:
         "num_retractions",
         "request",
         "score_from",
+        "skips_loads",
         "stores",
         "turn",
+        "was_passed",
     )
 
     def __init__(self, request: Request, claim: Claim, arrival: float, context_length: int, *, stores: bool) -> None:
@@ -44,10 +46,12 @@ class Ticket:
         # The next prompt token whose logprob is wanted, or `num_prompt` if there is none.
         self.score_from = min(params.score_from or self.num_prompt, self.num_prompt)
         self.loaded: list[ChunkPart] = []  # what was loaded from the tiers for it
+        self.skips_loads = False  # a load for it took too long, so it recomputes
         self.admitted = False  # it has had a row before, so its bill is fixed
         self.num_retractions = 0
         self.mask: bytes | None = None  # which ids its grammar allows for the next token, once that is known
         self.turn = math.inf  # how many requests had been considered for admission before it first was
+        self.was_passed = False  # it did not fit, and a later request of its tenant was let past
         self.due_since: float | None = None  # since when it would start, but for runs that must give way to it
 
     @property

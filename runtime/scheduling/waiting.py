@@ -6,6 +6,7 @@ longest ago. Within a tenant, `lpm` gives a request a head start that grows with
 """
 
 import heapq
+import math
 from collections.abc import Container, Iterator, KeysView, Mapping
 from itertools import count, islice
 
@@ -99,8 +100,10 @@ class WaitingQueue:
             self._rankings[tenant] = tickets
         return self._rankings[tenant]
 
-    def _rank(self, ticket: Ticket) -> tuple[bool, float]:
-        """Retracted requests come first. Otherwise each counts as having arrived earlier by its head start."""
+    def _rank(self, ticket: Ticket) -> tuple[float, float]:
+        """Those that were retracted or passed come first, by turn. Others count as earlier by their head start."""
+        if ticket.admitted or ticket.was_passed:
+            return ticket.turn, 0.0
         hit = self._cache.peek(ticket.key, ticket.claim.scope).length
         head_start_s = MAX_HEAD_START_S * hit / (hit + _HALF_HEAD_START_TOKENS)
-        return not ticket.admitted, ticket.arrival - head_start_s
+        return math.inf, ticket.arrival - head_start_s

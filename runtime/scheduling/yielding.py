@@ -9,7 +9,7 @@ Nobody gives way in vain: only if that lets the waiter start, and no more of the
 from collections import Counter
 from collections.abc import Collection, Iterator
 
-from radix.cache import RadixCache, end_node
+from radix.cache import RadixCache, end_node, is_kept_by_lease
 from radix.tree.nodes import Node, ancestry
 from runtime.scheduling.state import HEADROOM_TOKENS, RunningRequest, Ticket
 
@@ -28,8 +28,7 @@ def who_gives_way(
         missing_slots -= uncommitted + HEADROOM_TOKENS
         for node in ancestry(end_node(run.sequence)):
             holds[node] += 1
-            stays_for_lease = node.pins and not cache.index.leases_spill
-            if holds[node] == node.ref_count and not stays_for_lease:
+            if holds[node] == node.ref_count and not is_kept_by_lease(cache, node):
                 missing_slots -= node.length
         # With all runs gone, only copies can hold memory, and those end by themselves.
         if missing_slots <= 0 or len(chosen) == len(runs):

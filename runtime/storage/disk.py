@@ -138,6 +138,10 @@ class DiskStore:
 
     def recover(self) -> None:
         """Try again whatever has failed. This is called about once a second."""
+        if not self._folder.path.exists():
+            self._folder.open()
+            self._journal.is_behind = True
+            log.warning("the cache folder %s was removed, and has been made again with its leases", self._folder.path)
         self._tidy()
         with suppress(OSError):
             self._journal.catch_up()

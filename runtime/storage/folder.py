@@ -29,6 +29,13 @@ class Folder:
     def __init__(self, cache_dir: str) -> None:
         """Create and lock the folder. One that exists also opens on a disk that is full or read-only."""
         self.path = Path(cache_dir).expanduser() / SUBFOLDER
+        self._cache_dir = cache_dir
+        self._locks: list[int] = []
+        self.open()
+
+    def open(self) -> None:
+        """Call this again if somebody has removed the folder."""
+        self.close()
         is_new = not self.path.is_dir()
         self.path.mkdir(0o700, parents=True, exist_ok=True)
         if is_new:
@@ -41,7 +48,9 @@ class Folder:
         while any(map(_is_locked_by_another, self._locks)):
             if time.monotonic() > deadline:
                 self.close()
-                raise ConfigError(f"another server is using --cache-dir {cache_dir}; stop it, or use another folder")
+                raise ConfigError(
+                    f"another server is using --cache-dir {self._cache_dir}; stop it, or use another folder"
+                )
             time.sleep(0.05)
 
     def close(self) -> None:

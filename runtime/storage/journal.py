@@ -101,8 +101,9 @@ class Journal:
             self._add_lease(lease)
             lines.append(lease)
         if not self.is_behind:
-            self.is_behind = True  # in case the append raises
-            self.is_behind = not self._mirror.append([json.encode(line) for line in lines])
+            self.is_behind = True  # until the append is known to have worked
+            if self._mirror.append([json.encode(line) for line in lines]):
+                self.is_behind = False
         self.catch_up()
 
     def clear(self) -> None:

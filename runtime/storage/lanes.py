@@ -5,6 +5,7 @@ thread never touches the order's slots again. The threads are daemons, so that o
 Time is counted by `tick`, so a process that was suspended does not take that for a hang.
 """
 
+import logging
 import threading
 import time
 from collections import deque
@@ -13,9 +14,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from radix.tiers.copies import Change, Clear, Delete, Load, Readable, Record, Room, Write
+from radix.tree.nodes import Chunk
 from runtime.storage.store import Outcome, Store
 
-READ_PATIENCE_S = 5.0  # for one file, of at most 32 MiB
+log = logging.getLogger("radixserve")
+
+READ_PATIENCE_S = 5.0  # for one file, of at most 32 MiB; and for a whole load, unless recomputing takes longer
 WRITE_PATIENCE_S = 10.0
 READ_PAUSE_S = 30.0  # after that, a disk whose reads hang is tried again
 SURVEY_INTERVAL_S = 1.0
@@ -30,6 +34,11 @@ Warn = Callable[[str, object], None]  # gets what failed, and why
 class _ChangeJob:
     order: Change | None  # None is a survey of the tier's room
     is_reported: bool = False
+
+    @property
+    def is_removal(self) -> bool:
+        """Such a job is done when the disk is back, even if it was reported as failed."""
+        return isinstance(self.order, Delete | Clear)
 
 
 class ChangeLane:
@@ -51,7 +60,9 @@ class ChangeLane:
     def start(self, order: Change) -> None:
         job = _ChangeJob(order)
         with self._lock:
-            if not self._is_hung or self._give_up(job):
+            if self._is_hung:
+                self._finish(job, num_done=0)
+            if not self._is_hung or job.is_removal:
                 self._jobs.append(job)
                 self._lock.notify_all()
 
@@ -80,15 +91,11 @@ class ChangeLane:
         self._is_hung = True
         self._warn(f"write on {self._room.tier}", f"the disk has not answered for {WRITE_PATIENCE_S:g} s")
         self._report_room(self._room._replace(is_writable=False))
+        for job in self._jobs:
+            self._finish(job, num_done=0)
         current, *waiting = self._jobs
-        self._give_up(current)
-        self._jobs = deque([current, *filter(self._give_up, waiting)])
+        self._jobs = deque([current, *(job for job in waiting if job.is_removal)])
         self._lock.notify_all()
-
-    def _give_up(self, job: _ChangeJob) -> bool:
-        """Report a job as failed. Returns whether it must still be done when the disk is back, as a removal must."""
-        self._finish(job, num_done=0)
-        return isinstance(job.order, Delete | Clear)
 
     def _finish(self, job: _ChangeJob, num_done: int) -> None:
         if job.order and not job.is_reported:
@@ -96,6 +103,10 @@ class ChangeLane:
             self._report(Outcome(job.order, num_done, []))
 
     def _report_room(self, room: Room) -> None:
+        if room.is_writable and not self._room.is_writable:
+            log.info("the %s cache takes writes again", room.tier)
+        elif self._room.is_writable and not room.is_writable:
+            log.warning("the %s cache takes no writes for now, so it keeps no new lease", room.tier)
         self._room = room
         self._report(Outcome(room, 1, []))
 
@@ -152,7 +163,13 @@ class _LoadJob:
     order: Load
     seconds: list[float] = field(default_factory=list)  # for each part that has arrived
     on_disk_s: float | None = None  # how long it has been waiting for the disk, if it is
-    is_given_up: bool = False
+    waited_s: float = 0.0  # since it was ordered
+    is_late: bool = False  # it is to stop, and its request recomputes
+    is_given_up: bool = False  # its thread hangs, and another has taken over
+
+    @property
+    def current_chunk(self) -> Chunk:
+        return self.order.parts[len(self.seconds)].chunk
 
 
 class LoadLane:
@@ -160,6 +177,7 @@ class LoadLane:
 
     If a read hangs, a new thread goes on with the other loads, since just one file may be at fault. If the next read
     hangs too, all are given up, and the tier is not read until one of those reads returns, or for a while.
+    A disk may also be merely slow. So a load stops once it has taken longer than recomputing would.
     """
 
     def __init__(self, tier: str, stores: Mapping[str, Store], report: Report, warn: Warn) -> None:
@@ -169,7 +187,7 @@ class LoadLane:
         self._warn = warn
         self._lock = threading.Condition()  # guards the rest
         self._jobs: deque[_LoadJob] = deque()  # the first is being done
-        self._num_hung = 0
+        self._hung_chunks: list[Chunk] = []  # one for each thread that hangs
         self._hangs_in_a_row = 0
         self._paused_s: float | None = None  # how long the tier has not been read, if it is not
         self._is_closed = False
@@ -181,7 +199,7 @@ class LoadLane:
                 self._jobs.append(_LoadJob(order))
                 self._lock.notify()
             else:
-                self._report(Outcome(order, 0, []))
+                self._report(Outcome(order, 0, [], is_late=True))
 
     def tick(self, seconds: float) -> None:
         with self._lock:
@@ -193,6 +211,7 @@ class LoadLane:
                 job.on_disk_s += seconds
                 if job.on_disk_s > READ_PATIENCE_S:
                     self._give_up(job)
+            self._stop_the_late(seconds)
 
     def close(self) -> None:
         with self._lock:
@@ -202,39 +221,49 @@ class LoadLane:
     def _start_thread(self) -> None:
         threading.Thread(target=self._work, name=f"load from {self._tier}", daemon=True).start()
 
+    def _stop_the_late(self, seconds: float) -> None:
+        for position, job in enumerate(list(self._jobs)):
+            job.waited_s += seconds
+            if job.is_late or job.waited_s <= max(READ_PATIENCE_S, job.order.recompute_s):
+                continue
+            self._warn(f"load from {self._tier}", f"it took over {job.waited_s:.0f} s, so recomputing is faster")
+            job.is_late = True
+            if position > 0:  # the first stops by itself, after the file that it is reading
+                self._finish(job)
+
     def _give_up(self, job: _LoadJob) -> None:
         self._warn(f"load from {self._tier}", f"the disk has not answered for {READ_PATIENCE_S:g} s")
         job.is_given_up = True
-        self._num_hung += 1
+        self._hung_chunks.append(job.current_chunk)
         self._hangs_in_a_row += 1
-        must_pause = self._hangs_in_a_row > 1 or self._num_hung >= _MAX_HUNG_READS
+        must_pause = self._hangs_in_a_row > 1 or len(self._hung_chunks) >= _MAX_HUNG_READS
         if must_pause:
             self._paused_s = 0.0
             self._report(Outcome(Readable(self._tier, False), 1, []))
-        self._finish_first()
-        while must_pause and self._jobs:
-            self._finish_first()
+        for each in list(self._jobs) if must_pause else [job]:
+            each.is_late = True
+            self._finish(each)
         self._start_thread()
 
     def _resume(self) -> None:
-        if self._paused_s is not None and self._num_hung < _MAX_HUNG_READS:
+        if self._paused_s is not None and len(self._hung_chunks) < _MAX_HUNG_READS:
             self._paused_s = None
             self._report(Outcome(Readable(self._tier, True), 1, []))
 
-    def _finish_first(self) -> None:
-        job = self._jobs.popleft()
-        self._report(Outcome(job.order, len(job.seconds), job.seconds))
+    def _finish(self, job: _LoadJob) -> None:
+        self._jobs.remove(job)
+        self._report(Outcome(job.order, len(job.seconds), job.seconds, job.is_late))
 
     def _work(self) -> None:
         while job := self._next_job():
             self._load(job)
             with self._lock:
-                if job.is_given_up:  # another thread has taken over
-                    self._num_hung -= 1
+                if job.is_given_up:
+                    self._hung_chunks.remove(job.current_chunk)
                     self._resume()
                     return
                 self._hangs_in_a_row = 0
-                self._finish_first()
+                self._finish(job)
 
     def _next_job(self) -> _LoadJob | None:
         with self._lock:
@@ -245,6 +274,8 @@ class LoadLane:
         order = job.order
         first = order.parts[0].start
         for part in order.parts:
+            if job.is_late or part.chunk in self._hung_chunks:  # a file that still hangs counts as damaged
+                return
             slots = order.slots[part.start - first : part.end - first]
             started = time.monotonic()
             try:

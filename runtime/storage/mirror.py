@@ -32,6 +32,9 @@ class Mirror:
     def read(self) -> list[bytes]:
         """The sound lines of one file, and then those of the other."""
         lines = {path: self._read(path) for path in self._paths}
+        original, copy = self._paths
+        if lines[copy] and not lines[original]:  # the other way round is normal: format 1 has no copy
+            log.warning("%s is missing or empty, so only its twin counts", original)
         self._paths.sort(key=lambda path: len(lines[path]))
         return [line for path in self._paths for line in lines[path]]
 

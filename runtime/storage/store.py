@@ -17,6 +17,7 @@ class Outcome(NamedTuple):
     order: Order
     num_done: int
     seconds: list[float]
+    is_late: bool = False
 
 
 class Store(Protocol):

@@ -143,6 +143,7 @@ class Stats(Struct, frozen=True, kw_only=True):
     evictable: int
     leased: int
     in_use: int
+    available: int  # free, evictable, or leased with a copy in a tier
     budget_tokens: int
     running: int
     waiting: int

@@ -100,12 +100,12 @@ def test_a_reader_that_stalls_costs_records_and_is_told_how_many(monkeypatch):
     handler = logs.BackgroundHandler(write_end)
     for _ in range(1000):  # far more than a pipe holds
         handler.handle(record("x" * 1000))
-    num_records = 0
+    counts = []
     with open(read_end) as lines, open(write_end):
-        while num_records < 1000:
+        while sum(counts) < 1000:
             line = next(lines)
-            num_records += int(line.split()[3]) if "records are missing" in line else 1
-    assert num_records == 1000 and "records are missing" in line
+            counts.append(int(line.split()[3]) if "records are missing" in line else 1)
+    assert sum(counts) == 1000 and max(counts) > 1
 
 
 def test_a_reader_that_stalls_does_not_hold_up_the_exit():

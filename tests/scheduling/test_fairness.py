@@ -59,6 +59,17 @@ def test_a_stream_of_small_prompts_does_not_starve_a_large_one(tenants, reply, l
     harness.drain()
 
 
+def test_those_that_gave_way_do_not_come_back_ahead_of_the_one_that_they_passed():
+    harness, large = with_a_large_prompt_waiting()
+    for first in 10_000, 20_000, 30_000:
+        harness.submit(text(30, first), 250, tenant="large")
+    while not harness.scheduler.num_retractions:
+        harness.step()
+    waiting = harness.scheduler._waiting.candidates({"large": 0}, closed=())
+    assert next(waiting).request.id == large.request.id
+    harness.drain()
+
+
 def test_a_tenants_new_requests_do_not_pass_its_retracted_one():
     harness = Harness(capacity=200, context_length=200, step_tokens=64)
     for first in 1000, 2000:

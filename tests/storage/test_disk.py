@@ -178,5 +178,6 @@ def test_a_folder_of_format_1_still_opens(server, tmp_path, monkeypatch):
 def test_fifty_kills_lose_no_completed_entry(tiny_model, tmp_path):
     command = [sys.executable, "-m", "tests.support.kills", tiny_model, tmp_path, "50"]
     run = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert "none lost" in run.stdout and not run.stderr, run.stderr
+    complaints = [line for line in run.stderr.splitlines() if "its twin" not in line]  # a kill may tear a line
+    assert "none lost" in run.stdout and not complaints, run.stderr
     print(run.stdout)

@@ -5,9 +5,11 @@ import errno
 import os
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from radix.tiers.copies import ChunkPart, Load
 from runtime.errors import EngineError
 from runtime.storage import chunkfile, copier, folder, lanes
 from runtime.storage.disk import DiskStore
@@ -170,6 +172,74 @@ def test_a_read_that_hangs_is_recomputed_and_its_late_return_harms_nothing(serve
         hang.end()
         hang.calls[0].join()
         assert (second.pool == before).all()
+
+
+def test_a_read_that_hung_for_a_moment_costs_no_other_request_its_hit(server, monkeypatch):
+    with server() as first:
+        first.ask(text(0), MARKED)
+    with server() as second:
+        with Hang(monkeypatch, chunkfile, "read_head") as hang, monkeypatch.context() as patch:
+            give_up_at_once(patch, "READ_PATIENCE_S")
+            assert second.ask(text(0)[:5] + text(1)).cached_tokens == 0
+        hang.calls[0].join()
+        assert second.ask(text(0), MARKED).cached_tokens == 69
+
+
+def test_a_file_that_goes_on_hanging_is_not_waited_for_twice(server, monkeypatch):
+    with server() as first:
+        first.ask(text(0), MARKED)
+    with server() as second, Hang(monkeypatch, chunkfile, "read_head") as hang:
+        with monkeypatch.context() as patch:
+            give_up_at_once(patch, "READ_PATIENCE_S")
+            second.ask(text(0), MARKED, store=False)
+        assert second.ask(text(0), MARKED).cached_tokens == 0
+        assert len(hang.calls) == 1
+
+
+def test_loads_on_a_slow_disk_stop_once_recomputing_would_have_been_faster():
+    """No one read reaches the patience. The test is the lane's clock, and lets each read take 600 s."""
+    outcomes = []
+    reading = threading.Semaphore(0)
+    go_on = threading.Semaphore(0)
+
+    def read(part, key, slots, on_disk):
+        with on_disk():
+            reading.release()
+            go_on.acquire()
+
+    lane = lanes.LoadLane("disk", {"disk": SimpleNamespace(read=read)}, outcomes.append, lambda *_: None)
+    parts = [ChunkPart(SimpleNamespace(tier="disk"), start, start + 1) for start in range(3)]
+    current, queued, costly = [Load(None, b"", parts, [0, 1, 2], recompute_s) for recompute_s in (1, 1, 10**6)]
+    for load in current, queued, costly:
+        lane.start(load)
+    for _ in range(5):
+        assert reading.acquire(timeout=60)
+        lane.tick(600)
+        go_on.release()
+    wait_until(lambda: len(outcomes) == 3)
+    lane.close()
+    results = [(outcome.order, outcome.num_done, outcome.is_late) for outcome in outcomes]
+    assert results == [(queued, 0, True), (current, 2, True), (costly, 3, False)]
+
+
+def test_a_folder_that_is_removed_comes_back_with_its_leases(server, files, tmp_path, caplog):
+    with server() as first:
+        first.ask(text(0), MARKED)
+        first.settle()
+        full_budget = budget(first)
+        (tmp_path / folder.SUBFOLDER).rename(tmp_path / "elsewhere")
+        wait_until(lambda: "was removed" in caplog.text and len(files("leases*")) == 2)
+        wait_until(lambda: budget(first) > full_budget / 2)
+        assert written(first.ask(text(1), MARKED)) == 64
+    with server() as second:
+        assert [read(second.ask(text(seed), MARKED)) for seed in (0, 1)] == [64, 64]
+
+
+def test_leases_that_the_disk_keeps_leave_the_pool_available(server):
+    with server() as first:
+        first.ask(text(0), MARKED)
+        stats = first.settle()
+        assert (stats.leased, stats.available) == (64, stats.capacity)
 
 
 def test_a_disk_whose_reads_all_hang_is_left_alone_until_it_is_back(server, monkeypatch):

@@ -44,19 +44,19 @@ def flood(world):
 
     harness.drain()
     for tenant in rng.sample("ab", rng.randint(1, 2)):
-        submit(rng.choice([10, 30]), 30, tenant)
+        submit(rng.choice([10, 40]), 30, tenant)
     harness.step()
     stuck = submit(3, 1, rng.choice(["a", "large"]), grammar="any")
     harness.grammars.stuck.add(stuck.request.id)
     large = submit(47, 1, "large")
 
     tenants = rng.choice([["c"], ["c", "d", "e"], ["large"]])
-    reply = rng.choice([3, 40])
+    longest_reply = rng.choice([12, 40])
     for _ in range(_MAX_ROUNDS):
         if large.finish:
             break
         if len(harness.unfinished) < 10:
-            submit(rng.choice([1, 8]), reply, rng.choice(tenants))
+            submit(rng.choice([1, 8]), rng.randint(4, longest_reply), rng.choice(tenants))
         harness.copy_all()
         harness.step()
         world.pass_time(GRACE_S / 4)

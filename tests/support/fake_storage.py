@@ -54,13 +54,17 @@ class FakeStorage:
             return []
         outcomes = [(self._room("disk"), 1, []), (Readable("disk", False), 1, [])]
         for order in [order for order in self.lanes["load"] if _needs_the_disk(order)]:
-            self.lanes["load"].remove(order)
-            outcomes.append((order, 0, []))
+            outcomes.append(self.stop_a_load(order))
         while self.lanes["disk"]:
             order = self.lanes["disk"].popleft()
             self._change(order, fail=True)
             outcomes.append((order, 0, []))
         return outcomes
+
+    def stop_a_load(self, order):
+        """It has taken too long."""
+        self.lanes["load"].remove(order)
+        return order, 0, [], True
 
     def wake(self):
         self.is_hung = False

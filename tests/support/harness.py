@@ -9,6 +9,7 @@ from radix.invariants import InvariantError, require
 from runtime.config import Config
 from runtime.scheduling.request import Admitted, Finished, Request, Sampled, SamplingParams, Scored
 from runtime.scheduling.scheduler import Scheduler
+from runtime.storage.store import Outcome as Copied
 from tests.support.fake_grammars import FakeGrammars
 from tests.support.fake_runner import FakeRunner, PlantedError, expected_output
 from tests.support.fake_storage import FakeStorage
@@ -73,7 +74,7 @@ class Harness:
         self.in_flight = deque()
         self.on_event = lambda outcome, event: None
         self.on_plan = lambda: None
-        self.on_copy = lambda order, num_done: None  # just before the scheduler hears of it
+        self.on_copy = lambda order, num_done, is_late: None  # just before the scheduler hears of it
 
     def submit(self, prompt, max_new_tokens=1, *, tenant="a", namespace="", breakpoints=(), store=True, **params):
         prompt = list(prompt)
@@ -149,9 +150,9 @@ class Harness:
         self.deliver(self.storage.finish(lane, fail))
 
     def deliver(self, outcomes):
-        for order, num_done, seconds in outcomes:
-            self.on_copy(order, num_done)
-            self.scheduler.copied(order, num_done, seconds, self.now)
+        for order, num_done, seconds, is_late in (Copied(*outcome) for outcome in outcomes):
+            self.on_copy(order, num_done, is_late)
+            self.scheduler.copied(order, num_done, seconds, self.now, is_late=is_late)
             self._take_events()
 
     def survey(self):

@@ -168,9 +168,16 @@ def a_chunk_is_deleted_while_it_is_read(patch):
 @breaks("a row reads only the KV of its own prefix")
 def a_failed_load_is_published(patch):
     @instead_of(patch, Tiers, "done")
-    def _(done, tiers, order, num_done, seconds):
+    def _(done, tiers, order, num_done, seconds, is_late):
         if isinstance(order, Load):
             order.sequence.commit()
+        done(tiers, order, num_done, seconds, is_late=is_late)
+
+
+@breaks("what is billed as read is a hit", disk_faults=["slow"])
+def a_slow_load_is_taken_for_damage(patch):
+    @instead_of(patch, Tiers, "done")
+    def _(done, tiers, order, num_done, seconds, is_late):
         done(tiers, order, num_done, seconds)
 
 

@@ -5,7 +5,7 @@
 Each seed is a small world of its own, and `simulate(seed)` replays it. The fake runner checks every slot that is
 read, and the harness every event. This adds the promises that span requests: leases, isolation, fairness and flushes.
 Masks come late or fail, numbers overflow, and tenants flood the queue.
-The tiers fail, fill up, hang, shrink and lose chunks, and the process crashes between any two of their orders.
+The tiers fail, fill up, hang, crawl, shrink and lose chunks, and the process crashes between any two of their orders.
 A broken promise raises an `InvariantError` that names it.
 """
 
@@ -38,7 +38,7 @@ TIER_SIZES = [
     {"host": 100, "disk": 5000},
     {"host": 500, "disk": 200},
 ]
-FAULTS = "failures", "damage", "full", "hangs", "shrinks"  # of the tiers; each world has some of them
+FAULTS = "failures", "damage", "full", "hangs", "slow", "shrinks"  # of the tiers; each world has some of them
 SURVIVES = "a settled lease survives"
 
 
@@ -84,6 +84,7 @@ class World:
         self.may_recompute = False  # some fault may have cost leased KV
         self.at_risk = set()  # requests whose writes may fail
         self.exposed = set()  # requests that were under way when a chunk was found lost
+        self.impatient = set()  # requests that were under way when a load was given up
         self.texts = [[rng.randrange(VOCAB) for _ in range(40)] for _ in range(3)]
         self.promises = Promises()
         self.permits = {}  # prefix -> its Permit
@@ -239,6 +240,11 @@ class World:
     def give_up(self):
         self.harness.deliver(self.harness.storage.give_up())
 
+    def stop_a_slow_load(self):
+        storage = self.harness.storage
+        if "slow" in self.faults and storage.lanes["load"]:
+            self.harness.deliver([storage.stop_a_load(self.rng.choice(storage.lanes["load"]))])
+
     def outlast_a_hang(self):
         if self.harness.storage.is_hung:
             self.harness.drain()
@@ -338,9 +344,11 @@ class World:
                 self._check_a_successor(self.promises.awaiting_the_disk(), power_cut=False)
             self.promises.settle(with_kv=is_largest)
 
-    def _check_copy(self, order, num_done):
+    def _check_copy(self, order, num_done, is_late):
         self._excuse_an_overflow()
-        if isinstance(order, Load) and num_done < len(order.parts) and not self.harness.storage.is_hung:
+        if is_late:  # its request recomputes, but no KV may be lost
+            self.impatient |= set(self.harness.unfinished)
+        elif isinstance(order, Load) and num_done < len(order.parts):
             self.may_recompute = True
             self.exposed |= set(self.harness.unfinished)
             self.promises.lose(order.key, order.parts[num_done].chunk.start)
@@ -393,7 +401,7 @@ class World:
             require(self._may_read(outcome, read), "an entry cannot be read after its deadline")
         is_kept = (prefix_of(outcome, read), outcome.request.tenant) in self.promises.kept
         must_hit = not self.may_recompute or (is_kept and not self.harness.storage.is_hung)
-        if must_hit and outcome.request.params.score_from is None:
+        if must_hit and outcome.request.id not in self.impatient and outcome.request.params.score_from is None:
             require(outcome.cached >= min(read, len(outcome.prompt) - 1), "what is billed as read is a hit")
 
     def _was_stored(self, outcome):
@@ -435,6 +443,7 @@ ACTIONS = {
     World.fill_or_empty_the_disk: 4,
     World.hang_or_wake_the_disk: 4,
     World.give_up: 20,
+    World.stop_a_slow_load: 60,
     World.outlast_a_hang: 3,
     World.damage: 5,
 }
