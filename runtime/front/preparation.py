@@ -54,6 +54,10 @@ class Preparer:
             raise InvalidRequestError("the prompt is empty; send at least one token")
         if len(tokens) > max_tokens:
             raise PromptTooLongError(len(tokens), max_tokens)
+        if job.truncate_at and 0 < job.truncate_at < len(tokens):
+            raise InvalidRequestError(
+                f"truncate_prompt_tokens: this server cuts no prompt; shorten this one, of {len(tokens):,} tokens"
+            )
         check_token_ids("the tokenized prompt", [int(tokens.max())], self._vocab_size)
         request = Request(
             id=-1,

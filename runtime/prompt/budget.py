@@ -9,6 +9,7 @@ import time
 from runtime.errors import InvalidRequestError, PromptTooLongError
 
 MIN_CHARACTERS = 4 << 20
+MIN_REPEATED_CHARACTERS = 1 << 20  # tokenizing takes over 100 bytes for each
 CHARACTERS_PER_TOKEN = 16  # of the context; prose and code have about 4
 RENDER_CPU_S = 5.0
 
@@ -22,12 +23,19 @@ class Budget:
         self.max_tokens = max_tokens
         self.max_characters = max(MIN_CHARACTERS, CHARACTERS_PER_TOKEN * (max_tokens or 0))
         self._spent_characters = 0
+        self._repeated_characters = 0
         self._deadline_s = time.thread_time() + RENDER_CPU_S
 
     def spend(self, num_characters: int) -> None:
         """Count one more part of the request."""
         self._spent_characters += num_characters
         self.check_size(self._spent_characters)
+
+    def repeat(self, num_characters: int) -> None:
+        """Count a part that the request holds only once, so that no limit on its body has counted it."""
+        self._repeated_characters += num_characters
+        if self._repeated_characters > max(MIN_REPEATED_CHARACTERS, CHARACTERS_PER_TOKEN * (self.max_tokens or 0)):
+            raise self.too_long(self._repeated_characters)
 
     def check_size(self, num_characters: int) -> None:
         """Check one whole form of the prompt."""
@@ -45,5 +53,5 @@ class Budget:
         if self.max_tokens:
             return PromptTooLongError(num_characters // _USUAL_CHARACTERS_PER_TOKEN, self.max_tokens)
         return InvalidRequestError(
-            f"prompt is too long: it comes to more than {self.max_characters:,} characters; count it in parts"
+            f"prompt is too long: it comes to at least {num_characters:,} characters; count it in parts"
         )

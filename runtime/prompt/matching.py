@@ -43,7 +43,7 @@ def compile_grammar(grammar: str, tokenizer: LLTokenizer) -> LLMatcher:
     raise _cannot_enforce(subjects[0], matcher.get_error())
 
 
-def next_mask(matcher: LLMatcher, token: int | None) -> bytes:
+def next_mask(matcher: LLMatcher, tokenizer: LLTokenizer, token: int | None) -> bytes:
     """Take in the token that was sampled, if any, and say which may follow. A complete grammar allows only EOS."""
     if token is not None:
         matcher.consume_token(token)
@@ -53,7 +53,22 @@ def next_mask(matcher: LLMatcher, token: int | None) -> bytes:
         raise InvalidRequestError(f"the grammar failed partway through the reply: {problem}; {_ADVICE}")
     if matcher.is_stopped() and not matcher.is_accepting():
         raise InvalidRequestError("the grammar allows no way to complete the reply; remove its dead ends")
-    return mask
+    return _as_text(mask, matcher, tokenizer)
+
+
+def _as_text(mask: bytes, matcher: LLMatcher, tokenizer: LLTokenizer) -> bytes:
+    """Where a grammar forces text such as `<think>`, llguidance offers only the control token of that name.
+
+    The grammar itself does not accept that token, and if it is EOS the reply would just end. So it is spelt out.
+    """
+    allowed = int.from_bytes(mask, "little")
+    if allowed.bit_count() != 1:
+        return mask
+    token = allowed.bit_length() - 1
+    if not tokenizer.is_special_token(token) or matcher.is_stopped() or matcher.validate_tokens([token]):
+        return mask
+    first, *_ = tokenizer.greedy_tokenize(matcher.compute_ff_bytes().decode(errors="ignore"))
+    return (1 << first).to_bytes(len(mask), "little")
 
 
 def _translate(part: dict[str, Any], subject: str) -> dict[str, Any]:

@@ -95,6 +95,11 @@ class Tokenizer:
         backend.add_special_tokens(["<|im_start|>", "<|im_end|>"])
         return cls(backend, {"eos_token": "<|im_end|>"})
 
+    @property
+    def adds_tokens(self) -> bool:
+        """Does it put anything, such as BOS, around a raw prompt?"""
+        return bool(self.opening or self.closing)
+
     def encode(self, text: str) -> list[int]:
         """The ids of a raw prompt: control strings are control tokens, and BOS is added if the model has one."""
         runs, controls = self.split(well_formed(text))

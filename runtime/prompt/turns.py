@@ -153,6 +153,7 @@ class TurnWriter:
     def _reference(self, name: str) -> str:
         """A definition is written once, but each reference to it counts."""
         if name in self._references:
+            self._budget.repeat(len(self._references[name]))
             _charge(self._references[name], self._budget)
         else:
             _, tool = self._tools[name]

@@ -98,10 +98,17 @@ def check_count(path: str, count: int, limit: int, unit: str) -> None:
         raise InvalidRequestError(f"{path}: at most {limit:,} {unit} are allowed, but there are {count:,}")
 
 
+def is_given(value: object) -> bool:
+    """Some clients send a field that they do not use as an object with nothing but blanks."""
+    if isinstance(value, dict):
+        return any(each not in (None, "") for each in value.values())
+    return bool(value)
+
+
 def refuse_fields(body: object, *names: str, advice: str = "leave it out") -> None:
     """Refuse the fields that this server cannot honour, and that would change the answer if they were ignored."""
     for name in names:
-        if getattr(body, name):
+        if is_given(getattr(body, name)):
             raise InvalidRequestError(f"{name}: not supported by this server; {advice}")
 
 

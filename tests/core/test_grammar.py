@@ -55,6 +55,13 @@ def test_rows_follow_their_own_grammars_and_a_free_row_is_untouched(driver, text
     assert outcomes[2::3] == driver().batch(jobs[2::3])
 
 
+@pytest.mark.parametrize("control", ["<|im_end|>", "<|im_start|>"])
+def test_forced_text_that_spells_a_control_token_stays_text(driver, text, control):
+    grammars = grammar_of("regex", re.escape(f"{control}a{control}")), grammar_of("json_schema", {"const": control})
+    by_regex, by_schema = driver().batch([job(grammar) for grammar in grammars])
+    assert (text(by_regex), json.loads(text(by_schema))) == (f"{control}a{control}", control)
+
+
 def test_a_retracted_request_resumes_its_grammar_where_it_was(driver):
     jobs = [job(grammar_of("regex", PATTERN), seed) for seed in (1, 2)]
     undisturbed = driver().batch(jobs)

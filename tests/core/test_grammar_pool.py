@@ -1,12 +1,16 @@
 """The processes of grammars: which requests share one, and what happens when one is stuck or gone."""
 
 import select
-from contextlib import closing
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack, closing
 
 import psutil
 import pytest
 
 from runtime.core.grammar import pool as pool_module
+from runtime.core.grammar.forks import Forks
 from runtime.core.grammar.pool import GrammarPool
 from runtime.errors import EngineError
 from runtime.scheduling.masks import FirstMask, NextMask, NoMoreMasks
@@ -59,6 +63,22 @@ def test_a_stuck_grammar_holds_up_no_other_and_ends_with_its_request(pool):
     finally:
         stuck.resume()
     wait_until(lambda: len(parent(pool).children()) == 1)
+
+
+def test_the_largest_processes_end_until_the_others_fit():
+    program = "import sys; held = b'x' * int(sys.argv[1]); print(flush=True); sys.stdin.read()"
+    forks = Forks(limit_bytes=150 << 20)
+    forks._inherited_bytes = 0  # these are no forks
+    with ExitStack() as stack:
+        children = []
+        for megabytes in 30, 120, 60:
+            command = [sys.executable, "-c", program, str(megabytes << 20)]
+            child = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+            child.stdout.readline()
+            children.append(child)
+            forks.add(child.pid)
+        forks.check()
+    assert [child.returncode for child in children] == [0, -signal.SIGKILL, 0]
 
 
 def test_only_the_last_unused_grammars_stay(pool, monkeypatch):

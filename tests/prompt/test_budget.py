@@ -127,3 +127,12 @@ def test_splitting_in_windows_by_a_trie_equals_a_flat_search(strings, text, wind
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(splitter, "_WINDOW_CHARACTERS", window)
         assert splitter.Splitter(strings).split(text) == re.split(f"({flat})", text)
+
+
+def test_references_may_add_less_than_a_prompt_may_hold(codec_of, monkeypatch):
+    monkeypatch.setattr(budget, "MIN_REPEATED_CHARACTERS", 15_000)
+    codec = codec_of("hermes")
+    twice, thrice = [chat(user(ToolResult("1", (ToolReference("large"),) * n)), tools=(LARGE,)) for n in (2, 3)]
+    assert codec.encode(twice, "t").tokens
+    with pytest.raises(InvalidRequestError, match="prompt is too long"):
+        codec.encode(thrice, "t")

@@ -80,6 +80,12 @@ def test_tokens_with_the_same_text_all_keep_their_logprobs(server, stream, monke
     ]
 
 
+def test_a_completion_that_ends_at_once_still_has_its_alternatives(server, stream):
+    server.say("")
+    text, columns = complete(server, stream, max_tokens=1, logprobs=2)
+    assert (text, columns["tokens"], len(columns["top_logprobs"][0])) == ("", ["<|im_end|>"], 3)
+
+
 def test_with_an_echo_every_token_has_an_entry(server, stream):
     """Scoring tools ask for one new token and drop the last entry, even if that token is EOS."""
     server.say("")

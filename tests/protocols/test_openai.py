@@ -217,6 +217,8 @@ def test_a_long_prompt_has_the_code_that_clients_match(gpt, chat):
         ("chat/completions", {"structured_outputs": {"regex": "a"}}, "structured_outputs: not supported"),
         ("chat/completions", {"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "messages.0.func"),
         ("completions", {"guided_choice": ["a"]}, "guided_choice: not supported by this server; use response_format"),
+        ("completions", {"prompt": [1, 2, 3], "truncate_prompt_tokens": 2}, "truncate_prompt_tokens:"),
+        ("completions", {"guided_regex": "a", "regex": "b"}, "guided_regex: another field"),
         ("completions", {"bad_words": ["a"]}, "bad_words: not supported"),
         ("completions", {"suffix": "end"}, "suffix: not supported"),
         ("completions", {"best_of": 3}, "best_of: not supported"),
@@ -228,6 +230,31 @@ def test_what_cannot_be_honoured_is_refused_by_name(server, route, change, messa
     response = server.http.post(f"/v1/{route}", json={"messages": HELLO, "prompt": "a"} | change)
     assert response.status_code == 400
     assert response.json()["error"]["message"].startswith(message)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"truncate_prompt_tokens": 4000},
+        {"truncate_prompt_tokens": -1},
+        {"add_special_tokens": True},
+        {"echo": True},
+        {"structured_outputs": {"json": None}},
+        {"messages": [*HELLO, {"role": "assistant", "content": "Hi", "function_call": {"name": ""}}, *HELLO]},
+    ],
+)
+def test_a_field_that_would_change_nothing_is_not_refused(server, change):
+    assert server.http.post("/v1/chat/completions", json={"messages": HELLO} | change).status_code == 200
+
+
+def test_vllms_names_for_constraints_are_honoured(tiny):
+    reply = tiny.completions.create(model="m", prompt="a", extra_body={"guided_regex": "yes|no"})
+    assert reply.choices[0].text in ("yes", "no")
+    schema = {"enum": [7]}
+    wanted = {"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}
+    for fields in {}, {"response_format": wanted}:
+        reply = tiny.chat.completions.create(model="m", messages=HELLO, extra_body={"guided_json": schema}, **fields)
+        assert reply.choices[0].message.content == "7"
 
 
 def test_the_id_of_a_reply_aborts_all_the_prompts_of_its_batch(server):

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeAlias
 
-from runtime.core.grammar.messages import MEMORY_LIMIT_BYTES, TIME_LIMIT_S, Answers, Questions
+from runtime.core.grammar.messages import TIME_LIMIT_S, Answers, Questions
 from runtime.errors import EngineError, InvalidRequestError, RadixserveError
 from runtime.scheduling.masks import FirstMask, MaskOrder, NextMask, NoMoreMasks
 from runtime.wire import Channel
@@ -21,8 +21,8 @@ _KEPT_UNUSED = 16  # agents send the same schemas on every turn, so the last few
 _KEPT_BYTES = 128 * 2**20  # of those together
 _PATIENCE_S = 0.002  # most masks take far less, and their requests then miss no step
 _TOO_COMPLEX = (
-    f"the grammar is too complex: it took over {TIME_LIMIT_S:g} s or {MEMORY_LIMIT_BYTES / 2**30:g} GiB, or is nested "
-    "too deeply; use fewer optional properties, alternatives or levels"
+    f"the grammar is too complex: it took over {TIME_LIMIT_S:g} s or too much memory, or is nested too deeply; "
+    "use fewer optional properties, alternatives or levels, and let every recursion end"
 )
 
 Outcome: TypeAlias = tuple[int, bytes | RadixserveError]  # a request's id, and its mask or why it has none

@@ -6,6 +6,7 @@ quick. A fork serves one grammar, and ends when its socket closes.
 
 import os
 import resource
+import select
 import signal
 import socket
 import sys
@@ -19,6 +20,7 @@ from llguidance import LLMatcher, LLTokenizer
 from msgspec.structs import replace
 
 from runtime.checkpoint.tokenizer_files import read_tokenizer
+from runtime.core.grammar.forks import Forks
 from runtime.core.grammar.messages import MEMORY_LIMIT_BYTES, TIME_LIMIT_S, Answers, Questions
 from runtime.errors import EngineError, InvalidRequestError
 from runtime.model.config import ModelConfig
@@ -44,7 +46,7 @@ class _Matchers:
         try:
             if isinstance(vocabulary, EngineError):
                 raise vocabulary
-            self._model_ids = vocabulary.model_ids
+            self._vocabulary = vocabulary
             self._fresh = compile_grammar(grammar, vocabulary.tokenizer)
         except Exception as error:
             self._fresh = error
@@ -68,8 +70,8 @@ class _Matchers:
             raise self._fresh.with_traceback(None)
         if token is None:
             self._matchers[id] = self._fresh.deep_copy()
-        mask = next_mask(self._matchers[id], token)
-        if not int.from_bytes(mask, "little") & self._model_ids:
+        mask = next_mask(self._matchers[id], self._vocabulary.tokenizer, token)
+        if not int.from_bytes(mask, "little") & self._vocabulary.model_ids:
             raise InvalidRequestError("the grammar needs a token that this model cannot generate")
         return mask
 
@@ -133,14 +135,24 @@ def main() -> None:
     core, (folder,) = join_parent()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the system then reaps the forks
     vocabulary = _load_vocabulary(Path(folder))
-    while files := socket.recv_fds(core, 1, 1)[1]:
+    forks = Forks()
+    while True:
+        if not select.select([core], [], [], forks.check_interval_s)[0]:
+            forks.check()
+            continue
+        _, files, _, _ = socket.recv_fds(core, 1, 1)
+        if not files:
+            return
         with socket.socket(fileno=files[0]) as connection:
-            if os.fork() == 0:
+            pid = os.fork()
+            if pid == 0:
                 try:
                     core.close()
                     _serve(connection, vocabulary)
                 finally:
                     os._exit(0)
+        forks.add(pid)
+        forks.check()
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from runtime.front.job import Job, Output
 from runtime.prompt.alignment import TextToken
 from runtime.prompt.conversation import CallDelta, CallStart, Delta, TextDelta, ThinkingDelta
 from runtime.protocols.batch import Choice
+from runtime.protocols.bodies import refuse_fields
 from runtime.protocols.call import Call, Json, Stream
 from runtime.protocols.caller import new_id
 from runtime.protocols.openai.chat_request import ChatBody, to_conversation
@@ -18,6 +19,8 @@ async def chat_completions(call: Call) -> Json | Stream:
     body = await call.read(ChatBody)
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequestError("top_logprobs: needs logprobs to be true")
+    if call.service.codec.tokenizer.adds_tokens:
+        refuse_fields(body, "add_special_tokens")
     limits = (body.max_completion_tokens, body.max_tokens, call.service.info.limits.context_length)
 
     def make_job() -> Job:

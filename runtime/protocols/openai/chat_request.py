@@ -22,6 +22,7 @@ from runtime.protocols.bodies import (
     check_count,
     check_inner_json,
     decode,
+    is_given,
     refuse_fields,
 )
 from runtime.protocols.caller import Origin
@@ -171,7 +172,9 @@ def to_conversation(origin: Origin, body: ChatBody) -> chat.Conversation:
 
 
 def _refuse_unsupported(body: ChatBody) -> None:
-    refuse_fields(body, "functions", "audio", "moderation", "add_special_tokens", "echo", "input_ids")
+    refuse_fields(body, "functions", "audio", "moderation", "input_ids")
+    if body.messages[-1].role == "assistant":  # only such a message would be echoed
+        refuse_fields(body, "echo")
     refuse_fields(body, "chat_template", advice="start it with --chat-template")
     refuse_fields(body, "documents", advice="put them in chat_template_kwargs, or in a message")
     if body.web_search_options is not None:  # even an empty object asks for a search
@@ -179,7 +182,7 @@ def _refuse_unsupported(body: ChatBody) -> None:
     if body.add_generation_prompt is False and not body.continue_final_message:
         raise InvalidRequestError("add_generation_prompt: false is supported only with continue_final_message")
     for index, message in enumerate(body.messages):
-        if message.function_call:
+        if is_given(message.function_call):
             raise InvalidRequestError(f"messages.{index}.function_call: not supported by this server; use tool_calls")
 
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from msgspec import DecodeError, Raw, Struct, json
 from msgspec.structs import replace
@@ -17,10 +17,12 @@ from runtime.protocols.caller import Origin
 from runtime.protocols.fields import Sampling, spare_json
 from runtime.protocols.replies import engine_usage, hits_by_source, join_deltas
 
+T = TypeVar("T")
+
 _FINISH_REASONS = {"stop": "stop", "stop_string": "stop", "length": "length", "context": "length", "abort": "abort"}
 
 # vLLM's and SGLang's fields that would change the answer.
-_CONSTRAINTS = ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar")
+_CONSTRAINTS = ("structured_outputs", "guided_choice")
 _UNSUPPORTED = (
     "allowed_token_ids",
     "bad_words",
@@ -29,7 +31,6 @@ _UNSUPPORTED = (
     "lora_path",
     "stop_regex",
     "structural_tag",
-    "truncate_prompt_tokens",
     "use_beam_search",
 )
 
@@ -59,11 +60,12 @@ class OpenAIBody(Sampling, kw_only=True):
     cache_salt: str | None = None
     no_store: bool | None = None
     include_stop_str_in_output: bool | None = None  # vLLM's name for no_stop_trim
+    guided_json: str | dict[str, Any] | None = None  # this and the next two are vLLM's names for the constraints
+    guided_regex: str | None = None
+    guided_grammar: str | None = None
+    truncate_prompt_tokens: int | None = None
     structured_outputs: Any = None
-    guided_json: Any = None
-    guided_regex: Any = None
     guided_choice: Any = None
-    guided_grammar: Any = None
     allowed_token_ids: Any = None
     bad_words: Any = None
     custom_logit_processor: Any = None
@@ -71,14 +73,19 @@ class OpenAIBody(Sampling, kw_only=True):
     lora_path: Any = None
     stop_regex: Any = None
     structural_tag: Any = None
-    truncate_prompt_tokens: Any = None
     use_beam_search: Any = None
 
     def to_job(self, origin: Origin, job_id: str, prompt: Conversation | str | list[int], **params: int | None) -> Job:
         refuse_fields(self, *_CONSTRAINTS, advice="use response_format, regex or ebnf")
         refuse_fields(self, *_UNSUPPORTED)
         keeps_stop = self.no_stop_trim or self.include_stop_str_in_output
-        sampling = replace(self, json_schema=self._output_schema(), no_stop_trim=keeps_stop)
+        sampling = replace(
+            self,
+            json_schema=self._output_schema(),
+            regex=_same("guided_regex", self.guided_regex, self.regex),
+            ebnf=_same("guided_grammar", self.guided_grammar, self.ebnf),
+            no_stop_trim=keeps_stop,
+        )
         job = sampling.job(
             origin,
             job_id,
@@ -90,19 +97,25 @@ class OpenAIBody(Sampling, kw_only=True):
             min_new_tokens=self.min_tokens,
             **params,
         )
-        return spare_json(job)
+        return spare_json(replace(job, truncate_at=self.truncate_prompt_tokens))
 
     def _output_schema(self) -> str | dict[str, Any] | None:
+        schema = _same("guided_json", self.guided_json, self.json_schema)
         wanted = self.response_format
         if wanted is None or wanted.type == "text":
-            return self.json_schema
+            return schema
         if wanted.type == "json_object":
-            return self.json_schema or {"type": "object"}
-        if self.json_schema:
-            raise InvalidRequestError("json_schema: response_format has a schema too; give only one")
+            return schema or {"type": "object"}
         if wanted.json_schema is None or wanted.json_schema.schema is None:
             raise InvalidRequestError("response_format.json_schema.schema: required when the type is 'json_schema'")
-        return wanted.json_schema.schema
+        return _same("response_format", schema, wanted.json_schema.schema)
+
+
+def _same(name: str, first: T | None, second: T | None) -> T | None:
+    """A constraint may be given in two fields, if they agree."""
+    if first and second and first != second:
+        raise InvalidRequestError(f"{name}: another field gives a different constraint; give only one")
+    return first or second
 
 
 class Completion:

@@ -48,8 +48,7 @@ async def completions(call: Call) -> Json | Stream:
 
 def _jobs(call: Call, body: _CompletionBody, reply_id: str) -> list[Job]:
     prompts = split_prompts(body.prompt, "prompt")
-    tokenizer = call.service.codec.tokenizer
-    adds_tokens = isinstance(prompts[0], str) and (tokenizer.opening or tokenizer.closing)
+    adds_tokens = isinstance(prompts[0], str) and call.service.codec.tokenizer.adds_tokens
     if body.add_special_tokens is False and adds_tokens:
         raise InvalidRequestError("add_special_tokens: false is not supported by this server; send token ids")
     jobs = collect_jobs(
@@ -160,10 +159,9 @@ class _CompletionWriter:
             self._add_textless(columns, choice, len(choice.tokens), progress.echo_length + progress.text_length)
 
     def _add_textless(self, columns: Json, choice: Choice, end: int, offset: int) -> None:
-        """Tools that score with `echo` count positions from the end, so there even EOS keeps its entry."""
-        if self._body.echo:
-            for score in choice.logprobs[self._progress[choice.index].num_tokens : end]:
-                self._add(columns, self._tokenizer.piece(score.token), offset, score)
+        """Classifiers and scoring tools count on an entry for each position, so even EOS has one."""
+        for score in choice.logprobs[self._progress[choice.index].num_tokens : end]:
+            self._add(columns, self._tokenizer.piece(score.token), offset, score)
 
     def _add(self, columns: Json, piece: bytes, offset: int, score: Logprob | None) -> None:
         text = token_text(piece)
