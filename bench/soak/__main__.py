@@ -19,6 +19,7 @@ from bench.rig import Reply, Server, key_of, serving
 from bench.soak import faults, memory
 from bench.soak.traffic import CANARY, Traffic
 from bench.soak.weights import write_weights
+from runtime.core.grammar.pool import KEPT_UNUSED
 from runtime.front.misses import MAX_REQUESTS
 
 _TENANTS = ["acme", "birch", "cedar", "delta"]
@@ -106,11 +107,13 @@ class Soak:
                 await asyncio.sleep(0.5)
                 continue
             answer = reply.json()
+            bill = answer["usage"]["prompt_tokens_details"]
             if first:
-                self.expect(answer["usage"]["prompt_tokens_details"]["cached_tokens"], "a lease was lost")
+                self.expect(bill["cached_tokens"], f"a lease was lost: {answer['usage']['engine']['miss']}")
                 self.expect(answer["choices"] == first["choices"], "an answer changed")
                 self.outcomes["reads of one lease"] += 1
-            first = first or answer
+            elif bill["cache_write_tokens"]:  # until then the budget was full, and nothing was promised
+                first = answer
             await asyncio.sleep(_WAVE_S)
 
     async def warm_up(self, tenant: str, num_requests: int) -> None:
@@ -129,7 +132,7 @@ class Soak:
         callers = asyncio.gather(self.keep_a_lease(end), self.faults.run(end), *clients)
         sizes = []
         pools = []
-        print("minute  requests  front MB   core MB  grammars  pool used  leased  retractions")
+        print("minute  requests  front MB   core MB forker MB  pool used  leased  retractions")
         for tick in range(1, _SAMPLES + 1):
             elapsed_s = seconds * tick / _SAMPLES
             await asyncio.sleep(start + elapsed_s - time.monotonic())
@@ -150,6 +153,7 @@ class Soak:
             late = median(each[name] for each in sizes[-quarter:])
             self.expect(late - early < _MAX_GROWTH_MB, f"the memory of the {name} grew")
             print(f"Memory of the {name}: {early:.1f} MB in the second quarter, {late:.1f} MB in the last.")
+        self.expect(self.outcomes["reads of one lease"], "no lease was ever granted")
         print(f"Faults: {dict(self.faults.counts)}.")
         print(f"The pool was {median(pools):.0%} full at the median. Requests: {dict(self.outcomes)}.")
         if self.refusals_s:
@@ -166,6 +170,8 @@ class Soak:
         stats = await self.server.stats()
         self.expect(stats["free"] == stats["capacity"], f"slots have leaked: {stats}")
         self.expect(len(self.server.front.net_connections()) <= 2, "connections have leaked")
+        num_forks = sum(len(forker.children()) for forker in self.server.core.children())
+        self.expect(num_forks <= KEPT_UNUSED, "grammars' processes have leaked")
         print(f"Idle, released and flushed: {stats['free']} of {stats['capacity']} slots are free.")
 
     async def generate(self, tenant: str, length: int, **fields: Any) -> Reply:
@@ -219,6 +225,7 @@ class Soak:
 
     async def run(self, num_clients: int, seconds: float) -> None:
         await asyncio.gather(*(self.warm_up(tenant, min(int(seconds), MAX_REQUESTS)) for tenant in _TENANTS))
+        await self.faults.fill_the_store_of_tokens()
         await self.load(num_clients, seconds)
         await self.check_idle()
         await self.flood()

@@ -15,12 +15,14 @@ from typing import Any
 
 from bench.rig import WORDS, Reply, Server
 from bench.soak.weights import LOUD_TOKEN
+from runtime.prompt import runs
 
 TENANT = "rough"
 
 _PAUSE_S = 2.0  # between two faults
 _OUTAGE_S = 15.0
 _CLOSED_WITHIN_S = 100.0
+_LONG_WORDS = 50_000
 _OVERLOADED = 429, 529
 
 
@@ -135,8 +137,16 @@ class Faults:
         reply = await self._send("/v1/messages", {"max_tokens": 1, "tools": tools, "messages": messages})
         self._expect(reply.status == 400, f"1,000 references to a large tool gave {reply.status}")
 
+    def _long_chat(self) -> dict[str, Any]:
+        return {"messages": [{"role": "user", "content": " ".join(self._rng.choices(WORDS, k=_LONG_WORDS))}]}
+
+    async def fill_the_store_of_tokens(self) -> None:
+        """Beforehand, or the long texts of the next fault would fill it slowly, and look like a leak."""
+        for _ in range(runs.BUDGET_BYTES // (_LONG_WORDS * 8)):  # a word takes over 8 bytes, as text and as a token
+            (await self._send("/v1/messages/count_tokens", self._long_chat())).check()
+
     async def disconnects_while_tokenizing(self) -> None:
-        body = {"messages": [{"role": "user", "content": " ".join(self._rng.choices(WORDS, k=50_000))}]}
+        body = self._long_chat()
         calls = [self._server.call("/v1/messages/count_tokens", body, TENANT) for _ in range(16)]
         with suppress(TimeoutError):
             await asyncio.wait_for(asyncio.gather(*calls), 0.1)

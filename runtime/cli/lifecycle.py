@@ -14,6 +14,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from runtime.cli.memory import keep_trimming
 from runtime.cli.reloading import keep_reloading, reload_if
 from runtime.cli.signals import Signals
 from runtime.config import Config
@@ -102,7 +103,8 @@ async def _serve(config: Config, tenants: Tenants, listener: socket.socket, conn
         gc.freeze()  # the objects made so far live on, so the collector need not visit them again
         gc.set_threshold(_GC_THRESHOLD)
         print(_summary(service, server.url), flush=True)
-        await first_of(signals.stop.wait(), service.stopped.wait(), keep_reloading(signals.reload, tenants, service))
+        chores = keep_reloading(signals.reload, tenants, service), keep_trimming()
+        await first_of(signals.stop.wait(), service.stopped.wait(), *chores)
         if signals.stop.is_set():
             log.info("stopping")
             await first_of(server.drain(), signals.hurry.wait(), service.stopped.wait())

@@ -82,7 +82,7 @@ def test_the_largest_processes_end_until_the_others_fit():
 
 
 def test_only_the_last_unused_grammars_stay(pool, monkeypatch):
-    monkeypatch.setattr(pool_module, "_KEPT_UNUSED", 2)
+    monkeypatch.setattr(pool_module, "KEPT_UNUSED", 2)
     for id in range(5):
         ask(pool, FirstMask(id, "a", grammar_of("regex", f"x{id}")))
         pool.start([NoMoreMasks(id)])

@@ -17,7 +17,7 @@ from runtime.scheduling.masks import FirstMask, MaskOrder, NextMask, NoMoreMasks
 from runtime.wire import Channel
 from runtime.wire.process import Child, has_hung_up, kill, spawn
 
-_KEPT_UNUSED = 16  # agents send the same schemas on every turn, so the last few grammars stay compiled
+KEPT_UNUSED = 16  # agents send the same schemas on every turn, so the last few grammars stay compiled
 _KEPT_BYTES = 128 * 2**20  # of those together
 _PATIENCE_S = 0.002  # most masks take far less, and their requests then miss no step
 _TOO_COMPLEX = (
@@ -176,7 +176,7 @@ class GrammarPool:
             self._ask(process)
 
     def _end_oldest_unused(self) -> None:
-        while len(self._unused) > _KEPT_UNUSED or sum(each.size_bytes for each in self._unused) > _KEPT_BYTES:
+        while len(self._unused) > KEPT_UNUSED or sum(each.size_bytes for each in self._unused) > _KEPT_BYTES:
             self._end(next(iter(self._unused)))
 
     def _end(self, process: _Process) -> None:

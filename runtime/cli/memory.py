@@ -1,0 +1,27 @@
+"""Gives freed memory back to the system.
+
+glibc keeps what each thread has freed, for that thread to use again. Tokenizing a long prompt takes hundreds of
+megabytes for a moment, so a server would come to hold that much for each of its worker threads.
+"""
+
+import asyncio
+import ctypes
+import platform
+
+_INTERVAL_S = 2.0
+_M_TRIM_THRESHOLD = -1  # these two are from malloc.h
+_M_MMAP_THRESHOLD = -3
+_THRESHOLD_BYTES = 4 << 20
+
+
+async def keep_trimming() -> None:
+    """Runs until it is cancelled."""
+    if platform.libc_ver()[0] != "glibc":
+        await asyncio.Event().wait()
+    libc = ctypes.CDLL(None)
+    # A trim leaves the free end of each thread's heap alone. Left to itself, glibc lets that grow to 64 MiB.
+    libc.mallopt(_M_TRIM_THRESHOLD, _THRESHOLD_BYTES)
+    libc.mallopt(_M_MMAP_THRESHOLD, _THRESHOLD_BYTES)
+    while True:
+        await asyncio.sleep(_INTERVAL_S)
+        await asyncio.to_thread(libc.malloc_trim, 0)
