@@ -7,7 +7,7 @@ After each sample it needs a new mask, and it sits out the steps until that has 
 from collections import Counter
 from typing import NamedTuple, TypeAlias
 
-from runtime.scheduling.state import Ticket
+from runtime.scheduling.state import Ticket, in_turns
 
 # Large grammars take up to seconds to compile. They have a lane of their own, so that small ones never wait for them.
 _LARGE_CHARACTERS = 16_384
@@ -53,7 +53,7 @@ class Masks:
         num_ahead = Counter((tenant, _is_large(grammar)) for tenant, grammar in ahead)
         num_compiling = Counter(_is_large(grammar) for _, grammar in compiling)
 
-        for ticket in _in_turns(waiting):
+        for ticket in in_turns(waiting):
             if ticket in self._ordered:
                 continue
             request = ticket.request
@@ -85,16 +85,6 @@ class Masks:
             self._ordered.remove(ticket)
             self._ahead.pop(ticket, None)
             self._orders.append(NoMoreMasks(ticket.request.id))
-
-
-def _in_turns(tickets: list[Ticket]) -> list[Ticket]:
-    """Every tenant's first, then every tenant's second, and so on."""
-    seen: Counter[str] = Counter()
-    ranks = {}
-    for ticket in tickets:
-        ranks[ticket] = seen[ticket.request.tenant]
-        seen[ticket.request.tenant] += 1
-    return sorted(tickets, key=ranks.__getitem__)
 
 
 def _is_large(grammar: str) -> bool:

@@ -5,7 +5,7 @@ from collections import Counter
 
 from radix.cache import Sequence
 from radix.invariants import require
-from runtime.scheduling.state import RunningRequest, Ticket
+from runtime.scheduling.state import RunningRequest, Ticket, in_turns
 from runtime.scheduling.step import Limits
 
 
@@ -28,6 +28,10 @@ class Running:
         """The tokens of prompts that no step has yet."""
         return sum(max(run.num_unplanned, 0) for run in self.prefilling)
 
+    @property
+    def has_several_tenants(self) -> bool:
+        return len(self.by_tenant) > 1
+
     def add(self, ticket: Ticket, sequence: Sequence) -> RunningRequest:
         run = RunningRequest(ticket, sequence, self._free_rows.pop())
         self.runs[ticket.request.id] = run
@@ -38,7 +42,10 @@ class Running:
     def remove(self, run: RunningRequest) -> None:
         run.live = False
         del self.runs[run.ticket.request.id]
-        self.by_tenant[run.ticket.request.tenant] -= 1
+        tenant = run.ticket.request.tenant
+        self.by_tenant[tenant] -= 1
+        if not self.by_tenant[tenant]:
+            del self.by_tenant[tenant]
         self.prefilling.pop(run, None)
         self.decoding.pop(run, None)
         self._free_rows.append(run.row)
@@ -49,6 +56,16 @@ class Running:
         # Micro-batches of equal size keep every stage busy. A run is in one at a time, so each gets its turn.
         size = math.ceil(len(self.decoding) / self._limits.steps_in_flight)
         return [run for run in self.decoding if not run.num_pending and run.can_decode][:size]
+
+    def take_turns(self, decodes: list[RunningRequest], count: int) -> list[RunningRequest]:
+        """Choose some, equally many for each tenant that has enough. Those that were left out come first next time."""
+        if count >= len(decodes):
+            return decodes
+        tickets = in_turns([run.ticket for run in decodes])[:count]
+        chosen = [self.runs[ticket.request.id] for ticket in tickets]
+        for run in chosen:
+            self.decoding[run] = self.decoding.pop(run)
+        return chosen
 
     def ready_prefills(self) -> list[RunningRequest]:
         return [run for run in self.prefilling if run not in self.decoding and run.num_unplanned]

@@ -27,7 +27,7 @@ from runtime.scheduling.admission import Admission
 from runtime.scheduling.batching import StepBuilder, share_budget
 from runtime.scheduling.lease_budget import lease_budget
 from runtime.scheduling.masks import Masks
-from runtime.scheduling.pacing import Pace
+from runtime.scheduling.pacing import MIN_BATCH, Pace
 from runtime.scheduling.request import Admitted, Event, Finished, FinishReason, Request, Sampled, Scored
 from runtime.scheduling.running import Running
 from runtime.scheduling.state import RunningRequest, Ticket, tokens_by_tier
@@ -41,7 +41,7 @@ class _StepInFlight(NamedTuple):
     step: Step
     runs: list[RunningRequest]  # one for each of its entries
     planned_at: float
-    work: float  # as `Pace` counts it
+    work: float  # as `Pace` counts it, or 0 if its time says little
 
 
 class Scheduler:
@@ -171,12 +171,16 @@ class Scheduler:
                 return None
             self._retract(next(reversed(self._running.runs.values())))
 
+        # A large batch is split only for the sake of other tenants. Its own streams would gain nothing.
+        may_split = len(decodes) > MIN_BATCH and self._running.has_several_tenants
+        if may_split:
+            decodes = self._running.take_turns(decodes, self._pace.most_decodes(decodes))
         chunks = share_budget(prefills, min(self.limits.step_tokens, available) - len(decodes))
         if not decodes and not chunks:
             return None
         if chunks and self._running.decoding:
             chunks = self._pace.shorten(decodes, chunks)
-        work = self._pace.work(decodes, chunks) if chunks else 0.0
+        work = self._pace.work(decodes, chunks) if chunks or may_split else 0.0
         step = self._builder.build(decodes, chunks)
         for run, _ in chunks:
             if run.num_pending:  # this chunk ends its prompt, and samples
@@ -198,6 +202,8 @@ class Scheduler:
         for entry, message in result.failures.items():
             if runs[entry].live:  # it ends before this step's tokens count as computed, so they are not published
                 self._finish(runs[entry].ticket, "non_finite", message)
+        if work:
+            self._pace.measured(work, now - started_at)
         if step.scorings:
             self._take_scores(step, result, runs)
         num_decodes = step.num_decodes
@@ -205,7 +211,6 @@ class Scheduler:
             run.computed += 1
         if num_decodes < len(runs):
             self.tiers.compute_rate.add(len(step.tokens), now - started_at)
-            self._pace.measured(work, now - started_at)
             for run, length in zip(runs[num_decodes:], step.lengths[num_decodes:].tolist(), strict=True):
                 if run.live:
                     self._take_prefill(run, length, now)

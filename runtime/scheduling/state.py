@@ -107,6 +107,16 @@ class RunningRequest:
         return len(self.sequence.tokens) + self.num_pending < self.ticket.max_length
 
 
+def in_turns(tickets: list[Ticket]) -> list[Ticket]:
+    """Every tenant's first, then every tenant's second, and so on."""
+    seen: Counter[str] = Counter()
+    ranks = {}
+    for ticket in tickets:
+        ranks[ticket] = seen[ticket.request.tenant]
+        seen[ticket.request.tenant] += 1
+    return sorted(tickets, key=ranks.__getitem__)
+
+
 def tokens_by_tier(loaded: list[ChunkPart], hit: int) -> dict[str, int]:
     """How many tokens of a hit came from each tier. If some were evicted and loaded again, the last load counts."""
     counts: Counter[str] = Counter()

@@ -1,12 +1,14 @@
 """Steps stay short while replies stream. The clock is virtual, and follows a model of what a step costs."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 from msgspec.structs import replace
 
 from radix import pack
 from runtime.config import Config
-from runtime.scheduling.request import Request, SamplingParams
+from runtime.scheduling.request import Request, Sampled, SamplingParams
 from runtime.scheduling.scheduler import Scheduler
 from runtime.scheduling.step import Limits, StepResult
 
@@ -62,3 +64,22 @@ def test_a_long_prompt_pauses_a_stream_for_under_a_quarter_second_and_is_hardly_
 )
 def test_otherwise_steps_are_full(arguments):
     assert {len(step.tokens) for step in prefill(5000, **arguments)[:-1]} == {512}
+
+
+@pytest.mark.parametrize("neighbour", ["another", "the same"])
+def test_a_large_batch_takes_turns_if_that_keeps_another_tenants_stream_going(neighbour):
+    scheduler = Scheduler(Config(), replace(LIMITS, max_rows=129))
+    for id, tenant in enumerate([neighbour] + ["the same"] * 128):
+        params = SamplingParams(max_new_tokens=1000)
+        scheduler.submit(Request(id=id, prompt=pack([id]), params=params, tenant=tenant, namespace=""), 0)
+    now = 0.0
+    durations = []
+    for _ in range(41):
+        step = scheduler.plan(now)
+        durations.append(0.01 + 0.003 * len(step.tokens))
+        now += durations[-1]
+        scheduler.complete(step, StepResult([0] * len(step.sampled)), now)
+    lengths = Counter(event.id for event in scheduler.take_events() if isinstance(event, Sampled))
+    assert lengths.pop(0) == 41
+    assert len(lengths) == 128 and max(lengths.values()) - min(lengths.values()) <= 1
+    assert (max(durations[1:]) < 0.15) == (neighbour == "another")
