@@ -114,6 +114,7 @@ class Server:
                 reply.status = parser.get_status_code()
                 if on_read and not reply.complete:
                     await on_read(reply)
+                await asyncio.sleep(0)  # or a large reply, whose bytes are always ready, would hold up the other calls
         reply.seconds = time.perf_counter() - started
         return reply
 

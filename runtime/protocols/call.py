@@ -14,7 +14,7 @@ from runtime.protocols.caller import Origin
 Json: TypeAlias = dict[str, Any]
 Stream: TypeAlias = AsyncGenerator[list[Json], None]
 
-_LARGE_BODY_BYTES = 2**16
+_LARGE_BODY_BYTES = 2**14  # smaller ones are read on the event loop, where a burst of them holds up all streams
 
 T = TypeVar("T")
 

@@ -99,6 +99,15 @@ def call_of(server, body, **fields):
     return Call(service=server.service, caller=Caller("a"), body=json.dumps(body).encode(), **fields)
 
 
+@pytest.mark.parametrize(("size", "on_the_loop"), [(1_000, True), (20_000, False), (60_000, False)])
+def test_a_body_as_large_as_a_schema_is_read_off_the_event_loop(server, size, on_the_loop):
+    async def threads():
+        return threading.get_ident(), await call_of(server, "a" * size).compute(threading.get_ident)
+
+    loop, worker = server.run(threads())
+    assert (loop == worker) == on_the_loop
+
+
 def test_callers_that_leave_start_no_more_threads_than_their_tenant_may(server):
     started = []
     release = threading.Event()
