@@ -5,10 +5,17 @@ from contextlib import contextmanager
 import pytest
 from msgspec.structs import replace
 
+from radix.tiers.rate import Rate
 from runtime.scheduling.request import SamplingParams
 from runtime.storage import folder
 from tests.support.engine import running
 from tests.support.fake_runner import FakeRunner, expected_output
+
+
+@pytest.fixture(autouse=True)
+def loads_always_pay(monkeypatch):
+    """These models compute in no time, so a busy machine would recompute. A virtual clock tests that choice."""
+    monkeypatch.setattr(Rate, "add", lambda *_: None)
 
 
 @pytest.fixture

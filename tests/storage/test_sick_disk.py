@@ -273,6 +273,7 @@ def test_writes_that_hang_hold_up_neither_requests_nor_a_flush_nor_the_end(serve
         assert written(started.ask(text(0), MARKED)) == 64
         wait_until(lambda: hang.calls)
         give_up_at_once(monkeypatch, "WRITE_PATIENCE_S")
+        started.settle()  # the write is given up at the clock's next tick, which quick requests would not wait for
         push_out(started)
         assert started.ask(text(1), MARKED).usage.shortfalls == ("over_budget",)
         assert started.ask(text(0), MARKED).cached_tokens >= 64
