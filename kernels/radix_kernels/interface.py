@@ -13,6 +13,7 @@ This file does not import torch, so that a process without it can describe a mod
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
@@ -43,6 +44,46 @@ class Heads:
     size: int
 
 
+@dataclass(frozen=True, slots=True)
+class DeltaHeads:
+    """The sizes of a gated delta rule. Value head h uses key head `h // (num_value // num_key)`."""
+
+    num_key: int
+    num_value: int
+    key_size: int
+    value_size: int
+    conv_width: int
+
+    @property
+    def conv_channels(self) -> int:
+        """The columns of q, k and v."""
+        return 2 * self.num_key * self.key_size + self.num_value * self.value_size
+
+    def matrix_cells(self, cell_bytes: int) -> int:
+        """The first part of a layer's state: [num_value, key_size, value_size] float32."""
+        return math.ceil(self.num_value * self.key_size * self.value_size * 4 / cell_bytes)
+
+    def conv_cells(self, head_size: int) -> int:
+        """The second part: the convolution's last inputs, the oldest first. [conv_width - 1, conv_channels]
+
+        They are in the pool's type, so a cell holds as many of them as an attention head has columns.
+        """
+        return math.ceil((self.conv_width - 1) * self.conv_channels / head_size)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DeltaRule:
+    """One recurrent layer, but for its projections. The tensors are float32, on the device."""
+
+    heads: DeltaHeads
+    conv: Tensor  # [conv_width, conv_channels]; the last row is for the token itself
+    decay_rate: Tensor  # [num_value], positive
+    decay_bias: Tensor  # [num_value]
+    gain: Tensor  # [value_size]
+    eps: float
+    first_cell: int  # where this layer's part of a state begins
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Routing:
     """How a token chooses its experts. All of it is computed in float32, the router's logits too.
@@ -64,6 +105,22 @@ class Routing:
 
 
 @dataclass(frozen=True, slots=True)
+class States:
+    """Where the recurrent layers of a step read and write their state.
+
+    A state lies in S ordinary slots of the KV pool, so that one memory serves both. Seen as [planes, slots, d], the
+    pool is made of *cells* of d values. Cell c of the state in row r is `pool[c // S, table[r, c % S]]`.
+
+    Entry i starts from row `sources[i]`, and leaves its last state in row `Batch.rows[i]`. The two are the same
+    except at a sequence's first step. No row is written by two entries, or written by one and read by another.
+    """
+
+    table: Tensor  # [rows, S] int32 on the device: the rows of `Batch.table`, then this step's checkpoints
+    sources: NDArray[np.int32]  # for each entry; -1 starts from zeros
+    saves: NDArray[np.int32]  # for each token: the row that gets a copy of the state after it, or -1
+
+
+@dataclass(frozen=True, slots=True)
 class Batch:
     """Entry i has `lengths[i]` tokens from position `starts[i]`, and sees `table[rows[i], : position + 1]`."""
 
@@ -75,6 +132,7 @@ class Batch:
     lengths: NDArray[np.int32]
     num_decodes: int  # the first so many entries have one token each
     shared_prefixes: Sequence[tuple[int, NDArray[np.int32]]] = ()  # (length, the decode entries that share it)
+    states: States | None = None  # only for a model with recurrent layers
 
 
 class Backend(Protocol):
@@ -128,7 +186,7 @@ class Backend(Protocol):
         """x *= factor"""
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
-        """x *= sigmoid(gate), for x [T, D] and gate [T, 1]"""
+        """x *= sigmoid(gate), for x [T, D] and gate [T, 1] or [T, D]"""
 
     def norm_columns(self, x: Tensor, first: int, weight: Tensor, eps: float) -> None:
         """Replace `x[:, first : first + len(weight)]` by its RMS norm."""
@@ -155,3 +213,19 @@ class Backend(Protocol):
 
     def attend(self, q: Tensor, pool: Tensor, plan: Plan) -> Tensor:
         """Causal attention, scaled by 1 / sqrt(d). -> [T, H * d]"""
+
+    def delta_rule(self, projected: Tensor, rule: DeltaRule, pool: Tensor, plan: Plan) -> Tensor:
+        """Run each entry's tokens through the gated delta rule, in float32. -> [T, num_value * value_size]
+
+        projected: [T, ...], the columns of q, k, v, z (as many as v), b and a (one for each value head);
+        pool: all of it, as [planes, slots, d].
+
+        1. q, k and v are rounded to the pool's type, as their copy in the state will be. They pass through the causal
+           convolution, and SiLU.
+        2. Each head of q and of k is divided by sqrt(its sum of squares + 1e-6), and q also by sqrt(key_size).
+        3. For each value head, with beta = sigmoid(b) and alpha = exp(-decay_rate * softplus(a + decay_bias)):
+           M = alpha * M, then M += beta * outer(k, v - M.T @ k), and the output is M.T @ q.
+        4. Each head's output becomes its RMS norm, times `gain`, times SiLU(z).
+
+        One token-by-token recurrence serves prefill and decode, so a state never depends on where a chunk ended.
+        """

@@ -36,6 +36,9 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     tenant: str
     namespace: str
     breakpoints: tuple[Breakpoint, ...] = ()
+    # Where later prompts are likely to leave this one, ascending, from 1 to its length - 1. The last is where its last
+    # message ends. Only a model that resumes from checkpoints uses them; with none given, it takes its length - 1.
+    checkpoints: tuple[int, ...] = ()
     store: bool = True  # False reads the cache but adds nothing to it
     billed: bool = True  # False for all but a job's first choice: they have no bill, so they may lease nothing
 

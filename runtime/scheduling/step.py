@@ -3,6 +3,9 @@
 A runner keeps state by *row*: a table of the slots of each running request, its sampling settings, and the token
 sampled last. A step carries only the changes. Steps run in the order of their launch, so the scheduler may hand a
 slot or a row to a new request while an earlier step that uses it is still in flight.
+
+With recurrent layers, a row also has a *state*, which stands for all its tokens so far and which each step updates in
+place. A *checkpoint* is a copy of a state. Either takes `Limits.checkpoint_slots` ordinary slots of the pool.
 """
 
 from collections.abc import Callable
@@ -18,6 +21,8 @@ from runtime.scheduling.request import Logprob, SamplingParams
 Buffer: TypeAlias = NDArray[np.uint8]  # [tokens, kv_bytes_per_token]
 
 PENDING = -1  # as an input token: the one that the previous step sampled for this row
+MAX_SAVES = 12  # checkpoints in one prompt
+STATES_PER_SEQUENCE = 3  # the checkpoint that it resumes from, its own state, and the one that it leaves at its prompt
 
 
 class Binding(Struct, frozen=True):
@@ -27,6 +32,8 @@ class Binding(Struct, frozen=True):
     params: SamplingParams
     tokens: IntArray  # the prompt, then any output from before a retraction
     num_prompt_tokens: int
+    state: IntArray | None = None  # the slots of its state, which hold anything until its entry in this step has run
+    resumes_from: IntArray | None = None  # the slots of the checkpoint that this entry starts from, unless it is at 0
 
 
 class TableWrite(Struct, frozen=True):
@@ -43,6 +50,13 @@ class Scoring(Struct, frozen=True):
     entry: int
     first: int
     targets: IntArray
+
+
+class Save(Struct, frozen=True):
+    """Asks for a checkpoint in `slots`: a copy of its row's state after the step's token number `token`."""
+
+    token: int
+    slots: IntArray
 
 
 class SharedPrefix(Struct, frozen=True):
@@ -68,6 +82,7 @@ class Step(Struct, frozen=True, kw_only=True):
     bindings: list[Binding] = []
     table_writes: list[TableWrite] = []
     scorings: list[Scoring] = []
+    saves: list[Save] = []  # at most one for a token, and at most `MAX_SAVES` for an entry
     masks: dict[int, bytes] = {}  # by entry, for those with a grammar: a bit for each id that it may sample
     shared_prefixes: list[SharedPrefix] = []  # the very same list from step to step, until the groups change
 
@@ -89,6 +104,12 @@ class Limits(Struct, frozen=True, kw_only=True):
     steps_in_flight: int = 1  # 2 where the host can plan while the device runs
     doubling_position: int = 0  # where attention has made a token twice as costly as the first; 0 if unknown
     pipelined: bool = False  # steps in flight are in different stages, so they split the decodes and use no PENDING
+    checkpoint_slots: int = 0  # what one state or checkpoint takes of the pool; 0 if the model has none
+
+    @property
+    def longest_sequence_slots(self) -> int:
+        """What a request that runs alone may need. The pool has at least as many."""
+        return self.context_length + STATES_PER_SEQUENCE * self.checkpoint_slots
 
     @property
     def max_running(self) -> int:
