@@ -1,5 +1,6 @@
 """The torch back end: the definition that the others are tested against, and the fallback for any device."""
 
+import math
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from radix_kernels.interface import Activation, Batch, Heads, Routing
+from radix_kernels.interface import Activation, Batch, DeltaRule, Heads, Routing
 
 Plan = tuple[Batch, Heads]
 
@@ -41,6 +42,13 @@ class Expert(NamedTuple):
     down: Matrix
 
 
+class DeltaState(NamedTuple):
+    """One recurrent layer's state of one sequence, in float32."""
+
+    matrix: Tensor  # [num_value, key_size, value_size]
+    recent: Tensor  # [conv_width - 1, conv_channels]
+
+
 def _for_attention(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Convert queries or KV. Infinities become NaN, because a score of -inf would be ignored without a trace."""
     converted = x.to(dtype)
@@ -51,6 +59,43 @@ def _rotate(x: Tensor, angles: Tensor) -> Tensor:
     cos, sin = angles[:, None].unbind(2)  # [T, 1, d / 2]
     low, high = x.float().chunk(2, -1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
+
+
+def _cells(slots: Tensor, first: int, count: int) -> tuple[Tensor, Tensor]:
+    """The planes and the slots of some cells of the state that lies in `slots`."""
+    cells = torch.arange(first, first + count, device=slots.device)
+    return cells // len(slots), slots[cells % len(slots)]
+
+
+def _read_state(pool: Tensor, slots: Tensor | None, rule: DeltaRule) -> DeltaState:
+    """Without slots, it is the state before the first token."""
+    heads = rule.heads
+    matrix_shape = heads.num_value, heads.key_size, heads.value_size
+    recent_shape = heads.conv_width - 1, heads.conv_channels
+    if slots is None:
+        return DeltaState(rule.conv.new_zeros(matrix_shape), rule.conv.new_zeros(recent_shape))
+    num_matrix_cells = heads.matrix_cells(pool[0, 0].nbytes)
+    matrix = pool[_cells(slots, rule.first_cell, num_matrix_cells)].flatten().view(torch.float32)
+    recent = pool[_cells(slots, rule.first_cell + num_matrix_cells, heads.conv_cells(pool.shape[2]))].flatten()
+    return DeltaState(
+        matrix[: math.prod(matrix_shape)].view(matrix_shape),
+        recent[: math.prod(recent_shape)].view(recent_shape).float(),
+    )
+
+
+def _write_state(pool: Tensor, slots: Tensor, rule: DeltaRule, state: DeltaState) -> None:
+    cell_size = pool.shape[2]
+    first = rule.first_cell
+    for values in state.matrix.flatten().view(pool.dtype), state.recent.flatten().to(pool.dtype):
+        cells = values.new_zeros(math.ceil(len(values) / cell_size), cell_size)
+        cells.view(-1)[: len(values)] = values
+        pool[_cells(slots, first, len(cells))] = cells
+        first += len(cells)
+
+
+def _unit_length(x: Tensor) -> Tensor:
+    squares = x.square().sum(-1, keepdim=True)
+    return x * (squares + 1e-6).rsqrt().masked_fill_(squares.isinf(), torch.nan)
 
 
 def _best(ranks: Tensor, count: int) -> Tensor:
@@ -186,6 +231,57 @@ class TorchBackend:
             output = functional.scaled_dot_product_attention(queries.transpose(0, 1), k, v, causal, enable_gqa=True)
             outputs.append(output.transpose(0, 1).flatten(1))
         return torch.cat(outputs)
+
+    def delta_rule(self, projected: Tensor, rule: DeltaRule, pool: Tensor, plan: Plan) -> Tensor:
+        batch, _ = plan
+        states = batch.states
+        assert states is not None
+        inputs = projected.to(torch.float32, copy=True)
+        qkv = inputs[:, : rule.heads.conv_channels]
+        qkv.copy_(_for_attention(qkv, pool.dtype))
+        outputs = []
+        first = 0
+        for row, source, end in zip(batch.rows, states.sources, batch.lengths.cumsum(), strict=True):
+            state = _read_state(pool, states.table[source] if source >= 0 else None, rule)
+            for token in range(first, end):
+                save = states.saves[token]
+                if save >= 0 or token == end - 1:
+                    output, state = self._advance(inputs[first : token + 1], rule, state)
+                    outputs.append(output)
+                    first = token + 1
+                if save >= 0:
+                    _write_state(pool, states.table[save], rule, state)
+            _write_state(pool, states.table[row], rule, state)
+        return torch.cat(outputs).to(projected.dtype)
+
+    def _advance(self, inputs: Tensor, rule: DeltaRule, state: DeltaState) -> tuple[Tensor, DeltaState]:
+        """The outputs for some tokens of one sequence, and the state after them."""
+        heads = rule.heads
+        count = len(inputs)
+        key_columns = heads.num_key * heads.key_size
+        value_columns = heads.num_value * heads.value_size
+        raw, z, b, a = inputs.split([heads.conv_channels, value_columns, heads.num_value, heads.num_value], 1)
+
+        window = torch.cat([state.recent, raw])
+        taps = [window[tap : tap + count] * weights for tap, weights in enumerate(rule.conv)]
+        q, k, v = functional.silu(sum(taps[1:], taps[0])).split([key_columns, key_columns, value_columns], 1)
+        group = heads.num_value // heads.num_key
+        q = _unit_length(q.unflatten(1, (heads.num_key, -1))).repeat_interleave(group, 1) / math.sqrt(heads.key_size)
+        k = _unit_length(k.unflatten(1, (heads.num_key, -1))).repeat_interleave(group, 1)
+        v = v.unflatten(1, (heads.num_value, -1))
+        beta = b.sigmoid()
+        alpha = (-rule.decay_rate * functional.softplus(a + rule.decay_bias)).exp()
+
+        matrix = state.matrix
+        outputs = []
+        for token in range(count):
+            key = k[token, :, :, None]  # [num_value, key_size, 1]
+            matrix = matrix * alpha[token, :, None, None]
+            error = v[token] - (matrix * key).sum(1)
+            matrix = matrix + key * (beta[token, :, None] * error)[:, None]
+            outputs.append((matrix * q[token, :, :, None]).sum(1))
+        normed = self._rms_norm(torch.stack(outputs), rule.gain, rule.eps)
+        return normed.flatten(1) * functional.silu(z), DeltaState(matrix, window[count:])
 
     def _rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         wide = x.float()

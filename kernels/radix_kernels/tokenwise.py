@@ -16,7 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from radix_kernels.reference import Expert, Matrix, Plan, Router, TorchBackend
+from radix_kernels.interface import DeltaRule
+from radix_kernels.reference import DeltaState, Expert, Matrix, Plan, Router, TorchBackend
 
 
 def _tokens(x: Tensor) -> Iterator[Tensor]:
@@ -63,6 +64,13 @@ class TokenwiseBackend(TorchBackend):
                 decode = replace(batch, rows=row * one, starts=position * one, lengths=one)
                 outputs.append(super().attend(next(queries), pool, (decode, heads)))
         return torch.cat(outputs)
+
+    def _advance(self, inputs: Tensor, rule: DeltaRule, state: DeltaState) -> tuple[Tensor, DeltaState]:
+        outputs = []
+        for token in _tokens(inputs):
+            output, state = super()._advance(token, rule, state)
+            outputs.append(output)
+        return torch.cat(outputs), state
 
     def _rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return _for_each_token(partial(super()._rms_norm, weight=weight, eps=eps), x)
