@@ -43,7 +43,7 @@ def python(*args, **environment):
 
 
 def test_the_kernels_pass_their_tests_as_built_for_other_cpus():
-    files = [str(Path(__file__).with_name(name)) for name in ("test_cpu_kernels.py", "test_cpu_experts.py")]
+    files = [str(Path(__file__).with_name(f"test_cpu_{name}.py")) for name in ("kernels", "experts", "delta")]
     tests = "-m", "pytest", "-q", "-p", "no:cacheprovider", *files
     selection = "fp16 or add_norm or rowwise or (bf16 and not attention and not pool)"
     with ThreadPoolExecutor() as pool:

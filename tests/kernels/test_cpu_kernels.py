@@ -130,6 +130,13 @@ def test_rowwise_operations_match_the_reference(tokens, size, operation):
     assert_close(actual, expected, 1e-6)
 
 
+def test_a_rowwise_gate_may_have_a_value_for_each_column():
+    actual, gate = torch.randn(19, 100), torch.randn(19, 100) ** 5 * 10
+    expected = actual * gate.double().sigmoid()
+    backend(2).sigmoid_gate(actual, gate)
+    assert_close(actual, expected.float(), 1e-6)
+
+
 class Layer:
     """The projections of whole sequences, which steps then write to an all-NaN pool and attend over."""
 
@@ -169,6 +176,7 @@ class Layer:
         pytest.param(Heads(4, 2, 42), True, id="odd-size"),
         pytest.param(Heads(3, 3, 80), False, id="size-80"),
         pytest.param(Heads(4, 1, 96), True, id="size-96"),
+        pytest.param(Heads(4, 1, 256), True, id="size-256"),
     ],
 )
 def test_rope_and_attention_match_the_reference(dtype, heads, qk_norm):

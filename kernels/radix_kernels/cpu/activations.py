@@ -27,6 +27,11 @@ def sigmoid(x: Vector) -> Vector:
 
 
 @inline
+def silu(x: Vector) -> Vector:
+    return x / _one_plus_exp_of_minus(x)
+
+
+@inline
 def _relu(x: Vector) -> Vector:
     return maximum(splat(0.0), x)
 
@@ -54,7 +59,7 @@ def _gelu_tanh(x: Vector) -> Vector:
 @inline
 def activate(x: Vector, code: int) -> Vector:
     if code == _SILU:
-        return x / _one_plus_exp_of_minus(x)
+        return silu(x)
     if code == _GELU:
         return _gelu(x)
     if code == _GELU_TANH:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from radix_kernels.cpu import activations, attention, panels, rowwise, target
+from radix_kernels.cpu import activations, attention, delta, panels, rowwise, target
 from radix_kernels.cpu.compiler import native
 from radix_kernels.cpu.experts import Experts
 from radix_kernels.cpu.linear import Matrix
@@ -19,7 +19,7 @@ from radix_kernels.cpu.recording import Recording
 from radix_kernels.cpu.router import Router
 from radix_kernels.cpu.rowwise import float_bits, token_items
 from radix_kernels.cpu.team import Task, Team, encode
-from radix_kernels.interface import Activation, Batch, Heads, Routing
+from radix_kernels.interface import Activation, Batch, DeltaRule, Heads, Routing
 
 Forward = Callable[[Tensor, Plan], Tensor]
 
@@ -108,8 +108,9 @@ class NumbaBackend:
         self._run_rowwise(rowwise.scale, x, float_bits(factor))
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
-        assert gate.shape == (x.shape[0], 1)
-        self._run_rowwise(rowwise.sigmoid_gate, x, address(gate))
+        assert gate.shape in (x.shape, (x.shape[0], 1))
+        kernel = rowwise.sigmoid_gate if gate.shape[1] == 1 else rowwise.sigmoid_gate_columns
+        self._run_rowwise(kernel, x, address(gate))
 
     def norm_columns(self, x: Tensor, first: int, weight: Tensor, eps: float) -> None:
         assert 0 <= first <= x.shape[1] - len(weight)
@@ -157,6 +158,15 @@ class NumbaBackend:
             (sweep, words.sweep_items, *common, address(q), *kv, words.sweeps, words.num_sweeps, heads.num_kv),
             (finish, token_items(tokens), *common, out.data_ptr(), tokens),
         )
+        return out
+
+    def delta_rule(self, projected: Tensor, rule: DeltaRule, pool: Tensor, plan: Plan) -> Tensor:
+        heads = rule.heads
+        assert len(projected) == plan.num_tokens and plan.words.state_slots
+        self._team.reserve(delta.scratch_floats(heads))
+        mixed = self._empty(plan.num_tokens, heads.conv_channels)
+        out = self._empty(plan.num_tokens, heads.num_value * heads.value_size)
+        self._run(*delta.tasks(out, mixed, projected, rule, pool, _POOL_STORAGE[pool.dtype], plan.words))
         return out
 
     def replayable(self, forward: Forward) -> Forward:

@@ -14,6 +14,7 @@ import torch
 from radix_kernels.cpu.attention import BLOCK, partial_floats
 from radix_kernels.cpu.memory import address
 from radix_kernels.cpu.recording import varying
+from radix_kernels.cpu.states import cut_into_runs
 from radix_kernels.interface import Batch, Heads
 
 MAX_SWEEP_QUERIES = 64
@@ -33,6 +34,11 @@ class Words(NamedTuple):
     num_sweeps: int
     sweep_items: int
     partials: int
+    # Only with recurrent layers:
+    state_table: int = 0
+    state_slots: int = 0
+    runs: int = 0
+    num_runs: int = 0
 
 
 class Plan:
@@ -69,19 +75,21 @@ class Plan:
         partials = torch.empty(self._num_partials * heads.num_query * partial_floats(heads.size), dtype=torch.float32)
         self._memory = batch, queries, sweeps, partials  # tasks hold only addresses, so this keeps the memory alive
         assert batch.table.dtype == torch.int32 and batch.table.stride(1) == 1
-        self.words = Words(
-            *varying(
-                address(batch.positions, torch.int32),
-                address(batch.slots, torch.int32),
-                batch.table.data_ptr(),
-                batch.table.stride(0),
-                queries.ctypes.data,
-                sweeps.ctypes.data,
-                len(sweeps),
-                len(sweeps) * heads.num_kv,
-                partials.data_ptr(),
-            )
-        )
+        words = [
+            address(batch.positions, torch.int32),
+            address(batch.slots, torch.int32),
+            batch.table.data_ptr(),
+            batch.table.stride(0),
+            queries.ctypes.data,
+            sweeps.ctypes.data,
+            len(sweeps),
+            len(sweeps) * heads.num_kv,
+            partials.data_ptr(),
+        ]
+        if states := batch.states:
+            self._runs = cut_into_runs(batch, states)
+            words += address(states.table, torch.int32), states.table.shape[1], self._runs.ctypes.data, len(self._runs)
+        self.words = Words(*varying(*words))
 
     def _add_group(self, members: list[int], rows: list[int], starts: list[int], shared_blocks: int) -> None:
         """Decode entries read their shared blocks together, and then each reads the rest of its keys alone."""

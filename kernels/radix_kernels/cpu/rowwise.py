@@ -42,18 +42,23 @@ def _add_row(row: Floats, update: Floats, size: int) -> None:
 
 
 @inline
-def _scale_row(row: Floats, factor: Vector, size: int) -> None:
+def scale_row(row: Floats, factor: Vector, size: int) -> None:
     for i in range(0, size, LANES):
         store_some(row + i, load_some(row + i, size - i) * factor, size - i)
 
 
-@subroutine
-def _normalize(out: Floats, x: Floats, weight: Floats, size: int, eps_bits: int) -> None:
+@inline
+def sum_of_squares(x: Floats, size: int) -> float:
     squares = splat(0.0)
     for i in range(0, size, LANES):
         value = load_some(x + i, size - i)
         squares = fma(value, value, squares)
-    mean = lane_sum(squares) / size + float_from_bits(eps_bits)
+    return lane_sum(squares)
+
+
+@subroutine
+def normalize(out: Floats, x: Floats, weight: Floats, size: int, eps_bits: int) -> None:
+    mean = sum_of_squares(x, size) / size + float_from_bits(eps_bits)
     factor = splat(1 / math.sqrt(mean) if mean < math.inf else math.nan)  # 0 would hide that the squares overflowed
     for i in range(0, size, LANES):
         store_some(out + i, load_some(x + i, size - i) * factor * load_some(weight + i, size - i), size - i)
@@ -66,12 +71,19 @@ def add(item: int, _: Floats, x: Floats, update: Floats, tokens: int, size: int)
 
 def scale(item: int, _: Floats, x: Floats, factor_bits: int, tokens: int, size: int) -> None:
     for token in tokens_of(item, tokens):
-        _scale_row(x + token * size, splat(float_from_bits(factor_bits)), size)
+        scale_row(x + token * size, splat(float_from_bits(factor_bits)), size)
 
 
 def sigmoid_gate(item: int, _: Floats, x: Floats, gate: Floats, tokens: int, size: int) -> None:
     for token in tokens_of(item, tokens):
-        _scale_row(x + token * size, sigmoid(splat(gate[token])), size)
+        scale_row(x + token * size, sigmoid(splat(gate[token])), size)
+
+
+def sigmoid_gate_columns(item: int, _: Floats, x: Floats, gate: Floats, tokens: int, size: int) -> None:
+    for token in tokens_of(item, tokens):
+        end = (token + 1) * size
+        for i in range(token * size, end, LANES):
+            store_some(x + i, load_some(x + i, end - i) * sigmoid(load_some(gate + i, end - i)), end - i)
 
 
 def norm_columns(
@@ -79,7 +91,7 @@ def norm_columns(
 ) -> None:
     for token in tokens_of(item, tokens):
         part = x + token * size + first
-        _normalize(part, part, weight, columns, eps_bits)
+        normalize(part, part, weight, columns, eps_bits)
 
 
 def add_norm(
@@ -97,7 +109,7 @@ def add_norm(
         row = residual + token * size
         if address_of(update):
             _add_row(row, update + token * size, size)
-        _normalize(out + token * size, row, weight, size, eps_bits)
+        normalize(out + token * size, row, weight, size, eps_bits)
 
 
 @subroutine
@@ -151,7 +163,7 @@ def rope_store(
             x = source
             if address_of(qk_norm):
                 x = normed
-                _normalize(x, source, qk_norm if is_query else qk_norm + size, size, eps_bits)
+                normalize(x, source, qk_norm if is_query else qk_norm + size, size, eps_bits)
             if is_query:
                 _rotate(q + (token * num_query + head) * size, x, angles, size // 2, q_factor)
                 continue

@@ -162,6 +162,18 @@ def store(_: Any, pointer: Any, value: Any) -> Any:
     return types.void(pointer, _VECTOR), emit
 
 
+@instruction
+def rounded_for(_: Any, pointer: Any, value: Any) -> Any:
+    """The value as `load` would return it after a `store` through this pointer."""
+
+    def emit(_c: Any, builder: Any, _s: Any, args: Any) -> Any:
+        if pointer.storage == "float32":
+            return args[1]
+        return _widen(builder, _narrow(builder, args[1], pointer.storage), pointer.storage)
+
+    return _VECTOR(pointer, _VECTOR), emit
+
+
 def _whole_or_masked(builder: Any, count: Any) -> Any:
     """Branch on whether `count` fills a vector. Only a partial one needs a mask, which is slow on some CPUs."""
     return builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True)
