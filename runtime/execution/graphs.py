@@ -1,8 +1,9 @@
 """Replays the forward pass of a short step from a CUDA graph, because launching it takes longer than running it.
 
 A step is padded to the next bucket, in buffers that never move. Padding tokens write their KV to the scratch slot and
-belong to no entry, so nothing reads what they compute. A graph fixes only the number of tokens: decodes, prefill chunks
-and shared prefixes all replay. A bucket with no graph runs the same padded pass eagerly.
+belong to no entry, so they move no state and nothing reads what they compute. A graph fixes only the number of tokens:
+decodes, prefill chunks, shared prefixes and checkpoints all replay. A bucket with no graph runs the same padded pass
+eagerly.
 """
 
 import logging
@@ -14,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from radix_kernels.interface import Batch, KernelTooLargeError, Plan
+from radix_kernels.interface import Batch, KernelTooLargeError, Plan, States
 from runtime.model.transformer import Transformer
 
 log = logging.getLogger("radixserve")
@@ -49,13 +50,14 @@ class Graphs:
             self._pass(size, plan)
         return self._states[:count]
 
-    def capture(self, table: Tensor) -> None:
+    def capture(self, table: Tensor, state_table: Tensor | None = None) -> None:
         """Record a graph for each bucket. After a failure, the buckets that have none run eagerly.
 
         The largest comes first, so that the others can reuse its memory.
         """
         zero = np.zeros(1, np.int32)
-        batch = Batch(table, self._inputs[1], self._inputs[2], zero, zero, zero + 1, num_decodes=1)
+        states = None if state_table is None else States(state_table, sources=zero - 1, saves=zero - 1)
+        batch = Batch(table, self._inputs[1], self._inputs[2], zero, zero, zero + 1, num_decodes=1, states=states)
         self._inputs[:] = self._padding
         try:
             pool = torch.cuda.graph_pool_handle()

@@ -93,6 +93,7 @@ class Loading:
         on_gpu = self._device.type == "cuda"
         kv_dtype = choose_kv_dtype(config, self._dtype, self._device.type)
         token_bytes = self._model.kv_bytes_per_token(kv_dtype, model.place)
+        checkpoint_slots = self._model.checkpoint_slots(kv_dtype)
         limits_for = partial(
             choose,
             config,
@@ -100,6 +101,7 @@ class Loading:
             memory=device_memory(self._device),
             weight_bytes=self._weight_bytes,
             token_bytes=token_bytes,
+            checkpoint_slots=checkpoint_slots,
             model_context=self._model.decoder.default_context,
         )
         info = RunnerInfo(
@@ -109,6 +111,7 @@ class Loading:
             dtype=self._dtype,
             kv_dtype=kv_dtype,
             kv_bytes_per_token=token_bytes,
+            checkpoint_bytes=checkpoint_slots * token_bytes,
             arithmetic=model.backend.arithmetic,
         )
         if on_gpu:
@@ -128,7 +131,7 @@ class Loading:
 def _doubling_position(model: ModelConfig) -> int:
     """A token takes one multiplication for each weight, and two for each query's element and each token before it."""
     heads = model.decoder.heads_at()
-    for_each_key = 2 * len(model.decoder.blocks) * heads.num_query * heads.size
+    for_each_key = 2 * len(model.decoder.attentions) * heads.num_query * heads.size
     return max(model.num_parameters_at(WHOLE) // for_each_key, 1)
 
 
@@ -153,6 +156,7 @@ def _largest_step(limits: Limits) -> Step:
     even_lengths = (limits.step_tokens + rows) // len(rows)  # they differ by 1 at most, and add up to the step
     lengths = even_lengths.clip(max=limits.context_length - 1)
     zeros = np.zeros(lengths.sum(), np.int32)
+    state = np.zeros(limits.checkpoint_slots, np.int32)
     params = SamplingParams(top_p=0.9, top_logprobs=1)
     return Step(
         rows=rows,
@@ -162,5 +166,5 @@ def _largest_step(limits: Limits) -> Step:
         sampled=rows,
         tokens=zeros,
         slots=zeros,
-        bindings=[Binding(row, params, zeros[:1], 1) for row in rows.tolist()],
+        bindings=[Binding(row, params, zeros[:1], 1, state) for row in rows.tolist()],
     )

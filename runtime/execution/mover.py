@@ -1,7 +1,7 @@
 """Copies KV between the pool and host buffers, from any thread, beside the steps.
 
-A buffer has one row of bytes for each token: [layers, 2, KV heads, head size]. On CUDA the copies run on a stream of
-their own, and each call returns when its copy is over.
+A buffer has one row of bytes for each slot: [planes, head size], which for a token is [layers, 2, KV heads, head size].
+On CUDA the copies run on a stream of their own, and each call returns when its copy is over.
 """
 
 import mmap
@@ -43,7 +43,9 @@ def _unpin(address: int, pages: mmap.mmap) -> None:
 
 class PoolMover:
     def __init__(self, pool: Tensor) -> None:
-        self._tokens = pool.permute(3, 0, 1, 2, 4)  # [slots, layers, 2, G, d]
+        # As integers, because the bits of a float32 state may be any 16-bit NaN, and each must come back as it was.
+        bits = pool.view(torch.int16 if pool.itemsize == 2 else torch.int32)
+        self._tokens = bits.movedim(-2, 0)  # [slots, planes, d]
         self._stream = torch.cuda.Stream(pool.device) if pool.is_cuda else None
 
     def buffer(self, num_tokens: int) -> Buffer:

@@ -17,6 +17,7 @@ from runtime.execution.logprobs import finite, pick_logprobs
 from runtime.execution.mover import PoolMover
 from runtime.execution.overflow import OverflowCheck
 from runtime.execution.sampler import Sampler
+from runtime.execution.states import StateTable
 from runtime.execution.transfer import download, upload_ints
 from runtime.model.place import WHOLE
 from runtime.model.transformer import Transformer
@@ -32,10 +33,12 @@ class ModelRunner:
         self.info = info
         self.device = device = model.backend.device
         limits = info.limits
+        kv_dtype = getattr(torch, info.kv_dtype)
+        num_planes = model.config.decoder.num_planes(model.place, kv_dtype.itemsize)
         # The last slot is scratch, for padding. Nothing is initialized: the host's pages stay untouched until used.
-        shape = len(model.blocks), 2, model.heads.num_kv, limits.capacity + 1, model.heads.size
-        self.pool = torch.empty(shape, dtype=getattr(torch, info.kv_dtype), device=device)
+        self.pool = torch.empty(num_planes, limits.capacity + 1, model.heads.size, dtype=kv_dtype, device=device)
         self.table = torch.zeros(limits.max_rows, limits.context_length, dtype=torch.int32, device=device)
+        self.state_table = StateTable(limits, device) if limits.checkpoint_slots else None
         self.last_tokens = torch.zeros(limits.max_rows, dtype=torch.int32, device=device)
         fused_draw = getattr(model.backend, "draw", None)
         self.sampler = Sampler(limits.max_rows, limits.context_length, model.config.vocab_size, device, fused_draw)
@@ -46,10 +49,10 @@ class ModelRunner:
 
         # These closures must not refer to the runner: a cycle would keep its pool alive until a collection.
         rope_tables = model.rope_tables(limits.context_length)
-        layer_pools = self.pool.unbind()
+        memories = model.memories(self.pool)
 
         def forward(tokens: Tensor, plan: Plan, keep: Tensor | None = None) -> Tensor:
-            return model.forward(tokens, rope_tables, layer_pools, plan, keep)
+            return model.forward(tokens, rope_tables, memories, plan, keep)
 
         self._forward_some = forward
         self._forward_all: Callable[[Tensor, Plan], Tensor] = forward
@@ -88,7 +91,8 @@ class ModelRunner:
 
     def _apply_changes(self, step: Step) -> None:
         for binding in step.bindings:
-            self.sampler.bind(binding)
+            if self.model.place.is_last:  # no other stage samples
+                self.sampler.bind(binding)
         if step.table_writes:
             uploaded = upload_ints(self.device, *(write.slots for write in step.table_writes))
             for write, slots in zip(step.table_writes, uploaded, strict=True):
@@ -109,8 +113,17 @@ class ModelRunner:
         self.table[rows, positions] = slots
         if (step.tokens == PENDING).any():
             tokens = torch.where(tokens == PENDING, self.last_tokens[rows], tokens)
+        recurrent = self.state_table.prepare(step) if self.state_table else None
         batch = Batch(
-            self.table, positions, slots, step.rows, step.starts, step.lengths, step.num_decodes, self._shared
+            self.table,
+            positions,
+            slots,
+            step.rows,
+            step.starts,
+            step.lengths,
+            step.num_decodes,
+            self._shared,
+            recurrent,
         )
         keeps_all = len(step.sampled) == len(keep) == ends[-1]
         if self.graphs and len(tokens) <= self.graphs.sizes[-1]:
@@ -155,7 +168,7 @@ class ModelRunner:
         limits = self.info.limits
         self.graphs = Graphs(self.model, self._forward_all, limits.capacity, limits.step_tokens)
         if self.device.type == "cuda":
-            self.graphs.capture(self.table)
+            self.graphs.capture(self.table, self.state_table.slots if self.state_table else None)
 
     def warm_up(self) -> None:
         """Run a prefill and a decode, so that the first request finds the kernels compiled and the weights paged in."""
@@ -163,9 +176,11 @@ class ModelRunner:
         def ints(*values: int) -> IntArray:
             return np.array(values, np.int32)
 
-        length = min(16, self.info.limits.context_length - 1, self.info.limits.step_tokens)
+        limits = self.info.limits
+        length = min(16, limits.context_length - 1, limits.step_tokens)
         prompt = np.zeros(length, np.int32)
-        binding = Binding(0, SamplingParams(top_logprobs=1), prompt, length)
+        state = length + 1 + np.arange(limits.checkpoint_slots, dtype=np.int32)
+        binding = Binding(0, SamplingParams(top_logprobs=1), prompt, length, state)
         for start, tokens in ((0, prompt), (length, ints(PENDING))):
             step = Step(
                 rows=ints(0),
@@ -179,7 +194,7 @@ class ModelRunner:
             )
             self.launch(step)()
         if self.device.type == "cuda" and self.model.place.is_last:  # the head's kernel depends on the number of rows
-            shape = self.info.limits.max_rows, self.model.config.hidden_size
+            shape = limits.max_rows, self.model.config.hidden_size
             states = torch.zeros(shape, dtype=self.model.backend.activation_dtype, device=self.device)
             for power in range(len(states).bit_length() + 1):
                 self.model.logits(states[: 1 << power])

@@ -1,6 +1,6 @@
 """How large the pool, the context and a step are: a pure function of the flags, the model and the memory.
 
-The context never exceeds the pool, and the default context fits into it twice.
+The longest sequence always fits into the pool, with its state and checkpoints. At the default context it fits twice.
 """
 
 from runtime.config import Config
@@ -8,14 +8,17 @@ from runtime.errors import ConfigError
 from runtime.execution.machine import Memory
 from runtime.model.config import ITEM_BYTES, ModelConfig
 from runtime.model.place import Place
-from runtime.scheduling.step import Limits
+from runtime.scheduling.step import STATES_PER_SEQUENCE, Limits
 
 # The host's memory is shared with other programs. So there the pool takes only so many contexts, or so many tokens
-# if that is more, and at most this share of what is free, which local replicas divide among themselves.
+# if that is more, and the states and checkpoints of as many requests as may run. And it takes at most this share of
+# what is free, which local replicas divide among themselves.
 _HOST_CONTEXTS = 8
 _HOST_TOKENS = 65_536
 _HOST_SHARE = 0.5
+_HOST_ROWS = 64
 
+_DEVICE_ROWS = 256
 _DEVICE_FRACTION = 0.88
 _LEAST_DEFAULT_TOKENS = 512
 
@@ -70,16 +73,23 @@ def choose_limits(
     weight_bytes: int,
     token_bytes: int,
     model_context: int,
+    checkpoint_slots: int = 0,
     working_bytes: int = 0,
 ) -> Limits:
     """`memory` is measured with the weights in place. `working_bytes` of it must stay free for the steps."""
     free_bytes = max(memory.free_bytes - working_bytes, 0)
     context = config.context_length or model_context
+    state_slots = STATES_PER_SEQUENCE * checkpoint_slots  # of one sequence
     if capacity := config.max_total_tokens:
         if capacity * token_bytes > free_bytes:
             raise ConfigError(
                 f"--max-total-tokens {capacity} needs {gigabytes(capacity * token_bytes)}, but only "
                 f"{gigabytes(free_bytes)} is free; at most {free_bytes // token_bytes} tokens fit"
+            )
+        if capacity < (least := state_slots + _LEAST_VALUES["context_length"]):
+            raise ConfigError(
+                f"--max-total-tokens {capacity} has no room for a request: in this model, its state and checkpoints "
+                f"take as much as {state_slots} tokens; use at least {least}, and more for a useful context"
             )
     else:
         if on_gpu or config.mem_fraction_static:
@@ -88,20 +98,32 @@ def choose_limits(
             reserve = min(1 - fraction, 1 - _DEVICE_FRACTION) * memory.total_bytes
             room = min(fraction * memory.total_bytes - weight_bytes, memory.free_bytes - reserve, free_bytes)
         else:
-            wanted_tokens = max(_HOST_CONTEXTS * context, _HOST_TOKENS)
+            wanted_tokens = max(_HOST_CONTEXTS * context, _HOST_TOKENS) + _HOST_ROWS * state_slots
             share = _HOST_SHARE / config.num_local_replicas
             room = min(share * memory.free_bytes, wanted_tokens * token_bytes)
         capacity = min(int(room // token_bytes), 2**31 - 2)  # slots are int32
-        if capacity < _LEAST_DEFAULT_TOKENS:
+        if capacity < (least := state_slots + _LEAST_DEFAULT_TOKENS):
             raise ConfigError(
                 f"too little memory: the weights leave {gigabytes(room)} for the KV pool, under "
-                f"{_LEAST_DEFAULT_TOKENS} tokens; free some, raise --mem-fraction-static, or use a smaller model"
+                f"{least} tokens; free some, raise --mem-fraction-static, or use a smaller model"
             )
-    longest_context = capacity if config.context_length else capacity // 2
+    if not config.context_length:
+        # A context shorter than one checkpoint would free little: the states then take most of a sequence's room.
+        context = min(context, max(capacity // 2 - state_slots, checkpoint_slots))
     return Limits(
         capacity=capacity,
-        context_length=min(context, longest_context),
-        max_rows=config.max_running_requests or (256 if on_gpu else 64),
+        context_length=min(context, capacity - state_slots),
+        max_rows=_max_rows(config, on_gpu, capacity, checkpoint_slots),
         step_tokens=config.chunked_prefill_size or (8192 if on_gpu else 512),
         steps_in_flight=2 if on_gpu else 1,
+        checkpoint_slots=checkpoint_slots,
     )
+
+
+def _max_rows(config: Config, on_gpu: bool, capacity: int, checkpoint_slots: int) -> int:
+    """By default the pool has room for each running request's checkpoints too. The flag may leave it only its state."""
+    rows = config.max_running_requests or (_DEVICE_ROWS if on_gpu else _HOST_ROWS)
+    if not checkpoint_slots:
+        return rows
+    states_per_row = 1 if config.max_running_requests else STATES_PER_SEQUENCE
+    return min(rows, capacity // (states_per_row * checkpoint_slots))

@@ -40,7 +40,8 @@ class ModelConfig:
         _refuse_quantization(keys)
         keys.expect("transformers_weights", WEIGHTS, WEIGHT_INDEX)  # names the file of weights that transformers loads
         decoder = families.describe(family, keys)
-        dtype = keys.get(keys.spelling("dtype", "torch_dtype"), str, None)
+        text_dtype = _stated_dtype(keys.section("text_config"))
+        dtype = _stated_dtype(keys) or text_dtype
 
         eos_ids = _eos_ids(keys) + _eos_ids(keys.section("text_config"))
         generation = read_optional_json(folder / "generation_config.json")
@@ -70,8 +71,13 @@ class ModelConfig:
         return sum(weight.num_values for weight in self.decoder.weights(place))
 
     def kv_bytes_per_token(self, dtype: str, place: Place = WHOLE) -> int:
-        num_values = sum(block.mixer.values_per_token(place) for block in self.decoder.blocks_at(place))
-        return num_values * ITEM_BYTES[dtype]
+        """The size of a slot of the pool."""
+        item_bytes = ITEM_BYTES[dtype]
+        return self.decoder.num_planes(place, item_bytes) * self.decoder.heads_at().size * item_bytes
+
+    def checkpoint_slots(self, dtype: str) -> int:
+        """It is 0 for a model that can resume anywhere from its KV alone."""
+        return self.decoder.checkpoint_slots(ITEM_BYTES[dtype])
 
     def check_context(self, context_length: int | None) -> None:
         """Refuse a context in which we would not compute this model. None stands for the model's default."""
@@ -100,6 +106,10 @@ class ModelConfig:
         """What the context length decides about the KV, in words. For most models it is nothing."""
         choices = {rope.scaling.choice(context_length) for rope in self.decoder.ropes}
         return "; ".join(sorted(choices - {""}))
+
+
+def _stated_dtype(keys: Keys) -> str:
+    return keys.get(keys.spelling("dtype", "torch_dtype"), str, "")
 
 
 def _eos_ids(keys: Keys) -> list[int]:

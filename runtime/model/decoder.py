@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from radix_kernels.interface import Activation, Heads, Routing
 from runtime.errors import ConfigError
-from runtime.model.layers.base import Loader, Weight
+from runtime.model.layers.attention import Attention
+from runtime.model.layers.base import Cell, Footprint, Loader, Weight
 from runtime.model.layers.block import Block, LoadedBlock
 from runtime.model.layers.branch import Branch, LoadedBranch
 from runtime.model.layers.rope import Rope
@@ -40,16 +43,38 @@ class Decoder:
     skipped: tuple[str, ...] = ()  # patterns of stored tensors that generating text does not need
 
     @property
+    def attentions(self) -> list[Attention]:
+        return [block.mixer for block in self.blocks if isinstance(block.mixer, Attention)]
+
+    @property
     def ropes(self) -> list[Rope]:
-        return list(dict.fromkeys(block.mixer.rope for block in self.blocks))
+        return list(dict.fromkeys(attention.rope for attention in self.attentions))
 
     def blocks_at(self, place: Place) -> list[Block]:
         return [self.blocks[index] for index in place.layers(len(self.blocks))]
 
     def heads_at(self, place: Place = WHOLE) -> Heads:
-        """The KV pool is one tensor, so all mixers must have the same heads."""
-        (heads,) = {block.mixer.heads_at(place) for block in self.blocks}
+        """The KV pool is one tensor, so all attention layers must have the same heads."""
+        (heads,) = {attention.heads_at(place) for attention in self.attentions}
         return heads
+
+    def footprints(self, place: Place, item_bytes: int) -> list[Footprint]:
+        """What a rank's blocks keep in its pool, as running sums: that before each block, and then that of all."""
+        cell = Cell(self.heads_at().size, item_bytes)
+        each = (block.mixer.footprint(place, cell) for block in self.blocks_at(place))
+        return list(accumulate(each, Footprint.plus, initial=Footprint()))
+
+    def checkpoint_slots(self, item_bytes: int) -> int:
+        """The slots that one state fills. Their number is that of a single rank, whatever the layout."""
+        total = self.footprints(WHOLE, item_bytes)[-1]
+        return math.ceil(total.per_sequence / total.per_token)
+
+    def num_planes(self, place: Place, item_bytes: int) -> int:
+        """Those of the rank's KV, and spare ones if its share of a state would not fit into that many slots."""
+        own = self.footprints(place, item_bytes)[-1]
+        if not own.per_sequence:
+            return own.per_token
+        return max(own.per_token, math.ceil(own.per_sequence / self.checkpoint_slots(item_bytes)))
 
     def load(self, loader: Loader) -> LoadedDecoder:
         place = loader.place
@@ -112,6 +137,9 @@ class _Listing:
         return True
 
     def vector(self, *weights: Weight) -> Any:
+        self.weights += weights
+
+    def exact(self, *weights: Weight, convert: Callable[[Any], Any] | None = None) -> Any:
         self.weights += weights
 
     def matrix(self, *weights: Weight, bias: bool = False) -> None:

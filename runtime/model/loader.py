@@ -1,6 +1,6 @@
 """Reads the part of each weight that a layer asks for, and has the back end pack it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -27,6 +27,12 @@ class TensorLoader:
 
     def vector(self, *weights: Weight) -> Tensor:
         return self._read(*weights).to(self._backend.device, self._backend.activation_dtype, copy=True)
+
+    def exact(self, *weights: Weight, convert: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        values = torch.cat([_cut(self._weights.get(weight), weight).float() for weight in weights])
+        if convert:
+            values = convert(values)
+        return values.to(self._backend.device).contiguous()
 
     def matrix(self, *weights: Weight, bias: bool = False) -> Matrix:
         biases = self._read(*(weight.bias for weight in weights)) if bias else None

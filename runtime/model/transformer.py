@@ -11,6 +11,7 @@ from torch import Tensor
 from radix_kernels.interface import Backend, Plan
 from runtime.model.config import ModelConfig
 from runtime.model.layers.base import Pass
+from runtime.model.layers.block import MixerMemory
 from runtime.model.layers.rope import Rope, RopeTables
 from runtime.model.loader import TensorLoader
 from runtime.model.place import WHOLE, Ranks
@@ -36,25 +37,30 @@ class Transformer:
     def rope_tables(self, context_length: int) -> dict[Rope, RopeTables]:
         return {rope: rope.tables(context_length, self.backend.device) for rope in self.config.decoder.ropes}
 
+    def memories(self, pool: Tensor) -> list[MixerMemory]:
+        """Each block's part of a pool of [planes, slots, d]."""
+        *footprints, _ = self.config.decoder.footprints(self.place, pool.itemsize)
+        return [block.mixer.memory(pool, before) for block, before in zip(self.blocks, footprints, strict=True)]
+
     def forward(
         self,
         tokens: Tensor,
         rope_tables: dict[Rope, RopeTables],
-        pools: Sequence[Tensor],
+        memories: Sequence[MixerMemory],
         plan: Plan,
         keep: Tensor | None,
     ) -> Tensor:
-        """Write the KV of `tokens` to each block's pool, and return the final states at `keep` (None: at all).
+        """Add `tokens` to what each block keeps, and return the final states at `keep` (None: at all).
 
         Only the last stage of a pipeline has final states. The others return none.
         """
         step = Pass(self.backend, plan, rope_tables, self._stage)
         residual = self._first_states(tokens)
         update = None
-        for block, pool in zip(self.blocks, pools, strict=True):
-            mixed = block.mix(step, residual, update, pool)
+        for block, memory in zip(self.blocks, memories, strict=True):
+            mixed = block.mix(step, residual, update, memory)
             if keep is not None and self.place.is_last and block is self.blocks[-1]:
-                # The other tokens were needed only for their KV, and the last of that is now written.
+                # The other tokens were needed only for what the pool keeps, and the last of that is now written.
                 residual = residual[keep]
                 mixed = mixed[keep]
                 if not len(keep):

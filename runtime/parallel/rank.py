@@ -28,7 +28,7 @@ from runtime.scheduling.step import Limits, Step, StepResult
 class RankRunner(ModelRunner):
     def launch(self, step: Step) -> Callable[[], StepResult]:
         if not self.model.place.is_last:
-            step = replace(step, sampled=step.sampled[:0], bindings=[], scorings=[], masks={})
+            step = replace(step, sampled=step.sampled[:0], scorings=[], masks={})
         return super().launch(step)
 
 

@@ -42,7 +42,7 @@ def test_an_overflow_in_the_prompt_fails_it_and_only_the_chunks_before_are_kept(
     assert (outcome.reason, outcome.tokens) == ("non_finite", [])
     assert "--kv-cache-dtype bfloat16" in outcome.message
     slots = driver.scheduler.cache.peek(prompt, Scope("t")).slots
-    assert len(slots) == kept and driver.runner.pool[:, :, :, torch.tensor(slots)].isfinite().all()
+    assert len(slots) == kept and driver.runner.pool[:, torch.tensor(slots)].isfinite().all()
 
 
 def test_an_overflow_in_a_reply_changes_no_bit_of_the_others(folder):

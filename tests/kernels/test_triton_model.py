@@ -59,7 +59,7 @@ def test_generation_matches_the_torch_back_end(folder, runner, padded, monkeypat
     assert [outcome.tokens for outcome in actual] == [outcome.tokens for outcome in expected]
     assert logprobs(actual) == pytest.approx(logprobs(expected), abs=1e-3)
     written = {slot for step in driver.steps for slot in step.slots.tolist()}
-    touched = set(runner.pool[0, 0, 0, :, 0].isfinite().nonzero().flatten().tolist())
+    touched = set(runner.pool[0, :, 0].isfinite().nonzero().flatten().tolist())
     assert touched - written == ({runner.info.limits.capacity} if padded else set())
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 import queue
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +12,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from radix_kernels.interface import Batch
+from radix_kernels.interface import Batch, States
 from radix_kernels.reference import TorchBackend
 from runtime.checkpoint.files import tensor_headers
 from runtime.config import Config
@@ -81,7 +82,7 @@ def test_a_hit_gives_the_bits_of_a_miss_whatever_the_chunks_and_the_batch(folder
 
 def test_the_config_alone_tells_the_number_of_weights_and_has_no_key_that_we_do_not_know(folder):
     headers = tensor_headers(folder)
-    text_tensors = [name for name in headers if "vision_tower" not in name and "multi_modal_projector" not in name]
+    text_tensors = [name for name in headers if not re.search("vision_tower|multi_modal_projector|visual", name)]
     num_stored = sum(math.prod(headers[name].shape) for name in text_tensors)
     model = ModelConfig.load(folder)
     assert model.num_parameters == num_stored
@@ -94,7 +95,8 @@ def test_a_key_that_is_left_out_has_the_default_of_transformers(tmp_path, model_
     sizes |= {"num_attention_heads": 32, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
     if model_type in ("mistral", "mistral3"):  # as released, its KV heads default to all heads
         sizes["num_key_value_heads"] = 4
-    config = {"text_config": sizes, "tie_word_embeddings": True} if model_type == "mistral3" else sizes
+    is_wrapper = model_type in ("mistral3", "qwen3_5", "qwen3_5_moe")
+    config = {"text_config": sizes, "tie_word_embeddings": True} if is_wrapper else sizes
     path = tmp_path / "config.json"
     path.write_text(json.dumps({"model_type": model_type, **config}))
     ours = ModelConfig.load(tmp_path).decoder
@@ -142,10 +144,13 @@ def prompt_logits(folder, ranks):
     tokens = torch.tensor(PROMPT[:40])
     slots = torch.arange(len(tokens))
     zero = np.zeros(1, np.int32)
-    plan = backend.plan(Batch(slots[None], slots, slots, zero, zero, zero + len(tokens), 0), model.heads)
-    pools = torch.empty(len(model.blocks), 2, model.heads.num_kv, len(tokens), model.heads.size)
-    assert pools[:, :, :, 0].nbytes == config.kv_bytes_per_token("float32", model.place)
-    states = model.forward(tokens, model.rope_tables(CONTEXT), pools.unbind(), plan, None)
+    state = len(tokens) + torch.arange(config.checkpoint_slots("float32"))
+    recurrent = States(state[None], zero - 1, np.full(len(tokens), -1))
+    batch = Batch(slots[None], slots, slots, zero, zero, zero + len(tokens), 0, states=recurrent)
+    num_planes = config.kv_bytes_per_token("float32", model.place) // (4 * model.heads.size)
+    pool = torch.empty(num_planes, len(tokens) + len(state), model.heads.size)
+    plan = backend.plan(batch, model.heads)
+    states = model.forward(tokens, model.rope_tables(CONTEXT), model.memories(pool), plan, None)
     return model.logits(states) if model.place.is_last else None
 
 

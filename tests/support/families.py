@@ -60,6 +60,23 @@ def mistral3(text, as_saved=False, **keys):
     return Case(config | keys, as_saved)
 
 
+def qwen3_5(text, as_saved=False, **text_keys):
+    text_config = text.config | text_keys
+    model_type = text_config["model_type"].removesuffix("_text")
+    (text_class,) = text_config.pop("architectures")
+    vision = {"model_type": model_type, "depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    vision |= {"num_position_embeddings": 4, "out_hidden_size": text_config["hidden_size"], "patch_size": 2}
+    config = {
+        "model_type": model_type,
+        "architectures": [text_class.replace("CausalLM", "ConditionalGeneration")],
+        "image_token_id": 1,
+        "tie_word_embeddings": text_config["tie_word_embeddings"],
+        "text_config": text_config,
+        "vision_config": vision,
+    }
+    return Case(config, as_saved)
+
+
 def longrope(num_pairs, kind="longrope"):
     short = [1 + pair / 20 for pair in range(num_pairs)]
     long = [1 + pair for pair in range(num_pairs)]
@@ -145,6 +162,43 @@ MINISTRAL3 = case(
         "llama_4_scaling_beta": 0.1,
     },
 )
+_HYBRID = {
+    "num_hidden_layers": 4,
+    "full_attention_interval": 4,
+    "head_dim": 64,
+    "attention_bias": False,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_MROPE = {"mrope_interleaved": True, "mrope_section": [3, 3, 2], "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+_QWEN3_5 = _HYBRID | {
+    "attn_output_gate": True,
+    "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+    "mamba_ssm_dtype": "float32",
+    "mlp_only_layers": [],
+    "mtp_num_hidden_layers": 1,
+    "mtp_use_dedicated_embeddings": False,
+    "rope_parameters": {"rope_type": "default", **_MROPE},
+}
+_HYBRID_EXPERTS = {"moe_intermediate_size": 48, "num_experts": 8, "num_experts_per_tok": 3}
+_HYBRID_EXPERTS |= {"shared_expert_intermediate_size": 80, **_TRAINING}
+QWEN3_5 = case("qwen3_5_text", "Qwen3_5ForCausalLM", **_QWEN3_5)
+QWEN3_5_MOE = case("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", **_QWEN3_5 | _HYBRID_EXPERTS)
+QWEN3_NEXT = case(
+    "qwen3_next",
+    "Qwen3NextForCausalLM",
+    decoder_sparse_step=1,
+    mlp_only_layers=[],
+    norm_topk_prob=True,
+    partial_rotary_factor=0.25,
+    rope_scaling=None,
+    rope_theta=1e7,
+    use_sliding_window=False,
+    **_HYBRID | _HYBRID_EXPERTS,
+)
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
 
@@ -177,6 +231,24 @@ CASES = {
     "qwen2_moe-stacked": changed(QWEN2_MOE, as_saved=True, num_hidden_layers=4, decoder_sparse_step=2),
     "qwen3_moe": QWEN3_MOE,
     "qwen3_moe-stacked": changed(QWEN3_MOE, as_saved=True, mlp_only_layers=[0], hidden_act="gelu_new"),
+    "qwen3_5": qwen3_5(QWEN3_5, head_dim=256, tie_word_embeddings=True, output_gate_type="swish"),
+    "qwen3_5_text-yarn": changed(  # a recurrent layer comes last, and no size is a power of two
+        QWEN3_5,
+        as_saved=True,
+        attention_bias=True,
+        layer_types=["full_attention", "linear_attention"] * 2,
+        linear_conv_kernel_dim=3,
+        linear_key_head_dim=24,
+        linear_value_head_dim=20,
+        linear_num_value_heads=6,
+        rope_parameters=_YARN | _MROPE,
+    ),
+    "qwen3_5_moe-stacked": qwen3_5(QWEN3_5_MOE, as_saved=True),
+    "qwen3_5_moe_text": changed(QWEN3_5_MOE, linear_num_key_heads=4, num_key_value_heads=1),
+    "qwen3_next": QWEN3_NEXT,
+    "qwen3_next-stacked": changed(
+        QWEN3_NEXT, as_saved=True, full_attention_interval=2, linear_num_key_heads=1, mlp_only_layers=[1]
+    ),
     "mixtral": MIXTRAL,
     "mixtral-stacked": changed(MIXTRAL, as_saved=True),
     "glm4": case("glm4", "Glm4ForCausalLM", head_dim=64, attention_bias=True, partial_rotary_factor=0.5),
@@ -244,16 +316,19 @@ def write_case(folder, case):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(case.config))
     config = AutoConfig.from_pretrained(folder)
-    if "text_config" in case.config and not case.as_saved:
+    if config.model_type == "mistral3" and not case.as_saved:
         config.tie_word_embeddings = False  # Mistral Small stores a head of its own, though its config does not say so
     model = _auto_class(case.config).from_config(config)
     generator = torch.Generator().manual_seed(0)
     for name, tensor in model.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)
-        if tensor.ndim > 1:  # large enough to give peaked attention, so that the output depends on the context
+        if name.endswith("A_log"):  # from heads that forget at once to heads that remember the whole prompt
+            tensor.copy_(torch.linspace(1, -5, len(tensor)) + 0.2 * noise)
+        elif tensor.ndim > 1:  # large enough to give peaked attention, so that the output depends on the context
             tensor.copy_(noise * 1.5 / tensor.shape[-1] ** 0.5)
         else:
-            tensor.copy_(0.2 * noise + ("norm" in name))
+            neutral = tensor.mean().round() if "norm" in name else 0  # some norms add 1 to their weights
+            tensor.copy_(0.2 * noise + neutral)
     model.save_pretrained(folder, save_original_format=not case.as_saved, max_shard_size="600KB")
     if not case.as_saved:
         (folder / "config.json").write_text(json.dumps(case.config))

@@ -27,7 +27,7 @@ def describe(keys: Keys) -> Decoder:
     if text_type not in ("mistral", "ministral3"):
         raise text.refusal("model_type")
     keys.pass_over(*_VISION_KEYS)
-    text.pass_over("architectures", "dtype", "torch_dtype")
+    text.pass_over("architectures")
     decoder = families.describe(families.find(text_type, ()), text)
     # `transformers` ties by default, unless a head is stored. Mistral Small states nothing, and does store one.
     tied = keys.get("tie_word_embeddings", bool, decoder.vocabulary.tied or None)

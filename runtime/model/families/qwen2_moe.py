@@ -5,7 +5,8 @@ from runtime.checkpoint.keys import Keys
 from runtime.model.decoder import Decoder
 from runtime.model.families import standard
 from runtime.model.layers.attention import Attention
-from runtime.model.layers.experts import SharedExpert
+from runtime.model.layers.experts import Experts, SharedExpert
+from runtime.model.layers.mlp import Mlp
 
 ARCHITECTURE = "Qwen2MoeForCausalLM"
 DEFAULTS = {
@@ -21,15 +22,24 @@ DEFAULTS = {
 
 def describe(keys: Keys) -> Decoder:
     attention = standard.attention(keys, qkv_bias=keys.flag("qkv_bias", True))
-    shared_mlp = standard.mlp(keys, keys.count("shared_expert_intermediate_size"))
-    shared = SharedExpert("shared_expert", shared_mlp, gate_name="shared_expert_gate")
-    return with_experts(keys, attention, default_count=60, shared=shared)
+    return with_experts(keys, attention, default_count=60, shared=gated_shared_expert(keys))
+
+
+def gated_shared_expert(keys: Keys) -> SharedExpert:
+    mlp = standard.mlp(keys, keys.count("shared_expert_intermediate_size"))
+    return SharedExpert("shared_expert", mlp, gate_name="shared_expert_gate")
 
 
 def with_experts(
     keys: Keys, attention: Attention, *, default_count: int, shared: SharedExpert | None = None
 ) -> Decoder:
-    """What Qwen's two generations have in common: the router, and which layers have experts."""
+    parts = feed_forwards(keys, default_count=default_count, shared=shared)
+    blocks = [standard.block(keys, attention, feed_forward) for feed_forward in parts]
+    return standard.decoder(keys, blocks, window=standard.switched_window(keys))
+
+
+def feed_forwards(keys: Keys, *, default_count: int, shared: SharedExpert | None) -> list[Mlp | Experts]:
+    """What Qwen's generations have in common: the router, and which layers have experts."""
     routing = Routing(top_k=keys.count("num_experts_per_tok"), normalize=keys.flag("norm_topk_prob"))
     width = keys.count("moe_intermediate_size")
     experts = standard.experts(keys, width, routing, default_count=default_count, shared=shared)
@@ -37,8 +47,8 @@ def with_experts(
     sparse_step = keys.count("decoder_sparse_step", 1)
     keys.pass_over("intermediate_size")  # it counts only if some layer is dense
 
-    blocks = []
+    parts: list[Mlp | Experts] = []
     for layer in standard.layer_numbers(keys):
         is_dense = layer in dense_layers or (layer + 1) % sparse_step != 0
-        blocks.append(standard.block(keys, attention, standard.mlp(keys) if is_dense else experts))
-    return standard.decoder(keys, blocks, window=standard.switched_window(keys))
+        parts.append(standard.mlp(keys) if is_dense else experts)
+    return parts

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from radix_kernels.interface import Heads, Matrix
-from runtime.model.layers.base import Loader, Pass, Weight
+from runtime.model.layers.base import Cell, Footprint, Loader, Pass, Weight, load_gains
 from runtime.model.layers.rope import Rope
 from runtime.model.place import Place
 
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Attention:
+    name: ClassVar[str] = "self_attn"
+
     hidden_size: int
     heads: Heads
     rope: Rope
@@ -27,7 +29,9 @@ class Attention:
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: Literal["each_head", "all_heads"] | None = None
+    gain_offset: float = 0.0  # is added to the weights of that norm
     fused: bool = False  # the checkpoint has q, k and v in one matrix
+    gated: bool = False  # in `q_proj`, each head's query is followed by a gate, whose sigmoid scales its output
 
     @property
     def split_sizes(self) -> str:
@@ -43,9 +47,8 @@ class Attention:
         keys = place.share(self.heads.num_kv)
         return Heads(len(queries), len(keys), self.heads.size)
 
-    def values_per_token(self, place: Place) -> int:
-        """What the KV pool keeps for each token."""
-        return 2 * self.heads_at(place).num_kv * self.heads.size
+    def footprint(self, place: Place, cell: Cell) -> Footprint:
+        return Footprint(per_token=2 * self.heads_at(place).num_kv)
 
     def load(self, loader: Loader, name: str) -> LoadedAttention:
         place = loader.place
@@ -58,7 +61,9 @@ class Attention:
         )
         return LoadedAttention(
             spec=self,
+            num_kv=self.heads_at(place).num_kv,
             qkv=loader.matrix(*self._qkv_weights(name, place), bias=self.qkv_bias),
+            gate=loader.matrix(self._gate_weight(name, place), bias=self.qkv_bias) if self.gated else None,
             head_gains=self._load_head_gains(loader, name) if self.qk_norm == "each_head" else None,
             wide_gains=self._load_wide_gains(loader, name) if self.qk_norm == "all_heads" else (),
             output=loader.matrix(output, bias=self.output_bias and place.part == 0),  # it must enter the sum once
@@ -83,17 +88,25 @@ class Attention:
             if self.fused:
                 rows = self._rows([heads_before + head for head in own], order)
                 weights.append(Weight(f"{name}.qkv_proj.weight", fused_shape, rows))
+            elif self.gated and projection == "q_proj":
+                queries = self._rows([2 * head for head in own], order)
+                weights.append(replace(self._gate_weight(name, place), rows=queries))
             else:
                 shape = count * heads.size, self.hidden_size
                 weights.append(Weight(f"{name}.{projection}.weight", shape, self._rows(own, order)))
             heads_before += count
         return weights
 
+    def _gate_weight(self, name: str, place: Place) -> Weight:
+        shape = 2 * self.heads.num_query * self.heads.size, self.hidden_size
+        gates = [2 * head + 1 for head in place.share(self.heads.num_query)]
+        return Weight(f"{name}.q_proj.weight", shape, self._rows(gates, range(self.heads.size)))
+
     def _load_head_gains(self, loader: Loader, name: str) -> Tensor:
         order = self.rope.column_order()
         q = Weight(f"{name}.q_norm.weight", (self.heads.size,), order)
         k = Weight(f"{name}.k_norm.weight", (self.heads.size,), order)
-        return loader.vector(q, k)
+        return load_gains(loader, q, k, offset=self.gain_offset)
 
     def _load_wide_gains(self, loader: Loader, name: str) -> tuple[Tensor, ...]:
         """The gains of q and of k, for the heads of all this stage's ranks side by side."""
@@ -102,17 +115,24 @@ class Attention:
         for norm, count in ("q_norm", self.heads.num_query), ("k_norm", self.heads.num_kv):
             heads = [head for place in places for head in place.share(count)]
             rows = self._rows(heads, self.rope.column_order())
-            gains.append(loader.vector(Weight(f"{name}.{norm}.weight", (count * self.heads.size,), rows)))
+            weight = Weight(f"{name}.{norm}.weight", (count * self.heads.size,), rows)
+            gains.append(load_gains(loader, weight, offset=self.gain_offset))
         return tuple(gains)
 
 
 @dataclass(frozen=True, slots=True)
 class LoadedAttention:
     spec: Attention
+    num_kv: int  # on this rank
     qkv: Matrix
+    gate: Matrix | None
     head_gains: Tensor | None  # [2 * head size]: those of q, then those of k
     wide_gains: tuple[Tensor, ...]
     output: Matrix
+
+    def memory(self, pool: Tensor, before: Footprint) -> Tensor:
+        """This layer's planes: [2, G, slots, d]"""
+        return pool.narrow(0, before.per_token, 2 * self.num_kv).unflatten(0, (2, -1))
 
     def mix(self, step: Pass, x: Tensor, pool: Tensor) -> Tensor:
         """Write the tokens' KV to the pool, and attend. [T, D] -> [T, H * d]"""
@@ -122,7 +142,10 @@ class LoadedAttention:
         head_gains = None if self.head_gains is None else self.head_gains.view(2, -1)
         angles, query_scales = step.rope_tables[self.spec.rope]
         q = step.ops.rope_store(qkv, angles, head_gains, self.spec.eps, pool, step.plan, query_scales)
-        return step.ops.attend(q, pool, step.plan)
+        mixed = step.ops.attend(q, pool, step.plan)
+        if self.gate is not None:
+            step.ops.sigmoid_gate(mixed, step.ops.linear(x, self.gate))
+        return mixed
 
     def project(self, step: Pass, mixed: Tensor) -> Tensor:
         """[T, H * d] -> [T, D]"""

@@ -1,11 +1,14 @@
-"""What every layer is written against: a `Loader` for its weights, and a `Pass` for its computation."""
+"""What every layer is written against: a `Loader` for its weights, and a `Pass` for its computation.
+
+A mixer also states its `Footprint`, from which the shape of the pool and the size of a checkpoint follow.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from radix_kernels.interface import Activation, Backend, Matrix, PackedExperts, PackedRouter, Plan, Routing
 from runtime.model.layers.rope import Rope, RopeTables
@@ -53,6 +56,9 @@ class Loader(Protocol):
 
     def vector(self, *weights: Weight) -> Tensor: ...
 
+    def exact(self, *weights: Weight, convert: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """A small tensor in float32, which is never rounded to the model's type."""
+
     def matrix(self, *weights: Weight, bias: bool = False) -> Matrix: ...
 
     def gated_matrix(self, gate: Weight, up: Weight, activation: Activation, *, bias: bool) -> Matrix: ...
@@ -61,6 +67,34 @@ class Loader(Protocol):
 
     def experts(self, weights: Sequence[Iterable[Weight]], activation: Activation) -> PackedExperts:
         """`weights` has each expert's gate, up and down matrices."""
+
+
+def load_gains(loader: Loader, *weights: Weight, offset: float) -> Tensor:
+    """A norm's gains are its weights plus `offset`. In bfloat16, that sum would lose most digits of a small weight."""
+    if offset:
+        return loader.exact(*weights, convert=lambda stored: stored + offset)
+    return loader.vector(*weights)
+
+
+class Cell(NamedTuple):
+    """The unit of the pool, which is [planes, slots] of them. One holds a token's key or value for one head."""
+
+    size: int
+    item_bytes: int
+
+    @property
+    def num_bytes(self) -> int:
+        return self.size * self.item_bytes
+
+
+class Footprint(NamedTuple):
+    """The cells that some mixers keep in the pool."""
+
+    per_token: int = 0  # each is a plane
+    per_sequence: int = 0  # the cells of a state
+
+    def plus(self, other: Footprint) -> Footprint:
+        return Footprint(self.per_token + other.per_token, self.per_sequence + other.per_sequence)
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from runtime.model.layers.base import Loader, Pass, Weight
+from runtime.model.layers.base import Loader, Pass, Weight, load_gains
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,11 +21,14 @@ class Branch:
     eps: float
     norm_before: str | None  # the names of the norms, where there are any
     norm_after: str | None = None
+    gain_offset: float = 0.0  # is added to the norms' weights
     scale: float = 1.0
 
     def load(self, loader: Loader, name: str) -> LoadedBranch:
         def gains(norm: str | None) -> Tensor | None:
-            return loader.vector(Weight(f"{name}.{norm}.weight", (self.hidden_size,))) if norm else None
+            if not norm:
+                return None
+            return load_gains(loader, Weight(f"{name}.{norm}.weight", (self.hidden_size,)), offset=self.gain_offset)
 
         return LoadedBranch(self, gains(self.norm_before), gains(self.norm_after))
 

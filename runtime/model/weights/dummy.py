@@ -4,6 +4,7 @@ Each row is a window on one long run of noise, so a matrix is made at the speed 
 Cache folders hold KV that was computed with these values: they must never change.
 """
 
+import math
 import zlib
 
 import torch
@@ -30,7 +31,7 @@ class DummyWeights:
         shape = weight.shape
         if weight.name.endswith("norm.weight"):
             return self._noise.new_ones(shape)
-        num_rows = shape[0] if len(shape) == 2 else 1
+        num_rows = math.prod(shape[:-1])
         rows = torch.arange(num_rows, device=self._noise.device)
         starts = (zlib.crc32(weight.name.encode()) + rows * _ROW_STRIDE) % _NUM_WINDOWS
         windows = self._noise.unfold(0, shape[-1], 1)

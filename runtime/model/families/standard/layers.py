@@ -1,6 +1,7 @@
 """Reads the sizes and options of attention, MLPs, experts and blocks."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -10,7 +11,7 @@ from runtime.checkpoint.keys import Keys, NotNegative, invalid, unsupported
 from runtime.model.decoder import Decoder
 from runtime.model.families.standard import positions
 from runtime.model.layers.attention import Attention
-from runtime.model.layers.block import Block
+from runtime.model.layers.block import Block, Mixer
 from runtime.model.layers.branch import Branch
 from runtime.model.layers.experts import Experts, SharedExpert
 from runtime.model.layers.mlp import Mlp
@@ -50,6 +51,7 @@ def attention(
     output_bias: bool = False,
     qk_norm: Literal["each_head", "all_heads"] | None = None,
     fused: bool = False,
+    layer_kinds: tuple[str, ...] = positions.ATTENTION_KINDS,
 ) -> Attention:
     num_heads = keys.count("num_attention_heads")
     num_kv_heads = keys.count("num_key_value_heads", num_heads)
@@ -59,7 +61,7 @@ def attention(
     for name in "use_qk_norm", "qk_norm", "qk_layernorm":
         keys.expect(name, qk_norm is not None)
     keys.expect("query_pre_attn_scalar", positions.head_size(keys))
-    positions.layer_types(keys)
+    positions.layer_types(keys, layer_kinds)
     return Attention(
         hidden_size=keys.count("hidden_size"),
         heads=Heads(num_heads, num_kv_heads, positions.head_size(keys)),
@@ -112,16 +114,18 @@ def experts(
 
 def block(
     keys: Keys,
-    mixer: Attention,
+    mixer: Mixer,
     feed_forward: Mlp | Experts,
     *,
     norms_before: tuple[str | None, str | None] = ("input_layernorm", "post_attention_layernorm"),
     norms_after: tuple[str | None, str | None] = (None, None),
+    gain_offset: float = 0.0,
     scale: float = 1.0,
 ) -> Block:
     """Each pair of names has the mixer's norm, and then the feed-forward part's."""
+    branch = partial(Branch, hidden_size=keys.count("hidden_size"), eps=_eps(keys), gain_offset=gain_offset)
     mixer_branch, feed_forward_branch = (
-        Branch(hidden_size=keys.count("hidden_size"), eps=_eps(keys), norm_before=before, norm_after=after, scale=scale)
+        branch(norm_before=before, norm_after=after, scale=scale)
         for before, after in zip(norms_before, norms_after, strict=True)
     )
     return Block(
@@ -129,7 +133,9 @@ def block(
     )
 
 
-def decoder(keys: Keys, blocks: Block | Iterable[Block], *, window: int | None = None) -> Decoder:
+def decoder(
+    keys: Keys, blocks: Block | Iterable[Block], *, window: int | None = None, gain_offset: float = 0.0
+) -> Decoder:
     """From each layer's block, or from the one block that all layers have."""
     if isinstance(blocks, Block):
         blocks = [blocks] * len(layer_numbers(keys))
@@ -140,7 +146,7 @@ def decoder(keys: Keys, blocks: Block | Iterable[Block], *, window: int | None =
     return Decoder(
         vocabulary=Vocabulary(size=keys.count("vocab_size"), hidden_size=hidden_size, tied=tied),
         blocks=tuple(blocks),
-        final_norm=Branch(hidden_size=hidden_size, eps=_eps(keys), norm_before="norm"),
+        final_norm=Branch(hidden_size=hidden_size, eps=_eps(keys), norm_before="norm", gain_offset=gain_offset),
         default_context=min(context, dual_chunks_beyond or context),
         window=window,
         dual_chunks_beyond=dual_chunks_beyond,

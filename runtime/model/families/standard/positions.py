@@ -7,6 +7,7 @@ from dataclasses import replace
 from runtime.checkpoint.keys import Keys, NotNegative, Positive, invalid, unsupported
 from runtime.model.layers.rope import Dynamic, Linear, Llama3, LongRope, Rope, Scaling, Yarn
 
+ATTENTION_KINDS = "attention", "full_attention", "sliding_attention"
 _TRAINED = "original_max_position_embeddings"
 
 
@@ -163,11 +164,11 @@ def switched_window(keys: Keys, first_sliding_layer: int = 0) -> int | None:
     return stated if slides and keys.flag("use_sliding_window") else None
 
 
-def layer_types(keys: Keys) -> list[str]:
-    """Each layer's kind of attention, if the config lists them. Kinds that we do not have are refused."""
+def layer_types(keys: Keys, known: tuple[str, ...] = ATTENTION_KINDS) -> list[str]:
+    """Each layer's kind of mixer, if the config lists them. Kinds that the family does not have are refused."""
     kinds = keys.get("layer_types", list[str], [])
     for kind in kinds:
-        if kind not in ("attention", "full_attention", "sliding_attention"):
+        if kind not in known:
             raise unsupported(f"{kind} in layer_types", "a model with full attention")
     return kinds
 

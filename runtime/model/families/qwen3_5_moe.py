@@ -1,0 +1,12 @@
+"""Qwen3.5 and 3.6 with experts, as they are published: a text model beside an image encoder, which is not loaded."""
+
+from runtime.checkpoint.keys import Keys
+from runtime.model.decoder import Decoder
+from runtime.model.families.qwen3_5 import unwrap
+
+ARCHITECTURE = "Qwen3_5MoeForConditionalGeneration"
+DEFAULTS: dict[str, object] = {}
+
+
+def describe(keys: Keys) -> Decoder:
+    return unwrap(keys, "qwen3_5_moe_text")
