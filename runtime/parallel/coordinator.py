@@ -26,8 +26,9 @@ from runtime.config import Config
 from runtime.errors import ConfigError, EngineError
 from runtime.execution.sizing import check_sizes
 from runtime.model.config import ModelConfig
+from runtime.model.place import Place
 from runtime.parallel import torchrun
-from runtime.parallel.copies import SharedMover, anonymous_file
+from runtime.parallel.copies import SharedMover, anonymous_file, row_bytes
 from runtime.parallel.layout import check_layout
 from runtime.parallel.messages import (
     Copy,
@@ -84,12 +85,14 @@ class Coordinator:
             self._end("the replica could not start")
             self.close()
             raise
+        token_bytes = row_bytes(model, shares[0].kv_dtype, Place(config.tp_size, config.pp_size))
         self.info = replace(
             shares[0],
-            kv_bytes_per_token=model.kv_bytes_per_token(shares[0].kv_dtype),
+            kv_bytes_per_token=token_bytes,
+            checkpoint_bytes=token_bytes * shares[0].limits.checkpoint_slots,
             rank_kv_bytes_per_token=tuple(share.kv_bytes_per_token for share in shares),
         )
-        self.mover = SharedMover(self._shared_memory, self.info.kv_bytes_per_token, self._copy)
+        self.mover = SharedMover(self._shared_memory, token_bytes, self._copy)
 
     def launch(self, step: Step) -> Callable[[], StepResult]:
         call = self._open_call()

@@ -1,6 +1,9 @@
 """The tiers under several ranks. The core keeps their buffers in memory that it shares with the ranks of its machine.
 
 A buffer's row holds a whole token, laid out as with one rank, and each rank moves only its own layers and heads.
+Not so with recurrent layers: a slot may then hold part of a checkpoint, in which every plane of every rank has other
+contents, even where ranks hold the same KV head. So there a row is the ranks' own slots, end to end.
+
 The memory has no name, so it goes with the last process that holds it.
 """
 
@@ -9,6 +12,8 @@ import os
 import tempfile
 import threading
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import BinaryIO
 
 import numpy as np
@@ -24,6 +29,33 @@ def anonymous_file() -> BinaryIO:
     if hasattr(os, "memfd_create"):
         return open(os.memfd_create("radixserve-kv"), "r+b")
     return tempfile.TemporaryFile()
+
+
+def row_bytes(model: ModelConfig, kv_dtype: str, place: Place) -> int:
+    """The size of a buffer's row, in the layout to which `place` belongs."""
+    if model.checkpoint_slots(kv_dtype):
+        return sum(_slot_bytes_by_rank(model, kv_dtype, place))
+    return model.kv_bytes_per_token(kv_dtype)
+
+
+def _slot_bytes_by_rank(model: ModelConfig, kv_dtype: str, place: Place) -> list[int]:
+    ranks = range(place.tp_size * place.pp_size)
+    return [model.kv_bytes_per_token(kv_dtype, replace(place, rank=rank)) for rank in ranks]
+
+
+def _share_of_rows(memory: Buffer, model: ModelConfig, kv_dtype: str, place: Place) -> Buffer:
+    """A view of one rank's part of each row."""
+    rows = memory.reshape(-1, row_bytes(model, kv_dtype, place))
+    if model.checkpoint_slots(kv_dtype):
+        sizes = _slot_bytes_by_rank(model, kv_dtype, place)
+        first = sum(sizes[: place.rank])
+        return rows[:, first : first + sizes[place.rank]]
+    num_layers = len(model.decoder.blocks)
+    num_heads = model.decoder.heads_at().num_kv
+    layers = place.layers(num_layers)
+    heads = place.share(num_heads)
+    by_head = rows.reshape(len(rows), num_layers, 2, num_heads, -1)
+    return by_head[:, layers.start : layers.stop, :, heads.start : heads.stop]
 
 
 def _map(file: int, region: Region) -> Buffer:
@@ -65,14 +97,10 @@ class SharedMover:
 class ShareCopier:
     """A rank's side. KV passes through a buffer of the rank's own mover, which is pinned where there is a GPU."""
 
-    def __init__(self, file: int, model: ModelConfig, place: Place, mover: Mover, share_bytes: int) -> None:
+    def __init__(self, file: int, model: ModelConfig, place: Place, mover: Mover, kv_dtype: str) -> None:
         self._file = file
         self._mover = mover
-        self._num_layers = len(model.decoder.blocks)
-        self._num_heads = model.decoder.heads_at().num_kv
-        self._own_layers = place.layers(self._num_layers)
-        self._own_heads = place.share(self._num_heads)
-        self._head_bytes = share_bytes // (len(self._own_layers) * 2 * len(self._own_heads))
+        self._share_of = partial(_share_of_rows, model=model, kv_dtype=kv_dtype, place=place)
         self._shares: dict[Region, Buffer] = {}
         self._per_thread = threading.local()
 
@@ -80,12 +108,12 @@ class ShareCopier:
         share = self._share(copy.region)
         rows = np.arange(len(copy.slots), dtype=np.int32)
         staging = self._staging(len(rows))
-        by_head = staging.reshape(len(rows), *share.shape[1:])
+        staged = staging.reshape(len(rows), *share.shape[1:])
         if copy.saves:
             self._mover.save(copy.slots, staging, rows)
-            share[copy.rows] = by_head
+            share[copy.rows] = staged
         else:
-            by_head[:] = share[copy.rows]
+            staged[:] = share[copy.rows]
             self._mover.load(copy.slots, staging, rows)
 
     def _staging(self, num_tokens: int) -> Buffer:
@@ -95,10 +123,6 @@ class ShareCopier:
         return self._per_thread.buffer[:num_tokens]
 
     def _share(self, region: Region) -> Buffer:
-        """A view of this rank's part of a buffer: [tokens, own layers, 2, own heads, bytes]"""
         if region not in self._shares:
-            whole = _map(self._file, region).reshape(-1, self._num_layers, 2, self._num_heads, self._head_bytes)
-            layers = self._own_layers
-            heads = self._own_heads
-            self._shares[region] = whole[:, layers.start : layers.stop, :, heads.start : heads.stop]
+            self._shares[region] = self._share_of(_map(self._file, region))
         return self._shares[region]

@@ -76,7 +76,7 @@ class Worker:
             local_rank = orders.rank
             num_local_ranks = config.num_ranks
         runner = load_rank(config, folder, model, place, orders.meeting, local_rank, num_local_ranks)
-        copier = ShareCopier(self._shared_memory, model, place, runner.mover, runner.info.kv_bytes_per_token)
+        copier = ShareCopier(self._shared_memory, model, place, runner.mover, runner.info.kv_dtype)
         copy_threads = ThreadPoolExecutor(_COPY_THREADS, "copy")
         gc.freeze()  # a full collection would otherwise walk all of torch between two steps
         gc.enable()

@@ -55,6 +55,8 @@ def fingerprint(checkpoint_hash: str, config: Config, info: RunnerInfo, *, exact
     fields = [checkpoint_hash, info.dtype, info.kv_dtype, info.backend, device_type, str(exact), str(config.tp_size)]
     if info.rope_choice:  # only then, so that the fingerprints of all other models stay as they are stored
         fields.append(info.rope_choice)
+    if info.limits.checkpoint_slots:  # each rank lays out its share of a state over its own part of the stored rows
+        fields.append(f"{config.pp_size} stages")
     return namespace(*fields)
 
 
