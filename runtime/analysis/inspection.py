@@ -39,6 +39,7 @@ class Inspection:
     kv_dtype: str | None = None
     kv_bytes_per_token: int | None = None
     checkpoint_bytes: int | None = None  # what resuming at a position needs beside the KV of the tokens before it
+    checkpoint_tokens: int | None = None  # the tokens of the pool whose room that takes
     model_context_length: int | None = None
     device: str | None = None
     free_bytes: int | None = None
@@ -47,6 +48,7 @@ class Inspection:
     pool_tokens: int | None = None
     pool_bytes: int | None = None
     context_length: int | None = None
+    max_running_requests: int | None = None
     notes: list[str] = field(default_factory=list)
 
 
@@ -75,7 +77,7 @@ def inspect_model(config: Config, memory_gb: float | None = None) -> Inspection:
     if config.load_format != "dummy" and missing_weight_files(folder):
         result.notes.append("the weights are not here yet, so their format, types and shapes are unchecked")
     if config.context_length and result.context_length and result.context_length < config.context_length:
-        result.notes.append(f"the pool is smaller than --context-length {config.context_length}, which is cut to fit")
+        result.notes.append(f"the pool is too small for --context-length {config.context_length}, which is cut to fit")
     if result.context_length and (choice := model.rope_choice(result.context_length)):
         result.notes.append(choice)
     if model.unknown_keys:
@@ -137,7 +139,8 @@ class _Budget:
         result.weight_bytes = self._weight_bytes(WHOLE)
         result.kv_dtype = self._kv_dtype
         result.kv_bytes_per_token = self._model.kv_bytes_per_token(self._kv_dtype)
-        result.checkpoint_bytes = 0  # full attention can resume anywhere from its KV alone
+        result.checkpoint_tokens = self._model.checkpoint_slots(self._kv_dtype)
+        result.checkpoint_bytes = result.checkpoint_tokens * result.kv_bytes_per_token
         result.model_context_length = self._model.decoder.default_context
 
     def report_fit(self, result: Inspection, memory: Memory) -> None:
@@ -148,22 +151,30 @@ class _Budget:
             result.shortfall = str(shortfall)
             if not self._config.max_total_tokens:
                 return
-            limits = self._limits(_ENDLESS)  # the flags alone say what the pool would be
+            try:
+                limits = self._limits(_ENDLESS)  # the flags alone say what the pool would be
+            except ConfigError:
+                return  # it is too small for a request
         else:
             result.fits = True
         result.pool_tokens = limits.capacity
         result.pool_bytes = limits.capacity * self._model.kv_bytes_per_token(self._kv_dtype)
         result.context_length = limits.context_length
+        result.max_running_requests = limits.max_running
 
     def _weight_bytes(self, place: Place) -> int:
         backend = self._config.attention_backend
         return sizing.count_weight_bytes(self._model, place, self._dtype, backend, self._device_type)
 
     def _limits(self, memory: Memory) -> Limits:
-        """Those of the rank with the most weights. Each rank has a card of its own, but all share the host's memory."""
+        """Those of the rank with the least room. Each rank has a card of its own, but all share the host's memory."""
         config = self._config
         stages = [Place(config.tp_size, config.pp_size, stage * config.tp_size) for stage in range(config.pp_size)]
-        place = max(stages, key=self._weight_bytes)
+        stages.sort(key=self._weight_bytes, reverse=True)  # a shortfall should name the largest need
+        return min((self._limits_at(place, memory) for place in stages), key=lambda limits: limits.capacity)
+
+    def _limits_at(self, place: Place, memory: Memory) -> Limits:
+        config = self._config
         on_cpu = self._device_type == "cpu"
         num_sharing = config.num_ranks if on_cpu else 1
         weight_bytes = self._weight_bytes(place) * num_sharing
@@ -175,5 +186,6 @@ class _Budget:
             memory=Memory(memory.total_bytes, memory.free_bytes - weight_bytes * num_replicas),
             weight_bytes=weight_bytes,
             token_bytes=self._model.kv_bytes_per_token(self._kv_dtype, place) * num_sharing,
+            checkpoint_slots=self._model.checkpoint_slots(self._kv_dtype),
             model_context=self._model.decoder.default_context,
         )

@@ -43,6 +43,9 @@ def _rows(result: Inspection) -> list[tuple[str, str]]:
             ("weights", f"{_size(result.weight_bytes)} ({result.num_parameters:,} parameters of {result.dtype})"),
             ("token", f"{result.kv_bytes_per_token:,} bytes of {result.kv_dtype} KV"),
         ]
+    if result.checkpoint_bytes:
+        cost = f"{result.checkpoint_bytes:,} bytes, or {result.checkpoint_tokens:,} tokens"
+        rows.append(("state", f"{cost}, for each checkpoint and each running request"))
     if result.fits:
         rows.append(("fits", f"yes, in the {_size(result.free_bytes)} free on {result.device}"))
     elif result.shortfall:
@@ -52,6 +55,8 @@ def _rows(result: Inspection) -> list[tuple[str, str]]:
             ("pool", f"{result.pool_tokens:,} tokens ({_size(result.pool_bytes)})"),
             ("context", f"{result.context_length:,} tokens"),
         ]
+        if result.checkpoint_bytes:
+            rows.append(("running", f"at most {result.max_running_requests:,} requests"))
     return rows + [("note", note) for note in result.notes]
 
 

@@ -134,6 +134,10 @@ def _summary(service: Service, url: str) -> str:
         share_mib = capacity * max(info.rank_kv_bytes_per_token) / 2**20
         lines.append(f"ranks    TP {config.tp_size} x PP {config.pp_size}, each with {share_mib:,.0f} MiB of the pool")
     lines.append(f"context  {info.limits.context_length:,} tokens")
+    if info.checkpoint_bytes:
+        cost = f"{info.checkpoint_bytes / 2**20:,.1f} MiB, or {info.limits.checkpoint_slots:,} tokens"
+        lines.append(f"state    {cost}, for each checkpoint and each running request")
+        lines.append(f"running  at most {info.limits.max_running:,} requests")
     if info.rope_choice:
         lines.append(f"rope     {info.rope_choice}")
     lines.append(f"budget   {service.budget_tokens:,} tokens for leases")
