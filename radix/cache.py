@@ -3,16 +3,20 @@
 - Every slot is in exactly one place: free, one node, or the tail of one open sequence.
 - A node is in use (`ref_count` > 0), leased (`pins`), or evictable.
 - Tokens enter the tree only through `Sequence.commit`, which the caller calls once their KV has been written.
+- With `checkpoint_slots`, a hit ends at a checkpoint, and a sequence may have slots for checkpoints beside its tail.
 """
 
 import math
 from array import array
+from collections.abc import Collection, Iterable
 from typing import Literal, NamedTuple, Self
 
 from radix.invariants import require
+from radix.states import States
 from radix.tokens import DEFAULT_SCOPE, WIDTH, IntArray, Scope, Tokens, pack, unpack
 from radix.tree.adaptive import Adaptive
 from radix.tree.audit import audit
+from radix.tree.checkpoints import MAX_CHECKPOINT_SLOTS, find_fork
 from radix.tree.eviction import Learner
 from radix.tree.index import Index, Listener, merge_path
 from radix.tree.nodes import Node, find_hit, joined_keys, joined_slots, path_to
@@ -58,13 +62,26 @@ class RadixCache:
     """Maps token prefixes to the slots that hold their KV, for a pool of `capacity` slots.
 
     When it is full, `lru` evicts what was used least recently, and `adaptive` what is least likely to come back soon.
+
+    `checkpoint_slots` is for a model that cannot resume at just any token: it needs a checkpoint there, which takes so
+    many slots. A hit then ends at the deepest checkpoint, and eviction also weighs the work that each one saves.
     """
 
-    def __init__(self, capacity: int, policy: Literal["lru", "adaptive"] | Learner = "lru") -> None:
+    def __init__(
+        self, capacity: int, policy: Literal["lru", "adaptive"] | Learner = "lru", *, checkpoint_slots: int = 0
+    ) -> None:
         if not 0 < capacity < 2**31:
             raise ValueError(f"capacity must be between 1 and {2**31 - 1} tokens, not {capacity}")
+        most_slots = min(capacity - 1, MAX_CHECKPOINT_SLOTS)
+        if not 0 <= checkpoint_slots <= most_slots:
+            raise ValueError(f"checkpoint_slots must be between 0 and {most_slots}, not {checkpoint_slots}")
+        learner = _learner(policy, capacity)
+        if learner and checkpoint_slots:
+            raise ValueError("checkpoints have an order of eviction of their own; leave the policy at 'lru'")
         self.capacity = capacity
-        self.index = Index(capacity, _learner(policy, capacity))  # the contract and the tiers build on this
+        self.checkpoint_slots = checkpoint_slots
+        self.index = Index(capacity, learner, checkpoint_slots)  # the contract and the tiers build on this
+        self._find_hit = self.index.checkpoints.find_hit if self.index.checkpoints else find_hit
         self._sequences: set[Sequence] = set()
         self._eviction_unit = max(min(capacity // 1024, _MAX_EVICTION_UNIT), 1)  # at most 0.1% of a small pool
 
@@ -77,14 +94,17 @@ class RadixCache:
             with self.open(key, scope) as sequence:
                 sequence.grow(0)
                 return Match(sequence.hit, [sequence._slots.tobytes()])
-        path, length = find_hit(index.root, key, scope)
+        path, length = self._find_hit(index.root, key, scope)
         match = Match(length, [node.slots for node in path])
-        merge_path(index.touch(path, length))
+        last = index.touch(path, length)
+        merge_path(last)
+        if index.checkpoints and (checkpoint := index.checkpoints.on(last)):
+            index.use_checkpoint(checkpoint)
         return match
 
-    def peek(self, tokens: Tokens, scope: Scope = DEFAULT_SCOPE) -> Match:
+    def peek(self, tokens: Tokens, scope: Scope = DEFAULT_SCOPE, *, max_hit: int | None = None) -> Match:
         """What `match_prefix` would answer, with no effect."""
-        path, length = find_hit(self.index.root, pack(tokens), scope)
+        path, length = self._find_hit(self.index.root, pack(tokens), scope, max_hit)
         return Match(length, [node.slots for node in path])
 
     def open(self, tokens: Tokens, scope: Scope = DEFAULT_SCOPE, *, max_hit: int | None = None) -> "Sequence":
@@ -92,17 +112,23 @@ class RadixCache:
         key = pack(tokens)
         if not 0 <= scope.public_length <= len(key) // WIDTH:
             raise ValueError(f"public_length {scope.public_length} lies outside the {len(key) // WIDTH} tokens")
-        path, length = find_hit(self.index.root, key, scope, max_hit)
-        slots = joined_slots(path)[: length * WIDTH]
-        node = self.index.touch(path, length)
-        self.index.hold(node)
-        merge_path(node)
-        sequence = Sequence(self, key, slots, scope, node)
-        self._sequences.add(sequence)
+        index = self.index
+        if not index.checkpoints:
+            return self._open(key, scope, *find_hit(index.root, key, scope, max_hit))
+        index.checkpoints.refuse_pseudo_tokens(key)
+        fork = find_fork(index.root, key, scope)
+        sequence = self._open(key, scope, *self._find_hit(index.root, key, scope, max_hit))
+        fork = fork if fork > sequence.hit else 0
+        sequence._states = States(index, index.checkpoints, self._allocate, sequence._node, fork)
         return sequence
 
-    def insert(self, tokens: Tokens, scope: Scope = DEFAULT_SCOPE) -> int:
-        """Cache a whole sequence, evicting if need be. Returns how many of its tokens were there already."""
+    def insert(self, tokens: Tokens, scope: Scope = DEFAULT_SCOPE, *, checkpoints: Iterable[int] | None = None) -> int:
+        """Cache a whole sequence, evicting if need be. Returns its hit: how many tokens need not be computed.
+
+        If the cache has checkpoints, it gets one at each of these positions: by default, at its end and at its fork.
+        """
+        if self.checkpoint_slots:
+            return self._insert_with_checkpoints(pack(tokens), scope, checkpoints)
         with self.open(tokens, scope) as sequence:
             sequence.grow()
             sequence.commit()
@@ -118,7 +144,7 @@ class RadixCache:
         return slots
 
     def evict(self, count: int) -> int:
-        """Free `count` slots, or all that are evictable. Returns how many: more if a public prefix went whole."""
+        """Free `count` slots, or all that are evictable. Returns how many: more if something had to go whole."""
         return self.index.evict(count)
 
     def flush(self) -> None:
@@ -144,7 +170,8 @@ class RadixCache:
 
     def view(self, tenant: str | None = None, max_nodes: int = MAX_NODES) -> TreeView:
         """A snapshot that draws itself: the whole tree, or what one tenant may see of it."""
-        held = [sequence._node for sequence in self._sequences if sequence.scope.tenant == tenant]
+        own = [sequence for sequence in self._sequences if sequence.scope.tenant == tenant]
+        held = [node for sequence in own for node in held_nodes(sequence)]
         return snapshot(self.index.root, self.capacity, tenant, held, max_nodes)
 
     def __repr__(self) -> str:
@@ -155,12 +182,38 @@ class RadixCache:
 
     def check(self) -> None:
         """Raise AssertionError if an invariant is broken. This visits every node and slot."""
-        ends = [sequence._node for sequence in self._sequences]
+        ends = [node for sequence in self._sequences for node in held_nodes(sequence)]
         tails = [sequence._slots[sequence.committed :].tobytes() for sequence in self._sequences]
+        tails += [sequence._states.own_slots for sequence in self._sequences if sequence._states]
         audit(self.index, ends, tails)
         for sequence in self._sequences:
             in_tree = joined_slots(path_to(sequence._node))
             require(sequence._slots.tobytes().startswith(in_tree), "a sequence's committed slots are the tree's")
+
+    def _open(self, key: bytes, scope: Scope, path: list[Node], hit: int) -> "Sequence":
+        slots = joined_slots(path)[: hit * WIDTH]
+        node = self.index.touch(path, hit)
+        self.index.hold(node)
+        merge_path(node)
+        sequence = Sequence(self, key, slots, scope, node)
+        self._sequences.add(sequence)
+        return sequence
+
+    def _insert_with_checkpoints(self, key: bytes, scope: Scope, given: Iterable[int] | None) -> int:
+        length = len(key) // WIDTH
+        positions = [length] if given is None else list(given)
+        if given is not None and not all(0 < position <= length for position in positions):
+            raise ValueError(f"checkpoints must lie between 1 and the {length} tokens, not at {positions}")
+        with self.open(key, scope, max_hit=latest_resume(self, key, scope, positions)) as sequence:
+            states_of(sequence).expected.update(positions)
+            if given is None:
+                positions.append(sequence.fork)
+            sequence.grow()
+            for position in positions:
+                if position > sequence.hit:
+                    sequence.checkpoint(position)
+            sequence.commit()
+            return sequence.hit
 
     def _allocate(self, count: int, eviction_unit: int = 1) -> bytes:
         """Take `count` slots. If too few are free, evict a multiple of `eviction_unit`."""
@@ -190,7 +243,7 @@ class Sequence:
     The slots of the first `committed` tokens are the tree's. The rest are this sequence's own tail.
     """
 
-    __slots__ = ("_cache", "_is_use", "_node", "_opened_at", "_root", "_slots", "hit", "scope", "tokens")
+    __slots__ = ("_cache", "_is_use", "_node", "_opened_at", "_root", "_slots", "_states", "hit", "scope", "tokens")
 
     def __init__(self, cache: RadixCache, key: bytes, slots: bytes, scope: Scope, node: Node) -> None:
         learner = cache.index.learner
@@ -201,6 +254,7 @@ class Sequence:
         self._cache = cache
         self._root = cache.index.root
         self._slots = array("i", slots)
+        self._states: States | None = None  # only if the cache has checkpoints
         self._opened_at = learner.now if learner else 0
         self._is_use = False  # one that is closed before it has grown was only a look, as at a failed admission
 
@@ -227,6 +281,26 @@ class Sequence:
         """The cache was flushed after this was opened, so commits do nothing."""
         return self._root is not self._cache.index.root
 
+    @property
+    def resumes_from(self) -> IntArray:
+        """The slots of the checkpoint at `hit`, if there is one. They are the tree's, so work on a copy."""
+        return unpack(self._states.source_slots if self._states else b"")
+
+    @property
+    def fork(self) -> int:
+        """Where it leaves a cached path beyond its hit, or 0. With a checkpoint there, the next to do so would hit."""
+        return self._states.fork if self._states else 0
+
+    def checkpoint(self, position: int) -> IntArray:
+        """Take the slots for a checkpoint after `position` tokens, or raise CacheFullError.
+
+        The next commit that reaches this position publishes it. A cache without checkpoints needs no slots.
+        """
+        self._require_open()
+        if position <= self.hit:
+            raise ValueError(f"the sequence resumes at {self.hit}, too late for position {position}; lower max_hit")
+        return unpack(self._states.take_checkpoint(position) if self._states else b"")
+
     def grow(self, count: int | None = None) -> IntArray:
         """Take slots for `count` more tokens (default: all that have none), or raise CacheFullError."""
         self._require_open()
@@ -240,8 +314,9 @@ class Sequence:
         return unpack(slots)
 
     def commit(self, length: int | None = None) -> bool:
-        """Publish the first `length` tokens (default: all that have a slot), whose KV must have been written.
+        """Publish the first `length` tokens (default: all that have a slot), and the checkpoints among them.
 
+        All of that must have been written.
         Where the tree got the same tokens first, its copy wins. Returns whether that changed `slots`.
         A public prefix is published whole or not at all.
         """
@@ -251,12 +326,19 @@ class Sequence:
             length = most
         if length > most:
             raise ValueError(f"cannot commit {length} tokens: only {most} are known and have a slot; grow() first")
-        if length <= self.committed or length < self.scope.public_length or self.flushed:
+        if length < self.scope.public_length or self.flushed:
             return False
+        slots_changed = length > self.committed and self._commit_tokens(length)
+        if self._states and self._states.pending:
+            self._states.publish(self.tokens[:length].tobytes(), self._slots.tobytes(), self.scope, self._node)
+        return slots_changed
 
+    def _commit_tokens(self, length: int) -> bool:
         index = self._cache.index
         held_before = self._node
         key = self.tokens[:length].tobytes()
+        if self._states and index.checkpoints:
+            index.checkpoints.refuse_pseudo_tokens(key)
         if not key.startswith(joined_keys(path_to(held_before))):
             raise ValueError(f"the first {self.committed} tokens are cached, and cannot be changed; only append")
         own_slots = self._slots[:length].tobytes()
@@ -276,6 +358,8 @@ class Sequence:
         self._cache._sequences.remove(self)
         index = self._cache.index
         committed = self._node.end
+        if self._states:
+            self._states.close()
         index.allocator.free(self._slots[committed:].tobytes())
         index.touch(path_to(self._node), committed)
         if index.learner and self._is_use and committed and not self.flushed:
@@ -294,6 +378,51 @@ class Sequence:
 def end_node(sequence: Sequence) -> Node:
     """The node at which the committed tokens of an open sequence end."""
     return sequence._node
+
+
+def held_nodes(sequence: Sequence) -> list[Node]:
+    """The ends of the paths that an open sequence holds: its committed tokens, and perhaps its checkpoint."""
+    states = sequence._states
+    return [sequence._node, states.source] if states and states.source else [sequence._node]
+
+
+def states_of(sequence: Sequence) -> States:
+    """What a sequence has beside its KV, in a cache with checkpoints."""
+    assert sequence._states
+    return sequence._states
+
+
+def pending_checkpoints(sequence: Sequence) -> Collection[int] | None:
+    """The positions of the checkpoints that a sequence is yet to publish. None if every position is one."""
+    return sequence._states.pending if sequence._states else None
+
+
+def num_own_slots(sequence: Sequence) -> int:
+    """What closing it would free, if it had grown by all its tokens and committed no more."""
+    tail = max(len(sequence), len(sequence.tokens)) - sequence.committed
+    return tail + (len(sequence._states.own_slots) // WIDTH if sequence._states else 0)
+
+
+def latest_resume(cache: RadixCache, key: bytes, scope: Scope, positions: Iterable[int]) -> int | None:
+    """The first of these positions that has no checkpoint on the device. A state cannot be run backwards, so a sequence
+    that must leave one there has to resume before it."""
+    checkpoints = cache.index.checkpoints
+    assert checkpoints
+    for position in sorted(positions):
+        checkpoint = checkpoints.at(cache.index.root, key, scope, position)
+        if not checkpoint or not checkpoint.slots:
+            return position
+    return None
+
+
+def count_checkpoints(cache: RadixCache) -> int:
+    """Those that are on the device."""
+    return cache.index.num_checkpoints
+
+
+def open_to_load(cache: RadixCache, key: bytes, scope: Scope) -> Sequence:
+    """Open a path that may end with a checkpoint, which is then filled and committed like so many tokens."""
+    return cache._open(key, scope, *find_hit(cache.index.root, key, scope))
 
 
 def is_kept_by_lease(cache: RadixCache, node: Node) -> bool:

@@ -59,8 +59,13 @@ def floor_to_block(position: int) -> int:
     return position - position % BLOCK_TOKENS
 
 
-def effective(breakpoints: Iterable[Breakpoint], num_tokens: int, min_tokens: int) -> tuple[Breakpoint, ...]:
-    """Check the breakpoints of a prompt, floor them to blocks, and drop those below the minimum."""
+def effective(
+    breakpoints: Iterable[Breakpoint], num_tokens: int, min_tokens: int, *, at_most: int | None = None
+) -> tuple[Breakpoint, ...]:
+    """Check the breakpoints of a prompt, move them back to `at_most` and to blocks, and drop those below the minimum.
+
+    With checkpoints, `at_most` is `num_tokens - 1`: the same prompt could not resume from one at its very end.
+    """
     given = sorted(breakpoints, key=lambda point: point.position)
     if len(given) > MAX_BREAKPOINTS:
         raise ValueError(f"a prompt may have at most {MAX_BREAKPOINTS} breakpoints, but this one has {len(given)}")
@@ -74,11 +79,16 @@ def effective(breakpoints: Iterable[Breakpoint], num_tokens: int, min_tokens: in
             raise ValueError(f"the 1h breakpoint at {point.position} follows a 5m one; put the longer TTL first")
         if before.scope == "org" and point.scope == "global":
             raise ValueError(f"the global breakpoint at {point.position} follows an org one; put the global first")
-    return tuple(point for point in map(_floored, given) if point.position >= max(min_tokens, 1))
+    floored = [_floored(point, num_tokens if at_most is None else at_most) for point in given]
+    return tuple(point for point in floored if point.position >= max(min_tokens, 1))
 
 
-def _floored(point: Breakpoint) -> Breakpoint:
-    return Breakpoint(floor_to_block(point.position), point.ttl, point.scope, floor_to_block(point.lookback_from))
+def _floored(point: Breakpoint, at_most: int) -> Breakpoint:
+    position = floor_to_block(min(point.position, at_most))
+    lookback_from = floor_to_block(point.lookback_from)
+    if point.position > at_most:  # it must still reach the entry that it wrote itself
+        lookback_from = min(lookback_from, position)
+    return Breakpoint(position, point.ttl, point.scope, lookback_from)
 
 
 def public_length(breakpoints: Iterable[Breakpoint]) -> int:

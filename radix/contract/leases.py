@@ -1,7 +1,9 @@
 """Leases: promises to keep a prefix until a deadline.
 
-A lease pins its path, and is listed among the entries of the node where it ends. Every lease of one TTL lasts
-equally long, so the order of renewal is the order of expiry, and nothing has to be sorted.
+A lease pins its path, and is listed among the entries of the node where it ends. If the cache has
+checkpoints, its path goes on through the checkpoint at its position.
+
+Every lease of one TTL lasts equally long, so the order of renewal is the order of expiry, and nothing is sorted.
 """
 
 import math
@@ -40,14 +42,21 @@ class Leases:
                     break
                 self._end(node, tenant, ttl)
 
+    def path(self, key: bytes, scope: Scope, position: int) -> tuple[bytes, Scope, int]:
+        """What a lease on the first `position` tokens pins: a key, its scope, and how much of it."""
+        checkpoints = self._index.checkpoints
+        if not checkpoints:
+            return key, scope, position
+        return *checkpoints.path(key, scope, position), position + checkpoints.size
+
     def renew(self, key: bytes, scope: Scope, position: int, ttl: TTL) -> None:
         """Start or restart the tenant's lease on a prefix of the tree."""
         deadline = self._full_term(ttl)
-        node = self._set(key, scope, position, ttl, deadline)
+        node = self._set(*self.path(key, scope, position), ttl, deadline)
         self.on_change(node, scope.tenant, ttl, deadline)
 
     def resume(self, key: bytes, scope: Scope, position: int, ttl: TTL, deadline: float) -> None:
-        """Take up a lease from an earlier run. Call this in the order of the deadlines, and before any renewal."""
+        """Take up a lease from an earlier run, by its `path`. Call this in the order of the deadlines, and first."""
         self._index.graft_path(key, scope)
         self._set(key, scope, position, ttl, min(deadline, self._full_term(ttl)))
 

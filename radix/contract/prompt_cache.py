@@ -4,6 +4,7 @@
 - The budget may fall below what is leased, as when a disk fills up. No lease ends for that; nothing more is granted.
 - A bill depends on leases alone, never on what the cache happens to hold.
 - A request's claim goes through `claim` (queued), `admit` (billed), `publish` (as its KV is committed) and `close`.
+- If the cache has checkpoints, every entry has one, whose slots count against the budget and the quota like tokens.
 
 docs/prompt-caching.md has the rules. An *entry* is a breakpoint that was written, and whose lease has not ended.
 """
@@ -13,11 +14,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
-from radix.cache import RadixCache, Sequence
+from radix.cache import RadixCache, Sequence, latest_resume
 from radix.contract.billing import Breakpoint, Shortfall, Usage, effective, public_length
 from radix.contract.leases import Leases
 from radix.invariants import require
 from radix.tokens import DEFAULT_SCOPE, WIDTH, Scope, Tokens, pack
+from radix.tree.checkpoints import STATES_PER_SEQUENCE, ends_a_checkpoint, hook_of, is_lost
 from radix.tree.nodes import Node, descendants, find_hit, joined_keys, path_to, scope_of, walk
 from radix.ttl import TTL
 
@@ -28,10 +30,11 @@ class Claim:
     """One request's stake in the contract.
 
     Until its writes are leased, the budget for them is secured in two parts. The start of its path that is leased
-    already gets one more pin, and the tokens from there to its last write are reserved.
+    already gets one more pin, and the tokens from there to its last write are reserved. So are the checkpoints of its
+    writes, each until it is leased; from then on it is pinned too.
     """
 
-    __slots__ = ("breakpoints", "held_entry", "key", "pin", "reserved", "scope", "writes")
+    __slots__ = ("breakpoints", "held_entry", "key", "leased_to", "pinned", "pinned_to", "reserved", "scope", "writes")
 
     def __init__(self, key: bytes, breakpoints: tuple[Breakpoint, ...], scope: Scope) -> None:
         self.key = key
@@ -39,12 +42,19 @@ class Claim:
         self.scope = scope
         self.held_entry: _Entries = {}  # what it may read, even if that expires while it is queued
         self.writes: tuple[Breakpoint, ...] = ()  # granted, and leased as their KV is published
-        self.pin: tuple[Node, str | None] | None = None  # the pinned node, and the tenant that pays for it
+        self.leased_to = 0  # the position of the last of those that is leased
+        self.pinned_to = 0
+        self.pinned: list[tuple[Node, str | None]] = []  # each pinned node, and the tenant that pays for it
         self.reserved = 0  # tokens
 
     @property
     def write_end(self) -> int:
         return self.writes[-1].position if self.writes else 0
+
+    @property
+    def unleased_writes(self) -> frozenset[int]:
+        """Their positions."""
+        return frozenset(point.position for point in self.writes if point.position > self.leased_to)
 
 
 class KeptPrefix(NamedTuple):
@@ -63,6 +73,17 @@ class StoredLease(NamedTuple):
     scope: Scope  # its tenant holds the lease
     ttl: TTL
     deadline: float
+
+
+class OwedCheckpoints(NamedTuple):
+    """The positions where a request must leave a checkpoint, unless there is one, so that each entry has its own."""
+
+    writes: frozenset[int] = frozenset()
+    lost: frozenset[int] = frozenset()  # the entry that it reads, if a tier has lost that one's checkpoint
+
+    @property
+    def all(self) -> frozenset[int]:
+        return self.writes | self.lost
 
 
 class _Quote(NamedTuple):
@@ -122,8 +143,12 @@ class PromptCache:
         """Take one whole request, as if its KV were computed at once, and return its bill."""
         claim = self.claim(tokens, breakpoints, tenant, namespace, now)
         try:
-            with self.cache.open(claim.key, claim.scope) as sequence:
+            checkpoints = owed_checkpoints(self, claim, now, store=True).all
+            max_hit = latest_resume(self.cache, claim.key, claim.scope, checkpoints) if checkpoints else None
+            with self.cache.open(claim.key, claim.scope, max_hit=max_hit) as sequence:
                 sequence.grow()
+                if self.cache.checkpoint_slots:
+                    self._take_checkpoints(sequence, checkpoints)
                 usage = self.admit(claim, now)
                 sequence.commit()
                 self.publish(claim, sequence, now)
@@ -160,7 +185,7 @@ class PromptCache:
         if read:
             claim.held_entry = {read: quote.entries[read]}
             # Waiting must not add to a tenant's quota, so the tenant pays for this pin only if it paid already.
-            self._secure(claim, read, charged=self._paid_for(claim) >= read)
+            self._secure(claim, read, checkpoints=[read], charged=self._unpaid(claim, read) <= 0)
         return claim
 
     def admit(self, claim: Claim, now: float, *, store: bool = True) -> Usage:
@@ -171,6 +196,7 @@ class PromptCache:
         quote = self._quote(claim, store=store)
         claim.held_entry = {}
         claim.writes = quote.writes
+        claim.leased_to = 0
         self._renew_what_is_read(claim, quote, store=store)
         self._secure(claim, min(quote.leased, claim.write_end))
         return quote.usage
@@ -188,11 +214,16 @@ class PromptCache:
         computed = [point for point in claim.writes if point.position <= sequence.committed]
         if computed and find_hit(self._index.root, claim.key, claim.scope)[1] < computed[-1].position:
             raise ValueError("the claim's tokens are not cached; pass the open sequence with its tokens and its scope")
+        if self._index.checkpoints:
+            for point in computed:
+                if not self._checkpoint_at(claim, point.position):
+                    raise ValueError(f"the sequence has no checkpoint at {point.position}; each write needs one")
         for point in computed:
             self.leases.renew(claim.key, claim.scope, point.position, point.ttl)
         if computed:
-            pinned = claim.write_end - claim.reserved
-            self._secure(claim, max(computed[-1].position, pinned))
+            claim.leased_to = max(claim.leased_to, computed[-1].position)
+            leased = [point.position for point in claim.writes if point.position <= claim.leased_to]
+            self._secure(claim, max(claim.leased_to, claim.pinned_to), checkpoints=leased)
         if sequence.committed >= len(claim.key) // WIDTH:
             self.close(claim)
 
@@ -234,16 +265,34 @@ class PromptCache:
 
     def _require_own(self, claim: Claim) -> None:
         """A closed claim holds nothing, so it can do no harm anywhere."""
-        if (claim.pin or claim.writes) and claim not in self.open_claims:
+        if (claim.pinned or claim.writes) and claim not in self.open_claims:
             raise ValueError("this claim belongs to another PromptCache")
 
     def _new_claim(self, tokens: Tokens, breakpoints: Iterable[Breakpoint], tenant: str, namespace: str) -> Claim:
         key = pack(tokens)
-        points = effective(breakpoints, len(key) // WIDTH, self.min_cacheable_tokens)
+        num_tokens = len(key) // WIDTH
+        at_most = num_tokens - 1 if self.cache.checkpoint_slots else None
+        points = effective(breakpoints, num_tokens, self.min_cacheable_tokens, at_most=at_most)
         return Claim(key, points, Scope(tenant, namespace, public_length(points)))
 
+    def _take_checkpoints(self, sequence: Sequence, writes: frozenset[int]) -> None:
+        """For `bill`. Those that nobody has paid for are taken only while there is room."""
+        for position in writes:
+            if position > sequence.hit:
+                sequence.checkpoint(position)
+        for position in len(sequence.tokens), sequence.fork:
+            if position > sequence.hit and self.cache.available >= self.cache.checkpoint_slots:
+                sequence.checkpoint(position)
+
+    def _checkpoint_at(self, claim: Claim, position: int) -> Node | None:
+        checkpoints = self._index.checkpoints
+        return checkpoints.at(self._index.root, claim.key, claim.scope, position) if checkpoints else None
+
     def _renew_what_is_read(self, claim: Claim, quote: _Quote, *, store: bool) -> None:
-        """Renew the entry that is read. The request's own breakpoints up to there become entries for free."""
+        """Renew the entry that is read. The request's own breakpoints up to there become entries for free.
+
+        With checkpoints they can only renew: a new entry would need a checkpoint behind where the request resumes.
+        """
         read = quote.usage.cache_read_input_tokens
         if not read:
             return
@@ -251,22 +300,28 @@ class PromptCache:
         if store:
             renewals += [(point.position, point.ttl) for point in claim.breakpoints if point.position <= read]
         for position, ttl in renewals:
-            within_quota = position - self._paid_for(claim) <= self._quota_left(claim.scope.tenant)
+            if self.cache.checkpoint_slots and position not in quote.entries:
+                continue
+            within_quota = self._unpaid(claim, position) <= self._quota_left(claim.scope.tenant)
             if within_quota and _covers(quote.entries, position, ttl):
                 self.leases.renew(claim.key, claim.scope, position, ttl)
 
-    def _secure(self, claim: Claim, position: int, *, charged: bool = True) -> None:
-        """Pin the claim's path up to `position`, and reserve from there to its last write."""
+    def _secure(self, claim: Claim, position: int, *, checkpoints: Iterable[int] = (), charged: bool = True) -> None:
+        """Pin the claim's path up to `position`, and these checkpoints. Reserve the rest of what it writes."""
         tenant = claim.scope.tenant
-        old_pin = claim.pin
-        claim.pin = None
-        if position:  # the new pin comes first, so that the path is never without one
-            payer = tenant if charged else None
-            claim.pin = self._index.pin(claim.key, claim.scope, position, payer), payer
-        if old_pin:
-            self._index.unpin(*old_pin)
+        payer = tenant if charged else None
+        paths = [(claim.key, claim.scope, position)] if position else []
+        if self.cache.checkpoint_slots:
+            paths += [self.leases.path(claim.key, claim.scope, each) for each in checkpoints]
+        old_pins = claim.pinned
+        claim.pinned = [(self._index.pin(*path, payer), payer) for path in paths]
+        claim.pinned_to = position
+        for pin in old_pins:  # the new pins came first, so that no path was ever without one
+            self._index.unpin(*pin)
 
-        reserved = claim.write_end - position if claim.writes else 0
+        reserved = 0
+        if claim.writes:
+            reserved = claim.write_end - position + self.cache.checkpoint_slots * len(claim.unleased_writes)
         if reserved != claim.reserved:
             self._reserved += reserved - claim.reserved
             self._reserved_by[tenant] += reserved - claim.reserved
@@ -279,7 +334,7 @@ class PromptCache:
         if not points:
             return _Quote(Usage(0, 0, 0, num_tokens), {}, (), 0)
         path, length = walk(self._index.root, claim.key[: points[-1].position * WIDTH], claim.scope)
-        live = _entries_on(path, length, claim.held_entry)
+        live = self._entries_on(path, length, claim.held_entry)
         reachable = {position: ttl for position, ttl in live.items() if _is_within_lookback(position, points)}
         leased = _leased_length(path, length)
 
@@ -289,7 +344,7 @@ class PromptCache:
         while True:
             read = _deepest_readable(reachable, granted)
             writes = tuple(point for point in granted if point.position > read)
-            refusal = self._refusal(claim, read, writes[-1].position, leased) if writes else None
+            refusal = self._refusal(claim, read, writes, leased) if writes else None
             if not refusal:
                 break
             if not shortfalls:
@@ -301,20 +356,45 @@ class PromptCache:
             shortfalls.append("beyond_lookback")
         return _Quote(_usage(num_tokens, read, writes, shortfalls), reachable, writes, leased)
 
-    def _refusal(self, claim: Claim, read: int, write_end: int, leased: int) -> Shortfall | None:
-        """Why a lease up to `write_end` does not fit, if it does not."""
+    def _entries_on(self, path: list[Node], length: int, held: _Entries) -> _Entries:
+        """The entries within the first `length` tokens of a path, together with the one that a claim holds."""
+        checkpoints = self._index.checkpoints
+        entries = dict(held)
+        for node in path:
+            listing = checkpoints.on(node) if checkpoints else node
+            if listing and listing.entries and node.end <= length:
+                has_1h = entries.get(node.end) == "1h" or any(ttl == "1h" for _, ttl in listing.entries)
+                entries[node.end] = "1h" if has_1h else "5m"
+        return entries
+
+    def _refusal(self, claim: Claim, read: int, writes: tuple[Breakpoint, ...], leased: int) -> Shortfall | None:
+        """Why leases for these writes do not fit, if they do not."""
+        write_end = writes[-1].position
+        for_checkpoints = self.cache.checkpoint_slots * len({point.position for point in writes})
 
         def cost(counted_already: int) -> int:
             counted_already = min(counted_already, write_end)
             # Public tokens beyond the read count as new, or a refusal would tell whether somebody has leased them.
             unread_public = max(min(counted_already, claim.scope.public_length) - read, 0)
-            return write_end - counted_already + unread_public
+            return write_end - counted_already + unread_public + for_checkpoints
 
         if cost(self._paid_for(claim)) > self._quota_left(claim.scope.tenant):
             return "over_quota"
         if cost(leased) > self._budget_left():
             return "over_budget"
+        # A budget in a tier says nothing of the device, where the prompt and its checkpoints must fit all at once.
+        on_device = len(claim.key) // WIDTH + STATES_PER_SEQUENCE * self.cache.checkpoint_slots + for_checkpoints
+        if for_checkpoints and self._index.leases_spill and on_device > self.cache.capacity:
+            return "over_budget"
         return None
+
+    def _unpaid(self, claim: Claim, position: int) -> int:
+        """What a lease on an entry that is there would add to the tenant's quota. It may be negative."""
+        unpaid = position - self._paid_for(claim)
+        if checkpoint := self._checkpoint_at(claim, position):
+            is_paid = claim.scope.tenant in (checkpoint.pins or ())
+            return max(unpaid, 0) + (0 if is_paid else self.cache.checkpoint_slots)
+        return unpaid
 
     def _paid_for(self, claim: Claim) -> int:
         """How much of the claim's path counts against its tenant's quota already."""
@@ -332,16 +412,6 @@ class PromptCache:
 def _leased_length(path: list[Node], length: int) -> int:
     """How many of the first `length` tokens of a path are pinned."""
     return max((min(node.end, length) for node in path if node.pins), default=0)
-
-
-def _entries_on(path: list[Node], length: int, held: _Entries) -> _Entries:
-    """The entries within the first `length` tokens of a path, together with the one that a claim holds."""
-    entries = dict(held)
-    for node in path:
-        if node.entries and node.end <= length:
-            has_1h = entries.get(node.end) == "1h" or any(ttl == "1h" for _, ttl in node.entries)
-            entries[node.end] = "1h" if has_1h else "5m"
-    return entries
 
 
 def _is_within_lookback(position: int, points: tuple[Breakpoint, ...]) -> bool:
@@ -395,10 +465,38 @@ def set_quotas(contract: PromptCache, quotas: Mapping[str, int]) -> None:
     contract._excess = {tenant: max(-contract._quota_left(tenant), 0) for tenant in quotas}
 
 
+def owed_checkpoints(contract: PromptCache, claim: Claim, now: float, *, store: bool) -> OwedCheckpoints:
+    """Where a claim would need checkpoints, if it were admitted now."""
+    if not contract.cache.checkpoint_slots or not claim.breakpoints or not store:
+        return OwedCheckpoints()
+    contract.expire(now)
+    quote = contract._quote(claim)
+    read = quote.usage.cache_read_input_tokens
+    checkpoint = contract._checkpoint_at(claim, read)
+    lost = frozenset([read] if checkpoint and is_lost(checkpoint) else [])
+    return OwedCheckpoints(frozenset(point.position for point in quote.writes), lost)
+
+
 def kept_prefixes(contract: PromptCache) -> Iterator[KeptPrefix]:
-    """Every prefix that is a leaf of the tree, or that a lease ends with. This visits every node."""
-    for node in descendants(contract._index.root):
-        if node.entries or not node.children:
-            path = path_to(node)
+    """Every prefix that a request can resume from, and that is a leaf or has a lease. This visits every node."""
+    index = contract._index
+    nodes = descendants(index.root)
+    ends = [node for node in nodes if not node.children]
+    if index.checkpoints:
+        ends = list(filter(ends_a_checkpoint, ends))
+    has_end_beyond = _strict_ancestors(map(hook_of, ends))
+    for node in ends if index.checkpoints else nodes:
+        last = hook_of(node)
+        if node.entries or last not in has_end_beyond:
+            path = path_to(last)
             leases = [(tenant, ttl, contract.leases.deadline(node, tenant, ttl)) for tenant, ttl in node.entries or ()]
-            yield KeptPrefix(joined_keys(path), scope_of(path), not node.children, leases)
+            yield KeptPrefix(joined_keys(path), scope_of(path), last not in has_end_beyond, leases)
+
+
+def _strict_ancestors(nodes: Iterable[Node]) -> set[Node]:
+    found: set[Node] = set()
+    for node in nodes:
+        while node.parent and node.parent not in found:
+            node = node.parent
+            found.add(node)
+    return found

@@ -6,11 +6,12 @@
 - A durable tier keeps leases, for the next run. So does the largest, if it is larger than the device, and then only
   what fits in the room that it really has is granted.
 - A lease outlives its KV: whatever is lost is recomputed by the next request that reads it, and written again.
+- A checkpoint is written and loaded as the end of a path. A load must reach one, or its KV would be of no use.
 """
 
 from typing import Literal, NamedTuple
 
-from radix.cache import Sequence, close_unused, end_node
+from radix.cache import Sequence, close_unused, end_node, open_to_load
 from radix.contract.prompt_cache import PromptCache, limit_budget, restore_leases
 from radix.invariants import require
 from radix.tiers.copies import ChunkPart, Clear, Load, Order, Readable, Record, Room, Stored, TierSpec, Write
@@ -19,6 +20,7 @@ from radix.tiers.recorder import Recorder
 from radix.tiers.tier import Tier
 from radix.tiers.writer import Writer
 from radix.tokens import WIDTH, Scope
+from radix.tree.checkpoints import Checkpoints
 from radix.tree.index import mark_foreign
 from radix.tree.nodes import Chunk, Node, find_hit, walk
 from radix.ttl import TTL
@@ -36,13 +38,13 @@ class TierUsage(NamedTuple):
 class Tiers:
     """Carry out `take_orders`, those of one tier in order (loads may overtake), and report each as `done`."""
 
-    def __init__(self, contract: PromptCache, specs: list[TierSpec], context_length: int | None = None) -> None:
-        """`specs` has the fastest tier first. Leases leave `context_length` slots of the device, or by default all."""
+    def __init__(self, contract: PromptCache, specs: list[TierSpec], sequence_slots: int | None = None) -> None:
+        """`specs` has the fastest tier first. Leases leave `sequence_slots` slots of the device, or by default all."""
         self.compute_rate = Rate()  # the caller adds the time of each prefill
         self._contract = contract
         self._cache = contract.cache
         self._index = contract.cache.index
-        self._anchor_budget = self._cache.capacity - (context_length or self._cache.capacity)
+        self._anchor_budget = max(self._cache.capacity - (sequence_slots or self._cache.capacity), 0)
         self._orders: list[Order] = []
         order = self._orders.append
         self._tiers = {spec.name: Tier(spec, self._index, order) for spec in specs}
@@ -85,6 +87,8 @@ class Tiers:
         for writer in self._writers.values():
             writer.tier.mark_used(end_node(sequence))
             writer.save(end_node(sequence), key, sequence.scope)
+        if self._index.checkpoints:
+            self._save_checkpoints(self._index.checkpoints, sequence, key)
 
     def take_orders(self) -> list[Order]:
         for writer in self._writers.values():
@@ -99,30 +103,32 @@ class Tiers:
         """The copies that would lengthen the device's hit, if loading them beats recomputing."""
         if not self._tiers:
             return []
-        path, length = walk(self._index.root, key, scope)
-        if not path or path[-1].slots:
-            return []
-        _, device_hit = find_hit(self._index.root, key, scope)
-        if device_hit >= max_hit:
-            return []
-        # A public prefix is committed whole or not at all, so it is loaded whole even beyond `max_hit`.
-        length = min(length, max(max_hit, scope.public_length))
-        nodes = [node for node in path if node.end > device_hit and node.start < length]
-        parts = self._loadable_parts(nodes, length, scope.public_length)
-        return parts if parts and self._beats_recomputing(parts) else []
+        if self._index.checkpoints:
+            return self._find_checkpoint(self._index.checkpoints, key, scope, max_hit)
+        parts = self._find_tokens(key, scope, max_hit)
+        return parts if parts and self._beats_recomputing(parts, parts[-1].end - parts[0].start) else []
+
+    def hit_after(self, parts: list[ChunkPart]) -> int:
+        """The position to resume from, once what `find` returned is loaded."""
+        return parts[-1].end - self._cache.checkpoint_slots
 
     def load(self, key: bytes, scope: Scope, parts: list[ChunkPart]) -> Load:
         """Order the load of what `find` returned. The caller has made sure that the device has room."""
-        end = parts[-1].end
-        key = key[: end * WIDTH]
-        sequence = self._cache.open(key, scope.up_to(end))
+        hit = self.hit_after(parts)
+        saved = hit - self._cache.peek(key, scope, max_hit=hit).length
+        if self._index.checkpoints:
+            key, scope = self._index.checkpoints.path(key, scope, hit)
+        else:
+            key = key[: hit * WIDTH]
+            scope = scope.up_to(hit)
+        sequence = open_to_load(self._cache, key, scope)
         assert sequence.hit == parts[0].start
         for part in parts:
             part.chunk.num_readers += 1
             self._tiers[part.chunk.tier].num_reads += 1
         slots = sequence.grow()
-        recompute_s = self.compute_rate.seconds(len(slots)) or _UNMEASURED_TOKEN_S * len(slots)
-        load = Load(sequence, key, parts, slots, recompute_s)
+        recompute_s = self.compute_rate.seconds(saved) or _UNMEASURED_TOKEN_S * saved
+        load = Load(sequence, key, hit, parts, slots, recompute_s)
         self._orders.append(load)
         return load
 
@@ -197,7 +203,47 @@ class Tiers:
         for recorder in self._recorders.values():
             recorder.note(node, tenant, ttl, deadline)
 
+    def _save_checkpoints(self, checkpoints: Checkpoints, sequence: Sequence, key: bytes) -> None:
+        """Write those on its path that may be resumed from again. Those that were left behind make room first."""
+        for position, checkpoint in list(checkpoints.above(end_node(sequence))):
+            for writer in self._writers.values():
+                if checkpoint.is_left_behind and not checkpoint.pins:
+                    writer.tier.mark_unneeded(checkpoint)
+                    continue
+                is_unwritten_lease = checkpoint.pins and writer.tier.name not in checkpoint.copies
+                if checkpoint.slots and (is_unwritten_lease or not checkpoint.is_left_behind):
+                    writer.tier.mark_used(checkpoint)
+                    writer.save(checkpoint, *checkpoints.path(key, sequence.scope, position))
+
     # Loading
+
+    def _find_tokens(self, key: bytes, scope: Scope, max_hit: int) -> list[ChunkPart]:
+        """The copies that would bring more of `key` to the device."""
+        path, length = walk(self._index.root, key, scope)
+        if not path or path[-1].slots:
+            return []
+        _, device_hit = find_hit(self._index.root, key, scope)
+        if device_hit >= max_hit:
+            return []
+        # A public prefix is committed whole or not at all, so it is loaded whole even beyond `max_hit`.
+        length = min(length, max(max_hit, scope.public_length))
+        nodes = [node for node in path if node.end > device_hit and node.start < length]
+        return self._loadable_parts(nodes, length, scope.public_length)
+
+    def _find_checkpoint(self, checkpoints: Checkpoints, key: bytes, scope: Scope, max_hit: int) -> list[ChunkPart]:
+        """The copies of the deepest checkpoint that can be loaded, after those of the KV that the device lacks."""
+        path, length = walk(self._index.root, key, scope)
+        device_hit = self._cache.peek(key, scope, max_hit=max_hit).length
+        # Nothing can be loaded beyond the first node that is lost.
+        reach = next((node.start for node in path if not node.slots and not self._fastest_copy(node)), length)
+        reach = min(reach, length, max_hit)
+        for node in reversed(path):
+            if not device_hit < node.end <= reach or not (checkpoint := checkpoints.on(node)):
+                continue
+            parts = self._find_tokens(*checkpoints.path(key, scope, node.end), checkpoint.end)
+            if parts and parts[-1].end == checkpoint.end:
+                return parts if self._beats_recomputing(parts, node.end - device_hit) else []
+        return []
 
     def _loadable_parts(self, nodes: list[Node], length: int, public_length: int) -> list[ChunkPart]:
         """The copies of these nodes, up to `length` or to the first node that has none."""
@@ -224,9 +270,9 @@ class Tiers:
                 return chunk
         return None
 
-    def _beats_recomputing(self, parts: list[ChunkPart]) -> bool:
+    def _beats_recomputing(self, parts: list[ChunkPart], saved_tokens: int) -> bool:
         load_s = sum(self._tiers[part.chunk.tier].load_rate.seconds(part.end - part.start) for part in parts)
-        compute_s = self.compute_rate.seconds(parts[-1].end - parts[0].start)
+        compute_s = self.compute_rate.seconds(saved_tokens)
         if not compute_s or load_s <= compute_s:
             return True
         for name in {part.chunk.tier for part in parts}:
@@ -238,7 +284,8 @@ class Tiers:
         if arrived:
             load.sequence.commit(arrived[-1].end)
         if foreign := next((part for part in arrived if part.chunk.foreign), None):
-            mark_foreign(end_node(load.sequence), foreign.start)
+            # All KV that is computed from a foreign checkpoint is foreign, so the node that it hangs on is marked too.
+            mark_foreign(end_node(load.sequence), min(foreign.start, load.hit - 1))
         close_unused(load.sequence)  # the use is that of the request which waits for this load
         for part, part_s in zip(arrived, seconds, strict=True):
             self._tiers[part.chunk.tier].load_rate.add(part.end - part.start, part_s)

@@ -58,7 +58,8 @@ class Load:
     """Copy the KV of these parts into slots of the device. Stop at the first part that fails."""
 
     sequence: Sequence  # it owns the slots until the load is done
-    key: bytes
+    key: bytes  # with the pseudo-tokens of a checkpoint, if it ends with one
+    hit: int  # what a request can hit afterwards
     parts: list[ChunkPart]  # each starts where the one before it ends
     slots: IntArray  # for all the parts
     recompute_s: float  # how long it would take to compute them instead

@@ -97,6 +97,14 @@ class Tier:
             if chunk := node.copies.get(self.name):
                 self.chunks.move_to_end(chunk)
 
+    def mark_unneeded(self, checkpoint: Node) -> None:
+        """Make the chunks of a checkpoint the first to go."""
+        for node in ancestry(checkpoint):
+            if not node.is_checkpoint:
+                break
+            if chunk := node.copies.get(self.name):
+                self.chunks.move_to_end(chunk, last=False)
+
     def set_aside(self, chunk: Chunk) -> None:
         """Use a chunk no more, and make it the first to go. It may only have failed for a moment, so it is kept."""
         self._detach(chunk)

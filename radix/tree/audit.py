@@ -3,13 +3,14 @@
 from collections import Counter
 
 from radix.invariants import require
+from radix.tree.checkpoints import ends_a_checkpoint
 from radix.tree.coverage import LeasedCopies
 from radix.tree.index import Index
 from radix.tree.nodes import Node, descendants, is_mergeable, is_vacant
 
 
 def audit(index: Index, sequence_ends: list[Node], tails: list[bytes]) -> None:
-    """`sequence_ends` has the node that each open sequence holds, and `tails` the slots that it has beyond it."""
+    """`sequence_ends` has the nodes that the open sequences hold, and `tails` the slots that they have beside them."""
     nodes = [node for root in (index.root, *index.flushed_roots) for node in descendants(root)]
     holds = Counter(sequence_ends) + index.borrowed
     for node in nodes:
@@ -29,6 +30,10 @@ def _audit_shape(node: Node) -> None:
     for child in node.children.values():
         leaves_the_public = node.boundary and child.namespace == node.namespace
         require(child.owner == node.owner or leaves_the_public, "the owner changes only at a public boundary")
+    if node.is_checkpoint:
+        require(parent and parent.owner == node.owner, "a checkpoint has the owner of the node that it hangs on")
+        require(len(node.children) <= 1 - ends_a_checkpoint(node), "a checkpoint is a chain, with nothing below it")
+        require(all(child.is_checkpoint for child in node.children.values()), "no KV hangs on a checkpoint")
     require(not is_mergeable(node), "a node differs from its only child")
     require(not is_vacant(node), "a node has slots, a copy, a lease or a child")
 
@@ -70,6 +75,7 @@ def _audit_counters(index: Index, nodes: list[Node], resident: list[Node]) -> No
         leased_copies.count(node, 1)
         pinned_by.update(dict.fromkeys(node.pins or (), node.length))
     require(index.resident == tokens(resident), "the count of resident tokens is right")
+    require(index.num_checkpoints == sum(map(ends_a_checkpoint, resident)), "the count of checkpoints is right")
     require(index.held == tokens(held), "the count of tokens in use is right")
     require(index.kept == tokens(kept), "the count of tokens in use or leased is right")
     require(index.pinned == tokens(pinned), "the count of leased tokens is right")

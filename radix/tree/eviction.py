@@ -47,6 +47,9 @@ class LRU:
     def __iter__(self) -> Iterator[Node]:
         return iter(self._leaves.values())
 
+    def __len__(self) -> int:
+        return len(self._leaves)
+
     def add(self, leaf: Node) -> None:
         self._leaves[leaf.stamp] = leaf
         self._unsorted.add(leaf.stamp)

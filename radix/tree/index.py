@@ -13,9 +13,11 @@ from collections.abc import Iterable
 from typing import Any, Protocol
 
 from radix.tokens import WIDTH, Owner, Scope
+from radix.tree.checkpoints import Checkpoints, ends_a_checkpoint
 from radix.tree.coverage import LeasedCopies
 from radix.tree.eviction import LRU, Learner
 from radix.tree.nodes import (
+    CheckpointNode,
     Chunk,
     Node,
     ancestry,
@@ -27,6 +29,7 @@ from radix.tree.nodes import (
     walk,
 )
 from radix.tree.slots import SlotAllocator
+from radix.tree.worth import ByWorth
 from radix.ttl import TTL
 
 
@@ -41,18 +44,19 @@ class Listener(Protocol):
 
 
 class Index:
-    def __init__(self, capacity: int, learner: Learner | None = None) -> None:
+    def __init__(self, capacity: int, learner: Learner | None = None, checkpoint_slots: int = 0) -> None:
         self.root = Node()
         self.flushed_roots: list[Node] = []  # trees that a flush could not free yet; no walk reaches them
         self.allocator = SlotAllocator(capacity)
         self.learner = learner
-        self.policy = learner or LRU()
+        self.checkpoints = Checkpoints(checkpoint_slots) if checkpoint_slots else None
+        self.policy = ByWorth(self.checkpoints) if self.checkpoints else learner or LRU()
         self.listener: Listener | None = None
         self.leases_spill = False  # a larger tier keeps the leases, so they need not stay on the device
         self.borrowed: Counter[Node] = Counter()  # where the paths end that copies hold
         self._clock = 0
 
-        # Counts of tokens, kept current so that nothing has to walk the tree.
+        # Counts of tokens, kept current so that nothing has to walk the tree. A checkpoint counts as its slots.
         self.resident = 0
         self.held = 0  # resident and in use
         self.kept = 0  # resident, and in use or leased
@@ -62,6 +66,7 @@ class Index:
         self.anchored_idle = 0  # anchored, and not in use
         self.leased_copies = LeasedCopies()
         self.evicted = 0  # since the start
+        self.num_checkpoints = 0  # whole, and resident
 
     @property
     def reclaimable(self) -> int:
@@ -102,9 +107,21 @@ class Index:
             if remaining and remaining[-1].start < end:
                 split(remaining[-1], end).forecast = forecast
 
+    def use_checkpoint(self, checkpoint: Node) -> None:
+        """Stamp a resident checkpoint, and the path to it, as used."""
+        merge_path(self.touch(path_to(checkpoint), checkpoint.end))
+
+    def note_resumes(self, checkpoint: Node, *, is_left_behind: bool, count: int) -> None:
+        """Tell the policy more of a checkpoint. One that several sequences went on from is never left behind."""
+        assert isinstance(checkpoint, CheckpointNode)
+        self._unlist(checkpoint)
+        checkpoint.num_resumes += count
+        checkpoint.is_left_behind = is_left_behind and checkpoint.num_resumes < 2
+        self._list(checkpoint)
+
     def publish(self, key: bytes, slots: bytes, scope: Scope) -> tuple[Node, bytes]:
         """Make a prefix resident, and hold it. Returns its node, and the slots that the tree had for it already."""
-        path, _ = graft(self.root, key, scope)
+        path = self._graft(key, scope)
         known_slots = joined_slots(path)
         for node in path:
             if node.end == scope.public_length:
@@ -207,7 +224,7 @@ class Index:
 
     def graft_path(self, key: bytes, scope: Scope) -> None:
         """Make the nodes for a lease from an earlier run, whose KV may be lost. It must be pinned next."""
-        path, _ = graft(self.root, key, scope)
+        path = self._graft(key, scope)
         for node in path:
             if node.end == scope.public_length:
                 node.boundary = True
@@ -246,7 +263,7 @@ class Index:
 
         A crash may leave chunks that overlap, so its start is moved past what its tier has. False if nothing is left.
         """
-        path, _ = graft(self.root, key, scope)
+        path = self._graft(key, scope)
         chunk.start = max([chunk.start] + [node.end for node in path if chunk.tier in node.copies])
         if not chunk.length:
             self.tidy(path[-1])
@@ -274,7 +291,7 @@ class Index:
         while freed < count and self.reclaimable:
             leaf = self.policy.victim()
             # A leaf cannot be shortened if something refers to its end.
-            must_go_whole = leaf.boundary or leaf.children or leaf.copies or leaf.pins
+            must_go_whole = leaf.boundary or leaf.children or leaf.copies or leaf.pins or leaf.is_checkpoint
             length = leaf.length
             if length > count - freed and not must_go_whole:
                 self._trim(leaf, count - freed)
@@ -308,6 +325,20 @@ class Index:
             node = _prune(node)
             self.flushed_roots = [root for root in self.flushed_roots if root.children]
         merge_path(_prune(node))
+
+    def _graft(self, key: bytes, scope: Scope) -> list[Node]:
+        """The path that ends with `key`, which may lead into a checkpoint. Nodes that have to be made have no slots."""
+        position = self.checkpoints.num_tokens(key) if self.checkpoints else len(key) // WIDTH
+        if position * WIDTH == len(key):
+            return graft(self.root, key, scope)[0]
+        hook = graft(self.root, key[: position * WIDTH], scope.up_to(position))[0][-1]
+        if hook.tenant is None:
+            hook.boundary = True
+        path, length = walk(self.root, key, scope)
+        path[-1] = split(path[-1], length)
+        if length * WIDTH < len(key):
+            path.append(add_child(path[-1], hook.owner, key[length * WIDTH :], kind=CheckpointNode))
+        return path
 
     def _is_flushed(self, node: Node) -> bool:
         if not self.flushed_roots or not node.parent:
@@ -348,6 +379,8 @@ class Index:
         self._clock += 1
         node.stamp = self._clock
         self.resident += node.length
+        if node.is_checkpoint:
+            self.num_checkpoints += ends_a_checkpoint(node)
         if node.pins:
             self.kept += node.length
         self._list(node)
@@ -364,6 +397,8 @@ class Index:
         leaf.slots = b""
         leaf.stamp = 0
         self.resident -= leaf.length
+        if leaf.is_checkpoint:
+            self.num_checkpoints -= ends_a_checkpoint(leaf)
         if leaf.pins:
             self.kept -= leaf.length
         leaf.parent.num_resident -= 1
@@ -389,17 +424,17 @@ class Index:
         self.resident -= count
 
     def _announce(self, node: Node, start: int, *, stored: bool) -> None:
-        """Tell the listener, unless the node is in a flushed tree, which it has forgotten already."""
-        if self.listener and not self._is_flushed(node):
+        """Tell the listener of real tokens, unless they are in a flushed tree, which it has forgotten already."""
+        if self.listener and not node.is_checkpoint and not self._is_flushed(node):
             self.listener.changed(node, start, stored)
 
 
 # The shape of a tree. These leave every counter right, so they also serve trees that have no slots and no `Index`.
 
 
-def add_child(parent: Node, owner: Owner, key: bytes, slots: bytes = b"") -> Node:
+def add_child(parent: Node, owner: Owner, key: bytes, slots: bytes = b"", kind: type[Node] = Node) -> Node:
     """Hang a new node below `parent`, in place of any child with the same owner and first token."""
-    child = Node(parent, owner, key, slots)
+    child = kind(parent, owner, key, slots)
     parent.children[child.edge] = child
     return child
 
@@ -417,7 +452,7 @@ def split(node: Node, position: int) -> Node:
         return node
     assert node.parent
     cut = (position - node.start) * WIDTH
-    upper = add_child(node.parent, node.owner, node.key[:cut], node.slots[:cut])
+    upper = add_child(node.parent, node.owner, node.key[:cut], node.slots[:cut], type(node))
     upper.stamp = node.stamp
     upper.forecast = node.forecast
     upper.ref_count = node.ref_count

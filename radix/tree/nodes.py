@@ -41,6 +41,8 @@ class Node:
         "stamp",
     )
 
+    is_checkpoint = False
+
     def __init__(self, parent: "Node | None" = None, owner: Owner = ("", None), key: bytes = b"", slots: bytes = b""):
         """With no arguments, this is the root of an empty tree."""
         start = parent.end if parent else 0
@@ -81,6 +83,19 @@ class Node:
     def tenant(self) -> str | None:
         """None for a public node."""
         return self.owner[1]
+
+
+class CheckpointNode(Node):
+    """All or part of a checkpoint; see `radix.tree.checkpoints`. The two fields count only in its last node."""
+
+    __slots__ = ("is_left_behind", "num_resumes")
+
+    is_checkpoint = True
+
+    def __init__(self, parent: Node, owner: Owner, key: bytes, slots: bytes = b""):
+        super().__init__(parent, owner, key, slots)
+        self.num_resumes = 0  # how many sequences have gone on from its position
+        self.is_left_behind = False  # its one conversation has a later checkpoint by now
 
 
 @dataclass(slots=True, eq=False)
@@ -165,6 +180,7 @@ def is_mergeable(node: Node) -> bool:
         and child.pins == node.pins
         and child.anchored == node.anchored
         and child.copies == node.copies
+        and child.is_checkpoint == node.is_checkpoint
     )
 
 

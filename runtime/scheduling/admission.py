@@ -9,10 +9,11 @@ import math
 from collections import Counter
 from collections.abc import Callable
 
-from radix.cache import RadixCache, Sequence
+from radix.cache import RadixCache, Sequence, states_of
 from radix.tiers.bookkeeping import Tiers
 from radix.tiers.copies import ChunkPart, Load
 from radix.tokens import WIDTH, Scope
+from runtime.scheduling.checkpoints import Placement
 from runtime.scheduling.deferral import should_wait
 from runtime.scheduling.masks import Masks
 from runtime.scheduling.running import Running
@@ -23,6 +24,7 @@ from runtime.scheduling.yielding import GRACE_S, who_gives_way
 _MAX_PASSED_OVER = 256  # bounds the work of one round of admissions; the tenants share it
 _MIN_PASSED_OVER = 4  # for each tenant
 _MAX_MISFITS = 64  # in one round: the tenants with a request that is tried and does not fit
+_MAX_LOADS = 8  # for one start. Each breakpoint's checkpoint may take one, and a full pool may evict them in turn
 _PASSING_FACTOR = 4  # a request passes one of its own tenant's that does not fit, if that is this many times as long
 
 
@@ -34,6 +36,7 @@ class Admission:
         *,
         cache: RadixCache,
         tiers: Tiers,
+        placement: Placement | None,
         masks: Masks,
         waiting: WaitingQueue,
         running: Running,
@@ -43,6 +46,7 @@ class Admission:
     ) -> None:
         self._cache = cache
         self._tiers = tiers
+        self._placement = placement  # only for a model that resumes from checkpoints
         self._masks = masks
         self._waiting = waiting
         self._running = running
@@ -69,7 +73,7 @@ class Admission:
             is_next = not misfit or self._may_pass(ticket, misfit)
             if is_next and ticket.lacks_mask:
                 unmasked.append(ticket)
-            elif is_next and not self._should_wait(ticket, parts := self._parts_to_load(ticket)):
+            elif is_next and not self._should_wait(ticket, parts := self._parts_to_load(ticket, now)):
                 if self._try_to_start(ticket, parts, now, may_displace=not misfit):
                     if misfit:
                         misfit.was_passed = True
@@ -93,14 +97,19 @@ class Admission:
         if ticket not in self._waiting:  # it was aborted meanwhile
             return
         ticket.skips_loads = is_late
-        ticket.loaded += load.parts[:num_done]
-        if num_done == len(load.parts) and not self._should_wait(ticket, []):
-            self._try_to_start(ticket, [], now)  # at once, before others can evict what was loaded
+        ticket.loaded += [part for part in load.parts[:num_done] if part.start < load.hit]
+        if num_done < len(load.parts):
+            return
+        # With the checkpoint of one breakpoint on the device, it may go on to that of the next.
+        parts = self._parts_to_load(ticket, now) if self._placement else []
+        if not self._should_wait(ticket, parts):
+            self._try_to_start(ticket, parts, now)  # at once, before others can evict what was loaded
 
     def hit(self, key: bytes, scope: Scope, parts: list[ChunkPart], max_hit: int) -> int:
         """What a request would hit, after loading `parts`."""
-        length = parts[-1].end if parts else self._cache.peek(key, scope).length
-        return min(length, max_hit)
+        if parts:
+            return min(self._tiers.hit_after(parts), max_hit)
+        return self._cache.peek(key, scope, max_hit=max_hit).length
 
     def _has_row(self) -> bool:
         return self._running.num_free_rows > len(self._loads)
@@ -119,8 +128,10 @@ class Admission:
             return False
         return self._waiting.by_prefix and _PASSING_FACTOR * len(ticket.key) <= len(misfit.key)
 
-    def _parts_to_load(self, ticket: Ticket) -> list[ChunkPart]:
-        if ticket.skips_loads:
+    def _parts_to_load(self, ticket: Ticket, now: float) -> list[ChunkPart]:
+        if self._placement:
+            self._placement.limit_hit(ticket, now)
+        if ticket.skips_loads or (self._placement and ticket.num_loads >= _MAX_LOADS):
             return []
         return self._tiers.find(ticket.key, ticket.claim.scope, ticket.max_hit)
 
@@ -133,6 +144,10 @@ class Admission:
         if not self._running.prefilling:
             return False
         hit = self.hit(ticket.key, ticket.claim.scope, parts, ticket.max_hit)
+        if self._placement:
+            promised = self._promised_slots()
+            for run in self._running.prefilling:
+                self._placement.add_fork(run, ticket, hit, promised)
         return should_wait(ticket, hit, self._running.prefilling, self._step_tokens)
 
     def _try_to_start(self, ticket: Ticket, parts: list[ChunkPart], now: float, *, may_displace: bool = False) -> bool:
@@ -142,6 +157,8 @@ class Admission:
         # Hold the match before counting memory, or the hit itself would be counted as evictable.
         sequence = self._cache.open(ticket.key, ticket.claim.scope, max_hit=ticket.max_hit)
         needed = len(sequence.tokens) - sequence.hit
+        if self._placement:
+            needed += self._slots_for_states(self._placement, ticket, sequence, parts)
         if may_displace and not self._has_room(needed):
             self._make_room(ticket, needed, now)
         else:
@@ -149,24 +166,45 @@ class Admission:
         if not self._has_room(needed):
             sequence.close()
             return False
-        if parts and parts != self._parts_to_load(ticket):  # a retraction has changed the tree
+        if parts and parts != self._parts_to_load(ticket, now):  # a retraction has changed the tree
             sequence.close()
-            return self._try_to_start(ticket, self._parts_to_load(ticket), now)
+            return self._try_to_start(ticket, self._parts_to_load(ticket, now), now)
         if parts:
             load = self._tiers.load(ticket.key, ticket.claim.scope, parts)
             self._loads[load] = ticket
+            ticket.num_loads += 1
             sequence.close()
+        elif self._placement:
+            wishes = self._placement.wishes(ticket, sequence.hit, sequence.fork)
+            self._start(ticket, sequence, now)  # first, so that the checkpoints that it leases are safe from eviction
+            self._placement.take(ticket, sequence, wishes, self._promised_slots() - HEADROOM_TOKENS)
         else:
             self._start(ticket, sequence, now)
         return True
+
+    def _slots_for_states(
+        self, placement: Placement, ticket: Ticket, sequence: Sequence, parts: list[ChunkPart]
+    ) -> int:
+        """For its own state, for the checkpoints that it leaves, and for the one that it loads."""
+        hit = sequence.hit
+        if parts:
+            hit = self._tiers.hit_after(parts)
+            states_of(sequence).release_source()  # it will resume from the other one
+        required, wanted = placement.wishes(ticket, hit, sequence.fork)
+        is_alone = not self._running.runs and not self._loads
+        return placement.size * (1 + bool(parts) + len(required) + (0 if is_alone else len(wanted)))
 
     def _has_room(self, needed: int) -> bool:
         return self._has_row() and self._missing_slots(needed) <= 0
 
     def _missing_slots(self, needed: int) -> int:
+        return needed + self._promised_slots() - self._cache.available
+
+    def _promised_slots(self) -> int:
         for_runs = self._running.num_unplanned + HEADROOM_TOKENS * len(self._running.runs)
-        after_loads = sum(len(ticket.key) - len(load.key) for load, ticket in self._loads.items()) // WIDTH
-        return needed + for_runs + after_loads - self._cache.available
+        after_loads = sum(len(ticket.key) // WIDTH - load.hit for load, ticket in self._loads.items())
+        states_after_loads = 2 * self._cache.checkpoint_slots * len(self._loads)  # its own, and one at its prompt
+        return for_runs + after_loads + states_after_loads
 
     def _make_room(self, ticket: Ticket, needed: int, now: float) -> None:
         """Retract the runs that must give way to a ticket, once they have had their grace."""

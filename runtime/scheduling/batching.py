@@ -8,11 +8,11 @@ from typing import TypeAlias
 import numpy as np
 from msgspec.structs import replace
 
-from radix.cache import RadixCache
+from radix.cache import RadixCache, states_of
 from radix.sharing import shared_prefixes
-from radix.tokens import IntArray
+from radix.tokens import IntArray, unpack
 from runtime.scheduling.state import RunningRequest
-from runtime.scheduling.step import PENDING, Binding, Scoring, SharedPrefix, Step, TableWrite
+from runtime.scheduling.step import PENDING, Binding, Save, Scoring, SharedPrefix, Step, TableWrite
 
 _MIN_SHARED_TOKENS = 64  # for a shorter prefix, an attention pass of its own costs more than it saves
 
@@ -50,7 +50,7 @@ class StepBuilder:
     def build(self, decodes: list[RunningRequest], chunks: Chunks) -> Step:
         """One entry for each decode, and then one for each chunk of a prompt."""
         runs = decodes + [run for run, _ in chunks]
-        bindings, table_writes = _update_rows(runs)
+        bindings, table_writes = self._update_rows(runs)
         groups = self._shared_prefixes(decodes)
 
         sequences = [run.sequence for run in decodes]
@@ -60,6 +60,7 @@ class StepBuilder:
         sampled = list(range(len(decodes)))
 
         scorings = []
+        saves = []
         for entry, (run, length) in enumerate(chunks, len(decodes)):
             known = run.sequence.tokens
             start = len(run.sequence)
@@ -67,6 +68,8 @@ class StepBuilder:
             scoring = _scoring(run, entry, start, end, offset=len(tokens))
             if scoring:
                 scorings.append(scoring)
+            if self._cache.checkpoint_slots:
+                saves += _saves(run, start, end, offset=len(tokens))
             if end == len(known) and end < run.ticket.max_length:
                 sampled.append(entry)
             starts.append(start)
@@ -90,6 +93,7 @@ class StepBuilder:
             bindings=bindings,
             table_writes=table_writes,
             scorings=scorings,
+            saves=saves,
             masks=masks,
             shared_prefixes=groups,
         )
@@ -103,22 +107,36 @@ class StepBuilder:
                     self._groups.append(SharedPrefix(length, _ints(entries)))
         return self._groups
 
+    def _update_rows(self, runs: list[RunningRequest]) -> tuple[list[Binding], list[TableWrite]]:
+        """What the runner has yet to be told about the rows of these runs. It counts as told from now on."""
+        bindings = []
+        writes = []
+        for run in runs:
+            if run.stale_from is None:
+                continue
+            if not run.bound:
+                bindings.append(self._binding(run))
+            if run.stale_from < len(run.sequence):
+                writes.append(TableWrite(run.row, run.stale_from, run.sequence.slots[run.stale_from :].copy()))
+            run.bound = True
+            run.stale_from = None
+        return bindings, writes
 
-def _update_rows(runs: list[RunningRequest]) -> tuple[list[Binding], list[TableWrite]]:
-    """What the runner has yet to be told about the rows of these runs. It counts as told from now on."""
-    bindings = []
-    writes = []
-    for run in runs:
-        if run.stale_from is None:
-            continue
-        if not run.bound:
-            params = replace(run.params, grammar=None)  # the runner gets masks instead, and a grammar can be large
-            bindings.append(Binding(run.row, params, np.array(run.sequence.tokens), run.ticket.num_prompt))
-        if run.stale_from < len(run.sequence):
-            writes.append(TableWrite(run.row, run.stale_from, run.sequence.slots[run.stale_from :].copy()))
-        run.bound = True
-        run.stale_from = None
-    return bindings, writes
+    def _binding(self, run: RunningRequest) -> Binding:
+        sequence = run.sequence
+        params = replace(run.params, grammar=None)  # the runner gets masks instead, and a grammar can be large
+        binding = Binding(run.row, params, np.array(sequence.tokens), run.ticket.num_prompt)
+        if not self._cache.checkpoint_slots:
+            return binding
+        state = unpack(states_of(sequence).working).copy()
+        return replace(binding, state=state, resumes_from=sequence.resumes_from.copy() if sequence.hit else None)
+
+
+def _saves(run: RunningRequest, start: int, end: int, offset: int) -> list[Save]:
+    """The checkpoints that a chunk of positions `start` to `end` passes. It lies at `offset` in the step."""
+    pending = states_of(run.sequence).pending
+    passed = sorted(position for position in pending if start < position <= end)
+    return [Save(offset + position - 1 - start, unpack(pending[position]).copy()) for position in passed]
 
 
 def _scoring(run: RunningRequest, entry: int, start: int, end: int, offset: int) -> Scoring | None:

@@ -2,10 +2,11 @@
 
 from collections.abc import Collection
 
+from radix.cache import pending_checkpoints
 from radix.tokens import WIDTH
 from runtime.scheduling.state import RunningRequest, Ticket
 
-_WORTH_WAITING_TOKENS = 16  # a request waits for a prefix in flight if that saves it this many tokens
+WORTH_WAITING_TOKENS = 16  # a request waits for a prefix in flight if that saves it this many tokens
 _OVERTAKE_FACTOR = 4  # a prompt need not queue behind one that has more than this many times its work left
 
 
@@ -38,12 +39,17 @@ def _will_publish_for(run: RunningRequest, ticket: Ticket, hit: int) -> bool:
 
 
 def _lengths_worth_waiting_for(run: RunningRequest, ticket: Ticket, hit: int) -> list[int]:
-    """The shortest hit that would be a real gain, and each entry that the run is about to lease."""
+    """The hits that would be a real gain, and each entry that the run is about to lease."""
     lengths = []
     claim = ticket.claim
     if hit < ticket.max_hit:
-        longer_hit = max(hit + _WORTH_WAITING_TOKENS, claim.scope.public_length)
-        lengths.append(min(longer_hit, ticket.max_hit))
+        longer_hit = max(hit + WORTH_WAITING_TOKENS, claim.scope.public_length)
+        longer_hit = min(longer_hit, ticket.max_hit)
+        checkpoints = pending_checkpoints(run.sequence)
+        if checkpoints is None:
+            lengths.append(longer_hit)
+        else:
+            lengths += [position for position in checkpoints if longer_hit <= position <= ticket.max_hit]
     if claim.breakpoints and not ticket.admitted:
         last_breakpoint = claim.breakpoints[-1].position
         lengths += [point.position for point in run.ticket.claim.writes if point.position <= last_breakpoint]

@@ -9,7 +9,7 @@ def lease_budget(wanted: int | None, limits: Limits, tier_tokens: int | None) ->
     if tier_tokens:
         return _budget_in_tier(wanted, tier_tokens)
     # Leases on the device must leave room for one longest sequence, or they could block it for good.
-    most = limits.capacity - limits.context_length
+    most = limits.capacity - limits.longest_sequence_slots
     if wanted is None:
         return min(limits.capacity // 2, most)
     if wanted > most:

@@ -7,6 +7,7 @@ A request has a `Ticket` from its submission to its end. While it has a row in t
 - KV is committed only when the step that wrote it has completed. A failed step publishes nothing.
 - Memory is never set aside for output. When it runs out, the newest run is retracted, so the oldest always ends.
 - Every request gets exactly one `Finished`, and every run leaves through `_end_run`.
+- A run's state becomes a checkpoint when it leaves, unless a step that has not completed may have changed it.
 """
 
 import math
@@ -14,9 +15,9 @@ from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from radix.cache import RadixCache, Sequence
-from radix.contract.billing import public_length
-from radix.contract.prompt_cache import PromptCache
+from radix.cache import RadixCache, Sequence, pending_checkpoints, states_of
+from radix.contract.billing import MAX_BREAKPOINTS, public_length
+from radix.contract.prompt_cache import Claim, PromptCache, owed_checkpoints
 from radix.invariants import require
 from radix.tiers.bookkeeping import Tiers
 from radix.tiers.copies import Load, Order, TierSpec
@@ -25,6 +26,7 @@ from runtime.config import Config
 from runtime.errors import InvalidRequestError, RadixserveError
 from runtime.scheduling.admission import Admission
 from runtime.scheduling.batching import StepBuilder, share_budget
+from runtime.scheduling.checkpoints import Placement
 from runtime.scheduling.lease_budget import lease_budget
 from runtime.scheduling.masks import Masks
 from runtime.scheduling.pacing import MIN_BATCH, Pace
@@ -51,14 +53,16 @@ class Scheduler:
         self, config: Config, limits: Limits, quotas: dict[str, int] | None = None, tiers: Iterable[TierSpec] = ()
     ) -> None:
         self.limits = limits
-        self.cache = RadixCache(limits.capacity, config.radix_eviction_policy)
+        policy = "lru" if limits.checkpoint_slots else config.radix_eviction_policy  # checkpoints have their own order
+        self.cache = RadixCache(limits.capacity, policy, checkpoint_slots=limits.checkpoint_slots)
         self.contract = PromptCache(
             self.cache,
             min_cacheable_tokens=config.min_cacheable_tokens,
             quotas=quotas,
             ttl_scale=config.ttl_scale,
         )
-        self.tiers = Tiers(self.contract, list(tiers), limits.context_length)
+        with_breakpoints = limits.longest_sequence_slots + MAX_BREAKPOINTS * limits.checkpoint_slots
+        self.tiers = Tiers(self.contract, list(tiers), with_breakpoints)
         wanted_budget = None if config.disable_radix_cache else config.lease_budget_tokens
         self.contract.budget_tokens = lease_budget(wanted_budget, limits, self.tiers.lease_capacity)
         self.masks = Masks()
@@ -75,6 +79,7 @@ class Scheduler:
         self._admission = Admission(
             cache=self.cache,
             tiers=self.tiers,
+            placement=Placement(self.contract) if limits.checkpoint_slots else None,
             masks=self.masks,
             waiting=self._waiting,
             running=self._running,
@@ -125,8 +130,13 @@ class Scheduler:
         """The hit and the bill that a request would get now, with no effect."""
         scope = Scope(request.tenant, request.namespace, public_length(request.breakpoints))
         max_hit = len(request.prompt) // WIDTH - 1
-        parts = self.tiers.find(request.prompt, scope, max_hit)
-        hit = self._admission.hit(request.prompt, scope, parts, max_hit)
+        claim = Claim(request.prompt, request.breakpoints, scope)
+        owed = owed_checkpoints(self.contract, claim, now, store=self._stores(request))
+        for limit in *sorted(owed.all), max_hit:  # it gets no further than the first of those that has no checkpoint
+            parts = self.tiers.find(request.prompt, scope, limit)
+            hit = self._admission.hit(request.prompt, scope, parts, limit)
+            if hit < limit:
+                break
         usage = self.contract.probe(
             request.prompt,
             request.breakpoints,
@@ -165,11 +175,13 @@ class Scheduler:
             available = self.cache.available
             if available >= len(decodes) + min(len(prefills), 1):
                 break
-            if self.num_running == 1:
+            newest = next(reversed(self._running.runs.values()))
+            # A lone run may have taken more checkpoints than the leases leave room for. It starts again with fewer.
+            if self.num_running == 1 and (self._is_copying() or not pending_checkpoints(newest.sequence)):
                 # Leases leave room for one longest sequence, so only copies can be in its way, and they will end.
                 require(self._is_copying(), "a lone request always has room")
                 return None
-            self._retract(next(reversed(self._running.runs.values())))
+            self._retract(newest)
 
         # A large batch is split only for the sake of other tenants. Its own streams would gain nothing.
         may_split = len(decodes) > MIN_BATCH and self._running.has_several_tenants
@@ -273,9 +285,10 @@ class Scheduler:
         self._waiting.remove(ticket)
         self.masks.admitted(ticket)
         run = self._running.add(ticket, sequence)
+        ticket.num_loads = 0
         if not ticket.admitted:  # a retracted request has its bill already
             ticket.admitted = True
-            usage = self.contract.admit(ticket.claim, now, store=ticket.stores and request.billed)
+            usage = self.contract.admit(ticket.claim, now, store=ticket.may_lease)
             self._events.append(Admitted(request.id, sequence.hit, usage, tokens_by_tier(ticket.loaded, sequence.hit)))
         self._publish(run, now)
 
@@ -290,6 +303,8 @@ class Scheduler:
 
     def _take_prefill(self, run: RunningRequest, length: int, now: float) -> None:
         run.computed += length
+        if self.limits.checkpoint_slots:
+            states_of(run.sequence).release_source()
         if run.ticket.stores:
             committed_before = run.sequence.committed
             slots_changed = run.sequence.commit(run.computed)
@@ -311,10 +326,16 @@ class Scheduler:
             ticket = run.ticket
             tokens = run.sequence.tokens
             run.num_pending -= 1
+            if run.stop_token is not None:
+                self._finish(ticket, "stop")
+                continue
             tokens.append(token)
             self._events.append(Sampled(ticket.request.id, token, result.logprobs.get(entry)))
             if token in run.params.stop_token_ids:
-                self._finish(ticket, "stop", token=token)
+                run.stop_token = token
+                # The next step is changing its state already. To leave that as a checkpoint, it waits for the step.
+                if not (run.num_pending and self.limits.checkpoint_slots):
+                    self._finish(ticket, "stop")
             elif len(tokens) == ticket.max_length:
                 self._finish(ticket, "context" if ticket.is_cut_by_context else "length")
             else:
@@ -340,16 +361,23 @@ class Scheduler:
 
     def _retract(self, run: RunningRequest) -> None:
         """Send a run back to the queue. It keeps its output so far, and resumes from whatever is still cached."""
+        if run.stop_token is not None:
+            self._finish(run.ticket, "stop")
+            return
         run.ticket.key = run.sequence.tokens.tobytes()
         run.ticket.num_retractions += 1
         self.num_retractions += 1
         self._end_run(run)
         self._waiting.add(run.ticket)
 
-    def _finish(self, ticket: Ticket, reason: FinishReason, message: str = "", token: int | None = None) -> None:
+    def _finish(self, ticket: Ticket, reason: FinishReason, message: str = "") -> None:
         id = ticket.request.id
+        token = None
         if run := self._running.runs.get(id):
             self._end_run(run)
+            token = run.stop_token
+            if token is not None:  # its answer is whole, whatever has become of the step after it
+                reason, message = "stop", ""
         else:
             self._waiting.remove(ticket)
         self.contract.close(ticket.claim)
@@ -360,6 +388,8 @@ class Scheduler:
     def _end_run(self, run: RunningRequest) -> None:
         """Cache what it has computed, and give back its row and its other slots."""
         if run.ticket.stores:
+            if self.limits.checkpoint_slots and run.sequence.hit < run.computed == len(run.sequence):
+                states_of(run.sequence).keep_working(run.computed)
             run.sequence.commit(run.computed)
             self.tiers.save(run.sequence)
             self._waiting.rerank()

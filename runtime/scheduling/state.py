@@ -4,7 +4,7 @@ import math
 from collections import Counter
 
 from radix.cache import Sequence
-from radix.contract.prompt_cache import Claim
+from radix.contract.prompt_cache import Claim, OwedCheckpoints
 from radix.tiers.copies import ChunkPart
 from radix.tokens import WIDTH
 from runtime.scheduling.request import Request
@@ -21,11 +21,14 @@ class Ticket:
         "claim",
         "due_since",
         "key",
+        "latest_resume",
         "loaded",
         "mask",
         "max_length",
+        "num_loads",
         "num_prompt",
         "num_retractions",
+        "owed",
         "request",
         "score_from",
         "skips_loads",
@@ -46,6 +49,7 @@ class Ticket:
         # The next prompt token whose logprob is wanted, or `num_prompt` if there is none.
         self.score_from = min(params.score_from or self.num_prompt, self.num_prompt)
         self.loaded: list[ChunkPart] = []  # what was loaded from the tiers for it
+        self.num_loads = 0  # since it last started
         self.skips_loads = False  # a load for it took too long, so it recomputes
         self.admitted = False  # it has had a row before, so its bill is fixed
         self.num_retractions = 0
@@ -53,6 +57,16 @@ class Ticket:
         self.turn = math.inf  # how many requests had been considered for admission before it first was
         self.was_passed = False  # it did not fit, and a later request of its tenant was let past
         self.due_since: float | None = None  # since when it would start, but for runs that must give way to it
+        self.owed = OwedCheckpoints()
+        self.latest_resume: int | None = None  # the first of those positions that has no checkpoint yet
+
+    @property
+    def may_lease(self) -> bool:
+        return self.stores and self.request.billed
+
+    @property
+    def likely_forks(self) -> tuple[int, ...]:
+        return self.request.checkpoints or (self.num_prompt - 1,)
 
     @property
     def lacks_mask(self) -> bool:
@@ -61,9 +75,8 @@ class Ticket:
     @property
     def max_hit(self) -> int:
         """Cached tokens have no logits, so the token before the first one to score or sample must be computed."""
-        if self.score_from < self.num_prompt:
-            return self.score_from - 1
-        return len(self.key) // WIDTH - 1
+        first_wanted = self.score_from if self.score_from < self.num_prompt else len(self.key) // WIDTH
+        return min(first_wanted - 1, self.latest_resume or first_wanted)
 
     @property
     def is_cut_by_context(self) -> bool:
@@ -81,7 +94,18 @@ class RunningRequest:
     - `len(sequence.tokens) + num_pending`: they are known, or are being sampled by a step in flight.
     """
 
-    __slots__ = ("bound", "computed", "live", "num_pending", "params", "row", "sequence", "stale_from", "ticket")
+    __slots__ = (
+        "bound",
+        "computed",
+        "live",
+        "num_pending",
+        "params",
+        "row",
+        "sequence",
+        "stale_from",
+        "stop_token",
+        "ticket",
+    )
 
     def __init__(self, ticket: Ticket, sequence: Sequence, row: int) -> None:
         self.ticket = ticket
@@ -93,6 +117,7 @@ class RunningRequest:
         self.live = True
         self.bound = False  # the runner has been told whose row this is
         self.stale_from: int | None = 0  # from here on, the runner's table differs from the sequence's slots
+        self.stop_token: int | None = None  # it has sampled this, and only waits for its last step in flight
 
     @property
     def num_unplanned(self) -> int:
@@ -104,7 +129,7 @@ class RunningRequest:
         """It may decode a token that is still being sampled, unless that is its last or a grammar needs it first."""
         if self.params.grammar is not None:
             return not self.num_pending and self.ticket.mask is not None
-        return len(self.sequence.tokens) + self.num_pending < self.ticket.max_length
+        return len(self.sequence.tokens) + self.num_pending < self.ticket.max_length and self.stop_token is None
 
 
 def in_turns(tickets: list[Ticket]) -> list[Ticket]:

@@ -16,13 +16,13 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from radix.tokens import IntArray
+from radix.tree.checkpoints import STATES_PER_SEQUENCE
 from runtime.scheduling.request import Logprob, SamplingParams
 
 Buffer: TypeAlias = NDArray[np.uint8]  # [tokens, kv_bytes_per_token]
 
 PENDING = -1  # as an input token: the one that the previous step sampled for this row
 MAX_SAVES = 12  # checkpoints in one prompt
-STATES_PER_SEQUENCE = 3  # the checkpoint that it resumes from, its own state, and the one that it leaves at its prompt
 
 
 class Binding(Struct, frozen=True):
@@ -126,6 +126,7 @@ class RunnerInfo(Struct, frozen=True, kw_only=True):
     dtype: str
     kv_dtype: str
     kv_bytes_per_token: int
+    checkpoint_bytes: int = 0  # what `Limits.checkpoint_slots` slots take
     arithmetic: str = ""  # the kernels' version and instruction set: what decides the last bits of the KV
     rope_choice: str = ""  # what the context length has decided about RoPE, if anything
     rank_kv_bytes_per_token: tuple[int, ...] = ()  # each rank's share, if there are several

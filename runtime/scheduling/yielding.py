@@ -8,8 +8,9 @@ Nobody gives way in vain: only if that lets the waiter start, and no more of the
 
 from collections import Counter
 from collections.abc import Collection, Iterator
+from itertools import chain
 
-from radix.cache import RadixCache, end_node, is_kept_by_lease
+from radix.cache import RadixCache, held_nodes, is_kept_by_lease, num_own_slots
 from radix.tree.nodes import Node, ancestry
 from runtime.scheduling.state import HEADROOM_TOKENS, RunningRequest, Ticket
 
@@ -24,9 +25,8 @@ def who_gives_way(
     holds: Counter[Node] = Counter()  # those of the chosen
     for run in _must_yield(waiter, runs):
         chosen.append(run)
-        uncommitted = max(len(run.sequence), len(run.sequence.tokens)) - run.sequence.committed  # taken or promised
-        missing_slots -= uncommitted + HEADROOM_TOKENS
-        for node in ancestry(end_node(run.sequence)):
+        missing_slots -= num_own_slots(run.sequence) + HEADROOM_TOKENS
+        for node in chain.from_iterable(map(ancestry, held_nodes(run.sequence))):
             holds[node] += 1
             if holds[node] == node.ref_count and not is_kept_by_lease(cache, node):
                 missing_slots -= node.length

@@ -209,7 +209,7 @@ def test_loads_on_a_slow_disk_stop_once_recomputing_would_have_been_faster():
 
     lane = lanes.LoadLane("disk", {"disk": SimpleNamespace(read=read)}, outcomes.append, lambda *_: None)
     parts = [ChunkPart(SimpleNamespace(tier="disk"), start, start + 1) for start in range(3)]
-    current, queued, costly = [Load(None, b"", parts, [0, 1, 2], recompute_s) for recompute_s in (1, 1, 10**6)]
+    current, queued, costly = [Load(None, b"", 3, parts, [0, 1, 2], recompute_s) for recompute_s in (1, 1, 10**6)]
     for load in current, queued, costly:
         lane.start(load)
     for _ in range(5):

@@ -2,6 +2,7 @@
 
 from radix.invariants import require
 from runtime.scheduling.state import HEADROOM_TOKENS
+from runtime.scheduling.step import MAX_SAVES
 from runtime.scheduling.yielding import GRACE_S
 from tests.support.fake_runner import VOCAB
 
@@ -29,6 +30,7 @@ class Waits:
         if running.prefilling or harness.storage.lanes["load"] or not running.num_free_rows:
             return set()
         room = harness.cache.available - HEADROOM_TOKENS * len(running.runs)
+        room -= MAX_SAVES * harness.limits.checkpoint_slots
         waiting = [outcome for id, outcome in harness.unfinished.items() if id not in running.runs]
         not_ready = [each for each in waiting if each.request.params.grammar or len(each.prompt + each.output) > room]
         return {each.request.tenant for each in waiting} - {each.request.tenant for each in not_ready}

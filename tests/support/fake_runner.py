@@ -1,15 +1,22 @@
-"""A runner with no model. A slot holds a hash of its token's whole prefix, and every read of a slot is checked."""
+"""A runner with no model. A slot holds a hash of its token's whole prefix, and every read of a slot is checked.
+
+With `checkpoint_slots`, each row also has a recurrent state, whose slots hold that hash too. The output then follows
+from the state alone, so one that is stale, shared or from another position cannot go unnoticed.
+"""
 
 from itertools import accumulate
 
 import numpy as np
 
 from runtime.scheduling.request import Logprob
-from runtime.scheduling.step import PENDING, Limits, RunnerInfo, StepResult
+from runtime.scheduling.step import MAX_SAVES, PENDING, Limits, RunnerInfo, StepResult
 
 VOCAB = 7
 GARBAGE = -1
 EMPTY_PREFIX = 1  # the state before the first token
+
+STATE_IS_RIGHT = "a row goes on from the state of its own prefix, at its own position"
+STATE_IS_ITS_OWN = "a row's state is shared with no other row, and with no checkpoint"
 
 
 class PlantedError(RuntimeError):
@@ -73,7 +80,14 @@ class FakeMover:
 
 class FakeRunner:
     def __init__(
-        self, capacity=256, context_length=128, max_rows=4, step_tokens=16, steps_in_flight=1, pipelined=False
+        self,
+        capacity=256,
+        context_length=128,
+        max_rows=4,
+        step_tokens=16,
+        steps_in_flight=1,
+        pipelined=False,
+        checkpoint_slots=0,
     ):
         limits = Limits(
             capacity=capacity,
@@ -82,6 +96,7 @@ class FakeRunner:
             step_tokens=step_tokens,
             steps_in_flight=steps_in_flight,
             pipelined=pipelined,
+            checkpoint_slots=checkpoint_slots,
         )
         self.info = RunnerInfo(limits=limits, device="cpu", backend="fake", dtype="", kv_dtype="", kv_bytes_per_token=8)
         self.pool = np.full(capacity, GARBAGE)
@@ -90,6 +105,7 @@ class FakeRunner:
         self.bindings = {}  # this and the next two are by row
         self.true_states = {}  # after 0, 1, 2... tokens, worked out without the pool
         self.last_sampled = {}
+        self.offsets = np.arange(checkpoint_slots)  # slot i of a state holds its hash plus i, so their order counts too
         self.failures = 0  # this many of the next steps fail, after spoiling their slots
         self.overflows = 0  # in this many of the next steps, the last entry's numbers overflow
         self.overflowed_rows = set()
@@ -100,15 +116,35 @@ class FakeRunner:
         assert len(set(step.rows)) == len(step.rows)
         if self.failures:
             self.failures -= 1
-            self.pool[step.slots] = GARBAGE
+            self._spoil(step)
             raise PlantedError
         self._update_rows(step)
         self._check_shared_prefixes(step)
+        if len(self.offsets):
+            self._check_states_are_apart(step)
         states = self._forward(step)
         self._overflow(step)
         self._check_reads(step)
         result = self._sample(step, states)
         return lambda: result
+
+    def _spoil(self, step):
+        self.pool[step.slots] = GARBAGE
+        if len(self.offsets):
+            bindings = self.bindings | {binding.row: binding for binding in step.bindings}
+            written = [bindings[row].state for row in step.rows if row in bindings]
+            self.pool[np.concatenate([step.slots, *written, *(save.slots for save in step.saves)])] = GARBAGE
+
+    def _check_states_are_apart(self, step):
+        """A kernel may run the entries in any order, so no slot that one writes may be used by another."""
+        states = [self.bindings[row].state for row in step.rows]
+        written = np.concatenate([step.slots, *states, *(save.slots for save in step.saves)]).tolist()
+        sources = [binding.resumes_from for binding in step.bindings if binding.resumes_from is not None]
+        read = {slot for source in sources for slot in source.tolist()}
+        if len(set(written)) < len(written) or not read.isdisjoint(written):
+            self.wrong.append(STATE_IS_ITS_OWN)
+        assert all(len(save.slots) == len(self.offsets) for save in step.saves)
+        assert len({save.token for save in step.saves}) == len(step.saves) <= MAX_SAVES * len(step.rows)
 
     def _update_rows(self, step):
         for binding in step.bindings:
@@ -129,6 +165,11 @@ class FakeRunner:
             self.overflows -= 1
             self.pool[step.slots[-step.lengths[-1] :]] = GARBAGE
             self.overflowed_rows.add(step.rows[-1])
+            if len(self.offsets):
+                self.pool[self.bindings[step.rows[-1]].state] = GARBAGE
+            for save in step.saves:
+                if save.token >= len(step.slots) - step.lengths[-1]:
+                    self.pool[save.slots] = GARBAGE
 
     def _check_reads(self, step):
         for row, end in zip(step.rows, step.starts + step.lengths, strict=True):
@@ -142,19 +183,36 @@ class FakeRunner:
         inputs = zip(step.tokens.tolist(), step.slots.tolist(), strict=True)
         states = []
         for row, start, length in zip(step.rows.tolist(), step.starts.tolist(), step.lengths.tolist(), strict=True):
+            state = self._resume(step, row, start)
             for position in range(start, start + length):
-                token, slot = next(inputs)
-                states.append(self._compute(row, position, token, slot))
+                state = self._compute(row, position, state, *next(inputs))
+                states.append(state)
+            if len(self.offsets):
+                self.pool[self.bindings[row].state] = state + self.offsets
+        for save in step.saves:
+            self.pool[save.slots] = states[save.token] + self.offsets
         return states
 
-    def _compute(self, row, position, token, slot):
+    def _resume(self, step, row, start):
+        """The state before a row's entry."""
+        if not len(self.offsets):
+            return int(self.pool[self.table[row, start - 1]]) if start else EMPTY_PREFIX
+        binding = self.bindings[row]
+        is_first_step = any(binding is new for new in step.bindings)
+        slots = binding.resumes_from if is_first_step else binding.state
+        stored = EMPTY_PREFIX + self.offsets if slots is None else self.pool[slots]
+        is_right = np.array_equal(stored, self.true_states[row][start] + self.offsets)
+        if not is_right and row not in self.overflowed_rows:
+            self.wrong.append(STATE_IS_RIGHT)
+        return int(stored[0])
+
+    def _compute(self, row, position, previous, token, slot):
         if token == PENDING:
             assert not self.info.limits.pipelined
             token = self.last_sampled[row]
         true_states = self.true_states[row]
         if position + 1 == len(true_states):  # a generated token, which the binding did not have
             true_states.append(chain(true_states[-1], token))
-        previous = int(self.pool[self.table[row, position - 1]]) if position else EMPTY_PREFIX
         state = chain(previous, token)
         self.table[row, position] = slot
         self.pool[slot] = state

@@ -76,8 +76,20 @@ class Harness:
         self.on_plan = lambda: None
         self.on_copy = lambda order, num_done, is_late: None  # just before the scheduler hears of it
 
-    def submit(self, prompt, max_new_tokens=1, *, tenant="a", namespace="", breakpoints=(), store=True, **params):
+    def submit(
+        self,
+        prompt,
+        max_new_tokens=1,
+        *,
+        tenant="a",
+        namespace="",
+        breakpoints=(),
+        checkpoints=(),
+        store=True,
+        **params,
+    ):
         prompt = list(prompt)
+        at_most = len(prompt) - 1 if self.limits.checkpoint_slots else None
         params = SamplingParams(max_new_tokens=max_new_tokens, **params)
         request = Request(
             id=self.num_requests,
@@ -85,7 +97,8 @@ class Harness:
             params=params,
             tenant=tenant,
             namespace=namespace,
-            breakpoints=effective(breakpoints, len(prompt), self.config.min_cacheable_tokens),
+            breakpoints=effective(breakpoints, len(prompt), self.config.min_cacheable_tokens, at_most=at_most),
+            checkpoints=tuple(checkpoints),
             store=store,
         )
         self.num_requests += 1

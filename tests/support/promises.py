@@ -8,7 +8,7 @@ from typing import NamedTuple
 from radix import Breakpoint, pack
 from radix.contract.billing import public_length
 from radix.invariants import require
-from radix.tokens import WIDTH
+from radix.tokens import WIDTH, unpack
 from runtime.scheduling.request import Request, SamplingParams
 
 # The reasons why a lease's KV must be somewhere. Each is the name of an invariant.
@@ -52,12 +52,13 @@ class Promises:
         self.settled = {}  # the same, as of the last moment when the disk had nothing pending
         self.kept = {}  # the leases whose KV must be somewhere, each with the reason
         self._lost = ()  # for each chunk that was lost, the prefix that ends with its first token
+        self._lost_checkpoints = set()  # the prefixes that they belonged to
 
     def add(self, lease, deadline):
         self.deadlines[lease] = max(self.deadlines.get(lease, 0), deadline)
 
     def keep(self, lease, reason):
-        if reason == GRANTED and lease[0].key.startswith(self._lost):
+        if reason == GRANTED and (lease[0].key.startswith(self._lost) or lease[0].key in self._lost_checkpoints):
             reason = REWRITTEN
         if self.kept.get(lease) != ON_THE_DISK:
             self.kept[lease] = reason
@@ -90,6 +91,12 @@ class Promises:
 
     def lose(self, key, start):
         """A chunk is gone that began at position `start` of `key`."""
+        tokens = unpack(key)
+        if tokens[start] < 0:  # it was part of a checkpoint, which no other lease needs
+            real = pack(tokens[tokens >= 0])
+            self._lost_checkpoints.add(real)
+            self.excuse(lambda prefix, _: prefix.key == real)
+            return
         lost = key[: (start + 1) * WIDTH]
         self._lost += (lost,)
         self.excuse(lambda prefix, _: prefix.key.startswith(lost))

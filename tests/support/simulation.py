@@ -1,6 +1,6 @@
 """One seeded simulation of the real scheduler, cache, leases and tiers, under every fault that they must survive.
 
-    python -m tests.support.simulation STEPS [FIRST_SEED]
+    python -m tests.support.simulation STEPS [FIRST_SEED [checkpoints]]
 
 Each seed is a small world of its own, and `simulate(seed)` replays it. The fake runner checks every slot that is
 read, and the harness every event. This adds the promises that span requests: leases, isolation, fairness and flushes.
@@ -53,11 +53,13 @@ class World:
     """`rng` makes every choice: a `random.Random`, or hypothesis's stand-in for one.
 
     With `disk_faults`, the world is sure to have those faults alone, and a disk that keeps the leases in long chunks.
+    With `checkpoints`, its model resumes only from those.
     """
 
-    def __init__(self, rng, disk_faults=None):
+    def __init__(self, rng, disk_faults=None, checkpoints=False):
         self.rng = rng
-        capacity = rng.choice([64, 96, 160, 400])
+        self.checkpoint_slots = rng.choice([1, 7, 20]) if checkpoints else 0
+        capacity = rng.choice([64, 96, 160, 400]) + 3 * self.checkpoint_slots
         self.limits = {
             "capacity": capacity,
             "context_length": rng.choice([48, 64]),
@@ -65,6 +67,7 @@ class World:
             "step_tokens": rng.choice([4, 16, 64]),
             "steps_in_flight": rng.choice([1, 2, 3]),
             "pipelined": rng.random() < 0.3,
+            "checkpoint_slots": self.checkpoint_slots,
         }
         self.config = Config(
             min_cacheable_tokens=16,
@@ -72,7 +75,7 @@ class World:
             schedule_policy=rng.choice(["lpm", "lpm", "fcfs"]),
             radix_eviction_policy=rng.choice(["lru", "lru", "adaptive"]),
         )
-        self.quotas = {"c": 48}
+        self.quotas = {"c": 48 + self.checkpoint_slots}
         sizes = rng.choice(TIER_SIZES)
         chunk_tokens = rng.choice([5, 16, 48])
         self.tiers = [TierSpec(name, size, chunk_tokens, durable=name == "disk") for name, size in sizes.items()]
@@ -129,6 +132,9 @@ class World:
             positions.append(len(prompt))
         num_1h = rng.choice([0, 0, 1, 3])
         num_global = rng.choice([0, 0, 1, 2])
+        likely_forks = []
+        if self.checkpoint_slots:
+            likely_forks = sorted(rng.sample(range(1, len(prompt)), min(rng.choice([0, 1, 3]), len(prompt) - 1)))
         outcome = self.send(
             prompt,
             rng.choice([0, 1, 2, 8, 8, 60]),
@@ -138,6 +144,7 @@ class World:
                 Breakpoint(position, "1h" if i < num_1h else "5m", "global" if i < num_global else "org")
                 for i, position in enumerate(positions)
             ],
+            checkpoints=likely_forks,
             store=rng.random() < 0.9,
             seed=rng.randrange(3),
             stop_token_ids=frozenset(rng.choice([(), (), (0,)])),
@@ -334,7 +341,8 @@ class World:
 
     def _excuse_an_overflow(self):
         """The device keeps what a tier could not, but only while the leases leave it room for a longest sequence."""
-        if self.harness.cache.index.pinned > self.limits["capacity"] - self.limits["context_length"]:
+        longest_sequence = self.limits["context_length"] + 7 * self.checkpoint_slots
+        if self.harness.cache.index.pinned > self.limits["capacity"] - longest_sequence:
             self.promises.excuse(lambda _, reason: reason == ON_THE_DEVICE)
 
     def _note_if_settled(self):
@@ -449,20 +457,22 @@ ACTIONS = {
 }
 
 
-def simulate(seed, num_steps=1000, disk_faults=None):
+def simulate(seed, num_steps=1000, disk_faults=None, checkpoints=False):
     """A step is one of the actions. Returns the number of forward passes."""
-    world = World(random.Random(seed), disk_faults)
+    world = World(random.Random(seed), disk_faults, checkpoints)
     try:
         for _ in range(num_steps):
             world.act()
         return world.finish()
     except Exception as error:
-        error.add_note(f"replay with tests.support.simulation.simulate({seed}, {num_steps}, {disk_faults})")
+        error.add_note(
+            f"replay with tests.support.simulation.simulate({seed}, {num_steps}, {disk_faults}, {checkpoints})"
+        )
         raise
 
 
 if __name__ == "__main__":
     first = int(sys.argv[2]) if len(sys.argv) > 2 else 0
     seeds = range(first, first + int(sys.argv[1]) // 1000)
-    passes = sum(map(simulate, seeds))
+    passes = sum(simulate(seed, checkpoints="checkpoints" in sys.argv) for seed in seeds)
     print(f"{len(seeds) * 1000:,} steps, with {passes:,} forward passes: no invariant was broken")

@@ -1,0 +1,107 @@
+"""Checkpoints, and the walks that find them.
+
+A model with recurrent layers cannot go on from any token whose KV it has. It also needs a *checkpoint*: what those
+layers held at that very position. A checkpoint takes as many ordinary slots as its bytes need, and is stored as a run
+of that many pseudo-tokens below the node that ends at its position. So holds, leases, budgets and tiers treat it like
+any other run, and there is only one memory.
+
+- A checkpoint has the owner of the node that it hangs on. A public one makes that node a boundary.
+- Tiers cut it into a chain of nodes, one for each chunk. Its last node stands for it, and lists its leases.
+- It counts only when it is whole. Its pseudo-tokens count down to the lowest int32, so any key tells whether it is.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from radix.tokens import WIDTH, Scope, unpack
+from radix.tree.nodes import CheckpointNode, Node, ancestry, find_hit, walk
+
+MAX_CHECKPOINT_SLOTS = 2**24
+STATES_PER_SEQUENCE = 3  # the checkpoint that it resumes from, its own state, and the one that it leaves at its prompt
+
+_LAST_TOKEN = -(2**31)
+_LAST_KEY = np.int32(_LAST_TOKEN).tobytes()
+
+
+class Checkpoints:
+    """Reads the checkpoints of a tree, all of which have `size` slots."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._key = (_LAST_TOKEN + np.arange(size, dtype=np.int32)[::-1]).tobytes()
+        self._first = self._key[:WIDTH]
+
+    def path(self, key: bytes, scope: Scope, position: int) -> tuple[bytes, Scope]:
+        """The key and the scope that lead to the end of the checkpoint at `position`."""
+        if position <= scope.public_length:
+            scope = scope._replace(public_length=position + self.size)
+        return key[: position * WIDTH] + self._key, scope
+
+    def num_tokens(self, key: bytes) -> int:
+        """How many real tokens a key has, if it may end inside a checkpoint."""
+        still_to_come = int(unpack(key)[-1]) - _LAST_TOKEN
+        return len(key) // WIDTH - max(self.size - still_to_come, 0)
+
+    def refuse_pseudo_tokens(self, key: bytes) -> None:
+        lowest = _LAST_TOKEN + self.size
+        if key and unpack(key).min() < lowest:
+            raise ValueError(f"token ids below {lowest} stand for checkpoints in this cache; use others")
+
+    def on(self, node: Node) -> CheckpointNode | None:
+        """The checkpoint that hangs on a node, on the device or not."""
+        last = node.children.get((node.owner, self._first))
+        while last and last.children:
+            (last,) = last.children.values()
+        return last if isinstance(last, CheckpointNode) and ends_a_checkpoint(last) else None
+
+    def at(self, root: Node, key: bytes, scope: Scope, position: int) -> CheckpointNode | None:
+        """The checkpoint after the first `position` tokens, on the device or not."""
+        path, length = walk(root, key[: position * WIDTH], scope)
+        return self.on(path[-1]) if path and path[-1].end == length == position else None
+
+    def above(self, last: Node) -> Iterator[tuple[int, CheckpointNode]]:
+        """The checkpoints on the path to `last`, with their positions, the deepest first."""
+        for node in ancestry(last):
+            if checkpoint := self.on(node):
+                yield node.end, checkpoint
+
+    def find_hit(self, root: Node, key: bytes, scope: Scope, limit: int | None = None) -> tuple[list[Node], int]:
+        """Like `nodes.find_hit`, but only as far as the deepest checkpoint that is on the device."""
+        path, length = find_hit(root, key, scope, limit)
+        while path:
+            checkpoint = self.on(path[-1]) if path[-1].end <= length else None
+            if checkpoint and checkpoint.slots:
+                return path, path[-1].end
+            path.pop()
+        return path, 0
+
+    def slots(self, checkpoint: Node) -> bytes:
+        runs = [node.slots for node in ancestry(checkpoint) if node.is_checkpoint]
+        return b"".join(reversed(runs))
+
+
+def ends_a_checkpoint(node: Node) -> bool:
+    return node.is_checkpoint and node.key.endswith(_LAST_KEY)
+
+
+def is_lost(checkpoint: Node) -> bool:
+    """Is some part of it neither on the device nor in a tier?"""
+    return any(node.is_checkpoint and not node.slots and not node.copies for node in ancestry(checkpoint))
+
+
+def hook_of(node: Node) -> Node:
+    """The node that a checkpoint hangs on. Any other node is returned as it is."""
+    while node.is_checkpoint and node.parent:
+        node = node.parent
+    return node
+
+
+def find_fork(root: Node, key: bytes, scope: Scope) -> int:
+    """Where `key` goes one way and the tree another, or 0. Only the private part counts: see `find_hit`."""
+    path, length = walk(root, key, scope)
+    if not scope.public_length < length < len(key) // WIDTH:
+        return 0
+    last = path[-1]
+    tree_goes_on = length < last.end or any(not child.is_checkpoint for child in last.children.values())
+    return length if tree_goes_on else 0

@@ -1,0 +1,107 @@
+"""Where a request leaves checkpoints, for a model that cannot resume without one. docs/checkpoints.md has the list.
+
+- A granted breakpoint must have one. So a request resumes before the first of those that has none yet.
+- A request gets the slots of its state and of its checkpoints when it starts, so none can be lacking later.
+- Taking one costs no step: the runner copies the state as it passes that token.
+"""
+
+from typing import NamedTuple
+
+from radix.cache import Sequence, latest_resume, states_of
+from radix.contract.prompt_cache import PromptCache, owed_checkpoints
+from radix.tokens import common_length
+from runtime.scheduling.deferral import WORTH_WAITING_TOKENS
+from runtime.scheduling.state import RunningRequest, Ticket
+from runtime.scheduling.step import MAX_SAVES
+
+_MOST_ON_THE_WAY = 3
+_LEAST_WAY_TOKENS = 1024  # between two of those, unless twice a checkpoint's slots are more
+
+
+class Wishes(NamedTuple):
+    """The positions beyond its hit where a request would leave a checkpoint."""
+
+    required: list[int]  # it does not start without room for these
+    wanted: list[int]  # nor for these, unless it would run alone. The most useful comes first
+
+
+class Placement:
+    def __init__(self, contract: PromptCache) -> None:
+        self.size = contract.cache.checkpoint_slots
+        self._contract = contract
+        self._cache = contract.cache
+
+    def limit_hit(self, ticket: Ticket, now: float) -> None:
+        """Bring `ticket.max_hit` up to date with what would be granted now, and with what the device has."""
+        claim = ticket.claim
+        if ticket.admitted:
+            ticket.owed = ticket.owed._replace(writes=claim.unleased_writes)
+        else:
+            ticket.owed = owed_checkpoints(self._contract, claim, now, store=ticket.may_lease)
+        ticket.latest_resume = latest_resume(self._cache, claim.key, claim.scope, ticket.owed.all)
+
+    def wishes(self, ticket: Ticket, hit: int, fork: int) -> Wishes:
+        if not ticket.stores:
+            return Wishes([], [])
+        public_length = ticket.claim.scope.public_length
+        *earlier, message_end = ticket.likely_forks
+        earlier = [position for position in earlier if position >= hit + WORTH_WAITING_TOKENS]
+
+        # Inside a public prefix, a hit may end only at a breakpoint.
+        required = list(ticket.owed.writes)
+        if message_end >= public_length:
+            required.append(message_end)
+        wanted = [*ticket.owed.lost, public_length]
+        wanted += [position for position in (fork, *reversed(earlier)) if position > public_length]
+
+        required = _beyond(hit, required)
+        wanted = [position for position in _beyond(hit, wanted) if position not in required]
+        return Wishes(required, wanted[: MAX_SAVES - len(required)])
+
+    def take(self, ticket: Ticket, sequence: Sequence, wishes: Wishes, promised: int) -> None:
+        """Give a sequence that starts its state and its checkpoints. `promised` slots must stay available."""
+        states = states_of(sequence)
+        states.expected = {*ticket.likely_forks, ticket.claim.scope.public_length}
+        states.take_working()
+        for position in wishes.required:
+            sequence.checkpoint(position)
+        for position in wishes.wanted:
+            if self._cache.available - promised >= self.size:
+                sequence.checkpoint(position)
+        for position in self._on_the_way(sequence) if ticket.stores else ():
+            if self._is_free(promised) and len(states.pending) < MAX_SAVES:
+                sequence.checkpoint(position)
+
+    def add_fork(self, run: RunningRequest, ticket: Ticket, hit: int, promised: int) -> None:
+        """Have a prompt in flight leave a checkpoint where a waiting one parts from it, for that one to wait for."""
+        scope = ticket.claim.scope
+        pending = states_of(run.sequence).pending
+        publishes = run.ticket.stores and not run.sequence.flushed
+        if not publishes or run.ticket.claim.scope != scope or len(pending) >= MAX_SAVES:
+            return
+        fork = min(common_length(run.ticket.key, ticket.key), ticket.max_hit)
+        if fork <= max(len(run.sequence), scope.public_length) or fork < hit + WORTH_WAITING_TOKENS:
+            return
+        if any(fork - WORTH_WAITING_TOKENS < position <= fork for position in pending):
+            # That one saves nearly as much. An exact one is for later prompts that part here too.
+            is_worth_it = fork < ticket.max_hit and self._is_free(promised)
+        else:
+            is_worth_it = self._cache.available - promised >= self.size
+        if is_worth_it:
+            run.sequence.checkpoint(fork)
+
+    def _is_free(self, promised: int) -> bool:
+        """Could a checkpoint be taken without evicting anything, now or for the promised slots?"""
+        return self._cache.stats().free - promised >= self.size
+
+    def _on_the_way(self, sequence: Sequence) -> list[int]:
+        """A few evenly spaced positions in a long prompt, for a later one that parts from it somewhere in between."""
+        start = max(sequence.hit, sequence.scope.public_length)
+        length = len(sequence.tokens) - start
+        num_stretches = min(length // max(_LEAST_WAY_TOKENS, 2 * self.size), _MOST_ON_THE_WAY + 1)
+        return [start + length * index // num_stretches for index in range(1, num_stretches)]
+
+
+def _beyond(hit: int, positions: list[int]) -> list[int]:
+    """Each once, in the order given."""
+    return [position for position in dict.fromkeys(positions) if position > hit]
