@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from radix.contract.billing import Breakpoint, Usage, effective, public_length
+from radix.contract.billing import Breakpoint, Usage, public_length
 from radix.hashing import block_hashes, namespace, window_hashes
 from radix.tokens import WIDTH, pad_to_block, unpack
 from runtime.front.generation import Record
@@ -39,6 +39,7 @@ class LogLine(Struct, frozen=True, kw_only=True, omit_defaults=True):
     store: bool = True
     min_cacheable_tokens: int
     markers: tuple[Breakpoint, ...] = ()  # those that took effect
+    checkpoints: tuple[int, ...] | None = None  # where its chat asked for them; None if the model has none
     spans: dict[str, int] = {}  # where each block of the conversation ends
     blocks: bytes  # a chained 32-bit hash for each 16 tokens, and one for the rest
     phrases: bytes  # little-endian uint32 pairs: a phrase's end, and a hash of that phrase alone
@@ -48,7 +49,7 @@ def to_line(record: Record, key: bytes, min_cacheable_tokens: int, phrase_tokens
     job = record.job
     tokens = record.prompt.tokens
     admission = record.admission
-    markers = effective(record.prompt.breakpoints, len(tokens) // WIDTH, min_cacheable_tokens)
+    markers = record.prompt.effective_breakpoints(min_cacheable_tokens)
     secret = job.keyed_namespace(key.hex())
     padded = pad_to_block(tokens)
     chain = block_hashes(padded, tenant=job.tenant, namespace=secret, public_length=public_length(markers))
@@ -71,6 +72,7 @@ def to_line(record: Record, key: bytes, min_cacheable_tokens: int, phrase_tokens
         store=job.store,
         min_cacheable_tokens=min_cacheable_tokens,
         markers=markers,
+        checkpoints=record.prompt.checkpoints,
         spans={span.path: span.end for span in record.prompt.spans},
         blocks=b"".join(digest[:WIDTH] for digest in chain),
         phrases=_phrases(tokens, phrase_key, phrase_tokens),

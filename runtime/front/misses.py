@@ -72,7 +72,11 @@ class MissFinder:
     def remember(self, profile: PromptProfile, usage: Usage, now: float) -> None:
         history = self._histories.setdefault(profile.tenant, _History())
         kept = _kept_tokens(usage)
-        entries = [(*profile.link(point.position), point) for point in profile.points if point.position <= kept]
+        points = [point for point in profile.points if point.position <= kept]
+        if profile.has_checkpoints:  # no checkpoint can be taken behind the read, so a breakpoint there only renews
+            read = usage.cache_read_input_tokens
+            points = [point for point in points if point.position >= read or self._is_live(profile, point, now)]
+        entries = [(*profile.link(point.position), point) for point in points]
         history.add(_PastRequest(profile, kept, now, tuple(entries)))
 
     def forget(self, tenant: str | None) -> None:
@@ -118,6 +122,19 @@ class MissFinder:
             return Comparison("unavailable")
         return None
 
+    def _is_live(self, new: PromptProfile, point: Breakpoint, now: float) -> bool:
+        """Whether a recent request left an entry at this breakpoint that has not expired."""
+        link = new.link(point.position)
+        return any(
+            (digest, offset) == link and now - request.time < self._ttl_s(old_point)
+            for request in reversed(self._histories[new.tenant].requests.values())
+            if request.prompt.betas == new.betas
+            for digest, offset, old_point in request.entries
+        )
+
+    def _ttl_s(self, point: Breakpoint) -> float:
+        return TTL_S[point.ttl] * self._ttl_scale
+
     def _unread_entry(self, new: PromptProfile, recent: list[_PastRequest], read: int, now: float) -> Miss | None:
         """Explain why an entry that was written for these very tokens was not read."""
         found = _deepest_entry(new, recent, beyond=read)
@@ -128,7 +145,7 @@ class MissFinder:
         lost = point.position - read
 
         idle_s = now - request.time
-        ttl_s = TTL_S[point.ttl] * self._ttl_scale
+        ttl_s = self._ttl_s(point)
         if idle_s >= ttl_s:
             detail = (
                 f"the entry at token {point.position} was last marked {idle_s:.1f} s ago, and its TTL is {ttl_s:g} s"
@@ -161,6 +178,8 @@ def _evident_miss(profile: PromptProfile, usage: Usage) -> Miss | None:
         limit = "the tenant's lease quota" if "over_quota" in usage.shortfalls else "the server's lease budget"
         kept = _kept_tokens(usage)
         detail = f"{limit} is used up, so what could not be kept is plain input"
+        if profile.has_checkpoints:
+            detail += "; with this model each entry also takes the slots of a checkpoint"
         if "over_budget" in usage.shortfalls:
             detail += "; a cache disk that is full or failing shrinks that budget"
         return Miss("lease_refused", detail, token_offset=kept, tokens_lost=profile.end - kept)

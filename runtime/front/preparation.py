@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from radix.contract.billing import effective
 from radix.tokens import pack, unpack
 from runtime.errors import InvalidRequestError, PromptTooLongError
 from runtime.front.checks import check_job, check_token_ids
@@ -27,13 +26,21 @@ class PreparedJob(NamedTuple):
 
 class Preparer:
     def __init__(
-        self, codec: Codec, model: ModelConfig, context_length: int, min_cacheable_tokens: int, *, has_tokenizer: bool
+        self,
+        codec: Codec,
+        model: ModelConfig,
+        context_length: int,
+        min_cacheable_tokens: int,
+        *,
+        has_tokenizer: bool,
+        has_checkpoints: bool = False,
     ) -> None:
         self._codec = codec
         self._vocab_size = model.vocab_size
         self._context_length = context_length
         self._min_cacheable_tokens = min_cacheable_tokens
         self._has_tokenizer = has_tokenizer
+        self._has_checkpoints = has_checkpoints
         eos_token_ids = model.eos_token_ids | codec.tokenizer.eos_token_ids
         self._eos_token_ids = frozenset(token for token in eos_token_ids if token < model.vocab_size)
 
@@ -42,8 +49,8 @@ class Preparer:
             if max_tokens is not None and len(job.prompt) > max_tokens:
                 raise PromptTooLongError(len(job.prompt), max_tokens)
             check_token_ids("the prompt", job.prompt, self._vocab_size)
-            return Prompt(pack(job.prompt))
-        return self._codec.encode(job.prompt, job.tenant, max_tokens)
+            return Prompt(pack(job.prompt), checkpoints=() if self._has_checkpoints else None)
+        return self._codec.encode(job.prompt, job.tenant, max_tokens, with_checkpoints=self._has_checkpoints)
 
     def prepare(self, job: Job) -> PreparedJob:
         check_job(job, self._vocab_size)
@@ -65,7 +72,8 @@ class Preparer:
             params=self._fit_params(job, len(tokens)),
             tenant=job.tenant,
             namespace=job.namespace,
-            breakpoints=effective(prompt.breakpoints, len(tokens), self._min_cacheable_tokens),
+            breakpoints=prompt.effective_breakpoints(self._min_cacheable_tokens),
+            checkpoints=prompt.checkpoints or (),
             store=job.store,
         )
         return PreparedJob(prompt, request, profile_of(job, prompt, self._min_cacheable_tokens))

@@ -13,7 +13,7 @@ from typing import NamedTuple, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from radix.contract.billing import Breakpoint, effective, floor_to_block
+from radix.contract.billing import Breakpoint, floor_to_block
 from radix.hashing import block_hashes, window_hashes
 from radix.tokens import BLOCK_TOKENS, WIDTH, IntArray, unpack
 from runtime.front.job import Job
@@ -37,6 +37,7 @@ class PromptProfile:
     min_tokens: int
     longest_marked: int | None  # the last marker's position, before flooring
     points: tuple[Breakpoint, ...] = ()  # the effective ones
+    has_checkpoints: bool = False  # the model needs one for each entry
     betas: bytes = b""
     salt: bytes = b""
     chain: bytes = b""  # a chained digest for each block up to the last breakpoint; betas and scope are left out
@@ -76,8 +77,11 @@ def digest_of(value: object) -> bytes:
 
 
 def profile_of(job: Job, prompt: Prompt, min_tokens: int) -> PromptProfile:
-    points = effective(prompt.breakpoints, len(prompt.tokens) // WIDTH, min_tokens)
+    points = prompt.effective_breakpoints(min_tokens)
+    has_checkpoints = prompt.checkpoints is not None
     marked = max((point.position for point in prompt.breakpoints), default=None)
+    if marked and has_checkpoints:
+        marked = min(marked, len(prompt.tokens) // WIDTH - 1)
     if not points:
         return PromptProfile(id=digest_of(job.id), tenant=job.tenant, min_tokens=min_tokens, longest_marked=marked)
 
@@ -99,6 +103,7 @@ def profile_of(job: Job, prompt: Prompt, min_tokens: int) -> PromptProfile:
         min_tokens=min_tokens,
         longest_marked=marked,
         points=points,
+        has_checkpoints=has_checkpoints,
         betas=digest_of(sorted(job.betas)),
         salt=salt,
         chain=b"".join(digest[:_DIGEST_BYTES] for digest in hashes),

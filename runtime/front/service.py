@@ -125,6 +125,7 @@ class Service:
             self.info.limits.context_length,
             config.min_cacheable_tokens,
             has_tokenizer=(folder / "tokenizer.json").exists(),
+            has_checkpoints=self.info.limits.checkpoint_slots > 0,
         )
 
     async def close(self) -> None:

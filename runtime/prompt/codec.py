@@ -15,6 +15,7 @@ from runtime.checkpoint.tokenizer_files import read_tokenizer
 from runtime.errors import ConfigError, InvalidRequestError
 from runtime.prompt.budget import Budget
 from runtime.prompt.calls import CallParser
+from runtime.prompt.checkpoints import CheckpointFinder, TokenizedChat
 from runtime.prompt.conversation import Constraint, Conversation, Prompt
 from runtime.prompt.dialect import CALL_TAGS, THINK_TAGS
 from runtime.prompt.grammar import ReplyGrammar, callable_tools, constraint_grammar
@@ -46,6 +47,7 @@ class Codec:
         self.tokenizer = tokenizer
         self._lookback_blocks = lookback_blocks
         self._runs = RunCache(tokenizer)
+        self._checkpoints = CheckpointFinder(self._tokenize)
         self._renderers = {
             name: Renderer(templates[name], tokenizer, date) for name in ("default", "tool_use") if name in templates
         }
@@ -78,27 +80,27 @@ class Codec:
         log.warning("%s has no tokenizer.json, so prompts must be token ids, and replies have no text", folder)
         return cls(Tokenizer.empty(), {}, lookback_blocks, date)
 
-    def encode(self, prompt: Conversation | str, tenant: str, max_tokens: int | None = None) -> Prompt:
+    def encode(
+        self, prompt: Conversation | str, tenant: str, max_tokens: int | None = None, *, with_checkpoints: bool = False
+    ) -> Prompt:
         """Control strings become control tokens in a raw string, but stay text in a conversation.
 
         `max_tokens` only refuses text that is far too long, before it costs much. The caller makes the exact check.
+        `with_checkpoints` is for a model that resumes only from checkpoints.
         """
         self._require_tokenizer("a prompt of text")
         budget = Budget(max_tokens)
         if isinstance(prompt, str):
             budget.spend(len(prompt))
             tokens, _ = self._runs.encode(well_formed(prompt), tenant, budget)
-            encoded = Prompt(pack(self.tokenizer.opening) + tokens + pack(self.tokenizer.closing))
+            tokens = pack(self.tokenizer.opening) + tokens + pack(self.tokenizer.closing)
+            encoded = Prompt(tokens, checkpoints=() if with_checkpoints else None)
         else:
-            outline = Outline(prompt)
-            renderer = self._renderer(prompt)
-            try:
-                text = renderer.render(prompt, outline, budget)
-            except RecursionError:
-                raise InvalidRequestError("a tool's schema or a call's arguments are nested too deeply") from None
-            tokens, positions = self._runs.encode(text, tenant, budget)
-            spans, breakpoints = outline.locate(positions, len(tokens) // WIDTH, self._lookback_blocks)
-            encoded = Prompt(tokens, spans, breakpoints, renderer.opens_thinking(prompt))
+            chat = self._tokenize(prompt, tenant, budget)
+            spans, breakpoints = chat.outline.locate(chat.positions, len(chat.tokens) // WIDTH, self._lookback_blocks)
+            opens_thinking = self._renderer(prompt).opens_thinking(prompt)
+            checkpoints = self._checkpoints.find(prompt, chat, tenant) if with_checkpoints else None
+            encoded = Prompt(chat.tokens, spans, breakpoints, opens_thinking, checkpoints)
         if not encoded.tokens:
             raise InvalidRequestError("the prompt is empty: it needs at least one token")
         return encoded
@@ -146,6 +148,15 @@ class Codec:
         starts_text = conversation is not None and not conversation.prefill
         detokenizer = Detokenizer(self.tokenizer, tail, skipped, starts_text=starts_text)
         return ReplyReader(detokenizer, thinking, calls, stop, keep_stop)
+
+    def _tokenize(self, conversation: Conversation, tenant: str, budget: Budget) -> TokenizedChat:
+        outline = Outline(conversation)
+        try:
+            text = self._renderer(conversation).render(conversation, outline, budget)
+        except RecursionError:
+            raise InvalidRequestError("a tool's schema or a call's arguments are nested too deeply") from None
+        tokens, positions = self._runs.encode(text, tenant, budget)
+        return TokenizedChat(outline, tokens, positions)
 
     def _require_tokenizer(self, what: str) -> None:
         if self.tokenizer.is_empty:

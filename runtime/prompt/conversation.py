@@ -4,7 +4,8 @@ from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
-from radix.contract.billing import Breakpoint
+from radix.contract.billing import Breakpoint, effective
+from radix.tokens import WIDTH
 from radix.ttl import TTL
 
 
@@ -89,6 +90,14 @@ class Prompt(Struct, frozen=True):
     spans: tuple[Span, ...] = ()  # in wire order, so their ends never decrease
     breakpoints: tuple[Breakpoint, ...] = ()  # one for each marker, not yet floored
     opens_thinking: bool = False  # the reply starts inside a <think> that the prompt has opened
+    # Where later prompts are likely to leave this one, as far as is known. None if the model can resume anywhere.
+    checkpoints: tuple[int, ...] | None = None
+
+    def effective_breakpoints(self, min_tokens: int) -> tuple[Breakpoint, ...]:
+        """Those that count, where the contract puts them."""
+        num_tokens = len(self.tokens) // WIDTH
+        at_most = None if self.checkpoints is None else num_tokens - 1
+        return effective(self.breakpoints, num_tokens, min_tokens, at_most=at_most)
 
 
 class Constraint(Struct, frozen=True):

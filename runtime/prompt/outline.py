@@ -54,6 +54,19 @@ class Outline:
     def path_of(self, label: str) -> str:
         return next(entry.path for entry in self._entries if entry.label == label)
 
+    def start_of(self, message: int, positions: dict[str, int]) -> int:
+        """Where the content of the message with this index starts; 0 if it has none."""
+        _, entries = self.messages[message]
+        marks = [START + entry.label for entry in entries]
+        return min((positions[mark] for mark in marks if mark in positions), default=0)
+
+    def end_of(self, message: int, positions: dict[str, int]) -> int:
+        """Where the content of the message with this index ends. If it has none, that of the one before it."""
+        for _, entries in reversed(self.messages[: message + 1]):
+            if end := max((positions.get(END + entry.label, 0) for entry in entries), default=0):
+                return end
+        return 0
+
     def locate(
         self, positions: dict[str, int], num_tokens: int, lookback_blocks: int | None
     ) -> tuple[tuple[Span, ...], tuple[Breakpoint, ...]]:

@@ -5,6 +5,7 @@ import random
 from itertools import count
 
 import pytest
+from msgspec.structs import replace
 
 from radix import Breakpoint, PromptCache, RadixCache, pack
 from radix.hashing import namespace
@@ -46,14 +47,16 @@ def build(tools=TOOLS, system=(RULES, TAIL), messages=HISTORY[:3], marked=("syst
 
 
 class Server:
-    def __init__(self, ttl_scale=1.0, **options):
-        cache = RadixCache(100_000)
+    def __init__(self, ttl_scale=1.0, checkpoint_slots=0, **options):
+        cache = RadixCache(100_000, checkpoint_slots=checkpoint_slots)
         self.contract = PromptCache(cache, min_cacheable_tokens=MIN_TOKENS, ttl_scale=ttl_scale, **options)
         self.finder = MissFinder(ttl_scale)
         self.ids = count()
 
     def __call__(self, request=None, *, now=0, tenant="acme", betas=(), salt="", **parts):
         chat, prompt = request or build(**parts)
+        if self.contract.cache.checkpoint_slots:
+            prompt = replace(prompt, checkpoints=())
         job = Job(
             id=f"msg_{next(self.ids)}",
             tenant=tenant,
@@ -219,6 +222,31 @@ def test_a_refused_write_is_not_remembered_as_an_entry():
     send(tenant="other")
     assert send().reason == "lease_refused"
     assert send(now=301).reason == "first_write"
+
+
+def test_with_checkpoints_a_marker_at_the_very_end_is_where_the_contract_has_it():
+    send = Server(checkpoint_slots=50)
+    whole = Conversation(messages=()), Prompt(pack(range(128)), breakpoints=(Breakpoint(128),))
+    assert [send(whole).reason, send(whole), send(whole, now=301).tokens_lost] == ["first_write", None, 112]
+    miss = send((whole[0], Prompt(pack(range(64)), breakpoints=(Breakpoint(64),))))
+    assert (miss.reason, miss.detail) == ("too_short", "the last marker is at token 63; it takes 64")
+
+
+def test_with_checkpoints_a_marker_behind_the_read_is_remembered_only_if_it_renewed_an_entry():
+    def after_expiry(first_markers):
+        send = Server(checkpoint_slots=50)
+        send(marked=first_markers)
+        send(now=200)
+        return send(now=501, marked=["system.0"], messages=["Hi"])
+
+    assert after_expiry(["last"]).reason == "first_write"
+    assert "last marked 301.0 s ago" in after_expiry(["system.0", "last"]).detail
+
+
+def test_a_refusal_says_that_checkpoints_count():
+    assert Server(budget_tokens=1200)().reason == "first_write"
+    miss = Server(budget_tokens=1200, checkpoint_slots=50)()
+    assert place(miss) == ("lease_refused", None, 800, 336) and "checkpoint" in miss.detail
 
 
 def test_comparison_looks_at_the_requests_and_not_at_the_cache(send):

@@ -13,6 +13,7 @@ from tests.support.prompts import (
     ALL_TEMPLATES,
     CLOCK,
     PUBLISHED,
+    PUBLISHED_HYBRIDS,
     SPECIAL,
     TAGS,
     TEMPLATES,
@@ -112,12 +113,26 @@ def test_a_tool_round_in_the_native_order(codec_of, folder_of, template):
     assert ids_of(codec_of(template), conversation) == expected
 
 
-@pytest.mark.parametrize("template", ["chatml", "strict", "bare_json", *PUBLISHED])
+@pytest.mark.parametrize("template", ["chatml", "strict", "bare_json", *PUBLISHED, *PUBLISHED_HYBRIDS])
 @pytest.mark.parametrize("start", ["The answer is", "Well,  ", ""])
 def test_prefill(codec_of, folder_of, template, start):
     messages, turns = both_forms(["user", "assistant"], ["Why?", start])
     expected = expected_ids(folder_of(template), turns, continue_final_message=True)
     assert ids_of(codec_of(template), chat(*messages, prefill=True)) == expected
+
+
+@pytest.mark.parametrize("template", PUBLISHED_HYBRIDS)
+@pytest.mark.parametrize(
+    "options", [{}, {"enable_thinking": False}, {"enable_thinking": True, "preserve_thinking": True}], ids=str
+)
+@settings(max_examples=5)
+@given(texts=st.lists(harmless, min_size=5, max_size=5))
+def test_chats_with_reasoning(codec_of, folder_of, template, options, texts):
+    messages, turns = both_forms(["system", "user", "assistant", "user"], texts)
+    messages[2] = assistant(Thinking(texts[4]), texts[2])
+    turns[2]["reasoning_content"] = texts[4]
+    expected = expected_ids(folder_of(template), turns, **options)
+    assert ids_of(codec_of(template), chat(*messages, template_options=options)) == expected
 
 
 def test_template_options_and_reasoning_inside_the_text(codec_of, folder_of):

@@ -64,6 +64,21 @@ TEMPLATES = {
 PUBLISHED = ["qwen2_5", "qwen3", "llama3_1"]
 ALL_TEMPLATES = [*TEMPLATES, *PUBLISHED]
 
+# As Qwen3.5's: it opens the reasoning itself, and keeps it only in the turns since the user last asked something.
+FORGETFUL = (
+    "{% set last = namespace(question=0) %}{% for message in messages %}"
+    "{% if message.role == 'user' and not message.content.startswith('<tool_response>') %}"
+    "{% set last.question = loop.index0 %}{% endif %}{% endfor %}"
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% if message.role == 'assistant' and loop.index0 > last.question %}"
+    "<think>\n{{ message.reasoning_content | trim }}\n</think>\n\n{% endif %}"
+    "{{ message.content | trim }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n"
+    "{{ '\\n</think>\\n\\n' if enable_thinking is false }}{% endif %}"
+)
+PUBLISHED_HYBRIDS = ["qwen3_5_think", "qwen3_5_nothink", "qwen3_6_v2", "qwen3_8_v2"]
+HYBRID_TEMPLATES = ["forgetful", *PUBLISHED_HYBRIDS]
+
 WEATHER = Tool(
     "weather",
     "Tells the weather.",
@@ -83,7 +98,9 @@ def shared_text(name):
 
 
 def template_source(name):
-    return shared_text(f"chat-templates/{name}.jinja") if name in PUBLISHED else TEMPLATES[name]
+    if name in PUBLISHED + PUBLISHED_HYBRIDS:
+        return shared_text(f"chat-templates/{name}.jinja")
+    return FORGETFUL if name == "forgetful" else TEMPLATES[name]
 
 
 @cache

@@ -1,0 +1,115 @@
+"""Finds where later prompts are likely to leave a chat's prompt, for a model that resumes only from checkpoints.
+
+A template may write a turn one way while it is the last, and another way afterwards: Qwen3.5's opens the reply with a
+<think> that later turns drop. What a template keeps is learned from a few small chats, so the real one is rendered and
+tokenized only once. A position that is wrong costs a miss, never a wrong answer.
+"""
+
+from collections.abc import Callable
+from hashlib import blake2b
+from typing import NamedTuple
+
+from radix.tokens import WIDTH, common_length
+from runtime.errors import InvalidRequestError
+from runtime.prompt.budget import Budget
+from runtime.prompt.conversation import Conversation, Message, Text, Thinking, Tool, ToolCall, ToolResult
+from runtime.prompt.outline import Outline, OutlineEntry
+
+_MAX_REMEMBERED = 256  # requests choose the template's options, so there is no natural bound
+_MAX_PROBE_TOKENS = 8192
+
+_TOOL = Tool("look", "Looks.", {"type": "object", "properties": {}})
+_QUESTION = Message("user", (Text("Why"),))
+_CALL = Message("assistant", (Thinking("Hm."), ToolCall("call00001", _TOOL.name, {})))
+_RESULT = Message("user", (ToolResult("call00001", ("Nothing",)),))
+# The token that ends the template's own text may merge with the start of a reply, so several starts are tried.
+_REPLIES = [Message("assistant", (Text(text),)) for text in ("The end", "a", "1", "{}", " So", "\nSo", "\n\nSo")]
+
+
+class TokenizedChat(NamedTuple):
+    outline: Outline
+    tokens: bytes
+    positions: dict[str, int]  # of each mark
+
+    def end_of(self, message: int) -> int:
+        return self.outline.end_of(message, self.positions)
+
+
+class _Habits(NamedTuple):
+    """What a template does to a prompt once more turns follow."""
+
+    handover: bytes  # the tokens between a user's text and the reply, as far as they stay
+    rewrites_tool_rounds: bool  # the rounds since the user last spoke change when the user speaks again
+
+
+class CheckpointFinder:
+    """Safe to use from several threads."""
+
+    def __init__(self, tokenize: Callable[[Conversation, str, Budget], TokenizedChat]) -> None:
+        self._tokenize = tokenize
+        self._habits: dict[bytes, _Habits] = {}
+
+    def find(self, conversation: Conversation, chat: TokenizedChat, tenant: str) -> tuple[int, ...]:
+        """Ascending, and from 1 to the prompt's length - 1. The last is where the next turn leaves the prompt."""
+        habits = self._habits_for(conversation, tenant)
+        messages = chat.outline.messages
+        last = len(messages) - 1
+        deepest = len(chat.tokens) // WIDTH - 1  # the last token is always computed, for its logits
+        if not conversation.prefill:
+            deepest = min(deepest, _after_handover(chat, last, habits.handover))
+
+        positions = {deepest, chat.outline.start_of(last, chat.positions)}  # the second is for an edit
+        questions = [index for index, message in enumerate(messages) if _is_question(*message)]
+        if questions and habits.rewrites_tool_rounds:
+            positions.add(_after_handover(chat, questions[-1], habits.handover))
+        return tuple(sorted(position for position in positions if 0 < position <= deepest))
+
+    def _habits_for(self, conversation: Conversation, tenant: str) -> _Habits:
+        tools = (_TOOL,) if conversation.tools else ()  # a model may have another template for tools
+        options = conversation.template_options
+        key = blake2b(ascii((tenant, tools, options)).encode(), digest_size=16).digest()
+        if habits := self._habits.get(key):
+            return habits
+
+        def probe(*messages: Message) -> TokenizedChat:
+            small = Conversation(messages=messages, tools=tools, template_options=options)
+            return self._tokenize(small, tenant, Budget(_MAX_PROBE_TOKENS))
+
+        habits = _Habits(_kept_handover(probe), _rewrites_tool_rounds(probe))
+        if len(self._habits) >= _MAX_REMEMBERED:
+            self._habits.clear()
+        self._habits[key] = habits
+        return habits
+
+
+def _kept_handover(probe: Callable[..., TokenizedChat]) -> bytes:
+    try:
+        first = probe(_QUESTION)
+        later = [probe(_QUESTION, reply, _QUESTION).tokens for reply in _REPLIES]
+    except InvalidRequestError:  # the template takes no such chat, so nothing is known to stay
+        return b""
+    num_kept = min(common_length(first.tokens, tokens) for tokens in later)
+    return first.tokens[first.end_of(0) * WIDTH : num_kept * WIDTH]
+
+
+def _rewrites_tool_rounds(probe: Callable[..., TokenizedChat]) -> bool:
+    try:
+        during = probe(_QUESTION, _CALL, _RESULT)
+        after = probe(_QUESTION, _CALL, _RESULT, _REPLIES[0], _QUESTION)
+    except InvalidRequestError:
+        return False
+    return not after.tokens.startswith(during.tokens[: during.end_of(2) * WIDTH])
+
+
+def _after_handover(chat: TokenizedChat, message: int, handover: bytes) -> int:
+    """Where the handover ends that follows a message. If the template wrote another, where the message's text ends."""
+    end = chat.end_of(message)
+    is_last = message == len(chat.outline.messages) - 1
+    limit = len(chat.tokens) if is_last else chat.end_of(message + 1) * WIDTH
+    offset = chat.tokens.find(handover, end * WIDTH, limit)
+    return end if offset < 0 else (offset + len(handover)) // WIDTH
+
+
+def _is_question(role: str, entries: list[OutlineEntry]) -> bool:
+    """Whether a message is more than tool results. Most templates get a late system message as the user's."""
+    return role != "assistant" and any(isinstance(entry.block, Text) and entry.block.text for entry in entries)
