@@ -191,7 +191,8 @@ class Fleet(ABC):
 
         self._missed.pop(number, None)
         largest_tier_tokens = max([stats.capacity, *(tier.capacity for tier in stats.tiers)])
-        self.router.add(number, largest_tier_tokens, limits.max_running + config.max_queued_requests)
+        max_sequences = limits.max_running + config.max_queued_requests
+        self.router.add(number, largest_tier_tokens, max_sequences, has_checkpoints=limits.checkpoint_slots > 0)
         self.router.adopt(number, holdings, time.monotonic())
         self._up[number] = ready
 

@@ -10,7 +10,7 @@ from radix.hashing import SEGMENT_TOKENS
 from radix.tokens import BLOCK_TOKENS
 from radix.ttl import TTL, TTL_S
 from runtime.routing.paths import Holdings, Name, PromptPath
-from runtime.routing.prefixes import ReplicaSet
+from runtime.routing.prefixes import ReplicaSet, contains
 
 
 class LeasedPrefix:
@@ -60,6 +60,12 @@ class LeaseIndex:
                 if prefix:
                     return prefix
         return None
+
+    def is_held(self, path: PromptPath, position: int, replica: int, now: float) -> bool:
+        """Whether a live lease on this replica ends at `position`."""
+        self._expire(now)
+        prefix = self._segments.get(path.anchor(position), {}).get(path.name(position))
+        return prefix is not None and contains(prefix.holders, replica)
 
     def renew(self, path: PromptPath, position: int, replica: int, ttl: TTL | None, now: float) -> None:
         """With no `ttl`, as after a read, the prefix keeps the longest that it has on this replica."""

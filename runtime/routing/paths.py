@@ -2,14 +2,19 @@
 
 A *name* is a chained hash of a prefix, its owners and its namespace, so the router shares just what a tree would.
 A prompt is named at the end of each segment, and at each block of its last segment. So a long prompt takes few names,
-and yet the next turn of a chat is told from its neighbours by a single block.
+and yet the next turn of a chat is told from its neighbours by a single block. For a model that resumes from
+checkpoints, a prompt is also named at the last block ahead of each, since that is where later prompts leave it.
 """
 
+from collections.abc import Collection
 from typing import NamedTuple, TypeAlias
 
-from radix.contract.prompt_cache import PromptCache, kept_prefixes
+from radix.cache import RadixCache
+from radix.contract.billing import floor_to_block
+from radix.contract.prompt_cache import KeptPrefix, PromptCache, kept_prefixes
 from radix.hashing import SEGMENT_TOKENS, SegmentChain
 from radix.tokens import BLOCK_TOKENS, WIDTH, Scope
+from radix.tree.nodes import walk
 from radix.ttl import TTL
 
 Name: TypeAlias = bytes
@@ -28,6 +33,13 @@ class PromptPath(SegmentChain):
         self.stops: list[Stop] = [(public, self.name(public))] if public else []
         self.stops += [(end, name) for end, name in zip(segment_ends, self.links, strict=True) if end > public]
         self.stops += self.blocks_after(max(segment_ends[-1], public))
+
+    def stops_with(self, checkpoints: Collection[int]) -> list[Stop]:
+        """The stops, and one more for each of these positions."""
+        if not checkpoints:
+            return self.stops
+        ends = [end for end in map(floor_to_block, checkpoints) if end > self.scope.public_length]
+        return sorted({*self.stops, *[(end, self.name(end)) for end in ends]})
 
     def blocks_after(self, start: int) -> list[Stop]:
         """The blocks from `start` to the end of its segment."""
@@ -56,8 +68,16 @@ def holdings_of(contract: PromptCache, now: float) -> Holdings:
     for prefix in kept_prefixes(contract):
         path = PromptPath(prefix.key, prefix.scope)
         if prefix.is_leaf:
-            holdings.paths.append(path.stops)
+            holdings.paths.append(path.stops_with(_checkpoints_on(prefix, contract.cache)))
         end = path.num_tokens
         for tenant, ttl, deadline in prefix.leases:
             holdings.leases.append(HeldLease(path.name(end), path.anchor(end), tenant, ttl, deadline - now))
     return holdings
+
+
+def _checkpoints_on(prefix: KeptPrefix, cache: RadixCache) -> list[int]:
+    checkpoints = cache.index.checkpoints
+    if not checkpoints:
+        return []
+    nodes, _ = walk(cache.index.root, prefix.key, prefix.scope)
+    return [position for position, _ in checkpoints.above(nodes[-1])]

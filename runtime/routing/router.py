@@ -33,10 +33,11 @@ _EXCESS_WEIGHT = 0.5  # the cost of each token beyond that
 
 
 class _ReplicaLoad:
-    __slots__ = ("capacity", "max_sequences", "queued", "recent", "sequences")
+    __slots__ = ("capacity", "has_checkpoints", "max_sequences", "queued", "recent", "sequences")
 
-    def __init__(self, capacity: int, max_sequences: int, recent: float) -> None:
+    def __init__(self, capacity: int, max_sequences: int, recent: float, has_checkpoints: bool) -> None:
         self.capacity = capacity
+        self.has_checkpoints = has_checkpoints  # its model resumes only from those
         self.max_sequences = max_sequences  # 0 once it is retired
         self.sequences = 0  # running or waiting
         self.queued = 0  # tokens that are thought to be left to prefill
@@ -76,11 +77,11 @@ class ReplicaRouter:
         self._loads: dict[int, _ReplicaLoad] = {}
         self._routed: dict[int, _Routed] = {}  # by request id
 
-    def add(self, replica: int, capacity: int, max_sequences: int) -> None:
+    def add(self, replica: int, capacity: int, max_sequences: int, *, has_checkpoints: bool = False) -> None:
         """`capacity` is that of its largest tier, in tokens. It has room for `max_sequences`, running or waiting."""
         # With a `recent` of 0, a new replica would get every new conversation until it had caught up.
         recent = min((load.recent for load in self._loads.values()), default=0)
-        self._loads[replica] = _ReplicaLoad(capacity, max_sequences, recent)
+        self._loads[replica] = _ReplicaLoad(capacity, max_sequences, recent, has_checkpoints)
         self._loads = dict(sorted(self._loads.items()))  # ties go to the lowest number, whichever was up first
         self.prefixes.add_replica(replica, capacity)
 
@@ -162,7 +163,7 @@ class ReplicaRouter:
         if lease:
             lease.reads += 1
         if first.store:
-            self.prefixes.insert(path.stops, replica)
+            self.prefixes.insert(path.stops_with(first.checkpoints), replica)
 
         fading = 1 - 1 / (_MEMORY_REQUESTS * len(self._loads))
         for load in self._loads.values():
@@ -230,6 +231,10 @@ class ReplicaRouter:
         if not routed.request.store:
             return
         kept = read + routed.usage.cache_creation_input_tokens
+        # No checkpoint can be taken behind the read, so a breakpoint there can only renew an entry.
+        creates_from = read if self._loads[routed.replica].has_checkpoints else 0
         for point in routed.request.breakpoints:
-            if point.position <= kept:
+            if point.position > kept:
+                continue
+            if point.position >= creates_from or self.leases.is_held(routed.path, point.position, routed.replica, now):
                 self.leases.renew(routed.path, point.position, routed.replica, point.ttl, now)

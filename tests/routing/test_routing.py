@@ -4,10 +4,10 @@ import itertools
 import random
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from radix import Breakpoint, PromptCache, RadixCache, Usage, pack
+from radix import Breakpoint, PromptCache, RadixCache, Scope, Usage, pack
 from radix.contract.billing import floor_to_block
 from radix.hashing import SEGMENT_TOKENS
 from runtime import simulate
@@ -24,19 +24,20 @@ def text(seed, length):
     return random.Random(seed).choices(range(1000), k=length)
 
 
-def request(tokens, *points, tenant="a", namespace="", store=True):
-    fields = {"tenant": tenant, "namespace": namespace, "breakpoints": points, "store": store}
+def request(tokens, *points, tenant="a", namespace="", **fields):
+    fields |= {"tenant": tenant, "namespace": namespace, "breakpoints": points}
     return Request(id=next(IDS), prompt=pack(tokens), params=SamplingParams(), **fields)
 
 
 class Cluster:
     """A router whose replicas bill with real contracts."""
 
-    def __init__(self, size=4, capacity=1_000_000, max_sequences=1000):
+    def __init__(self, size=4, capacity=1_000_000, max_sequences=1000, checkpoint_slots=0):
         self.router = ReplicaRouter()
-        self.contracts = [PromptCache(RadixCache(capacity), min_cacheable_tokens=16) for _ in range(size)]
+        caches = [RadixCache(capacity, checkpoint_slots=checkpoint_slots) for _ in range(size)]
+        self.contracts = [PromptCache(cache, min_cacheable_tokens=16) for cache in caches]
         for replica in range(size):
-            self.router.add(replica, capacity, max_sequences)
+            self.router.add(replica, capacity, max_sequences, has_checkpoints=checkpoint_slots > 0)
 
     def choose(self, request, now=0):
         return self.router.choose(request, path_of(request), now)
@@ -162,6 +163,37 @@ def test_a_new_router_adopts_what_a_replica_holds():
         assert after.choose(each, 1199)[:2] == (2, each.breakpoints[-1].position)
         assert after.choose(each, 1199).lease.name == path_of(each).name(each.breakpoints[-1].position)
     assert after.choose(requests[0], 1200).lease.name == path_of(requests[0]).name(304)
+
+
+@given(st.lists(st.tuples(st.sets(st.sampled_from([16, 32, 48, 64]), min_size=1), st.sampled_from([0, 200]))))
+@settings(max_examples=30)
+def test_with_checkpoints_the_router_knows_just_the_leases_that_the_replica_has(traffic):
+    cluster, tokens, now = Cluster(size=1, checkpoint_slots=20), text(0, 70), 0
+    for positions, wait in traffic:
+        now += wait
+        cluster.send(request(tokens, *map(Breakpoint, sorted(positions))), now)
+        for point in map(Breakpoint, [16, 32, 48, 64]):
+            asked = request(tokens, point)
+            read = cluster.contracts[0].probe(tokens, [point], now=now, tenant="a").cache_read_input_tokens
+            lease = cluster.choose(asked, now).lease
+            assert (lease and lease.name) == (path_of(asked).name(read) if read else None)
+
+
+def test_a_prompt_that_leaves_another_at_a_checkpoint_goes_where_that_is():
+    cluster, tokens = Cluster(checkpoint_slots=20), text(0, 1000)
+    cluster.send(request(text(1, 100)))
+    home = cluster.send(request(tokens, checkpoints=(100, 998)))
+    assert cluster.choose(request(tokens[:100] + text(2, 500)))[:2] == (home, 96)
+
+
+def test_a_new_router_adopts_checkpoints_and_their_leases():
+    before, after, tokens = Cluster(size=1, checkpoint_slots=20), Cluster(checkpoint_slots=20), text(0, 1000)
+    before.contracts[0].cache.insert(tokens, Scope("a"), checkpoints=[100, 1000])
+    before.send(marked := request(text(1, 400), Breakpoint(304)))
+    after.router.adopt(2, holdings_of(before.contracts[0], now=0), now=0)
+    assert after.choose(request(tokens[:100] + text(2, 500)))[:2] == (2, 96)
+    assert after.choose(request([*tokens, 1]))[:2] == (2, 992)
+    assert after.choose(marked).lease.name == path_of(marked).name(304)
 
 
 @pytest.fixture(scope="module")
