@@ -13,7 +13,8 @@ from runtime.errors import ConfigError
 from runtime.execution import placement
 from runtime.execution.loading import load_runner
 from runtime.execution.machine import Memory
-from tests.support.families import CASES
+from runtime.model.config import ModelConfig
+from tests.support.families import CASES, write_case
 from tests.support.models import make_checkpoint, make_config
 
 REAL_CONFIGS = Path(__file__).parents[3] / "shared/data/models/configs"
@@ -54,6 +55,25 @@ def test_the_sizes_are_those_of_a_real_start(tmp_path, inspect, monkeypatch, fla
     assert (report["pool_tokens"], report["context_length"]) == (info.limits.capacity, info.limits.context_length)
     stored_bytes = sum(tensor.nbytes for tensor in load_file(tmp_path / "model.safetensors").values())
     assert report["weight_bytes"] == stored_bytes // (2 if "dtype" in flags else 1)
+
+
+def test_a_checkpoints_cost_and_the_running_requests_are_those_of_a_real_start(tmp_path, inspect, capsys):
+    write_case(tmp_path, CASES["qwen3_next"])
+    report = inspect(tmp_path, "--device", "cpu", "--max-total-tokens", "1000")
+    info = load_runner(Config(device="cpu", max_total_tokens=1000), tmp_path).info
+    # Three layers, each with 4 float32 matrices of 16 x 32 and 3 inputs of 192 channels: 54.75 tokens of 512 bytes.
+    assert (report["kv_bytes_per_token"], report["checkpoint_tokens"], report["checkpoint_bytes"]) == (512, 55, 28_160)
+    assert (info.limits.checkpoint_slots, info.checkpoint_bytes) == (55, 28_160)
+    assert (report["context_length"], report["max_running_requests"]) == (
+        info.limits.context_length,
+        info.limits.max_rows,
+    )
+
+    main([str(tmp_path), "--device", "cpu", "--max-total-tokens", "1000"])
+    printed = capsys.readouterr().out
+    assert "28,160 bytes, or 55 tokens" in printed and "running  at most 6 requests" in printed
+    too_small = inspect(tmp_path, "--device", "cpu", "--max-total-tokens", "100")
+    assert too_small["supported"] and "no room for a request" in too_small["shortfall"]
 
 
 def test_a_config_alone_is_enough_to_plan_for_another_machine(tmp_path, inspect):
@@ -136,3 +156,20 @@ def test_a_published_config_gives_the_published_sizes(tmp_path, inspect):
     assert (report["weight_bytes"], report["kv_bytes_per_token"]) == (61_064_245_248, 98_304)
     shutil.copy(REAL_CONFIGS / "Qwen--Qwen3-30B-A3B-FP8.json", tmp_path / "config.json")
     assert "fp8" in inspect(tmp_path)["reason"]
+
+
+@pytest.mark.skipif(not REAL_CONFIGS.is_dir(), reason="needs the folder of published configs")
+@pytest.mark.parametrize(("size", "token_kib", "checkpoint_tokens"), [("27B", 64, 2349), ("35B-A3B", 20, 3144)])
+def test_a_published_hybrid_is_understood(tmp_path, inspect, size, token_kib, checkpoint_tokens):
+    shutil.copy(REAL_CONFIGS / f"nvidia--Qwen3.6-{size}-NVFP4.json", tmp_path / "config.json")
+    assert "quantized" in inspect(tmp_path)["reason"]
+    newer = json.loads((tmp_path / "config.json").read_text()) | {"quantization_config": None}
+    (tmp_path / "config.json").write_text(json.dumps(newer))
+    model = ModelConfig.load(tmp_path)
+    assert model.unknown_keys == ()
+
+    shutil.copy(REAL_CONFIGS / f"Qwen--Qwen3.5-{size}.json", tmp_path / "config.json")
+    assert ModelConfig.load(tmp_path) == model
+    report = inspect(tmp_path)
+    assert (report["supported"], report["kv_bytes_per_token"]) == (True, token_kib * 1024)
+    assert report["checkpoint_bytes"] == checkpoint_tokens * token_kib * 1024

@@ -14,20 +14,25 @@ from runtime.execution.sizing import check_sizes, choose_limits
 GB = 10**9
 
 
-def limits(free_gb, total_gb=None, on_gpu=False, model_context=32_768, working_gb=0, **flags):
+def choose(free_gb, total_gb=None, on_gpu=False, model_context=32_768, working_gb=0, checkpoint_slots=0, **flags):
     """For a model of 10 GB with 100 kB of KV per token: a gigabyte holds 10,000 tokens."""
     memory = Memory(int((total_gb or free_gb + 10) * GB), int(free_gb * GB))
     config = Config(**flags)
     check_sizes(config)
-    chosen = choose_limits(
+    return choose_limits(
         config,
         on_gpu=on_gpu,
         memory=memory,
         weight_bytes=10 * GB,
         token_bytes=100_000,
         model_context=model_context,
+        checkpoint_slots=checkpoint_slots,
         working_bytes=working_gb * GB,
     )
+
+
+def limits(*args, **keywords):
+    chosen = choose(*args, **keywords)
     return chosen.capacity, chosen.context_length
 
 
@@ -67,10 +72,38 @@ def test_the_pool_leaves_what_the_largest_step_needs():
         limits(70, on_gpu=True, working_gb=2, max_total_tokens=690_000)
 
 
+def test_the_host_pool_has_room_for_three_states_for_each_running_request_beside_its_tokens():
+    chosen = choose(500, checkpoint_slots=1600, context_length=1024)
+    assert (chosen.capacity, chosen.max_rows) == (65_536 + 64 * 3 * 1600, 64)
+
+
+def test_the_default_context_shrinks_until_two_sequences_fit_with_their_states():
+    assert limits(4, checkpoint_slots=1000) == (20_000, 7_000)
+    assert limits(4, checkpoint_slots=1000, context_length=30_000) == (20_000, 17_000)
+
+
+@pytest.mark.parametrize("context_length", [None, 50, 5000])
+def test_the_longest_sequence_always_fits_and_a_larger_pool_never_shortens_it(context_length):
+    contexts = []
+    for capacity in range(302, 1200):
+        chosen = choose(4, checkpoint_slots=100, max_total_tokens=capacity, context_length=context_length)
+        assert chosen.longest_sequence_slots <= capacity and chosen.max_rows >= 1
+        contexts.append(chosen.context_length)
+    assert contexts == sorted(contexts) and contexts[0] == 2
+
+
+def test_the_number_of_running_requests_follows_from_the_memory_for_their_states():
+    assert choose(4).max_rows == 64
+    assert choose(4, checkpoint_slots=1000).max_rows == 6
+    assert [choose(4, checkpoint_slots=1000, max_running_requests=most).max_rows for most in (2, 15, 99)] == [2, 15, 20]
+
+
 @pytest.mark.parametrize(
     ("free_gb", "flags", "message"),
     [
         (0.05, {}, "too little memory"),
+        (0.6, {"checkpoint_slots": 1000}, "too little memory.*under 3512 tokens"),
+        (8, {"checkpoint_slots": 1000, "max_total_tokens": 3001}, "no room for a request.*at least 3002"),
         (70, {"mem_fraction_static": 0.1}, "raise --mem-fraction-static"),
         (1, {"max_total_tokens": 20_000}, "needs 2.00 GB, but only 1.00 GB is free; at most 10000 tokens"),
         (8, {"max_total_tokens": 0}, "--max-total-tokens must be at least"),

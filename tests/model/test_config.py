@@ -42,6 +42,11 @@ def test_head_size_and_kv_heads_have_defaults(tmp_path):
     assert config.kv_bytes_per_token("float16") == 2 * 2 * 4 * 32 * 2
 
 
+def test_the_type_of_the_weights_may_be_stated_for_the_text_model_alone(tmp_path):
+    text = CASES["qwen3_5"].config["text_config"] | {"dtype": "float16"}
+    assert load(tmp_path, "qwen3_5", text_config=text).dtype == "float16"
+
+
 def test_eos_ids_join_both_configs_and_lie_in_the_vocabulary(tmp_path):
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [7, 9, 100_000]}))
     assert load(tmp_path, eos_token_id=2).eos_token_ids == {2, 7, 9}
@@ -79,6 +84,14 @@ def test_eos_ids_join_both_configs_and_lie_in_the_vocabulary(tmp_path):
         ("qwen3_moe", {"shared_expert_intermediate_size": 64}, "shared_expert_intermediate_size"),
         ("qwen3_moe", {"scoring_func": "sigmoid"}, "scoring_func"),
         ("glm4_moe", {"topk_method": "greedy"}, "topk_method"),
+        ("qwen3_next", {"layer_types": ["sliding_attention", "full_attention"] * 2}, "sliding_attention"),
+        ("qwen3_next", {"full_attention_interval": 5}, "no full_attention layer"),
+        ("qwen3_next", {"attn_output_gate": False}, "attn_output_gate = false"),
+        ("qwen3_next", {"output_gate_type": "sigmoid"}, "output_gate_type"),
+        ("qwen3_next", {"hidden_act": "gelu"}, "hidden_act"),
+        ("qwen3_5_moe_text", {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("qwen3_5_moe_text", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("qwen3_5", {"text_config": CASES["qwen3_5_moe_text"].config}, r"text_config\.model_type"),
         ("mistral3", {"text_config": {"model_type": "llama"}}, r"text_config\.model_type"),
         ("mistral3", {"text_config": CASES["mistral"].config | {"alibi": True}}, r"text_config\.alibi"),
         ("mistral", {"sliding_window": 2048}, "sliding_window = 2048"),
@@ -122,6 +135,9 @@ def test_what_we_cannot_compute_exactly_is_refused_by_name(tmp_path, case, keys,
         ),
         ("glm4_moe", {"n_group": 5}, "n_group"),
         ("glm4_moe", {"topk_group": 1, "num_experts_per_tok": 5}, "num_experts_per_tok"),
+        ("qwen3_next", {"layer_types": ["full_attention"]}, "layer_types"),
+        ("qwen3_next", {"linear_num_key_heads": 3}, "linear_num_key_heads"),
+        ("qwen3_next", {"linear_conv_kernel_dim": 1}, "linear_conv_kernel_dim"),
         ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
     ],
 )

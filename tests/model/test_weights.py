@@ -6,9 +6,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from radix_kernels.reference import TorchBackend
 from runtime.config import Config
 from runtime.errors import ConfigError
 from runtime.execution.loading import load_runner
+from runtime.model.config import ModelConfig
+from runtime.model.transformer import Transformer
+from runtime.model.weights.safetensors import StoredWeights
 from tests.support.driver import Driver, random_prompt
 from tests.support.families import CASES, load_oracle, write_case
 from tests.support.models import make_checkpoint
@@ -16,7 +20,7 @@ from tests.support.oracle import compare
 
 
 def load(folder, **flags):
-    return load_runner(Config(device="cpu", max_total_tokens=256, threads=1, **flags), folder)
+    return load_runner(Config(device="cpu", max_total_tokens=512, threads=1, **flags), folder)
 
 
 def change_tensors(folder, change):
@@ -65,12 +69,30 @@ def test_an_expert_or_a_layer_too_many_is_refused(tmp_path, case, name, message)
 
 @pytest.mark.parametrize(
     ("case", "name"),
-    [("llama", "model.layers.0.self_attn.rotary_emb.inv_freq"), ("glm4_moe", "model.layers.4.eh_proj.weight")],
+    [
+        ("llama", "model.layers.0.self_attn.rotary_emb.inv_freq"),
+        ("glm4_moe", "model.layers.4.eh_proj.weight"),
+        ("qwen3_5", "mtp.fc.weight"),
+    ],
 )
 def test_stored_frequencies_and_a_layer_for_drafts_are_passed_over(tmp_path, case, name):
     before = Driver(load(write_case(tmp_path, CASES[case]))).generate([5, 6, 7])
     change_tensors(tmp_path, lambda _: {name: torch.ones(1)})
     assert Driver(load(tmp_path)).generate([5, 6, 7]) == before
+
+
+def test_gains_and_decays_are_not_rounded_to_bfloat16(tmp_path):
+    small = 2**-10  # 1 + small is 1 in bfloat16
+    layer = "model.layers.0"
+    changes = {
+        f"{layer}.input_layernorm.weight": torch.full((128,), small, dtype=torch.bfloat16),
+        f"{layer}.linear_attn.dt_bias": torch.full((4,), 1 + small),
+    }
+    config = ModelConfig.load(change_tensors(write_case(tmp_path, CASES["qwen3_next"]), lambda _: changes))
+    backend = TorchBackend(torch.device("cpu"), torch.bfloat16)
+    backend.activation_dtype = torch.bfloat16  # as on a card
+    block = Transformer(config, StoredWeights(tmp_path, config.decoder), "bfloat16", backend).blocks[0]
+    assert {*block.mixer_branch.gains_before.tolist(), *block.mixer.rule.decay_bias.tolist()} == {1 + small}
 
 
 def test_tied_embeddings_are_held_once_even_if_they_are_stored_twice(tmp_path):
@@ -95,7 +117,9 @@ def test_a_truncated_file_is_refused(tmp_path):
         load(tmp_path)
 
 
-@pytest.mark.parametrize("case", ["qwen2", "qwen3", "glm4_moe", "qwen2_moe", "phi4-mini", "olmo2"])
+@pytest.mark.parametrize(
+    "case", ["qwen2", "qwen3", "glm4_moe", "qwen2_moe", "phi4-mini", "olmo2", "qwen3_5", "qwen3_next"]
+)
 def test_dummy_weights_need_only_a_config_and_make_a_model_that_reads_its_context(tmp_path, case):
     (tmp_path / "config.json").write_text(json.dumps(CASES[case].config))
     first, second = (Driver(load(tmp_path, load_format="dummy")) for _ in range(2))

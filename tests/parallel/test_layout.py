@@ -1,10 +1,12 @@
 """What needs no ranks: who holds what, which sizes are refused, and how the scheduler fills a pipeline."""
 
+import json
 import socket
 from collections import Counter
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from runtime.config import Config
 from runtime.errors import ConfigError
@@ -19,6 +21,7 @@ from runtime.parallel.rank import rank_device
 from runtime.scheduling.step import PENDING
 from runtime.storage.fingerprint import fingerprint
 from tests.support.fake_runner import FakeRunner
+from tests.support.families import CASES
 from tests.support.harness import Harness
 from tests.support.models import make_config
 
@@ -114,6 +117,29 @@ def test_stored_kv_serves_any_pipeline_but_only_the_same_split_of_the_sums():
         fingerprint("weights", Config(**flags), FakeRunner().info) for flags in ({}, {"pp_size": 2}, {"tp_size": 2})
     )
     assert one == piped != split
+
+
+def test_stored_checkpoints_serve_only_the_same_pipeline():
+    dense = FakeRunner().info
+    hybrid = replace(dense, limits=replace(dense.limits, checkpoint_slots=5))
+    assert fingerprint("weights", Config(), hybrid) != fingerprint("weights", Config(pp_size=2), hybrid)
+
+
+def test_recurrent_heads_limit_the_split(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CASES["qwen3_5_text-yarn"].config))
+    with pytest.raises(ConfigError, match=r"6 recurrent value heads.*use one of 1, 2$"):
+        check_layout(Config(tp_size=4), ModelConfig.load(tmp_path))
+
+
+def test_a_stage_gets_spare_planes_only_if_its_share_of_a_state_needs_them(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CASES["qwen3_next"].config | {"num_hidden_layers": 12}))
+    decoder = ModelConfig.load(tmp_path).decoder
+
+    def planes(pp_size):
+        return [decoder.num_planes(Place(1, pp_size, rank), 2) for rank in range(pp_size)]
+
+    # A full layer has 4 planes, which hold the state of 3 recurrent ones.
+    assert [planes(pp_size) for pp_size in (1, 3, 2, 4)] == [[12], [4, 4, 4], [7, 8], [4, 4, 4, 4]]
 
 
 @pytest.mark.parametrize(("num_runs", "num_stages"), [(8, 2), (9, 3), (7, 3), (2, 4)])
