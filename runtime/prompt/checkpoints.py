@@ -22,8 +22,10 @@ _TOOL = Tool("look", "Looks.", {"type": "object", "properties": {}})
 _QUESTION = Message("user", (Text("Why"),))
 _CALL = Message("assistant", (Thinking("Hm."), ToolCall("call00001", _TOOL.name, {})))
 _RESULT = Message("user", (ToolResult("call00001", ("Nothing",)),))
-# The token that ends the template's own text may merge with the start of a reply, so several starts are tried.
-_REPLIES = [Message("assistant", (Text(text),)) for text in ("The end", "a", "1", "{}", " So", "\nSo", "\n\nSo")]
+# The token that ends the template's own text may merge with the start of a message, so several starts are tried.
+_STARTS = "The end", "a", "1", "{}", " So", "\nSo", "\n\nSo"
+_QUESTIONS = [Message("user", (Text(start),)) for start in _STARTS]
+_REPLIES = [Message("assistant", (Text(start),)) for start in _STARTS]
 
 
 class TokenizedChat(NamedTuple):
@@ -31,13 +33,17 @@ class TokenizedChat(NamedTuple):
     tokens: bytes
     positions: dict[str, int]  # of each mark
 
+    def start_of(self, message: int) -> int:
+        return self.outline.start_of(message, self.positions)
+
     def end_of(self, message: int) -> int:
         return self.outline.end_of(message, self.positions)
 
 
 class _Habits(NamedTuple):
-    """What a template does to a prompt once more turns follow."""
+    """What a template keeps of a prompt when its last message changes, or more turns follow."""
 
+    lead_in: bytes  # the white space ahead of a user's text, if its tokens are the same whatever the text
     handover: bytes  # the tokens between a user's text and the reply, as far as they stay
     rewrites_tool_rounds: bool  # the rounds since the user last spoke change when the user speaks again
 
@@ -58,7 +64,7 @@ class CheckpointFinder:
         if not conversation.prefill:
             deepest = min(deepest, _after_handover(chat, last, habits.handover))
 
-        positions = {deepest, chat.outline.start_of(last, chat.positions)}  # the second is for an edit
+        positions = {deepest, _after_lead_in(chat, last, habits.lead_in)}  # the second is for an edit
         questions = [index for index, message in enumerate(messages) if _is_question(*message)]
         if questions and habits.rewrites_tool_rounds:
             positions.add(_after_handover(chat, questions[-1], habits.handover))
@@ -75,21 +81,35 @@ class CheckpointFinder:
             small = Conversation(messages=messages, tools=tools, template_options=options)
             return self._tokenize(small, tenant, Budget(_MAX_PROBE_TOKENS))
 
-        habits = _Habits(_kept_handover(probe), _rewrites_tool_rounds(probe))
+        habits = _Habits(_kept_lead_in(probe), _kept_handover(probe), _rewrites_tool_rounds(probe))
         if len(self._habits) >= _MAX_REMEMBERED:
             self._habits.clear()
         self._habits[key] = habits
         return habits
 
 
+def _kept_lead_in(probe: Callable[..., TokenizedChat]) -> bytes:
+    try:
+        first = probe(_QUESTION)
+        others = [probe(question) for question in _QUESTIONS]
+    except InvalidRequestError:  # the template takes no such chat, so nothing is known to stay
+        return b""
+    return _common_tokens(first, others, first.start_of(0))
+
+
 def _kept_handover(probe: Callable[..., TokenizedChat]) -> bytes:
     try:
         first = probe(_QUESTION)
-        later = [probe(_QUESTION, reply, _QUESTION).tokens for reply in _REPLIES]
-    except InvalidRequestError:  # the template takes no such chat, so nothing is known to stay
+        later = [probe(_QUESTION, reply, _QUESTION) for reply in _REPLIES]
+    except InvalidRequestError:
         return b""
-    num_kept = min(common_length(first.tokens, tokens) for tokens in later)
-    return first.tokens[first.end_of(0) * WIDTH : num_kept * WIDTH]
+    return _common_tokens(first, later, first.end_of(0))
+
+
+def _common_tokens(first: TokenizedChat, others: list[TokenizedChat], start: int) -> bytes:
+    """The prefix that all these chats share, from `start` on."""
+    end = min(common_length(first.tokens, other.tokens) for other in others)
+    return first.tokens[start * WIDTH : end * WIDTH]
 
 
 def _rewrites_tool_rounds(probe: Callable[..., TokenizedChat]) -> bool:
@@ -99,6 +119,11 @@ def _rewrites_tool_rounds(probe: Callable[..., TokenizedChat]) -> bool:
     except InvalidRequestError:
         return False
     return not after.tokens.startswith(during.tokens[: during.end_of(2) * WIDTH])
+
+
+def _after_lead_in(chat: TokenizedChat, message: int, lead_in: bytes) -> int:
+    start = chat.start_of(message)
+    return start + len(lead_in) // WIDTH if start and chat.tokens.startswith(lead_in, start * WIDTH) else start
 
 
 def _after_handover(chat: TokenizedChat, message: int, handover: bytes) -> int:

@@ -73,7 +73,8 @@ def test_an_edit_of_the_last_message_finds_one_behind_the_history(codec_of, temp
     codec, now = codec_of(template, "untagged"), chat(*HISTORY, user("And the", "weather?"))
     start, _ = checkpoints(codec, now)
     assert "Paris." in text_before(codec, now, start)
-    assert start <= shared(codec, now, chat(*HISTORY, user(edited)))
+    slack = 0 if template in HYBRID_TEMPLATES else 1  # those trim, so no text merges with the line break ahead of it
+    assert 0 <= shared(codec, now, chat(*HISTORY, user(edited))) - start <= slack
 
 
 @pytest.mark.parametrize("template", [*DROPPING, "qwen3"])
