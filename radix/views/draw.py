@@ -19,6 +19,7 @@ _FIRST_ROW = 62
 _BAR = 150
 _MIN_TREE_WIDTH = 180
 _LEGEND_ITEM = 96
+_DIAMOND = 6  # from its centre to a corner
 
 _INK = "#1f2937"
 _FAINT = "#6b7280"
@@ -43,6 +44,7 @@ class Row(NamedTuple):
     state: State | None = None  # None for a fold
     start: int = 0  # where the node lies in its prefix, in tokens
     length: int = 0
+    checkpoint: State | None = None  # of the one at its end
 
 
 class _Columns(NamedTuple):
@@ -84,7 +86,8 @@ def _branches(rows: list[Row]) -> list[str]:
     for row in reversed(rows):
         stems = "".join("│  " if depth in continuing else "   " for depth in range(row.depth))
         fork = "├─ " if row.depth in continuing else "└─ "
-        branches.append(stems + fork + row.label)
+        mark = " ◆" if row.checkpoint else ""
+        branches.append(stems + fork + row.label + mark)
         continuing = {depth for depth in continuing if depth < row.depth} | {row.depth}
     return branches[::-1]
 
@@ -140,6 +143,9 @@ def _row_shapes(row: Row, y: float, columns: _Columns, longest: int) -> list[str
         shapes.append(_rect(columns.bar_left, y - 5, _BAR, 10, track_color))
         shapes.append(_rect(columns.bar_left + bar_offset, y - 5, bar_width, 10, strong))
         shapes.append(_text(columns.notes_left, y, row.notes, _INK))
+        if row.checkpoint:
+            shapes.append(_diamond(x + _label_width(row), y, row.checkpoint))
+            shapes.append(_diamond(columns.bar_left + bar_offset + bar_width, y, row.checkpoint))
     color = _INK if row.state else _FAINT
     shapes.append(_text(x + 7, y, row.label, color, _KEEP_SPACES))
     shapes.append(_text(columns.size_right, y, row.size, color, _ALIGN_RIGHT))
@@ -147,13 +153,18 @@ def _row_shapes(row: Row, y: float, columns: _Columns, longest: int) -> list[str
 
 
 def _legend(rows: list[Row], height: float) -> list[str]:
-    shown = {row.state for row in rows}
+    shown = {row.state for row in rows} | {row.checkpoint for row in rows}
     shapes = []
-    for index, state in enumerate(state for state in _COLORS if state in shown):
+    x = _MARGIN
+    if any(row.checkpoint for row in rows):
+        shapes.append(_diamond(x + _DIAMOND, height - 18, "evictable"))
+        shapes.append(_text(x + 18, height - 18, "checkpoint", _FAINT))
+        x += _LEGEND_ITEM + _GAP
+    for state in [state for state in _COLORS if state in shown]:
         strong, pale = _COLORS[state]
-        x = _MARGIN + _LEGEND_ITEM * index
         shapes.append(_rect(x, height - 24, 12, 12, pale, f'rx="3" stroke="{strong}"'))
         shapes.append(_text(x + 18, height - 18, state, _FAINT))
+        x += _LEGEND_ITEM
     return shapes
 
 
@@ -167,13 +178,22 @@ def _left(row: Row) -> int:
 
 
 def _label_width(row: Row) -> float:
-    return _CELL * _cells(row.label) + 14
+    room_for_mark = _DIAMOND if row.checkpoint else 0
+    return _CELL * _cells(row.label) + 14 + room_for_mark
 
 
 def _stem(x: int, top: float, y: int) -> str:
     """A line that comes down from `top`, and turns right to the row at (x, y)."""
     outline = f"M{x - _INDENT / 2:g} {top:g}V{y}H{x}"
     return f'<path d="{outline}" fill="none" stroke="{_STEM}" stroke-width="1.5"/>'
+
+
+def _diamond(x: float, y: float, state: State) -> str:
+    """The mark of a checkpoint. It is hollow if that is off the device."""
+    strong, pale = _COLORS[state]
+    fill, stroke = (pale, strong) if state == "off the device" else (strong, _INK)
+    outline = f"M{x - _DIAMOND:.1f} {y:g}l{_DIAMOND} -{_DIAMOND}l{_DIAMOND} {_DIAMOND}l-{_DIAMOND} {_DIAMOND}z"
+    return f'<path d="{outline}" fill="{fill}" stroke="{stroke}"/>'
 
 
 def _rect(x: float, y: float, width: float, height: float, fill: str, attributes: str = "") -> str:

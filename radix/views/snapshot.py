@@ -2,6 +2,7 @@
 
 - Taking one changes nothing, and counts at most `MAX_COUNTED` nodes, however large the tree is.
 - The heaviest subtrees are shown. The rest are folded into counts, which add up to the whole.
+- A checkpoint is a mark on the node that it hangs on. It counts in the slots, but neither as a node nor as tokens.
 """
 
 import heapq
@@ -9,9 +10,10 @@ from collections import Counter
 from itertools import islice
 
 from radix.tokens import WIDTH, unpack
-from radix.tree.nodes import Node
+from radix.tree.checkpoints import ends_a_checkpoint
+from radix.tree.nodes import Node, descendants
 from radix.views.tenant import SeenNode, as_seen_by
-from radix.views.view import NodeView, TreeView
+from radix.views.view import CheckpointView, NodeView, TreeView
 
 MAX_NODES = 32  # shown by default
 MAX_DEPTH = 12
@@ -24,7 +26,7 @@ _ROOT = 0  # its number in a census
 def snapshot(root: Node, capacity: int, tenant: str | None, sequence_ends: list[Node], max_nodes: int) -> TreeView:
     """The whole tree, or what `tenant` may see of it, folded to at most `max_nodes` nodes.
 
-    `sequence_ends` has the node that each of the tenant's open sequences holds.
+    `sequence_ends` has the nodes that the tenant's open sequences hold.
     """
     if max_nodes < 0:
         raise ValueError(f"max_nodes cannot be negative, but it is {max_nodes}")
@@ -41,7 +43,7 @@ def snapshot(root: Node, capacity: int, tenant: str | None, sequence_ends: list[
         namespace_number = namespaces.setdefault(namespace, len(namespaces))
         views.append(_node_view(census, number, shown[number], depth, namespace_number))
 
-    evictable, leased, in_use = _tokens_by_state(census.nodes)
+    evictable, leased, in_use = _tokens_by_state(census.nodes + census.checkpoint_nodes)
     folded_nodes, folded_tokens = census.folded(_ROOT, shown[_ROOT])
     return TreeView(
         nodes=tuple(views),
@@ -55,6 +57,8 @@ def snapshot(root: Node, capacity: int, tenant: str | None, sequence_ends: list[
         folded_nodes=folded_nodes,
         folded_tokens=folded_tokens,
         complete=census.complete,
+        num_checkpoints=sum(bool(last.slots) for last in census.checkpoints.values()),
+        num_checkpoint_slots=sum(_tokens_by_state(census.checkpoint_nodes)),
     )
 
 
@@ -64,15 +68,23 @@ class _Census:
     def __init__(self, root: SeenNode) -> None:
         self.nodes = [root]
         self.complete = True
+        self.checkpoint_nodes: list[SeenNode] = []  # those of checkpoints that are not whole too
+        self.checkpoints: dict[int, SeenNode] = {}  # the last node of each whole one, by the number of its hook
+        self._hooks: set[int] = set()
         self._children: dict[int, range] = {}  # by the number of their parent
         for number, node in enumerate(self.nodes):
             if not node.children:
                 continue
             first = len(self.nodes)
             below = node.children.values() if isinstance(node, Node) else node.children
-            self.nodes += islice(below, MAX_COUNTED + 1 - first)
+            room = max(MAX_COUNTED + 1 - first - len(self.checkpoint_nodes), 0)
+            for child in islice(below, room):
+                if child.is_checkpoint:
+                    self._add_checkpoint(number, child)
+                else:
+                    self.nodes.append(child)
             self._children[number] = range(first, len(self.nodes))
-            if len(self._children[number]) < len(node.children):
+            if room < len(node.children):
                 self.complete = False
                 break
 
@@ -81,6 +93,31 @@ class _Census:
         for number, children in reversed(self._children.items()):
             self.subtree_nodes[number] += sum(self.subtree_nodes[children.start : children.stop])
             self.subtree_tokens[number] += sum(self.subtree_tokens[children.start : children.stop])
+
+    def _add_checkpoint(self, hook: int, first: SeenNode) -> None:
+        self._hooks.add(hook)
+        if not isinstance(first, Node):
+            self.checkpoint_nodes.append(first)
+            self.checkpoints[hook] = first
+            return
+        chain = [first, *descendants(first)]
+        self.checkpoint_nodes += chain
+        if ends_a_checkpoint(chain[-1]):
+            self.checkpoints[hook] = chain[-1]
+
+    def branches(self, number: int) -> int:
+        return len(self.nodes[number].children) - (number in self._hooks)
+
+    def num_sequences(self, number: int) -> int:
+        """How many run through a node. One that also holds the checkpoint that it resumes from has two refs on it."""
+        ref_count = self.nodes[number].ref_count
+        if ref_count < 2 or not self.checkpoints:
+            return ref_count
+        held_below = [number]
+        for each in held_below:
+            held_below += [child for child in self._children.get(each, ()) if self.nodes[child].ref_count]
+        on_checkpoints = sum(self.checkpoints[each].ref_count for each in held_below if each in self.checkpoints)
+        return max(ref_count - on_checkpoints, 1)
 
     def row(self, number: int) -> list[int]:
         """The nodes that are shown as one. Tiers cut an edge wherever a chunk ends, which is of no interest here."""
@@ -120,13 +157,13 @@ class _Census:
 
 
 def _node_view(census: _Census, number: int, shown_children: list[int], depth: int, namespace: int) -> NodeView:
-    row = [census.nodes[member] for member in census.row(number)]
-    last = row[-1]
-    key = b"".join([node.key for node in row])
+    row = census.row(number)
+    last = census.nodes[row[-1]]
+    checkpoint = census.checkpoints.get(row[-1])
+    key = b"".join([census.nodes[member].key for member in row])
     length = len(key) // WIDTH
     _, tenant = last.owner
-    tiers = sorted(last.copies, reverse=True)  # "host" before "disk"
-    num_leases = Counter(ttl for _, ttl in last.entries or ())
+    num_leases = Counter(ttl for _, ttl in (checkpoint or last).entries or ())
     folded_nodes, folded_tokens = census.folded(number, shown_children)
     return NodeView(
         depth=depth,
@@ -135,16 +172,27 @@ def _node_view(census: _Census, number: int, shown_children: list[int], depth: i
         tokens=tuple(unpack(key[: PREVIEW_TOKENS * WIDTH]).tolist()),
         owner=tenant,
         namespace=namespace,
-        location="device" if last.slots else "+".join(tiers),
-        ref_count=last.ref_count,
+        location=_location(last),
+        ref_count=census.num_sequences(row[-1]),
         leased=bool(last.pins),
         leases_5m=num_leases["5m"],
         leases_1h=num_leases["1h"],
-        branches=len(last.children),
+        branches=census.branches(row[-1]),
         subtree_tokens=census.subtree_tokens[number],
         folded_nodes=folded_nodes,
         folded_tokens=folded_tokens,
+        checkpoint=_checkpoint_view(checkpoint) if checkpoint else None,
     )
+
+
+def _checkpoint_view(last: SeenNode) -> CheckpointView:
+    return CheckpointView(location=_location(last), ref_count=last.ref_count, leased=bool(last.pins))
+
+
+def _location(node: SeenNode) -> str:
+    if node.slots:
+        return "device"
+    return "+".join(sorted(node.copies, reverse=True))  # "host" before "disk"
 
 
 def _tokens_by_state(nodes: list[SeenNode]) -> tuple[int, int, int]:
@@ -169,5 +217,4 @@ def _only_ends_a_chunk(node: SeenNode) -> bool:
 
 
 def _appearance(node: Node) -> object:
-    location = "device" if node.slots else sorted(node.copies)
-    return node.owner, node.ref_count, bool(node.pins), location
+    return node.owner, node.ref_count, bool(node.pins), _location(node)

@@ -13,6 +13,15 @@ _OWNER_CELLS = 20
 
 
 @dataclass(frozen=True, slots=True)
+class CheckpointView:
+    """The checkpoint at the end of a node. It is evicted, held and leased apart from the node's KV."""
+
+    location: str  # these three are as for a node
+    ref_count: int
+    leased: bool
+
+
+@dataclass(frozen=True, slots=True)
 class NodeView:
     depth: int  # 0 for a child of the root
     start: int  # the position of its first token
@@ -31,6 +40,7 @@ class NodeView:
     folded_tokens: int
     text: str | None = None  # `tokens`, decoded
     replica: int | None = None  # where there are several, each of which numbers its own namespaces
+    checkpoint: CheckpointView | None = None
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -42,12 +52,14 @@ class TreeView:
     tenant: str | None  # whose view this is; None for the whole tree
     num_nodes: int
     num_tokens: int
-    evictable_tokens: int  # these three are on the device, as in `CacheStats`
+    evictable_tokens: int  # these three are on the device, as in `CacheStats`, and so include checkpoints
     leased_tokens: int
     in_use_tokens: int
     folded_nodes: int  # in the subtrees of the root's children that are not shown
     folded_tokens: int
     complete: bool  # if not, the tree was too large to count, and sums are lower bounds
+    num_checkpoints: int = 0  # on the device
+    num_checkpoint_slots: int = 0  # what checkpoints take of the device, parts of them included
 
     def with_text(self, decode: Callable[[list[int]], str]) -> Self:
         """The same view, showing text in place of token ids."""
@@ -73,8 +85,11 @@ def _title(view: TreeView) -> str:
         nodes = f"over {nodes}"
     resident = view.evictable_tokens + view.leased_tokens + view.in_use_tokens
     title += f": {nodes}, {resident:,} of {_count(view.capacity, 'slot')}"
-    if view.num_tokens > resident:
-        title += f", and {_count(view.num_tokens - resident, 'token')} off the device"
+    if view.num_checkpoints:
+        title += f" ({view.num_checkpoint_slots:,} in {_count(view.num_checkpoints, 'checkpoint')})"
+    off_device = view.num_tokens - (resident - view.num_checkpoint_slots)
+    if off_device > 0:
+        title += f", and {_count(off_device, 'token')} off the device"
     return title
 
 
@@ -94,7 +109,9 @@ def _rows(view: TreeView) -> list[Row]:
     for node in view.nodes:
         close_subtrees(node.depth + 1)
         notes = _notes(node, show_owners, show_namespaces)
-        rows.append(Row(node.depth, _label(node), f"{node.length:,}", notes, _state(node), node.start, node.length))
+        size = f"{node.length:,}"
+        mark = _state(node.checkpoint) if node.checkpoint else None
+        rows.append(Row(node.depth, _label(node), size, notes, _state(node), node.start, node.length, mark))
         ancestors.append(node)
     close_subtrees(0)
     return rows
@@ -129,12 +146,21 @@ def _notes(node: NodeView, show_owner: bool, show_namespace: bool) -> str:
             notes.append(f"{ttl} lease" if count == 1 else f"{count:,} leases of {ttl}")
     if node.leased and not (node.leases_1h or node.leases_5m):
         notes.append("leased")
+    if node.checkpoint:
+        notes.append(_checkpoint_note(node.checkpoint))
     if show_namespace and is_top:
         notes.append(f"namespace {node.namespace + 1}")
     return ", ".join(notes)
 
 
-def _state(node: NodeView) -> State:
+def _checkpoint_note(checkpoint: CheckpointView) -> str:
+    if checkpoint.location != "device":
+        return f"checkpoint on {checkpoint.location}" if checkpoint.location else "checkpoint lost"
+    state = _state(checkpoint)
+    return "checkpoint" if state == "evictable" else f"checkpoint {state}"
+
+
+def _state(node: NodeView | CheckpointView) -> State:
     if node.location != "device":
         return "off the device"
     if node.ref_count:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from msgspec import Raw, msgpack
 
+from radix.cache import count_checkpoints
 from radix.contract.prompt_cache import set_quotas
 from runtime import wire
 from runtime.routing.paths import holdings_of
@@ -74,6 +75,7 @@ def _broken_invariant(scheduler: Scheduler) -> str | None:
 
 def _stats(scheduler: Scheduler) -> wire.Stats:
     waiting_tokens, waiting_uncached_tokens = scheduler.count_waiting_tokens()
+    num_checkpoints = count_checkpoints(scheduler.cache)
     return wire.Stats(
         **scheduler.cache.stats()._asdict(),
         available=scheduler.cache.available,
@@ -86,4 +88,5 @@ def _stats(scheduler: Scheduler) -> wire.Stats:
         evicted_tokens=scheduler.cache.evicted_tokens,
         retractions=scheduler.num_retractions,
         tiers=[wire.TierStats(*tier) for tier in scheduler.tiers.stats()],
+        checkpoints=wire.CheckpointStats(num_checkpoints, num_checkpoints * scheduler.cache.checkpoint_slots),
     )

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from radix.views.view import TreeView
-from runtime.wire import Stats, TierStats
+from runtime.wire import CheckpointStats, Stats, TierStats
 
 COUNTERS = "computed_tokens", "evicted_tokens", "retractions"
 
@@ -18,6 +18,8 @@ _TREE_SUMS = (
     "in_use_tokens",
     "folded_nodes",
     "folded_tokens",
+    "num_checkpoints",
+    "num_checkpoint_slots",
 )
 
 
@@ -30,7 +32,7 @@ class FleetStats(Stats, frozen=True, kw_only=True):
 
 def total_stats(replicas: dict[int, Stats], earlier: dict[str, int]) -> FleetStats:
     """`earlier` has the counters of replicas that are gone, so that no counter ever falls."""
-    names = [name for name in Stats.__struct_fields__ if name != "tiers"]
+    names = [name for name in Stats.__struct_fields__ if name not in ("tiers", "checkpoints")]
     sums = {name: earlier.get(name, 0) + _sum(replicas.values(), name) for name in names}
     by_name: dict[str, list[TierStats]] = {}
     for stats in replicas.values():
@@ -40,7 +42,9 @@ def total_stats(replicas: dict[int, Stats], earlier: dict[str, int]) -> FleetSta
         TierStats(name, capacity=_sum(parts, "capacity"), tokens=_sum(parts, "tokens"), pending=_sum(parts, "pending"))
         for name, parts in by_name.items()
     ]
-    return FleetStats(**sums, tiers=tiers, replicas=replicas)
+    each = [stats.checkpoints for stats in replicas.values()]
+    checkpoints = CheckpointStats(count=_sum(each, "count"), slots=_sum(each, "slots"))
+    return FleetStats(**sums, tiers=tiers, checkpoints=checkpoints, replicas=replicas)
 
 
 def forest(replicas: dict[int, TreeView]) -> TreeView:

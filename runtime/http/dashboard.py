@@ -21,6 +21,7 @@ from radix.views.view import TreeView
 from runtime.front.generation import Record
 from runtime.front.service import Service
 from runtime.protocols.call import Call, Json
+from runtime.wire import CheckpointStats
 
 BUCKET_S = 5
 NUM_BUCKETS = 60
@@ -122,6 +123,7 @@ def _own_pool(view: TreeView) -> Json:
         "in_use": view.in_use_tokens,
         "leased": view.leased_tokens,
         "evictable": view.evictable_tokens,
+        "checkpoints": CheckpointStats(view.num_checkpoints, view.num_checkpoint_slots),
     }
 
 

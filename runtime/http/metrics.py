@@ -90,6 +90,8 @@ class Metrics:
             ("radixserve:replicas", "Replicas that are up.", len(stats.by_replica())),
             ("radixserve:kv_leased_tokens", "Slots that only a lease keeps.", stats.leased),
             ("radixserve:lease_budget_tokens", "The most slots that leases may keep.", stats.budget_tokens),
+            ("radixserve:checkpoints", "Checkpoints in the pool.", stats.checkpoints.count),
+            ("radixserve:checkpoint_slots", "Slots that those checkpoints take.", stats.checkpoints.slots),
         ]
         counters = [
             ("sglang:evicted_tokens", "Tokens that were evicted.", stats.evicted_tokens),

@@ -8,6 +8,7 @@ from runtime.wire.framing import Channel, Unframer, frame
 from runtime.wire.messages import (
     Abort,
     Check,
+    CheckpointStats,
     Command,
     Events,
     Flush,
@@ -32,6 +33,7 @@ __all__ = [
     "Abort",
     "Channel",
     "Check",
+    "CheckpointStats",
     "Command",
     "Events",
     "Flush",

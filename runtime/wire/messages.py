@@ -135,6 +135,13 @@ class TierStats(Struct, frozen=True):
     pending: int  # writes still to finish; at 0, the tier holds all that it is going to keep
 
 
+class CheckpointStats(Struct, frozen=True):
+    """The checkpoints on the device. Their slots are among the evictable ones, the leased ones and those in use."""
+
+    count: int = 0
+    slots: int = 0
+
+
 class Stats(Struct, frozen=True, kw_only=True):
     """`free`, `evictable`, `leased` and `in_use` add up to `capacity`. The counters run from the start."""
 
@@ -153,6 +160,7 @@ class Stats(Struct, frozen=True, kw_only=True):
     evicted_tokens: int
     retractions: int
     tiers: list[TierStats] = []
+    checkpoints: CheckpointStats = CheckpointStats()
 
     def by_replica(self) -> "dict[int, Stats]":
         return {0: self}

@@ -59,7 +59,7 @@ class Mirror:
 def resident_blocks(cache):
     blocks = {}
     for node in descendants(cache.index.root):
-        if node.slots and not node.num_resident:
+        if node.slots and not node.is_checkpoint:
             path = list(ancestry(node))[::-1]
             tokens = unpack(b"".join(each.key for each in path)).tolist()
             public = sum(each.length for each in path if each.owner[1] is None)
@@ -99,10 +99,10 @@ def catch_up(mirror, context, address):
     return mirror.prefixes
 
 
-@pytest.mark.parametrize(("seed", "longest"), [(0, 70), (1, 70), (2, 1500)])
+@pytest.mark.parametrize(("seed", "longest", "checkpoint_slots"), [(0, 70, 0), (1, 70, 0), (2, 1500, 0), (3, 70, 20)])
 @pytest.mark.slow
-def test_the_events_rebuild_what_is_on_the_device(context, sockets, seed, longest):
-    rng, cache, mirror = random.Random(seed), RadixCache(12 * longest), Mirror()
+def test_the_events_rebuild_what_is_on_the_device(context, sockets, seed, longest, checkpoint_slots):
+    rng, cache, mirror = random.Random(seed), RadixCache(12 * longest, checkpoint_slots=checkpoint_slots), Mirror()
     contract = PromptCache(cache, min_cacheable_tokens=16, budget_tokens=2 * longest)
     publisher = open_publisher(json.dumps(sockets), 0)
     set_listener(cache, publisher)

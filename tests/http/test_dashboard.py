@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from playwright.sync_api import expect, sync_playwright
 
 from runtime.http import dashboard
+from tests.support.fake_runner import FakeRunner
 from tests.support.server import LiveServer, ScriptedRunner, wait_until
 
 TENANTS = """
@@ -33,10 +34,22 @@ CHROMIUM_FLAGS = [
 
 
 @pytest.fixture
-def server(tiny_model, tmp_path):
+def flags(tiny_model, tmp_path):
     (tmp_path / "tenants.toml").write_text(TENANTS)
-    flags = {"tenants": str(tmp_path / "tenants.toml"), "admin_api_key": "admin-key", "min_cacheable_tokens": 32}
-    with LiveServer(ScriptedRunner(), model_path=str(tiny_model), **flags) as server:
+    keys = {"tenants": str(tmp_path / "tenants.toml"), "admin_api_key": "admin-key"}
+    return {"model_path": str(tiny_model), "min_cacheable_tokens": 32, **keys}
+
+
+@pytest.fixture
+def server(flags):
+    with LiveServer(ScriptedRunner(), **flags) as server:
+        yield server
+
+
+@pytest.fixture
+def hybrid(flags):
+    runner = FakeRunner(capacity=4096, context_length=1024, step_tokens=256, checkpoint_slots=100)
+    with LiveServer(runner, **flags) as server:
         yield server
 
 
@@ -118,6 +131,28 @@ def test_a_tenants_data_does_not_move_with_anothers_traffic(server, monkeypatch)
     assert any("Secret" in node["text"] for node in data(server, "admin-key")["prefixes"])
 
 
+def test_checkpoints_are_counted_alike_everywhere_and_a_tenant_sees_only_its_own(hybrid, server, monkeypatch):
+    def counts(server):
+        def get(route):
+            return server.http.get(route, headers={"x-api-key": "admin-key"})
+
+        gauges = re.findall(r"^radixserve:checkpoint(?:s|_slots){.*} (.*)$", get("/metrics").text, re.MULTILINE)
+        stats = get("/cache/stats").json()["checkpoints"]
+        assert [*map(float, gauges)] == [stats["count"], stats["slots"]]
+        assert get("/cache/tree?format=text").text.count("◆") == stats["count"]
+        return stats
+
+    monkeypatch.setattr(dashboard, "_bucket", lambda: 0)
+    ask(server, "acme-key")
+    assert counts(server) == {"count": 0, "slots": 0}
+    ask(hybrid, "acme-key")
+    before = data(hybrid, "acme-key")
+    own = before["pool"]["checkpoints"]
+    assert own == counts(hybrid) and own["slots"] == 100 * own["count"] >= 200
+    ask(hybrid, "globex-key")
+    assert data(hybrid, "acme-key") == before and counts(hybrid)["count"] == 2 * own["count"]
+
+
 def test_old_traffic_leaves_the_window_but_not_the_totals(server, monkeypatch):
     monkeypatch.setattr(dashboard, "NUM_BUCKETS", 3)
     prompts = []
@@ -169,6 +204,17 @@ def test_the_page_splits_hits_by_tier(page, server):
     computed = 2 * (admission.usage.prompt_tokens - 70)
     rows = ["reused on the device80", "loaded from host40", "loaded from disk20", f"tokens computed{computed}"]
     expect(page.locator("#hits tr")).to_have_text(rows)
+
+
+@pytest.mark.slow
+def test_the_page_marks_checkpoints(page, hybrid):
+    ask(hybrid, "acme-key")
+    count = hybrid.stats().checkpoints.count
+    page.goto(hybrid.url)
+    use_key(page, "acme-key")
+    expect(page.locator("#pool")).to_contain_text(f"{count} checkpoints take {100 * count} of the pool's slots")
+    expect(page.locator("#prefixes .mark")).to_have_count(count)
+    expect(page.locator("#prefixes .mark.leased")).to_have_count(1)
 
 
 def test_the_page_shows_what_its_key_may_see_and_users_text_as_text(page, server):
