@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -14,10 +15,12 @@ triton = pytest.importorskip("triton")
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 MAX_SPILLED_BYTES = 32 if triton.__version__.startswith("3.6.") else 0
+RECURRENT_KERNELS = "convolve", "keep_inputs", "recur", "gated_norm"
 KERNELS = {
     *("activate_multiply", "add", "add_norm", "norm_columns", "rope_store", "scale", "sigmoid_gate"),
     *("choose_experts", "sort_choices", "expert_matmul", "sum_choices"),
     *("attend", "merge", "matmul", "draw"),
+    *RECURRENT_KERNELS,
 }
 
 
@@ -36,10 +39,15 @@ def test_every_kernel_fits_the_card_and_uses_what_it_offers(capability):
     kernels = compile_for(capability)
 
     assert {kernel["name"] for kernel in kernels} == KERNELS
+    # Steps of every size and all layers run the same machine code, so the compiler cannot round them differently.
+    variants = Counter((kernel["name"], str(kernel["constants"])) for kernel in kernels)
+    assert {count for (name, _), count in variants.items() if name in RECURRENT_KERNELS} == {1}
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_KIB[capability] * 1024, kernel
         assert kernel["spilled"] <= MAX_SPILLED_BYTES, kernel
         assert kernel["needs_hopper"] == (capability == 90), kernel
+        if kernel["name"] == "recur":  # it must load the next tokens' inputs ahead
+            assert kernel["instructions"] == ["cp.async.cg"], kernel
         if kernel["name"] == "attend":
             assert kernel["shared"] <= kernel["estimate"], kernel
         if kernel["name"] in ("attend", "matmul", "expert_matmul") and kernel["dtype"] == "torch.bfloat16":

@@ -26,9 +26,9 @@ from tests.support.triton_cases import (
 pytest.importorskip("triton")
 pytestmark = TRITON_MARKS
 
-HEADS = [Heads(6, 2, 64), Heads(4, 1, 128), Heads(7, 1, 80), Heads(2, 2, 96), Heads(12, 1, 32)]
+HEADS = [Heads(6, 2, 64), Heads(4, 1, 128), Heads(7, 1, 80), Heads(2, 2, 96), Heads(12, 1, 32), Heads(6, 1, 256)]
 if ON_CARD:
-    HEADS += [Heads(32, 8, 128), Heads(96, 8, 128), Heads(2, 2, 16)]
+    HEADS += [Heads(32, 8, 128), Heads(96, 8, 128), Heads(2, 2, 16), Heads(16, 2, 256)]
 
 
 @pytest.mark.slow
@@ -72,7 +72,9 @@ def test_a_pool_of_another_type_is_converted(dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("heads", [Heads(4, 1, 128), Heads(3, 1, 64)] if ON_CARD else [Heads(4, 1, 16)], ids=str)
+@pytest.mark.parametrize(
+    "heads", [Heads(4, 1, 128), Heads(3, 1, 64), Heads(6, 1, 256)] if ON_CARD else [Heads(4, 1, 16)], ids=str
+)
 @every_dtype
 def test_deterministic_attention_gives_the_same_bits_however_a_token_is_reached(heads, dtype, monkeypatch):
     order_products(monkeypatch)
@@ -149,20 +151,22 @@ def test_add_norm_matches_the_reference(with_update, dtype):
     assert_close(residual, expected_residual, dtype)
 
 
-@pytest.mark.parametrize("operation", ["add", "scale", "sigmoid_gate", "norm_columns"])
+@pytest.mark.parametrize("operation", ["add", "scale", "sigmoid_gate", "sigmoid_gate wide", "norm_columns"])
 @every_dtype
 def test_an_operation_in_place_matches_the_reference(operation, dtype):
     x = random(5, 1100, dtype=dtype)
-    other = random(6, 1100, dtype=dtype)[:5]
+    other = random(5, 1107, dtype=dtype)[:, 7:]
     arguments = {
         "add": [other],
         "scale": [0.22],
         "sigmoid_gate": [other[:, :1]],
+        "sigmoid_gate wide": [other],
         "norm_columns": [100, other[0, :600], 1e-5],
     }[operation]
+    method = operation.split()[0]
     expected = x.float().clone()
-    getattr(REFERENCE, operation)(expected, *arguments)
-    getattr(triton_backend(dtype), operation)(x, *arguments)
+    getattr(REFERENCE, method)(expected, *arguments)
+    getattr(triton_backend(dtype), method)(x, *arguments)
     assert_close(x, expected, dtype)
 
 
@@ -173,13 +177,15 @@ def rope_inputs(heads, num_tokens, dtype):
 
 
 @pytest.mark.parametrize(("normalize", "scale_queries"), [(False, False), (True, False), (True, True)])
-@pytest.mark.parametrize("heads", [Heads(15, 5, 64), Heads(8, 2, 128), Heads(7, 1, 80), Heads(3, 3, 96)], ids=str)
+@pytest.mark.parametrize(
+    "heads", [Heads(15, 5, 64), Heads(8, 2, 128), Heads(7, 1, 80), Heads(3, 3, 96), Heads(8, 2, 256)], ids=str
+)
 @every_dtype
 def test_rope_store_writes_its_slots_and_no_others(heads, normalize, scale_queries, dtype):
     sequences = Sequences.make(heads, [60, 9], DEVICE, dtype)
     batch = sequences.batch([(0, 59, 1), (1, 5, 4)])
     qkv, rope = rope_inputs(heads, 5, dtype)
-    qk_norm = random(2, heads.size, dtype=dtype) if normalize else None
+    qk_norm = random(2, heads.size, dtype=torch.float32 if heads.size == 256 else dtype) if normalize else None
     scales = torch.linspace(1.1, 2, len(rope), device=DEVICE) if scale_queries else None
     pool = torch.full_like(sequences.pool, torch.nan)
     expected_pool = pool.float().clone()

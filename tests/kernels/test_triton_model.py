@@ -13,9 +13,9 @@ from runtime.errors import ConfigError
 from runtime.execution.loading import load_runner
 from runtime.scheduling.request import Finished, Request, SamplingParams
 from tests.support.driver import Driver, random_prompt
-from tests.support.families import CASES, write_case
+from tests.support.families import CASES, QWEN3_5, changed, write_case
 from tests.support.models import make_checkpoint, make_config
-from tests.support.triton_cases import ON_CARD, TRITON_MARKS, needs_card
+from tests.support.triton_cases import ON_CARD, TRITON_MARKS, needs_card, order_products
 
 pytest.importorskip("triton")
 pytestmark = [*TRITON_MARKS, pytest.mark.slow]
@@ -61,6 +61,30 @@ def test_generation_matches_the_torch_back_end(folder, runner, padded, monkeypat
     written = {slot for step in driver.steps for slot in step.slots.tolist()}
     touched = set(runner.pool[0, :, 0].isfinite().nonzero().flatten().tolist())
     assert touched - written == ({runner.info.limits.capacity} if padded else set())
+
+
+def test_a_recurrent_hybrid_matches_the_torch_back_end_and_a_hit_gives_the_bits_of_a_miss(tmp_path, monkeypatch):
+    order_products(monkeypatch)
+    layer_types = ["linear_attention", "full_attention", "linear_attention"]
+    sizes = {"num_hidden_layers": 3, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    folder = write_case(tmp_path, changed(QWEN3_5, layer_types=layer_types, **sizes))
+    types = {"dtype": "float32", "kv_cache_dtype": "float32"}
+    runner = load(folder, enable_deterministic_inference=True, **types)
+    prompt = random_prompt(11)
+    expected = Driver(load(folder, "torch", device="cpu", **types)).generate(prompt, max_new_tokens=2)
+
+    cold = Driver(runner).generate(prompt, max_new_tokens=2)
+
+    assert cold.tokens == expected.tokens
+    assert logprobs([cold]) == pytest.approx(logprobs([expected]), abs=1e-3)
+
+    driver = Driver(runner, step_tokens=7, steps_in_flight=2)
+    driver.generate(prompt[:5], max_new_tokens=0)
+    _, warm = driver.batch([(random_prompt(3, seed=1), {"max_new_tokens": 2}), (prompt, {"max_new_tokens": 2})])
+    assert (warm.cached, warm) == (5, cold)
+    assert any(
+        step.saves and len(step.rows) > 1 and len(step.tokens) not in runner.graphs.sizes for step in driver.steps
+    )
 
 
 def test_a_failed_capture_warns_and_leaves_steps_eager(folder, monkeypatch, caplog):

@@ -21,7 +21,7 @@ from triton.backends.compiler import GPUTarget
 
 from radix_kernels.gpu import tiles
 from radix_kernels.gpu.backend import Experts, Matrix, Router, TritonBackend
-from radix_kernels.interface import Activation, Batch, Heads, Routing
+from radix_kernels.interface import Activation, Batch, DeltaHeads, DeltaRule, Heads, Routing, States
 from tests.support.cards import SHARED_KIB, chip_of
 
 # name -> (hidden size, an expert's inner size, number of experts, routing)
@@ -30,6 +30,13 @@ MIXTURES = {
     "Mixtral-8x7B": (4096, 14336, 8, Routing(top_k=2, normalize=True)),
     "GLM-4.5-Air": (4096, 1408, 128, Routing(top_k=8, scoring="sigmoid", normalize=True)),
 }
+# name -> (attention heads, the recurrent layers' heads, slots of a state in bfloat16). Qwen3-Next has the 35B's heads.
+HYBRIDS = {
+    "Qwen3.5-0.8B": (Heads(8, 2, 256), DeltaHeads(16, 16, 128, 128, 4), 1590),
+    "Qwen3.5-27B": (Heads(24, 4, 256), DeltaHeads(16, 48, 128, 128, 4), 2349),
+    "Qwen3.5-35B-A3B": (Heads(16, 2, 256), DeltaHeads(16, 32, 128, 128, 4), 3144),
+}
+TINY_HYBRID = Heads(4, 2, 16), DeltaHeads(2, 6, 12, 10, 3), 77
 GROUPED_ROUTING = Routing(top_k=8, scoring="sigmoid", num_groups=8, top_groups=4)
 STEP_SIZES = [1 << power for power in range(14)]
 LONG_STEP = 2 * tiles.LONG_STEP_TOKENS
@@ -67,18 +74,35 @@ class CompilingBackend(TritonBackend):
         self.kernels.setdefault(compiled.hash, (compiled, facts))
 
 
-def attention(backend, heads, num_tokens, pool_dtype=None):
-    empty = backend._empty
+def plan_prefill(backend, heads, num_tokens, states=None):
     indices = torch.zeros(num_tokens, dtype=torch.int32)
     zero = np.zeros(1, np.int32)
-    batch = Batch(torch.zeros(1, 1024, dtype=torch.int32), indices, indices, zero, zero, zero + num_tokens, 0)
-    plan = backend.plan(batch, heads)
+    table = torch.zeros(1, 1024, dtype=torch.int32)
+    return backend.plan(Batch(table, indices, indices, zero, zero, zero + num_tokens, 0, states=states), heads)
+
+
+def attention(backend, heads, num_tokens, pool_dtype=None):
+    empty = backend._empty
+    plan = plan_prefill(backend, heads, num_tokens)
     pool = empty(2, heads.num_kv, 64, heads.size, dtype=pool_dtype)
     qkv = empty(num_tokens, (heads.num_query + 2 * heads.num_kv) * heads.size)
-    qk_norm = empty(2, heads.size) if heads.size == 128 else None
+    qk_norm = {128: empty(2, 128), 256: torch.empty(2, 256)}.get(heads.size)  # gains of 1 + weight are float32
     query_scales = torch.empty(16) if heads.size == 96 else None
     q = backend.rope_store(qkv, torch.empty(16), qk_norm, 1e-6, pool, plan, query_scales)
     backend.attend(q, pool, plan)
+
+
+def recurrence(backend, heads, delta_heads, state_slots, pool_dtype=None):
+    """Several steps and layers, whose numbers Triton would tell apart if it were allowed to."""
+    pool = backend._empty(2 * heads.num_kv, 64, heads.size, dtype=pool_dtype)
+    table = torch.zeros(1, state_slots, dtype=torch.int32)
+    width = delta_heads.conv_channels + delta_heads.num_value * (delta_heads.value_size + 2)
+    weights = dict.fromkeys(["conv", "decay_rate", "decay_bias", "gain"], torch.empty(16))
+    for num_tokens, first_cell in (1, 0), (17, 1), (LONG_STEP, 6264):
+        states = States(table, np.zeros(1, np.int32), np.full(num_tokens, -1, np.int32))
+        rule = DeltaRule(heads=delta_heads, **weights, eps=1e-6, first_cell=first_cell)
+        plan = plan_prefill(backend, heads, num_tokens, states)
+        backend.delta_rule(backend._empty(num_tokens, width), rule, pool, plan)
 
 
 def products(backend):
@@ -110,7 +134,9 @@ def small_kernels(backend):
     backend.norm_columns(x, 1024, x[0, :1024], 1e-6)
     backend.add(x, x)
     backend.scale(x, 0.5)
+    backend.add_norm(x, x, x[0].float(), 1e-6)
     backend.sigmoid_gate(x, x[:, :1])
+    backend.sigmoid_gate(x, x)
     backend.draw(torch.empty(1, 128256), torch.empty(1, 5))
     for activation in get_args(Activation):
         backend.gated_linear(x[:, :16], Matrix(x[:64, :16], None, activation))
@@ -134,6 +160,10 @@ def launch_every_tile(capability, kernels):
     # These need the most shared memory, and shrink on the smaller cards.
     attention(fast, Heads(32, 8, 128), LONG_STEP, torch.float32)
     attention(wide, Heads(16, 2, 256), 1)
+    for heads, *recurrent in HYBRIDS.values():
+        for backend, num_tokens in product([fast, deterministic], [1, LONG_STEP]):
+            attention(backend, heads, num_tokens)
+        recurrence(fast, heads, *recurrent)
     products(deterministic)
     products(wide)
     for shape in MIXTURES.values():
@@ -156,6 +186,8 @@ def launch_widely(capability, kernels):
             mixture(backend, *MIXTURES["Qwen3-30B-A3B"])
         else:
             small_kernels(backend)
+            for shape, pool_dtype in product([HYBRIDS["Qwen3.5-27B"], TINY_HYBRID], [dtype, torch.float32]):
+                recurrence(backend, *shape, pool_dtype)
 
 
 def describe(compiled, facts):

@@ -2,23 +2,27 @@
 
 Nothing here waits for the device. How a kernel is launched depends only on the number of tokens, and what differs
 between steps is read from buffers that never move. So a forward pass can be captured once as a CUDA graph, and replayed
-after any later `plan` with as many tokens. Tokens beyond the batch's entries are padding: they get no attention.
+after any later `plan` with as many tokens. Tokens beyond the batch's entries are padding: they get no attention,
+and change no recurrent state.
 """
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import triton
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 from triton import cdiv, next_power_of_2
 
-from radix_kernels.gpu import attention, layers, matmul, planning, sampling, tiles
+from radix_kernels.gpu import attention, layers, matmul, planning, recurrence, sampling, tiles
 from radix_kernels.gpu.experts import expert_matmul, sort_choices, sum_choices
 from radix_kernels.gpu.routing import choose_experts
-from radix_kernels.interface import Activation, Batch, Heads, KernelTooLargeError, Routing
+from radix_kernels.interface import Activation, Batch, DeltaRule, Heads, KernelTooLargeError, Routing
 
 # Raise this with any change that moves a bit of a finite result: another order of a sum, or another attention tile.
 KERNEL_VERSION = 1
@@ -59,6 +63,7 @@ class Plan:
     heads: Heads
     tile: tiles.AttentionTile
     num_programs: int  # for each KV head; they loop if there are more items
+    recurrence: recurrence.Recurrence | None
 
 
 class TritonBackend:
@@ -110,10 +115,7 @@ class TritonBackend:
         width = max(self.chip.num_processors * tile.resident // heads.num_kv, 1)
 
         planner = planning.ItemPlanner(tile_queries, tile.keys, width, self.deterministic)
-        items = torch.from_numpy(planner.plan(batch))
-        if self._items.is_cuda:
-            items = items.pin_memory()  # so that the copy does not wait for the card
-        self._items[: len(items)].copy_(items, non_blocking=True)
+        self._upload(planner.plan(batch), self._items)
         if heads not in self._parts:
             totals = self._empty(planning.MAX_PARTS, heads.num_query, heads.size, dtype=torch.float32)
             scales = self._empty(planning.MAX_PARTS, heads.num_query, 2, dtype=torch.float32)
@@ -122,7 +124,7 @@ class TritonBackend:
         # A graph fixes the launch, so this guesses the number of items from the number of tokens alone.
         for_decodes = width + min(4 * (num_tokens - 1), 8 * width)
         for_prefills = num_tokens // tile_queries
-        return Plan(batch, heads, tile, min(for_decodes + for_prefills, MAX_GRID_HEIGHT))
+        return Plan(batch, heads, tile, min(for_decodes + for_prefills, MAX_GRID_HEIGHT), self._plan_recurrence(batch))
 
     def embed(self, matrix: Matrix, tokens: Tensor) -> Tensor:
         return functional.embedding(tokens, matrix.weight)
@@ -191,8 +193,9 @@ class TritonBackend:
         self._launch_elementwise(layers.scale, x.shape, x, float(factor))
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
-        assert x.is_contiguous()
-        self._launch_elementwise(layers.sigmoid_gate, x.shape, x, gate.contiguous())
+        is_wide = gate.shape[1] > 1
+        assert x.is_contiguous() and (gate.stride(1) == 1 or not is_wide)
+        self._launch_elementwise(layers.sigmoid_gate, x.shape, x, gate, gate.stride(0), is_wide)
 
     def norm_columns(self, x: Tensor, first: int, weight: Tensor, eps: float) -> None:
         columns = x[:, first : first + len(weight)]
@@ -270,6 +273,10 @@ class TritonBackend:
         )
         return out
 
+    def delta_rule(self, projected: Tensor, rule: DeltaRule, pool: Tensor, plan: Plan) -> Tensor:
+        assert plan.recurrence is not None
+        return plan.recurrence.run(projected, rule, pool)
+
     def draw(self, logits: Tensor, settings: Tensor) -> Tensor:
         """One token for each row; `sampling.draw` describes the arguments."""
         count, vocab_size = logits.shape
@@ -284,6 +291,23 @@ class TritonBackend:
         mode = "deterministic" if self.deterministic else f"torch-{torch.__version__}"
         dtype = str(self.activation_dtype).removeprefix("torch.")
         return f"triton/{KERNEL_VERSION} {chip} {dtype} triton-{triton.__version__} {mode}"
+
+    @cached_property
+    def _stops(self) -> Tensor:
+        """Only a model with recurrent layers takes this memory."""
+        return self._empty(recurrence.max_plan_size(MAX_STEP_TOKENS), dtype=torch.int32)
+
+    def _plan_recurrence(self, batch: Batch) -> recurrence.Recurrence | None:
+        if batch.states is None:
+            return None
+        self._upload(recurrence.plan_stops(batch, batch.states), self._stops)
+        return recurrence.Recurrence(self._launch, self.chip, self._stops, batch.states.table)
+
+    def _upload(self, array: NDArray[np.int32], buffer: Tensor) -> None:
+        source = torch.from_numpy(array)
+        if buffer.is_cuda:
+            source = source.pin_memory()  # so that the copy does not wait for the card
+        buffer[: len(source)].copy_(source, non_blocking=True)
 
     def _empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, dtype=dtype or self.activation_dtype, device=self.device)

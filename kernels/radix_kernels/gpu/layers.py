@@ -14,7 +14,7 @@ SQRT_2_OVER_PI = tl.constexpr(0.7978845608028654)
 
 
 @triton.jit
-def _inverse_rms(sum_of_squares, eps, SIZE: tl.constexpr):
+def inverse_rms(sum_of_squares, eps, SIZE: tl.constexpr):
     """NaN if the squares overflowed, because a factor of 0 would hide that."""
     return tl.where(sum_of_squares < INFINITY, tl.rsqrt(sum_of_squares / SIZE + eps), float("nan"))
 
@@ -22,7 +22,7 @@ def _inverse_rms(sum_of_squares, eps, SIZE: tl.constexpr):
 @triton.jit
 def _rms_norm(x, gain, eps, SIZE: tl.constexpr):
     wide = x.to(tl.float32)
-    return wide * _inverse_rms(tl.sum(wide * wide), eps, SIZE) * gain
+    return wide * inverse_rms(tl.sum(wide * wide), eps, SIZE) * gain
 
 
 @triton.jit
@@ -104,10 +104,10 @@ def rope_store(
     low = raw_low.to(tl.float32)
     high = raw_high.to(tl.float32)
     if qk_norm is not None:
-        inverse_rms = _inverse_rms(tl.sum(low * low + high * high, 1, keep_dims=True), eps, SIZE)
+        factor = inverse_rms(tl.sum(low * low + high * high, 1, keep_dims=True), eps, SIZE)
         gain = qk_norm + tl.where(is_query, 0, SIZE) + columns
-        low *= inverse_rms * tl.load(gain, inside, 0.0).to(tl.float32)
-        high *= inverse_rms * tl.load(gain + HALF, inside, 0.0).to(tl.float32)
+        low *= factor * tl.load(gain, inside, 0.0).to(tl.float32)
+        high *= factor * tl.load(gain + HALF, inside, 0.0).to(tl.float32)
     new_low = tl.where(is_value, raw_low, (low * cos - high * sin).to(raw_low.dtype))
     new_high = tl.where(is_value, raw_high, (high * cos + low * sin).to(raw_low.dtype))
 
@@ -183,8 +183,20 @@ def scale(x, factor, SIZE: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.conste
 
 
 @triton.jit
-def sigmoid_gate(x, gate, SIZE: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
+def sigmoid_gate(
+    x,  # [T, SIZE]
+    gate,  # [T, 1] or [T, SIZE], perhaps some columns of a wider tensor
+    gate_stride,
+    IS_WIDE: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
     offsets, inside = _row_block(SIZE, BLOCK)
+    gate_row = gate + tl.program_id(0).to(tl.int64) * gate_stride
     await_inputs(CHAINED)
-    factor = tl.sigmoid(tl.load(gate + tl.program_id(0)).to(tl.float32))
+    logits = (
+        tl.load(gate_row + tl.program_id(1) * BLOCK + tl.arange(0, BLOCK), inside) if IS_WIDE else tl.load(gate_row)
+    )
+    factor = tl.sigmoid(logits.to(tl.float32))
     tl.store(x + offsets, tl.load(x + offsets, inside).to(tl.float32) * factor, inside)

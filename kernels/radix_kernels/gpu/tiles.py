@@ -1,6 +1,8 @@
 """The tile sizes of the kernels, by card and by the size of the step.
 
-Hopper's tiles for attention and for dense products were measured on an H100. The others are not tuned.
+Hopper's tiles for attention with heads up to 128 and for dense products were measured on an H100.
+The others are not tuned.
+
 A tile from the tables shrinks until it fits the card's shared memory. What it needs there is an estimate from above,
 which the tests compare with the compiler's figure.
 """
@@ -16,6 +18,7 @@ from radix_kernels.interface import Heads
 
 _LEAST_SIDE = 16  # of a tile that Triton can multiply
 _SLACK_BYTES = 2048  # of shared memory, for slot numbers, reductions and barriers
+MOST_RESIDENT_PROGRAMS = 32  # that one multiprocessor holds, however small they are
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,7 +112,8 @@ _OTHER_ATTENTION = {
         deterministic=AttentionTile(64, 16, 4, 7, 2),
     ),
 }
-_SMALL_ATTENTION = AttentionTile(32, 32, 8, 1, 1)  # without tensor cores, and for heads beyond 128
+_WIDE_HEAD_ATTENTION = AttentionTile(32, 32, 8, 5, 1)  # for heads beyond 128, where 64 rows would spill registers
+_SMALL_ATTENTION = AttentionTile(32, 32, 8, 1, 1)  # without tensor cores
 _INTERPRETED_ATTENTION = AttentionTile(64, 256, 4, 1, 1)
 
 # (most rows, most columns, tile); the first that fits is taken. On Hopper a narrow matrix gets a tile that fills a
@@ -184,8 +188,10 @@ def _listed_attention_tile(
 ) -> AttentionTile:
     if chip.is_interpreter:
         return _INTERPRETED_ATTENTION
-    if not chip.uses_tensor_cores(dtype) or head_size > 128:
+    if not chip.uses_tensor_cores(dtype):
         return _SMALL_ATTENTION
+    if head_size > 128:
+        return _WIDE_HEAD_ATTENTION
     table = _HOPPER_ATTENTION if chip.is_hopper else _OTHER_ATTENTION
     options = table[64 if head_size <= 64 else 128]
     if deterministic:
@@ -254,6 +260,14 @@ def expert_tile(chip: Chip, dtype: torch.dtype, rows_per_expert: float) -> Produ
     table = _HOPPER_EXPERTS if chip.is_hopper else _OTHER_EXPERTS
     suitable = (tile for rows, tile in table if rows_per_expert <= rows)
     return _fit_product(chip, dtype, next(suitable))
+
+
+def state_columns(chip: Chip) -> int:
+    """The most columns of a head's matrix that one program of `recur` keeps. Its sums depend on this number.
+
+    Eight float32 are one sector of memory. They make 256 programs of one sequence with 16 heads of 128.
+    """
+    return 128 if chip.is_interpreter else 8
 
 
 def draw_block(chip: Chip, vocab_size: int) -> int:
