@@ -8,13 +8,16 @@ import subprocess
 import sys
 from importlib.metadata import version
 from itertools import takewhile
+from types import SimpleNamespace
 
 import httpx
 import psutil
 import pytest
 
 from runtime import Engine
+from runtime.cli.lifecycle import _summary
 from runtime.config import Config
+from runtime.scheduling.step import Limits, RunnerInfo
 from tests.support.models import make_checkpoint
 from tests.support.server import ROOT, server_process, wait_until
 
@@ -48,6 +51,18 @@ def test_the_version_is_the_packages():
 def test_the_manual_has_every_flag():
     manual = (ROOT / "docs" / "configuration.md").read_text(encoding="utf-8")
     assert [flag for flag in flags() if f"`{flag}`" not in manual] == []
+
+
+def test_the_first_lines_say_what_a_checkpoint_costs_if_the_model_has_any():
+    def summary(slots):
+        limits = Limits(capacity=99_000, context_length=9000, max_rows=14, step_tokens=512, checkpoint_slots=slots)
+        sizes = {"kv_bytes_per_token": 2**16, "checkpoint_bytes": slots * 2**16}
+        info = RunnerInfo(limits=limits, device="cpu", backend="numba", dtype="", kv_dtype="", **sizes)
+        return _summary(SimpleNamespace(config=Config(), info=info, budget_tokens=0), "")
+
+    assert "146.8 MiB, or 2,349 tokens, for each checkpoint" in summary(2349)
+    assert "at most 14 requests" in summary(2349)
+    assert "checkpoint" not in summary(0)
 
 
 def test_a_port_in_use_is_one_line_before_any_model_is_looked_for():
