@@ -94,7 +94,7 @@ def _convolve(
     for number in range(num_runs):
         run = runs + number * RUN_FIELDS
         for tap in range(width - 1):
-            read_state(window + tap * stride, part, run[SOURCE], tap * channels + column, size)
+            read_state(window + tap * stride, (1, size, stride), part, run[SOURCE], tap * channels + column)
         for token in range(run[FIRST_TOKEN], run[END_TOKEN]):
             x = projected + token * columns + column
             for i in range(0, size, LANES):
@@ -104,7 +104,7 @@ def _convolve(
             if not is_value:
                 _set_length(out, size, length)
         for tap in range(width - 1):
-            write_state(window + tap * stride, part, run[TARGET], tap * channels + column, size)
+            write_state(window + tap * stride, (1, size, stride), part, run[TARGET], tap * channels + column)
 
 
 @inline
@@ -195,12 +195,12 @@ def _recur(
     a = b + num_value
     out = out + head * value_size
     stride = (ceil_div(value_size, LANES) | 1) * LANES  # at an even one, a strip would fall into few sets of the cache
+    shape = key_size, value_size, stride
     gates = matrix + key_size * stride
 
     for number in range(num_runs):
         run = runs + number * RUN_FIELDS
-        for row in range(key_size):
-            read_state(matrix + row * stride, part, run[SOURCE], (head * key_size + row) * value_size, value_size)
+        read_state(matrix, shape, part, run[SOURCE], head * key_size * value_size)
         for first in range(run[FIRST_TOKEN], run[END_TOKEN], _BLOCK_TOKENS):
             end = min(first + _BLOCK_TOKENS, run[END_TOKEN])
             for token in range(first, end):
@@ -218,8 +218,7 @@ def _recur(
                 )
             for token in range(first, end):
                 _norm_and_gate(out + token * value_width, z + token * columns, gain, value_size, eps_bits)
-        for row in range(key_size):
-            write_state(matrix + row * stride, part, run[TARGET], (head * key_size + row) * value_size, value_size)
+        write_state(matrix, shape, part, run[TARGET], head * key_size * value_size)
 
 
 def tasks(

@@ -11,16 +11,19 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from radix_kernels.cpu.compiler import Floats, Ints, Stored, inline
+from radix_kernels.cpu.compiler import Floats, Ints, Stored, inline, subroutine
 from radix_kernels.cpu.target import LANES
-from radix_kernels.cpu.vector import load_some, splat, store_some
+from radix_kernels.cpu.tile import prefetch
+from radix_kernels.cpu.vector import load, load_some, splat, store, store_some
 from radix_kernels.interface import Batch, States
 
 RUN_FIELDS = 4
 FIRST_TOKEN, END_TOKEN, SOURCE, TARGET = range(RUN_FIELDS)
+_PREFETCH_DISTANCE = 8  # in cells
 
 # One part of every state: (pool, plane_stride, cell_size, first_cell, table, state_slots), in the pool's elements.
 Part: TypeAlias = tuple[Stored, int, int, int, Ints, int]
+Shape: TypeAlias = tuple[int, int, int]  # of a buffer: (lines, their size, their stride, which is in whole vectors)
 
 
 def cut_into_runs(batch: Batch, states: States) -> NDArray[np.int32]:
@@ -41,40 +44,57 @@ def cut_into_runs(batch: Batch, states: States) -> NDArray[np.int32]:
 
 
 @inline
-def _locate(part: Part, row: int, element: int) -> tuple[Stored, int]:
-    """Where an element of a row's state lies, and how many its cell has from there on."""
-    pool, plane_stride, cell_size, first_cell, table, state_slots = part
-    cell, offset = divmod(element, cell_size)
-    plane, column = divmod(first_cell + cell, state_slots)
-    slot = table[row * state_slots + column]
-    return pool + plane * plane_stride + slot * cell_size + offset, cell_size - offset
-
-
-@inline
 def _copy(target: Stored, source: Stored, count: int) -> None:
-    for i in range(0, count, LANES):
-        store_some(target + i, load_some(source + i, count - i), count - i)
+    whole = count // LANES * LANES
+    for i in range(0, whole, LANES):
+        store(target + i, load(source + i))
+    if whole < count:
+        store_some(target + whole, load_some(source + whole, count - whole), count - whole)
 
 
 @inline
-def read_state(buffer: Floats, part: Part, row: int, first: int, count: int) -> None:
-    """buffer[:count] = state[first : first + count]. Row -1 holds zeros."""
+def _transfer(buffer: Floats, shape: Shape, part: Part, row: int, first: int, is_write: bool) -> None:
+    """Copy in pieces, each of which ends with a line of the buffer or with a cell."""
+    lines, size, stride = shape
+    pool, plane_stride, cell_size, first_cell, table, state_slots = part
+    slots = table + row * state_slots
+    cell, offset = divmod(first, cell_size)
+    plane, column = divmod(first_cell + cell, state_slots)
+    for line in range(lines):
+        done = 0
+        while done < size:
+            count = min(size - done, cell_size - offset)
+            in_buffer = buffer + line * stride + done
+            cells = pool + plane * plane_stride + offset
+            in_pool = cells + slots[column] * cell_size
+            if is_write:
+                _copy(in_pool, in_buffer, count)
+            else:
+                ahead = cells + slots[min(column + _PREFETCH_DISTANCE, state_slots - 1)] * cell_size
+                for i in range(0, count, LANES):
+                    prefetch(ahead + i)
+                _copy(in_buffer, in_pool, count)
+            done += count
+            offset += count
+            if offset == cell_size:
+                offset = 0
+                column += 1
+            if column == state_slots:
+                column = 0
+                plane += 1
+
+
+@subroutine
+def read_state(buffer: Floats, shape: Shape, part: Part, row: int, first: int) -> None:
+    """Fill the buffer from element `first` of a row's state on. Row -1 holds zeros."""
+    lines, _, stride = shape
     if row < 0:
-        for i in range(0, count, LANES):
-            store_some(buffer + i, splat(0.0), count - i)
-        return
-    done = 0
-    while done < count:
-        place, room = _locate(part, row, first + done)
-        _copy(buffer + done, place, min(room, count - done))
-        done += room
+        for i in range(0, lines * stride, LANES):
+            store(buffer + i, splat(0.0))
+    else:
+        _transfer(buffer, shape, part, row, first, False)
 
 
-@inline
-def write_state(buffer: Floats, part: Part, row: int, first: int, count: int) -> None:
-    """state[first : first + count] = buffer[:count]"""
-    done = 0
-    while done < count:
-        place, room = _locate(part, row, first + done)
-        _copy(place, buffer + done, min(room, count - done))
-        done += room
+@subroutine
+def write_state(buffer: Floats, shape: Shape, part: Part, row: int, first: int) -> None:
+    _transfer(buffer, shape, part, row, first, True)
