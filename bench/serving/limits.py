@@ -12,6 +12,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from safetensors import safe_open
 
@@ -28,6 +29,8 @@ _READ_BYTES = 1 << 30  # far more than any cache holds
 _READ_ITEMS = 256
 _TRIALS = 5
 _ITEM_BYTES = 2  # of weights and of KV
+_STATE_SIZES = "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"
+_UNUSED_WEIGHTS = "mtp.", "model.visual."
 
 
 def _multiply_add(_: int, scratch: Floats, rounds: int) -> None:
@@ -105,12 +108,17 @@ class ModelShape:
 
     def __init__(self, folder: Path) -> None:
         config = json.loads((folder / "config.json").read_text())
+        config = config.get("text_config", config)
         layers = config["num_hidden_layers"]
+        recurrent_layers = _count_recurrent_layers(config)
+        attention_layers = layers - recurrent_layers
         heads = config["num_attention_heads"]
         head_size = config.get("head_dim") or config["hidden_size"] // heads
         self.vocab_size: int = config["vocab_size"]
-        self.query_width = layers * heads * head_size  # over all layers
-        self.kv_bytes_per_token = layers * 2 * config.get("num_key_value_heads", heads) * head_size * _ITEM_BYTES
+        self.query_width = attention_layers * heads * head_size  # over all layers
+        kv_heads = config.get("num_key_value_heads", heads)
+        self.kv_bytes_per_token = attention_layers * 2 * kv_heads * head_size * _ITEM_BYTES
+        self.state_floats = recurrent_layers * math.prod(config.get(key, 0) for key in _STATE_SIZES)
         self.checkpoint_bytes = sum(path.stat().st_size for path in weight_files(folder))
         self.top_k = config.get("num_experts_per_tok", 1)
         self.num_experts = (
@@ -121,6 +129,8 @@ class ModelShape:
         early: dict[str, int] = {}
         late = {"head": self.vocab_size * config["hidden_size"]}
         for name, size in _tensor_sizes(folder).items():
+            if name.startswith(_UNUSED_WEIGHTS):
+                continue
             if f".layers.{layers - 1}." in name and ("self_attn" not in name or "o_proj" in name):
                 late[name] = size
             elif ".layers." in name:
@@ -136,6 +146,13 @@ class ModelShape:
         return weights.dense + share * weights.experts
 
 
+def _count_recurrent_layers(config: dict[str, Any]) -> int:
+    if "layer_types" in config:
+        return config["layer_types"].count("linear_attention")
+    layers = config["num_hidden_layers"]
+    return layers - layers // config.get("full_attention_interval", 1)
+
+
 def _tensor_sizes(folder: Path) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for path in weight_files(folder):
@@ -147,7 +164,7 @@ def _tensor_sizes(folder: Path) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class Roofline:
-    """A step takes at least the longer of its arithmetic and of one read of the weights and KV that it uses."""
+    """A step takes at least the longer of its arithmetic and of one read of the weights, KV and states that it uses."""
 
     machine: Machine
     model: ModelShape
@@ -160,6 +177,7 @@ class Roofline:
             tokens * model.weights_used(model.for_all_tokens, 1)
             + sampled * model.weights_used(model.for_sampled_tokens, 1)
             + 2 * keys_seen * model.query_width
+            + 3 * tokens * model.state_floats  # it meets the key, is updated, and meets the query
         )
         return 2 * multiply_adds / self.machine.flops
 
@@ -169,5 +187,6 @@ class Roofline:
         weights = model.weights_used(model.for_all_tokens, sequences * tokens)
         weights += model.weights_used(model.for_sampled_tokens, sequences)
         kv_tokens = shared + sequences * (start + tokens - shared)
-        reading_s = (weights * _ITEM_BYTES + kv_tokens * model.kv_bytes_per_token) / self.machine.bytes_per_s
-        return max(sequences * self.arithmetic_s(start, tokens, 1), reading_s)
+        state_bytes = sequences * model.state_floats * 4
+        bytes_read = weights * _ITEM_BYTES + kv_tokens * model.kv_bytes_per_token + state_bytes
+        return max(sequences * self.arithmetic_s(start, tokens, 1), bytes_read / self.machine.bytes_per_s)

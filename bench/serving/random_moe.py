@@ -5,18 +5,16 @@ It is Qwen3-30B-A3B at half the width and with 6 layers, with random weights and
 
 import json
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
 import torch
 import tyro
-from safetensors.torch import save_file
-from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from bench.serving.limits import expected_experts
+from bench.serving.random_weights import Named, attention, matrix, mlp, norm, write_checkpoint
 from runtime.config import DEFAULT_MODEL
 from runtime.model.config import resolve
 
@@ -50,55 +48,32 @@ _CHECKED_STEPS = 32
 _MIN_SPREAD = 0.9
 
 
-def _matrix(rows: int, columns: int, gain: float = 1.0) -> Tensor:
-    """A weight whose outputs are `gain` times as large as its inputs."""
-    return (torch.randn(rows, columns) * gain / columns**0.5).bfloat16()
-
-
-def _norm(size: int) -> Tensor:
-    return (0.75 + torch.rand(size) / 2).bfloat16()
-
-
-def _layer_weights() -> Iterator[tuple[str, Tensor]]:
+def _layer_weights() -> Named:
     hidden = _CONFIG["hidden_size"]
-    inner = _CONFIG["moe_intermediate_size"]
-    head = _CONFIG["head_dim"]
-    query_width = _CONFIG["num_attention_heads"] * head
-    kv_width = _CONFIG["num_key_value_heads"] * head
-    yield "input_layernorm", _norm(hidden)
-    yield "self_attn.q_proj", _matrix(query_width, hidden)
-    yield "self_attn.k_proj", _matrix(kv_width, hidden)
-    yield "self_attn.v_proj", _matrix(kv_width, hidden)
-    yield "self_attn.q_norm", _norm(head)
-    yield "self_attn.k_norm", _norm(head)
-    yield "self_attn.o_proj", _matrix(hidden, query_width, _ATTENTION_GAIN)
-    yield "post_attention_layernorm", _norm(hidden)
-    yield "mlp.gate", _matrix(_CONFIG["num_experts"], hidden)
+    yield "input_layernorm.weight", norm(hidden)
+    yield from attention(_CONFIG, norm, _ATTENTION_GAIN)
+    yield "post_attention_layernorm.weight", norm(hidden)
+    yield "mlp.gate.weight", matrix(_CONFIG["num_experts"], hidden)
     for expert in range(_CONFIG["num_experts"]):
-        yield f"mlp.experts.{expert}.gate_proj", _matrix(inner, hidden)
-        yield f"mlp.experts.{expert}.up_proj", _matrix(inner, hidden)
-        yield f"mlp.experts.{expert}.down_proj", _matrix(hidden, inner)
+        yield from mlp(f"mlp.experts.{expert}", hidden, _CONFIG["moe_intermediate_size"])
 
 
 def _write(folder: Path) -> None:
     source = resolve(DEFAULT_MODEL)
-    folder.mkdir(parents=True, exist_ok=True)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copyfile(source / name, folder / name)
     source_config = json.loads((source / "config.json").read_text())
     config = _CONFIG | {key: source_config[key] for key in ("vocab_size", "bos_token_id", "eos_token_id")}
-    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-
     hidden = config["hidden_size"]
     weights = {
         "model.embed_tokens.weight": torch.randn(config["vocab_size"], hidden).bfloat16(),
-        "model.norm.weight": _norm(hidden),
-        "lm_head.weight": _matrix(config["vocab_size"], hidden),
+        "model.norm.weight": norm(hidden),
+        "lm_head.weight": matrix(config["vocab_size"], hidden),
     }
     for layer in range(config["num_hidden_layers"]):
         for name, weight in _layer_weights():
-            weights[f"model.layers.{layer}.{name}.weight"] = weight
-    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+            weights[f"model.layers.{layer}.{name}"] = weight
+    write_checkpoint(folder, config, weights)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(source / name, folder / name)
 
 
 @torch.inference_mode()

@@ -1,5 +1,6 @@
 """The CPU benchmark's own logic: which checkout it times, and how much work it takes a model to be."""
 
+import math
 import shutil
 from contextlib import closing
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench.serving.limits import ModelShape, expected_experts
+from bench.serving.limits import Machine, ModelShape, Roofline, expected_experts
 from bench.serving.sides import Checkout
 
 ROOT = Path(__file__).parents[2]
@@ -46,3 +47,17 @@ def test_a_token_is_charged_only_for_its_own_experts(tmp_path):
     layers = sum(weight.numel() for weight in model.model.layers.parameters())
     used = shape.weights_used(shape.for_all_tokens, 1) + shape.weights_used(shape.for_sampled_tokens, 1)
     assert used == pytest.approx(layers - unused + model.lm_head.weight.numel())
+
+
+@pytest.mark.slow
+def test_recurrent_layers_are_charged_for_a_state_and_for_no_keys(tmp_path):
+    from transformers import Qwen3_5ForCausalLM, Qwen3_5TextConfig
+
+    sizes = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 8, "head_dim": 8, "num_hidden_layers": 8}
+    model = Qwen3_5ForCausalLM(Qwen3_5TextConfig(linear_key_head_dim=4, linear_value_head_dim=6, **sizes))
+    model.save_pretrained(tmp_path)
+    layers = model(torch.tensor([[1]]), use_cache=True).past_key_values.layers
+    kv_values = sum(layer.keys.numel() + layer.values.numel() for layer in layers[3::4])
+    state_values = sum(layer.recurrent_states[0].numel() for index, layer in enumerate(layers) if index % 4 < 3)
+    bytes_read = Roofline(Machine(flops=math.inf, bytes_per_s=1), ModelShape(tmp_path)).step_s
+    assert bytes_read(9, 1, sequences=2) - bytes_read(9, 1) == 10 * 2 * kv_values + 4 * state_values
