@@ -26,21 +26,13 @@ class PreparedJob(NamedTuple):
 
 class Preparer:
     def __init__(
-        self,
-        codec: Codec,
-        model: ModelConfig,
-        context_length: int,
-        min_cacheable_tokens: int,
-        *,
-        has_tokenizer: bool,
-        has_checkpoints: bool = False,
+        self, codec: Codec, model: ModelConfig, context_length: int, min_cacheable_tokens: int, *, has_tokenizer: bool
     ) -> None:
         self._codec = codec
         self._vocab_size = model.vocab_size
         self._context_length = context_length
         self._min_cacheable_tokens = min_cacheable_tokens
         self._has_tokenizer = has_tokenizer
-        self._has_checkpoints = has_checkpoints
         eos_token_ids = model.eos_token_ids | codec.tokenizer.eos_token_ids
         self._eos_token_ids = frozenset(token for token in eos_token_ids if token < model.vocab_size)
 
@@ -49,8 +41,8 @@ class Preparer:
             if max_tokens is not None and len(job.prompt) > max_tokens:
                 raise PromptTooLongError(len(job.prompt), max_tokens)
             check_token_ids("the prompt", job.prompt, self._vocab_size)
-            return Prompt(pack(job.prompt), checkpoints=() if self._has_checkpoints else None)
-        return self._codec.encode(job.prompt, job.tenant, max_tokens, with_checkpoints=self._has_checkpoints)
+            return self._codec.raw_prompt(pack(job.prompt))
+        return self._codec.encode(job.prompt, job.tenant, max_tokens)
 
     def prepare(self, job: Job) -> PreparedJob:
         check_job(job, self._vocab_size)

@@ -119,13 +119,14 @@ class Service:
         )
         self.info = ready.info
         self.budget_tokens = ready.budget_tokens
+        if self.info.limits.checkpoint_slots:
+            self.codec.enable_checkpoints()
         self._preparer = Preparer(
             self.codec,
             self.model,
             self.info.limits.context_length,
             config.min_cacheable_tokens,
             has_tokenizer=(folder / "tokenizer.json").exists(),
-            has_checkpoints=self.info.limits.checkpoint_slots > 0,
         )
 
     async def close(self) -> None:

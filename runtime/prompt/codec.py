@@ -47,7 +47,7 @@ class Codec:
         self.tokenizer = tokenizer
         self._lookback_blocks = lookback_blocks
         self._runs = RunCache(tokenizer)
-        self._checkpoints = CheckpointFinder(self._tokenize)
+        self._checkpoints: CheckpointFinder | None = None
         self._renderers = {
             name: Renderer(templates[name], tokenizer, date) for name in ("default", "tool_use") if name in templates
         }
@@ -80,26 +80,30 @@ class Codec:
         log.warning("%s has no tokenizer.json, so prompts must be token ids, and replies have no text", folder)
         return cls(Tokenizer.empty(), {}, lookback_blocks, date)
 
-    def encode(
-        self, prompt: Conversation | str, tenant: str, max_tokens: int | None = None, *, with_checkpoints: bool = False
-    ) -> Prompt:
+    def enable_checkpoints(self) -> None:
+        """Call this for a model that resumes only from checkpoints. Each prompt then says where it wants them."""
+        self._checkpoints = CheckpointFinder(self._tokenize)
+
+    def raw_prompt(self, tokens: bytes) -> Prompt:
+        """Tokens that come with no conversation, so that nothing is known of their parts."""
+        return Prompt(tokens, checkpoints=() if self._checkpoints else None)
+
+    def encode(self, prompt: Conversation | str, tenant: str, max_tokens: int | None = None) -> Prompt:
         """Control strings become control tokens in a raw string, but stay text in a conversation.
 
         `max_tokens` only refuses text that is far too long, before it costs much. The caller makes the exact check.
-        `with_checkpoints` is for a model that resumes only from checkpoints.
         """
         self._require_tokenizer("a prompt of text")
         budget = Budget(max_tokens)
         if isinstance(prompt, str):
             budget.spend(len(prompt))
             tokens, _ = self._runs.encode(well_formed(prompt), tenant, budget)
-            tokens = pack(self.tokenizer.opening) + tokens + pack(self.tokenizer.closing)
-            encoded = Prompt(tokens, checkpoints=() if with_checkpoints else None)
+            encoded = self.raw_prompt(pack(self.tokenizer.opening) + tokens + pack(self.tokenizer.closing))
         else:
             chat = self._tokenize(prompt, tenant, budget)
             spans, breakpoints = chat.outline.locate(chat.positions, len(chat.tokens) // WIDTH, self._lookback_blocks)
             opens_thinking = self._renderer(prompt).opens_thinking(prompt)
-            checkpoints = self._checkpoints.find(prompt, chat, tenant) if with_checkpoints else None
+            checkpoints = self._checkpoints.find(prompt, chat, tenant) if self._checkpoints else None
             encoded = Prompt(chat.tokens, spans, breakpoints, opens_thinking, checkpoints)
         if not encoded.tokens:
             raise InvalidRequestError("the prompt is empty: it needs at least one token")

@@ -1,5 +1,6 @@
 """A prompt's checkpoints lie where later prompts really leave it, which these tests find by tokenizing those."""
 
+from functools import cache
 from itertools import pairwise
 
 import pytest
@@ -18,8 +19,20 @@ ROUND = (assistant(Thinking("Look."), "Wait.", CALL), user(ToolResult(CALL.id, (
 DROPPING = [name for name in HYBRID_TEMPLATES if name != "qwen3_8_v2"]
 
 
+@pytest.fixture(scope="module")
+def codec_of(folder_of):
+    @cache
+    def make(template, kind="bytes", with_checkpoints=True):
+        codec = Codec.load(folder_of(template, kind), None, None)
+        if with_checkpoints:
+            codec.enable_checkpoints()
+        return codec
+
+    return make
+
+
 def checkpoints(codec, conversation):
-    return codec.encode(conversation, "tenant", with_checkpoints=True).checkpoints
+    return codec.encode(conversation, "tenant").checkpoints
 
 
 def shared(codec, first, second):
@@ -117,6 +130,7 @@ def test_a_chat_is_rendered_once_and_the_template_is_probed_only_if_asked_and_on
     monkeypatch.setattr(Renderer, "render", lambda self, *args: rendered.append(args[0]) or render(self, *args))
     first, second = chat(QUESTION), chat(*HISTORY, QUESTION)
     assert codec.encode(first, "tenant").checkpoints is None and rendered == [first]
+    codec.enable_checkpoints()
     checkpoints(codec, first)
     rendered.clear()
     assert checkpoints(codec, second) and rendered == [second]
@@ -128,5 +142,5 @@ def test_a_breakpoint_at_the_very_end_moves_back_only_with_checkpoints(codec_of)
     chats = [chat(QUESTION, assistant(Text("!" * count, Marker())), prefill=True) for count in range(20, 36)]
     [aligned] = [each for each in chats if len(ids_of(codec, each)) % 16 == 0]
     for with_checkpoints, behind in (False, 0), (True, 16):
-        prompt = codec.encode(aligned, "tenant", with_checkpoints=with_checkpoints)
+        prompt = codec_of("chatml", "untagged", with_checkpoints).encode(aligned, "tenant")
         assert [point.position for point in prompt.effective_breakpoints(16)] == [len(unpack(prompt.tokens)) - behind]
