@@ -65,19 +65,18 @@ class RadixCache:
 
     `checkpoint_slots` is for a model that cannot resume at just any token: it needs a checkpoint there, which takes so
     many slots. A hit then ends at the deepest checkpoint, and eviction also weighs the work that each one saves.
+    `auto` is `adaptive` for such a cache, and otherwise `lru`.
     """
 
     def __init__(
-        self, capacity: int, policy: Literal["lru", "adaptive"] | Learner = "lru", *, checkpoint_slots: int = 0
+        self, capacity: int, policy: Literal["auto", "lru", "adaptive"] | Learner = "lru", *, checkpoint_slots: int = 0
     ) -> None:
         if not 0 < capacity < 2**31:
             raise ValueError(f"capacity must be between 1 and {2**31 - 1} tokens, not {capacity}")
         most_slots = min(capacity - 1, MAX_CHECKPOINT_SLOTS)
         if not 0 <= checkpoint_slots <= most_slots:
             raise ValueError(f"checkpoint_slots must be between 0 and {most_slots}, not {checkpoint_slots}")
-        learner = _learner(policy, capacity)
-        if learner and checkpoint_slots:
-            raise ValueError("checkpoints have an order of eviction of their own; leave the policy at 'lru'")
+        learner = _learner(auto_policy(checkpoint_slots) if policy == "auto" else policy, capacity)
         self.capacity = capacity
         self.checkpoint_slots = checkpoint_slots
         self.index = Index(capacity, learner, checkpoint_slots)  # the contract and the tiers build on this
@@ -227,6 +226,11 @@ class RadixCache:
                 )
             self.evict(math.ceil(missing / eviction_unit) * eviction_unit)
         return allocator.take(count)
+
+
+def auto_policy(checkpoint_slots: int) -> Literal["lru", "adaptive"]:
+    """A dense prompt is trimmed, and the rest still hits. With its last checkpoint all is lost, so choose better."""
+    return "adaptive" if checkpoint_slots else "lru"
 
 
 def _learner(policy: str | Learner, capacity: int) -> Learner | None:

@@ -74,8 +74,9 @@ class Config:
     """The most requests that wait; further ones are refused."""
     schedule_policy: Literal["lpm", "fcfs"] = "lpm"
     """Who is admitted first: the longest cached prefix (with ageing), or the first to come."""
-    radix_eviction_policy: Literal["lru", "adaptive"] = "lru"
-    """Which cached tokens go when the pool is full: the least recently used, or the least likely to come back."""
+    radix_eviction_policy: Literal["auto", "lru", "adaptive"] = "auto"
+    """What goes when the pool is full: the least recently used, or the least likely to come back. auto: lru, but
+    adaptive for a model with checkpoints."""
     disable_radix_cache: bool = False
     """Reuse nothing between requests."""
 

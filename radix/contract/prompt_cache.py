@@ -64,6 +64,7 @@ class KeptPrefix(NamedTuple):
     scope: Scope
     is_leaf: bool  # no longer prefix in the tree starts with it
     leases: list[tuple[str, TTL, float]]  # the tenant, TTL and deadline of each that ends here
+    checkpoints: list[int]  # the positions of those on its path
 
 
 class StoredLease(NamedTuple):
@@ -289,22 +290,22 @@ class PromptCache:
         return checkpoints.at(self._index.root, claim.key, claim.scope, position) if checkpoints else None
 
     def _renew_what_is_read(self, claim: Claim, quote: _Quote, *, store: bool) -> None:
-        """Renew the entry that is read. The request's own breakpoints up to there become entries for free.
-
-        With checkpoints they can only renew: a new entry would need a checkpoint behind where the request resumes.
-        """
-        read = quote.usage.cache_read_input_tokens
-        if not read:
-            return
-        renewals = [(read, quote.entries[read])]
-        if store:
-            renewals += [(point.position, point.ttl) for point in claim.breakpoints if point.position <= read]
-        for position, ttl in renewals:
-            if self.cache.checkpoint_slots and position not in quote.entries:
-                continue
-            within_quota = self._unpaid(claim, position) <= self._quota_left(claim.scope.tenant)
-            if within_quota and _covers(quote.entries, position, ttl):
+        points = claim.breakpoints if store else ()
+        for position, ttl in self._renewals(points, quote.entries, quote.usage.cache_read_input_tokens):
+            if self._unpaid(claim, position) <= self._quota_left(claim.scope.tenant):
                 self.leases.renew(claim.key, claim.scope, position, ttl)
+
+    def _renewals(self, points: tuple[Breakpoint, ...], entries: _Entries, read: int) -> list[tuple[int, TTL]]:
+        """The entry that is read, and the breakpoints up to there, which become entries for free.
+
+        With checkpoints they only renew: a new entry would need a checkpoint behind where the request resumes.
+        """
+        if not read:
+            return []
+        behind = [point for point in points if point.position <= read and _covers(entries, point.position, point.ttl)]
+        if self.cache.checkpoint_slots:
+            behind = [point for point in behind if point.position in entries]
+        return [(read, entries[read])] + [(point.position, point.ttl) for point in behind]
 
     def _secure(self, claim: Claim, position: int, *, checkpoints: Iterable[int] = (), charged: bool = True) -> None:
         """Pin the claim's path up to `position`, and these checkpoints. Reserve the rest of what it writes."""
@@ -344,7 +345,7 @@ class PromptCache:
         while True:
             read = _deepest_readable(reachable, granted)
             writes = tuple(point for point in granted if point.position > read)
-            refusal = self._refusal(claim, read, writes, leased) if writes else None
+            refusal = self._refusal(claim, reachable, read, writes, leased) if writes else None
             if not refusal:
                 break
             if not shortfalls:
@@ -367,7 +368,9 @@ class PromptCache:
                 entries[node.end] = "1h" if has_1h else "5m"
         return entries
 
-    def _refusal(self, claim: Claim, read: int, writes: tuple[Breakpoint, ...], leased: int) -> Shortfall | None:
+    def _refusal(
+        self, claim: Claim, entries: _Entries, read: int, writes: tuple[Breakpoint, ...], leased: int
+    ) -> Shortfall | None:
         """Why leases for these writes do not fit, if they do not."""
         write_end = writes[-1].position
         for_checkpoints = self.cache.checkpoint_slots * len({point.position for point in writes})
@@ -378,7 +381,9 @@ class PromptCache:
             unread_public = max(min(counted_already, claim.scope.public_length) - read, 0)
             return write_end - counted_already + unread_public + for_checkpoints
 
-        if cost(self._paid_for(claim)) > self._quota_left(claim.scope.tenant):
+        renewed = {position for position, _ in self._renewals(claim.breakpoints, entries, read)}
+        for_renewals = sum(self._unpaid_checkpoint(claim, position) for position in renewed)
+        if cost(self._paid_for(claim)) + for_renewals > self._quota_left(claim.scope.tenant):
             return "over_quota"
         if cost(leased) > self._budget_left():
             return "over_budget"
@@ -391,10 +396,13 @@ class PromptCache:
     def _unpaid(self, claim: Claim, position: int) -> int:
         """What a lease on an entry that is there would add to the tenant's quota. It may be negative."""
         unpaid = position - self._paid_for(claim)
-        if checkpoint := self._checkpoint_at(claim, position):
-            is_paid = claim.scope.tenant in (checkpoint.pins or ())
-            return max(unpaid, 0) + (0 if is_paid else self.cache.checkpoint_slots)
-        return unpaid
+        for_checkpoint = self._unpaid_checkpoint(claim, position)
+        return max(unpaid, 0) + for_checkpoint if for_checkpoint else unpaid
+
+    def _unpaid_checkpoint(self, claim: Claim, position: int) -> int:
+        """The slots of an entry's checkpoint, unless they count against the tenant's quota already."""
+        checkpoint = self._checkpoint_at(claim, position)
+        return self.cache.checkpoint_slots if checkpoint and claim.scope.tenant not in (checkpoint.pins or ()) else 0
 
     def _paid_for(self, claim: Claim) -> int:
         """How much of the claim's path counts against its tenant's quota already."""
@@ -490,7 +498,8 @@ def kept_prefixes(contract: PromptCache) -> Iterator[KeptPrefix]:
         if node.entries or last not in has_end_beyond:
             path = path_to(last)
             leases = [(tenant, ttl, contract.leases.deadline(node, tenant, ttl)) for tenant, ttl in node.entries or ()]
-            yield KeptPrefix(joined_keys(path), scope_of(path), last not in has_end_beyond, leases)
+            positions = [position for position, _ in index.checkpoints.above(last)] if index.checkpoints else []
+            yield KeptPrefix(joined_keys(path), scope_of(path), last not in has_end_beyond, leases, positions)
 
 
 def _strict_ancestors(nodes: Iterable[Node]) -> set[Node]:

@@ -6,7 +6,7 @@
   next age bin. That costs O(log n) each time, and never a scan.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import NamedTuple
 
@@ -52,6 +52,7 @@ class Adaptive:
 
     def __init__(self, capacity: int) -> None:
         self.now = 0
+        self.weigh: Callable[[Node], float] | None = None
         self.ghosts = Ghosts(capacity)
         self._model = ReuseModel()
         # Each evictable leaf is either in the first of these, or in all of the other three.
@@ -157,7 +158,7 @@ class Adaptive:
         for leaf, bin, worth in zip(leaves, bins, worths, strict=True):
             is_last_bin = bin + 1 == len(AGES)
             until = _NEVER if is_last_bin else max(leaf.forecast.born + AGES[bin + 1], soonest)
-            rank = _Rank(worth, leaf.stamp, leaf, until)
+            rank = _Rank(worth * self.weigh(leaf) if self.weigh else worth, leaf.stamp, leaf, until)
             leaf.forecast.leaf = leaf
             self._ranked[leaf] = rank
             self._order.add(rank)

@@ -1,6 +1,6 @@
 """The order of eviction. A policy knows only the evictable leaves, so it never scans the tree."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from sortedcontainers import SortedList
@@ -13,6 +13,7 @@ class Learner(Protocol):
     """A policy that is also told of every sequence, and forecasts when its tokens will be used next."""
 
     now: int  # its clock, which counts sequences
+    weigh: Callable[[Node], float] | None  # if it is set, a factor for the worth of each leaf
 
     def __iter__(self) -> Iterator[Node]:
         """The leaves that it was given, in any order."""

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from typing import Any, Protocol
 
 from radix.tokens import WIDTH, Owner, Scope
-from radix.tree.checkpoints import Checkpoints, ends_a_checkpoint
+from radix.tree.checkpoints import Checkpoints, ends_a_checkpoint, hook_of
 from radix.tree.coverage import LeasedCopies
 from radix.tree.eviction import LRU, Learner
 from radix.tree.nodes import (
@@ -50,7 +50,7 @@ class Index:
         self.allocator = SlotAllocator(capacity)
         self.learner = learner
         self.checkpoints = Checkpoints(checkpoint_slots) if checkpoint_slots else None
-        self.policy = ByWorth(self.checkpoints) if self.checkpoints else learner or LRU()
+        self.policy = ByWorth(self.checkpoints, learner) if self.checkpoints else learner or LRU()
         self.listener: Listener | None = None
         self.leases_spill = False  # a larger tier keeps the leases, so they need not stay on the device
         self.borrowed: Counter[Node] = Counter()  # where the paths end that copies hold
@@ -106,6 +106,11 @@ class Index:
                 remaining.pop().forecast = forecast
             if remaining and remaining[-1].start < end:
                 split(remaining[-1], end).forecast = forecast
+        for _, checkpoint in self.checkpoints.above(last) if self.checkpoints else ():
+            if not checkpoint.is_left_behind:
+                self._unlist(checkpoint)
+                checkpoint.forecast = hook_of(checkpoint).forecast
+                self._list(checkpoint)
 
     def use_checkpoint(self, checkpoint: Node) -> None:
         """Stamp a resident checkpoint, and the path to it, as used."""

@@ -4,17 +4,19 @@ Here the capacity is what may be kept *between* prompts. The prompt at hand has 
 for eviction like any other. That is the usual way to count, and the one for which Belady's rule is the optimum.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import takewhile
+from typing import Literal
 
 import numpy as np
 from sortedcontainers import SortedList
 
 from radix.cache import RadixCache
-from radix.contract.billing import Breakpoint, Usage
+from radix.contract.billing import MAX_BREAKPOINTS, Breakpoint, Usage
 from radix.contract.prompt_cache import PromptCache
 from radix.tokens import WIDTH, Scope
 from radix.tree.adaptive import Adaptive
+from radix.tree.eviction import Learner
 from radix.tree.nodes import Node
 from radix.ttl import TTL
 from runtime.analysis.block_cache import BlockCache
@@ -27,6 +29,7 @@ class Belady:
 
     def __init__(self, trace: Trace) -> None:
         self.now = 0  # the index of the prompt at hand, which the replay sets
+        self.weigh: Callable[[Node], float] | None = None  # never set: the optimum is that for tokens alone
         self._trace = trace
         self._next_uses = trace.next_uses()
         self._order: SortedList[tuple[int, int, Node]] = SortedList()
@@ -70,8 +73,35 @@ def radix_hits(trace: Trace, capacity: int, policy: str) -> Iterator[int]:
         cache.evict(cache.stats().evictable - capacity)
 
 
-def block_hits(trace: Trace, capacity: int, block_size: int) -> Iterator[int]:
-    cache = BlockCache(capacity // block_size)
+def checkpoint_hits(
+    trace: Trace, capacity: int, checkpoint_slots: int, policy: str, grid: int | None = None
+) -> Iterator[int]:
+    """Each prompt leaves checkpoints where a server would, or else at every multiple of `grid`."""
+    most_new = trace.longest // grid if grid else 3
+    room = trace.longest + most_new * checkpoint_slots
+    everything = trace.distinct_tokens + len(trace.items) * most_new * checkpoint_slots
+    order: Learner | Literal["lru"] = Adaptive(capacity) if policy == "adaptive" else "lru"
+    cache = RadixCache(min(capacity, everything) + room + 1, order, checkpoint_slots=checkpoint_slots)
+    for index, item in enumerate(trace.items):
+        public_length = item.scope.public_length
+        with cache.open(trace.tokens(index), item.scope) as sequence:
+            if grid:
+                positions = list(range(grid, item.num_tokens + 1, grid))
+            else:
+                positions = [public_length, sequence.fork, trace.message_end(item)]
+            if item.store:
+                sequence.grow()
+                for position in positions:
+                    if position > sequence.hit and position >= public_length:
+                        sequence.checkpoint(position)
+                sequence.commit()
+        yield sequence.hit
+        cache.evict(cache.stats().evictable - capacity)
+
+
+def block_hits(trace: Trace, capacity: int, block_size: int, checkpoint_slots: int = 0) -> Iterator[int]:
+    """If the model needs checkpoints, each block has one at its end."""
+    cache = BlockCache(capacity // (block_size + checkpoint_slots))
     # Each block is numbered under the piece in which it ends. That implies its whole prefix, as a chained hash would.
     counts = trace.ends // block_size - trace.starts // block_size
     lasts = counts.cumsum()
@@ -105,12 +135,13 @@ def place_markers(trace: Trace, ttl: TTL) -> list[tuple[Breakpoint, ...]]:
     return markers
 
 
-def costs(trace: Trace, capacity: int, ttl: TTL) -> Iterator[float]:
+def costs(trace: Trace, capacity: int, ttl: TTL, checkpoint_slots: int = 0) -> Iterator[float]:
     """In tokens of plain input, with the server's default budget for leases. The prompts must be in order of time."""
-    budget = min(capacity // 2, trace.distinct_tokens + trace.longest)
-    contract = PromptCache(
-        RadixCache(budget + trace.longest), min_cacheable_tokens=trace.min_cacheable_tokens, budget_tokens=budget
-    )
+    longest = trace.longest + (MAX_BREAKPOINTS + 1) * checkpoint_slots
+    everything = trace.distinct_tokens + len(trace.items) * MAX_BREAKPOINTS * checkpoint_slots
+    budget = min(capacity // 2, everything + longest)
+    cache = RadixCache(budget + longest, checkpoint_slots=checkpoint_slots)
+    contract = PromptCache(cache, min_cacheable_tokens=trace.min_cacheable_tokens, budget_tokens=budget)
     for index, (item, markers) in enumerate(zip(trace.items, place_markers(trace, ttl), strict=True)):
         yield bill(contract, item, trace.tokens(index), markers).cost()
 

@@ -8,9 +8,10 @@ from typing import Any, Literal
 from rich.console import Console
 from rich.progress import Progress
 
+from radix.cache import auto_policy
 from radix.ttl import TTL_S
 from runtime.analysis.deployment import Deployment
-from runtime.analysis.replay import block_hits, costs, radix_hits
+from runtime.analysis.replay import block_hits, checkpoint_hits, costs, radix_hits
 from runtime.analysis.simulation_report import Simulation
 from runtime.analysis.simulation_row import SimulationRow
 from runtime.analysis.sources import TraceLike, read_source
@@ -21,6 +22,7 @@ from runtime.errors import ConfigError, TraceError
 
 _ONLINE = ("lru", "adaptive")  # the policies that a server can run
 _ALL = (*_ONLINE, "belady", "block16", "block32", "block64")
+_ALL_WITH_CHECKPOINTS = (*_ONLINE, "free-lru", "free-adaptive", "block512", "block2048")
 _MAX_CAPACITY = 2**30
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "gb": 10**9, "gib": 2**30}
 
@@ -28,7 +30,7 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "gb": 10**9, "gib": 2**30}
 def simulate(
     trace: TraceLike,
     capacity: int | str | Iterable[int | str],
-    policy: str | Iterable[str] = "lru",
+    policy: str | Iterable[str] = "auto",
     *,
     timed: bool = False,
     bills: bool = False,
@@ -41,8 +43,8 @@ def simulate(
 
     The keywords are the flags of `python -m runtime simulate`. There is one row for each capacity and policy.
     """
-    policies = _policies([policy] if isinstance(policy, str) else list(policy), timed)
-    token_bytes = _token_bytes(model) if model else None
+    token_bytes, checkpoint_slots = _model_costs(model) if model else (None, 0)
+    policies = _policies([policy] if isinstance(policy, str) else list(policy), timed, checkpoint_slots)
     is_several = isinstance(capacity, Iterable) and not isinstance(capacity, str)
     wanted: Any = capacity if is_several else [capacity]
     capacities = list(dict.fromkeys(_capacity(each, token_bytes) for each in wanted))
@@ -63,13 +65,13 @@ def simulate(
             bar.advance(task)
 
         for size in capacities:
-            bill = _bills(prompts, size, tick) if bills else None
+            bill = _bills(prompts, size, checkpoint_slots, tick) if bills else None
             for name, routing in product(policies, server.routings):
                 if timed:
                     online: Literal["lru", "adaptive"] = "lru" if name == "lru" else "adaptive"
-                    hit_rate, timing = replay_timed(prompts, size, online, server, tick, routing)
+                    hit_rate, timing = replay_timed(prompts, size, online, server, tick, routing, checkpoint_slots)
                 else:
-                    hit_rate = _hit_rate(prompts, size, name, tick)
+                    hit_rate = _hit_rate(prompts, size, name, checkpoint_slots, tick)
                     timing = None
                 row = SimulationRow(
                     capacity=size,
@@ -91,19 +93,26 @@ def simulate(
     )
 
 
-def _hit_rate(prompts: Trace, capacity: int, policy: str, tick: Callable[[], None]) -> float:
+def _hit_rate(prompts: Trace, capacity: int, policy: str, checkpoint_slots: int, tick: Callable[[], None]) -> float:
     if policy.startswith("block"):
-        hits = block_hits(prompts, capacity, block_size=int(policy.removeprefix("block")))
+        hits = block_hits(prompts, capacity, int(policy.removeprefix("block")), checkpoint_slots)
+    elif policy.startswith("grid"):
+        grid = int(policy.removeprefix("grid"))
+        hits = checkpoint_hits(prompts, capacity, checkpoint_slots, auto_policy(checkpoint_slots), grid)
+    elif policy.startswith("free-"):
+        hits = radix_hits(prompts, capacity, policy.removeprefix("free-"))
+    elif checkpoint_slots:
+        hits = checkpoint_hits(prompts, capacity, checkpoint_slots, policy)
     else:
         hits = radix_hits(prompts, capacity, policy)
     return _total(hits, tick) / prompts.num_tokens
 
 
-def _bills(prompts: Trace, capacity: int, tick: Callable[[], None]) -> dict[str, float]:
+def _bills(prompts: Trace, capacity: int, checkpoint_slots: int, tick: Callable[[], None]) -> dict[str, float]:
     """The bill with each kind of markers, as a share of the bill with none."""
     bills = {"none": 1.0}
     for ttl in "5m", "1h":
-        bills[ttl] = _total(costs(prompts, capacity, ttl), tick) / prompts.num_tokens
+        bills[ttl] = _total(costs(prompts, capacity, ttl, checkpoint_slots), tick) / prompts.num_tokens
     return bills
 
 
@@ -121,26 +130,34 @@ def _refuse_timed_flags(deployment: Deployment) -> None:
             raise ConfigError(f"--{name.replace('_', '-')} has an effect only with --timed")
 
 
-def _policies(names: list[str], timed: bool) -> list[str]:
-    known = _ONLINE if timed else _ALL
+def _policies(names: list[str], timed: bool, checkpoint_slots: int) -> list[str]:
+    known: tuple[str, ...] = _ONLINE if timed else _ALL
+    if checkpoint_slots and not timed:
+        known = _ALL_WITH_CHECKPOINTS
+    sized = r"(block[1-9][0-9]{0,4}|grid[1-9][0-9]{2,4})" if checkpoint_slots else r"block[1-9][0-9]{0,4}"
     policies: list[str] = []
     for name in names:
-        is_block_policy = not timed and re.fullmatch(r"block[1-9][0-9]{0,4}", name)
+        has_a_size = not timed and re.fullmatch(sized, name)
         if name == "all":
             policies += known
-        elif name in known or is_block_policy:
+        elif name == "auto":
+            policies.append(auto_policy(checkpoint_slots))
+        elif name in known or has_a_size:
             policies.append(name)
         else:
             condition = " with --timed" if timed else ""
+            condition += " for a model with checkpoints" if checkpoint_slots else ""
             raise ConfigError(f"--policy must be {', '.join(known)} or all{condition}, not {name!r}")
     return list(dict.fromkeys(policies))
 
 
-def _token_bytes(model: str) -> int:
+def _model_costs(model: str) -> tuple[int, int]:
+    """The bytes of a token, and the slots of a checkpoint."""
     from runtime.checkpoint.hub import find_folder
     from runtime.model.config import ModelConfig
 
-    return ModelConfig.load(find_folder(model, with_weights=False)).kv_bytes_per_token("float16")
+    config = ModelConfig.load(find_folder(model, with_weights=False))
+    return config.kv_bytes_per_token("float16"), config.checkpoint_slots("float16")
 
 
 def _capacity(given: object, token_bytes: int | None) -> int:

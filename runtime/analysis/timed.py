@@ -16,6 +16,7 @@ from typing import Literal
 import numpy as np
 
 from radix.contract.billing import Breakpoint, effective
+from radix.tree.checkpoints import STATES_PER_SEQUENCE
 from runtime.analysis.deployment import Deployment, Routing
 from runtime.analysis.replay import place_markers
 from runtime.analysis.simulated_replica import SimulatedReplica, Tally
@@ -45,17 +46,21 @@ def replay_timed(
     deployment: Deployment,
     tick: Callable[[], None],
     routing: Routing | None = None,
+    checkpoint_slots: int = 0,
 ) -> tuple[float, Timing]:
     """Returns the hit rate and the timing. The prompts must be in order of time. `tick` is called for each."""
     deployment = deployment.pooled() if routing == "pooled" else deployment.divided()
     capacity = max(capacity // deployment.replicas, 1)
     longest_sequence = max(item.num_tokens + max(item.output_tokens, 1) for item in trace.items)
-    context_length = min(longest_sequence, capacity)
+    context_length = min(longest_sequence, capacity - STATES_PER_SEQUENCE * checkpoint_slots)
+    if context_length <= min(item.num_tokens for item in trace.items):
+        raise ConfigError(f"no prompt of the trace fits into a capacity of {capacity:,} tokens; use a larger one")
     limits = Limits(
         capacity=capacity,
         context_length=context_length,
         max_rows=deployment.max_running_requests,
         step_tokens=deployment.chunked_prefill_size,
+        checkpoint_slots=checkpoint_slots,
     )
     config = Config(radix_eviction_policy=policy, min_cacheable_tokens=trace.min_cacheable_tokens)
     tally = Tally()
@@ -65,7 +70,8 @@ def replay_timed(
     if router:
         largest_tier = max(capacity, deployment.host_cache_tokens, deployment.disk_cache_tokens)
         for number in range(len(replicas)):
-            router.add(number, largest_tier, limits.max_rows + config.max_queued_requests)
+            max_sequences = limits.max_rows + config.max_queued_requests
+            router.add(number, largest_tier, max_sequences, has_checkpoints=bool(checkpoint_slots))
 
     start_s = trace.items[0].time_s or 0
     for index, (item, markers) in enumerate(zip(trace.items, _markers(trace, deployment), strict=True)):
@@ -73,13 +79,16 @@ def replay_timed(
         if item.num_tokens >= context_length:
             tally.refused += 1
             continue
+        at_most = item.num_tokens - 1 if checkpoint_slots else None
+        message_end = min(trace.message_end(item), at_most or 0)
         request = Request(
             id=index,
             prompt=trace.tokens(index),
             params=SamplingParams(max_new_tokens=max(item.output_tokens, 1)),
             tenant=item.scope.tenant,
             namespace=item.scope.namespace,
-            breakpoints=effective(markers, item.num_tokens, trace.min_cacheable_tokens),
+            breakpoints=effective(markers, item.num_tokens, trace.min_cacheable_tokens, at_most=at_most),
+            checkpoints=(message_end,) if message_end else (),
             store=item.store,
         )
         now = ((item.time_s or 0) - start_s) / deployment.load
@@ -91,8 +100,6 @@ def replay_timed(
     for replica in replicas:
         replica.advance(math.inf)
         assert replica.scheduler.num_waiting == replica.scheduler.num_running == 0
-    if not tally.ttfts_s:
-        raise ConfigError(f"no prompt of the trace fits into a capacity of {capacity:,} tokens; use a larger one")
     return tally.cached_tokens / trace.num_tokens, _timing(replicas, tally, trace.num_tokens)
 
 

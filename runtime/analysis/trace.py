@@ -48,6 +48,10 @@ class Trace:
         pieces = self.pieces[index]
         return pieces.repeat(self.sizes[pieces]).tobytes()
 
+    def message_end(self, item: TraceItem) -> int:
+        """Where a prompt's next turn can first part from it. A trace cannot tell what comes back of a partial block."""
+        return item.num_tokens - item.num_tokens % self.grain
+
     def known(self) -> list[int]:
         """For each prompt, the longest prefix that an earlier one had: its hit in a cache without limit."""
         seen = np.zeros(len(self.sizes), np.bool_)

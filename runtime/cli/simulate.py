@@ -20,8 +20,11 @@ class Simulate:
     """A request log, a Mooncake trace, or Messages or chat request bodies."""
     capacity: Annotated[list[str], tyro.conf.arg(metavar="TOKENS [TOKENS ...]")]
     """Such as 500000, 500k or 3M; with --model, also 40GB."""
-    policy: Annotated[tuple[str, ...], tyro.conf.arg(metavar="NAME [NAME ...]")] = ("lru",)
-    """lru, adaptive, belady (the optimum), block16, block32, block64 (whole blocks, as in vLLM), or all."""
+    policy: Annotated[tuple[str, ...], tyro.conf.arg(metavar="NAME [NAME ...]")] = ("auto",)
+    """auto (as a server would), lru, adaptive, belady (the optimum), block16, block32, block64 (whole blocks, as in
+    vLLM), or all. If --model has checkpoints: free-lru and free-adaptive (as if they cost nothing and lay everywhere),
+    block512 (one in every block of that size), grid512 (the same, but thinned out as a server would).
+    """
     timed: bool = False
     """Run the scheduler on the trace's clock, with outputs and leases. Default: prompts only, one at a time."""
     bills: bool = False
@@ -29,7 +32,7 @@ class Simulate:
     sort: bool = False
     """Replay in order of time. Default: in file order."""
     model: Annotated[str | None, tyro.conf.arg(aliases=["--model-path"])] = None
-    """A model's name or folder: shows capacities in GB, and tokenizes request bodies."""
+    """A model's name or folder: shows capacities in GB, charges for its checkpoints, and tokenizes request bodies."""
     json: bool = False
     """Print a list of {capacity, policy, hit_rate}."""
     plot: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None

@@ -9,12 +9,10 @@ checkpoints, a prompt is also named at the last block ahead of each, since that 
 from collections.abc import Collection
 from typing import NamedTuple, TypeAlias
 
-from radix.cache import RadixCache
 from radix.contract.billing import floor_to_block
-from radix.contract.prompt_cache import KeptPrefix, PromptCache, kept_prefixes
+from radix.contract.prompt_cache import PromptCache, kept_prefixes
 from radix.hashing import SEGMENT_TOKENS, SegmentChain
 from radix.tokens import BLOCK_TOKENS, WIDTH, Scope
-from radix.tree.nodes import walk
 from radix.ttl import TTL
 
 Name: TypeAlias = bytes
@@ -68,16 +66,8 @@ def holdings_of(contract: PromptCache, now: float) -> Holdings:
     for prefix in kept_prefixes(contract):
         path = PromptPath(prefix.key, prefix.scope)
         if prefix.is_leaf:
-            holdings.paths.append(path.stops_with(_checkpoints_on(prefix, contract.cache)))
+            holdings.paths.append(path.stops_with(prefix.checkpoints))
         end = path.num_tokens
         for tenant, ttl, deadline in prefix.leases:
             holdings.leases.append(HeldLease(path.name(end), path.anchor(end), tenant, ttl, deadline - now))
     return holdings
-
-
-def _checkpoints_on(prefix: KeptPrefix, cache: RadixCache) -> list[int]:
-    checkpoints = cache.index.checkpoints
-    if not checkpoints:
-        return []
-    nodes, _ = walk(cache.index.root, prefix.key, prefix.scope)
-    return [position for position, _ in checkpoints.above(nodes[-1])]

@@ -53,8 +53,7 @@ class Scheduler:
         self, config: Config, limits: Limits, quotas: dict[str, int] | None = None, tiers: Iterable[TierSpec] = ()
     ) -> None:
         self.limits = limits
-        policy = "lru" if limits.checkpoint_slots else config.radix_eviction_policy  # checkpoints have their own order
-        self.cache = RadixCache(limits.capacity, policy, checkpoint_slots=limits.checkpoint_slots)
+        self.cache = RadixCache(limits.capacity, config.radix_eviction_policy, checkpoint_slots=limits.checkpoint_slots)
         self.contract = PromptCache(
             self.cache,
             min_cacheable_tokens=config.min_cacheable_tokens,

@@ -152,4 +152,8 @@ class Runner(Protocol):
     def mover(self) -> Mover: ...
 
     def launch(self, step: Step) -> Callable[[], StepResult]:
-        """Start a step, and return a function that waits for its result. Either may raise, which fails the step."""
+        """Start a step, and return a function that waits for its result. Either may raise, which fails the step.
+
+        If this call raises, the step's bindings may be missing, and a further step could write to the state that a
+        row had before. So the failure must be reported to the scheduler before it plans again.
+        """

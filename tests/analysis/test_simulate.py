@@ -177,3 +177,33 @@ def test_the_command_prints_json_or_a_table_and_saves_a_plot(tmp_path, monkeypat
     lines = [line.split() for line in command("--policy", "lru", "belady", "--plot", f"{trace}.svg").splitlines()]
     assert ["capacity", "lru", "belady"] in lines and ["512", "0.0%", "25.0%"] in lines
     assert "belady" in Path(f"{trace}.svg").read_text()
+
+
+@pytest.fixture
+def hybrid_config(tmp_path):
+    """A folder with only the config of a model whose checkpoint takes 33 slots."""
+    sizes = {"num_hidden_layers": 4, "hidden_size": 32, "intermediate_size": 32, "vocab_size": 64, "head_dim": 16}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "linear_num_key_heads": 1, "linear_num_value_heads": 1}
+    recurrence = {"linear_key_head_dim": 8, "linear_value_head_dim": 16, "linear_conv_kernel_dim": 4}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_5_text"} | sizes | heads | recurrence))
+    return str(tmp_path)
+
+
+def test_a_model_with_checkpoints_hits_only_where_there_is_one(hybrid_config):
+    questions = [[*range(300), *[1000 + number] * 100] for number in range(4)]
+    policies = ["auto", "lru", "free-lru", "grid128", "block128"]
+    rows = simulate(questions, "1M", policies, model=hybrid_config).rows
+    hits = {row.policy: round(row.hit_rate * 1600) for row in rows}
+    assert hits == {"adaptive": 2 * 300, "lru": 2 * 300, "free-lru": 3 * 300, "grid128": 3 * 256, "block128": 3 * 256}
+    with pytest.raises(ConfigError, match="for a model with checkpoints, not 'belady'"):
+        simulate(questions, "1M", "belady", model=hybrid_config)
+
+
+def test_checkpoints_take_room_in_every_kind_of_replay(hybrid_config):
+    turns = [{"timestamp": 10_000 * n, "input_length": 2048 + n, "hash_ids": [1, 2, 3, 4, 5 + n]} for n in (1, 2)]
+    for capacity, expected in (2048, 0), (2100, 2048):
+        (row,) = simulate(turns, capacity, model=hybrid_config).rows
+        assert round(row.hit_rate * 4099) == expected
+    (row,) = simulate(turns, 10_000, timed=True, bills=True, markers="5m", model=hybrid_config).rows
+    assert round(row.hit_rate * 4099) == 2048
+    assert [row.timing.cost, row.bill["5m"]] == pytest.approx([(1.35 * 2048 + 3) / 4099] * 2)

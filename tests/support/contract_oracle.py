@@ -1,6 +1,7 @@
 """The prompt-cache contract in the plainest terms: a dict of chained hashes, with no tree, slots or bookkeeping.
 
 It follows the rules in docs/prompt-caching.md and shares no code with `radix`. Everything is recounted on each call.
+With checkpoints, an entry also takes that many names that no other entry has.
 """
 
 import functools
@@ -33,7 +34,8 @@ def chain(tokens, tenant, namespace, public_length):
 
 
 class Oracle:
-    def __init__(self, *, min_tokens, budget, quotas):
+    def __init__(self, *, min_tokens, budget, quotas, checkpoint_slots=0):
+        self.checkpoint_slots = checkpoint_slots
         self.min_tokens = min_tokens
         self.budget = budget
         self.quotas = quotas
@@ -52,18 +54,23 @@ class Oracle:
         self.deadlines = {}
 
     def leased(self, tenant=None):
-        return set().union(*(self.paths[name] for name, holder, _ in self.deadlines if tenant in (None, holder)))
+        names = {name for name, holder, _ in self.deadlines if tenant in (None, holder)}
+        return set().union(*(self.paths[name] for name in names), *map(self._checkpoint, names))
+
+    def position(self, point, tokens):
+        return floor(min(point.position, len(tokens) - 1 if self.checkpoint_slots else len(tokens)))
 
     def bill(self, tokens, breakpoints, *, tenant, now, namespace=""):
         self.expire(now)
-        points = [(floor(point.position), point) for point in breakpoints if floor(point.position) >= self.min_tokens]
+        points = [(self.position(point, tokens), point) for point in breakpoints]
+        points = [(end, point) for end, point in points if end >= self.min_tokens]
         public = max((end for end, point in points if point.scope == "global"), default=0)
         path = chain(tokens, tenant, namespace, public)
 
         entries = {}  # the longest TTL of each live entry that some breakpoint can see
         for name, _, ttl in self.deadlines:
             end = len(self.paths[name])
-            if name in path and any(floor(point.lookback_from) <= end <= last for last, point in points):
+            if name in path and any(min(floor(point.lookback_from), last) <= end <= last for last, point in points):
                 entries[end] = max(entries.get(end, "5m"), ttl, key=SECONDS.get)
         deepest = max(entries, default=0)
         deepest_1h = max((end for end, ttl in entries.items() if ttl == "1h"), default=0)
@@ -75,17 +82,24 @@ class Oracle:
             a = deepest_1h if upgrades else deepest
             b = max([a] + [end for end, point in granted if point.ttl == "1h"])
             c = max([b] + [end for end, _ in granted])
-            if c == a or self._fits(path[:c], tenant, always_new=path[a : min(c, public)]):
+            # A write's checkpoint always counts as new. Those of the entries that it renews count once.
+            written = {name for end, _ in granted if end > a for name in self._checkpoint(path[end - 1])}
+            renewed = [end for end in {a, *dict(granted)} if end in entries and end <= a]
+            names = {*path[:c], *(name for end in renewed for name in self._checkpoint(path[end - 1]))}
+            if c == a or self._fits(names, tenant, always_new={*path[a : min(c, public)], *written}):
                 break
         self.refused = count < len(points)
 
         wanted = [(a, entries[a])] if a else []
-        wanted += [(end, point.ttl) for end, point in granted]
+        wanted += [(end, point.ttl) for end, point in granted if end > a or end in entries or not self.checkpoint_slots]
         for end, ttl in wanted:
-            if self._fits(path[:end], tenant):
+            if self._fits({*path[:end], *self._checkpoint(path[end - 1])}, tenant):
                 self.paths[path[end - 1]] = path[:end]
                 self.deadlines[path[end - 1], tenant, ttl] = now + SECONDS[ttl]
         return Bill(a, b - a, c - b, len(tokens) - c)
+
+    def _checkpoint(self, name):
+        return {(name, index) for index in range(self.checkpoint_slots)}
 
     def _fits(self, path, tenant, always_new=()):
         limits = [(self.leased(), self.budget), (self.leased(tenant), self.quotas.get(tenant, float("inf")))]

@@ -131,9 +131,9 @@ class FakeRunner:
     def _spoil(self, step):
         self.pool[step.slots] = GARBAGE
         if len(self.offsets):
-            bindings = self.bindings | {binding.row: binding for binding in step.bindings}
-            written = [bindings[row].state for row in step.rows if row in bindings]
-            self.pool[np.concatenate([step.slots, *written, *(save.slots for save in step.saves)])] = GARBAGE
+            self._update_rows(step)  # as `Runner.launch` promises, since the tests launch further steps after this one
+            written = [self.bindings[row].state for row in step.rows] + [save.slots for save in step.saves]
+            self.pool[np.concatenate(written)] = GARBAGE
 
     def _check_states_are_apart(self, step):
         """A kernel may run the entries in any order, so no slot that one writes may be used by another."""
@@ -204,7 +204,7 @@ class FakeRunner:
         is_right = np.array_equal(stored, self.true_states[row][start] + self.offsets)
         if not is_right and row not in self.overflowed_rows:
             self.wrong.append(STATE_IS_RIGHT)
-        return int(stored[0])
+        return int(stored[0]) if len(stored) else GARBAGE
 
     def _compute(self, row, position, previous, token, slot):
         if token == PENDING:

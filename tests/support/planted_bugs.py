@@ -7,35 +7,42 @@ is renamed, planting fails.
 from collections.abc import Callable
 from typing import NamedTuple
 
+from msgspec.structs import replace
 from pytest import MonkeyPatch
 
 from radix import PromptCache, RadixCache, Scope, Sequence
+from radix.cache import states_of
 from radix.contract.leases import Leases
+from radix.states import States
 from radix.tiers.bookkeeping import Tiers
 from radix.tiers.copies import Delete, Load
 from radix.tiers.recorder import Recorder
 from radix.tiers.tier import Tier
 from radix.tiers.writer import Writer
+from radix.tree.checkpoints import Checkpoints
 from radix.tree.index import Index
-from runtime.scheduling import admission
+from radix.tree.nodes import find_hit
+from runtime.scheduling import admission, batching
 from runtime.scheduling.masks import Masks
 from runtime.scheduling.request import Sampled
 from runtime.scheduling.scheduler import Scheduler
 from runtime.scheduling.state import Ticket
+from tests.support.fake_runner import STATE_IS_ITS_OWN, STATE_IS_RIGHT
 
 
 class Bug(NamedTuple):
     plant: Callable[[MonkeyPatch], None]
     invariant: str
     disk_faults: list[str] | None  # see `World`; these bring it out sooner
+    checkpoints: bool  # it needs a model that resumes from those
 
 
 BUGS = {}
 
 
-def breaks(invariant, disk_faults=None):
+def breaks(invariant, disk_faults=None, checkpoints=False):
     def register(plant):
-        BUGS[plant.__name__] = Bug(plant, invariant, disk_faults)
+        BUGS[plant.__name__] = Bug(plant, invariant, disk_faults, checkpoints)
         return plant
 
     return register
@@ -263,3 +270,84 @@ def leased_writes_wait_for_a_disk_that_hangs(patch):
     def _(start_writes, writer):
         if writer.tier.is_writable:
             start_writes(writer)
+
+
+# States that are stale, shared, or from the wrong position
+
+
+@breaks(STATE_IS_RIGHT, checkpoints=True)
+def a_checkpoint_is_published_but_never_written(patch):
+    patch.setattr(batching, "_saves", lambda *_, **__: [])
+
+
+@breaks(STATE_IS_RIGHT, checkpoints=True)
+def a_checkpoint_is_taken_one_token_early(patch):
+    @instead_of(patch, batching, "_saves")
+    def _(saves, run, start, end, offset):
+        return saves(run, start + 1, end + 1, offset)
+
+
+@breaks(STATE_IS_ITS_OWN, checkpoints=True)
+def a_new_sequence_starts_from_what_its_slots_held(patch):
+    @instead_of(patch, batching.StepBuilder, "_binding")
+    def _(binding, builder, run):
+        right = binding(builder, run)
+        return right if run.sequence.hit else replace(right, resumes_from=right.state)
+
+
+@breaks(STATE_IS_RIGHT, checkpoints=True)
+def a_state_is_kept_though_a_later_step_has_changed_it(patch):
+    @instead_of(patch, Scheduler, "_end_run")
+    def _(end_run, scheduler, run):
+        if run.sequence.hit < run.computed < len(run.sequence):
+            states_of(run.sequence).keep_working(run.computed)
+        end_run(scheduler, run)
+
+
+@breaks(STATE_IS_RIGHT, checkpoints=True)
+def a_hit_ends_where_the_kv_does(patch):
+    patch.setattr(Checkpoints, "find_hit", lambda checkpoints, *args: find_hit(*args))
+
+
+@breaks(STATE_IS_RIGHT, checkpoints=True)
+def a_checkpoint_can_be_evicted_before_it_is_read(patch):
+    @instead_of(patch, States, "__init__")
+    def _(init, states, *args):
+        init(states, *args)
+        slots = states.source_slots
+        states.release_source()
+        sources[states] = slots
+
+    sources = {}
+    real = States.source_slots.fget
+    patch.setattr(States, "source_slots", property(lambda states: sources.get(states) or real(states)))
+
+
+@breaks(STATE_IS_ITS_OWN, checkpoints=True)
+def a_sequence_works_on_the_trees_checkpoint(patch):
+    @instead_of(patch, batching.StepBuilder, "_binding")
+    def _(binding, builder, run):
+        right = binding(builder, run)
+        return replace(right, state=right.resumes_from) if run.sequence.hit else right
+
+
+@breaks(STATE_IS_ITS_OWN, checkpoints=True)
+def two_sequences_get_the_same_state(patch):
+    latest = []
+
+    @instead_of(patch, batching.StepBuilder, "_binding")
+    def _(binding, builder, run):
+        right = binding(builder, run)
+        others = [state for other, state in latest if other.live and other.sequence._cache is builder._cache]
+        latest[:] = [(run, right.state)]
+        return replace(right, state=others[0]) if others else right
+
+
+@breaks("what is billed as read is a hit", checkpoints=True)
+def no_checkpoint_is_loaded_from_a_tier(patch):
+    patch.setattr(Tiers, "_find_checkpoint", lambda *_: [])
+
+
+@breaks("nothing is granted that cannot be kept", disk_faults=[], checkpoints=True)
+def only_the_kv_is_written_to_the_tiers(patch):
+    patch.setattr(Tiers, "_save_checkpoints", lambda *_: None)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from radix import Breakpoint, PromptCache, RadixCache, Scope
-from tests.support.contract_oracle import BLOCK, SECONDS, Bill, Oracle, floor
+from tests.support.contract_oracle import BLOCK, SECONDS, Bill, Oracle
 
 # Prompts are made of few pieces, so that they share prefixes. Two pieces part ways in the middle of a block.
 PIECES = [(1,) * 16, (1,) * 9 + (2,) * 15, (3,) * 32]
@@ -28,9 +28,9 @@ class Request(NamedTuple):
     def on(self, method, now):
         return method(self.tokens, self.breakpoints, tenant=self.tenant, namespace=self.namespace, now=now)
 
-    def scope(self, min_tokens):
-        ends = [floor(point.position) for point in self.breakpoints if point.scope == "global"]
-        return Scope(self.tenant, self.namespace, max((end for end in ends if end >= min_tokens), default=0))
+    def scope(self, oracle):
+        ends = [oracle.position(point, self.tokens) for point in self.breakpoints if point.scope == "global"]
+        return Scope(self.tenant, self.namespace, max((end for end in ends if end >= oracle.min_tokens), default=0))
 
 
 def draw_request(random, earlier):
@@ -80,15 +80,18 @@ seeded = st.randoms(use_true_random=True)
 
 
 class ContractMachine(RuleBasedStateMachine):
+    checkpoint_slots = 0
+
     @initialize(
         budget=st.sampled_from([1600, 320, 160, 72]),
         quotas=st.sampled_from([{}, {"a": 64}, {"a": 96, "b": 40, "c": 0}]),
         min_tokens=st.sampled_from([16, 30]),
     )
     def start(self, budget, quotas, min_tokens):
-        self.cache = RadixCache(budget + LONGEST)  # the smallest pool that the budget allows
+        slots = self.checkpoint_slots
+        self.cache = RadixCache(budget + LONGEST + slots, checkpoint_slots=slots)  # the least that the budget allows
         self.contract = PromptCache(self.cache, min_cacheable_tokens=min_tokens, budget_tokens=budget, quotas=quotas)
-        self.oracle = Oracle(min_tokens=min_tokens, budget=budget, quotas=quotas)
+        self.oracle = Oracle(min_tokens=min_tokens, budget=budget, quotas=quotas, checkpoint_slots=slots)
         self.now = 0
         self.sent = []
         self.promises = []  # (request, tokens written, deadline), from the bills alone
@@ -102,7 +105,7 @@ class ContractMachine(RuleBasedStateMachine):
 
     def bill(self, request):
         quoted = request.on(self.contract.probe, self.now)
-        hit = self.cache.peek(request.tokens, request.scope(self.oracle.min_tokens)).length
+        hit = self.cache.peek(request.tokens, request.scope(self.oracle)).length
         usage = request.on(self.contract.bill, self.now)  # raises if leases have left it no room
         bill = buckets(usage)
 
@@ -155,7 +158,7 @@ class ContractMachine(RuleBasedStateMachine):
         self.contract.check()
         self.promises = [promise for promise in self.promises if self.now < promise[2]]
         for request, written, _ in self.promises:
-            assert self.cache.peek(request.tokens, request.scope(self.oracle.min_tokens)).length >= written
+            assert self.cache.peek(request.tokens, request.scope(self.oracle)).length >= written
             assert request.on(self.contract.probe, self.now).cache_read_input_tokens >= written
 
     @invariant()
@@ -174,19 +177,27 @@ class ContractMachine(RuleBasedStateMachine):
             assert self.cache.stats().leased == 0
 
 
+class CheckpointContractMachine(ContractMachine):
+    checkpoint_slots = 11
+
+
 TestContract = pytest.mark.slow(ContractMachine.TestCase)
 TestContract.settings = settings(stateful_step_count=30, phases=[Phase.generate])  # seeds do not shrink
+TestContractWithCheckpoints = pytest.mark.slow(CheckpointContractMachine.TestCase)
+TestContractWithCheckpoints.settings = TestContract.settings
 
 
 @settings(max_examples=40)
-@given(seeded)
-def test_one_tenants_private_traffic_never_changes_anothers_hits_or_bills(random):
-    busy, quiet = (PromptCache(RadixCache(100_000), min_cacheable_tokens=BLOCK) for _ in range(2))
+@given(seeded, st.sampled_from([0, 11]))
+def test_one_tenants_private_traffic_never_changes_anothers_hits_or_bills(random, checkpoint_slots):
+    caches = [RadixCache(100_000, checkpoint_slots=checkpoint_slots) for _ in range(2)]
+    busy, quiet = (PromptCache(cache, min_cacheable_tokens=BLOCK) for cache in caches)
+    oracle = Oracle(min_tokens=BLOCK, budget=50_000, quotas={}, checkpoint_slots=checkpoint_slots)
     sent, now = [], 0
     for _ in range(40):
         now += random.choice([0, 0, 100, 250])
         sent.append(request := draw_request(random, sent))
-        scope = request.scope(BLOCK)
+        scope = request.scope(oracle)
         seen = busy.cache.peek(request.tokens, scope).length, request.on(busy.bill, now)
         if request.tenant != "a" or scope.public_length:
             unseen = quiet.cache.peek(request.tokens, scope).length, request.on(quiet.bill, now)
