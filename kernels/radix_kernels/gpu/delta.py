@@ -56,9 +56,10 @@ def _load_inputs(
     """The convolution's inputs, in the pool's type. Those from before an entry's first token are in its source."""
     in_step = tokens >= firsts
     new = tl.load(projected + tokens.to(tl.int64) * ROW_STRIDE + channels, mask & in_step, 0.0)
-    in_state = mask & ~in_step & (sources >= 0)
+    rows = tl.where(in_step, -1, sources)
+    in_state = mask & (rows >= 0)
     elements = (WIDTH - 1 + tokens - firsts) * CHANNELS + channels
-    offsets = _locate(table, sources, first_cell, elements, in_state, plane_stride, S, CELL)
+    offsets = _locate(table, rows, first_cell, elements, in_state, plane_stride, S, CELL)
     old = tl.load(pool + offsets, in_state, 0.0)
     return tl.where(in_step, new.to(old.dtype), old)
 
@@ -213,7 +214,7 @@ def recur(
 
     for index in range(tl.program_id(1), num_entries, tl.num_programs(1)):
         start, source, first_stop, end_stop = _load_entry(plan, index)
-        resumed = inside & (source >= 0)
+        resumed = keys < tl.where(source >= 0, KEY_SIZE, 0)  # the interpreter of Triton 3.9 fails on `&` here
         offsets = _locate(table, source, first_cell, row_starts, resumed, plane_stride, S, CELL)
         matrix = tl.load(pool + offsets[:, None] + columns, resumed[:, None], 0.0)
         for stop in range(first_stop, end_stop):
