@@ -41,11 +41,14 @@ def compare(actual: Tensor, expected: Tensor) -> float:
 
 
 def describe() -> dict[str, object]:
-    """The card's name, and the bandwidth of its fastest copy: bytes read plus bytes written."""
+    """The card's name, the bandwidth of its fastest copy (bytes read plus bytes written), and its float32 speed."""
     source = torch.randn(1 << 29, dtype=DTYPE, device=DEVICE)
     target = torch.empty_like(source)
     # `copy_` is timed outside a graph. Inside one it goes to the copy engines, which are slower than a kernel.
     driver_us = 1000 * do_bench(lambda: target.copy_(source), return_mode="median")
     kernel_us = microseconds(lambda _: torch.neg(source, out=target))
     bytes_per_s = 2 * source.nbytes / min(driver_us, kernel_us) * 1e6
-    return {"name": torch.cuda.get_device_name(), "bytes_per_s": bytes_per_s}
+    square = torch.randn(8192, 8192, device=DEVICE)  # by default, torch multiplies float32 without tensor cores
+    multiply_adds_per_s = len(square) ** 3 / do_bench(lambda: square @ square, return_mode="median") * 1e3
+    name = torch.cuda.get_device_name()
+    return {"name": name, "bytes_per_s": bytes_per_s, "multiply_adds_per_s": multiply_adds_per_s}

@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+from radix_kernels.interface import DeltaHeads, Heads
 from runtime import Engine
 
 _COMMON = {"hidden_act": "silu", "head_dim": 128, "num_key_value_heads": 8, "dtype": "bfloat16", "eos_token_id": 2}
@@ -61,6 +62,43 @@ QWEN_30B_A3B: dict[str, Any] = _COMMON | {
 # Few enough layers for four copies to share a card, one of them in float32.
 QWEN_30B_A3B_CUT = QWEN_30B_A3B | {"num_hidden_layers": 4}
 
+_QWEN35 = _COMMON | {
+    "model_type": "qwen3_5_text",
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "vocab_size": 248_320,
+    "head_dim": 256,
+    "full_attention_interval": 4,
+    "linear_num_key_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "rms_norm_eps": 1e-6,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+    "max_position_embeddings": 262_144,
+}
+
+# With random weights, bfloat16's rounding alone moves this model's logprobs by more than the check allows.
+QWEN35_08B_FLOAT16: dict[str, Any] = _QWEN35 | {
+    "dtype": "float16",
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "linear_num_value_heads": 16,
+    "tie_word_embeddings": True,
+}
+
+QWEN35_27B: dict[str, Any] = _QWEN35 | {
+    "hidden_size": 5120,
+    "intermediate_size": 17_408,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 4,
+    "linear_num_value_heads": 48,
+    "tie_word_embeddings": False,
+}
+
 
 class ExpertShape(NamedTuple):
     num_experts: int
@@ -73,15 +111,37 @@ QWEN_EXPERTS = ExpertShape(num_experts=128, top_k=8, hidden_size=2048, inner_siz
 MIXTRAL_EXPERTS = ExpertShape(num_experts=8, top_k=2, hidden_size=4096, inner_size=14_336)  # Mixtral-8x7B
 
 
+def attention_heads(shape: dict[str, Any]) -> Heads:
+    return Heads(shape["num_attention_heads"], shape["num_key_value_heads"], shape["head_dim"])
+
+
+def delta_heads(shape: dict[str, Any]) -> DeltaHeads:
+    keys = "num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim"
+    return DeltaHeads(*(shape[f"linear_{key}"] for key in keys))
+
+
+def _mixer_rows(shape: dict[str, Any]) -> int:
+    """The rows of the matrices of attention and of the recurrence, in all layers."""
+    num_layers: int = shape["num_hidden_layers"]
+    heads = attention_heads(shape)
+    attention_rows = 2 * (heads.num_query + heads.num_kv) * heads.size
+    if "full_attention_interval" not in shape:
+        return num_layers * attention_rows
+    num_attentions: int = num_layers // shape["full_attention_interval"]
+    gate_rows = heads.num_query * heads.size
+    delta = delta_heads(shape)
+    delta_rows = delta.conv_channels + 2 * delta.num_value * (delta.value_size + 1)
+    return num_attentions * (attention_rows + gate_rows) + (num_layers - num_attentions) * delta_rows
+
+
 def bytes_per_decode(shape: dict[str, Any]) -> int:
     """The size of the matrices that one token must read: the layers', less the experts not chosen, and the head's."""
-    attention_rows = 2 * (shape["num_attention_heads"] + shape["num_key_value_heads"]) * shape["head_dim"]
     if "num_experts" in shape:
         router_rows = shape["num_experts"]
         mlp_rows = router_rows + 3 * shape["moe_intermediate_size"] * shape["num_experts_per_tok"]
     else:
         mlp_rows = 3 * shape["intermediate_size"]
-    rows = shape["num_hidden_layers"] * (attention_rows + mlp_rows) + shape["vocab_size"]
+    rows = _mixer_rows(shape) + shape["num_hidden_layers"] * mlp_rows + shape["vocab_size"]
     return int(2 * rows * shape["hidden_size"])
 
 

@@ -11,6 +11,9 @@ Figures = dict[str, Any]
 Result = tuple[float, str]  # a row's value, and a text that says what it is made of
 
 EXPERT_STEP_SIZES = (1, 64, 4096)
+LLAMA_HEADS = models.attention_heads(models.LLAMA_8B)
+WIDE_HEADS = models.attention_heads(models.QWEN35_27B)
+DELTA_HEADS = models.delta_heads(models.QWEN35_27B)
 
 
 class Measurement(NamedTuple):
@@ -24,17 +27,25 @@ class Measurement(NamedTuple):
 MEASUREMENTS = {
     "card": Measurement("card", "describe"),
     "tests": Measurement("suite", "run"),
-    "kernel-check": Measurement("attention", "check_kernels"),
-    "model-check": Measurement("serving", "check_model", (models.QWEN_06B,)),
-    "moe-check": Measurement("serving", "check_model", (models.QWEN_30B_A3B_CUT,)),
-    "decode": Measurement("attention", "decode"),
-    "extend": Measurement("attention", "extend"),
-    "shared": Measurement("attention", "shared_decode"),
+    "kernel-check": Measurement("attention", "check_kernels", (LLAMA_HEADS,)),
+    "wide-check": Measurement("attention", "check_kernels", (WIDE_HEADS,)),
+    "delta-check": Measurement("delta", "check", (DELTA_HEADS, 1500, 1 << 21)),
+    "model-check": Measurement("serving", "check_model", (models.QWEN_06B, 20_000)),
+    "moe-check": Measurement("serving", "check_model", (models.QWEN_30B_A3B_CUT, 20_000)),
+    "hybrid-check": Measurement("serving", "check_model", (models.QWEN35_08B_FLOAT16, 100_000)),
+    "decode": Measurement("attention", "decode", (LLAMA_HEADS,)),
+    "extend": Measurement("attention", "extend", (LLAMA_HEADS,)),
+    "shared": Measurement("attention", "shared_decode", (LLAMA_HEADS,)),
+    "wide-decode": Measurement("attention", "decode", (WIDE_HEADS,)),
+    "wide-extend": Measurement("attention", "extend", (WIDE_HEADS,)),
+    "delta-decode": Measurement("delta", "layer", (DELTA_HEADS, 64, 1)),
+    "delta-prefill": Measurement("delta", "layer", (DELTA_HEADS, 1, 4096)),
     "qwen-experts": Measurement("experts", "layer", (models.QWEN_EXPERTS, EXPERT_STEP_SIZES)),
     "mixtral-experts": Measurement("experts", "layer", (models.MIXTRAL_EXPERTS, EXPERT_STEP_SIZES)),
     "engine": Measurement("serving", "serve", (models.LLAMA_8B, False)),
     "deterministic": Measurement("serving", "serve", (models.LLAMA_8B, True)),
     "moe-engine": Measurement("serving", "serve", (models.QWEN_30B_A3B, False)),
+    "hybrid-engine": Measurement("serving", "serve", (models.QWEN35_27B, False)),
     "transformers": Measurement("peer", "serve", (models.LLAMA_8B, True)),
     "transformers-sdpa": Measurement("peer", "serve", (models.LLAMA_8B, False)),
     "moe-transformers": Measurement("peer", "serve", (models.QWEN_30B_A3B, True)),
@@ -77,6 +88,13 @@ def _expert_speedup(num_tokens: int, by_size: Figures) -> Result:
     return value, f"{detail}; its two products alone: {times['peer_products_us']:,.5g}"
 
 
+def _share_of_roofline(ours: Figures, card: Figures) -> Result:
+    limit_s = max(ours["bytes"] / card["bytes_per_s"], ours["multiply_adds"] / card["multiply_adds_per_s"])
+    value, detail = _ratio(1e6 * limit_s, ours["us"], "us")
+    alone = [f"{name.removesuffix('_us')} {us:,.4g}" for name, us in ours.items() if name.endswith("_us")]
+    return value, f"{detail}; alone: {', '.join(alone)}"
+
+
 def _share_of_read_limit(shape: Figures, ours: Figures, card: Figures) -> Result:
     limit_ms = 1000 * models.bytes_per_decode(shape) / card["bytes_per_s"]
     return _ratio(limit_ms, ours["decode_ms"], "ms")
@@ -85,6 +103,10 @@ def _share_of_read_limit(shape: Figures, ours: Figures, card: Figures) -> Result
 def _against_transformers(ours: Figures, peer: Figures) -> Result:
     unit = f"tok/s (transformers {peer['version']}, {peer['attention'].removeprefix('paged|')})"
     return _ratio(ours["chat_tokens_per_s"], peer["chat_tokens_per_s"], unit)
+
+
+def _chat_speed(ours: Figures) -> Result:
+    return ours["chat_tokens_per_s"], f"a pool of {ours['pool_tokens']:,} slots"
 
 
 def _slowdown(default: Figures, deterministic: Figures) -> Result:
@@ -115,10 +137,15 @@ ROWS = {
     "kernel-check": Row(
         "Attention against the reference, on slots beyond 2^31 elements", ("kernel-check",), _largest_error
     ),
+    "wide-check": Row("The same with heads of 256", ("wide-check",), _largest_error),
+    "delta-check": Row(
+        "Delta rule against the reference, and the same bits after a checkpoint", ("delta-check",), _largest_error
+    ),
     "model-check": Row(
         "0.6B: graphs equal eager, a hit equals a miss, logprobs against float32", ("model-check",), _largest_error
     ),
     "moe-check": Row("The same for four layers of 30B-A3B", ("moe-check",), _largest_error),
+    "hybrid-check": Row("The same for Qwen3.5-0.8B, in float16", ("hybrid-check",), _largest_error),
     "decode-attention": _share_row(
         "Decode attention, 64 x 4,096, share of copy bandwidth",
         ("decode", "card"),
@@ -140,6 +167,34 @@ ROWS = {
         target=4,
         aim=10,
     ),
+    "wide-decode-attention": _share_row(
+        "Decode attention with heads of 256, share of copy bandwidth",
+        ("wide-decode", "card"),
+        _bandwidth_share,
+        target=0.75,
+        aim=0.9,
+    ),
+    "wide-extend-attention": _speedup_row(
+        "Extend attention with heads of 256, against torch's flash attention",
+        ("wide-extend",),
+        partial(_speedup, "flash_us"),
+        target=0.8,
+        aim=1.1,
+    ),
+    "delta-decode": _share_row(
+        "Delta rule, 64 decodes, share of the roofline",
+        ("delta-decode", "card"),
+        _share_of_roofline,
+        target=0.6,
+        aim=0.85,
+    ),
+    "delta-prefill": _share_row(
+        "Delta rule, one prompt of 4,096, share of the roofline",
+        ("delta-prefill", "card"),
+        _share_of_roofline,
+        target=0.25,
+        aim=0.5,
+    ),
     **_expert_rows("qwen-experts", "Qwen3-30B-A3B"),
     **_expert_rows("mixtral-experts", "Mixtral-8x7B"),
     "decode": _share_row(
@@ -156,6 +211,13 @@ ROWS = {
         target=0.45,
         aim=0.65,
     ),
+    "hybrid-decode": _share_row(
+        "Qwen3.5-27B decode at batch 1, share of the weight-read limit",
+        ("hybrid-engine", "card"),
+        partial(_share_of_read_limit, models.QWEN35_27B),
+        target=0.65,
+        aim=0.85,
+    ),
     "deterministic": _share_row(
         "Cost of deterministic mode", ("engine", "deterministic"), _slowdown, target=0.3, aim=0.1
     ),
@@ -169,6 +231,7 @@ ROWS = {
         target=3,
         aim=6,
     ),
+    "hybrid-chats": Row("Qwen3.5-27B chats", ("hybrid-engine",), _chat_speed, style="{:,.0f} tok/s"),
     "chats-sdpa": _speedup_row(
         "8B chats, against transformers with no flash attention",
         ("engine", "transformers-sdpa"),

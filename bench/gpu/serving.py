@@ -83,9 +83,11 @@ def serve(shape: dict[str, Any], deterministic: bool) -> dict[str, float]:
         }
 
 
-def _sample(engine: Engine, prompts: list[list[int]]) -> list[Output]:
+def _sample(engine: Engine, prompts: list[list[int]], least_hit: int = 0) -> list[Output]:
     params = _greedy(12) | {"temperature": 0.8, "top_p": 0.9, "sampling_seed": 1}
     results = engine.generate(input_ids=prompts, sampling_params=params, return_logprob=True)
+    hit = min(result["meta_info"]["cached_tokens"] for result in results)
+    _require(hit >= least_hit, f"a prompt hit {hit} tokens instead of {least_hit}")
     return [[entry[:2] for entry in result["meta_info"]["output_token_logprobs"]] for result in results]
 
 
@@ -104,18 +106,22 @@ def _require(condition: bool, message: str) -> None:
         raise AssertionError(message)
 
 
-def check_model(shape: dict[str, Any]) -> dict[str, float]:
+def check_model(shape: dict[str, Any], pool_tokens: int) -> dict[str, float]:
     """Graphs against eager steps, a hit against a miss, and the kernels against torch in float32."""
     prefix = _random_tokens(1100, 0)
     prompts = [prefix + _random_tokens(1 + 37 * index, index + 1) for index in range(5)]
     prompts.append(prefix[:9])
-    start_engine = partial(dummy_engine, shape, max_total_tokens=20_000)
+    start_engine = partial(dummy_engine, shape, max_total_tokens=pool_tokens)
 
     def run_deterministic(eager: bool) -> list[Output]:
         with start_engine(enable_deterministic_inference=True, disable_cuda_graph=eager) as engine:
             misses = _sample(engine, prompts)
-            hits = [_sample(engine, [prompt])[0] for prompt in prompts]
+            hits = [_sample(engine, [prompt], least_hit=len(prompt) - 1)[0] for prompt in prompts]
             _require(hits == misses, "a hit differs from a miss")
+            next_turn = prompts[0] + [token for _, token in misses[0]]
+            continued = _sample(engine, [next_turn], least_hit=len(next_turn) - 1)
+            engine.flush_cache()
+            _require(continued == _sample(engine, [next_turn]), "a hit on what decodes left differs from a miss")
             return misses
 
     def run_default() -> list[Output]:
