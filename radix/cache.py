@@ -18,8 +18,9 @@ from radix.tree.adaptive import Adaptive
 from radix.tree.audit import audit
 from radix.tree.checkpoints import MAX_CHECKPOINT_SLOTS, find_fork
 from radix.tree.eviction import Learner
-from radix.tree.index import Index, Listener, merge_path
+from radix.tree.index import Index, Listener
 from radix.tree.nodes import Node, find_hit, joined_keys, joined_slots, path_to
+from radix.tree.shape import merge_path
 from radix.views.snapshot import MAX_NODES, snapshot
 from radix.views.view import TreeView
 

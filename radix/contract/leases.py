@@ -9,12 +9,22 @@ Every lease of one TTL lasts equally long, so the order of renewal is the order 
 import math
 from collections import OrderedDict
 from collections.abc import Callable
+from typing import NamedTuple
 
 from radix.invariants import require
 from radix.tokens import Scope
 from radix.tree.index import Index
 from radix.tree.nodes import Node
 from radix.ttl import TTL, TTL_S
+
+
+class StoredLease(NamedTuple):
+    """A lease from an earlier run. It has its own tokens, so it does not depend on any stored KV."""
+
+    key: bytes
+    scope: Scope  # its tenant holds the lease
+    ttl: TTL
+    deadline: float
 
 
 class Leases:

@@ -11,85 +11,24 @@ docs/prompt-caching.md has the rules. An *entry* is a breakpoint that was writte
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
 from radix.cache import RadixCache, Sequence, latest_resume
 from radix.contract.billing import Breakpoint, Shortfall, Usage, effective, public_length
-from radix.contract.leases import Leases
+from radix.contract.claims import Claim, OwedCheckpoints
+from radix.contract.entries import Entries, covers, deepest_readable, is_within_lookback, usage_of
+from radix.contract.leases import Leases, StoredLease
 from radix.invariants import require
 from radix.tokens import DEFAULT_SCOPE, WIDTH, Scope, Tokens, pack
-from radix.tree.checkpoints import STATES_PER_SEQUENCE, ends_a_checkpoint, hook_of, is_lost
-from radix.tree.nodes import Node, descendants, find_hit, joined_keys, path_to, scope_of, walk
+from radix.tree.checkpoints import STATES_PER_SEQUENCE, is_lost
+from radix.tree.nodes import Node, find_hit, walk
 from radix.ttl import TTL
-
-_Entries: TypeAlias = dict[int, TTL]  # the entries on one path: the longest TTL at each position
-
-
-class Claim:
-    """One request's stake in the contract.
-
-    Until its writes are leased, the budget for them is secured in two parts. The start of its path that is leased
-    already gets one more pin, and the tokens from there to its last write are reserved. So are the checkpoints of its
-    writes, each until it is leased; from then on it is pinned too.
-    """
-
-    __slots__ = ("breakpoints", "held_entry", "key", "leased_to", "pinned", "pinned_to", "reserved", "scope", "writes")
-
-    def __init__(self, key: bytes, breakpoints: tuple[Breakpoint, ...], scope: Scope) -> None:
-        self.key = key
-        self.breakpoints = breakpoints
-        self.scope = scope
-        self.held_entry: _Entries = {}  # what it may read, even if that expires while it is queued
-        self.writes: tuple[Breakpoint, ...] = ()  # granted, and leased as their KV is published
-        self.leased_to = 0  # the position of the last of those that is leased
-        self.pinned_to = 0
-        self.pinned: list[tuple[Node, str | None]] = []  # each pinned node, and the tenant that pays for it
-        self.reserved = 0  # tokens
-
-    @property
-    def write_end(self) -> int:
-        return self.writes[-1].position if self.writes else 0
-
-    @property
-    def unleased_writes(self) -> frozenset[int]:
-        """Their positions."""
-        return frozenset(point.position for point in self.writes if point.position > self.leased_to)
-
-
-class KeptPrefix(NamedTuple):
-    """A prefix that is in the tree, on the device or not."""
-
-    key: bytes
-    scope: Scope
-    is_leaf: bool  # no longer prefix in the tree starts with it
-    leases: list[tuple[str, TTL, float]]  # the tenant, TTL and deadline of each that ends here
-    checkpoints: list[int]  # the positions of those on its path
-
-
-class StoredLease(NamedTuple):
-    """A lease from an earlier run. It has its own tokens, so it does not depend on any stored KV."""
-
-    key: bytes
-    scope: Scope  # its tenant holds the lease
-    ttl: TTL
-    deadline: float
-
-
-class OwedCheckpoints(NamedTuple):
-    """The positions where a request must leave a checkpoint, unless there is one, so that each entry has its own."""
-
-    writes: frozenset[int] = frozenset()
-    lost: frozenset[int] = frozenset()  # the entry that it reads, if a tier has lost that one's checkpoint
-
-    @property
-    def all(self) -> frozenset[int]:
-        return self.writes | self.lost
 
 
 class _Quote(NamedTuple):
     usage: Usage
-    entries: _Entries  # those that its breakpoints can reach
+    entries: Entries  # those that its breakpoints can reach
     writes: tuple[Breakpoint, ...]
     leased: int  # how much of the path is in the budget already
 
@@ -295,14 +234,14 @@ class PromptCache:
             if self._unpaid(claim, position) <= self._quota_left(claim.scope.tenant):
                 self.leases.renew(claim.key, claim.scope, position, ttl)
 
-    def _renewals(self, points: tuple[Breakpoint, ...], entries: _Entries, read: int) -> list[tuple[int, TTL]]:
+    def _renewals(self, points: tuple[Breakpoint, ...], entries: Entries, read: int) -> list[tuple[int, TTL]]:
         """The entry that is read, and the breakpoints up to there, which become entries for free.
 
         With checkpoints they only renew: a new entry would need a checkpoint behind where the request resumes.
         """
         if not read:
             return []
-        behind = [point for point in points if point.position <= read and _covers(entries, point.position, point.ttl)]
+        behind = [point for point in points if point.position <= read and covers(entries, point.position, point.ttl)]
         if self.cache.checkpoint_slots:
             behind = [point for point in behind if point.position in entries]
         return [(read, entries[read])] + [(point.position, point.ttl) for point in behind]
@@ -336,14 +275,14 @@ class PromptCache:
             return _Quote(Usage(0, 0, 0, num_tokens), {}, (), 0)
         path, length = walk(self._index.root, claim.key[: points[-1].position * WIDTH], claim.scope)
         live = self._entries_on(path, length, claim.held_entry)
-        reachable = {position: ttl for position, ttl in live.items() if _is_within_lookback(position, points)}
+        reachable = {position: ttl for position, ttl in live.items() if is_within_lookback(position, points)}
         leased = _leased_length(path, length)
 
         # Give up breakpoints from the last one on, until what is left to write fits.
         shortfalls: list[Shortfall] = []
         granted = points if store else ()
         while True:
-            read = _deepest_readable(reachable, granted)
+            read = deepest_readable(reachable, granted)
             writes = tuple(point for point in granted if point.position > read)
             refusal = self._refusal(claim, reachable, read, writes, leased) if writes else None
             if not refusal:
@@ -355,9 +294,9 @@ class PromptCache:
             shortfalls.append("ttl_changed")
         if max(live, default=0) > max(reachable, default=0):
             shortfalls.append("beyond_lookback")
-        return _Quote(_usage(num_tokens, read, writes, shortfalls), reachable, writes, leased)
+        return _Quote(usage_of(num_tokens, read, writes, shortfalls), reachable, writes, leased)
 
-    def _entries_on(self, path: list[Node], length: int, held: _Entries) -> _Entries:
+    def _entries_on(self, path: list[Node], length: int, held: Entries) -> Entries:
         """The entries within the first `length` tokens of a path, together with the one that a claim holds."""
         checkpoints = self._index.checkpoints
         entries = dict(held)
@@ -369,7 +308,7 @@ class PromptCache:
         return entries
 
     def _refusal(
-        self, claim: Claim, entries: _Entries, read: int, writes: tuple[Breakpoint, ...], leased: int
+        self, claim: Claim, entries: Entries, read: int, writes: tuple[Breakpoint, ...], leased: int
     ) -> Shortfall | None:
         """Why leases for these writes do not fit, if they do not."""
         write_end = writes[-1].position
@@ -422,33 +361,6 @@ def _leased_length(path: list[Node], length: int) -> int:
     return max((min(node.end, length) for node in path if node.pins), default=0)
 
 
-def _is_within_lookback(position: int, points: tuple[Breakpoint, ...]) -> bool:
-    return any(point.lookback_from <= position <= point.position for point in points)
-
-
-def _covers(entries: _Entries, position: int, ttl: TTL) -> bool:
-    """Is there an entry at or beyond `position` that lasts at least as long as `ttl`?"""
-    return any(end >= position and its_ttl in (ttl, "1h") for end, its_ttl in entries.items())
-
-
-def _deepest_readable(entries: _Entries, granted: tuple[Breakpoint, ...]) -> int:
-    """Where the read ends. One who is about to get a new hour reads only 1h entries, or the hour would be free."""
-    gets_new_hour = any(point.ttl == "1h" and not _covers(entries, point.position, "1h") for point in granted)
-    return max((end for end, ttl in entries.items() if ttl == "1h" or not gets_new_hour), default=0)
-
-
-def _usage(num_tokens: int, read: int, writes: tuple[Breakpoint, ...], shortfalls: list[Shortfall]) -> Usage:
-    end_of_1h = max((point.position for point in writes if point.ttl == "1h"), default=read)
-    end_of_5m = writes[-1].position if writes else read
-    return Usage(
-        cache_read_input_tokens=read,
-        ephemeral_1h_input_tokens=end_of_1h - read,
-        ephemeral_5m_input_tokens=end_of_5m - end_of_1h,
-        input_tokens=num_tokens - end_of_5m,
-        shortfalls=tuple(shortfalls),
-    )
-
-
 # For radixserve's own packages. These are functions, so that the public class does not have to keep them for ever.
 
 
@@ -483,29 +395,3 @@ def owed_checkpoints(contract: PromptCache, claim: Claim, now: float, *, store: 
     checkpoint = contract._checkpoint_at(claim, read)
     lost = frozenset([read] if checkpoint and is_lost(checkpoint) else [])
     return OwedCheckpoints(frozenset(point.position for point in quote.writes), lost)
-
-
-def kept_prefixes(contract: PromptCache) -> Iterator[KeptPrefix]:
-    """Every prefix that a request can resume from, and that is a leaf or has a lease. This visits every node."""
-    index = contract._index
-    nodes = descendants(index.root)
-    ends = [node for node in nodes if not node.children]
-    if index.checkpoints:
-        ends = list(filter(ends_a_checkpoint, ends))
-    has_end_beyond = _strict_ancestors(map(hook_of, ends))
-    for node in ends if index.checkpoints else nodes:
-        last = hook_of(node)
-        if node.entries or last not in has_end_beyond:
-            path = path_to(last)
-            leases = [(tenant, ttl, contract.leases.deadline(node, tenant, ttl)) for tenant, ttl in node.entries or ()]
-            positions = [position for position, _ in index.checkpoints.above(last)] if index.checkpoints else []
-            yield KeptPrefix(joined_keys(path), scope_of(path), last not in has_end_beyond, leases, positions)
-
-
-def _strict_ancestors(nodes: Iterable[Node]) -> set[Node]:
-    found: set[Node] = set()
-    for node in nodes:
-        while node.parent and node.parent not in found:
-            node = node.parent
-            found.add(node)
-    return found

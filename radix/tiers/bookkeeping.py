@@ -21,8 +21,8 @@ from radix.tiers.tier import Tier
 from radix.tiers.writer import Writer
 from radix.tokens import WIDTH, Scope
 from radix.tree.checkpoints import Checkpoints
-from radix.tree.index import mark_foreign
 from radix.tree.nodes import Chunk, Node, find_hit, walk
+from radix.tree.shape import mark_foreign
 from radix.ttl import TTL
 
 _UNMEASURED_TOKEN_S = 0.01  # what computing a token is taken to cost until that has been measured

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from radix.cache import Sequence
-from radix.contract.prompt_cache import StoredLease
+from radix.contract.leases import StoredLease
 from radix.tokens import IntArray, Scope
 from radix.tree.nodes import Chunk
 from radix.ttl import TTL

@@ -14,8 +14,8 @@ from radix.cache import RadixCache
 from radix.tiers.copies import Order, Write
 from radix.tiers.tier import Tier
 from radix.tokens import WIDTH, Scope, unpack
-from radix.tree.index import split
 from radix.tree.nodes import Chunk, Node, ancestry, descendants, joined_keys, joined_slots, path_to, scope_of, walk
+from radix.tree.shape import split
 
 _MAX_BACKLOG = 1024  # paths that wait to be written; beyond that, the oldest are left unwritten
 _MAX_WRITES = 64  # in flight

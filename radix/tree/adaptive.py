@@ -15,8 +15,8 @@ from sortedcontainers import SortedList
 from radix.tokens import BLOCK_TOKENS, WIDTH, Scope
 from radix.tree.ghosts import Ghosts
 from radix.tree.hazard import AGES, ReuseModel, Traits, age_bin, locate
-from radix.tree.index import set_forecast
 from radix.tree.nodes import Node
+from radix.tree.shape import set_forecast
 
 _RANKS_PER_TICK = 16  # bounds the work of a tick: with many leaves, each is ranked less often
 _NEVER = 0  # as a tick to rank a leaf again: the clock is past it

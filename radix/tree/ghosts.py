@@ -11,8 +11,8 @@ from collections import OrderedDict
 import numpy as np
 
 from radix.tokens import BLOCK_TOKENS, WIDTH, Scope, pad_to_block
-from radix.tree.index import count_use, detach, graft
 from radix.tree.nodes import Node
+from radix.tree.shape import count_use, detach, graft
 
 NODE_BYTES = 800  # roughly, with its forecast
 MIN_BYTES = 4 << 20

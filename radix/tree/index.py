@@ -1,4 +1,6 @@
-"""The tree together with its slots, its counters and its order of eviction. Every change to a node is made here.
+"""The tree together with its slots, its counters and its order of eviction.
+
+Every change to a node is made here, or in `radix.tree.shape`.
 
 - The nodes that have slots are *resident*, and the parent of a resident node is resident.
 - A sequence or a copy in flight *holds* its path, and a lease *pins* it. Either keeps it from eviction.
@@ -9,10 +11,9 @@
 """
 
 from collections import Counter
-from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Protocol
 
-from radix.tokens import WIDTH, Owner, Scope
+from radix.tokens import WIDTH, Scope
 from radix.tree.checkpoints import Checkpoints, ends_a_checkpoint, hook_of
 from radix.tree.coverage import LeasedCopies
 from radix.tree.eviction import LRU, Learner
@@ -22,12 +23,12 @@ from radix.tree.nodes import (
     Node,
     ancestry,
     descendants,
-    is_mergeable,
     is_vacant,
     joined_slots,
     path_to,
     walk,
 )
+from radix.tree.shape import detach, graft_with_checkpoint, merge, merge_path, prune, split
 from radix.tree.slots import SlotAllocator
 from radix.tree.worth import ByWorth
 from radix.ttl import TTL
@@ -126,7 +127,7 @@ class Index:
 
     def publish(self, key: bytes, slots: bytes, scope: Scope) -> tuple[Node, bytes]:
         """Make a prefix resident, and hold it. Returns its node, and the slots that the tree had for it already."""
-        path = self._graft(key, scope)
+        path = graft_with_checkpoint(self.root, key, scope, self.checkpoints)
         known_slots = joined_slots(path)
         for node in path:
             if node.end == scope.public_length:
@@ -225,11 +226,11 @@ class Index:
     def drop_anchors(self) -> None:
         for node in descendants(self.root, lambda node: node.anchored)[::-1]:
             self._drop_anchor(node)
-            _merge(node)
+            merge(node)
 
     def graft_path(self, key: bytes, scope: Scope) -> None:
         """Make the nodes for a lease from an earlier run, whose KV may be lost. It must be pinned next."""
-        path = self._graft(key, scope)
+        path = graft_with_checkpoint(self.root, key, scope, self.checkpoints)
         for node in path:
             if node.end == scope.public_length:
                 node.boundary = True
@@ -268,7 +269,7 @@ class Index:
 
         A crash may leave chunks that overlap, so its start is moved past what its tier has. False if nothing is left.
         """
-        path = self._graft(key, scope)
+        path = graft_with_checkpoint(self.root, key, scope, self.checkpoints)
         chunk.start = max([chunk.start] + [node.end for node in path if chunk.tier in node.copies])
         if not chunk.length:
             self.tidy(path[-1])
@@ -315,7 +316,7 @@ class Index:
             if is_vacant(node):
                 detach(node)
             else:
-                _merge(node)
+                merge(node)
         self.flushed_roots = [root for root in (*self.flushed_roots, self.root) if root.children]
         self.root = Node()
         if self.listener:
@@ -327,23 +328,9 @@ class Index:
             for flushed in ancestry(node):
                 if self.is_evictable(flushed):
                     self._displace(flushed)
-            node = _prune(node)
+            node = prune(node)
             self.flushed_roots = [root for root in self.flushed_roots if root.children]
-        merge_path(_prune(node))
-
-    def _graft(self, key: bytes, scope: Scope) -> list[Node]:
-        """The path that ends with `key`, which may lead into a checkpoint. Nodes that have to be made have no slots."""
-        position = self.checkpoints.num_tokens(key) if self.checkpoints else len(key) // WIDTH
-        if position * WIDTH == len(key):
-            return graft(self.root, key, scope)[0]
-        hook = graft(self.root, key[: position * WIDTH], scope.up_to(position))[0][-1]
-        if hook.tenant is None:
-            hook.boundary = True
-        path, length = walk(self.root, key, scope)
-        path[-1] = split(path[-1], length)
-        if length * WIDTH < len(key):
-            path.append(add_child(path[-1], hook.owner, key[length * WIDTH :], kind=CheckpointNode))
-        return path
+        merge_path(prune(node))
 
     def _is_flushed(self, node: Node) -> bool:
         if not self.flushed_roots or not node.parent:
@@ -411,11 +398,11 @@ class Index:
 
     def _evict_whole(self, leaf: Node) -> None:
         self._displace(leaf)
-        survivor = _prune(leaf)
+        survivor = prune(leaf)
         above = survivor.parent
-        _merge(survivor)
+        merge(survivor)
         if above and not survivor.slots:
-            _merge(above)
+            merge(above)
 
     def _trim(self, leaf: Node, count: int) -> None:
         """Evict the last `count` tokens of a leaf."""
@@ -432,108 +419,6 @@ class Index:
         """Tell the listener of real tokens, unless they are in a flushed tree, which it has forgotten already."""
         if self.listener and not node.is_checkpoint and not self._is_flushed(node):
             self.listener.changed(node, start, stored)
-
-
-# The shape of a tree. These leave every counter right, so they also serve trees that have no slots and no `Index`.
-
-
-def add_child(parent: Node, owner: Owner, key: bytes, slots: bytes = b"", kind: type[Node] = Node) -> Node:
-    """Hang a new node below `parent`, in place of any child with the same owner and first token."""
-    child = kind(parent, owner, key, slots)
-    parent.children[child.edge] = child
-    return child
-
-
-def detach(node: Node) -> Node:
-    """Take a node out of the tree. Returns its parent."""
-    assert node.parent
-    del node.parent.children[node.edge]
-    return node.parent
-
-
-def split(node: Node, position: int) -> Node:
-    """The node that ends at `position`, which lies in `node`: itself, or a new upper half."""
-    if position == node.end:
-        return node
-    assert node.parent
-    cut = (position - node.start) * WIDTH
-    upper = add_child(node.parent, node.owner, node.key[:cut], node.slots[:cut], type(node))
-    upper.stamp = node.stamp
-    upper.forecast = node.forecast
-    upper.ref_count = node.ref_count
-    upper.pins = dict(node.pins) if node.pins else None
-    upper.anchored = node.anchored
-    upper.foreign = node.foreign
-    upper.copies = node.copies
-    upper.num_resident = 1 if node.slots else 0
-    node.parent = upper
-    node.key = node.key[cut:]
-    node.slots = node.slots[cut:]
-    upper.children[node.edge] = node
-    return upper
-
-
-def graft(root: Node, key: bytes, scope: Scope) -> tuple[list[Node], int]:
-    """The path that ends with `key`, and how much of it was there. Nodes that have to be made have no slots."""
-    path, length = walk(root, key, scope)
-    last = root
-    if path:
-        last = path[-1] = split(path[-1], length)
-    if last.end < scope.public_length:
-        last = add_child(last, scope.public, key[last.end * WIDTH : scope.public_length * WIDTH])
-        path.append(last)
-    if last.end < len(key) // WIDTH:
-        path.append(add_child(last, scope.private, key[last.end * WIDTH :]))
-    return path, length
-
-
-def merge_path(node: Node) -> None:
-    """From `node` up to the root, fold each node into its only child where nothing tells the two apart."""
-    while parent := node.parent:
-        if len(node.children) == 1:
-            _merge(node)
-        node = parent
-
-
-def mark_foreign(last: Node, start: int) -> None:
-    """The KV of this path was loaded, and from position `start` on it is not that of our own arithmetic."""
-    for node in ancestry(last):
-        if node.end > start:
-            node.foreign = True
-
-
-def dismantle(root: Node) -> None:
-    """Cut the reference cycles of a tree that is done with, so that it is freed without the garbage collector."""
-    for node in descendants(root):
-        node.children.clear()
-
-
-def count_use(path: Iterable[Node]) -> None:
-    """For a learner's own tree of past prompts, where `ref_count` is the number of uses so far."""
-    for node in path:
-        node.ref_count += 1
-
-
-def set_forecast(nodes: Iterable[Node], forecast: Any) -> None:
-    for node in nodes:
-        node.forecast = forecast
-
-
-def _merge(node: Node) -> None:
-    if node.parent and is_mergeable(node):
-        (child,) = node.children.values()
-        child.parent = node.parent
-        child.key = node.key + child.key
-        child.slots = node.slots + child.slots
-        child.foreign |= node.foreign
-        node.parent.children[child.edge] = child
-
-
-def _prune(node: Node) -> Node:
-    """Remove vacant nodes from here up, and return the first that stays."""
-    while is_vacant(node):
-        node = detach(node)
-    return node
 
 
 def _last_resident(node: Node) -> Node:

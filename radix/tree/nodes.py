@@ -1,4 +1,4 @@
-"""The nodes of the radix tree, and the walks that read it. Only `radix.tree.index` changes a node.
+"""The nodes of the radix tree, and the walks that read it. Only `index` and `shape` change a node.
 
 - An edge holds a run of tokens and, while it is on the device, one slot for each. Both are packed.
 - Children are keyed by (owner, first token), so a walk cannot even name another tenant's node.

@@ -6,14 +6,15 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from radix.contract.billing import effective, public_length
+from radix.contract.billing import public_length
 from radix.tokens import WIDTH, Scope
 from runtime.analysis.files import Numbered
 from runtime.analysis.trace_item import TokenizedBody, TraceItem, convert, unwrap
 from runtime.checkpoint.hub import find_folder
 from runtime.config import DEFAULT_MODEL, Config
-from runtime.errors import InvalidRequestError, TraceError
+from runtime.errors import ConfigError, InvalidRequestError, TraceError
 from runtime.front.job import Job
+from runtime.model.config import ModelConfig
 from runtime.prompt.codec import Codec
 from runtime.protocols.anthropic.request import MessagesBody, to_job
 from runtime.protocols.bodies import decode
@@ -37,6 +38,8 @@ class _Envelope(Struct):
 def read_bodies(values: Numbered, model: str | None) -> list[TraceItem]:
     config = Config(model_path=model or DEFAULT_MODEL)
     codec = Codec.load(find_folder(config.model_path, with_weights=False), None, None)
+    if checkpoint_slots_of(model):
+        codec.enable_checkpoints()
     items = []
     for line, value in values:
         envelope = convert(line, value, _Envelope)
@@ -50,7 +53,7 @@ def read_bodies(values: Numbered, model: str | None) -> list[TraceItem]:
         except (InvalidRequestError, UnicodeError, TypeError) as error:
             raise TraceError(f"line {line}: {error}") from None
         num_tokens = len(prompt.tokens) // WIDTH
-        markers = effective(prompt.breakpoints, num_tokens, config.min_cacheable_tokens)
+        markers = prompt.effective_breakpoints(config.min_cacheable_tokens)
         item = TraceItem(
             line=line,
             time_s=_seconds(line, envelope),
@@ -59,11 +62,20 @@ def read_bodies(values: Numbered, model: str | None) -> list[TraceItem]:
             output_tokens=max(envelope.output_length, 0),
             scope=Scope(job.tenant, job.namespace, public_length(markers)),
             markers=markers,
+            checkpoints=prompt.checkpoints or (),
             store=job.store,
             body=TokenizedBody(job, prompt, codec.tokenizer),
         )
         items.append(item)
     return items
+
+
+def checkpoint_slots_of(model: str | None) -> int:
+    """A model that does not run here may still lend its template, and is then taken to need no checkpoints."""
+    try:
+        return ModelConfig.load(find_folder(model, with_weights=False)).checkpoint_slots("float16") if model else 0
+    except ConfigError:
+        return 0
 
 
 def _job(origin: Origin, fields: dict[str, Any], url: str) -> Job:

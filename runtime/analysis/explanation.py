@@ -6,6 +6,7 @@ from collections import Counter
 from radix.cache import RadixCache
 from radix.contract.billing import READ_PRICE, Usage
 from radix.contract.prompt_cache import PromptCache
+from runtime.analysis.bodies import checkpoint_slots_of
 from runtime.analysis.breaks import Occurrence, find_breaks
 from runtime.analysis.causes import BreakCause, Difference, compare
 from runtime.analysis.explanation_report import Break, Explanation, ReasonRow, TenantRow
@@ -20,6 +21,7 @@ from runtime.front.job import Admission
 from runtime.front.log_format import to_line
 from runtime.front.misses import MissFinder
 from runtime.front.prompt_profile import profile_of
+from runtime.scheduling.step import MAX_SAVES
 
 _FINE_PHRASE_TOKENS = 16  # bodies are not logged, so their phrases can be short
 _MAX_COMPARED = 25  # of a place's occurrences
@@ -37,7 +39,7 @@ def explain(log: TraceLike, *, model: str | None = None, top: int = 5) -> Explan
         raise TraceError(f"{source.name}: explain needs a request log or request bodies; use simulate for this file")
     source.items = by_time(source.items)
     if source.kind == "request body":
-        _log_as_a_server(source)
+        _log_as_a_server(source, has_checkpoints=checkpoint_slots_of(model) > 0)
     total = len(source.items)
     source.items = [item for item in source.items if item.logged and item.logged.usage]
     if not source.items:
@@ -57,20 +59,24 @@ def explain(log: TraceLike, *, model: str | None = None, top: int = 5) -> Explan
     )
 
 
-def _log_as_a_server(source: Source) -> None:
+def _log_as_a_server(source: Source, *, has_checkpoints: bool) -> None:
     """Give each body the line that a server with unlimited memory would have logged."""
     trace = Trace(source)
     min_tokens = Config.min_cacheable_tokens
     room = trace.distinct_tokens + trace.longest
-    contract = PromptCache(RadixCache(room), budget_tokens=room)
+    checkpoint_slots = int(has_checkpoints)  # with unlimited memory, their real size makes no difference
+    room += (len(source.items) + 1) * MAX_SAVES * checkpoint_slots
+    contract = PromptCache(RadixCache(room, checkpoint_slots=checkpoint_slots), budget_tokens=room)
     finder = MissFinder(ttl_scale=1)
     for item in source.items:
         assert item.body
         job = item.body.job
         prompt = item.body.prompt
         now = item.time_s or 0
-        hit = min(contract.cache.peek(prompt.tokens, item.scope).length, item.num_tokens - 1)
+        hit = contract.cache.peek(prompt.tokens, item.scope, max_hit=item.num_tokens - 1).length
         usage = bill(contract, item, prompt.tokens, item.markers)
+        if item.store and item.checkpoints:
+            contract.cache.insert(prompt.tokens, item.scope, checkpoints=item.checkpoints)
         hashed = profile_of(job, prompt, min_tokens)
         admission = Admission(usage=usage, cached_tokens=hit, miss=finder.explain(hashed, usage, now))
         finder.remember(hashed, usage, now)

@@ -61,6 +61,7 @@ def _to_item(line: int, logged: LogLine) -> TraceItem:
         output_tokens=logged.output_tokens,
         scope=Scope(logged.tenant, logged.namespace, public_length(markers)),
         markers=markers,
+        checkpoints=tuple(sorted(end for end in logged.checkpoints or () if 0 < end < logged.prompt_tokens)),
         store=logged.store,
         logged=logged,
     )

@@ -22,6 +22,7 @@ from radix.ttl import TTL
 from runtime.analysis.block_cache import BlockCache
 from runtime.analysis.trace import Trace
 from runtime.analysis.trace_item import TraceItem
+from runtime.scheduling.step import MAX_SAVES
 
 
 class Belady:
@@ -77,7 +78,7 @@ def checkpoint_hits(
     trace: Trace, capacity: int, checkpoint_slots: int, policy: str, grid: int | None = None
 ) -> Iterator[int]:
     """Each prompt leaves checkpoints where a server would, or else at every multiple of `grid`."""
-    most_new = trace.longest // grid if grid else 3
+    most_new = trace.longest // grid if grid else MAX_SAVES
     room = trace.longest + most_new * checkpoint_slots
     everything = trace.distinct_tokens + len(trace.items) * most_new * checkpoint_slots
     order: Learner | Literal["lru"] = Adaptive(capacity) if policy == "adaptive" else "lru"
@@ -88,7 +89,7 @@ def checkpoint_hits(
             if grid:
                 positions = list(range(grid, item.num_tokens + 1, grid))
             else:
-                positions = [public_length, sequence.fork, trace.message_end(item)]
+                positions = [public_length, sequence.fork, *trace.likely_forks(item)][:most_new]
             if item.store:
                 sequence.grow()
                 for position in positions:

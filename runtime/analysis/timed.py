@@ -80,7 +80,7 @@ def replay_timed(
             tally.refused += 1
             continue
         at_most = item.num_tokens - 1 if checkpoint_slots else None
-        message_end = min(trace.message_end(item), at_most or 0)
+        likely_forks = {min(end, at_most) for end in trace.likely_forks(item)} if at_most else set()
         request = Request(
             id=index,
             prompt=trace.tokens(index),
@@ -88,7 +88,7 @@ def replay_timed(
             tenant=item.scope.tenant,
             namespace=item.scope.namespace,
             breakpoints=effective(markers, item.num_tokens, trace.min_cacheable_tokens, at_most=at_most),
-            checkpoints=(message_end,) if message_end else (),
+            checkpoints=tuple(sorted(likely_forks)),
             store=item.store,
         )
         now = ((item.time_s or 0) - start_s) / deployment.load

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from radix.tokens import IntArray
-from radix.tree.index import dismantle, graft
 from radix.tree.nodes import Node, ancestry, descendants
+from radix.tree.shape import dismantle, graft
 from runtime.analysis.trace_item import Source, TraceItem
 
 
@@ -48,9 +48,10 @@ class Trace:
         pieces = self.pieces[index]
         return pieces.repeat(self.sizes[pieces]).tobytes()
 
-    def message_end(self, item: TraceItem) -> int:
-        """Where a prompt's next turn can first part from it. A trace cannot tell what comes back of a partial block."""
-        return item.num_tokens - item.num_tokens % self.grain
+    def likely_forks(self, item: TraceItem) -> list[int]:
+        """Where a prompt asks for checkpoints, or else its end. Of a partial block, a trace tells nothing."""
+        ends = [end - end % self.grain for end in item.checkpoints or [item.num_tokens]]
+        return sorted(set(ends) - {0})
 
     def known(self) -> list[int]:
         """For each prompt, the longest prefix that an earlier one had: its hit in a cache without limit."""

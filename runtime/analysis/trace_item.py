@@ -38,6 +38,7 @@ class TraceItem(Struct, kw_only=True, gc=False):
     output_tokens: int = 0
     scope: Scope = DEFAULT_SCOPE
     markers: tuple[Breakpoint, ...] = ()
+    checkpoints: tuple[int, ...] = ()  # where its chat asks for them, if that is known
     store: bool = True
     logged: "LogLine | None" = None
     body: TokenizedBody | None = None

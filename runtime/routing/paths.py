@@ -10,7 +10,8 @@ from collections.abc import Collection
 from typing import NamedTuple, TypeAlias
 
 from radix.contract.billing import floor_to_block
-from radix.contract.prompt_cache import PromptCache, kept_prefixes
+from radix.contract.holdings import kept_prefixes
+from radix.contract.prompt_cache import PromptCache
 from radix.hashing import SEGMENT_TOKENS, SegmentChain
 from radix.tokens import BLOCK_TOKENS, WIDTH, Scope
 from radix.ttl import TTL

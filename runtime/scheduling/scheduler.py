@@ -17,7 +17,8 @@ from typing import NamedTuple
 
 from radix.cache import RadixCache, Sequence, pending_checkpoints, states_of
 from radix.contract.billing import MAX_BREAKPOINTS, public_length
-from radix.contract.prompt_cache import Claim, PromptCache, owed_checkpoints
+from radix.contract.claims import Claim
+from radix.contract.prompt_cache import PromptCache, owed_checkpoints
 from radix.invariants import require
 from radix.tiers.bookkeeping import Tiers
 from radix.tiers.copies import Load, Order, TierSpec

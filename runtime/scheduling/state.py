@@ -4,7 +4,7 @@ import math
 from collections import Counter
 
 from radix.cache import Sequence
-from radix.contract.prompt_cache import Claim, OwedCheckpoints
+from radix.contract.claims import Claim, OwedCheckpoints
 from radix.tiers.copies import ChunkPart
 from radix.tokens import WIDTH
 from runtime.scheduling.request import Request

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 
 from msgspec import DecodeError, Struct, json
 
-from radix.contract.prompt_cache import StoredLease
+from radix.contract.leases import StoredLease
 from radix.tiers.copies import LeaseNote
 from radix.tokens import WIDTH, Scope
 from radix.ttl import TTL

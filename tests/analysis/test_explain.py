@@ -257,3 +257,14 @@ def test_a_bad_path_or_key_stops_the_start(tmp_path):
     (tmp_path / "log.key").write_text("short")
     with pytest.raises(ConfigError, match="64 hexadecimal digits"):
         RequestLog(str(tmp_path / "log"), 16)
+
+
+def test_bodies_hit_only_at_checkpoints_if_the_model_has_those(hybrid_config):
+    questions = [body(prose("rules"), question) for question in ("Why?", "How?")]
+    for question in questions:
+        question["system"] = question["system"][0]["text"]
+    (row,) = explain(questions, model=hybrid_config).tenants
+    assert row.hit_rate == row.possible_hit_rate > 0.48  # the second resumes where its last message starts
+    edited = [questions[0], questions[1] | {"system": questions[1]["system"] + "!"}]
+    (row,) = explain(edited, model=hybrid_config).tenants
+    assert row.hit_rate == 0 < row.possible_hit_rate

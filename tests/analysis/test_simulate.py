@@ -179,16 +179,6 @@ def test_the_command_prints_json_or_a_table_and_saves_a_plot(tmp_path, monkeypat
     assert "belady" in Path(f"{trace}.svg").read_text()
 
 
-@pytest.fixture
-def hybrid_config(tmp_path):
-    """A folder with only the config of a model whose checkpoint takes 33 slots."""
-    sizes = {"num_hidden_layers": 4, "hidden_size": 32, "intermediate_size": 32, "vocab_size": 64, "head_dim": 16}
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "linear_num_key_heads": 1, "linear_num_value_heads": 1}
-    recurrence = {"linear_key_head_dim": 8, "linear_value_head_dim": 16, "linear_conv_kernel_dim": 4}
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_5_text"} | sizes | heads | recurrence))
-    return str(tmp_path)
-
-
 def test_a_model_with_checkpoints_hits_only_where_there_is_one(hybrid_config):
     questions = [[*range(300), *[1000 + number] * 100] for number in range(4)]
     policies = ["auto", "lru", "free-lru", "grid128", "block128"]

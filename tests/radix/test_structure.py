@@ -12,7 +12,7 @@ from radix.tree.nodes import Node
 from tests.support.simulation import simulate
 
 ROOT = Path(__file__).parents[2]
-THE_WRITER = "radix/tree/index.py"
+WRITERS = {"radix/tree/index.py", "radix/tree/shape.py"}
 CHANGING_METHODS = {"add", "clear", "discard", "pop", "popitem", "remove", "setdefault", "update"}
 
 
@@ -63,17 +63,17 @@ def imports_the_tree(tree):
     return any(module.startswith("radix.tree") for module in modules)
 
 
-def test_one_module_alone_has_code_that_changes_a_node(sources):
+def test_two_modules_alone_have_code_that_changes_a_node(sources):
     writers = set()
     for path, tree in sources.items():
         if path.startswith("radix/") or imports_the_tree(tree):
             changed = filter(is_attribute_of_another, changed_attributes(tree))
             if any(syntax.attr in Node.__slots__ for syntax in changed):
                 writers.add(path)
-    assert writers == {THE_WRITER}
+    assert writers == WRITERS
 
 
-def test_one_module_alone_changes_a_node_in_the_simulation(monkeypatch):
+def test_two_modules_alone_change_a_node_in_the_simulation(monkeypatch):
     """This also sees code that gets hold of a node without importing the tree."""
     writers = set()
 
@@ -86,7 +86,7 @@ def test_one_module_alone_changes_a_node_in_the_simulation(monkeypatch):
     monkeypatch.setattr(Node, "__setattr__", note_the_writer)
     for seed in range(8):
         simulate(seed, 500)
-    assert {Path(writer).resolve() for writer in writers} == {(ROOT / THE_WRITER).resolve()}
+    assert {Path(writer).resolve() for writer in writers} == {(ROOT / writer).resolve() for writer in WRITERS}
 
 
 def private_names_defined_in(tree):

@@ -5,7 +5,7 @@ The disk has the faults of a real one. Others can take its room, its chunks can 
 
 from collections import deque
 
-from radix.contract.prompt_cache import StoredLease
+from radix.contract.leases import StoredLease
 from radix.invariants import require
 from radix.tiers.copies import Clear, Delete, Load, Readable, Record, Room, Stored, StoredChunk, Write
 from radix.tokens import WIDTH
