@@ -87,6 +87,17 @@ def test_embedding_returns_every_weight_exactly(dtype):
     torch.testing.assert_close(actual, weight[tokens].float(), atol=0, rtol=0, equal_nan=True)
 
 
+def test_a_large_result_keeps_its_memory_until_its_last_view_is_dropped():
+    ops = NumbaBackend(1)
+    matrix, x = ops.pack(torch.ones(1100, 1).half()), torch.ones(1000, 1)
+    view = ops.linear(x, matrix)[:1]
+    address = view.data_ptr()
+    other = ops.linear(2 * x, matrix)
+    assert (view == 1).all() and (other == 2).all()
+    del view
+    assert ops.linear(x[:999], matrix).data_ptr() == address
+
+
 def test_a_token_outside_the_vocabulary_spoils_only_its_own_row():
     weight = torch.randn(5, 9)
     rows = backend(2).embed(backend(2).pack(weight), torch.tensor([-1, 4, 5, 2**31 - 1], dtype=torch.int32))

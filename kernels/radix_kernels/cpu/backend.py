@@ -4,6 +4,7 @@ A token's results have the same bits whatever the batch, the chunking, the cache
 No kernel uses torch's threads. Keep those to one, or they spin on the cores that the kernels need.
 """
 
+import math
 from collections.abc import Callable, Iterable
 
 import torch
@@ -13,7 +14,7 @@ from radix_kernels.cpu import activations, attention, delta, panels, rowwise, ta
 from radix_kernels.cpu.compiler import native
 from radix_kernels.cpu.experts import Experts
 from radix_kernels.cpu.linear import Matrix
-from radix_kernels.cpu.memory import Arena, address
+from radix_kernels.cpu.memory import LARGE_FLOATS, Arena, Lender, address
 from radix_kernels.cpu.plan import MAX_SWEEP_QUERIES, Plan
 from radix_kernels.cpu.recording import Recording
 from radix_kernels.cpu.router import Router
@@ -49,6 +50,7 @@ class NumbaBackend:
         self._team = Team(threads)
         self._team.reserve(panels.SCRATCH_FLOATS)
         self._arena = Arena()
+        self._large_tensors = Lender()
         self._recording: Recording | None = None
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
@@ -195,7 +197,9 @@ class NumbaBackend:
 
     def _empty(self, *shape: int) -> Tensor:
         if self._recording:
-            return self._recording.empty(*shape)
+            return self._recording.memory.empty(*shape)
+        if math.prod(shape) >= LARGE_FLOATS:
+            return self._large_tensors.empty(*shape)
         return torch.empty(*shape, dtype=torch.float32)
 
     def _run(self, *tasks: Task) -> None:

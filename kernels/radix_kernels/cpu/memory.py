@@ -1,7 +1,10 @@
 """Memory that suits the kernels: aligned, and on huge pages where the system has them."""
 
 import contextlib
+import math
 import mmap
+import weakref
+from collections import defaultdict
 
 import numpy as np
 import torch
@@ -11,6 +14,7 @@ from torch import Tensor
 _CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 _SLAB = 64 << 20
+LARGE_FLOATS = 1 << 20  # malloc may give so much back to the system, and then has to fault it in anew for each layer
 
 
 def address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
@@ -45,3 +49,25 @@ class Arena:
         padding = -size % _CACHE_LINE
         self._rest = self._rest[size + padding :]
         return taken
+
+
+class Lender:
+    """Makes float32 tensors whose memory lasts as long as the lender. Once Python drops one, a later one reuses it."""
+
+    def __init__(self) -> None:
+        self._idle: defaultdict[int, list[NDArray[np.float32]]] = defaultdict(list)  # by size
+
+    def empty(self, *shape: int) -> Tensor:
+        floats = math.prod(shape)
+        is_large = floats >= LARGE_FLOATS
+        size = 1 << (floats - 1).bit_length() if is_large else floats  # large ones in few sizes, so that few lie idle
+        idle = self._idle[size]
+        if idle:
+            memory = idle.pop()
+        elif is_large:
+            memory = aligned(4 * size).view(np.float32)
+        else:
+            memory = torch.empty(size, dtype=torch.float32).numpy()  # torch aligns it to a cache line
+        lent = memory[:floats].reshape(shape)
+        weakref.finalize(lent, idle.append, memory)
+        return torch.from_numpy(lent)

@@ -4,15 +4,13 @@ A decode step is a few hundred kernels of some microseconds each, so calling the
 it. A recording owns all the memory that its tasks write, except the pool, and is valid for one number of tokens.
 """
 
-import math
-import weakref
-from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from radix_kernels.cpu.memory import Lender
 from radix_kernels.cpu.team import Task, encode
 
 
@@ -35,19 +33,8 @@ class Recording:
         self.tokens = tokens.to(torch.int32, copy=True)
         self.result = torch.empty(0)
         self.tasks: list[Task] = []
-        self._idle: defaultdict[int, list[Tensor]] = defaultdict(list)  # memory that no tensor uses, by size
-
-    def empty(self, *shape: int) -> Tensor:
-        """A float32 tensor whose memory lasts as long as the recording.
-
-        Once Python drops the tensor, a later one reuses its memory, which so stays in the CPU's cache.
-        That is safe, because a replay runs the tasks in the same order.
-        """
-        idle = self._idle[math.prod(shape)]
-        memory = idle.pop() if idle else torch.empty(math.prod(shape), dtype=torch.float32)
-        lent = memory.numpy().reshape(shape)
-        weakref.finalize(lent, idle.append, memory)
-        return torch.from_numpy(lent)
+        # Reused memory stays in the CPU's cache. That is safe, because a replay runs the tasks in the same order.
+        self.memory = Lender()
 
     def close(self, result: Tensor) -> None:
         """Encode the tasks, and note which of their words a replay must replace."""
