@@ -32,6 +32,8 @@ class Options:
     """The folder of llama-bench, llama-batched-bench and llama-server."""
     gguf: Path | None = None
     """The same model for llama.cpp, with 16-bit weights."""
+    llama_flags: str | None = None
+    """Give llama.cpp these flags in every row, instead of trying each row's own sets: --llama-flags='-fa on'"""
     released: Path | None = None
     """Another checkout of radixserve, such as the last release, to measure in the same run."""
     model: str = DEFAULT_MODEL
@@ -60,6 +62,8 @@ def _check(options: Options) -> None:
         raise SystemExit(f"{options.released} has no runtime package; give --released the root of a checkout")
     if (options.llama_cpp is None) != (options.gguf is None):
         raise SystemExit("give both --llama-cpp and --gguf, or neither")
+    if options.llama_flags is not None and options.llama_cpp is None:
+        raise SystemExit("--llama-flags needs --llama-cpp and --gguf")
     if options.llama_cpp and options.gguf:
         tools = {"llama-server"} | {row.llama_tool for name, row in ROWS.items() if name in options.rows}
         paths = [options.gguf, *(options.llama_cpp / tool for tool in sorted(tools))]
@@ -67,7 +71,7 @@ def _check(options: Options) -> None:
             raise SystemExit(f"not found: {', '.join(missing)}")
 
 
-def _measure(row: Row, checkouts: list[Checkout], llama: LlamaCpp | None, repeats: int) -> RowResult:
+def _measure(row: Row, checkouts: list[Checkout], llama: LlamaCpp | None, options: Options) -> RowResult:
     """llama.cpp tries each set of flags in the first round, and keeps its best."""
     result = RowResult(row.title, {checkout.name: [] for checkout in checkouts})
 
@@ -75,8 +79,8 @@ def _measure(row: Row, checkouts: list[Checkout], llama: LlamaCpp | None, repeat
         runs.append(rate)
         print(f"{row.title}: {side} {rate:.1f} tok/s", file=sys.stderr)
 
-    candidates = list(row.llama_flags)
-    for _ in range(repeats):
+    candidates = list(row.llama_flags) if options.llama_flags is None else [options.llama_flags]
+    for _ in range(options.chat_repeats if isinstance(row, Chats) else options.repeats):
         for checkout in checkouts:
             note(result.runs[checkout.name], checkout.name, row.on_radixserve(checkout))
         checkouts = checkouts[::-1]  # so that neither always runs first
@@ -112,8 +116,7 @@ def _run(options: Options) -> Results:
             results.logprob_difference = logprob_difference(checkouts[0], llama, model.vocab_size)
         for name, row in ROWS.items():
             if name in options.rows:
-                repeats = options.chat_repeats if isinstance(row, Chats) else options.repeats
-                results.rows[name] = _measure(row, checkouts, llama, repeats)
+                results.rows[name] = _measure(row, checkouts, llama, options)
                 # The speed of a shared machine varies, so its limits are the best that it ever showed.
                 results.machine = Machine.best_of([results.machine, Machine.measure(threads)])
         if "first-token" in options.rows:

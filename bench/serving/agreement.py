@@ -9,6 +9,8 @@ _PROMPTS = 8
 _PROMPT_TOKENS = 48
 _COMPARED = 5  # our likeliest next tokens after each prompt
 _LISTED = 100  # those that llama.cpp lists, among which ours must be
+# It lists nothing after half a character, so a grammar picks the token. The logprobs are those before the grammar.
+_ONE_TOKEN = {"n_predict": 1, "n_probs": _LISTED, "grammar": 'root ::= "a"'}
 
 # The two sides round differently, which now and then changes a token's last expert. So the median is judged.
 _TOLERANCE = 0.02
@@ -22,7 +24,7 @@ def logprob_difference(ours: Checkout, llama: LlamaCpp, vocab_size: int) -> floa
     differences = []
     with llama.serving("-np 1 -c 512") as server:
         for prompt, output in zip(prompts, outputs, strict=True):
-            reply = server.post("/completion", {"prompt": prompt, "n_predict": 1, "n_probs": _LISTED})
+            reply = server.post("/completion", {"prompt": prompt, **_ONE_TOKEN})
             listed = reply["completion_probabilities"][0]["top_logprobs"]
             theirs = {entry["id"]: entry["logprob"] for entry in listed}
             for logprob, token, _ in output["meta_info"]["output_top_logprobs"][0]:

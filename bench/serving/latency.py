@@ -21,13 +21,16 @@ def first_token(checkout: Checkout, repeats: int) -> dict[str, float]:
         end = tokens[_PREFIX_TOKENS:]
         checkout.flush_cache()
         cold.append(checkout.generate_s([prefix + end], 1, cached=0))
+        # A recurrent model leaves its checkpoint at the prefix's end only once a second prompt has parted there.
+        checkout.generate_s([prefix + end[1:]], 1)
         warm.append(checkout.generate_s([prefix + end[::-1]], 1, cached=_PREFIX_TOKENS))
     return {"cold_s": median(cold), "warm_s": median(warm)}
 
 
 def start(checkout: Checkout, model: ModelShape, repeats: int) -> dict[str, float]:
     """The time until `/health` answers, and the peak memory of all processes, less a small pool that is filled."""
-    flags = f"--max-total-tokens {_POOL_TOKENS}"
+    pool_tokens = _POOL_TOKENS + _FILLING_REQUESTS * model.state_bytes // model.kv_bytes_per_token
+    flags = f"--max-total-tokens {pool_tokens}"
     with checkout.serving(flags) as server:  # not timed: it may have to compile the kernels
         params = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
         prompt_tokens = _POOL_TOKENS // _FILLING_REQUESTS - params["max_new_tokens"]
@@ -40,6 +43,6 @@ def start(checkout: Checkout, model: ModelShape, repeats: int) -> dict[str, floa
             ready.append(server.ready_s)
     return {
         "ready_s": median(ready),
-        "beyond_pool_mb": (peak_bytes - _POOL_TOKENS * model.kv_bytes_per_token) / 1e6,
+        "beyond_pool_mb": (peak_bytes - pool_tokens * model.kv_bytes_per_token) / 1e6,
         "checkpoint_mb": model.checkpoint_bytes / 1e6,
     }

@@ -119,6 +119,7 @@ class ModelShape:
         kv_heads = config.get("num_key_value_heads", heads)
         self.kv_bytes_per_token = attention_layers * 2 * kv_heads * head_size * _ITEM_BYTES
         self.state_floats = recurrent_layers * math.prod(config.get(key, 0) for key in _STATE_SIZES)
+        self.state_bytes = 4 * self.state_floats
         self.checkpoint_bytes = sum(path.stat().st_size for path in weight_files(folder))
         self.top_k = config.get("num_experts_per_tok", 1)
         self.num_experts = (
@@ -187,6 +188,5 @@ class Roofline:
         weights = model.weights_used(model.for_all_tokens, sequences * tokens)
         weights += model.weights_used(model.for_sampled_tokens, sequences)
         kv_tokens = shared + sequences * (start + tokens - shared)
-        state_bytes = sequences * model.state_floats * 4
-        bytes_read = weights * _ITEM_BYTES + kv_tokens * model.kv_bytes_per_token + state_bytes
+        bytes_read = weights * _ITEM_BYTES + kv_tokens * model.kv_bytes_per_token + sequences * model.state_bytes
         return max(sequences * self.arithmetic_s(start, tokens, 1), bytes_read / self.machine.bytes_per_s)

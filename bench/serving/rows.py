@@ -18,6 +18,9 @@ OURS = "radixserve"  # the name of the side that is this checkout
 
 _FLASH_ATTENTION = ("-fa on", "-fa off")
 _ALSO_UNIFIED_KV = (*_FLASH_ATTENTION, "-fa on -kvu", "-fa off -kvu")
+# With a slot for each client, llama-server computes a system prompt for each. With fewer, requests wait, and then find
+# theirs in its prompt cache. `-sps 0` makes it look there every time.
+_FEW_SLOTS = tuple(f"-np 3 -sps 0 {flags}" for flags in _FLASH_ATTENTION)
 
 
 @dataclass(frozen=True)
@@ -121,14 +124,14 @@ class Chats:
     reply_tokens: int = 24
     usage: dict[str, list[Turn]] = field(default_factory=dict)  # of the last run, by checkout or by llama.cpp's flags
     llama_tool = "llama-server"
-    llama_flags = _ALSO_UNIFIED_KV
+    llama_flags = (*(f"-np 8 {flags}" for flags in _ALSO_UNIFIED_KV), *_FEW_SLOTS)
 
     def on_radixserve(self, checkout: Checkout) -> float:
         with checkout.serving() as server:
             return self._run(server, checkout.name)
 
     def on_llama(self, llama: LlamaCpp, flags: str) -> float:
-        with llama.serving(f"-np {self.at_once} -c 20480 {flags}") as server:
+        with llama.serving(f"-c 20480 {flags}") as server:
             return self._run(server, flags)
 
     def limit(self, roofline: Roofline) -> float:
@@ -153,12 +156,15 @@ class Chats:
 
     def _chat(self, server: Server, index: int) -> list[Turn]:
         settings = {"model": "any", "temperature": 0, "max_tokens": self.reply_tokens, "ignore_eos": True}
+        settings["chat_template_kwargs"] = {"enable_thinking": False}  # the two servers have different defaults
         messages = [{"role": "system", "content": _text(f"system {index % self.systems}", self.system_words)}]
         turns = []
         for number in range(self.turns):
             messages.append({"role": "user", "content": _text(f"user {index} {number}", self.user_words)})
             reply = server.post("/v1/chat/completions", {"messages": messages, **settings})
-            messages.append({"role": "assistant", "content": reply["choices"][0]["message"]["content"]})
+            content = reply["choices"][0]["message"]["content"]
+            assert content, "an empty reply would make the next prompt shorter"
+            messages.append({"role": "assistant", "content": content})
             usage = reply["usage"]
             assert usage["completion_tokens"] == self.reply_tokens
             turns.append(Turn(usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]))
