@@ -1,6 +1,6 @@
 """The cache: the only owner of KV slots.
 
-- Every slot is in exactly one place: free, one node, or the tail of one open sequence.
+- Every slot is in exactly one place: free, one node, or one open sequence.
 - A node is in use (`ref_count` > 0), leased (`pins`), or evictable.
 - Tokens enter the tree only through `Sequence.commit`, which the caller calls once their KV has been written.
 - With `checkpoint_slots`, a hit ends at a checkpoint, and a sequence may have slots for checkpoints beside its tail.
@@ -331,6 +331,8 @@ class Sequence:
             length = most
         if length > most:
             raise ValueError(f"cannot commit {length} tokens: only {most} are known and have a slot; grow() first")
+        if self._states and self.flushed:
+            self._states.discard(length)
         if length < self.scope.public_length or self.flushed:
             return False
         slots_changed = length > self.committed and self._commit_tokens(length)
@@ -386,9 +388,8 @@ def end_node(sequence: Sequence) -> Node:
 
 
 def held_nodes(sequence: Sequence) -> list[Node]:
-    """The ends of the paths that an open sequence holds: its committed tokens, and perhaps its checkpoint."""
-    states = sequence._states
-    return [sequence._node, states.source] if states and states.source else [sequence._node]
+    """The ends of the paths that an open sequence holds: its committed tokens, and perhaps checkpoints."""
+    return [sequence._node, *sequence._states.held] if sequence._states else [sequence._node]
 
 
 def states_of(sequence: Sequence) -> States:

@@ -125,6 +125,10 @@ class Index:
         checkpoint.is_left_behind = is_left_behind and checkpoint.num_resumes < 2
         self._list(checkpoint)
 
+    def note_prompt_end(self, checkpoint: Node) -> None:
+        assert isinstance(checkpoint, CheckpointNode)
+        checkpoint.ends_a_prompt = checkpoint.tenant is not None  # many conversations go on from a public one
+
     def publish(self, key: bytes, slots: bytes, scope: Scope) -> tuple[Node, bytes]:
         """Make a prefix resident, and hold it. Returns its node, and the slots that the tree had for it already."""
         path = graft_with_checkpoint(self.root, key, scope, self.checkpoints)

@@ -86,14 +86,15 @@ class Node:
 
 
 class CheckpointNode(Node):
-    """All or part of a checkpoint; see `radix.tree.checkpoints`. The two fields count only in its last node."""
+    """All or part of a checkpoint; see `radix.tree.checkpoints`. Its own fields count only in its last node."""
 
-    __slots__ = ("is_left_behind", "num_resumes")
+    __slots__ = ("ends_a_prompt", "is_left_behind", "num_resumes")
 
     is_checkpoint = True
 
     def __init__(self, parent: Node, owner: Owner, key: bytes, slots: bytes = b""):
         super().__init__(parent, owner, key, slots)
+        self.ends_a_prompt = False  # what follows it in the tree began as a reply
         self.num_resumes = 0  # how many sequences have gone on from its position
         self.is_left_behind = False  # its one conversation has a later checkpoint by now
 

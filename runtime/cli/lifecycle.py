@@ -135,7 +135,7 @@ def _summary(service: Service, url: str) -> str:
         lines.append(f"ranks    TP {config.tp_size} x PP {config.pp_size}, each with {share_mib:,.0f} MiB of the pool")
     lines.append(f"context  {info.limits.context_length:,} tokens")
     if info.checkpoint_bytes:
-        cost = f"{info.checkpoint_bytes / 2**20:,.1f} MiB, or {info.limits.checkpoint_slots:,} tokens"
+        cost = f"{info.checkpoint_bytes / 2**20:.4g} MiB, or {info.limits.checkpoint_slots:,} tokens"
         lines.append(f"state    {cost}, for each checkpoint and each running request")
         lines.append(f"running  at most {info.limits.max_running:,} requests")
     if info.rope_choice:

@@ -66,6 +66,7 @@ class Preparer:
             namespace=job.namespace,
             breakpoints=prompt.effective_breakpoints(self._min_cacheable_tokens),
             checkpoints=prompt.checkpoints or (),
+            output_recurs=prompt.output_recurs,
             store=job.store,
         )
         return PreparedJob(prompt, request, profile_of(job, prompt, self._min_cacheable_tokens))

@@ -68,6 +68,12 @@ class CheckpointFinder:
         questions = [index for index, message in enumerate(messages) if _is_question(*message)]
         if questions and habits.rewrites_tool_rounds:
             positions.add(_after_handover(chat, questions[-1], habits.handover))
+        # A reminder or a prefill may follow the question. An edit changes the question, and the next turn drops those.
+        of_this_turn = _of_this_turn(questions, [role for role, _ in messages])
+        if of_this_turn and of_this_turn[0] < last:
+            positions.add(_after_lead_in(chat, of_this_turn[0], habits.lead_in))
+        if len(of_this_turn) > 1:
+            positions.add(chat.end_of(of_this_turn[-2]))
         return tuple(sorted(position for position in positions if 0 < position <= deepest))
 
     def _habits_for(self, conversation: Conversation, tenant: str) -> _Habits:
@@ -133,6 +139,13 @@ def _after_handover(chat: TokenizedChat, message: int, handover: bytes) -> int:
     limit = len(chat.tokens) if is_last else chat.end_of(message + 1) * WIDTH
     offset = chat.tokens.find(handover, end * WIDTH, limit)
     return end if offset < 0 else (offset + len(handover)) // WIDTH
+
+
+def _of_this_turn(questions: list[int], roles: list[str]) -> list[int]:
+    """The questions since the assistant last finished a message. The system prompt is none of them."""
+    replies = [index for index, role in enumerate(roles[:-1]) if role == "assistant"]
+    first = replies[-1] + 1 if replies else next((index for index, role in enumerate(roles) if role != "system"), 0)
+    return [index for index in questions if index >= first]
 
 
 def _is_question(role: str, entries: list[OutlineEntry]) -> bool:

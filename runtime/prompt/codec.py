@@ -8,6 +8,8 @@ import logging
 from datetime import datetime
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from radix.tokens import WIDTH, pack, unpack
 from runtime.checkpoint.chat_templates import find_templates
 from runtime.checkpoint.files import missing_weight_files
@@ -105,6 +107,9 @@ class Codec:
             opens_thinking = self._renderer(prompt).opens_thinking(prompt)
             checkpoints = self._checkpoints.find(prompt, chat, tenant) if self._checkpoints else None
             encoded = Prompt(chat.tokens, spans, breakpoints, opens_thinking, checkpoints)
+            # The next turn drops the end of this prompt, and so all that follows. In a tool loop it may not.
+            if checkpoints and checkpoints[-1] < len(chat.tokens) // WIDTH - 1 and not prompt.tools:
+                encoded = replace(encoded, output_recurs=False)
         if not encoded.tokens:
             raise InvalidRequestError("the prompt is empty: it needs at least one token")
         return encoded

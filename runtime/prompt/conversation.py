@@ -92,6 +92,7 @@ class Prompt(Struct, frozen=True):
     opens_thinking: bool = False  # the reply starts inside a <think> that the prompt has opened
     # Where later prompts are likely to leave this one, as far as is known. None if the model can resume anywhere.
     checkpoints: tuple[int, ...] | None = None
+    output_recurs: bool = True  # as in `Request`
 
     def effective_breakpoints(self, min_tokens: int) -> tuple[Breakpoint, ...]:
         """Those that count, where the contract puts them."""

@@ -156,11 +156,14 @@ class Admission:
             ticket.turn = next(self._turns)
         # Hold the match before counting memory, or the hit itself would be counted as evictable.
         sequence = self._cache.open(ticket.key, ticket.claim.scope, max_hit=ticket.max_hit)
-        needed = len(sequence.tokens) - sequence.hit
-        if self._placement:
-            needed += self._slots_for_states(self._placement, ticket, sequence, parts)
+        if self._placement and parts:
+            states_of(sequence).release_held()  # it will resume from the checkpoint that it loads
+        elif self._placement:
+            self._placement.hold_for_leases(ticket, sequence)
+        needed = self._needed_slots(ticket, sequence, parts)
         if may_displace and not self._has_room(needed):
             self._make_room(ticket, needed, now)
+            needed = self._needed_slots(ticket, sequence, parts)  # it may be alone now, and make do with less
         else:
             ticket.due_since = None
         if not self._has_room(needed):
@@ -174,25 +177,22 @@ class Admission:
             self._loads[load] = ticket
             ticket.num_loads += 1
             sequence.close()
-        elif self._placement:
-            wishes = self._placement.wishes(ticket, sequence.hit, sequence.fork)
-            self._start(ticket, sequence, now)  # first, so that the checkpoints that it leases are safe from eviction
-            self._placement.take(ticket, sequence, wishes, self._promised_slots() - HEADROOM_TOKENS)
-        else:
-            self._start(ticket, sequence, now)
+            return True
+        if self._placement:
+            self._placement.take(ticket, sequence, self._promised_slots() + len(sequence.tokens) - sequence.hit)
+        self._start(ticket, sequence, now)
         return True
 
-    def _slots_for_states(
-        self, placement: Placement, ticket: Ticket, sequence: Sequence, parts: list[ChunkPart]
-    ) -> int:
-        """For its own state, for the checkpoints that it leaves, and for the one that it loads."""
-        hit = sequence.hit
-        if parts:
-            hit = self._tiers.hit_after(parts)
-            states_of(sequence).release_source()  # it will resume from the other one
-        required, wanted = placement.wishes(ticket, hit, sequence.fork)
+    def _needed_slots(self, ticket: Ticket, sequence: Sequence, parts: list[ChunkPart]) -> int:
+        """For its tokens; and for its state, the checkpoints that it leaves and the one that it loads, if any."""
+        for_tokens = len(sequence.tokens) - sequence.hit
+        if not self._placement:
+            return for_tokens
+        hit = self._tiers.hit_after(parts) if parts else sequence.hit
+        required, wanted = self._placement.wishes(ticket, hit, sequence.fork)
         is_alone = not self._running.runs and not self._loads
-        return placement.size * (1 + bool(parts) + len(required) + (0 if is_alone else len(wanted)))
+        num_states = 1 + bool(parts) + len(required) + (0 if is_alone else len(wanted))
+        return for_tokens + num_states * self._placement.size
 
     def _has_room(self, needed: int) -> bool:
         return self._has_row() and self._missing_slots(needed) <= 0

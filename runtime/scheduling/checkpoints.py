@@ -44,6 +44,7 @@ class Placement:
         if not ticket.stores:
             return Wishes([], [])
         public_length = ticket.claim.scope.public_length
+        fork = fork if fork >= WORTH_WAITING_TOKENS else 0
         *earlier, message_end = ticket.likely_forks
         earlier = [position for position in earlier if position >= hit + WORTH_WAITING_TOKENS]
 
@@ -58,9 +59,17 @@ class Placement:
         wanted = [position for position in _beyond(hit, wanted) if position not in required]
         return Wishes(required, wanted[: MAX_SAVES - len(required)])
 
-    def take(self, ticket: Ticket, sequence: Sequence, wishes: Wishes, promised: int) -> None:
+    def hold_for_leases(self, ticket: Ticket, sequence: Sequence) -> None:
+        """Hold the checkpoints behind the hit that it will lease as it starts, so that they do not pass for room."""
+        for position in ticket.owed.writes:
+            if position < sequence.hit:
+                states_of(sequence).hold_at(ticket.claim.key, ticket.claim.scope, position)
+
+    def take(self, ticket: Ticket, sequence: Sequence, promised: int) -> None:
         """Give a sequence that starts its state and its checkpoints. `promised` slots must stay available."""
+        wishes = self.wishes(ticket, sequence.hit, sequence.fork)
         states = states_of(sequence)
+        states.prompt_end = ticket.likely_forks[-1]
         states.expected = {*ticket.likely_forks, ticket.claim.scope.public_length}
         states.take_working()
         for position in wishes.required:
@@ -68,7 +77,13 @@ class Placement:
         for position in wishes.wanted:
             if self._cache.available - promised >= self.size:
                 sequence.checkpoint(position)
-        for position in self._on_the_way(sequence) if ticket.stores else ():
+        if not ticket.stores:
+            return
+        extras = self._on_the_way(sequence)
+        if 0 < sequence.fork < WORTH_WAITING_TOKENS and sequence.fork not in states.pending:
+            extras.append(sequence.fork)  # unrelated chats share their first few tokens, too
+            states.unlikely.add(sequence.fork)
+        for position in extras:
             if self._is_free(promised) and len(states.pending) < MAX_SAVES:
                 sequence.checkpoint(position)
 

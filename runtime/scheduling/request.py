@@ -39,6 +39,7 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Where later prompts are likely to leave this one, ascending, from 1 to its length - 1. The last is where its last
     # message ends. Only a model that resumes from checkpoints uses them; with none given, it takes its length - 1.
     checkpoints: tuple[int, ...] = ()
+    output_recurs: bool = True  # False if the template is sure to rewrite it, so that no later prompt can hit it
     store: bool = True  # False reads the cache but adds nothing to it
     billed: bool = True  # False for all but a job's first choice: they have no bill, so they may lease nothing
 

@@ -182,6 +182,8 @@ class Scheduler:
                 require(self._is_copying(), "a lone request always has room")
                 return None
             self._retract(newest)
+            if not self.num_running:
+                self._admission.admit(now)
 
         # A large batch is split only for the sake of other tenants. Its own streams would gain nothing.
         may_split = len(decodes) > MIN_BATCH and self._running.has_several_tenants
@@ -304,7 +306,7 @@ class Scheduler:
     def _take_prefill(self, run: RunningRequest, length: int, now: float) -> None:
         run.computed += length
         if self.limits.checkpoint_slots:
-            states_of(run.sequence).release_source()
+            states_of(run.sequence).release_held()
         if run.ticket.stores:
             committed_before = run.sequence.committed
             slots_changed = run.sequence.commit(run.computed)
@@ -374,6 +376,8 @@ class Scheduler:
         id = ticket.request.id
         token = None
         if run := self._running.runs.get(id):
+            if self.limits.checkpoint_slots and not ticket.request.output_recurs:
+                states_of(run.sequence).unlikely.add(run.computed)
             self._end_run(run)
             token = run.stop_token
             if token is not None:  # its answer is whole, whatever has become of the step after it

@@ -105,9 +105,31 @@ def test_each_round_of_a_tool_loop_names_the_place_where_the_next_question_leave
 @pytest.mark.parametrize("template", DROPPING)
 def test_a_prefilled_reply_keeps_one_for_a_retry_and_one_for_the_next_turn(codec_of, template):
     codec, now = codec_of(template, "untagged"), chat(QUESTION, assistant("It is"), prefill=True)
-    first, *_, last = checkpoints(codec, now)
-    assert first == shared(codec, now, chat(QUESTION, ANSWER, user("Thanks.")))
+    *earlier, last = checkpoints(codec, now)
+    assert shared(codec, now, chat(QUESTION, ANSWER, user("Thanks."))) in earlier
     assert last == len(ids_of(codec, now)) - 1
+
+
+@pytest.mark.parametrize("trailing", [system("Mind the time."), user("Mind the time."), assistant("It is")], ids=repr)
+def test_a_message_behind_the_question_hides_neither_its_start_nor_its_end(codec_of, trailing):
+    codec = codec_of(DROPPING[0])
+    prefill = trailing.role == "assistant"
+    now = chat(*HISTORY, QUESTION, trailing, prefill=prefill)
+
+    def text_hit_by(later):
+        hit = max(position for position in checkpoints(codec, now) if position <= shared(codec, now, later))
+        return text_before(codec, now, hit)
+
+    assert "Paris." in text_hit_by(chat(*HISTORY, user("Or the time?"), trailing, prefill=prefill))
+    assert "And the weather?" in text_hit_by(chat(*HISTORY, QUESTION, ANSWER, user("So?"), trailing, prefill=prefill))
+
+
+@pytest.mark.parametrize(
+    ("template", "tools", "recurs"), [(DROPPING[0], (), False), (DROPPING[0], (CLOCK,), True), ("chatml", (), True)]
+)
+def test_a_reply_is_known_not_to_come_back_if_the_template_drops_its_opening(codec_of, template, tools, recurs):
+    now = chat(*HISTORY, QUESTION, tools=tools, template_options={"enable_thinking": True})
+    assert codec_of(template).encode(now, "tenant").output_recurs is recurs
 
 
 @pytest.mark.parametrize("template", ["forgetful", "chatml"])

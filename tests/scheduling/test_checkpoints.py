@@ -191,3 +191,57 @@ def test_requests_run_together_only_as_far_as_their_states_fit():
 def test_the_lease_budget_leaves_room_for_the_states_of_a_longest_sequence():
     with pytest.raises(ConfigError, match="use at most 1564"):
         hybrid(config=Config(lease_budget_tokens=1565))
+
+
+@pytest.mark.parametrize("other_length", range(100, 700, 60))
+def test_the_checkpoints_that_a_request_leases_again_do_not_pass_for_room(other_length):
+    harness = hybrid(context_length=700, checkpoint_slots=100, step_tokens=2048)
+    breakpoints = [Breakpoint(position) for position in (32, 64, 96, 128)]
+    harness.run(text(0, 140), breakpoints=breakpoints)
+    harness.now += 301
+    harness.submit(text(1, 600), 50, store=False)
+    harness.submit(text(2, other_length), 15, store=False)
+    harness.step(2)
+    outcome = harness.run(text(0, 129) + text(3, 8), breakpoints=breakpoints)
+    assert (outcome.finish.reason, outcome.usage.cache_creation_input_tokens) == ("length", 128)
+
+
+def test_a_prompt_that_fits_only_alone_starts_as_soon_as_the_others_have_given_way():
+    harness = hybrid(capacity=1300, context_length=1000, checkpoint_slots=100, step_tokens=256)
+    harness.submit(text(1, 10), 40)
+    harness.step()
+    large = harness.submit(text(0, 990), 2, checkpoints=[500, 900, 989])
+    for seed in range(2, 100):
+        harness.submit(text(seed, 10), 60)
+        harness.step()
+        harness.now += 0.05
+    assert large.finish and harness.scheduler.num_retractions <= 3
+
+
+def test_a_lone_request_goes_on_without_a_pause_after_a_flush():
+    harness = hybrid(capacity=1300, context_length=1000, checkpoint_slots=100, step_tokens=64)
+    outcome = harness.submit(text(0, 600), 400, checkpoints=[200, 400, 599])
+    harness.step()
+    harness.scheduler.tiers.flush()
+    while harness.launch():
+        harness.complete()
+    assert (outcome.finish.reason, outcome.finish.num_retractions) == ("length", 0)
+
+
+@pytest.mark.parametrize("is_known", [True, False])
+def test_a_reply_that_the_template_rewrites_goes_before_the_end_of_its_prompt(is_known):
+    harness = hybrid(config=Config(radix_eviction_policy="lru"))
+    harness.run(text(0, 60) + text(1, 3), 80, checkpoints=[50, 60], output_recurs=not is_known)
+    if not is_known:  # the next turn shows it
+        harness.run(text(0, 60) + text(2, 11), 0, checkpoints=[60, 70])
+    for _ in range(100):  # other traffic, after which their ages are about equal
+        harness.cache.insert(text(3, 200))
+    harness.cache.evict(80 + (1 if is_known else 3) * SIZE)
+    assert harness.run(text(0, 60) + text(2, 11), store=False).cached == (60 if is_known else 70)
+
+
+def test_chats_that_share_only_their_first_tokens_write_no_checkpoint_there_to_a_tier():
+    harness = hybrid(tiers=DISK)
+    assert [harness.run(text(0, 5) + text(seed, 30)).cached for seed in (1, 2, 3)] == [0, 0, 5]
+    harness.cache.evict(2000)
+    assert harness.run(text(0, 5) + text(4, 30)).cached == 0

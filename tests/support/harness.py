@@ -85,6 +85,7 @@ class Harness:
         namespace="",
         breakpoints=(),
         checkpoints=(),
+        output_recurs=True,
         store=True,
         **params,
     ):
@@ -99,6 +100,7 @@ class Harness:
             namespace=namespace,
             breakpoints=effective(breakpoints, len(prompt), self.config.min_cacheable_tokens, at_most=at_most),
             checkpoints=tuple(checkpoints),
+            output_recurs=output_recurs,
             store=store,
         )
         self.num_requests += 1

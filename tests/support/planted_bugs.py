@@ -315,7 +315,7 @@ def a_checkpoint_can_be_evicted_before_it_is_read(patch):
     def _(init, states, *args):
         init(states, *args)
         slots = states.source_slots
-        states.release_source()
+        states.release_held()
         sources[states] = slots
 
     sources = {}

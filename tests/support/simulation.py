@@ -145,6 +145,7 @@ class World:
                 for i, position in enumerate(positions)
             ],
             checkpoints=likely_forks,
+            output_recurs=len(likely_forks) != 1,
             store=rng.random() < 0.9,
             seed=rng.randrange(3),
             stop_token_ids=frozenset(rng.choice([(), (), (0,)])),
