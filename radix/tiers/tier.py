@@ -47,7 +47,10 @@ class Tier:
         # A leased chunk may be half unleased, so half of the room is slack, unless the budget was set to leave less.
         with_slack = max(tokens // 2, tokens * budget // spec.capacity_tokens)
         in_shortest_leases = room * BLOCK_TOKENS // spec.cost(0, BLOCK_TOKENS)
-        return self._index.leased_copies.tokens[self.name] + min(with_slack, in_shortest_leases)
+        sure_to_fit = min(with_slack, in_shortest_leases)
+        if self._index.checkpoints:  # a lease that ends in a long chunk keeps all of that, and needs room beside it
+            sure_to_fit = min(sure_to_fit, max(tokens - spec.chunk_tokens, 0))
+        return self._index.leased_copies.tokens[self.name] + sure_to_fit
 
     def add(self, node: Node) -> Chunk | None:
         """Make room for a chunk that copies a held node, and point the node to it. None if there is no room."""

@@ -135,6 +135,18 @@ def test_the_reader_of_an_entry_whose_checkpoint_was_lost_takes_it_again():
     assert after.run(text(0, 50) + text(1, 5), breakpoints=[Breakpoint(48)]).cached == 48
 
 
+@pytest.mark.parametrize(("room", "written"), [(100, 0), (130, 16)])
+def test_a_lease_inside_a_long_chunk_is_granted_only_if_its_checkpoint_fits_beside_that(room, written):
+    harness = hybrid(tiers=[TierSpec("disk", 5000, 96, durable=True)], step_tokens=128)
+    harness.run(text(0, 97), 0)
+    harness.storage.sizes["disk"] = room
+    harness.survey()
+    outcome = harness.run(text(0, 20), breakpoints=[Breakpoint(16)])
+    assert outcome.usage.cache_creation_input_tokens == written
+    harness.cache.evict(2000)
+    assert harness.scheduler.probe(outcome.request, 0).cached_tokens >= written
+
+
 def test_kv_in_a_tier_is_not_loaded_without_its_checkpoint():
     harness = hybrid(tiers=DISK)
     harness.run(text(0, 100))
