@@ -175,6 +175,8 @@ class Tiers:
         restore_leases(self._contract, stored.leases, now)
         if not self._lease_tier and self._index.pinned > self._contract.budget_tokens:
             self._keep_leases_in(tier)  # they were granted when there was more room, and would block the device
+            if self._index.checkpoints:  # the device leaves room for more of those now, so it cannot back every grant
+                limit_budget(self._contract, tier.keepable_tokens)
         tier.shrink_to_capacity()
         self._take_room(stored.room)
 

@@ -176,10 +176,7 @@ class Scheduler:
             if available >= len(decodes) + min(len(prefills), 1):
                 break
             newest = next(reversed(self._running.runs.values()))
-            # A lone run may have taken more checkpoints than the leases leave room for. It starts again with fewer.
-            if self.num_running == 1 and (self._is_copying() or not pending_checkpoints(newest.sequence)):
-                # Leases leave room for one longest sequence, so only copies can be in its way, and they will end.
-                require(self._is_copying(), "a lone request always has room")
+            if self.num_running == 1 and self._lone_run_must_wait(newest):
                 return None
             self._retract(newest)
             if not self.num_running:
@@ -278,6 +275,16 @@ class Scheduler:
 
     def _stores(self, request: Request) -> bool:
         return request.store and not self._config.disable_radix_cache
+
+    def _lone_run_must_wait(self, run: RunningRequest) -> bool:
+        """It has no room. Leases leave room for one longest sequence, so what is in its way will soon be gone.
+
+        The exception is a run with more checkpoints to take than that room is for. It starts again with fewer.
+        """
+        if pending_checkpoints(run.sequence):
+            return bool(self._in_flight) or self._is_copying()
+        require(self._is_copying(), "a lone request always has room")
+        return True
 
     def _is_copying(self) -> bool:
         return self._admission.is_loading or any(tier.pending for tier in self.tiers.stats())

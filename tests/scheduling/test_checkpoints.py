@@ -257,3 +257,18 @@ def test_chats_that_share_only_their_first_tokens_write_no_checkpoint_there_to_a
     assert [harness.run(text(0, 5) + text(seed, 30)).cached for seed in (1, 2, 3)] == [0, 0, 5]
     harness.cache.evict(2000)
     assert harness.run(text(0, 5) + text(4, 30)).cached == 0
+
+
+def test_a_lone_request_that_fills_the_pool_with_checkpoints_waits_for_its_step_in_flight():
+    harness = hybrid(capacity=60 + 4 * SIZE, context_length=64, step_tokens=64, steps_in_flight=2)
+    outcome = harness.run(text(0, 60), 3, checkpoints=[20, 40, 59])
+    assert (outcome.finish.reason, outcome.finish.num_retractions) == ("length", 0)
+
+
+def test_leases_from_a_larger_run_move_the_budget_to_what_the_disk_can_keep():
+    before = hybrid(tiers=DISK)
+    before.run(text(0, 300), breakpoints=[Breakpoint(288)])
+    after = hybrid(capacity=200, context_length=100, tiers=[TierSpec("disk", 20, 8, durable=True)])
+    after.restore(before)
+    after.scheduler.contract.release("a")
+    assert after.run(text(1, 20), breakpoints=[Breakpoint(16)]).usage.shortfalls == ("over_budget",)
