@@ -15,7 +15,7 @@ class Config:
     """Serve an LLM from a radix tree of KV cache."""
 
     model_path: str = DEFAULT_MODEL
-    """A Hugging Face model name, or a folder."""
+    """A Hugging Face model name, a folder, a GGUF file, or NAME:Q4_K_M for a GGUF file on the hub."""
     served_model_name: str | None = None
     """The model name in replies. Default: the model path."""
     chat_template: str | None = None
@@ -46,6 +46,8 @@ class Config:
     """`cpu`, `cuda`, `cuda:1` or another torch device. Default: CUDA if there is a card."""
     dtype: DType = "auto"
     """The type of the weights. Default: the checkpoint's."""
+    quantization: Literal["int8", "int4"] | None = None
+    """Quantize a 16-bit checkpoint as it loads. One that is quantized already needs no flag."""
     kv_cache_dtype: DType = "auto"
     """The type of the KV pool. Default: float16 on the CPU, the model's type on a GPU."""
     attention_backend: Literal["auto", "triton", "numba", "torch"] = "auto"

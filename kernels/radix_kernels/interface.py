@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from torch import Tensor, device, dtype
 
+    from radix_kernels.quantized import HostMatrix
+
 # These are in each back end's own layout.
 Matrix: TypeAlias = Any  # a weight and its bias
 PackedRouter: TypeAlias = Any  # what chooses among the experts of one layer
@@ -184,13 +186,20 @@ class Backend(Protocol):
     # the arithmetic. It never depends on the batch or on the number of threads.
     arithmetic: str
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        """Take an [out, in] weight from the host, for `linear` and `embed`."""
+    def pack(self, weight: HostMatrix | list[HostMatrix], bias: Tensor | None = None) -> Matrix:
+        """Take an [out, in] weight from the host, for `linear` and `embed`.
+
+        A list has its rows in parts that are not alike, such as a q and k of 4 bits and a v of 6. It is for `linear`.
+        """
 
     def pack_gated(
-        self, gate: Tensor, up: Tensor, biases: tuple[Tensor, Tensor] | None = None, activation: Activation = "silu"
+        self,
+        gate: HostMatrix,
+        up: HostMatrix,
+        biases: tuple[Tensor, Tensor] | None = None,
+        activation: Activation = "silu",
     ) -> Matrix:
-        """Take two [out, in] weights from the host, and perhaps a bias for each, for `gated_linear`."""
+        """Take two [out, in] weights that are alike, and perhaps a bias for each, for `gated_linear`."""
 
     def pack_router(
         self,
@@ -206,13 +215,14 @@ class Backend(Protocol):
     def pack_experts(
         self,
         count: int,
-        experts: Iterable[tuple[Tensor, Tensor, Tensor]],
+        experts: Iterable[tuple[HostMatrix, HostMatrix, HostMatrix]],
         activation: Activation | ClampedGate,
         *,
         biases: tuple[Tensor, Tensor, Tensor] | None = None,
     ) -> PackedExperts:
         """Take each expert's gate [I, D], up [I, D] and down [D, I] from the host, one expert at a time.
 
+        An expert's gate and up are alike. All experts have the same layouts, but each may have its own `inputs`.
         `biases` has those of all experts: [count, I], [count, I] and [count, D].
         """
 

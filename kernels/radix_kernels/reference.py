@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from radix_kernels.interface import Activation, AttentionLayer, Batch, ClampedGate, DeltaRule, Heads, Routing
+from radix_kernels.quantized import HostMatrix, plain
 
 Plan = tuple[Batch, AttentionLayer]  # the layer is for callers that name none
 
@@ -169,15 +170,21 @@ class TorchBackend:
         dtype_name = str(self.activation_dtype).removeprefix("torch.")
         self.arithmetic = f"torch/{_KERNEL_VERSION} {_processor(device)} {dtype_name} torch-{torch.__version__}"
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        place = self.device, self.activation_dtype
-        return Matrix(weight.to(*place), None if bias is None else bias.to(*place))
+    def pack(self, weight: HostMatrix | list[HostMatrix], bias: Tensor | None = None) -> Matrix:
+        """Quantized weights are widened to the activations' type."""
+        dtype = self.activation_dtype
+        whole = torch.cat([plain(part, dtype) for part in weight]) if isinstance(weight, list) else plain(weight, dtype)
+        return Matrix(whole.to(self.device), None if bias is None else bias.to(self.device, dtype))
 
     def pack_gated(
-        self, gate: Tensor, up: Tensor, biases: tuple[Tensor, Tensor] | None = None, activation: Activation = "silu"
+        self,
+        gate: HostMatrix,
+        up: HostMatrix,
+        biases: tuple[Tensor, Tensor] | None = None,
+        activation: Activation = "silu",
     ) -> Matrix:
         bias = torch.cat(biases) if biases else None
-        return self.pack(torch.cat([gate, up]), bias)._replace(activation=activation)
+        return self.pack([gate, up], bias)._replace(activation=activation)
 
     def pack_router(
         self,
@@ -197,7 +204,7 @@ class TorchBackend:
     def pack_experts(
         self,
         count: int,
-        experts: Iterable[tuple[Tensor, Tensor, Tensor]],
+        experts: Iterable[tuple[HostMatrix, HostMatrix, HostMatrix]],
         activation: Activation | ClampedGate,
         *,
         biases: tuple[Tensor, Tensor, Tensor] | None = None,
