@@ -8,6 +8,20 @@ from runtime.errors import ConfigError
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 DType = Literal["auto", "float32", "float16", "bfloat16"]
+KvDType = Literal["auto", "float32", "float16", "bfloat16", "int8", "fp8", "fp8_e4m3", "fp8_e5m2"]
+
+
+def named_kv_dtype(name: KvDType, default: str) -> str:
+    """Other servers' names for KV of one byte select ours."""
+    if name == "auto":
+        return default
+    return "int8" if name.startswith("fp8") else name
+
+
+def kv_dtype_notice(name: KvDType) -> str:
+    if not name.startswith("fp8"):
+        return ""
+    return f"--kv-cache-dtype {name} selects int8, with a scale for each token and head; there is no KV in FP8"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,8 +62,8 @@ class Config:
     """The type of the weights. Default: the checkpoint's."""
     quantization: Literal["int8", "int4"] | None = None
     """Quantize a 16-bit checkpoint as it loads. One that is quantized already needs no flag."""
-    kv_cache_dtype: DType = "auto"
-    """The type of the KV pool. Default: float16 on the CPU, the model's type on a GPU."""
+    kv_cache_dtype: KvDType = "auto"
+    """The type of the KV pool; the fp8 names select int8. Default: float16 on the CPU, the model's type on a GPU."""
     attention_backend: Literal["auto", "triton", "numba", "torch"] = "auto"
     """The kernels. Default: triton on CUDA, numba on the CPU, torch elsewhere."""
     threads: int | None = None

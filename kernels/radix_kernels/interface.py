@@ -56,10 +56,17 @@ class AttentionLayer:
     A layer's `pool` is [2, U, slots, d], with any strides but for the last. Without `first_head`, U is G, and a token's
     slot is in `Batch.table`. With it, the layer keeps only a window, in slots that all such layers share: its KV head
     g is number n = first_head + g among theirs, and lies at `pool[:, n % U, slot]` in the token's window slot n // U.
+
+    In a pool of int8, a key or a value is its codes times its scale. The scale is its largest magnitude / 127, or NaN
+    if it is not all finite, and the codes are rounded to the nearest. `cells.split_kv` gives the pool and the scales.
+    A few columns of a key are often so large that they would leave the others no digits. So q and k first pass through
+    an orthogonal transform, which spreads those out and keeps q @ k. With n = `cells.hadamard_order(d)`, it is
+    Hadamard's of order n, on each run of n / 2 columns of the first half together with the same run of the second.
     """
 
     heads: Heads  # one of those that the plan was made for
     first_head: int | None = None
+    scales: Tensor | None = None  # [2, U, slots] float32, only for a pool of int8
     sinks: Tensor | None = None  # [H] float32: a score, scaled already, that joins the softmax but has no value
     norms_values: bool = False  # each head of v is replaced by its RMS norm, with no gains
     stores: bool = True  # if not, `qkv` holds only q, and `pool` is that of an earlier layer
@@ -84,12 +91,12 @@ class DeltaHeads:
         """The first part of a layer's state: [num_value, key_size, value_size] float32."""
         return math.ceil(self.num_value * self.key_size * self.value_size * 4 / cell_bytes)
 
-    def conv_cells(self, head_size: int) -> int:
+    def conv_cells(self, cell_size: int) -> int:
         """The second part: the convolution's last inputs, the oldest first. [conv_width - 1, conv_channels]
 
-        They are in the pool's type, so a cell holds as many of them as an attention head has columns.
+        They are in the pool's type, which for int8 is float32 (see `cells.as_floats`).
         """
-        return math.ceil((self.conv_width - 1) * self.conv_channels / head_size)
+        return math.ceil((self.conv_width - 1) * self.conv_channels / cell_size)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -296,7 +303,7 @@ class Backend(Protocol):
         """Run each entry's tokens through the gated delta rule, in float32. -> [T, num_value * value_size]
 
         projected: [T, ...], the columns of q, k, v, z (as many as v), b and a (one for each value head);
-        pool: all of it, as [planes, slots, d].
+        pool: all of it, as [planes, slots, d] floats.
 
         1. q, k and v are rounded to the pool's type, as their copy in the state will be. They pass through the causal
            convolution, and SiLU.

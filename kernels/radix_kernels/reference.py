@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from radix_kernels.cells import LARGEST_CODE, LEAST_SCALE, hadamard_order
 from radix_kernels.interface import Activation, AttentionLayer, Batch, ClampedGate, DeltaRule, Heads, Routing
 from radix_kernels.quantized import HostMatrix, plain
 
@@ -64,6 +65,25 @@ def _rotate(x: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
 
 
+def _hadamard(x: Tensor) -> Tensor:
+    """In float32, and as sums of two numbers, whose bits cannot depend on the batch as a matrix product's may."""
+    size = x.shape[-1]
+    order = hadamard_order(size)
+    distances = [1 << power for power in range(order.bit_length() - 2)]
+    x = x.float()
+    for distance in *distances, size // 2:
+        low, high = x.unflatten(-1, (-1, 2, distance)).unbind(-2)
+        x = torch.stack([low + high, low - high], -2).flatten(-3)
+    return x * order**-0.5
+
+
+def _quantize(kv: Tensor) -> tuple[Tensor, Tensor]:
+    """[..., d] float32 -> int8 codes, and [..., 1] scales"""
+    scales = (kv.abs().amax(-1, keepdim=True) / LARGEST_CODE).clamp(min=LEAST_SCALE)
+    codes = (kv / scales).nan_to_num().round().to(torch.int8)
+    return codes, scales.masked_fill(scales.isinf(), torch.nan)
+
+
 def _window_cells(layer: AttentionLayer, pool: Tensor, window_slots: Tensor) -> tuple[Tensor, Tensor]:
     """Where a window layer's KV heads lie in the second and third dimension of its pool. [R, T] -> [G, 1], [G, T]"""
     assert layer.first_head is not None
@@ -72,8 +92,27 @@ def _window_cells(layer: AttentionLayer, pool: Tensor, window_slots: Tensor) -> 
     return numbers[:, None] % heads_per_slot, window_slots[numbers // heads_per_slot]
 
 
-def _write_kv(kv: Tensor, pool: Tensor, batch: Batch, layer: AttentionLayer) -> None:
-    """kv: [2, G, T, d]"""
+def _write_kv(k: Tensor, v: Tensor, pool: Tensor, batch: Batch, layer: AttentionLayer) -> None:
+    """k and v: [G, T, d]"""
+    if layer.scales is None:
+        _scatter(_for_attention(torch.stack([k, v]), pool.dtype), pool, batch, layer)
+    else:
+        codes, scales = _quantize(torch.stack([_hadamard(k), v.float()]))
+        _scatter(codes, pool, batch, layer)
+        _scatter(scales, layer.scales[..., None], batch, layer)
+
+
+def _read_kv(
+    pool: Tensor, batch: Batch, layer: AttentionLayer, row: int, positions: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """-> [2, G, positions, d]"""
+    kv = _gather(pool, batch, layer, row, positions)
+    if layer.scales is None:
+        return kv.to(dtype)
+    return _for_attention(kv * _gather(layer.scales[..., None], batch, layer, row, positions), dtype)
+
+
+def _scatter(kv: Tensor, pool: Tensor, batch: Batch, layer: AttentionLayer) -> None:
     if layer.first_head is None:
         pool[:, :, batch.slots] = kv
     else:
@@ -82,8 +121,7 @@ def _write_kv(kv: Tensor, pool: Tensor, batch: Batch, layer: AttentionLayer) -> 
         pool[:, units, slots] = kv
 
 
-def _read_kv(pool: Tensor, batch: Batch, layer: AttentionLayer, row: int, positions: Tensor) -> Tensor:
-    """-> [2, G, positions, d]"""
+def _gather(pool: Tensor, batch: Batch, layer: AttentionLayer, row: int, positions: Tensor) -> Tensor:
     if layer.first_head is None:
         return pool[:, :, batch.table[row, positions]]
     assert batch.windows
@@ -305,14 +343,14 @@ class TorchBackend:
                 k = self._rms_norm(k, qk_norm[1], eps)
             if layer.norms_values:
                 v = self._rms_norm(v, v.new_ones(heads.size), eps)
-            kv = _for_attention(torch.stack([_rotate(k, angles), v]), pool.dtype)
-            _write_kv(kv.transpose(1, 2), pool, batch, layer)
+            _write_kv(_rotate(k, angles).transpose(0, 1), v.transpose(0, 1), pool, batch, layer)
         q = by_head[:, : heads.num_query]
         if qk_norm is not None:
             q = self._rms_norm(q, qk_norm[0], eps)
         if query_scales is not None:
             angles = angles * query_scales[batch.positions, None, None]
-        return _for_attention(_rotate(q, angles), q.dtype)
+        q = _rotate(q, angles)
+        return _for_attention(q if layer.scales is None else _hadamard(q), q.dtype)
 
     def attend(self, q: Tensor, pool: Tensor, plan: Plan, layer: AttentionLayer | None = None) -> Tensor:
         batch, first_layer = plan
@@ -322,7 +360,7 @@ class TorchBackend:
             end = int(start) + len(queries)
             window = layer.heads.window or end
             seen = torch.arange(max(start + 1 - window, 0), end, device=q.device)
-            k, v = _read_kv(pool, batch, layer, row, seen).to(q.dtype)  # [G, seen, d]
+            k, v = _read_kv(pool, batch, layer, row, seen, q.dtype)  # [G, seen, d]
             positions = seen[-len(queries) :, None]
             visible = (seen <= positions) & (seen > positions - window)
             by_head = queries.transpose(0, 1)

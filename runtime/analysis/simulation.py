@@ -19,6 +19,7 @@ from runtime.analysis.sources import TraceLike, read_source
 from runtime.analysis.timed import replay_timed
 from runtime.analysis.trace import Trace
 from runtime.analysis.trace_item import Source, by_time
+from runtime.config import KvDType, kv_dtype_notice
 from runtime.errors import ConfigError, TraceError
 
 _ONLINE = ("lru", "adaptive")  # the policies that a server can run
@@ -37,6 +38,7 @@ def simulate(
     bills: bool = False,
     sort: bool = False,
     model: str | None = None,
+    kv_cache_dtype: KvDType = "auto",
     progress: bool = False,
     **deployment: Any,
 ) -> Simulation:
@@ -44,7 +46,9 @@ def simulate(
 
     The keywords are the flags of `python -m runtime simulate`. There is one row for each capacity and policy.
     """
-    token_bytes, shape = model_costs(model) if model else (None, DENSE)
+    if kv_cache_dtype != "auto" and not model:
+        raise ConfigError("--kv-cache-dtype needs --model, which gives the size of a token")
+    token_bytes, shape = model_costs(model, kv_cache_dtype) if model else (None, DENSE)
     policies = _policies([policy] if isinstance(policy, str) else list(policy), timed, shape.slots)
     is_several = isinstance(capacity, Iterable) and not isinstance(capacity, str)
     wanted: Any = capacity if is_several else [capacity]
@@ -84,13 +88,14 @@ def simulate(
                     routing=routing,
                 )
                 rows.append(row)
+    notice = kv_dtype_notice(kv_cache_dtype)
     return Simulation(
         rows=rows,
         ceiling=sum(prompts.known()) / prompts.num_tokens,
         num_requests=len(prompts.items),
         num_tokens=prompts.num_tokens,
         distinct_tokens=prompts.distinct_tokens,
-        notes=source.notes,
+        notes=[*source.notes, notice] if notice else source.notes,
     )
 
 

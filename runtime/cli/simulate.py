@@ -10,6 +10,7 @@ from rich.console import Console
 
 from runtime.analysis.deployment import Deployment
 from runtime.analysis.simulation import simulate
+from runtime.config import KvDType
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,6 +34,8 @@ class Simulate:
     """Replay in order of time. Default: in file order."""
     model: Annotated[str | None, tyro.conf.arg(aliases=["--model-path"])] = None
     """A model's name or folder: shows capacities in GB, charges for its checkpoints, and tokenizes request bodies."""
+    kv_cache_dtype: KvDType = "auto"
+    """The type of --model's KV, as for a server. Default: 16 bits."""
     json: bool = False
     """Print a list of {capacity, policy, hit_rate}."""
     plot: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None
@@ -51,6 +54,7 @@ def main(args: list[str]) -> None:
         bills=flags.bills,
         sort=flags.sort,
         model=flags.model,
+        kv_cache_dtype=flags.kv_cache_dtype,
         progress=sys.stderr.isatty(),
         **vars(flags.timed_server),
     )

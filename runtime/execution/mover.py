@@ -1,6 +1,7 @@
 """Copies KV between the pool and host buffers, from any thread, beside the steps.
 
-A buffer has one row of bytes for each slot: [planes, head size], which for a token is [layers, 2, KV heads, head size].
+A buffer has one row of bytes for each slot: its cell in each plane. For a token's KV in floats, that is
+[layers, 2, KV heads, head size].
 On CUDA the copies run on a stream of their own, and each call returns when its copy is over.
 """
 

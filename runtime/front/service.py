@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 from radix.tokens import WIDTH
 from radix.views.view import TreeView
 from runtime import wire
-from runtime.config import Config
+from runtime.config import Config, kv_dtype_notice
 from runtime.errors import ConfigError, EngineError, InvalidRequestError
 from runtime.front.console_log import log_request
 from runtime.front.generation import ChoiceState, Generation, Record
@@ -101,6 +101,8 @@ class Service:
     async def _load(self, quotas: Mapping[str, int]) -> None:
         """Find the model. Then load its tokenizer here, while the core loads its weights."""
         config = self.config
+        if notice := kv_dtype_notice(config.kv_cache_dtype):
+            log.warning("%s", notice)
         if config.request_log:
             self._request_log = RequestLog(config.request_log, config.min_cacheable_tokens)
             self.observers.append(self._request_log)

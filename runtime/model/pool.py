@@ -9,9 +9,10 @@ import math
 from itertools import accumulate
 from typing import NamedTuple
 
+from radix_kernels.cells import Cell
 from runtime.model.decoder import Decoder
 from runtime.model.layers.attention import Attention
-from runtime.model.layers.base import Cell, Footprint
+from runtime.model.layers.base import Footprint
 from runtime.model.place import WHOLE, Place
 
 
@@ -25,7 +26,7 @@ class Extent(NamedTuple):
 class PoolLayout:
     def __init__(self, decoder: Decoder, item_bytes: int) -> None:
         self._decoder = decoder
-        self.cell = Cell(max(attention.heads.size for attention in decoder.attentions), item_bytes)
+        self.cell = Cell.for_heads({attention.heads.size for attention in decoder.attentions}, item_bytes)
         whole = self._total(WHOLE)
         self._state_slots = math.ceil(whole.per_sequence / whole.per_token)
         self._window_slots = math.ceil(whole.per_window_token / whole.per_token)
@@ -60,7 +61,8 @@ class PoolLayout:
             if mixer.reads_layer is None:
                 before, own = whole[layer]
                 heads = place.share(mixer.heads.num_kv)
-                firsts = range(before.per_token, before.per_token + own.per_token, mixer.heads.num_kv)  # of K and of V
+                # Those of K and of V, or one for both where they share their cells.
+                firsts = range(before.per_token, before.per_token + own.per_token, mixer.heads.num_kv)
                 runs += [range(first + heads.start, first + heads.stop) for first in firsts]
         return runs
 

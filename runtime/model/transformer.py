@@ -48,8 +48,8 @@ class Transformer:
     def new_pool(self, num_slots: int, dtype: str) -> Tensor:
         """[planes, slots, d]. Nothing is initialized: the host's pages stay untouched until they are used."""
         layout = self.config.pool_layout(dtype)
-        shape = layout.num_planes(self.place), num_slots, layout.cell.size
-        return torch.empty(shape, dtype=getattr(torch, dtype), device=self.backend.device)
+        shape = layout.num_planes(self.place), layout.cell.slots_per_plane(num_slots), layout.cell.size
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=self.backend.device)[:, :num_slots]
 
     def memories(self, pool: Tensor) -> list[MixerMemory]:
         """Each block's part of the pool."""

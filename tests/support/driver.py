@@ -41,6 +41,11 @@ def grammar_of(kind, source):
     return json.dumps({"grammars": [constraint_grammar(Constraint(kind, text))]})
 
 
+def nan_for(pool):
+    """In a pool of int8, bytes of -1 make the scales and the states NaN."""
+    return torch.nan if pool.is_floating_point() else -1
+
+
 class Driver:
     """An empty cache over a pool that is filled with NaN. `limits` may lower those of the runner.
 
@@ -54,7 +59,7 @@ class Driver:
         self.limits = msgspec.structs.replace(runner.info.limits, **limits)
         self.scheduler = Scheduler(Config(), self.limits)
         self.steps = []
-        runner.pool.fill_(torch.nan)
+        runner.pool.fill_(nan_for(runner.pool))
 
     def generate(self, prompt, **params):
         return self.batch([(prompt, params)])[0]
@@ -86,7 +91,7 @@ class Driver:
         free = np.flatnonzero(~self.scheduler.cache.index.allocator._taken)
         for slots in free, step.slots, step.window_slots:
             if slots is not None:
-                self.runner.pool[:, torch.tensor(slots)] = torch.nan
+                self.runner.pool[:, torch.tensor(slots)] = nan_for(self.runner.pool)
 
     def _run(self):
         scheduler = self.scheduler

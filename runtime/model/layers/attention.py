@@ -9,8 +9,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar, Literal
 
+from radix_kernels.cells import Cell, split_kv
 from radix_kernels.interface import AttentionLayer, Heads, Matrix
-from runtime.model.layers.base import Cell, Footprint, Loader, Pass, Weight, load_gains
+from runtime.model.layers.base import Footprint, Loader, Pass, Weight, load_gains
 from runtime.model.layers.rope import Rope
 from runtime.model.place import Place
 
@@ -149,16 +150,14 @@ class LoadedAttention:
     def memory(self, pool: Tensor, before: Footprint, own: Footprint) -> tuple[AttentionLayer, Tensor]:
         """A layer that keeps every token has planes of its own. The others share all planes of the window slots."""
         size = self.layer.heads.size
-        cells_per_head = Cell(pool.shape[2], pool.itemsize).count_for(size)
         if own.per_token:
-            layer = self.layer
+            first_head = None
             planes = pool.narrow(0, before.per_token, own.per_token)
         else:
-            layer = replace(self.layer, first_head=before.per_window_token // cells_per_head)
+            first_head = before.per_window_token // Cell.of(pool).count_for(size)
             planes = pool
-        if cells_per_head == 1:
-            return layer, planes[:, :, : 2 * size].unflatten(2, (2, size)).movedim(2, 0)
-        return layer, planes[:, :, :size].unflatten(0, (2, -1))
+        kv, scales = split_kv(planes, size)
+        return replace(self.layer, first_head=first_head, scales=scales), kv
 
     def mix(self, step: Pass, x: Tensor, memory: tuple[AttentionLayer, Tensor]) -> Tensor:
         """Write the tokens' KV to the pool, and attend. [T, D] -> [T, H * d]"""

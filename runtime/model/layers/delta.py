@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar
 
+from radix_kernels.cells import Cell, as_floats
 from radix_kernels.interface import DeltaHeads, DeltaRule, Matrix
-from runtime.model.layers.base import Cell, Footprint, Loader, Pass, Weight
+from runtime.model.layers.base import Footprint, Loader, Pass, Weight
 from runtime.model.place import Place
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ class GatedDelta:
 
     def footprint(self, place: Place, cell: Cell) -> Footprint:
         heads = self.heads_at(place)
-        return Footprint(per_sequence=heads.matrix_cells(cell.num_bytes) + heads.conv_cells(cell.size))
+        return Footprint(per_sequence=heads.matrix_cells(cell.num_bytes) + heads.conv_cells(cell.num_floats))
 
     def load(self, loader: Loader, name: str) -> LoadedGatedDelta:
         heads = self.heads
@@ -126,7 +127,7 @@ class LoadedGatedDelta:
 
     def memory(self, pool: Tensor, before: Footprint, own: Footprint) -> tuple[DeltaRule, Tensor]:
         """A state's cells may lie in any plane."""
-        return replace(self.rule, first_cell=before.per_sequence), pool
+        return replace(self.rule, first_cell=before.per_sequence), as_floats(pool)
 
     def mix(self, step: Pass, x: Tensor, memory: tuple[DeltaRule, Tensor]) -> Tensor:
         """Move each sequence's state on by its tokens. [T, D] -> [T, value heads * value size]"""
