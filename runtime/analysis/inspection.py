@@ -4,20 +4,22 @@ It asks the same functions that a starting server asks. Weights that are already
 """
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 
 from runtime.checkpoint.files import missing_weight_files, read_json
 from runtime.checkpoint.hub import find_folder, require_weights
-from runtime.config import Config
+from runtime.config import Config, kv_dtype_notice
 from runtime.errors import ConfigError
 from runtime.execution import placement, sizing
 from runtime.execution.machine import Memory
 from runtime.model.config import ModelConfig
+from runtime.model.loader import check_cuts
 from runtime.model.place import WHOLE, Place
-from runtime.model.weights.safetensors import StoredWeights
+from runtime.model.weights import Weights
+from runtime.model.weights.opening import open_weights
 from runtime.parallel.layout import check_layout
 from runtime.scheduling.step import Limits
 
@@ -62,11 +64,13 @@ def inspect_model(config: Config, memory_gb: float | None = None) -> Inspection:
     result = Inspection(config.model_path, device=device, free_bytes=memory.free_bytes)
     try:
         model = ModelConfig.load(folder).for_context(config.context_length)
-        budget = _Budget(config, model, _stored_dtype(config, model, folder), device)
+        weights = _open_weights(config, model, folder)
+        budget = _Budget(config, model, weights, device)
         budget.report_sizes(result)
         model.check_context(config.context_length)
         check_layout(config, model)
-        placement.choose_backend(config.attention_backend, torch.device(device))
+        check_cuts(model.decoder, weights, config.tp_size)
+        backend = placement.choose_backend(config.attention_backend, torch.device(device))
         if config.load_format != "dummy":
             _check_weight_files(config.model_path, model, folder)
     except ConfigError as refusal:
@@ -83,6 +87,10 @@ def inspect_model(config: Config, memory_gb: float | None = None) -> Inspection:
         result.notes.append(choice)
     if model.unpacking_notice:
         result.notes.append(model.unpacking_notice)
+    if notice := kv_dtype_notice(config.kv_cache_dtype):
+        result.notes.append(notice)
+    if notice := sizing.widening_notice(model, weights, backend):
+        result.notes.append(notice)
     if model.unknown_keys:
         result.notes.append(f"config.json has keys that are unknown, and not applied: {model.unknown_keys!r}")
     if result.fits and device == "cpu":
@@ -116,22 +124,23 @@ def _check_weight_files(model_path: str, model: ModelConfig, folder: Path) -> No
         require_weights(model_path, folder)
 
 
-def _stored_dtype(config: Config, model: ModelConfig, folder: Path) -> str:
-    """A server goes by the tensors, so the config's word counts only while those are not here."""
-    if config.load_format == "dummy" or missing_weight_files(folder):
-        return model.dtype
-    return StoredWeights(folder, model.decoder).dtype
+def _open_weights(config: Config, model: ModelConfig, folder: Path) -> Weights:
+    """A server goes by the tensors. While those are not here, dummy ones stand in, which are as the config says."""
+    if missing_weight_files(folder):
+        config = replace(config, load_format="dummy")
+    return open_weights(config, folder, model, torch.device("cpu"))
 
 
 class _Budget:
     """The memory that one model needs under these flags."""
 
-    def __init__(self, config: Config, model: ModelConfig, stored_dtype: str, device: str) -> None:
+    def __init__(self, config: Config, model: ModelConfig, weights: Weights, device: str) -> None:
         self._config = config
         self._model = model
+        self._weights = weights
         self._device = device
         self._device_type = device.partition(":")[0]
-        self._dtype = sizing.choose_dtype(config, model, stored_dtype, self._device_type)
+        self._dtype = sizing.choose_dtype(config, model, weights.dtype, self._device_type)
         self._kv_dtype = sizing.choose_kv_dtype(config, self._dtype, self._device_type)
 
     def report_sizes(self, result: Inspection) -> None:
@@ -167,7 +176,7 @@ class _Budget:
 
     def _weight_bytes(self, place: Place) -> int:
         backend = self._config.attention_backend
-        return sizing.count_weight_bytes(self._model, place, self._dtype, backend, self._device_type)
+        return sizing.count_weight_bytes(self._model, self._weights, place, self._dtype, backend, self._device_type)
 
     def _limits(self, memory: Memory) -> Limits:
         """Those of the rank with the least room. Each rank has a card of its own, but all share the host's memory."""

@@ -1,5 +1,6 @@
 """From a checkpoint's folder to a warm runner: choose the kernels, load the weights, and size the pool."""
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -29,15 +30,17 @@ from runtime.execution.sizing import (
     choose_kv_dtype,
     choose_limits,
     count_weight_bytes,
+    widening_notice,
 )
 from runtime.model.config import ModelConfig
+from runtime.model.loader import check_cuts
 from runtime.model.place import WHOLE, Place, Ranks
 from runtime.model.transformer import Transformer
-from runtime.model.weights import Weights
-from runtime.model.weights.dummy import DummyWeights
-from runtime.model.weights.safetensors import StoredWeights
+from runtime.model.weights.opening import open_weights
 from runtime.scheduling.request import SamplingParams
 from runtime.scheduling.step import Binding, Limits, RunnerInfo, Step
+
+log = logging.getLogger("radixserve")
 
 R = TypeVar("R", bound=ModelRunner)
 
@@ -71,18 +74,15 @@ class Loading:
         check_card(self._backend_name, device)
         warn_about_deterministic_mode(config, self._backend_name, device)
 
-        self._weights = self._open_weights()
+        self._weights = open_weights(config, folder, model, device)
+        check_cuts(model.decoder, self._weights, config.tp_size)
         dtype = choose_dtype(config, model, self._weights.dtype, device.type)
         self._dtype = fit_dtype_to_card(config, model, dtype, self._backend_name, device)
-        own_bytes = count_weight_bytes(model, place, self._dtype, self._backend_name, device.type)
+        own_bytes = count_weight_bytes(model, self._weights, place, self._dtype, self._backend_name, device.type)
         self._weight_bytes = own_bytes * num_sharing
+        if place.rank == 0 and (notice := widening_notice(model, self._weights, self._backend_name)):
+            log.warning("%s", notice)
         check_weights_fit(self._weight_bytes, device_memory(device), str(device))
-
-    def _open_weights(self) -> Weights:
-        if self._config.load_format != "dummy":
-            return StoredWeights(self._folder, self._model.decoder)
-        dtype = self._model.dtype if self._config.dtype == "auto" else self._config.dtype
-        return DummyWeights(self._model.decoder, dtype, self._device)
 
     def load_model(self, ranks: Ranks | None = None) -> Transformer:
         backend = load_backend(

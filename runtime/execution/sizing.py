@@ -4,11 +4,13 @@ The longest sequence always fits into the pool, with its state or windows. At th
 """
 
 from radix_kernels.interface import RING_MULTIPLE
-from runtime.config import Config
+from runtime.config import Config, named_kv_dtype
 from runtime.errors import ConfigError
 from runtime.execution.machine import Memory
-from runtime.model.config import ITEM_BYTES, ModelConfig
+from runtime.model.config import ModelConfig
 from runtime.model.place import Place
+from runtime.model.weights import Weights, keeps_types
+from runtime.model.weights.sizes import count_bytes, is_quantized
 from runtime.scheduling.step import STATES_PER_SEQUENCE, Limits
 
 # The host's memory is shared with other programs. So there the pool takes only so many contexts, or so many tokens
@@ -59,15 +61,22 @@ def choose_dtype(config: Config, model: ModelConfig, stored_dtype: str, device_t
 
 def choose_kv_dtype(config: Config, dtype: str, device_type: str) -> str:
     """On the CPU it is float16 whatever the weights are, because bfloat16 would move logprobs by over 10 times more."""
-    if config.kv_cache_dtype != "auto":
-        return config.kv_cache_dtype
-    return "float16" if device_type == "cpu" else dtype
+    return named_kv_dtype(config.kv_cache_dtype, "float16" if device_type == "cpu" else dtype)
 
 
-def count_weight_bytes(model: ModelConfig, place: Place, dtype: str, backend: str, device_type: str) -> int:
-    if backend == "torch" and device_type == "cpu":  # it computes with a float32 copy
-        dtype = "float32"
-    return model.num_parameters_at(place) * ITEM_BYTES[dtype]
+def count_weight_bytes(
+    model: ModelConfig, weights: Weights, place: Place, dtype: str, backend: str, device_type: str
+) -> int:
+    if backend == "torch":  # on the CPU it computes with a float32 copy
+        return count_bytes(model.decoder, place, weights, "float32" if device_type == "cpu" else dtype, widens=True)
+    plain_dtype = None if keeps_types(weights, dtype, device_type) else dtype
+    return count_bytes(model.decoder, place, weights, plain_dtype, widens=False)
+
+
+def widening_notice(model: ModelConfig, weights: Weights, backend: str) -> str | None:
+    if backend == "torch" and is_quantized(model.decoder, weights):
+        return "the torch back end widens quantized weights as they load, so they save neither memory nor time"
+    return None
 
 
 def check_weights_fit(weight_bytes: int, memory: Memory, device: str) -> None:

@@ -18,10 +18,9 @@ from runtime.model import families
 from runtime.model.decoder import Decoder
 from runtime.model.place import WHOLE, Place
 from runtime.model.pool import PoolLayout
+from runtime.model.weights import ITEM_BYTES
 
 log = logging.getLogger("radixserve")
-
-ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,7 +95,7 @@ class ModelConfig:
         return self.pool_layout(dtype).checkpoint_slots
 
     def pool_layout(self, dtype: str) -> PoolLayout:
-        return PoolLayout(self.decoder, ITEM_BYTES[dtype])
+        return PoolLayout(self.decoder, 1 if dtype == "int8" else ITEM_BYTES[dtype])
 
     def for_context(self, context_length: int | None) -> Self:
         """The model as it runs: a dense one, if its window never slides. None stands for the default context."""

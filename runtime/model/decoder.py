@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -17,11 +17,19 @@ from runtime.model.layers.branch import Branch, LoadedBranch
 from runtime.model.layers.rope import Rope
 from runtime.model.layers.vocabulary import LoadedVocabulary, Vocabulary
 from runtime.model.place import WHOLE, Place
+from runtime.model.weights import Weights
 
 
 class StoredTensor(NamedTuple):
     name: str  # in the checkpoint
     shape: tuple[int, ...]  # that it must have
+
+
+class Use(NamedTuple):
+    """Weights that a kernel needs in one storage: a gate and its up, those of a layer's experts, or a single one."""
+
+    weights: Sequence[Weight]
+    is_packed: bool  # so they may stay quantized. Vectors and routers are not
 
 
 class LoadedDecoder(NamedTuple):
@@ -114,9 +122,13 @@ class Decoder:
 
     def weights(self, place: Place = WHOLE) -> list[Weight]:
         """All that one rank keeps in memory."""
-        listing = _Listing(place, None)
+        return [weight for use in self.uses(place) for weight in use.weights]
+
+    def uses(self, place: Place = WHOLE, weights: Weights | None = None) -> list[Use]:
+        """The same, by what they are for. With `weights`, they are the tensors that this checkpoint has."""
+        listing = _Listing(place, weights.has if weights else lambda name: None, weights)
         self.load(listing)
-        return listing.weights
+        return listing.uses
 
     def match_tensors(self, stored_names: Iterable[str]) -> dict[str, StoredTensor]:
         """The tensors that are used, by the layers' names for them. None may be missing, and none left over."""
@@ -129,9 +141,10 @@ class Decoder:
                 raise ConfigError(f"the checkpoint holds one tensor twice, as {names[name]} and as {stored}")
             names[name] = stored
 
-        listing = _Listing(WHOLE, names)
+        listing = _Listing(WHOLE, names.__contains__)
         self.load(listing)
-        shapes = {weight.name: weight.shape for weight in listing.weights + listing.copies}
+        used = [weight for use in listing.uses for weight in use.weights]
+        shapes = {weight.name: weight.shape for weight in used + listing.copies}
         if missing := sorted(shapes.keys() - names.keys()):
             raise ConfigError(f"the checkpoint lacks the tensor {_some(missing)}, which its config.json calls for")
         left_over = [names[name] for name in sorted(names.keys() - shapes.keys())]
@@ -154,45 +167,51 @@ def _some(names: list[str]) -> str:
 class _Listing:
     """A loader that loads nothing, and only notes what the layers ask for."""
 
-    def __init__(self, place: Place, stored_names: Collection[str] | None) -> None:
+    def __init__(self, place: Place, has: Callable[[str], bool | None], weights: Weights | None = None) -> None:
         self.place = place
-        self.weights: list[Weight] = []
+        self.uses: list[Use] = []
         self.copies: list[Weight] = []
-        self._stored_names = stored_names
+        self._has = has
+        self._weights = weights
 
     def has(self, name: str) -> bool | None:
-        return None if self._stored_names is None else name in self._stored_names
+        return self._has(name)
 
     def is_copy(self, weight: Weight, original: Weight) -> bool:
+        """It is taken for one, unless only one of the two is quantized, or in another way."""
         self.copies.append(weight)
-        return True
+        if not self._weights or not self._weights.mixes_types:
+            return True
+        return self._weights.storage(weight) == self._weights.storage(original)
 
     def rounded(self, number: float) -> float:
         return number
 
     def number(self, weight: Weight) -> Any:
-        self.weights.append(weight)
+        self.vector(weight)
 
     def vector(self, *weights: Weight) -> Any:
-        self.weights += weights
+        self.uses += [Use([weight], is_packed=False) for weight in weights]
 
     def exact(self, *weights: Weight, convert: Callable[[Any], Any] | None = None) -> Any:
-        self.weights += weights
+        self.vector(*weights)
 
     def matrix(self, *weights: Weight, bias: bool = False) -> None:
-        self.weights += weights
+        self.uses += [Use([weight], is_packed=True) for weight in weights]
         if bias:
-            self.weights += [weight.bias for weight in weights]
+            self.vector(*(weight.bias for weight in weights))
 
     def gated_matrix(self, gate: Weight, up: Weight, activation: Activation, *, bias: bool) -> None:
-        self.matrix(gate, up, bias=bias)
+        self.uses.append(Use([gate, up], is_packed=True))
+        if bias:
+            self.vector(gate.bias, up.bias)
 
     def router(self, weights: RouterWeights, routing: Routing) -> None:
-        self.weights += filter(None, weights)
+        self.vector(*filter(None, weights))
 
     def experts(
         self, weights: Sequence[Iterable[Weight]], activation: Activation | ClampedGate, biases: Sequence[Weight] = ()
     ) -> None:
-        for matrices in weights:
-            self.weights += matrices
-        self.weights += biases
+        gates, ups, downs = zip(*weights, strict=True)
+        self.uses += [Use(gates + ups, is_packed=True), Use(downs, is_packed=True)]
+        self.vector(*biases)

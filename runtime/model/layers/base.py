@@ -41,6 +41,21 @@ class Weight:
         return self.shape if self.expert is None else self.shape[1:]
 
     @property
+    def outputs(self) -> Sequence[int] | None:
+        """The wanted rows of the matrix as [out, in]."""
+        return self.columns if self.transposed else self.rows
+
+    @property
+    def inputs(self) -> Sequence[int] | None:
+        return self.rows if self.transposed else self.columns
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        """[out, in]"""
+        height, width = self.own_shape
+        return (width, height) if self.transposed else (height, width)
+
+    @property
     def num_values(self) -> int:
         """Of the wanted part."""
         sizes = list(self.own_shape)
@@ -97,21 +112,6 @@ def load_gains(loader: Loader, *weights: Weight, offset: float) -> Tensor:
     if offset:
         return loader.exact(*weights, convert=lambda stored: stored + offset)
     return loader.vector(*weights)
-
-
-class Cell(NamedTuple):
-    """The unit of the pool, which is [planes, slots] of them. One holds a key or a value of the largest head."""
-
-    size: int
-    item_bytes: int
-
-    @property
-    def num_bytes(self) -> int:
-        return self.size * self.item_bytes
-
-    def count_for(self, head_size: int) -> int:
-        """The cells for one head's key and value. They lie side by side in one, if they fit."""
-        return 1 if 2 * head_size <= self.size else 2
 
 
 class Footprint(NamedTuple):

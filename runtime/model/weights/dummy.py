@@ -20,6 +20,8 @@ _FACTORS = re.compile(r"(norm(_\d)?\.weight|layer_scalar|router\.scale|per_exper
 
 
 class DummyWeights:
+    mixes_types = False
+
     def __init__(self, decoder: Decoder, dtype: str, device: torch.device) -> None:
         self.dtype = dtype
         widest = max(weight.shape[-1] for weight in decoder.weights())
@@ -30,6 +32,9 @@ class DummyWeights:
 
     def has(self, name: str) -> bool | None:
         return None
+
+    def storage(self, weight: Weight) -> str:
+        return self.dtype
 
     def get(self, weight: Weight) -> Tensor:
         shape = weight.own_shape

@@ -19,6 +19,8 @@ _REOPEN_BYTES = 2**24
 class StoredWeights:
     """The constructor reads only the files' headers, and refuses all that is wrong with names, types and shapes."""
 
+    mixes_types = False
+
     def __init__(self, folder: Path, decoder: Decoder) -> None:
         self._headers = tensor_headers(folder)
         self._tensors = decoder.match_tensors(self._headers)
@@ -40,6 +42,9 @@ class StoredWeights:
 
     def has(self, name: str) -> bool:
         return name in self._tensors
+
+    def storage(self, weight: Weight) -> str:
+        return _TYPES.get(self._headers[self._tensors[weight.name].name].dtype, "bfloat16")
 
     def get(self, weight: Weight) -> Tensor:
         name = self._tensors[weight.name].name
