@@ -13,7 +13,7 @@ from torch import Tensor
 from radix_kernels.cpu import activations, attention, delta, panels, rowwise, target
 from radix_kernels.cpu.compiler import native
 from radix_kernels.cpu.experts import Experts
-from radix_kernels.cpu.linear import Matrix
+from radix_kernels.cpu.linear import JoinedMatrix, Matrix, new_matrix
 from radix_kernels.cpu.memory import LARGE_FLOATS, Arena, Lender, address
 from radix_kernels.cpu.plan import MAX_SWEEP_QUERIES, Plan
 from radix_kernels.cpu.recording import Recording
@@ -21,6 +21,7 @@ from radix_kernels.cpu.router import Router
 from radix_kernels.cpu.rowwise import float_bits, token_items
 from radix_kernels.cpu.team import Task, Team, encode
 from radix_kernels.interface import Activation, AttentionLayer, Batch, ClampedGate, DeltaRule, Heads, Routing
+from radix_kernels.quantized import HostMatrix
 
 Forward = Callable[[Tensor, Plan], Tensor]
 
@@ -55,13 +56,19 @@ class NumbaBackend:
         self._large_tensors = Lender()
         self._recording: Recording | None = None
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        return Matrix(self._arena, [weight], () if bias is None else [bias])
+    def pack(self, weight: HostMatrix | list[HostMatrix], bias: Tensor | None = None) -> Matrix | JoinedMatrix:
+        if isinstance(weight, list):
+            return JoinedMatrix(self._arena, weight, bias)
+        return new_matrix(self._arena, [weight], () if bias is None else [bias])
 
     def pack_gated(
-        self, gate: Tensor, up: Tensor, biases: tuple[Tensor, Tensor] | None = None, activation: Activation = "silu"
+        self,
+        gate: HostMatrix,
+        up: HostMatrix,
+        biases: tuple[Tensor, Tensor] | None = None,
+        activation: Activation = "silu",
     ) -> Matrix:
-        return Matrix(self._arena, [gate, up], biases or (), activations.CODES[activation])
+        return new_matrix(self._arena, [gate, up], biases or (), activations.CODES[activation])
 
     def pack_router(
         self,
@@ -79,7 +86,7 @@ class NumbaBackend:
     def pack_experts(
         self,
         count: int,
-        experts: Iterable[tuple[Tensor, Tensor, Tensor]],
+        experts: Iterable[tuple[HostMatrix, HostMatrix, HostMatrix]],
         activation: Activation | ClampedGate,
         *,
         biases: tuple[Tensor, Tensor, Tensor] | None = None,
@@ -100,9 +107,9 @@ class NumbaBackend:
         self._run(matrix.embed(out, tokens))
         return out
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def linear(self, x: Tensor, matrix: Matrix | JoinedMatrix) -> Tensor:
         out = self._empty(x.shape[0], matrix.width)
-        self._run(matrix.product(out, x))
+        matrix.multiply(out, x, self._empty, self._run)
         return out
 
     gated_linear = linear  # the matrix knows that it is gated

@@ -20,28 +20,36 @@ from llvmlite import binding, ir
 from numba import types
 from numba.extending import intrinsic, models, overload, register_model
 
+from radix_kernels import layouts
 from radix_kernels.cpu import target
+from radix_kernels.layouts import Layout
 
 # What a kernel's parameter can be, besides `int`. Each is one 64-bit word; `p + n` and `p[n]` count elements.
 Floats: TypeAlias = Any  # to float32
 Ints: TypeAlias = Any  # to int32
 Words: TypeAlias = Any  # to int64
-Stored: TypeAlias = Any  # to weights or KV, in the storage format that the kernel is compiled for
+Stored: TypeAlias = Any  # to weights or KV, in the format that the kernel is compiled for; quantized ones are bytes
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 _ELEMENTS = {"float32": types.float32, "int32": types.int32, "int64": types.int64}
 
 
+def _short_name(storage: str | Layout) -> str:
+    if isinstance(storage, str):
+        return storage
+    return f"{storage.coding}_{hashlib.sha256(repr(storage).encode()).hexdigest()[:12]}"
+
+
 class Pointer(types.CPointer):
     """A pointer that knows its elements' format. Numba has no 16-bit floats, so `load` and `store` convert them."""
 
-    def __init__(self, storage: str) -> None:
-        super().__init__(_ELEMENTS.get(storage, types.uint16))
+    def __init__(self, storage: str | Layout) -> None:
+        super().__init__(types.uint8 if isinstance(storage, Layout) else _ELEMENTS.get(storage, types.uint16))
         self.storage = storage
-        self.name = f"{storage}_pointer"
+        self.name = f"{_short_name(storage)}_pointer"
 
     @property
-    def key(self) -> str:
+    def key(self) -> str | Layout:
         return self.storage
 
 
@@ -97,8 +105,8 @@ def ceil_div(dividend: int, divisor: int) -> int:
 def _cache_folder() -> Path | None:
     """The folder for compiled code. None if it cannot be written: the kernels are then compiled at each start."""
     host = numba.__version__, sys.version, binding.get_host_cpu_name(), numba.config.CPU_NAME, sorted(target.FEATURES)
-    digest = hashlib.sha256(repr((host, target.TILE_NAME)).encode())
-    for source in sorted(Path(__file__).parent.glob("*.py")):
+    digest = hashlib.sha256(repr((host, target.TILE_NAME, target.DOT_NAME)).encode())
+    for source in Path(layouts.__file__), *sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
     try:
         root = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
@@ -111,7 +119,7 @@ def _cache_folder() -> Path | None:
 
 
 @cache
-def native(function: Callable[..., None], storage: str = "float32") -> Any:
+def native(function: Callable[..., None], storage: str | Layout = "float32") -> Any:
     """Compile `function`, or load it from disk. The result has an `address`.
 
     Its annotations give the types, and must be strings. `storage` is the format that `Stored` stands for.
@@ -124,7 +132,7 @@ def native(function: Callable[..., None], storage: str = "float32") -> Any:
     if folder is None:
         return numba.cfunc(signature, **_OPTIONS)(function)
     before = numba.config.CACHE_DIR
-    numba.config.CACHE_DIR = str(folder / f"{function.__name__}-{storage}")
+    numba.config.CACHE_DIR = str(folder / f"{function.__name__}-{_short_name(storage)}")
     try:
         return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
     finally:

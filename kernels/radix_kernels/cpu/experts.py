@@ -1,6 +1,6 @@
 """The experts of a mixture-of-experts layer: tokens are grouped by expert, and only chosen experts are read.
 
-A *pair* is a token with one of its chosen experts. Four tasks run in turn:
+A *pair* is a token with one of its chosen experts. Four things happen in turn:
 
 1. Sort the pairs by expert, and cut each expert's run of pairs into blocks.
 2. Multiply each block's tokens with its expert's gate and up weights.
@@ -13,14 +13,18 @@ depend on the block that it falls into (see `tile`).
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from radix_kernels.cpu.activations import CLAMPED, CODES, UNGATED
-from radix_kernels.cpu.compiler import Floats, Ints, Stored, as_ints, ceil_div, native
+from radix_kernels.cpu.blocks import BLOCK_FIELDS, EXPERT, FIRST_ROW, NUM_ROWS, Blocks, sort_pairs
+from radix_kernels.cpu.compiler import Floats, Ints, Stored, native
+from radix_kernels.cpu.integer.experts import packed_product
+from radix_kernels.cpu.integer.panels import PackedPanels
 from radix_kernels.cpu.memory import Arena, address
 from radix_kernels.cpu.panels import Panels, count_panels, multiply_strip, panel_size
 from radix_kernels.cpu.rowwise import float_bits, float_from_bits, token_items, tokens_of
@@ -28,53 +32,9 @@ from radix_kernels.cpu.target import LANES
 from radix_kernels.cpu.team import Task
 from radix_kernels.cpu.vector import fma, load_some, splat, store_some
 from radix_kernels.interface import Activation, ClampedGate
+from radix_kernels.quantized import Quantized
 
-# The table of blocks is their number, followed by these fields for each. A block's rows are sorted pairs.
-_BLOCK_FIELDS = 3
-_EXPERT, _FIRST_ROW, _NUM_ROWS = range(_BLOCK_FIELDS)
-
-
-def _sort_pairs(
-    _: int,
-    scratch: Floats,
-    blocks: Ints,
-    row_of_pair: Ints,
-    token_of_row: Ints,
-    rows_in_order: Ints,
-    chosen: Ints,
-    pairs: int,
-    top_k: int,
-    count: int,
-    block_rows: int,
-) -> None:
-    """A counting sort, as one item."""
-    sizes = as_ints(scratch)
-    next_rows = sizes + count
-    for expert in range(count):
-        sizes[expert] = 0
-    for pair in range(pairs):
-        sizes[chosen[pair]] += 1
-
-    num_blocks = 0
-    row = 0
-    for expert in range(count):
-        next_rows[expert] = row
-        cuts = ceil_div(sizes[expert], block_rows)
-        for cut in range(cuts):
-            block = blocks + 1 + num_blocks * _BLOCK_FIELDS
-            block[_EXPERT] = expert
-            block[_FIRST_ROW] = row
-            block[_NUM_ROWS] = (sizes[expert] + cut) // cuts  # even shares, which add up to the size
-            row += block[_NUM_ROWS]
-            num_blocks += 1
-    blocks[0] = num_blocks
-
-    for pair in range(pairs):
-        row = next_rows[chosen[pair]]
-        next_rows[chosen[pair]] += 1
-        row_of_pair[pair] = row
-        token_of_row[row] = pair // top_k
-        rows_in_order[row] = row
+AnyPanels: TypeAlias = Panels | PackedPanels
 
 
 def _multiply_blocks(
@@ -103,16 +63,31 @@ def _multiply_blocks(
     alpha = float_from_bits(alpha_bits)
     units = blocks[0] * strips
     for unit in range(units * item // items, units * (item + 1) // items):
-        block = blocks + 1 + unit // strips * _BLOCK_FIELDS
+        block = blocks + 1 + unit // strips * BLOCK_FIELDS
         strip = unit % strips
-        rows = np.int64(block[_NUM_ROWS])
-        into = out + block[_FIRST_ROW] * width
-        x_rows = sources + block[_FIRST_ROW]
-        first_panel = block[_EXPERT] * count_panels(width, activation)
+        rows = np.int64(block[NUM_ROWS])
+        into = out + block[FIRST_ROW] * width
+        x_rows = sources + block[FIRST_ROW]
+        first_panel = block[EXPERT] * count_panels(width, activation)
         own = panels + first_panel * panel_size(depth)
         bias = biases + first_panel * LANES
         multiply_strip(
-            into, sums, x, x_rows, rows, own, plane_stride, bias, depth, width, strip, strips, activation, limit, alpha
+            into,
+            width,
+            sums,
+            x,
+            x_rows,
+            rows,
+            own,
+            plane_stride,
+            bias,
+            depth,
+            width,
+            strip,
+            strips,
+            activation,
+            limit,
+            alpha,
         )
 
 
@@ -136,6 +111,21 @@ def _combine(
             store_some(out + token * size + i, total, size - i)
 
 
+def _float_product(
+    out: Tensor, x: Tensor, sources: Tensor, blocks: Blocks, panels: Panels, activation: Sequence[int]
+) -> Task:
+    kernel = native(_multiply_blocks, panels.storage).address
+    items = blocks.most * panels.paired_strips
+    operands = out.data_ptr(), address(x), sources.data_ptr(), blocks.table
+    matrices = panels.address, panels.plane_stride, panels.biases.address, panels.depth, panels.width
+    return kernel, items, *operands, *matrices, panels.paired_strips, items, *activation
+
+
+def _new_panels(arena: Arena, parts: Sequence[Any], count: int) -> AnyPanels:
+    kind = PackedPanels if isinstance(parts[0], Quantized) else Panels
+    return kind(arena, parts, count)
+
+
 class Experts:
     """The packed weights of one layer's experts."""
 
@@ -143,7 +133,7 @@ class Experts:
         self,
         arena: Arena,
         count: int,
-        experts: Iterable[tuple[Tensor, Tensor, Tensor]],
+        experts: Iterable[tuple[Any, Any, Any]],  # tensors, or quantized
         activation: Activation | ClampedGate,
         biases: tuple[Tensor, Tensor, Tensor] | None,
     ) -> None:
@@ -155,13 +145,13 @@ class Experts:
         self.scratch_floats = 2 * count
         for index, (gate, up, down) in zip(range(count), experts, strict=True):
             if index == 0:
-                self._gate_up = Panels(arena, [gate, up], count)
-                self._down = Panels(arena, [down], count)
+                self._gate_up = _new_panels(arena, [gate, up], count)
+                self._down = _new_panels(arena, [down], count)
             self._gate_up.fill(index, [gate, up])
             self._down.fill(index, [down])
         if biases:
-            self._gate_up.fill_biases(biases[:2])
-            self._down.fill_biases(biases[2:])
+            self._gate_up.biases.fill(biases[:2])
+            self._down.biases.fill(biases[2:])
 
     def run(
         self, x: Tensor, chosen: Tensor, weights: Tensor, empty: Callable[..., Tensor], run: Callable[..., None]
@@ -174,26 +164,30 @@ class Experts:
         block_rows = self._gate_up.block_rows
         most_blocks = min(pairs, self._count + pairs // block_rows)
 
-        blocks = empty(1 + most_blocks * _BLOCK_FIELDS)  # these four hold int32
+        blocks = empty(1 + most_blocks * BLOCK_FIELDS)  # these four hold int32
         row_of_pair = empty(pairs)
         token_of_row = empty(pairs)
         rows_in_order = empty(pairs)
         hidden = empty(pairs, self._gate_up.width)
         results = empty(pairs, size)
         out = empty(tokens, size)
+        kept = []  # tasks hold only addresses
 
-        def product(into: Tensor, source: Tensor, source_rows: Tensor, panels: Panels, *activation: int) -> Task:
-            kernel = native(_multiply_blocks, panels.storage).address
-            items = most_blocks * panels.paired_strips
-            operands = into.data_ptr(), address(source), source_rows.data_ptr(), blocks.data_ptr()
-            matrices = panels.address, panels.plane_stride, panels.biases.data_ptr(), panels.depth, panels.width
-            return kernel, items, *operands, *matrices, panels.paired_strips, items, *activation
+        def product(
+            into: Tensor, source: Tensor, source_rows: Tensor, panels: AnyPanels, *activation: int
+        ) -> list[Task]:
+            operands = into, source, source_rows, Blocks(blocks.data_ptr(), most_blocks)
+            if isinstance(panels, Panels):
+                return [_float_product(*operands, panels, activation)]
+            records, stride = panels.new_records(pairs, empty)
+            kept.append(records)
+            return packed_product(*operands, panels, activation, records, stride)
 
         tables = [table.data_ptr() for table in (blocks, row_of_pair, token_of_row, rows_in_order)]
         combining = out.data_ptr(), results.data_ptr(), row_of_pair.data_ptr(), address(weights)
         run(
             (
-                native(_sort_pairs).address,
+                native(sort_pairs).address,
                 1,
                 *tables,
                 address(chosen, torch.int32),
@@ -202,8 +196,8 @@ class Experts:
                 self._count,
                 block_rows,
             ),
-            product(hidden, x, token_of_row, self._gate_up, *self._activation),
-            product(results, hidden, rows_in_order, self._down, UNGATED),
+            *product(hidden, x, token_of_row, self._gate_up, *self._activation),
+            *product(results, hidden, rows_in_order, self._down, UNGATED),
             (native(_combine).address, token_items(tokens), *combining, tokens, top_k, size),
         )
         return out

@@ -14,19 +14,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from radix_kernels.cpu.activations import CLAMPED, UNGATED, activate, clamped_gate
+from radix_kernels.cpu.activations import UNGATED
 from radix_kernels.cpu.compiler import Floats, Ints, Stored, ceil_div, inline, subroutine
 from radix_kernels.cpu.memory import Arena
+from radix_kernels.cpu.outputs import Biases, store_gated, store_plain
 from radix_kernels.cpu.target import LANES, PAIRED_ROWS, TILE_ROWS
 from radix_kernels.cpu.tile import PLANES, multiply, multiply_pair
-from radix_kernels.cpu.vector import load, splat, store_some
 
 _STORAGE = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16_pairs"}
 _BLOCK_FLOATS = 1 << 16  # the size of a block of tokens: half of a small second-level cache
 _MIN_BLOCK_ROWS = 4 * TILE_ROWS
-_MAX_BLOCK_ROWS = 32 * TILE_ROWS
+MAX_BLOCK_ROWS = 32 * TILE_ROWS
 _PREFETCH_DISTANCE = 256  # in weights
-SCRATCH_FLOATS = 2 * _MAX_BLOCK_ROWS * LANES
+SCRATCH_FLOATS = 2 * MAX_BLOCK_ROWS * LANES
 
 
 class Panels:
@@ -43,7 +43,7 @@ class Panels:
         self.paired_strips = math.ceil(len(parts) * self.part_panels / 2)
         # A block is the tokens that go through all the strips together, and so stay in the cache.
         fitting_rows = _BLOCK_FLOATS // self.depth // TILE_ROWS * TILE_ROWS
-        self.block_rows = min(max(fitting_rows, _MIN_BLOCK_ROWS), _MAX_BLOCK_ROWS)
+        self.block_rows = min(max(fitting_rows, _MIN_BLOCK_ROWS), MAX_BLOCK_ROWS)
 
         # In bfloat16, the two halves of a panel's row are interleaved: see `vector._widen_pairs`.
         self._halves = 2 if dtype == torch.bfloat16 else 1
@@ -53,7 +53,7 @@ class Panels:
         self._weights = torch.from_numpy(memory).view(dtype).view(shape)
         self.address = self._weights.data_ptr()
         self.plane_stride = math.prod(shape[1:])
-        self.biases = torch.zeros(count, len(parts), self.part_panels * LANES, dtype=torch.float32)
+        self.biases = Biases(count, len(parts), self.width)
 
     def fill(self, index: int, parts: Sequence[Tensor]) -> None:
         """Copy in matrix number `index`, padded with zeros to whole panels and planes."""
@@ -64,11 +64,6 @@ class Panels:
             split = padded.detach().reshape(self.part_panels, self._halves, LANES // self._halves, -1, PLANES)
             for half in range(self._halves):
                 self._weights[:, index, part, :, :, :, half] = split[:, half].permute(3, 0, 2, 1)
-
-    def fill_biases(self, parts: Sequence[Tensor]) -> None:
-        """Each part has the biases of all the matrices: [count, width], or [width] if there is one."""
-        for part, bias in enumerate(parts):
-            self.biases[:, part, : self.width] = bias.detach()
 
 
 @inline
@@ -104,15 +99,9 @@ def count_panels(width: int, activation: int) -> int:
 
 
 @inline
-def _store_plain(out: Floats, sums: Floats, biases: Floats, rows: int, column: int, width: int) -> None:
-    bias = load(biases + column)
-    for row in range(rows):
-        store_some(out + row * width + column, load(sums + row * LANES) + bias, width - column)
-
-
-@inline
 def multiply_strip(
     out: Floats,
+    out_stride: int,
     sums: Floats,
     x: Floats,
     x_rows: Ints | int,
@@ -143,20 +132,8 @@ def multiply_strip(
             _multiply_panel(sums + index * rows * LANES, x, x_rows, rows, depth, panel + index * distance, plane_stride)
 
     column = strip * LANES
-    second_column = column + strips * LANES
-    second_sums = sums + rows * LANES
-    if activation == UNGATED:
-        _store_plain(out, sums, biases, rows, column, width)
-        if panels == 2:
-            _store_plain(out, second_sums, biases, rows, second_column, width)
+    if activation != UNGATED:
+        store_gated(out, sums, biases, rows, column, width, activation, limit, alpha)
         return
-    gate_bias = load(biases + column)
-    up_bias = load(biases + second_column)
-    for row in range(rows):
-        gate = load(sums + row * LANES) + gate_bias
-        up = load(second_sums + row * LANES) + up_bias
-        if activation == CLAMPED:
-            joined = clamped_gate(gate, up, splat(limit), splat(alpha))
-        else:
-            joined = activate(gate, activation) * up
-        store_some(out + row * width + column, joined, width - column)
+    for index in range(panels):
+        store_plain(out, out_stride, sums + index * rows * LANES, biases, rows, column + index * strips * LANES, width)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from radix_kernels.cpu.activations import sigmoid
 from radix_kernels.cpu.compiler import Floats, Ints, as_ints, inline, native, subroutine
-from radix_kernels.cpu.linear import Matrix
+from radix_kernels.cpu.linear import new_matrix
 from radix_kernels.cpu.memory import Arena, address
 from radix_kernels.cpu.rowwise import float_bits, float_from_bits, token_items, tokens_of
 from radix_kernels.cpu.target import LANES
@@ -126,7 +126,7 @@ class Router:
         assert 0 < routing.top_k <= count
         if routing.top_groups < routing.num_groups:
             assert count % routing.num_groups == 0 and count >= 2 * routing.num_groups
-        self.matrix = Matrix(arena, [weight], () if logit_bias is None else [logit_bias])
+        self.matrix = new_matrix(arena, [weight], () if logit_bias is None else [logit_bias])
         self.routing = routing
         self.scratch_floats = 2 * count + 2 * routing.num_groups
         self._bias = torch.zeros(count, dtype=torch.float32)

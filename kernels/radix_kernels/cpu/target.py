@@ -54,6 +54,18 @@ def _tile_name() -> str:
     return "generic"
 
 
+def _dot_name() -> str:
+    """The best instruction for integer products that this CPU has. One that it lacks would abort the compiler."""
+    needs = {"vnni": {"avx512vnni", "avxvnni"}, "avx2": {"avx2"}, "neon": {"dotprod"}}
+    usable = [name for name, features in needs.items() if features & FEATURES] + ["generic"]
+    forced = os.environ.get("RADIXSERVE_CPU_DOT")
+    if forced and forced not in usable:
+        raise ValueError(
+            f"RADIXSERVE_CPU_DOT is {forced!r}; unset it, or use one that this CPU has: {', '.join(usable)}"
+        )
+    return forced or usable[0]
+
+
 FEATURES = _features()
 IS_ARM = platform.machine().lower() in ("arm64", "aarch64")
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
@@ -61,3 +73,4 @@ CONVERTS_FLOAT16 = IS_ARM or "f16c" in FEATURES
 FUSES_MULTIPLY_ADD = IS_ARM or not FEATURES.isdisjoint({"fma", "fma4", "avx512f"})
 TILE_NAME = _tile_name()
 TILE_ROWS, LANES, PAIRED_ROWS = TILES[TILE_NAME]
+DOT_NAME = _dot_name()

@@ -24,7 +24,7 @@ _PANEL = 6  # its place among the operands of `multiply`
 _BYTES = ir.IntType(8).as_pointer()
 
 
-def _emit_prefetch(builder: Any, pointer: Any) -> None:
+def emit_prefetch(builder: Any, pointer: Any) -> None:
     hints = I32(0), I32(3), I32(1)  # for a read, into every level of cache, of data
     call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(pointer, _BYTES), *hints)
 
@@ -32,10 +32,10 @@ def _emit_prefetch(builder: Any, pointer: Any) -> None:
 @instruction
 def prefetch(_: Any, pointer: Any) -> Any:
     """Ask the CPU to bring memory into its cache. It is only a hint, and harmless at any address."""
-    return types.void(pointer), lambda _c, builder, _s, args: _emit_prefetch(builder, args[0])
+    return types.void(pointer), lambda _c, builder, _s, args: emit_prefetch(builder, args[0])
 
 
-def _emit_opaque(builder: Any, value: Any) -> Any:
+def emit_opaque(builder: Any, value: Any) -> Any:
     """Hide a value from the optimizer, by passing it through an empty piece of assembly.
 
     Otherwise LLVM gives each unrolled step pointers of its own, and runs out of registers.
@@ -63,7 +63,7 @@ class _PanelCursor:
         builder = self._builder
         here = builder.load(self._pointer)
         distance = self._to_next_plane if plane < PLANES - 1 else self._to_first_plane
-        builder.store(_emit_opaque(builder, builder.gep(here, [distance])), self._pointer)
+        builder.store(emit_opaque(builder, builder.gep(here, [distance])), self._pointer)
         return here
 
 
@@ -82,7 +82,7 @@ def _emit_tile(builder: Any, rows: int, storage: str, args: Any, offsets: list[A
     x_ends = []
     for row in range(rows):
         start = builder.mul(_emit_row_number(builder, x_rows, row), x_stride)
-        x_ends.append(_emit_opaque(builder, builder.gep(x, [builder.add(start, depth)])))
+        x_ends.append(emit_opaque(builder, builder.gep(x, [builder.add(start, depth)])))
 
     # Each step is a basic block that may end the loop. In one block, LLVM would hoist the loads until the sums spill.
     steps = [builder.append_basic_block() for _ in range(PLANES)]
@@ -93,7 +93,7 @@ def _emit_tile(builder: Any, rows: int, storage: str, args: Any, offsets: list[A
         if ahead:
             wanted = ahead.take(plane)
             for offset in offsets:
-                _emit_prefetch(builder, builder.gep(wanted, [offset]))
+                emit_prefetch(builder, builder.gep(wanted, [offset]))
         k = builder.load(counter)
         panel_row = weights.take(plane)
         for offset, panel_sums in zip(offsets, sums, strict=True):
@@ -101,7 +101,7 @@ def _emit_tile(builder: Any, rows: int, storage: str, args: Any, offsets: list[A
             for x_end, total in zip(x_ends, panel_sums, strict=True):
                 left = emit_splat(builder, builder.load(builder.gep(x_end, [k])))
                 builder.store(emit_fma(builder, left, right, builder.load(total)), total)
-        k = builder.add(_emit_opaque(builder, k), I64(1))
+        k = builder.add(emit_opaque(builder, k), I64(1))
         builder.store(k, counter)
         goes_on = builder.icmp_signed("!=", k, I64(0))
         branch = builder.cbranch(goes_on, steps[(plane + 1) % PLANES], done)

@@ -82,7 +82,7 @@ def _widen_float16_by_bits(builder: Any, bits: Any) -> Any:
     return builder.select(builder.icmp_unsigned("==", exponent, _all(SHORTS, _FLOAT16_INFINITY)), not_finite, finite)
 
 
-def _widen(builder: Any, bits: Any, storage: str) -> Any:
+def emit_widen(builder: Any, bits: Any, storage: str) -> Any:
     """Convert 16-bit floats to float32."""
     if storage == "bfloat16":
         return builder.bitcast(builder.shl(builder.zext(bits, INTS), _all(INTS, 16)), FLOATS)
@@ -140,7 +140,7 @@ def emit_load(builder: Any, pointer: Any, storage: str) -> Any:
     if storage == "float32":
         return builder.load(builder.bitcast(pointer, FLOATS.as_pointer()), align=4)
     bits = builder.load(builder.bitcast(pointer, SHORTS.as_pointer()), align=2)
-    return _widen_pairs(builder, bits) if storage == "bfloat16_pairs" else _widen(builder, bits, storage)
+    return _widen_pairs(builder, bits) if storage == "bfloat16_pairs" else emit_widen(builder, bits, storage)
 
 
 @instruction
@@ -169,7 +169,7 @@ def rounded_for(_: Any, pointer: Any, value: Any) -> Any:
     def emit(_c: Any, builder: Any, _s: Any, args: Any) -> Any:
         if pointer.storage == "float32":
             return args[1]
-        return _widen(builder, _narrow(builder, args[1], pointer.storage), pointer.storage)
+        return emit_widen(builder, _narrow(builder, args[1], pointer.storage), pointer.storage)
 
     return _VECTOR(pointer, _VECTOR), emit
 
@@ -199,7 +199,7 @@ def load_some(_: Any, pointer: Any, count: Any) -> Any:
             with masked:
                 operands = place, I32(2), _lanes_below(builder, args[1]), kind(None)
                 builder.store(call(builder, name, kind, *operands), data)
-        return builder.load(data) if kind is FLOATS else _widen(builder, builder.load(data), pointer.storage)
+        return builder.load(data) if kind is FLOATS else emit_widen(builder, builder.load(data), pointer.storage)
 
     return _VECTOR(pointer, types.int64), emit
 
