@@ -35,9 +35,10 @@ class _Envelope(Struct):
     output_length: int = 0
 
 
-def read_bodies(values: Numbered, model: str | None) -> list[TraceItem]:
+def read_bodies(values: Numbered, model: str | None, tokenizer_path: str | None) -> list[TraceItem]:
     config = Config(model_path=model or DEFAULT_MODEL)
-    codec = Codec.load(find_folder(config.model_path, with_weights=False), None, None)
+    folder = find_folder(config.model_path, with_weights=False)
+    codec = Codec.load(folder, None, None, tokenizer_path=tokenizer_path)
     if checkpoint_shape_of(model).slots:
         codec.enable_checkpoints()
     items = []

@@ -28,14 +28,16 @@ _FINE_PHRASE_TOKENS = 16  # bodies are not logged, so their phrases can be short
 _MAX_COMPARED = 25  # of a place's occurrences
 
 
-def explain(log: TraceLike, *, model: str | None = None, top: int = 5) -> Explanation:
+def explain(
+    log: TraceLike, *, model: str | None = None, tokenizer_path: str | None = None, top: int = 5
+) -> Explanation:
     """Analyse a request log, or Messages or chat request bodies: a file, or its records.
 
     Bodies are tokenized for `model`, and billed as by a server with unlimited memory. `top` limits the breaks.
     """
     if top < 0:
         raise ConfigError(f"--top cannot be negative, as {top} is")
-    source = read_source(log, model)
+    source = read_source(log, model, tokenizer_path)
     if source.kind not in ("log line", "request body"):
         raise TraceError(f"{source.name}: explain needs a request log or request bodies; use simulate for this file")
     source.items = by_time(source.items)

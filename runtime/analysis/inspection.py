@@ -68,6 +68,7 @@ def inspect_model(config: Config, memory_gb: float | None = None) -> Inspection:
         budget = _Budget(config, model, weights, device)
         budget.report_sizes(result)
         model.check_context(config.context_length)
+        model.check_tokenizer(folder, config.tokenizer_path)
         check_layout(config, model)
         check_cuts(model.decoder, weights, config.tp_size)
         backend = placement.choose_backend(config.attention_backend, torch.device(device))

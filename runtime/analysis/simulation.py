@@ -38,6 +38,7 @@ def simulate(
     bills: bool = False,
     sort: bool = False,
     model: str | None = None,
+    tokenizer_path: str | None = None,
     kv_cache_dtype: KvDType = "auto",
     progress: bool = False,
     **deployment: Any,
@@ -58,7 +59,7 @@ def simulate(
     server = Deployment(**deployment)
     if not timed:
         _refuse_timed_flags(server)
-    source = _ordered(read_source(trace, model), needs_time=timed or bills, sort=sort)
+    source = _ordered(read_source(trace, model, tokenizer_path), needs_time=timed or bills, sort=sort)
     prompts = Trace(source)
 
     rows = []

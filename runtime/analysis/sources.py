@@ -21,8 +21,8 @@ from runtime.errors import TraceError
 TraceLike: TypeAlias = str | os.PathLike[str] | Iterable[Any]
 
 
-def read_source(trace: TraceLike, model: str | None) -> Source:
-    """`model` has the tokenizer and the chat template for request bodies."""
+def read_source(trace: TraceLike, model: str | None, tokenizer_path: str | None = None) -> Source:
+    """`model` has the tokenizer and the chat template for request bodies, unless `tokenizer_path` is given."""
     notes: list[str] = []
     if isinstance(trace, str | os.PathLike):
         name = os.fspath(trace)
@@ -35,7 +35,7 @@ def read_source(trace: TraceLike, model: str | None) -> Source:
         if first is None:
             raise TraceError("; ".join(["holds no requests", *notes]))
         kind = _kind(*first)
-        items, grain = _read(kind, _all_of_kind(kind, chain([first], values)), model, notes)
+        items, grain = _read(kind, _all_of_kind(kind, chain([first], values)), model, tokenizer_path, notes)
         items = [item for item in items if item.num_tokens]
         if not items:
             raise TraceError("holds only empty prompts")
@@ -47,7 +47,9 @@ def read_source(trace: TraceLike, model: str | None) -> Source:
     return Source(name=name, kind=kind, items=items, grain=grain, notes=notes)
 
 
-def _read(kind: RecordKind, values: Numbered, model: str | None, notes: list[str]) -> tuple[list[TraceItem], int]:
+def _read(
+    kind: RecordKind, values: Numbered, model: str | None, tokenizer_path: str | None, notes: list[str]
+) -> tuple[list[TraceItem], int]:
     """Returns the requests and their grain. Two of the readers import much of the server, so they are imported late."""
     match kind:
         case "Mooncake record":
@@ -59,7 +61,7 @@ def _read(kind: RecordKind, values: Numbered, model: str | None, notes: list[str
         case "request body":
             from runtime.analysis.bodies import read_bodies
 
-            return read_bodies(values, model), 1
+            return read_bodies(values, model, tokenizer_path), 1
         case "list of token ids":
             return [_from_tokens(line, tokens) for line, tokens in values], 1
 

@@ -42,10 +42,23 @@ def find_folder(model_path: str, *, with_weights: bool) -> Path:
         return _fetch_small_files(model_path, with_weights)
 
 
-def fetch_weights(model_path: str, folder: Path) -> None:
+def find_tokenizer(tokenizer_path: str) -> Path:
+    """The folder that --tokenizer-path names. It needs a tokenizer.json, but no config or weights."""
+    folder = Path(tokenizer_path).expanduser()
+    if not folder.exists() and not tokenizer_path.startswith((".", "/", "~")):
+        with _explained_failures(tokenizer_path, "tokenizer.json"):
+            return _fetch_small_files(tokenizer_path, with_weights=False, first_file="tokenizer.json")
+    if not (folder / "tokenizer.json").exists():
+        raise ConfigError(
+            f"--tokenizer-path {tokenizer_path} is not a folder with a tokenizer.json; give one, or a Hugging Face name"
+        )
+    return folder
+
+
+def fetch_weights(model_path: str, folder: Path, *, needs_tokenizer: bool = True) -> None:
     """Complete the folder that `find_folder` returned."""
     is_local = Path(model_path).expanduser().is_dir()
-    if not is_local and not (folder / "tokenizer.json").exists():
+    if needs_tokenizer and not is_local and not (folder / "tokenizer.json").exists():
         raise no_tokenizer_json(model_path)
     if not is_local and (missing := missing_weight_files(folder)):
         with _explained_failures(model_path):
@@ -58,17 +71,17 @@ def require_weights(model_path: str, folder: Path) -> None:
         raise ConfigError(f"{model_path} has no {missing[0]}; only safetensors weights can be loaded")
 
 
-def _fetch_small_files(name: str, with_weights: bool) -> Path:
+def _fetch_small_files(name: str, with_weights: bool, first_file: str = "config.json") -> Path:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    cached_config = try_to_load_from_cache(name, "config.json")
-    if not isinstance(cached_config, str):
+    cached = try_to_load_from_cache(name, first_file)
+    if not isinstance(cached, str):
         _reach_hub(name)
-    elif _is_usable(name, Path(cached_config).parent, with_weights):
-        _top_up(name, Path(cached_config).parent)
-        return Path(cached_config).parent
+    elif _is_usable(name, Path(cached).parent, with_weights):
+        _top_up(name, Path(cached).parent)
+        return Path(cached).parent
     with _no_progress_bars():  # they would bury a refusal
-        folder = Path(hf_hub_download(name, "config.json")).parent
+        folder = Path(hf_hub_download(name, first_file)).parent
         _fetch(name, folder, _SMALL_FILES)
     return folder
 
@@ -157,7 +170,7 @@ def _no_progress_bars() -> Iterator[None]:
 
 
 @contextmanager
-def _explained_failures(name: str) -> Iterator[None]:
+def _explained_failures(name: str, first_file: str = "config.json") -> Iterator[None]:
     from huggingface_hub import errors
 
     try:
@@ -167,7 +180,7 @@ def _explained_failures(name: str) -> Iterator[None]:
     except errors.GatedRepoError:
         raise ConfigError(f"{name} is gated; accept its terms on Hugging Face, and set HF_TOKEN") from None
     except errors.RemoteEntryNotFoundError:
-        raise ConfigError(f"{name} has no config.json; give a model in the format of transformers") from None
+        raise ConfigError(f"{name} has no {first_file}; give a model in the format of transformers") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise ConfigError(f"{name} is no folder and no Hugging Face model (a private one needs HF_TOKEN)") from None
     except Exception as error:  # the client passes on the errors of whichever HTTP library it is built on

@@ -15,8 +15,12 @@ from runtime.errors import ConfigError
 
 log = logging.getLogger("radixserve")
 
+_REFUSAL = "tokenizer_refusal.txt"  # in the folder made for a GGUF file: why its tokenizer could not be rebuilt
 _OTHER_FORMATS = ("tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model")
 _STANDARD_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+# A model may have so many ids with no token, or this share of its ids if that is more.
+_PADDING_TOKENS = 1024
+_PADDING_SHARE = 0.02
 
 
 class _Token(msgspec.Struct):
@@ -36,12 +40,36 @@ class StoredTokenizer(NamedTuple):
 def no_tokenizer_json(model: object) -> ConfigError:
     return ConfigError(
         f"{model} has no tokenizer.json, and no other format of tokenizer can be read. Put the model in a folder, "
-        "and add that file with transformers: AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)"
+        "and add that file with transformers: AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER). "
+        "Or give --tokenizer-path a model that has the same tokenizer in that file"
     )
+
+
+def raise_kept_refusal(folder: Path) -> None:
+    if (folder / _REFUSAL).exists():
+        raise ConfigError((folder / _REFUSAL).read_text(encoding="utf-8").strip())
+
+
+def check_fit(folder: Path, model_tokens: int) -> None:
+    """Refuse a tokenizer that, by its size, was made for another model.
+
+    The sizes need not be equal: models pad their matrices, and some tokenizers add tokens that only a larger model has.
+    """
+    stored = read_tokenizer(folder)
+    assert stored  # `find_tokenizer` has seen to that
+    num_tokens = stored.backend.get_vocab_size()
+    is_too_large = stored.backend.get_vocab_size(with_added_tokens=False) > model_tokens
+    is_too_small = num_tokens < model_tokens - max(_PADDING_TOKENS, model_tokens * _PADDING_SHARE)
+    if is_too_large or is_too_small:
+        raise ConfigError(
+            f"the tokenizer in {folder} has {num_tokens:,} tokens, but the model's vocabulary has {model_tokens:,}; "
+            "give --tokenizer-path the tokenizer that this model was trained with"
+        )
 
 
 def read_tokenizer(folder: Path) -> StoredTokenizer | None:
     """None if the folder has no tokenizer in any format."""
+    raise_kept_refusal(folder)
     path = folder / "tokenizer.json"
     if not is_present(path):
         if any(is_present(folder / name) for name in _OTHER_FORMATS):

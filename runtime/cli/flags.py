@@ -39,7 +39,7 @@ def parse(kind: type[F], args: list[str], *, prog: str, description: str) -> F:
 
 
 def _respell(before: str, arg: str) -> str:
-    """Other servers have `--model`, and levels in capitals."""
+    """Other servers have `--model` and `--tokenizer`, and levels in capitals."""
     if re.fullmatch(r"--log[-_]level", before) or re.match(r"--log[-_]level=", arg):
         return arg.lower()
-    return re.sub(r"^--model(?=$|=)", "--model-path", arg)
+    return re.sub(r"^--(model|tokenizer)(?=$|=)", r"--\1-path", arg)

@@ -34,6 +34,8 @@ class Simulate:
     """Replay in order of time. Default: in file order."""
     model: Annotated[str | None, tyro.conf.arg(aliases=["--model-path"])] = None
     """A model's name or folder: shows capacities in GB, charges for its checkpoints, and tokenizes request bodies."""
+    tokenizer_path: Annotated[str | None, tyro.conf.arg(aliases=["--tokenizer"])] = None
+    """A name or folder whose tokenizer and template request bodies go through, in place of the model's."""
     kv_cache_dtype: KvDType = "auto"
     """The type of --model's KV, as for a server. Default: 16 bits."""
     json: bool = False
@@ -54,6 +56,7 @@ def main(args: list[str]) -> None:
         bills=flags.bills,
         sort=flags.sort,
         model=flags.model,
+        tokenizer_path=flags.tokenizer_path,
         kv_cache_dtype=flags.kv_cache_dtype,
         progress=sys.stderr.isatty(),
         **vars(flags.timed_server),

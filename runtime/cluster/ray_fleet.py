@@ -4,6 +4,7 @@ The front takes a roll call every second. It attaches to each new replica, and r
 """
 
 import asyncio
+import dataclasses
 import logging
 import os
 import secrets
@@ -50,6 +51,8 @@ class RayFleet(Fleet):
     async def _recruit(self) -> None:
         resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         config, actor_options = place(self._start.config, resources)
+        if config.tokenizer_path is not None:
+            config = dataclasses.replace(config, tokenizer_path=_for_actors(config.tokenizer_path))
         self._start = replace(self._start, config=config)
         # The deployment is shielded from cancellation, because `close` must wait for it in order to delete it.
         self._deployment = asyncio.ensure_future(asyncio.to_thread(self._deploy, actor_options))
@@ -72,10 +75,8 @@ class RayFleet(Fleet):
             graceful_shutdown_timeout_s=DRAIN_S,
             logging_config={"log_level": "ERROR", "enable_access_log": False},
         )
-        model_path = config.model_path
-        if os.path.exists(model_path):
-            model_path = os.path.abspath(model_path)  # an actor has another working directory
-        application = deployment.bind(model_path, config.load_format, config.context_length, config.num_ranks > 1)
+        model = _for_actors(config.model_path), config.load_format, config.context_length, config.tokenizer_path
+        application = deployment.bind(*model, config.num_ranks > 1)
         target = serve.RunTarget(application, self._name, route_prefix=None, external_scaler_enabled=True)
         return serve.run_many([target], wait_for_applications_running=False)[0]
 
@@ -128,3 +129,8 @@ class RayFleet(Fleet):
         self._attached[greeting.id] = link
         RayTransport(link, greeting.actor, stream)
         self._run_task(self.bring_up(number, link, greeting.folder))
+
+
+def _for_actors(name_or_path: str) -> str:
+    """An actor has another working directory."""
+    return os.path.abspath(name_or_path) if os.path.exists(name_or_path) else name_or_path

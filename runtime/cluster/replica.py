@@ -98,7 +98,7 @@ class Replica:
     """The class's name is the deployment's, which operators give to Serve's scaling API."""
 
     async def __init__(  # type: ignore[misc]
-        self, model_path: str, load_format: str, context_length: int | None, has_ranks: bool
+        self, model_path: str, load_format: str, context_length: int | None, tokenizer_path: str | None, has_ranks: bool
     ) -> None:
         self._context = serve.get_replica_context()
         self._loop = asyncio.get_running_loop()
@@ -111,7 +111,8 @@ class Replica:
         await self._link.open(has_ranks=has_ranks)
         self._folder: str | ConfigError
         try:
-            self._folder = str(await asyncio.to_thread(resolve, model_path, load_format, context_length))
+            folder = await asyncio.to_thread(resolve, model_path, load_format, context_length, tokenizer_path)
+            self._folder = str(folder)
         except ConfigError as error:
             self._folder = error
 

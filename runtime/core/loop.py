@@ -41,6 +41,7 @@ class StepLoop:
         copier: Copier,
         publisher: Publisher | None,
         folder: Path,
+        tokenizer_folder: Path,
         roll_call: Callable[[], None],
     ) -> None:
         self._channel = channel
@@ -54,7 +55,7 @@ class StepLoop:
         self._poll = select.poll()
         self._poll.register(channel.connection, select.POLLIN)
         self._poll.register(copier.ready, select.POLLIN)
-        self._grammars = GrammarPool(folder, self._poll)
+        self._grammars = GrammarPool(folder, self._poll, tokenizer_folder)
 
     def run(self) -> None:
         """Keep as many steps in flight as the runner takes, so that the host plans while the device works."""

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from radix.cache import set_listener
 from runtime import wire
+from runtime.checkpoint.hub import find_tokenizer
 from runtime.config import Config
 from runtime.core.commands import reply
 from runtime.core.kv_events import open_publisher
@@ -34,6 +35,7 @@ def serve(
         config = start.config
         folder = Path(start.folder)
         try:
+            tokenizer_folder = folder if config.tokenizer_path is None else find_tokenizer(config.tokenizer_path)
             publisher = open_publisher(config.kv_events_config, start.replica)
             if publisher:
                 cleanup.callback(publisher.close)
@@ -49,7 +51,7 @@ def serve(
         del stored  # it lists every file of the cache folder, and this function runs for the server's whole life
 
         set_listener(scheduler.cache, publisher)
-        loop = StepLoop(channel, scheduler, runner, copier, publisher, folder, roll_call)
+        loop = StepLoop(channel, scheduler, runner, copier, publisher, folder, tokenizer_folder, roll_call)
         cleanup.callback(loop.stop)
         on_ready()
         reply(channel, wire.Ready(runner.info, scheduler.contract.budget_tokens))

@@ -15,7 +15,7 @@ def to_config(flags: dict[str, Any]) -> Config:
     types = {field.name: field.type for field in dataclasses.fields(Config)}
     values = {}
     for keyword, value in flags.items():
-        name = "model_path" if keyword == "model" else keyword
+        name = f"{keyword}_path" if keyword in ("model", "tokenizer") else keyword
         if name not in types:
             raise ConfigError(f"Engine has no keyword {name!r}{suggest(name, types) or '; see radixserve --help'}")
         if name == "log_level" and isinstance(value, str):

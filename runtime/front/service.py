@@ -106,7 +106,9 @@ class Service:
         if config.request_log:
             self._request_log = RequestLog(config.request_log, config.min_cacheable_tokens)
             self.observers.append(self._request_log)
-        folder = await asyncio.to_thread(resolve, config.model_path, config.load_format, config.context_length)
+        folder = await asyncio.to_thread(
+            resolve, config.model_path, config.load_format, config.context_length, config.tokenizer_path
+        )
         self.model = ModelConfig.load(folder)
         ready, self.codec = await asyncio.gather(
             self._link.call(wire.Start(config, str(folder), dict(quotas)), wire.Ready, ConfigError),
@@ -117,6 +119,7 @@ class Service:
                 config.lookback_blocks,
                 config.template_date,
                 random_weights=config.load_format == "dummy",
+                tokenizer_path=config.tokenizer_path,
             ),
         )
         self.info = ready.info
@@ -128,7 +131,7 @@ class Service:
             self.model,
             self.info.limits.context_length,
             config.min_cacheable_tokens,
-            has_tokenizer=(folder / "tokenizer.json").exists(),
+            has_tokenizer=config.tokenizer_path is not None or (folder / "tokenizer.json").exists(),
         )
 
     async def close(self) -> None:

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from runtime.checkpoint.files import WEIGHT_INDEX, WEIGHTS, read_json, read_optional_json, tensor_names
-from runtime.checkpoint.hub import fetch_weights, find_folder
+from runtime.checkpoint.hub import fetch_weights, find_folder, find_tokenizer
 from runtime.checkpoint.keys import Keys, unsupported
+from runtime.checkpoint.tokenizer_files import check_fit, raise_kept_refusal
 from runtime.errors import ConfigError
 from runtime.model import families
 from runtime.model.decoder import Decoder
@@ -120,6 +121,13 @@ class ModelConfig:
         if (names := tensor_names(folder)) is not None:
             self.decoder.match_tensors(names)
 
+    def check_tokenizer(self, folder: Path, tokenizer_path: str | None) -> None:
+        """Refuse a --tokenizer-path that does not fit, or the lack of one for a GGUF file that needs it."""
+        if tokenizer_path is None:
+            raise_kept_refusal(folder)
+        else:
+            check_fit(find_tokenizer(tokenizer_path), self.vocab_size)
+
     def rope_choice(self, context_length: int) -> str:
         """What the context length decides about the KV, in words. For most models it is nothing."""
         choices = {rope.scaling.choice(context_length) for rope in self.decoder.ropes}
@@ -144,15 +152,18 @@ def _refuse_quantization(keys: Keys, but_for: str | None) -> None:
                 raise unsupported(f"a quantized checkpoint ({name}: {method})", "the model's 16-bit weights")
 
 
-def resolve(model_path: str, load_format: str = "auto", context_length: int | None = None) -> Path:
+def resolve(
+    model_path: str, load_format: str = "auto", context_length: int | None = None, tokenizer_path: str | None = None
+) -> Path:
     """The folder of a checkpoint that can run. It is downloaded if `model_path` is a hub name, and not yet cached."""
     needs_weights = load_format != "dummy"
     folder = find_folder(model_path, with_weights=needs_weights)
     model = ModelConfig.load(folder)
     model.check_context(context_length)
+    model.check_tokenizer(folder, tokenizer_path)
     if needs_weights:
         model.check_tensor_names(folder)
-        fetch_weights(model_path, folder)
+        fetch_weights(model_path, folder, needs_tokenizer=tokenizer_path is None)
     if needs_weights and model.unpacking_notice:
         log.warning("%s", model.unpacking_notice)
     if (folder / "adapter_config.json").exists():

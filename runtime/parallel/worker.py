@@ -124,7 +124,7 @@ class Worker:
 
 def join(config: Config, rank: int) -> None:
     """Be a rank that torchrun started. Its own flags only say where its weights, cards and cores are."""
-    folder = resolve(config.model_path, config.load_format, config.context_length)
+    folder = resolve(config.model_path, config.load_format, config.context_length, config.tokenizer_path)
     check_layout(config, ModelConfig.load(folder))
     core = torchrun.call_core(rank)
     worker = Worker(core, guard=Guard(rank, core, config.log_level))

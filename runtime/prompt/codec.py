@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from radix.tokens import WIDTH, pack, unpack
 from runtime.checkpoint.chat_templates import find_templates
 from runtime.checkpoint.files import missing_weight_files
+from runtime.checkpoint.hub import find_tokenizer
 from runtime.checkpoint.tokenizer_files import read_tokenizer
 from runtime.errors import ConfigError, InvalidRequestError
 from runtime.prompt.budget import Budget
@@ -64,6 +65,7 @@ class Codec:
         template_date: str | None = None,
         *,
         random_weights: bool = False,
+        tokenizer_path: str | None = None,
     ) -> "Codec":
         """With no tokenizer, random weights get one of bytes and the ChatML template, and trained ones take only ids.
 
@@ -73,8 +75,9 @@ class Codec:
             date = None if template_date is None else datetime.fromisoformat(template_date)
         except ValueError:
             raise ConfigError(f"--template-date must be a date like 2026-01-31, not {template_date!r}") from None
-        templates = find_templates(folder, chat_template)
-        if stored := read_tokenizer(folder):
+        tokenizer_folder = folder if tokenizer_path is None else find_tokenizer(tokenizer_path)
+        templates = find_templates(tokenizer_folder, chat_template) or find_templates(folder, None)
+        if stored := read_tokenizer(tokenizer_folder):
             return cls(Tokenizer(stored.backend, stored.named_tokens), templates, lookback_blocks, date)
         is_bare_config = missing_weight_files(folder) and not (folder / "tokenizer_config.json").exists()
         if random_weights or is_bare_config:

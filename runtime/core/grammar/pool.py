@@ -42,9 +42,9 @@ class _Process:
 
 
 class GrammarPool:
-    def __init__(self, folder: Path, poll: select.poll) -> None:
+    def __init__(self, folder: Path, poll: select.poll, tokenizer_folder: Path | None = None) -> None:
         """The processes' sockets are added to `poll`, so that whoever sleeps on it wakes when a mask has come."""
-        self._folder = folder
+        self._folders = str(folder), str(tokenizer_folder or folder)
         self._outer_poll = poll
         self._poll = select.poll()
         self._parent: tuple[Child, socket.socket] | None = None  # of the processes; most servers never need it
@@ -135,7 +135,7 @@ class GrammarPool:
         if self._parent and has_hung_up(self._parent[1]):
             self._end_parent()
         if not self._parent:
-            self._parent = spawn("runtime.core.grammar.worker", str(self._folder), name="grammars")
+            self._parent = spawn("runtime.core.grammar.worker", *self._folders, name="grammars")
             self._parent[1].setblocking(False)  # if it is stuck, requests fail rather than the steps
         return self._parent[1]
 

@@ -1,4 +1,4 @@
-"""The processes that run llguidance: `python -m runtime.core.grammar.worker MODEL_FOLDER`.
+"""The processes that run llguidance: `python -m runtime.core.grammar.worker MODEL_FOLDER TOKENIZER_FOLDER`.
 
 The first one reads the tokenizer, which is slow. It then forks for each socket that the core sends it, which is
 quick. A fork serves one grammar, and ends when its socket closes.
@@ -118,9 +118,9 @@ def _serve(connection: socket.socket, vocabulary: _Vocabulary | EngineError) -> 
             channel.send(answers)
 
 
-def _load_vocabulary(folder: Path) -> _Vocabulary | EngineError:
+def _load_vocabulary(folder: Path, tokenizer_folder: Path) -> _Vocabulary | EngineError:
     model = ModelConfig.load(folder)
-    stored = read_tokenizer(folder)
+    stored = read_tokenizer(tokenizer_folder)
     if stored is None:
         return EngineError("the model's folder has no tokenizer.json")
     size = max(model.vocab_size, stored.backend.get_vocab_size())
@@ -132,9 +132,9 @@ def _load_vocabulary(folder: Path) -> _Vocabulary | EngineError:
 
 
 def main() -> None:
-    core, (folder,) = join_parent()
+    core, (folder, tokenizer_folder) = join_parent()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the system then reaps the forks
-    vocabulary = _load_vocabulary(Path(folder))
+    vocabulary = _load_vocabulary(Path(folder), Path(tokenizer_folder))
     forks = Forks()
     while True:
         if not select.select([core], [], [], forks.check_interval_s)[0]:
