@@ -30,6 +30,8 @@ class Config:
 
     model_path: str = DEFAULT_MODEL
     """A Hugging Face model name, a folder, a GGUF file, or NAME:Q4_K_M for a GGUF file on the hub."""
+    revision: str | None = None
+    """The branch, tag or commit of a model on Hugging Face. Default: main."""
     tokenizer_path: str | None = None
     """A Hugging Face name or a folder whose tokenizer, and chat template if it has one, replace the model's."""
     served_model_name: str | None = None

@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
+from runtime.checkpoint.gguf.index import is_derived, read_index
 from runtime.errors import ConfigError
 
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
+# The files in which some writers describe their quantization, each with its method.
+QUANTIZATION_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
 class TensorHeader(NamedTuple):
@@ -41,6 +44,8 @@ def is_present(path: Path) -> bool:
 
 def weight_files(folder: Path) -> list[Path]:
     """The files that should hold the weights, whether or not they exist."""
+    if is_derived(folder):
+        return [Path(part.path) for part in read_index(folder).parts]
     if (folder / WEIGHTS).exists() or not (folder / WEIGHT_INDEX).exists():
         return [folder / WEIGHTS]
     names = {str(name) for name in _weight_map(folder).values()}
@@ -66,6 +71,8 @@ def tensor_headers(folder: Path) -> dict[str, TensorHeader]:
 
 def tensor_names(folder: Path) -> list[str] | None:
     """Before the weights are there, only an index can tell their names. Without one, the answer is None."""
+    if is_derived(folder):
+        return list(read_index(folder).tensors)
     if not missing_weight_files(folder):
         return list(tensor_headers(folder))
     if (folder / WEIGHT_INDEX).exists():

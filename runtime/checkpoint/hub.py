@@ -5,14 +5,21 @@ The hub's client is imported only when it is needed, because it is slow to load.
 """
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from runtime.checkpoint.chat_templates import JINJA_FILES
-from runtime.checkpoint.files import WEIGHT_INDEX, missing_weight_files
+from runtime.checkpoint.files import QUANTIZATION_FILES, WEIGHT_INDEX, WEIGHTS, is_present, missing_weight_files
+from runtime.checkpoint.gguf import names
+from runtime.checkpoint.gguf.folder import folder_for
 from runtime.checkpoint.tokenizer_files import no_tokenizer_json
 from runtime.errors import ConfigError
+
+if TYPE_CHECKING:
+    from runtime.checkpoint.gguf.remote import Repository
 
 log = logging.getLogger("radixserve")
 
@@ -31,15 +38,19 @@ _SMALL_FILES = [
 _ABSENT = ".radixserve-absent-v1"  # beside the snapshots: an empty file for each one that the hub does not have
 
 
-def find_folder(model_path: str, *, with_weights: bool) -> Path:
+def find_folder(model_path: str, *, with_weights: bool, revision: str | None = None) -> Path:
     """A folder with all but the weights. A cached copy that is complete for the purpose needs no network."""
-    folder = Path(model_path).expanduser()
-    if folder.is_dir():
-        return folder
-    if folder.exists() or model_path.startswith((".", "/", "~")):
-        raise ConfigError(f"{model_path} is not a folder; give a Hugging Face model's name or its folder")
-    with _explained_failures(model_path):
-        return _fetch_small_files(model_path, with_weights)
+    path = Path(model_path).expanduser()
+    if _is_local(model_path):
+        if revision is not None:
+            raise ConfigError(f"--revision is for a model on Hugging Face, but {model_path} is a path; leave it out")
+        file = _gguf_file(path)
+        return folder_for(file) if file else path
+    name, has_tag, tag = model_path.partition(":")
+    with _explained_failures(name, revision=revision):
+        if has_tag:
+            return _gguf_repository(name, revision).find_folder(tag)
+        return _fetch_small_files(name, with_weights, revision=revision)
 
 
 def find_tokenizer(tokenizer_path: str) -> Path:
@@ -55,34 +66,76 @@ def find_tokenizer(tokenizer_path: str) -> Path:
     return folder
 
 
-def fetch_weights(model_path: str, folder: Path, *, needs_tokenizer: bool = True) -> None:
-    """Complete the folder that `find_folder` returned."""
-    is_local = Path(model_path).expanduser().is_dir()
+def fetch_weights(model_path: str, folder: Path, *, needs_tokenizer: bool = True, revision: str | None = None) -> Path:
+    """Complete the folder that `find_folder` returned. For a GGUF model, the complete one is another folder."""
+    is_local = _is_local(model_path)
     if needs_tokenizer and not is_local and not (folder / "tokenizer.json").exists():
         raise no_tokenizer_json(model_path)
     if not is_local and (missing := missing_weight_files(folder)):
-        with _explained_failures(model_path):
-            _fetch(model_path, folder, missing)
+        name, has_tag, tag = model_path.partition(":")
+        with _explained_failures(name, revision=revision):
+            if has_tag:
+                return _gguf_repository(name, revision).download(tag)
+            _fetch(name, folder, missing)
     require_weights(model_path, folder)
+    return folder
 
 
 def require_weights(model_path: str, folder: Path) -> None:
     if missing := missing_weight_files(folder):
-        raise ConfigError(f"{model_path} has no {missing[0]}; only safetensors weights can be loaded")
+        raise ConfigError(f"{model_path} has no {missing[0]}; only safetensors and GGUF weights can be loaded")
 
 
-def _fetch_small_files(name: str, with_weights: bool, first_file: str = "config.json") -> Path:
+def _is_local(model_path: str) -> bool:
+    is_file_name = names.is_gguf(model_path) and ":" not in model_path
+    return is_file_name or model_path.startswith((".", "/", "~")) or os.path.exists(model_path)
+
+
+def _gguf_file(path: Path) -> Path | None:
+    """The GGUF file that a path stands for. None for a folder of another kind."""
+    if not path.is_dir():
+        if names.is_gguf(path.name) or _starts_as_gguf(path):
+            return path
+        raise ConfigError(f"{path} is not a folder or a GGUF file; give one of those, or a Hugging Face model's name")
+    if any(is_present(path / name) for name in (WEIGHTS, WEIGHT_INDEX)):
+        return None
+    models = names.models_among(file.name for file in path.glob("*"))
+    if len(models) > 1:
+        raise ConfigError(f"{path} holds several GGUF models; give the file of one: {', '.join(models)}")
+    return path / models[0] if models else None
+
+
+def _starts_as_gguf(path: Path) -> bool:
+    """Some programs keep their models under hashes."""
+    if not path.is_file() or not os.access(path, os.R_OK):
+        return False
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+
+
+def _gguf_repository(name: str, revision: str | None) -> "Repository":
+    from runtime.checkpoint.gguf.remote import Repository
+
+    return Repository(name, revision)
+
+
+def _fetch_small_files(
+    name: str, with_weights: bool, first_file: str = "config.json", revision: str | None = None
+) -> Path:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    cached = try_to_load_from_cache(name, first_file)
+    cached = try_to_load_from_cache(name, first_file, revision=revision)
     if not isinstance(cached, str):
         _reach_hub(name)
     elif _is_usable(name, Path(cached).parent, with_weights):
         _top_up(name, Path(cached).parent)
         return Path(cached).parent
+    if "gguf" in name.lower() and first_file == "config.json":  # some have a config, and nothing to go with it
+        _gguf_repository(name, revision).ask_for_tag()
     with _no_progress_bars():  # they would bury a refusal
-        folder = Path(hf_hub_download(name, first_file)).parent
-        _fetch(name, folder, _SMALL_FILES)
+        folder = Path(hf_hub_download(name, first_file, revision=revision)).parent
+        # A cached copy is not searched for the first ones: without its own, a quantized model is refused.
+        _fetch(name, folder, [*QUANTIZATION_FILES, *_SMALL_FILES])
     return folder
 
 
@@ -170,7 +223,7 @@ def _no_progress_bars() -> Iterator[None]:
 
 
 @contextmanager
-def _explained_failures(name: str, first_file: str = "config.json") -> Iterator[None]:
+def _explained_failures(name: str, first_file: str = "config.json", revision: str | None = None) -> Iterator[None]:
     from huggingface_hub import errors
 
     try:
@@ -180,7 +233,11 @@ def _explained_failures(name: str, first_file: str = "config.json") -> Iterator[
     except errors.GatedRepoError:
         raise ConfigError(f"{name} is gated; accept its terms on Hugging Face, and set HF_TOKEN") from None
     except errors.RemoteEntryNotFoundError:
-        raise ConfigError(f"{name} has no {first_file}; give a model in the format of transformers") from None
+        raise ConfigError(
+            f"{name} has no {first_file}; give a model in the format of transformers, or NAME:Q4_K_M for a GGUF file"
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise ConfigError(f"{name} has no revision {revision}; give --revision a branch, a tag or a commit") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise ConfigError(f"{name} is no folder and no Hugging Face model (a private one needs HF_TOKEN)") from None
     except Exception as error:  # the client passes on the errors of whichever HTTP library it is built on

@@ -15,7 +15,7 @@ from runtime.errors import ConfigError
 
 log = logging.getLogger("radixserve")
 
-_REFUSAL = "tokenizer_refusal.txt"  # in the folder made for a GGUF file: why its tokenizer could not be rebuilt
+REFUSAL = "tokenizer_refusal.txt"  # in the folder made for a GGUF file: why its tokenizer could not be rebuilt
 _OTHER_FORMATS = ("tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model")
 _STANDARD_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 # A model may have so many ids with no token, or this share of its ids if that is more.
@@ -46,8 +46,8 @@ def no_tokenizer_json(model: object) -> ConfigError:
 
 
 def raise_kept_refusal(folder: Path) -> None:
-    if (folder / _REFUSAL).exists():
-        raise ConfigError((folder / _REFUSAL).read_text(encoding="utf-8").strip())
+    if (folder / REFUSAL).exists():
+        raise ConfigError((folder / REFUSAL).read_text(encoding="utf-8").strip())
 
 
 def check_fit(folder: Path, model_tokens: int) -> None:

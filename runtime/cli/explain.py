@@ -8,6 +8,8 @@ from typing import Annotated
 import tyro
 from rich.console import Console
 
+from runtime.cli.flags import at_revision
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Explain:
@@ -17,6 +19,8 @@ class Explain:
     """A file of --request-log, or of Messages or chat request bodies."""
     model: Annotated[str | None, tyro.conf.arg(aliases=["--model-path"])] = None
     """The name or folder of the model whose tokenizer and template bodies go through. Default: the server's."""
+    revision: str | None = None
+    """The branch, tag or commit of --model on Hugging Face."""
     tokenizer_path: Annotated[str | None, tyro.conf.arg(aliases=["--tokenizer"])] = None
     """A name or folder whose tokenizer and template request bodies go through, in place of the model's."""
     top: int = 5
@@ -31,7 +35,9 @@ def main(args: list[str]) -> None:
 
     from runtime.analysis.explanation import explain
 
-    result = explain(flags.log, model=flags.model, tokenizer_path=flags.tokenizer_path, top=flags.top)
+    result = explain(
+        flags.log, model=at_revision(flags.model, flags.revision), tokenizer_path=flags.tokenizer_path, top=flags.top
+    )
     for note in result.notes:
         print(f"radixserve: warning: {flags.log}: {note}", file=sys.stderr)
     if flags.json:

@@ -38,6 +38,18 @@ def parse(kind: type[F], args: list[str], *, prog: str, description: str) -> F:
     )
 
 
+def at_revision(model: str | None, revision: str | None) -> str | None:
+    """For commands that need no weights: the folder of that revision stands in for the name."""
+    if revision is None:
+        return model
+    if model is None:
+        raise ConfigError("--revision needs --model")
+
+    from runtime.checkpoint.hub import find_folder
+
+    return str(find_folder(model, with_weights=False, revision=revision))
+
+
 def _respell(before: str, arg: str) -> str:
     """Other servers have `--model` and `--tokenizer`, and levels in capitals."""
     if re.fullmatch(r"--log[-_]level", before) or re.match(r"--log[-_]level=", arg):

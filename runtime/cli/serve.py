@@ -18,7 +18,7 @@ def main(args: list[str]) -> None:
     commands = f"The commands, each with its own --help: {', '.join(COMMANDS)}. --version prints the version."
     config = parse(ServerFlags, args, prog="radixserve [serve]", description=f"{Config.__doc__} {commands}").config()
     logs.take_over(logs.BackgroundHandler(), config.log_level)
-    if not os.path.isdir(config.model_path):  # otherwise this slow import is not needed
+    if not os.path.exists(config.model_path):  # otherwise this slow import is not needed
         import_module("huggingface_hub.utils")
         logs.redirect_library("huggingface_hub")
     try:

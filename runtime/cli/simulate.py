@@ -10,6 +10,7 @@ from rich.console import Console
 
 from runtime.analysis.deployment import Deployment
 from runtime.analysis.simulation import simulate
+from runtime.cli.flags import at_revision
 from runtime.config import KvDType
 
 
@@ -34,6 +35,8 @@ class Simulate:
     """Replay in order of time. Default: in file order."""
     model: Annotated[str | None, tyro.conf.arg(aliases=["--model-path"])] = None
     """A model's name or folder: shows capacities in GB, charges for its checkpoints, and tokenizes request bodies."""
+    revision: str | None = None
+    """The branch, tag or commit of --model on Hugging Face."""
     tokenizer_path: Annotated[str | None, tyro.conf.arg(aliases=["--tokenizer"])] = None
     """A name or folder whose tokenizer and template request bodies go through, in place of the model's."""
     kv_cache_dtype: KvDType = "auto"
@@ -55,7 +58,7 @@ def main(args: list[str]) -> None:
         timed=flags.timed,
         bills=flags.bills,
         sort=flags.sort,
-        model=flags.model,
+        model=at_revision(flags.model, flags.revision),
         tokenizer_path=flags.tokenizer_path,
         kv_cache_dtype=flags.kv_cache_dtype,
         progress=sys.stderr.isatty(),

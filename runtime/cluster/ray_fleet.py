@@ -76,7 +76,7 @@ class RayFleet(Fleet):
             logging_config={"log_level": "ERROR", "enable_access_log": False},
         )
         model = _for_actors(config.model_path), config.load_format, config.context_length, config.tokenizer_path
-        application = deployment.bind(*model, config.num_ranks > 1)
+        application = deployment.bind(*model, config.revision, config.num_ranks > 1)
         target = serve.RunTarget(application, self._name, route_prefix=None, external_scaler_enabled=True)
         return serve.run_many([target], wait_for_applications_running=False)[0]
 

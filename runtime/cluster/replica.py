@@ -98,7 +98,13 @@ class Replica:
     """The class's name is the deployment's, which operators give to Serve's scaling API."""
 
     async def __init__(  # type: ignore[misc]
-        self, model_path: str, load_format: str, context_length: int | None, tokenizer_path: str | None, has_ranks: bool
+        self,
+        model_path: str,
+        load_format: str,
+        context_length: int | None,
+        tokenizer_path: str | None,
+        revision: str | None,
+        has_ranks: bool,
     ) -> None:
         self._context = serve.get_replica_context()
         self._loop = asyncio.get_running_loop()
@@ -111,7 +117,7 @@ class Replica:
         await self._link.open(has_ranks=has_ranks)
         self._folder: str | ConfigError
         try:
-            folder = await asyncio.to_thread(resolve, model_path, load_format, context_length, tokenizer_path)
+            folder = await asyncio.to_thread(resolve, model_path, load_format, context_length, tokenizer_path, revision)
             self._folder = str(folder)
         except ConfigError as error:
             self._folder = error

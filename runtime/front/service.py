@@ -107,7 +107,12 @@ class Service:
             self._request_log = RequestLog(config.request_log, config.min_cacheable_tokens)
             self.observers.append(self._request_log)
         folder = await asyncio.to_thread(
-            resolve, config.model_path, config.load_format, config.context_length, config.tokenizer_path
+            resolve,
+            config.model_path,
+            config.load_format,
+            config.context_length,
+            config.tokenizer_path,
+            config.revision,
         )
         self.model = ModelConfig.load(folder)
         ready, self.codec = await asyncio.gather(

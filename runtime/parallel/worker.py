@@ -124,7 +124,9 @@ class Worker:
 
 def join(config: Config, rank: int) -> None:
     """Be a rank that torchrun started. Its own flags only say where its weights, cards and cores are."""
-    folder = resolve(config.model_path, config.load_format, config.context_length, config.tokenizer_path)
+    folder = resolve(
+        config.model_path, config.load_format, config.context_length, config.tokenizer_path, config.revision
+    )
     check_layout(config, ModelConfig.load(folder))
     core = torchrun.call_core(rank)
     worker = Worker(core, guard=Guard(rank, core, config.log_level))

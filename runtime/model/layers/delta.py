@@ -61,7 +61,8 @@ class GatedDelta:
             eps=self.eps,
             first_cell=0,  # until there is a pool
         )
-        inputs = self._grouped_inputs(name, place) if self.grouped else self._separate_inputs(name, place)
+        is_grouped = self.grouped and not loader.has(f"{name}.in_proj_qkv.weight")  # a GGUF file has them apart
+        inputs = self._grouped_inputs(name, place) if is_grouped else self._separate_inputs(name, place)
         output_shape = self.hidden_size, heads.num_value * heads.value_size
         output = Weight(f"{name}.out_proj.weight", output_shape, columns=_span(values, heads.value_size))
         return LoadedGatedDelta(loader.matrix(*inputs), rule, loader.matrix(output))

@@ -57,6 +57,16 @@ class Proportional(Scaling):
 
 
 @dataclass(frozen=True)
+class Divided(Scaling):
+    """Slows down each pair by a divisor of its own. A GGUF file has `Llama3` and `Proportional` only in this form."""
+
+    divisors: tuple[float, ...]
+
+    def stretch(self, frequencies: Tensor, theta: float, context: int) -> Tensor:
+        return frequencies / frequencies.new_tensor(self.divisors)
+
+
+@dataclass(frozen=True)
 class Llama3(Scaling):
     """Slows down the waves that turn only a few times within the trained context, and blends towards the fast ones."""
 

@@ -3,10 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Annotated
+
+from msgspec import Meta
 
 from runtime.checkpoint.keys import Keys, NotNegative, Positive, invalid, unsupported
 from runtime.model.families.standard.sliding import FULL, SLIDING
-from runtime.model.layers.rope import Dynamic, Linear, Llama3, LongRope, Proportional, Rope, Scaling, Yarn
+from runtime.model.layers.rope import Divided, Dynamic, Linear, Llama3, LongRope, Proportional, Rope, Scaling, Yarn
 
 _TRAINED = "original_max_position_embeddings"
 
@@ -168,6 +171,13 @@ def _longrope(plain: Rope, settings: Keys, trained: int) -> Rope:
     )
 
 
+def _divisors(plain: Rope, settings: Keys, trained: int) -> Rope:
+    divisors = settings.get("divisors", tuple[Annotated[float, Meta(gt=0)], ...])
+    if len(divisors) != plain.num_rotated // 2:
+        raise invalid(f"divisors must have {plain.num_rotated // 2} numbers, one for each rotated pair")
+    return replace(plain, scaling=Divided(divisors))
+
+
 def _proportional(plain: Rope, settings: Keys, trained: int) -> Rope:
     share = settings.number("partial_rotary_factor", 1.0)
     if share > 1:
@@ -188,6 +198,7 @@ _SCALINGS: dict[str, _Scale] = {
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    "divisors": _divisors,  # our own, for GGUF files
 }
 
 

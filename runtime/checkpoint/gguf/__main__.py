@@ -1,0 +1,23 @@
+"""The process that reads a GGUF file's metadata. See `folder.py` for why there is one."""
+
+import resource
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from runtime.checkpoint.gguf.derive import write_folder
+from runtime.checkpoint.gguf.folder import REFUSED
+from runtime.errors import ConfigError
+
+# A damaged length makes the reader take all that follows for one array. The largest vocabulary needs a third of this.
+_MAX_BYTES = 3 * 2**30
+
+if __name__ == "__main__":
+    with suppress(ValueError):  # there is a lower limit already
+        resource.setrlimit(resource.RLIMIT_DATA, (_MAX_BYTES, _MAX_BYTES))
+    extent, folder, *paths = sys.argv[1:]
+    try:
+        write_folder(Path(folder), [Path(path) for path in paths], heads_only=extent == "heads")
+    except ConfigError as error:
+        print(error)
+        sys.exit(REFUSED)
