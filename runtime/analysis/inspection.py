@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from runtime.checkpoint.files import missing_weight_files, read_json
+from runtime.checkpoint.gguf.index import is_derived
 from runtime.checkpoint.hub import find_folder, require_weights
 from runtime.config import Config, kv_dtype_notice
 from runtime.errors import ConfigError
@@ -59,7 +60,7 @@ def inspect_model(config: Config, memory_gb: float | None = None) -> Inspection:
     """`memory_gb` stands in for the free memory of a device, which then need not be in this machine."""
     sizing.check_sizes(config)
     device, memory = _device_and_memory(config, memory_gb)
-    folder = find_folder(config.model_path, with_weights=False)
+    folder = find_folder(config.model_path, with_weights=False, revision=config.revision)
     read_json(folder / "config.json")  # with no config to read there is no verdict, only an error
     result = Inspection(config.model_path, device=device, free_bytes=memory.free_bytes)
     try:
@@ -80,14 +81,14 @@ def inspect_model(config: Config, memory_gb: float | None = None) -> Inspection:
     result.supported = True
     budget.report_fit(result, memory)
 
-    if config.load_format != "dummy" and missing_weight_files(folder):
+    if config.load_format != "dummy" and _lacks_headers(folder):
         result.notes.append("the weights are not here yet, so their format, types and shapes are unchecked")
     if config.context_length and result.context_length and result.context_length < config.context_length:
         result.notes.append(f"the pool is too small for --context-length {config.context_length}, which is cut to fit")
     if result.context_length and (choice := model.rope_choice(result.context_length)):
         result.notes.append(choice)
-    if model.unpacking_notice:
-        result.notes.append(model.unpacking_notice)
+    if config.load_format != "dummy" and (notice := model.unused_scales_notice(folder)):
+        result.notes.append(notice)
     if notice := kv_dtype_notice(config.kv_cache_dtype):
         result.notes.append(notice)
     if notice := sizing.widening_notice(model, weights, backend):
@@ -125,9 +126,14 @@ def _check_weight_files(model_path: str, model: ModelConfig, folder: Path) -> No
         require_weights(model_path, folder)
 
 
+def _lacks_headers(folder: Path) -> bool:
+    """Those of a GGUF model are fetched ahead of its weights."""
+    return bool(missing_weight_files(folder)) and not is_derived(folder)
+
+
 def _open_weights(config: Config, model: ModelConfig, folder: Path) -> Weights:
     """A server goes by the tensors. While those are not here, dummy ones stand in, which are as the config says."""
-    if missing_weight_files(folder):
+    if _lacks_headers(folder):
         config = replace(config, load_format="dummy")
     return open_weights(config, folder, model, torch.device("cpu"))
 

@@ -8,7 +8,7 @@ import logging
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from runtime.checkpoint.files import WEIGHT_INDEX, WEIGHTS, read_json, read_optional_json, tensor_names
 from runtime.checkpoint.hub import fetch_weights, find_folder, find_tokenizer
@@ -20,6 +20,8 @@ from runtime.model.decoder import Decoder
 from runtime.model.place import WHOLE, Place
 from runtime.model.pool import PoolLayout
 from runtime.model.weights import ITEM_BYTES
+from runtime.model.weights.methods import read_scheme
+from runtime.model.weights.scheme import Scheme, is_unused_scale, match_parts
 
 log = logging.getLogger("radixserve")
 
@@ -29,6 +31,7 @@ class ModelConfig:
     model_type: str
     architectures: tuple[str, ...]
     decoder: Decoder
+    quantization: Scheme | None  # of safetensors weights
     dtype: str  # as the config states it, or bfloat16
     eos_token_ids: frozenset[int]
     unknown_keys: tuple[str, ...]
@@ -41,7 +44,6 @@ class ModelConfig:
         family = families.find(model_type, stated)
         keys.expect("transformers_weights", WEIGHTS, WEIGHT_INDEX)  # names the file of weights that transformers loads
         decoder = families.describe(family, keys)
-        _refuse_quantization(keys, decoder.unpacks)
         text_dtype = _stated_dtype(keys.section("text_config"))
         dtype = _stated_dtype(keys) or text_dtype
 
@@ -52,6 +54,7 @@ class ModelConfig:
             model_type=model_type,
             architectures=stated or (family.ARCHITECTURE,),
             decoder=decoder,
+            quantization=read_scheme(folder, keys),
             dtype=dtype if dtype in ITEM_BYTES else "bfloat16",
             eos_token_ids=frozenset(token for token in eos_ids if 0 <= token < decoder.vocabulary.size),
             unknown_keys=tuple(keys.finish()),
@@ -75,16 +78,6 @@ class ModelConfig:
         """As they are stored. In memory, a tensor that serves in two places counts twice."""
         shapes = {weight.name: weight.shape for weight in self.decoder.weights()}
         return sum(map(math.prod, shapes.values()))
-
-    @property
-    def unpacking_notice(self) -> str:
-        if not self.decoder.unpacks:
-            return ""
-        method = self.decoder.unpacks.upper()
-        return f"the {method} weights are unpacked as they load, and then take as much memory as unquantized ones"
-
-    def num_parameters_at(self, place: Place) -> int:
-        return sum(weight.num_values for weight in self.decoder.weights(place))
 
     def kv_bytes_per_token(self, dtype: str, place: Place = WHOLE) -> int:
         """The size of a slot of the pool."""
@@ -119,7 +112,12 @@ class ModelConfig:
     def check_tensor_names(self, folder: Path) -> None:
         """Refuse missing and unused weights, if the folder can tell their names yet."""
         if (names := tensor_names(folder)) is not None:
-            self.decoder.match_tensors(names)
+            match_parts(self.decoder, self.quantization, names)
+
+    def unused_scales_notice(self, folder: Path) -> str | None:
+        if self.quantization and any(map(is_unused_scale, tensor_names(folder) or ())):
+            return "the checkpoint's scales for activations or KV are not used; those of its weights are"
+        return None
 
     def check_tokenizer(self, folder: Path, tokenizer_path: str | None) -> None:
         """Refuse a --tokenizer-path that does not fit, or the lack of one for a GGUF file that needs it."""
@@ -143,29 +141,24 @@ def _eos_ids(keys: Keys) -> list[int]:
     return ids if isinstance(ids, list) else [ids]
 
 
-def _refuse_quantization(keys: Keys, but_for: str | None) -> None:
-    for section in keys, keys.section("text_config"):
-        name = section.spelling("quantization_config", "quantization")
-        if quantization := section.get(name, dict[str, Any], None):
-            method = quantization.get("quant_method", "unnamed method")
-            if but_for is None or method != but_for:
-                raise unsupported(f"a quantized checkpoint ({name}: {method})", "the model's 16-bit weights")
-
-
 def resolve(
-    model_path: str, load_format: str = "auto", context_length: int | None = None, tokenizer_path: str | None = None
+    model_path: str,
+    load_format: str = "auto",
+    context_length: int | None = None,
+    tokenizer_path: str | None = None,
+    revision: str | None = None,
 ) -> Path:
     """The folder of a checkpoint that can run. It is downloaded if `model_path` is a hub name, and not yet cached."""
     needs_weights = load_format != "dummy"
-    folder = find_folder(model_path, with_weights=needs_weights)
+    folder = find_folder(model_path, with_weights=needs_weights, revision=revision)
     model = ModelConfig.load(folder)
     model.check_context(context_length)
     model.check_tokenizer(folder, tokenizer_path)
     if needs_weights:
         model.check_tensor_names(folder)
-        fetch_weights(model_path, folder, needs_tokenizer=tokenizer_path is None)
-    if needs_weights and model.unpacking_notice:
-        log.warning("%s", model.unpacking_notice)
+        folder = fetch_weights(model_path, folder, needs_tokenizer=tokenizer_path is None, revision=revision)
+        if notice := model.unused_scales_notice(folder):
+            log.warning("%s", notice)
     if (folder / "adapter_config.json").exists():
         log.warning("the adapter in %s is not applied; merge it into the weights, unless that is done", model_path)
     if model.unknown_keys:

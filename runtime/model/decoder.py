@@ -48,7 +48,6 @@ class Decoder:
     outgrows_float16: bool = False  # trained models of this kind may have a residual stream beyond 65,504
     renames: tuple[tuple[str, str], ...] = ()  # (pattern, replacement), from a stored tensor's name to the layers' one
     skipped: tuple[str, ...] = ()  # patterns of stored tensors that generating text does not need
-    unpacks: str | None = None  # the `quant_method` of a checkpoint whose packed weights are widened as they load
 
     def __post_init__(self) -> None:
         self._check_windows()
@@ -130,6 +129,15 @@ class Decoder:
         self.load(listing)
         return listing.uses
 
+    def all_weights(self, has: Callable[[str], bool]) -> list[Weight]:
+        """All that is read of a checkpoint with these tensors. That includes a head which may be only a copy."""
+        listing = _Listing(WHOLE, has)
+        self.load(listing)
+        return [weight for use in listing.uses for weight in use.weights] + listing.copies
+
+    def skips(self, stored_name: str) -> bool:
+        return any(re.search(pattern, stored_name) for pattern in self.skipped)
+
     def match_tensors(self, stored_names: Iterable[str]) -> dict[str, StoredTensor]:
         """The tensors that are used, by the layers' names for them. None may be missing, and none left over."""
         names: dict[str, str] = {}
@@ -141,14 +149,11 @@ class Decoder:
                 raise ConfigError(f"the checkpoint holds one tensor twice, as {names[name]} and as {stored}")
             names[name] = stored
 
-        listing = _Listing(WHOLE, names.__contains__)
-        self.load(listing)
-        used = [weight for use in listing.uses for weight in use.weights]
-        shapes = {weight.name: weight.shape for weight in used + listing.copies}
+        shapes = {weight.name: weight.shape for weight in self.all_weights(names.__contains__)}
         if missing := sorted(shapes.keys() - names.keys()):
             raise ConfigError(f"the checkpoint lacks the tensor {_some(missing)}, which its config.json calls for")
         left_over = [names[name] for name in sorted(names.keys() - shapes.keys())]
-        if unused := [name for name in left_over if not any(re.search(skip, name) for skip in self.skipped)]:
+        if unused := [name for name in left_over if not self.skips(name)]:
             raise ConfigError(
                 f"the checkpoint holds the tensor {_some(unused)}, for which its config.json has no use; "
                 "check that the two belong together"

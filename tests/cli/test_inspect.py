@@ -168,15 +168,12 @@ def test_a_published_config_gives_the_published_sizes(tmp_path, inspect):
     report = inspect(tmp_path)
     assert report["supported"]
     assert (report["weight_bytes"], report["kv_bytes_per_token"]) == (61_064_245_248, 98_304)
-    shutil.copy(REAL_CONFIGS / "Qwen--Qwen3-30B-A3B-FP8.json", tmp_path / "config.json")
-    assert "fp8" in inspect(tmp_path)["reason"]
 
 
 @pytest.mark.skipif(not REAL_CONFIGS.is_dir(), reason="needs the folder of published configs")
 @pytest.mark.parametrize(("size", "token_kib", "checkpoint_tokens"), [("27B", 64, 2349), ("35B-A3B", 20, 3144)])
 def test_a_published_hybrid_is_understood(tmp_path, inspect, size, token_kib, checkpoint_tokens):
     shutil.copy(REAL_CONFIGS / f"nvidia--Qwen3.6-{size}-NVFP4.json", tmp_path / "config.json")
-    assert "quantized" in inspect(tmp_path)["reason"]
     newer = json.loads((tmp_path / "config.json").read_text()) | {"quantization_config": None}
     (tmp_path / "config.json").write_text(json.dumps(newer))
     model = ModelConfig.load(tmp_path)

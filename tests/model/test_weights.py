@@ -4,16 +4,13 @@ import json
 
 import pytest
 import torch
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from radix_kernels.reference import TorchBackend
 from runtime.config import Config
 from runtime.errors import ConfigError
 from runtime.execution.loading import load_runner
-from runtime.model.config import ModelConfig, resolve
-from runtime.model.place import WHOLE
+from runtime.model.config import ModelConfig
 from runtime.model.transformer import Transformer
-from runtime.model.weights import mxfp4
 from runtime.model.weights.dummy import DummyWeights
 from runtime.model.weights.safetensors import StoredWeights
 from tests.support.driver import Driver, random_prompt
@@ -97,35 +94,6 @@ def test_gemmas_embedding_scale_is_rounded_to_the_type_of_the_activations(tmp_pa
     backend.activation_dtype = activations
     model = Transformer(config, DummyWeights(config.decoder, "bfloat16", backend.device), "bfloat16", backend)
     assert model.vocabulary.embedding_scale == pytest.approx(scale, abs=1e-3)
-
-
-def test_every_mxfp4_byte_with_every_finite_scale_is_unpacked_as_in_transformers():
-    blocks = torch.arange(256, dtype=torch.uint8).view(1, 16, 16).repeat(253, 1, 1)
-    scales = torch.arange(253, dtype=torch.uint8)[:, None].repeat(1, 16)
-    assert torch.equal(mxfp4.unpack(blocks, scales), convert_moe_packed_tensors(blocks[None], scales[None])[0])
-
-
-@pytest.mark.parametrize(
-    ("ending", "tensor", "message"),
-    [
-        ("_scales", None, "lacks the tensor .*down_proj_scales"),
-        ("_scales", torch.ones(8, 128, 2), "down_proj_scales is stored as F32"),
-        ("_blocks", torch.ones(8, 128, 32, dtype=torch.uint8), r"implies \(8, 128, 2, 16\)"),
-        ("", torch.ones(8, 64, 128), "holds one tensor twice"),
-    ],
-)
-def test_mxfp4_tensors_that_do_not_belong_together_are_refused(tmp_path, ending, tensor, message):
-    write_case(tmp_path, CASES["gpt_oss-mxfp4"])
-    change_tensors(tmp_path, lambda _: {f"model.layers.1.mlp.experts.down_proj{ending}": tensor})
-    with pytest.raises(ConfigError, match=message):
-        load(tmp_path)
-
-
-def test_mxfp4_is_said_to_be_unpacked_and_counts_as_that(tmp_path, caplog):
-    packed = ModelConfig.load(resolve(str(write_case(tmp_path, CASES["gpt_oss-mxfp4"]))))
-    assert "MXFP4 weights are unpacked" in caplog.text
-    (tmp_path / "config.json").write_text(json.dumps(CASES["gpt_oss"].config))
-    assert packed.num_parameters_at(WHOLE) == ModelConfig.load(tmp_path).num_parameters
 
 
 def test_tied_embeddings_are_held_once_even_if_they_are_stored_twice(tmp_path):

@@ -84,7 +84,10 @@ def test_a_rank_keeps_only_its_share_of_the_weights(tiny_model):
         place, scales = Place(2, 2, rank), Scales()
         model.decoder.load(TensorLoader(StoredWeights(tiny_model, model.decoder), "bfloat16", scales, place))
         assert scales.num_bytes == 2 * (model.num_parameters - 5 * 128) // 4  # all but the five norms, in quarters
-        assert model.num_parameters_at(place) == scales.num_bytes // 2 + (2 + place.is_last) * 128
+        assert (
+            sum(weight.num_values for weight in model.decoder.weights(place))
+            == scales.num_bytes // 2 + (2 + place.is_last) * 128
+        )
 
 
 def test_ranks_take_consecutive_cards_and_need_one_each(monkeypatch):

@@ -29,13 +29,7 @@ def describe(keys: Keys) -> Decoder:
     attention = replace(standard.attention(keys, qkv_bias=biased, output_bias=biased), sinks=True)
     block = standard.block(keys, attention, _experts(keys))
     decoder = standard.decoder(keys, block, windows=standard.windows(keys, standard.all_but_every(2)))
-    decoder = replace(decoder, outgrows_float16=True)
-    if not keys.get("quantization_config", dict, None):
-        return decoder
-    skipped = *decoder.skipped, r"\.experts\.(gate_up|down)_proj_scales$"  # they are read with their blocks
-    return replace(
-        decoder, unpacks="mxfp4", renames=((r"(\.experts\.(gate_up|down)_proj)_blocks$", r"\1"),), skipped=skipped
-    )
+    return replace(decoder, outgrows_float16=True)
 
 
 def _experts(keys: Keys) -> ClampedExperts:

@@ -1,51 +1,42 @@
-"""MXFP4, in which gpt-oss's experts are published. No kernel reads it, so it is unpacked to bfloat16, which is exact.
+"""MXFP4, as gpt-oss's experts are published: 4-bit floats, and a power of two for each 32 of them.
 
-`NAME_blocks` [experts, out, in / 32, 16] has two 4-bit floats in a byte, the first in the low half. `NAME_scales`
-[experts, out, in / 32] has a byte b for each block of 32, which multiplies it by 2 ** (b - 127).
-Together they stand for a tensor `NAME` of [experts, in, out].
+`NAME_blocks` [experts, out, in / 32, 16] has two codes in a byte. `NAME_scales` [experts, out, in / 32] has the powers.
 """
 
-from collections.abc import Mapping
+from dataclasses import dataclass
 
-import torch
-from torch import Tensor
-
-from runtime.checkpoint.files import TensorHeader
+from radix_kernels.layouts import Factor, Layout
+from runtime.checkpoint.keys import Keys
 from runtime.errors import ConfigError
+from runtime.model.weights.parts import POWERS_OF_TWO, Array, Packing, Parts, nibbles
+from runtime.model.weights.scheme import Modules, Rule, Scheme
 
-BLOCKS = "_blocks"
-
-_BLOCK_SIZE = 32
-_MAGNITUDES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0  # by the low three bits; the fourth is the sign
-
-
-def scales_name(blocks_name: str) -> str:
-    return blocks_name.removesuffix(BLOCKS) + "_scales"
+BLOCK_SIZE = 32
+MXFP4 = Layout("fp4", (Factor("float8_e8m0fnu", BLOCK_SIZE),))
 
 
-def check(headers: Mapping[str, TensorHeader], blocks_name: str, shape: tuple[int, ...]) -> None:
-    """Refuse blocks and scales that do not stand for a tensor of this shape."""
-    count, depth, width = shape
-    num_blocks, left_over = divmod(depth, _BLOCK_SIZE)
-    if left_over:
-        raise ConfigError(f"{blocks_name} is in blocks of {_BLOCK_SIZE}, but config.json implies rows of {depth}")
-    scales_shape = count, width, num_blocks
-    for name, expected in (blocks_name, (*scales_shape, _BLOCK_SIZE // 2)), (scales_name(blocks_name), scales_shape):
-        if name not in headers:
-            raise ConfigError(f"the checkpoint lacks the tensor {name}, which belongs to {blocks_name}")
-        header = headers[name]
-        if header.dtype != "U8":
-            raise ConfigError(f"{name} is stored as {header.dtype}, but MXFP4 is stored as U8")
-        if header.shape != expected:
-            raise ConfigError(f"{name} has the shape {header.shape}, but config.json implies {expected}")
+@dataclass(frozen=True)
+class Mxfp4:
+    def layout(self, depth: int) -> Layout:
+        return MXFP4
+
+    def open(self, parts: Parts) -> Packing:
+        count, depth = parts.shape
+        num_blocks, left_over = divmod(depth, BLOCK_SIZE)
+        if left_over:
+            raise ConfigError(
+                f"{parts.weight.name} is in blocks of {BLOCK_SIZE}, but config.json implies rows of {depth}"
+            )
+        blocks = parts.take("blocks", ("U8",), (count, num_blocks, BLOCK_SIZE // 2), as_stored=True)
+        scales = parts.take("scales", POWERS_OF_TWO, (count, num_blocks), as_stored=True)
+
+        def codes(rows: Array) -> Array:
+            return nibbles(blocks.rows(rows)).reshape(-1, depth)
+
+        return Packing(MXFP4, codes, (scales.rows,))
 
 
-def unpack(blocks: Tensor, scales: Tensor) -> Tensor:
-    """One expert's matrix, as [in, out]."""
-    values = torch.tensor([sign * size for sign in (1, -1) for size in _MAGNITUDES], dtype=torch.bfloat16)
-    every_byte = torch.arange(256)
-    # A byte's two values are looked up as one word, which is several times faster.
-    pairs = torch.stack([values[every_byte % 16], values[every_byte // 16]], 1).view(torch.int32).flatten()
-    unpacked = pairs.index_select(0, blocks.flatten().int()).view(torch.bfloat16).view(*scales.shape, _BLOCK_SIZE)
-    unpacked *= torch.exp2(scales.float() - 127).bfloat16()[..., None]
-    return unpacked.flatten(1).T
+def describe(keys: Keys) -> Scheme:
+    left_alone = Modules.listed(keys.get("modules_to_not_convert", list[str], []))
+    experts = Modules.matching(r".*\.experts\.(gate_up|down)_proj$")
+    return Scheme("MXFP4", (Rule(left_alone, None), Rule(experts, Mxfp4())))

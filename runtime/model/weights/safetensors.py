@@ -1,76 +1,145 @@
-"""Weights in the safetensors files of a Hugging Face checkpoint."""
+"""Weights in the safetensors files of a Hugging Face checkpoint, quantized or not."""
 
+import json
+import math
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from safetensors import safe_open
+import numpy as np
+import torch
 from torch import Tensor
 
-from runtime.checkpoint.files import tensor_headers
+from radix_kernels.quantized import HostMatrix, Quantized, Rows
+from runtime.checkpoint.files import TensorHeader, read_json, tensor_headers
+from runtime.checkpoint.keys import Keys
 from runtime.errors import ConfigError
 from runtime.model.decoder import Decoder
 from runtime.model.layers.base import Weight
 from runtime.model.layers.vocabulary import EMBEDDING
-from runtime.model.weights import mxfp4
+from runtime.model.weights import Storage
+from runtime.model.weights.methods import read_scheme
+from runtime.model.weights.parts import FLOATS, Array, Packing, Parts, Reader, expect_zeros
+from runtime.model.weights.scheme import match_parts
 
-_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_REOPEN_BYTES = 2**24
+_NUMPY_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8", "I32": "<i4", "I8": "i1"}
+_NUMPY_TYPES |= dict.fromkeys(["U8", "F8_E4M3", "F8_E8M0"], "u1")
+_REMAP_BYTES = 2**24
 
 
 class StoredWeights:
-    """The constructor reads only the files' headers, and refuses all that is wrong with names, types and shapes."""
-
-    mixes_types = False
+    """The constructor reads no matrix, and refuses all that is wrong with names, types and shapes."""
 
     def __init__(self, folder: Path, decoder: Decoder) -> None:
-        self._headers = tensor_headers(folder)
-        self._tensors = decoder.match_tensors(self._headers)
-        for name, shape in self._tensors.values():
-            if name.endswith(mxfp4.BLOCKS):
-                mxfp4.check(self._headers, name, shape)
-                continue
-            header = self._headers[name]
-            if header.dtype not in _TYPES:
-                raise ConfigError(f"{name} is stored as {header.dtype}; quantized weights are not supported")
-            if header.shape != shape:
-                raise ConfigError(f"{name} has the shape {header.shape}, but config.json implies {shape}")
-        embedding = self._tensors[EMBEDDING]
-        self.dtype = _TYPES[self._headers[embedding.name].dtype]
-        self._file: safe_open
-        self._open_path: Path | None = None
-        self._bytes_read = 0
-        self._unpacked: dict[tuple[str, int | None], Tensor] = {}
+        self._files = _MappedFiles(tensor_headers(folder))
+        self._scheme = read_scheme(folder, Keys(read_json(folder / "config.json")))
+        self._parts, spare_biases = match_parts(decoder, self._scheme, self._files.headers)
+        self._readers: dict[str, Reader] = {}
+        self._storages: dict[str, Storage] = {}
+        for weight in decoder.all_weights(self.has):
+            if weight.name not in self._storages:
+                self._storages[weight.name] = self._check(weight)
+        for name in spare_biases:
+            expect_zeros(self._files, name)
+        self.mixes_types = self._scheme is not None
+        telling = self._storages[EMBEDDING], self._storages["model.norm.weight"]
+        self.dtype = next(storage for storage in telling if isinstance(storage, str))
 
     def has(self, name: str) -> bool:
-        return name in self._tensors
+        return name in self._parts
 
-    def storage(self, weight: Weight) -> str:
-        return _TYPES.get(self._headers[self._tensors[weight.name].name].dtype, "bfloat16")
+    def storage(self, weight: Weight) -> Storage:
+        return self._storages[weight.name]
 
-    def get(self, weight: Weight) -> Tensor:
-        name = self._tensors[weight.name].name
-        tensor = self._unpack(name, weight.expert) if name.endswith(mxfp4.BLOCKS) else self._read(name, weight.expert)
+    def get(self, weight: Weight) -> HostMatrix:
+        if reader := self._readers.get(weight.name):
+            return _to_torch(self._open(reader, weight), weight.matrix_shape)
+        name = self._parts[weight.name]["weight"]
+        values = self._files.read(name, lambda array: array if weight.expert is None else array[weight.expert])
+        tensor = _tensor(values, FLOATS[self._files.headers[name].dtype])
         if columns := weight.columns:
             return tensor[:, columns.start : columns.stop : columns.step]
         return tensor
 
-    def _unpack(self, name: str, expert: int | None) -> Tensor:
-        """The last matrix is kept, because its gate and its up columns are asked for in turn."""
-        if (name, expert) not in self._unpacked:
-            matrix = mxfp4.unpack(self._read(name, expert), self._read(mxfp4.scales_name(name), expert))
-            self._unpacked = {(name, expert): matrix}
-        return self._unpacked[name, expert]
+    def _check(self, weight: Weight) -> Storage:
+        parts = self._parts[weight.name]
+        name = parts.get("weight") or next(iter(parts.values()))
+        _, dtype, shape = self._files.headers[name]
+        if parts.keys() == {"weight"} and dtype in FLOATS:
+            if shape != weight.shape:
+                raise ConfigError(f"{name} has the shape {shape}, but config.json implies {weight.shape}")
+            return FLOATS[dtype]
 
-    def _read(self, name: str, expert: int | None) -> Tensor:
-        path = self._headers[name].path
-        # Opening a file parses its whole header, which is too slow to do for each of thousands of experts. But the
-        # pages that were read stay in the process for as long as it is open. So it is opened anew now and then.
-        if path != self._open_path or self._bytes_read > _REOPEN_BYTES:
-            self._file = safe_open(path, "pt")
-            self._open_path = path
+        refusals = []
+        for reader in self._scheme.possible_readers(weight) if self._scheme else ():
+            try:
+                layout = self._open(reader, weight).layout
+            except ConfigError as refusal:
+                refusals.append(refusal)
+            else:
+                self._readers[weight.name] = reader
+                return layout
+        if refusals:
+            raise refusals[0]
+        raise ConfigError(f"{name} is stored as {dtype}; quantized weights need a quantization_config that has them")
+
+    def _open(self, reader: Reader, weight: Weight) -> Packing:
+        parts = Parts(self._files, self._parts[weight.name], weight)
+        packing = reader.open(parts)
+        parts.refuse_untaken()
+        return packing
+
+
+def _to_torch(packing: Packing, shape: tuple[int, int]) -> Quantized:
+    layout, read_codes, read_factors, inputs = packing
+
+    def read(wanted: Tensor) -> Rows:
+        rows = wanted.numpy()
+        codes = read_codes(rows) if inputs is None else read_codes(rows).take(inputs, 1)
+        factors = zip(read_factors, layout.factors, strict=True)
+        return Rows(_tensor(codes, "uint8"), tuple(_tensor(each(rows), factor.dtype) for each, factor in factors))
+
+    return Quantized(layout, shape, read, None if inputs is None else torch.from_numpy(inputs))
+
+
+def _tensor(values: Array, dtype: str) -> Tensor:
+    """The same bits, as this type."""
+    contiguous = np.require(values, requirements=("CONTIGUOUS", "ALIGNED"))
+    return torch.from_numpy(contiguous).view(getattr(torch, dtype))
+
+
+class _MappedFiles:
+    """Pages that were read stay in the process for as long as their file is mapped. So it is mapped anew now and then.
+
+    The `safetensors` package would parse the header each time, which takes too long with thousands of experts.
+    It has checked the headers, though.
+    """
+
+    def __init__(self, headers: Mapping[str, TensorHeader]) -> None:
+        self.headers = headers
+        self._starts: dict[Path, dict[str, int]] = {}
+        self._maps: dict[Path, Array] = {}
+        self._bytes_read = 0
+
+    def read(self, name: str, select: Callable[[Array], Array]) -> Array:
+        path, dtype, shape = self.headers[name]
+        if dtype not in _NUMPY_TYPES:
+            raise ConfigError(f"{name} is stored as {dtype}, which no supported quantization uses")
+        if self._bytes_read > _REMAP_BYTES:
+            self._maps = {}
             self._bytes_read = 0
-        if expert is None:
-            tensor: Tensor = self._file.get_tensor(name)
-        else:
-            tensor = self._file.get_slice(name)[expert]
-        self._bytes_read += tensor.nbytes
-        return tensor
+        if (content := self._maps.get(path)) is None:
+            content = torch.from_file(str(path), shared=False, size=path.stat().st_size, dtype=torch.uint8).numpy()
+            self._maps[path] = content
+        if path not in self._starts:
+            self._starts[path] = _tensor_starts(content)
+        stored = np.frombuffer(content, _NUMPY_TYPES[dtype], math.prod(shape), self._starts[path][name])
+        values = select(stored.reshape(shape))
+        self._bytes_read += values.nbytes
+        return values
+
+
+def _tensor_starts(content: Array) -> dict[str, int]:
+    header_end = 8 + int.from_bytes(content[:8].tobytes(), "little")
+    header = json.loads(content[8:header_end].tobytes())
+    header.pop("__metadata__", None)
+    return {name: header_end + entry["data_offsets"][0] for name, entry in header.items()}
