@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from runtime.checkpoint.files import missing_weight_files, read_json
+from runtime.checkpoint.gguf.folder import RefusedFileError
 from runtime.checkpoint.gguf.index import is_derived
 from runtime.checkpoint.hub import find_folder, require_weights
 from runtime.config import Config, kv_dtype_notice
@@ -60,9 +61,12 @@ def inspect_model(config: Config, memory_gb: float | None = None) -> Inspection:
     """`memory_gb` stands in for the free memory of a device, which then need not be in this machine."""
     sizing.check_sizes(config)
     device, memory = _device_and_memory(config, memory_gb)
-    folder = find_folder(config.model_path, with_weights=False, revision=config.revision)
-    read_json(folder / "config.json")  # with no config to read there is no verdict, only an error
     result = Inspection(config.model_path, device=device, free_bytes=memory.free_bytes)
+    try:
+        folder = find_folder(config.model_path, with_weights=False, revision=config.revision)
+    except RefusedFileError as refusal:
+        return replace(result, reason=str(refusal))
+    read_json(folder / "config.json")  # with no config to read there is no verdict, only an error
     try:
         model = ModelConfig.load(folder).for_context(config.context_length)
         weights = _open_weights(config, model, folder)

@@ -156,12 +156,10 @@ def _width(keys: Metadata, key: str, down: str) -> int | None:
     return keys.get(key, Whole, 0) or max(widths, default=None)
 
 
-def _qwen_experts(keys: Metadata, sizes: Json) -> Json:
-    layers = range(sizes["num_hidden_layers"])
+def _qwen_experts(keys: Metadata) -> Json:
     return _experts(keys) | {
         "moe_intermediate_size": _width(keys, "expert_feed_forward_length", "ffn_down_exps"),
         "shared_expert_intermediate_size": _width(keys, "expert_shared_feed_forward_length", "ffn_down_shexp"),
-        "mlp_only_layers": [layer for layer in layers if f"blk.{layer}.ffn_gate_inp.weight" not in keys.tensors],
     }
 
 
@@ -222,11 +220,11 @@ def _qwen3(keys: Metadata, sizes: Json) -> Json:
 
 def _qwen2moe(keys: Metadata, sizes: Json) -> Json:
     config = {"model_type": "qwen2_moe", "rope_parameters": _rope(keys, sizes), "norm_topk_prob": False}
-    return config | _qwen_experts(keys, sizes) | {"qkv_bias": _biases(keys)["attention_bias"]}
+    return config | _qwen_experts(keys) | {"qkv_bias": _biases(keys)["attention_bias"]}
 
 
 def _qwen3moe(keys: Metadata, sizes: Json) -> Json:
-    return _dense(keys, sizes) | _qwen_experts(keys, sizes) | {"model_type": "qwen3_moe", "norm_topk_prob": True}
+    return _dense(keys, sizes) | _qwen_experts(keys) | {"model_type": "qwen3_moe", "norm_topk_prob": True}
 
 
 def _qwen35(keys: Metadata, sizes: Json) -> Json:
@@ -252,7 +250,7 @@ def _qwen35(keys: Metadata, sizes: Json) -> Json:
 
 
 def _qwen35moe(keys: Metadata, sizes: Json) -> Json:
-    return _qwen35(keys, sizes) | _qwen_experts(keys, sizes) | {"model_type": "qwen3_5_moe_text"}
+    return _qwen35(keys, sizes) | _qwen_experts(keys) | {"model_type": "qwen3_5_moe_text"}
 
 
 def _qwen3next(keys: Metadata, sizes: Json) -> Json:

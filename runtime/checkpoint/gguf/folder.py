@@ -26,6 +26,10 @@ log = logging.getLogger("radixserve")
 REFUSED = 3  # the exit status of a process that has printed why
 
 
+class RefusedFileError(ConfigError):
+    """The file was read, and does not hold a model that we can run."""
+
+
 def folder_for(file: Path) -> Path:
     """`file` may be any part of a split model."""
     paths = [file.absolute().with_name(name) for name in names.all_parts(file.name)]
@@ -82,7 +86,7 @@ def _derive(folder: Path, paths: Sequence[Path], extent: str) -> None:
     env = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
     done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
     if done.returncode == REFUSED:
-        raise ConfigError(done.stdout.strip())
+        raise RefusedFileError(done.stdout.strip())
     if done.returncode:
         cause = done.stderr.strip().rpartition("\n")[2] or f"its reader ended with the status {done.returncode}"
         raise ConfigError(f"cannot read {paths[0]} ({cause}); it may be damaged, so download it again")

@@ -1,17 +1,16 @@
 """The GGUF models of a Hugging Face repository. The caller explains the failures of the hub's client."""
 
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from huggingface_hub import constants, errors, get_session, hf_hub_download, hf_hub_url, model_info, utils
+from huggingface_hub import HfApi, constants, errors, get_session, hf_hub_download, hf_hub_url, utils
 
 from runtime.checkpoint.gguf import names
-from runtime.checkpoint.gguf.folder import folder_for, folder_for_heads
+from runtime.checkpoint.gguf.folder import RefusedFileError, folder_for, folder_for_heads
 from runtime.errors import ConfigError
 
-_FIRST_HEAD_BYTES = 2**25  # twice the largest vocabulary
+_FIRST_HEAD_BYTES = 2**25  # twice what Gemma 4's vocabulary takes, which is the largest
 _LATER_HEAD_BYTES = 2**21  # the other parts of a split model list only their tensors
 
 
@@ -21,10 +20,9 @@ class Repository(NamedTuple):
 
     def ask_for_tag(self) -> None:
         """Refuse the bare name of a repository that has GGUF models and no other."""
-        with suppress(errors.HfHubHTTPError):  # not every mirror can list a repository
-            files = self._files()
-            if (models := names.models_among(files)) and not any(file.endswith(".safetensors") for file in files):
-                raise names.refusal(self.name, models, "")
+        files = self._files() or []
+        if (models := names.models_among(files)) and not any(file.endswith(".safetensors") for file in files):
+            raise names.refusal(self.name, models, "")
 
     def find_folder(self, tag: str) -> Path:
         """Unless the model is cached, only its headers are fetched, so that a refusal costs no long download."""
@@ -38,17 +36,18 @@ class Repository(NamedTuple):
                 paths.append(path)
             try:
                 return folder_for_heads(paths)
-            except ConfigError as error:
-                raise ConfigError(str(error).replace(scratch, self.name)) from None
+            except RefusedFileError as error:
+                raise RefusedFileError(str(error).replace(scratch, self.name)) from None
 
     def download(self, tag: str) -> Path:
         paths = [hf_hub_download(self.name, file, revision=self.revision) for file in self._parts(tag)]
         return folder_for(Path(paths[0]))
 
     def _parts(self, tag: str) -> list[str]:
-        if names.is_gguf(tag):  # then the repository need not be listed, which not every mirror can do
+        if names.is_gguf(tag):
             return names.all_parts(tag)
-        files = self._files()
+        if (files := self._files()) is None:
+            raise ConfigError(f"the hub cannot list the files of {self.name}; name one, as in {self.name}:FILE.gguf")
         models = names.models_among(files)
         if len(found := names.with_tag(models, tag)) != 1:
             raise names.refusal(self.name, models, tag)
@@ -57,8 +56,14 @@ class Repository(NamedTuple):
             raise ConfigError(f"{self.name} lacks {missing[0]}, which is a part of this model; choose another")
         return parts
 
-    def _files(self) -> list[str]:
-        info = model_info(self.name, revision=self.revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    def _files(self) -> list[str] | None:
+        """None if the hub is a mirror that cannot list a repository."""
+        try:
+            info = HfApi().model_info(self.name, revision=self.revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+            raise
+        except errors.HfHubHTTPError:
+            return None
         return [sibling.rfilename for sibling in info.siblings or []]
 
     def _cached(self, tag: str) -> Path | None:
