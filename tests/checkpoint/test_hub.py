@@ -163,6 +163,25 @@ def test_a_download_gives_the_prompts_of_the_whole_repository(hub, files):
     assert ids_of(codec, "<new>") == [512]
 
 
+def test_a_tokenizer_from_the_hub_needs_no_config_and_no_weights_and_then_no_network(hub, tmp_path):
+    make_config(tmp_path / "model")
+    (hub.source / "config.json").unlink()
+    resolve(str(tmp_path / "model"), "dummy", tokenizer_path="org/tiny")
+    assert hub.fetched_weights() == []
+    hub.asked.clear()
+    codec = Codec.load(tmp_path / "model", None, None, tokenizer_path="org/tiny")
+    assert ids_of(codec, chat(user("Hello"))) == ids_of(Codec.load(hub.source, None, None), chat(user("Hello")))
+    assert hub.asked == []
+
+
+def test_a_model_without_tokenizer_json_loads_with_that_of_another_but_can_lend_none(hub, tiny_model):
+    (hub.source / "tokenizer.json").unlink()
+    assert resolve("org/tiny", tokenizer_path=str(tiny_model)) == hub.snapshot
+    assert hub.fetched_weights()
+    with pytest.raises(ConfigError, match=r"org/tiny has no tokenizer\.json"):
+        resolve(str(tiny_model), tokenizer_path="org/tiny")
+
+
 def test_a_download_that_broke_off_is_finished_before_it_is_used(hub):
     hub.publish("chat_template.jinja", CHAT_TEMPLATE)
     hub.failure = OSError("connection reset")

@@ -7,6 +7,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any, TypeAlias
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
@@ -18,6 +19,7 @@ from runtime.errors import ConfigError
 _Merges: TypeAlias = list[tuple[str, str]]  # the first is applied first
 
 _TEMPLATE = "tokenizer.chat_template"
+_ADDED_TYPES = TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNUSED
 _SPACE = "▁"  # as SentencePiece spells it
 _PHI_3_KEEPS_SPACE = ("<unk>", "<s>", "<|endoftext|>")
 
@@ -84,7 +86,9 @@ class _Builder:
         if len(self._ids) < len(texts):
             [(repeated, _)] = Counter(texts).most_common(1)
             raise _refusal(f"tokenizer has the token {repeated!r} more than once")
-        self._types = dict(zip(texts, types, strict=True))
+        self._added = {text: type for text, type in zip(texts, types, strict=True) if type in _ADDED_TYPES}
+        # Some files have runs of spaces as user-defined tokens in SentencePiece's spelling, which only merges find.
+        self._mergeable = {text for text in texts if text not in self._added or _is_spaces(text)}
 
     def build(self, *, strips_after_tokens: bool) -> Tokenizer:
         vocabulary = self._vocabulary
@@ -105,7 +109,10 @@ class _Builder:
 
     def _byte_level(self) -> Tokenizer:
         pre_tokenizer = PRE_TOKENIZERS[self._vocabulary.pre]
-        tokenizer = Tokenizer(models.BPE(self._ids, self._stated_merges(), ignore_merges=pre_tokenizer.ignore_merges))
+        # The added tokens at the end get their ids by order. In the model, `ignore_merges` would find them in text.
+        num_words = max((self._ids[text] for text in self._mergeable), default=-1) + 1
+        words = dict(islice(self._ids.items(), num_words))
+        tokenizer = Tokenizer(models.BPE(words, self._stated_merges(), ignore_merges=pre_tokenizer.ignore_merges))
         if self._vocabulary.nfc:
             tokenizer.normalizer = normalizers.NFC()
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre_tokenizer.patterns]
@@ -161,18 +168,14 @@ class _Builder:
         return {text: -math.inf if _is_spaces(text) else -id for text, id in self._ids.items()}
 
     def _can_merge(self, left: str, right: str) -> bool:
-        if left not in self._ids or right not in self._ids:
-            return False
-        type = self._types.get(left + right)
-        return type == TokenType.NORMAL or (type == TokenType.USER_DEFINED and _is_spaces(left + right))
+        return left in self._mergeable and right in self._mergeable and left + right in self._mergeable
 
     def _add_tokens(self, tokenizer: Tokenizer, strips_after_tokens: bool) -> None:
         """An unused token amid the others is made special, since the ids must have no gap and it must not be text."""
         added = []
-        for text, type in self._types.items():
-            if type in (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNUSED):
-                strips = strips_after_tokens and text not in _PHI_3_KEEPS_SPACE
-                added.append(AddedToken(text, special=type != TokenType.USER_DEFINED, normalized=False, rstrip=strips))
+        for text, type in self._added.items():
+            strips = strips_after_tokens and text not in _PHI_3_KEEPS_SPACE
+            added.append(AddedToken(text, special=type != TokenType.USER_DEFINED, normalized=False, rstrip=strips))
         tokenizer.add_tokens(added)
 
     def _frame_prompts(self, tokenizer: Tokenizer, adds_bos: bool) -> None:

@@ -13,6 +13,7 @@ import msgspec
 from runtime.errors import ConfigError
 
 _PREFIX = "tokenizer.ggml."
+_SENTENCEPIECE_IDS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}  # unless the file says otherwise
 _PADDING = re.compile(r"\[PAD\d+\]|")  # what converters put at an id that has no token
 _BARRED_TAG = re.compile(r"<\|.+>|<.+\|>")  # special in the model's own tokenizer, as Gemma 4's <|channel> is
 _TAG = re.compile(r"<.+>|\[.+\]")
@@ -70,7 +71,7 @@ class Vocabulary(msgspec.Struct):
     def read(cls, metadata: Mapping[str, Any]) -> Self:
         values = {key.removeprefix(_PREFIX): value for key, value in metadata.items() if key.startswith(_PREFIX)}
         if values.get("model") == "llama":
-            values = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2} | values  # SentencePiece's defaults
+            values = _SENTENCEPIECE_IDS | values
         try:
             self = msgspec.convert(values, cls)
         except msgspec.ValidationError as error:
@@ -112,15 +113,14 @@ class Vocabulary(msgspec.Struct):
 
     def types(self) -> list[int]:
         """The corrected type of each token. Every special token is CONTROL, and none is UNKNOWN."""
-        special_texts = _END_TEXTS | set(self.named_tokens().values())
+        named = set(self.named_tokens().values())
         types = []
         for id, text in enumerate(self.tokens):
             type = self._stated_type(id)
+            is_barred = type == TokenType.USER_DEFINED and _BARRED_TAG.fullmatch(text)
             if not text or (type != TokenType.NORMAL and _PADDING.fullmatch(text)):
                 type = TokenType.UNUSED
-            elif text in special_texts or type == TokenType.UNKNOWN:  # noqa: SIM114 (two reasons)
-                type = TokenType.CONTROL
-            elif type == TokenType.USER_DEFINED and _BARRED_TAG.fullmatch(text):
+            elif type == TokenType.UNKNOWN or is_barred or text in named or self._is_end(id, text):
                 type = TokenType.CONTROL
             types.append(type)
         return types
@@ -129,8 +129,8 @@ class Vocabulary(msgspec.Struct):
         return self.token_type[id] if self.token_type else TokenType.NORMAL
 
     def _is_end(self, id: int, text: str) -> bool:
-        if text == "</s>":  # to Qwen and Gemma it is only HTML
-            return self._stated_type(id) == TokenType.CONTROL
+        if text == "</s>":  # To Qwen and Gemma it is only HTML. Phi-3 has SentencePiece's, but gives it another type.
+            return self._stated_type(id) == TokenType.CONTROL or id == _SENTENCEPIECE_IDS["eos_token_id"]
         return text in _END_TEXTS
 
 

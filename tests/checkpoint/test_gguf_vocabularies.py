@@ -1,0 +1,85 @@
+"""Real models' tokenizers, rebuilt from llama.cpp's vocabulary files, against the ids that it is tested with."""
+
+import io
+import struct
+
+import pytest
+from gguf import GGUFValueType
+
+from runtime.checkpoint.gguf.tokenizer import tokenizer_files
+from runtime.checkpoint.tokenizer_files import read_tokenizer
+from runtime.errors import ConfigError
+from runtime.prompt.tokenizer import TextRun, Tokenizer
+from tests.support.prompts import SHARED
+
+pytestmark = pytest.mark.slow
+
+ACCEPTED = "llama-spm phi-3 gemma-4 llama-bpe qwen2 qwen35 gpt-2 mpt starcoder refact command-r deepseek-coder"
+SEPARATOR = "\n__ggml_vocab_test__\n"
+NUMBER_FORMATS = "BbHhIif?  Qqd"  # by value type
+
+
+def path_of(name, suffix=""):
+    path = SHARED / "gguf-vocab" / f"ggml-vocab-{name}.gguf{suffix}"
+    if not path.exists():
+        pytest.skip("needs ../shared")
+    return path
+
+
+def metadata_of(name):
+    """The `gguf` package takes a minute for these files."""
+    file = io.BytesIO(path_of(name).read_bytes())
+
+    def number(format):
+        return struct.unpack(f"<{format}", file.read(struct.calcsize(format)))[0]
+
+    def value(type):
+        if type == GGUFValueType.STRING:
+            return file.read(number("Q")).decode()
+        if type == GGUFValueType.ARRAY:
+            inner = number("I")
+            return [value(inner) for _ in range(number("Q"))]
+        return number(NUMBER_FORMATS[type])
+
+    file.seek(16)
+    return {value(GGUFValueType.STRING): value(number("I")) for _ in range(number("Q"))}
+
+
+def rebuilt(metadata, folder):
+    for name, text in tokenizer_files(metadata).items():
+        (folder / name).write_text(text)
+    return Tokenizer(*read_tokenizer(folder))
+
+
+def check_ids(tokenizer, name):
+    texts = path_of(name, ".inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
+    lines = path_of(name, ".out").read_text().splitlines()
+    assert len(texts) > 40
+    for text, line in zip(texts, lines, strict=True):
+        ids = [int(id) for id in line.split()]
+        assert tokenizer.encode(text) == tokenizer.opening + ids
+        assert tokenizer.decode(ids) == text
+
+
+@pytest.mark.parametrize("name", ACCEPTED.split())
+def test_ids_equal_llama_cpps_and_spelt_out_control_tokens_stay_text(name, tmp_path):
+    tokenizer = rebuilt(metadata_of(name), tmp_path)
+    check_ids(tokenizer, name)
+    runs = [TextRun(text, is_first=False) for text in tokenizer.control_ids]
+    spelt = {id for ids, _ in tokenizer.encode_runs(runs) for id in ids}
+    assert spelt
+    assert spelt.isdisjoint(tokenizer.control_ids.values())
+
+
+def test_lost_scores_are_found_again_from_the_ids(tmp_path):
+    metadata = metadata_of("llama-spm") | {"tokenizer.ggml.scores": [-1000.0] * 32000}
+    check_ids(rebuilt(metadata, tmp_path), "llama-spm")
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("deepseek-llm", "'deepseek-llm'"), ("falcon", "'falcon'"), ("bert-bge", "'bert'"), ("gpt-neox", "is missing")],
+)
+def test_the_others_are_refused(name, cause):
+    with pytest.raises(ConfigError, match=f"{cause}.*--tokenizer-path"):
+        tokenizer_files(metadata_of(name))
