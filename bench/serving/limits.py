@@ -6,14 +6,17 @@ from the checkpoint's files, and not from the server.
 
 from __future__ import annotations
 
+import glob
 import json
 import math
+import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from gguf import GGUFReader
 from safetensors import safe_open
 
 from radix_kernels.cpu.compiler import Floats, native
@@ -28,9 +31,19 @@ _ROUNDS = 200_000
 _READ_BYTES = 1 << 30  # far more than any cache holds
 _READ_ITEMS = 256
 _TRIALS = 5
-_ITEM_BYTES = 2  # of weights and of KV
+_KV_ITEM_BYTES = 2
 _STATE_SIZES = "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"
 _UNUSED_WEIGHTS = "mtp.", "model.visual."
+_HEADS = "lm_head.weight", "embed_tokens.weight"  # the second is the head where there is no other
+# As much of a GGUF tensor's name as tells when it is used, in the words of a checkpoint.
+_GGUF_NAMES = {
+    r"^blk\.": "model.layers.",
+    r"attn_output": "o_proj",
+    r"attn_(?=[qkv][._])": "self_attn.",
+    r"_exps\.": ".experts.",
+    r"^token_embd": "embed_tokens",
+    r"^output\.": "lm_head.",
+}
 
 
 def _multiply_add(_: int, scratch: Floats, rounds: int) -> None:
@@ -90,9 +103,14 @@ def expected_experts(count: int, top_k: int, tokens: int) -> float:
     return count * (1 - (1 - top_k / count) ** tokens)
 
 
+class Size(NamedTuple):
+    weights: int
+    stored_bytes: int
+
+
 @dataclass(frozen=True)
 class Weights:
-    """Counts of weights: those that every token meets, and those of all the routed experts."""
+    """Weights that every token meets, and those of all the routed experts: their number, or their bytes."""
 
     dense: int = 0
     experts: int = 0
@@ -106,8 +124,12 @@ class Weights:
 class ModelShape:
     """The sizes that decide how much work a step is."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, gguf: Path | None = None) -> None:
+        """`gguf` holds the weights, if the folder does not."""
+        sizes = _gguf_sizes(gguf) if gguf else _safetensors_sizes(folder)
         config = json.loads((folder / "config.json").read_text())
+        is_narrow = any(size.stored_bytes < 2 * size.weights for size in sizes.values())
+        self.is_quantized = is_narrow or "quantization_config" in config
         config = config.get("text_config", config)
         layers = config["num_hidden_layers"]
         recurrent_layers = _count_recurrent_layers(config)
@@ -118,28 +140,30 @@ class ModelShape:
         self.full_layers = layers - recurrent_layers - self.window_layers
         self.window: int = config["sliding_window"] if self.window_layers else 0
         self.query_width = heads * head_size
-        self.layer_kv_bytes = 2 * config.get("num_key_value_heads", heads) * head_size * _ITEM_BYTES  # of one token
+        self.layer_kv_bytes = 2 * config.get("num_key_value_heads", heads) * head_size * _KV_ITEM_BYTES  # of a token
         self.kv_bytes_per_token = self.full_layers * self.layer_kv_bytes  # what it keeps for good
         self.state_floats = recurrent_layers * math.prod(config.get(key, 0) for key in _STATE_SIZES)
         self.state_bytes = 4 * self.state_floats
-        self.checkpoint_bytes = sum(path.stat().st_size for path in weight_files(folder))
+        self.checkpoint_bytes = sum(path.stat().st_size for path in (_parts(gguf) if gguf else weight_files(folder)))
         self.top_k = config.get("num_experts_per_tok", 1)
         self.num_experts = (
             config.get("num_experts") or config.get("num_local_experts") or config.get("n_routed_experts")
         )
 
         # A token that is not sampled is needed only for its KV, so it stops after the last layer's attention.
-        early: dict[str, int] = {}
-        late = {"head": self.vocab_size * config["hidden_size"]}
-        for name, size in _tensor_sizes(folder).items():
+        early: dict[str, Size] = {}
+        late = {"head": next(size for head in _HEADS for name, size in sizes.items() if name.endswith(head))}
+        for name, size in sizes.items():
             if name.startswith(_UNUSED_WEIGHTS):
                 continue
             if f".layers.{layers - 1}." in name and ("self_attn" not in name or "o_proj" in name):
                 late[name] = size
             elif ".layers." in name:
                 early[name] = size
-        self.for_all_tokens = Weights.of(early)
-        self.for_sampled_tokens = Weights.of(late)
+        self.for_all_tokens = Weights.of({name: size.weights for name, size in early.items()})
+        self.for_sampled_tokens = Weights.of({name: size.weights for name, size in late.items()})
+        self.bytes_for_all_tokens = Weights.of({name: size.stored_bytes for name, size in early.items()})
+        self.bytes_for_sampled_tokens = Weights.of({name: size.stored_bytes for name, size in late.items()})
 
     def keys_seen(self, position: int) -> int:
         """By the token at `position`, over all layers."""
@@ -167,18 +191,41 @@ def _count_window_layers(config: dict[str, Any]) -> int:
     return layers - layers // config.get("sliding_window_pattern", 1)
 
 
-def _tensor_sizes(folder: Path) -> dict[str, int]:
-    sizes: dict[str, int] = {}
+def _safetensors_sizes(folder: Path) -> dict[str, Size]:
+    sizes = {}
     for path in weight_files(folder):
         with safe_open(path, "numpy") as file:
-            names = file.keys()
-            sizes |= {name: math.prod(file.get_slice(name).get_shape()) for name in names}
+            for name in file.keys():  # noqa: SIM118 (not a dict)
+                tensor = file.get_slice(name)
+                count = math.prod(tensor.get_shape())
+                bits = re.search(r"\d+", tensor.get_dtype())  # as in BF16 and F8_E4M3, but not in BOOL
+                sizes[name] = Size(count, count * int(bits[0]) // 8 if bits else count)
+    return sizes
+
+
+def _parts(gguf: Path) -> list[Path]:
+    """All the files of a model that may be split."""
+    pattern = re.sub(r"-\d{5}(?=-of-\d{5}\.gguf$)", "-*", glob.escape(gguf.name))
+    return sorted(gguf.parent.glob(pattern))
+
+
+def _gguf_sizes(gguf: Path) -> dict[str, Size]:
+    sizes = {}
+    for path in _parts(gguf):
+        for tensor in GGUFReader(path).tensors:
+            name = tensor.name
+            for pattern, replacement in _GGUF_NAMES.items():
+                name = re.sub(pattern, replacement, name)
+            sizes[name] = Size(int(tensor.n_elements), int(tensor.n_bytes))
     return sizes
 
 
 @dataclass(frozen=True)
 class Roofline:
-    """A step takes at least the longer of its arithmetic and of one read of the weights, KV and states that it uses."""
+    """A step takes at least the longer of its arithmetic and of one read of the weights, KV and states that it uses.
+
+    The probe's arithmetic is in floats, so it is no limit for a quantized model.
+    """
 
     machine: Machine
     model: ModelShape
@@ -198,8 +245,9 @@ class Roofline:
     def step_s(self, start: int, tokens: int, sequences: int = 1, shared: int = 0) -> float:
         """Each sequence gets `tokens` tokens and samples one. They all share their first `shared` tokens."""
         model = self.model
-        weights = model.weights_used(model.for_all_tokens, sequences * tokens)
-        weights += model.weights_used(model.for_sampled_tokens, sequences)
+        weight_bytes = model.weights_used(model.bytes_for_all_tokens, sequences * tokens)
+        weight_bytes += model.weights_used(model.bytes_for_sampled_tokens, sequences)
         keys = sequences * model.keys_seen(start + tokens - 1) - (sequences - 1) * shared * model.full_layers
-        bytes_read = weights * _ITEM_BYTES + keys * model.layer_kv_bytes + sequences * model.state_bytes
-        return max(sequences * self.arithmetic_s(start, tokens, 1), bytes_read / self.machine.bytes_per_s)
+        bytes_read = weight_bytes + keys * model.layer_kv_bytes + sequences * model.state_bytes
+        arithmetic_s = 0 if model.is_quantized else sequences * self.arithmetic_s(start, tokens, 1)
+        return max(arithmetic_s, bytes_read / self.machine.bytes_per_s)

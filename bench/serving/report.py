@@ -1,80 +1,97 @@
-"""The benchmark's results, and how they are shown: as Markdown, and as a chart."""
+"""Shows results as Markdown, and as a chart: `python -m bench.serving.report FILE.json ... --chart FILE.svg`."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from pathlib import Path
-from statistics import median
+from typing import Any, NamedTuple
 
-from bench.serving.limits import Machine
-from bench.serving.rows import OURS
+import tyro
 
-LLAMA = "llama.cpp"
-RELEASED = "released"
-
-_COLORS = {OURS: "#1f6feb", LLAMA: "#a8b1bb"}
+from bench.serving.results import Results, RowResult
+from bench.serving.rows import ROWS
+from bench.serving.sides import OURS, RELEASED
 
 
-@dataclass
-class RowResult:
-    """Rates are in tokens a second, and dictionaries are by side."""
-
-    title: str
-    runs: dict[str, list[float]]
-    llama_flags: str = ""  # the fastest of those that it tried
-    llama_runs: dict[str, list[float]] = field(default_factory=dict)  # by flags
-    cached_share: dict[str, float] = field(default_factory=dict)
-    limit: float = 0.0
-
-    def rate(self, side: str) -> float:
-        return median(self.runs[side])
+class Goal(NamedTuple):
+    target: float  # the least ratio to the better peer
+    aim: str
 
 
-@dataclass
-class Results:
-    model: str
-    threads: int
-    tile: str
-    machine: Machine
-    rows: dict[str, RowResult] = field(default_factory=dict)
-    logprob_difference: float | None = None
-    first_token: dict[str, dict[str, float]] = field(default_factory=dict)  # by side
-    start: dict[str, dict[str, float]] = field(default_factory=dict)  # by side
+_QUANTIZED_GOALS = {
+    "prefill-512": Goal(1.2, "1.8"),
+    "prefill-2048": Goal(1.2, "1.8"),
+    "decode-1": Goal(1.1, "90% of the bandwidth"),
+    "decode-16": Goal(1.4, "2"),
+    "chats": Goal(3, "5"),
+}
+_READY_S = 10
+_MEMORY_FACTOR = 1.15  # of the checkpoint
+_MEMORY_EXTRA_MB = 600
+
+_COLORS = "#1f6feb", "#6e7781", "#c2c9d1", "#9ec3f7"
 
 
-def _table(rows: list[RowResult]) -> list[str]:
-    peers = [side for side in (LLAMA, RELEASED) if side in rows[0].runs]
-    header = ["Work", f"{OURS}, tok/s"]
-    for peer in peers:
-        header += [f"{peer}, tok/s", "Ratio"]
-    header.append("Share of the limit")
-    lines = [f"| {' | '.join(header)} |", "|---|" + "--:|" * (len(header) - 1)]
-    for row in rows:
-        cells = [row.title, f"{row.rate(OURS):.1f}"]
-        for peer in peers:
-            flags = f" (`{row.llama_flags}`)" if peer == LLAMA else ""
-            cells += [f"{row.rate(peer):.1f}{flags}", f"{row.rate(OURS) / row.rate(peer):.2f}"]
-        cells.append(f"{row.rate(OURS) / row.limit:.0%}")
-        lines.append(f"| {' | '.join(cells)} |")
-    return lines
+def _cells(results: Results, name: str) -> dict[str, str]:
+    """One row of the table, by column. A cell is empty where there is nothing to say."""
+    row = results.rows[name]
+    ours = row.sides[OURS].rate if OURS in row.sides else None
+
+    def ratio(other: float | None, form: str = ".2f") -> str:
+        return format(ours / other, form) if ours and other else ""
+
+    cells = {"Work": ROWS[name].title}
+    for side in results.sides:
+        result = row.sides.get(side)
+        flags = f" (`{result.flags}`)" if result and result.flags else ""
+        cells[f"{side}, tok/s"] = f"{result.rate:.1f}{flags}" if result else ""
+    cells["Ratio to the better peer"] = ratio(row.better_peer_rate)
+    goal = _QUANTIZED_GOALS.get(name) if results.is_quantized else None
+    cells["Target"] = f"{goal.target:g}" if goal else ""
+    cells["Aim"] = goal.aim if goal else ""
+    cells["Ratio to the release"] = ratio(row.sides[RELEASED].rate if RELEASED in row.sides else None)
+    cells["Share of the bandwidth" if results.is_quantized else "Share of the limit"] = ratio(row.limit, ".0%")
+    return cells
+
+
+def _table(results: Results) -> list[str]:
+    rows = [_cells(results, name) for name in ROWS if name in results.rows]
+    columns = [column for column in rows[0] if any(row[column] for row in rows)]
+    lines = [f"| {' | '.join(row[column] for column in columns)} |" for row in rows]
+    return [f"| {' | '.join(columns)} |", "|---|" + "--:|" * (len(columns) - 1), *lines]
+
+
+def _cached_shares(chats: RowResult) -> list[str]:
+    shares = []
+    for side, result in chats.sides.items():
+        turns = result.turns[result.flags]
+        if cached := sum(turn.cached_tokens or 0 for turn in turns):
+            shares.append(f"{side} {cached / sum(turn.prompt_tokens for turn in turns):.0%}")
+    return shares
+
+
+def _start_notes(side: str, start: dict[str, float]) -> list[str]:
+    allowed_mb = _MEMORY_FACTOR * start["checkpoint_mb"] + _MEMORY_EXTRA_MB
+    return [
+        f"{side}: a second start is ready in {start['ready_s']:.1f} s (target: {_READY_S} s), "
+        f"and the first in {start['first_ready_s']:.0f} s.",
+        f"{side}: peak memory beyond the KV pool: {start['beyond_pool_mb']:.0f} MB while serving, "
+        f"{start['loading_mb']:.0f} MB while loading, and {start['first_loading_mb']:.0f} MB in the first start "
+        f"(target: {allowed_mb:.0f} MB, for a checkpoint of {start['checkpoint_mb']:.0f} MB).",
+    ]
 
 
 def _notes(results: Results) -> list[str]:
     notes = []
-    if results.logprob_difference is not None:
-        notes.append(f"Logprobs differ from llama.cpp's by {results.logprob_difference:.1e} at the median.")
-    for row in results.rows.values():
-        if row.cached_share:
-            listed = ", ".join(f"{side} {share:.0%}" for side, share in row.cached_share.items())
-            notes.append(f"Prompt tokens of the chats that came from the cache: {listed}.")
+    for peer, difference in results.logprob_differences.items():
+        notes.append(f"Logprobs differ from {peer}'s by {difference:.1e} at the median.")
+    if shares := _cached_shares(results.rows.get("chats", RowResult())):
+        notes.append(f"Prompt tokens of the chats that came from the cache: {', '.join(shares)}.")
     for side, first in results.first_token.items():
         notes.append(
             f"{side}: first token of a 2,080-token prompt: {first['cold_s'] * 1e3:.0f} ms cold, "
             f"{first['warm_s'] * 1e3:.0f} ms with 2,048 cached ({first['cold_s'] / first['warm_s']:.1f} times sooner)."
         )
     for side, start in results.start.items():
-        notes.append(
-            f"{side}: ready in {start['ready_s']:.1f} s. Peak memory beyond the KV pool: "
-            f"{start['beyond_pool_mb']:.0f} MB, for a checkpoint of {start['checkpoint_mb']:.0f} MB."
-        )
+        notes += _start_notes(side, start)
     return notes
 
 
@@ -86,29 +103,58 @@ def markdown(results: Results) -> str:
         "",
     ]
     if results.rows:
-        lines += [*_table(list(results.rows.values())), ""]
+        lines += [*_table(results), ""]
     return "\n".join(lines + _notes(results))
 
 
-def draw_chart(results: Results, path: Path) -> None:
-    """Each row's rates on radixserve and on llama.cpp, as shares of the machine's limit for that row."""
+def _draw_panel(axes: Any, results: Results, names: list[str], colors: dict[str, str]) -> None:
+    height = 0.84 / len(colors)
+    for place, name in enumerate(names):
+        row = results.rows.get(name, RowResult())
+        for number, (side, color) in enumerate(colors.items()):
+            if side not in row.sides:
+                continue
+            rate = row.sides[side].rate
+            ratio = rate / (row.better_peer_rate or rate)
+            bars = axes.barh(place - 0.42 + (number + 0.5) * height, ratio, 0.92 * height, color=color)
+            label = f"{rate:.{0 if rate >= 100 else 1}f}"
+            if side == OURS:
+                label += f" tok/s, {ratio:.1f} \N{MULTIPLICATION SIGN}" if row.peers else " tok/s"
+            axes.bar_label(bars, [label], padding=3, fontsize=8, fontweight="bold" if side == OURS else "normal")
+    axes.set_yticks(range(len(names)), [ROWS[name].title for name in names])
+    axes.margins(x=0.45)
+    axes.set(ylim=(len(names) - 0.5, -0.5), xlabel="Speed, where the better peer has 1")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_title(f"{Path(results.model).name}, {results.threads} threads", loc="left", fontsize=10)
+
+
+def draw_chart(runs: Sequence[Results], path: Path) -> None:
+    """A panel for each run, in which each side's rate is a multiple of the better peer's."""
     import matplotlib
     from matplotlib.figure import Figure
+    from matplotlib.patches import Patch
 
-    rows = list(results.rows.values())
-    figure = Figure(figsize=(8.5, 1.2 + 0.55 * len(rows)), layout="constrained")
-    axes = figure.subplots()
-    for side, offset in ((OURS, -0.2), (LLAMA, 0.2)):
-        if all(side in row.runs for row in rows):
-            places = [index + offset for index in range(len(rows))]
-            shares = [100 * row.rate(side) / row.limit for row in rows]
-            bars = axes.barh(places, shares, 0.38, color=_COLORS[side], label=side)
-            axes.bar_label(bars, [f"{row.rate(side):.0f} tok/s" for row in rows], padding=3, fontsize=8)
-    axes.set_yticks(range(len(rows)), [row.title for row in rows])
-    axes.set(xlim=(0, 112), xticks=range(0, 101, 20), xlabel="Share of the machine's limit, %")
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.set_title(f"{Path(results.model).name} on {results.threads} threads", loc="left")
-    figure.legend(loc="outside upper right", ncols=2, frameon=False)
+    names = [name for name in ROWS if any(name in results.rows for results in runs)]
+    if not names:
+        raise SystemExit("there is no rate to draw; measure a row other than first-token and start")
+    colors = dict(zip(max((results.sides for results in runs), key=len), _COLORS, strict=False))
+    figure = Figure(figsize=(4.5 + 3 * len(runs), 1.3 + 0.24 * len(colors) * len(names)), layout="constrained")
+    (panels,) = figure.subplots(1, len(runs), sharex=True, sharey=True, squeeze=False)
+    for axes, results in zip(panels, runs, strict=True):
+        _draw_panel(axes, results, names, colors)
+    patches = [Patch(color=color, label=side) for side, color in colors.items()]
+    figure.legend(handles=patches, loc="outside upper right", ncols=len(patches), frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "radixserve"}):
         figure.savefig(path, metadata={"Date": None})
+
+
+def main(files: list[Path], /, chart: Path | None = None) -> None:
+    """Print the tables of files that `python -m bench.serving --json` wrote, and draw them into one SVG or PNG."""
+    runs = [Results.read(path) for path in files]
+    print("\n\n".join(map(markdown, runs)))
+    if chart:
+        draw_chart(runs, chart)
+
+
+if __name__ == "__main__":
+    tyro.cli(main, prog="python -m bench.serving.report")

@@ -1,6 +1,7 @@
 """Servers as child processes on loopback."""
 
 import json
+import shutil
 import socket
 import subprocess
 import tempfile
@@ -14,7 +15,8 @@ from typing import Any
 
 import psutil
 
-_START_TIMEOUT_S = 300
+_START_TIMEOUT_S = 600
+_REPLY_TIMEOUT_S = 1800
 _WITHOUT_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -27,7 +29,7 @@ class Server:
     def post(self, route: str, body: dict[str, Any]) -> Any:
         headers = {"content-type": "application/json"}
         request = urllib.request.Request(self.url + route, json.dumps(body).encode(), headers)
-        with _WITHOUT_PROXY.open(request, timeout=900) as response:
+        with _WITHOUT_PROXY.open(request, timeout=_REPLY_TIMEOUT_S) as response:
             return json.load(response)
 
     def peak_bytes(self) -> int:
@@ -58,19 +60,57 @@ def serving(command: Sequence[str], environment: Mapping[str, str] | None = None
     """Run a server that takes `--host` and `--port`, and wait until it is healthy."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
+    with _running([*command, "--host", "127.0.0.1", "--port", str(port)], port, env=environment) as server:
+        yield server
+
+
+@contextmanager
+def serving_offline(command: Sequence[str], variables: Mapping[str, str]) -> Iterator[Server]:
+    """Run a server with no network, an empty home, and only these variables.
+
+    It cannot open a port that we reach, so it inherits a listening socket, whose number is its last argument.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as listener, tempfile.TemporaryDirectory() as home:
+        command = [*without_network(), *command, str(listener.fileno())]
+        settings = {"env": {**variables, "HOME": home}, "cwd": home, "pass_fds": [listener.fileno()]}
+        with _running(command, listener.getsockname()[1], **settings) as server:
+            yield server
+
+
+def without_network() -> list[str]:
+    """What to put before a command, so that it reaches no other machine."""
+    if unshare := shutil.which("unshare"):
+        prefix = [unshare, "--map-root-user", "--net"]
+        if subprocess.run([*prefix, "true"], capture_output=True).returncode == 0:
+            return prefix
+    if [name for _, name in socket.if_nameindex()] == ["lo"]:
+        return []
+    raise SystemExit(
+        "`unshare --map-root-user --net` does not work here, so a peer cannot be cut off from the network; "
+        "run the whole benchmark where there is only loopback, as in `docker run --network none`"
+    )
+
+
+@contextmanager
+def _running(command: list[str], port: int, **settings: Any) -> Iterator[Server]:
     url = f"http://127.0.0.1:{port}"
-    command = [*command, "--host", "127.0.0.1", "--port", str(port)]
     start = time.perf_counter()
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
-        subprocess.Popen(command, stdout=log, stderr=log, env=environment) as process,
+        subprocess.Popen(command, stdout=log, stderr=log, **settings) as process,
     ):
+
+        def failure(what: str) -> SystemExit:
+            log.seek(0)
+            return SystemExit(f"{' '.join(command)} {what}:\n{log.read()[-2000:]}")
+
         try:
             while not _is_healthy(url):
                 if process.poll() is not None or time.perf_counter() - start > _START_TIMEOUT_S:
-                    log.seek(0)
-                    raise SystemExit(f"{' '.join(command)} did not start:\n{log.read()[-2000:]}")
+                    raise failure("did not start")
                 time.sleep(0.05)
             yield Server(url, process.pid, time.perf_counter() - start)
+        except OSError as error:
+            raise failure(f"did not answer ({error})") from None
         finally:
             process.terminate()

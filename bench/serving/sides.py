@@ -1,22 +1,49 @@
-"""The programs that the benchmark compares: any checkout of radixserve, and llama.cpp."""
+"""What the benchmark asks of a program that it measures, and the first such side: any checkout of radixserve."""
 
 import json
 import os
 import random
 import subprocess
 import sys
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
 from typing import Any
 
+from bench.serving.rows import Decode, Prefill, Row
 from bench.serving.servers import Server, serving
+
+OURS = "radixserve"  # the name of the side that is this checkout
+RELEASED = "released"
 
 _WORKER = Path(__file__).with_name("worker.py")
 
 
-class Checkout:
+class Side(ABC):
+    name: str
+    rounds_kv = False  # to fewer than 16 bits
+
+    @abstractmethod
+    def candidates(self, row: Row) -> Sequence[str]:
+        """The sets of flags that may be its fastest for this row."""
+
+    @abstractmethod
+    def rate(self, row: Prefill | Decode, flags: str) -> float: ...
+
+    @abstractmethod
+    def serving(self, flags: str) -> AbstractContextManager[Server]:
+        """A server that has seen no chat."""
+
+    @abstractmethod
+    def likeliest(self, prompts: list[list[int]], count: int) -> list[dict[int, float]]:
+        """The logprobs of the likeliest tokens after each prompt: of `count`, or of as many as it can tell."""
+
+    def close(self) -> None:  # noqa: B027 (not every side keeps a process)
+        """End what it has left running."""
+
+
+class Checkout(Side):
     """radixserve as one folder of source has it.
 
     Its engine runs in a child process, so that two versions can take turns. Every checkout draws the same tokens.
@@ -35,34 +62,46 @@ class Checkout:
             "PYTHONSAFEPATH": "1",  # or the working directory, which is another checkout, would come first
         }
 
+    def candidates(self, row: Row) -> Sequence[str]:
+        return [""]
+
+    def rate(self, row: Prefill | Decode, flags: str) -> float:
+        self.flush_cache()
+        return row.rate(self)
+
+    def serving(self, flags: str, cache: Path | None = None) -> AbstractContextManager[Server]:
+        """`cache` stands in for the user's, which keeps compiled kernels and what is known of GGUF files."""
+        command = [sys.executable, "-m", "runtime", "--model-path", self._model, "--device", "cpu"]
+        caches = dict.fromkeys(("XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(cache)) if cache else {}
+        return serving([*command, "--threads", self._threads, *flags.split()], self._environment | caches)
+
+    def likeliest(self, prompts: list[list[int]], count: int) -> list[dict[int, float]]:
+        outputs = self._generate(prompts, 1, return_logprob=True, top_logprobs_num=count)["outputs"]
+        lists = [output["meta_info"]["output_top_logprobs"][0] for output in outputs]
+        return [{token: logprob for logprob, token, _ in listed} for listed in lists]
+
     def tokens(self, count: int) -> list[int]:
-        """Random tokens, all different."""
         return self._rng.sample(range(self._vocab_size), count)
 
     def flush_cache(self) -> None:
         self._ask({"flush": True})
 
-    def generate(self, prompts: list[list[int]], new_tokens: int, **options: Any) -> dict[str, Any]:
-        """The `outputs` of one greedy call of `Engine.generate`, and its `seconds`."""
-        params = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
-        return self._ask({"input_ids": prompts, "sampling_params": params, **options})
-
     def generate_s(self, prompts: list[list[int]], new_tokens: int, cached: int | None = None) -> float:
-        """`cached` is the hit that each prompt must get, since any other would make it a different workload."""
-        reply = self.generate(prompts, new_tokens)
+        reply = self._generate(prompts, new_tokens)
         for output in reply["outputs"]:
             assert len(output["output_ids"]) == new_tokens
-            assert cached is None or output["meta_info"]["cached_tokens"] == cached
+            assert cached is None or output["meta_info"]["cached_tokens"] == cached, "it would be another workload"
         return reply["seconds"]
-
-    def serving(self, flags: str = "") -> AbstractContextManager[Server]:
-        command = [sys.executable, "-m", "runtime", "--model-path", self._model, "--device", "cpu"]
-        return serving([*command, "--threads", self._threads, *flags.split()], self._environment)
 
     def close(self) -> None:
         if self._worker:
             self._worker.communicate()  # the end of its input ends it
             self._worker = None
+
+    def _generate(self, prompts: list[list[int]], new_tokens: int, **options: Any) -> dict[str, Any]:
+        """The `outputs` of one greedy call of `Engine.generate`, and its `seconds`."""
+        params = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
+        return self._ask({"input_ids": prompts, "sampling_params": params, **options})
 
     def _ask(self, request: dict[str, Any]) -> dict[str, Any]:
         if self._worker is None:
@@ -81,28 +120,3 @@ class Checkout:
         if not line:
             raise SystemExit(f"the engine in {self._root} failed; its error is above")
         return json.loads(line)
-
-
-@dataclass(frozen=True)
-class LlamaCpp:
-    folder: Path
-    gguf: Path
-    threads: int
-
-    def report(self, tool: str, flags: str) -> Any:
-        """The last line of JSON that a benchmark tool prints."""
-        done = subprocess.run(self._command(tool, flags), capture_output=True, text=True, errors="replace")
-        lines = [line for line in done.stdout.splitlines() if line.startswith("{")]
-        if done.returncode or not lines:
-            raise SystemExit(f"{tool} {flags} failed:\n{done.stderr[-2000:]}")
-        return json.loads(lines[-1])
-
-    def bench(self, flags: str) -> float:
-        """The median rate of `llama-bench`, in tokens a second."""
-        return float(median(self.report("llama-bench", f"{flags} -o jsonl")["samples_ts"]))
-
-    def serving(self, flags: str) -> AbstractContextManager[Server]:
-        return serving(self._command("llama-server", f"--offline {flags}"))
-
-    def _command(self, tool: str, flags: str) -> list[str]:
-        return [str(self.folder / tool), "-m", str(self.gguf), "-t", str(self.threads), *flags.split()]

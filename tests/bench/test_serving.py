@@ -1,17 +1,99 @@
-"""The CPU benchmark's own logic: which checkout it times, and how much work it takes a model to be."""
+"""The CPU benchmark's own logic: what it times, how much work it takes a model to be, and what it concludes."""
 
+import json
 import math
+import os
 import shutil
+import sys
 from contextlib import closing
 from pathlib import Path
 
+import gguf
+import numpy as np
 import pytest
 import torch
 
+from bench.serving.__main__ import measure
 from bench.serving.limits import Machine, ModelShape, Roofline, expected_experts
-from bench.serving.sides import Checkout
+from bench.serving.report import markdown
+from bench.serving.results import Results, RowResult
+from bench.serving.rows import ROWS
+from bench.serving.servers import serving_offline, without_network
+from bench.serving.sides import OURS, Checkout
 
 ROOT = Path(__file__).parents[2]
+
+WITNESS = """
+import http.server, json, os, socket, sys
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.rfile.read(int(self.headers.get("content-length", 0)))
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps([list(os.environ), os.listdir(os.environ["HOME"])]).encode())
+    do_POST = do_GET
+
+server = http.server.HTTPServer(None, Handler, bind_and_activate=False)
+server.socket = socket.socket(fileno=int(sys.argv[1]))
+server.serve_forever()
+"""
+
+
+class ScriptedSide:
+    def __init__(self, name, rates):
+        self.name = name
+        self.rates = rates
+
+    def rate(self, row, flags):
+        return self.rates[flags].pop(0)
+
+
+def test_the_ratio_is_against_the_better_peer_with_its_best_flags(tmp_path):
+    sides = [
+        ScriptedSide(OURS, {"": [29, 30, 90]}),
+        ScriptedSide("slower", {"": [10, 10, 10]}),
+        ScriptedSide("faster", {"-a": [5], "-b": [20, 21, 19], "-c": [6]}),
+    ]
+    row = RowResult(measure(ROWS["prefill-512"], {side: list(side.rates) for side in sides}, rounds=3))
+    Results("model", True, 2, "avx2", Machine(1, 1), {"prefill-512": row}).write(tmp_path / "results.json")
+    table = markdown(Results.read(tmp_path / "results.json"))
+    assert "| Prefill 512 | 30.0 | 20.0 (`-b`) | 10.0 | 1.50 | 1.2 | 1.8 |" in table
+
+
+def test_an_offline_server_has_no_network_and_nothing_of_the_user(monkeypatch):
+    try:
+        without_network()
+    except SystemExit as refusal:
+        pytest.skip(str(refusal))
+    monkeypatch.setenv("USERS_OWN", "1")
+    with serving_offline([sys.executable, "-I", "-c", WITNESS], {"GIVEN": "1"}) as server:
+        variables, home = server.post("/", {})
+        if without_network():
+            assert os.readlink(f"/proc/{server.pid}/ns/net") != os.readlink("/proc/self/ns/net")
+    assert "GIVEN" in variables and "USERS_OWN" not in variables
+    assert home == []
+
+
+def test_a_decode_step_is_charged_the_stored_bytes_of_all_but_the_embedding(tmp_path):
+    config = {"num_hidden_layers": 1, "num_attention_heads": 1, "hidden_size": 32, "vocab_size": 10}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    writer = gguf.GGUFWriter(tmp_path / "model.gguf", "llama")
+    for name, rows, kind in (
+        ("token_embd", 10, "F16"),
+        ("output", 10, "Q8_0"),
+        ("blk.0.attn_q", 32, "Q4_0"),
+        ("blk.0.ffn_up", 64, "Q5_0"),
+    ):
+        kind = gguf.GGMLQuantizationType[kind]
+        writer.add_tensor(f"{name}.weight", gguf.quantize(np.ones((rows, 32), np.float32), kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    roofline = Roofline(Machine(flops=1, bytes_per_s=1), ModelShape(tmp_path, tmp_path / "model.gguf"))
+    kv_bytes = 2 * 32 * 2
+    assert roofline.step_s(0, 1) == 10 * 34 + 32 * 18 + 64 * 22 + kv_bytes  # each row is one block of its type
 
 
 @pytest.mark.slow
