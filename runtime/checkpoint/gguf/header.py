@@ -42,7 +42,8 @@ def read_header(paths: Sequence[Path]) -> Header:
     parts = [_read_part(path, number) for number, path in enumerate(paths)]
     _check_split(paths, parts)
     tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
-    if len(tensors) != parts[0].metadata.get("split.tensors.count", len(tensors)):
+    num_listed = sum(len(part.tensors) for part in parts)
+    if not len(tensors) == num_listed == parts[0].metadata.get("split.tensors.count", num_listed):
         raise ConfigError(f"the parts of {paths[0]} do not belong together; download them all again")
     rope_factors = {name: values for part in parts for name, values in part.rope_factors.items()}
     return Header(parts[0].metadata, tensors, rope_factors)
