@@ -15,6 +15,7 @@ triton = pytest.importorskip("triton")
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 MAX_SPILLED_BYTES = 32 if triton.__version__.startswith("3.6.") else 0
+MAX_INT8_KV_SPILLED_BYTES = 64  # before Hopper, the loads of the scales can take a few registers too many
 RECURRENT_KERNELS = "convolve", "keep_inputs", "recur", "gated_norm"
 KERNELS = {
     *("activate_multiply", "add", "add_norm", "norm_columns", "rope_store", "scale", "multiply_by_gate", "soft_cap"),
@@ -46,7 +47,8 @@ def test_every_kernel_fits_the_card_and_uses_what_it_offers(capability):
     assert {variants["attend", str(kernel["constants"])] for kernel in windowed} == {1}
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_KIB[capability] * 1024, kernel
-        assert kernel["spilled"] <= MAX_SPILLED_BYTES, kernel
+        may_spill = kernel.get("pool") == "torch.int8" and capability < 90
+        assert kernel["spilled"] <= (MAX_INT8_KV_SPILLED_BYTES if may_spill else MAX_SPILLED_BYTES), kernel
         assert kernel["needs_hopper"] == (capability == 90), kernel
         if kernel["name"] == "recur":  # it must load the next tokens' inputs ahead
             assert kernel["instructions"] == ["cp.async.cg"], kernel
@@ -56,5 +58,6 @@ def test_every_kernel_fits_the_card_and_uses_what_it_offers(capability):
             by_warp_groups = capability == 90 and kernel["constants"]["BLOCK_M"] >= 64
             tensor_cores = "wgmma.mma_async" if by_warp_groups else "mma.sync"
             assert kernel["instructions"][0] == tensor_cores, kernel
-            if kernel.get("pool") != "torch.float32":  # which may leave no room to load ahead
+            # float32 may leave no room to load ahead, and `cg` needs cells that are aligned to 16 bytes.
+            if kernel.get("pool") != "torch.float32" and kernel["constants"].get("SLOT_STRIDE", 0) % 16 == 0:
                 assert kernel["instructions"] == [tensor_cores, "cp.async.cg"], kernel

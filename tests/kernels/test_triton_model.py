@@ -115,6 +115,30 @@ def test_a_window_model_matches_the_torch_back_end_and_a_hit_gives_the_bits_of_a
     assert (warm.cached, warm) == (6, cold)
 
 
+INT8_KV_MODELS = {
+    "recurrent": changed(
+        QWEN3_5, num_hidden_layers=2, layer_types=["linear_attention", "full_attention"], linear_num_key_heads=1
+    ),
+    "two-sizes": changed(WINDOW_MODELS["gemma4-small"], sliding_window=4),
+}
+
+
+@pytest.mark.parametrize("name", ["two-sizes", pytest.param("recurrent", marks=needs_card)])
+def test_int8_kv_matches_the_torch_back_end_and_a_hit_gives_the_bits_of_a_miss(name, tmp_path, monkeypatch):
+    order_products(monkeypatch)
+    folder = write_case(tmp_path, INT8_KV_MODELS[name])
+    flags = {"dtype": "float32", "kv_cache_dtype": "int8", "chunked_prefill_size": 2048 if ON_CARD else 6}
+    driver = Driver(load(folder, enable_deterministic_inference=True, **flags), steps_in_flight=2)
+    prompt = random_prompt(100 if ON_CARD else 6)
+    expected = Driver(load(folder, "torch", device="cpu", **flags)).generate(prompt, max_new_tokens=1)
+
+    cold = driver.generate(prompt, max_new_tokens=1)
+    warm = driver.generate(prompt, max_new_tokens=1)
+
+    assert logprobs([cold]) == pytest.approx(logprobs([expected]), abs=0.03)  # a few codes round the other way
+    assert (warm.cached, warm) == (len(prompt) - 1, cold)
+
+
 def test_a_failed_capture_warns_and_leaves_steps_eager(folder, monkeypatch, caplog):
     runner = load(folder, disable_cuda_graph=True)
     assert runner.graphs is None

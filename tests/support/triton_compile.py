@@ -20,6 +20,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from radix_kernels.cells import Cell, split_kv
 from radix_kernels.gpu import tiles
 from radix_kernels.gpu.backend import TritonBackend
 from radix_kernels.gpu.launcher import Launcher
@@ -149,6 +150,18 @@ def window_model(backend, window_heads, full_heads, options, pool_dtype=None):
         backend.attend(q, pool, plan, layer)
 
 
+def int8_attention(backend, heads, num_tokens, sizes=(), first_head=None):
+    """`sizes` are those of the model's other heads."""
+    cell = Cell.for_heads({heads.size, *sizes}, 1)
+    planes = torch.empty(heads.num_kv * cell.count_for(heads.size), 64, cell.size, dtype=torch.int8)
+    pool, scales = split_kv(planes, heads.size)
+    layer = AttentionLayer(heads=heads, first_head=first_head, scales=scales)
+    windows = Windows(torch.zeros(1, 10, 9472, dtype=torch.int32), torch.zeros(num_tokens, 10, dtype=torch.int32))
+    plan = plan_prefill(backend, heads, num_tokens, windows=windows)
+    qkv = backend.launcher.empty(num_tokens, (heads.num_query + 2 * heads.num_kv) * heads.size)
+    backend.attend(backend.rope_store(qkv, torch.empty(16), None, 1e-6, pool, plan, None, layer), pool, plan, layer)
+
+
 def recurrence(backend, heads, delta_heads, state_slots, pool_dtype=None):
     """Several steps and layers, whose numbers Triton would tell apart if it were allowed to."""
     pool = backend.launcher.empty(2 * heads.num_kv, 64, heads.size, dtype=pool_dtype)
@@ -234,6 +247,8 @@ def launch_every_tile(capability, kernels):
         recurrence(fast, heads, *recurrent)
     for backend, model in product([fast, deterministic], WINDOW_MODELS.values()):
         window_model(backend, *model)
+    int8_attention(fast, Heads(32, 8, 128), 1)
+    int8_attention(deterministic, Heads(64, 8, 64, window=128), 1, first_head=24)
     products(deterministic)
     products(wide)
     for shape in MIXTURES.values():
@@ -253,6 +268,11 @@ def launch_widely(capability, kernels):
             attention(backend, heads, num_tokens, pool_dtype)
         for model, pool_dtype in product((WINDOW_MODELS | MORE_WINDOW_MODELS).values(), [dtype, torch.float32]):
             window_model(backend, *model, pool_dtype)
+        for heads, num_tokens in product(all_heads, [1, LONG_STEP]):
+            int8_attention(backend, heads, num_tokens)
+        for window_heads, full_heads, _ in WINDOW_MODELS.values():
+            int8_attention(backend, window_heads, 1, [full_heads.size], first_head=24)
+            int8_attention(backend, full_heads, 1, [window_heads.size])
         if deterministic:
             products(backend)
             mixture(backend, *MIXTURES["Qwen3-30B-A3B"])

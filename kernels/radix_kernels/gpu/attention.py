@@ -9,6 +9,7 @@ the sum of the weights (`mass`), and the weighted sum of the values (`total`).
 - Only an item's own slots are loaded, and of those none before its first query's window. So a NaN in any other slot
   cannot reach a result.
 - Every offset into the pool, the table and the queries is widened to 64 bits before it is multiplied.
+- Codes of int8 enter the products as they are, which is exact. Their scales go onto the scores and the weights.
 - In deterministic mode, the softmax restarts at fixed positions, and `_fold` joins the pieces from left to right,
   whether one program holds them all or `merge` collects them. A key that a query cannot see adds an exact zero.
 """
@@ -21,6 +22,7 @@ from radix_kernels.gpu.chain import await_inputs
 
 NO_SCORE = tl.constexpr(-1e30)  # finite, so that two empty softmaxes fold without a NaN
 LOG2_E = tl.constexpr(1.4426950408889634)
+SCALE_BOOST = tl.constexpr(128.0)  # in float16, a small weight times the scale of a value would underflow
 ITEM_FIELDS = tl.constexpr(planning.ITEM_FIELDS)
 QUERY_FIELDS = tl.constexpr(planning.QUERY_FIELDS)
 MERGE_FIELDS = tl.constexpr(planning.MERGE_FIELDS)
@@ -88,7 +90,7 @@ def _tile_rows(item, query_list, field, H: tl.constexpr, G: tl.constexpr, BLOCK_
 
 @triton.jit
 def _softmax(
-    queries, keys, values, table_row, start, end, first_position,
+    queries, keys, values, scales, value_scale_stride, table_row, start, end, first_position,
     SLOT_STRIDE: tl.constexpr, WINDOW: tl.constexpr, RING: tl.constexpr,
     GROUP: tl.constexpr, SIZE: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
@@ -107,6 +109,9 @@ def _softmax(
         present = is_read[:, None] & (columns < SIZE)
         k = tl.load(keys + offsets, present, 0.0).to(queries.dtype)
         scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
+        if scales is not None:
+            key_scales = scales + slots.to(tl.uint32).to(tl.int64) * (SLOT_STRIDE // 4)
+            scores *= tl.load(key_scales, is_read, 0.0)[None, :]
         if first + BLOCK_N > tl.minimum(first_position + 1, end):  # only the last tiles of keys need a mask
             query_positions = first_position + tl.arange(0, queries.shape[0]) // GROUP
             last_visible = tl.minimum(query_positions, end - 1)
@@ -121,8 +126,12 @@ def _softmax(
         decay = tl.exp2(peak - new_peak)
         peak = new_peak
         mass = mass * decay + tl.sum(weights, 1)
+        if scales is not None:
+            weights *= (tl.load(key_scales + value_scale_stride, is_read, 0.0) * SCALE_BOOST)[None, :]
         v = tl.load(values + offsets, present, 0.0).to(queries.dtype)
         total = tl.dot(weights.to(queries.dtype), v, total * decay[:, None], input_precision="ieee")
+    if scales is not None:
+        total *= 1 / SCALE_BOOST
     return peak, mass, total
 
 
@@ -137,6 +146,8 @@ def attend(
     part_totals,  # [parts, H, SIZE] float32
     part_scales,  # [parts, H, 2] float32: peak and mass
     first_head,  # None for a layer whose KV is in the tokens' own slots
+    scales,  # [2, HEADS_PER_SLOT, slots] float32 among the codes of an int8 pool, or None
+    value_scale_stride: tl.int64,
     value_stride: tl.int64,
     head_stride: tl.int64,
     row_stride,
@@ -161,6 +172,8 @@ def attend(
         kv_head = (first_head + kv_head) % HEADS_PER_SLOT
     keys = pool + kv_head * head_stride
     values = keys + value_stride
+    if scales is not None:
+        scales += kv_head * (head_stride // 4)
     num_items = tl.load(plan)
     items = plan + tl.load(plan + 1)
     query_list = plan + tl.load(plan + 2)
@@ -182,14 +195,14 @@ def attend(
             while start < end:
                 cut = tl.minimum(_next_cut(start, WINDOW), end)
                 next_peak, next_mass, next_total = _softmax(
-                    queries, keys, values, table_row, start, cut, first_position,
+                    queries, keys, values, scales, value_scale_stride, table_row, start, cut, first_position,
                     SLOT_STRIDE, WINDOW, RING, GROUP, SIZE, BLOCK_N,
                 )  # fmt: skip
                 peak, mass, total = _fold(peak, mass, total, next_peak, next_mass, next_total)
                 start = cut
         else:
             peak, mass, total = _softmax(
-                queries, keys, values, table_row, start, end, first_position,
+                queries, keys, values, scales, value_scale_stride, table_row, start, end, first_position,
                 SLOT_STRIDE, WINDOW, RING, GROUP, SIZE, BLOCK_N,
             )  # fmt: skip
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from radix_kernels.cells import hadamard_order
 from radix_kernels.gpu import attention, layers, planning, tiles
 from radix_kernels.gpu.launcher import MAX_STEP_TOKENS, Launcher
 from radix_kernels.interface import RING_MULTIPLE, AttentionLayer, Batch, Heads
@@ -82,6 +83,7 @@ class AttentionStep:
             H=heads.num_query,
             G=num_stored,
             SIZE=heads.size,
+            HADAMARD_STEPS=hadamard_order(heads.size).bit_length() - 1,
             BLOCK_HEADS=block_heads,
             BLOCK_HALF=next_power_of_2(heads.size // 2),
         )
@@ -160,8 +162,11 @@ class AttentionStep:
 
 def _pool_layout(layer: AttentionLayer, pool: Tensor) -> dict[str, object]:
     """The arguments by which a kernel finds one of the layer's KV heads."""
+    assert (layer.scales is not None) == (pool.dtype == torch.int8)
     return {
         "first_head": layer.first_head,
+        "scales": layer.scales,
+        "value_scale_stride": 0 if layer.scales is None else layer.scales.stride(0),
         "value_stride": pool.stride(0),
         "head_stride": pool.stride(1),
         "HEADS_PER_SLOT": pool.shape[1],

@@ -6,9 +6,12 @@ Each program works on one token, in float32, so a token's result never depends o
 import triton
 import triton.language as tl
 
+from radix_kernels import cells
 from radix_kernels.gpu.chain import await_inputs
 
 INFINITY = tl.constexpr(float("inf"))
+LARGEST_CODE = tl.constexpr(cells.LARGEST_CODE)
+LEAST_SCALE = tl.constexpr(cells.LEAST_SCALE)
 SQRT_HALF = tl.constexpr(0.7071067811865476)
 SQRT_2_OVER_PI = tl.constexpr(0.7978845608028654)
 
@@ -58,6 +61,38 @@ def _store_kv(pointers, x, mask):
     tl.store(pointers, tl.where(tl.abs(read_back) < INFINITY, x, float("nan")), mask)
 
 
+@triton.jit
+def _hadamard(low, high, STEPS: tl.constexpr):
+    """The transform that `AttentionLayer` describes, of order 2 ** STEPS, on the float32 halves of some heads."""
+    columns = tl.broadcast_to(tl.arange(0, low.shape[1])[None, :], low.shape)
+    for power in tl.static_range(STEPS - 1):
+        partners = columns ^ (1 << power)
+        signs = tl.where(columns < partners, 1.0, -1.0)
+        low = tl.gather(low, partners, 1) + low * signs
+        high = tl.gather(high, partners, 1) + high * signs
+    return (low + high) * SQRT_HALF**STEPS, (low - high) * SQRT_HALF**STEPS
+
+
+@triton.jit
+def _magnitude(x):
+    """NaN counts as infinite, because `tl.max` would pass over it."""
+    return tl.where(x == x, tl.abs(x), INFINITY)
+
+
+@triton.jit
+def _code(x):
+    """The addition rounds to the nearest integer, and leaves that in the lowest bits."""
+    return (x + 1.5 * 2**23).to(tl.int32, bitcast=True).to(tl.int8)
+
+
+@triton.jit
+def _quantize(low, high):
+    """The halves of some heads -> their codes, and a scale for each head"""
+    largest = tl.max(tl.maximum(_magnitude(low), _magnitude(high)), 1, keep_dims=True)
+    scale = tl.maximum(largest / LARGEST_CODE, LEAST_SCALE)
+    return _code(low / scale), _code(high / scale), tl.where(largest < INFINITY, scale, float("nan"))
+
+
 @triton.jit(do_not_specialize_on_alignment=["positions", "slots"], do_not_specialize=["first_head"])
 def rope_store(
     qkv,  # [T, H + 2G, SIZE]
@@ -69,6 +104,8 @@ def rope_store(
     q,  # [T, H, SIZE]
     pool,  # [2, HEADS_PER_SLOT, slots, SIZE]
     first_head,  # None for a layer whose KV is in the tokens' own slots
+    scales,  # [2, HEADS_PER_SLOT, slots] float32 among the codes of an int8 pool, or None
+    value_scale_stride: tl.int64,
     value_stride: tl.int64,
     head_stride: tl.int64,
     slot_stride,
@@ -79,6 +116,7 @@ def rope_store(
     H: tl.constexpr,
     G: tl.constexpr,  # 0 for a layer that stores no KV
     SIZE: tl.constexpr,
+    HADAMARD_STEPS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
     CHAINED: tl.constexpr,
@@ -120,6 +158,10 @@ def rope_store(
         high *= factor * tl.load(gain + HALF, inside, 0.0).to(tl.float32)
     new_low = tl.where(is_value, value_low, (low * cos - high * sin).to(raw_low.dtype))
     new_high = tl.where(is_value, value_high, (high * cos + low * sin).to(raw_low.dtype))
+    if scales is not None:
+        spread_low, spread_high = _hadamard(new_low.to(tl.float32), new_high.to(tl.float32), HADAMARD_STEPS)
+        new_low = tl.where(is_value, new_low.to(tl.float32), spread_low)
+        new_high = tl.where(is_value, new_high.to(tl.float32), spread_high)
 
     to_q = q + (token * H + heads) * SIZE + columns
     tl.store(to_q, new_low, inside & is_query)
@@ -129,8 +171,16 @@ def rope_store(
         if first_head is not None:
             kv_heads = (first_head + kv_heads) % HEADS_PER_SLOT
         to_pool = pool + is_value.to(tl.int64) * value_stride + kv_heads * head_stride + slot * slot_stride + columns
-        _store_kv(to_pool, new_low, inside & (heads >= H))
-        _store_kv(to_pool + HALF, new_high, inside & (heads >= H))
+        if scales is None:
+            _store_kv(to_pool, new_low, inside & (heads >= H))
+            _store_kv(to_pool + HALF, new_high, inside & (heads >= H))
+        else:
+            is_stored = (heads >= H) & (heads < H + 2 * G)
+            low_codes, high_codes, head_scales = _quantize(new_low, new_high)
+            tl.store(to_pool, low_codes, inside & is_stored)
+            tl.store(to_pool + HALF, high_codes, inside & is_stored)
+            cell = (kv_heads * head_stride + slot * slot_stride) // 4
+            tl.store(scales + is_value.to(tl.int64) * value_scale_stride + cell, head_scales, is_stored)
 
 
 @triton.jit
