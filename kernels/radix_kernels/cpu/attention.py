@@ -18,6 +18,7 @@ import math
 import numpy as np
 
 from radix_kernels.cpu.compiler import Floats, Ints, Stored, address_of, as_ints, ceil_div, inline, subroutine
+from radix_kernels.cpu.int8_kv import is_int8, scale_of
 from radix_kernels.cpu.rowwise import tokens_of
 from radix_kernels.cpu.target import LANES, TILE_ROWS
 from radix_kernels.cpu.tile import PLANES, multiply, prefetch, transpose
@@ -78,6 +79,12 @@ def _value_rows(size: int) -> int:
     return BLOCK + 1 if size > _CACHE_WAYS * LANES else BLOCK
 
 
+@inline
+def _factor(vector: Stored, scale_distance: int) -> Vector:
+    """What a key or a value is multiplied by as it is read. The compiler drops a factor of 1."""
+    return splat(scale_of(vector, scale_distance)[0]) if is_int8(vector) else splat(1.0)
+
+
 @subroutine
 def _gather(
     key_panels: Floats,
@@ -85,6 +92,7 @@ def _gather(
     spare: Floats,
     keys: Stored,
     values: Stored,
+    scale_distances: tuple[int, int],
     slot_stride: int,
     slots: Ints,
     skipped: int,
@@ -95,15 +103,21 @@ def _gather(
     padded = _padded(size)
     value_rows = _value_rows(size)
     count = min(valid_slots, BLOCK)
+    key_scale_distance, value_scale_distance = scale_distances
     for first in range(_floored(skipped), count, LANES):
         for key in range(max(first, skipped), min(first + LANES, count)):
             row = slots[key] * slot_stride
             ahead = slots[min(key + _PREFETCH_DISTANCE, valid_slots - 1)] * slot_stride
+            key_factor = _factor(keys + row, key_scale_distance)
+            value_factor = _factor(values + row, value_scale_distance)
+            if is_int8(keys):
+                prefetch(keys + ahead + key_scale_distance)
+                prefetch(values + ahead + value_scale_distance)
             for i in range(0, size, LANES):
                 prefetch(keys + ahead + i)
                 prefetch(values + ahead + i)
-                store(spare + (i + key - first) * LANES, load_some(keys + row + i, size - i))
-                store(value_panels + i * value_rows + key * LANES, load_some(values + row + i, size - i))
+                store(spare + (i + key - first) * LANES, load_some(keys + row + i, size - i) * key_factor)
+                store(value_panels + i * value_rows + key * LANES, load_some(values + row + i, size - i) * value_factor)
         for i in range(0, size, LANES):
             for quad in range(0, LANES, 4):
                 transpose(key_panels + first * padded + (i + quad) * LANES, spare + i * LANES + quad)
@@ -216,6 +230,8 @@ def sweep(
     slot_stride: int,
     first_head: int,
     heads_per_slot: int,
+    key_scale_distance: int,
+    value_scale_distance: int,
     table: Ints,
     table_stride: int,
     ring: int,
@@ -232,6 +248,7 @@ def sweep(
     slot_number, head_in_slot = divmod(first_head + kv_head, heads_per_slot)
     keys = keys + head_in_slot * head_stride
     values = values + head_in_slot * head_stride
+    distances = key_scale_distance, value_scale_distance
     slots = table + job[_TABLE_ROW] * table_stride + slot_number * ring
     group = num_query // num_kv
     rows = job[_NUM_QUERIES] * group
@@ -256,7 +273,8 @@ def sweep(
         place = start % ring
         unseen = max(row_fields[_FIRST_KEY] - start, 0)
         valid_slots = min(end - start, ring - place)
-        _gather(key_panels, value_panels, spare, keys, values, slot_stride, slots + place, unseen, valid_slots, size)
+        block = slots + place
+        _gather(key_panels, value_panels, spare, keys, values, distances, slot_stride, block, unseen, valid_slots, size)
         last = 0
         for tile in range(tiles):
             first = last

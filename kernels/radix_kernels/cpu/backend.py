@@ -28,19 +28,25 @@ Forward = Callable[[Tensor, Plan], Tensor]
 # Raise this with any change that moves a bit of a finite result: another order of a sum, block size or approximation.
 _KERNEL_VERSION = 1
 
-_POOL_STORAGE = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
+_POOL_STORAGE = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16", torch.int8: "int8"}
 _MAX_RECORDED_TOKENS = 32  # in a larger step, Python's share is too small to be worth a recording's memory
 
 
 def _pool_words(pool: Tensor, layer: AttentionLayer) -> tuple[int, ...]:
-    """(keys, values, head_stride, slot_stride, first_head, heads_per_slot), as the kernels take them."""
+    """(keys, values, head_stride, slot_stride, first_head, heads_per_slot, the distances to their scales)"""
     values_offset, head_stride, slot_stride, column_stride = pool.stride()
     _, heads_per_slot, _, size = pool.shape
     assert size == layer.heads.size and column_stride == 1
     assert layer.first_head is not None or heads_per_slot == layer.heads.num_kv
     keys = pool.data_ptr()
     values = keys + values_offset * pool.itemsize
-    return keys, values, head_stride, slot_stride, layer.first_head or 0, heads_per_slot
+    assert (layer.scales is not None) == (pool.dtype == torch.int8)
+    distances = 0, 0
+    if layer.scales is not None:
+        key_scales = layer.scales.data_ptr()
+        value_scales = key_scales + layer.scales.stride(0) * layer.scales.itemsize
+        distances = key_scales - keys, value_scales - values
+    return keys, values, head_stride, slot_stride, layer.first_head or 0, heads_per_slot, *distances
 
 
 class NumbaBackend:

@@ -20,7 +20,7 @@ from llvmlite import binding, ir
 from numba import types
 from numba.extending import intrinsic, models, overload, register_model
 
-from radix_kernels import layouts
+from radix_kernels import cells, layouts
 from radix_kernels.cpu import target
 from radix_kernels.layouts import Layout
 
@@ -31,7 +31,7 @@ Words: TypeAlias = Any  # to int64
 Stored: TypeAlias = Any  # to weights or KV, in the format that the kernel is compiled for; quantized ones are bytes
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
-_ELEMENTS = {"float32": types.float32, "int32": types.int32, "int64": types.int64}
+_ELEMENTS = {"float32": types.float32, "int32": types.int32, "int64": types.int64, "int8": types.int8}
 
 
 def _short_name(storage: str | Layout) -> str:
@@ -106,7 +106,7 @@ def _cache_folder() -> Path | None:
     """The folder for compiled code. None if it cannot be written: the kernels are then compiled at each start."""
     host = numba.__version__, sys.version, binding.get_host_cpu_name(), numba.config.CPU_NAME, sorted(target.FEATURES)
     digest = hashlib.sha256(repr((host, target.TILE_NAME, target.DOT_NAME)).encode())
-    for source in Path(layouts.__file__), *sorted(Path(__file__).parent.rglob("*.py")):
+    for source in Path(cells.__file__), Path(layouts.__file__), *sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
     try:
         root = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"

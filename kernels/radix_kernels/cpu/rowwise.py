@@ -9,6 +9,7 @@ import numpy as np
 
 from radix_kernels.cpu.activations import gelu_tanh, sigmoid, tanh
 from radix_kernels.cpu.compiler import Floats, Ints, Stored, address_of, inline, subroutine
+from radix_kernels.cpu.int8_kv import hadamard, is_int8, quantize
 from radix_kernels.cpu.target import LANES
 from radix_kernels.cpu.vector import LOG2_E, Vector, fma, lane_sum, load_some, splat, store_some
 
@@ -152,9 +153,15 @@ def _replace_infinities(key: Stored, size: int) -> None:
         store_some(key + i, fma(stored, splat(0.0), stored), size - i)  # 0 * inf is NaN
 
 
+@inline
+def _store_scaled(out: Stored, x: Floats, factor: Vector, size: int) -> None:
+    for i in range(0, size, LANES):
+        store_some(out + i, load_some(x + i, size - i) * factor, size - i)
+
+
 def rope_store(
     item: int,
-    normed: Floats,
+    scratch: Floats,
     q: Floats,
     qkv: Floats,
     rope: Floats,
@@ -168,6 +175,8 @@ def rope_store(
     slot_stride: int,
     first_head: int,
     heads_per_slot: int,
+    key_scale_distance: int,
+    value_scale_distance: int,
     positions: Ints,
     slots: Ints,
     slots_per_token: int,
@@ -187,16 +196,25 @@ def rope_store(
             source = qkv + (token * (num_query + 2 * num_kv) + head) * size
             x = source
             if address_of(qk_norm):
-                x = normed
+                x = scratch
                 normalize(x, source, qk_norm if is_query else qk_norm + size, size, eps_bits)
             if is_query:
-                _rotate(q + (token * num_query + head) * size, x, angles, size // 2, q_factor)
+                query = q + (token * num_query + head) * size
+                _rotate(query, x, angles, size // 2, q_factor)
+                if is_int8(keys):
+                    hadamard(query, size)
                 continue
             slot_number, head_in_slot = divmod(first_head + head - num_query, heads_per_slot)
             place = head_in_slot * head_stride + slots[token * slots_per_token + slot_number] * slot_stride
-            _rotate(keys + place, x, angles, size // 2, 1.0)
-            _replace_infinities(keys + place, size)
             value = source + num_kv * size
             v_factor = _inverse_rms(value, size, eps_bits) if norms_values else splat(1.0)
-            for i in range(0, size, LANES):
-                store_some(values + place + i, load_some(value + i, size - i) * v_factor, size - i)
+            if is_int8(keys):
+                _rotate(scratch, x, angles, size // 2, 1.0)
+                hadamard(scratch, size)
+                quantize(keys + place, key_scale_distance, scratch, size)
+                _store_scaled(scratch, value, v_factor, size)
+                quantize(values + place, value_scale_distance, scratch, size)
+            else:
+                _rotate(keys + place, x, angles, size // 2, 1.0)
+                _replace_infinities(keys + place, size)
+                _store_scaled(values + place, value, v_factor, size)

@@ -27,7 +27,7 @@ from radix_kernels.cpu.memory import aligned
 from radix_kernels.cpu.target import IS_X86
 from radix_kernels.cpu.vector import I64, call
 
-_MAX_ARGUMENTS = 20
+_MAX_ARGUMENTS = 22
 _TASK_WORDS = 2 + _MAX_ARGUMENTS
 _TASK = struct.Struct(f"{_TASK_WORDS}q")
 _PADDING = (0,) * _TASK_WORDS

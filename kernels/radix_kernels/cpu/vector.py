@@ -24,6 +24,7 @@ FLOATS = ir.VectorType(F32, LANES)
 HALVES = ir.VectorType(ir.HalfType(), LANES)
 INTS = ir.VectorType(I32, LANES)
 SHORTS = ir.VectorType(ir.IntType(16), LANES)
+BYTES = ir.VectorType(ir.IntType(8), LANES)
 
 LOG2_E = 1.4426950408889634
 
@@ -83,7 +84,9 @@ def _widen_float16_by_bits(builder: Any, bits: Any) -> Any:
 
 
 def emit_widen(builder: Any, bits: Any, storage: str) -> Any:
-    """Convert 16-bit floats to float32."""
+    """Convert 16-bit floats, or int8, to float32."""
+    if storage == "int8":
+        return builder.sitofp(builder.sext(bits, INTS), FLOATS)
     if storage == "bfloat16":
         return builder.bitcast(builder.shl(builder.zext(bits, INTS), _all(INTS, 16)), FLOATS)
     if CONVERTS_FLOAT16:
@@ -125,7 +128,10 @@ def _narrow_to_float16_by_bits(builder: Any, value: Any) -> Any:
 
 
 def _narrow(builder: Any, value: Any, storage: str) -> Any:
-    """Convert float32 to 16-bit floats, rounding as torch does."""
+    """Convert float32 to 16-bit floats, rounding as torch does, or to the nearest int8."""
+    if storage == "int8":
+        whole = builder.fadd(value, _all(FLOATS, 1.5 * 2**23))  # this leaves the integer in the lowest bits
+        return builder.trunc(builder.bitcast(whole, INTS), BYTES)
     if storage == "bfloat16":
         rounded = _round_off(builder, builder.bitcast(value, INTS), 16)
     elif CONVERTS_FLOAT16:
@@ -136,10 +142,14 @@ def _narrow(builder: Any, value: Any, storage: str) -> Any:
     return builder.select(is_nan, _all(SHORTS, _NAN_16), builder.trunc(rounded, SHORTS))
 
 
+def _stored_type(storage: str) -> Any:
+    return {"float32": FLOATS, "int8": BYTES}.get(storage, SHORTS)
+
+
 def emit_load(builder: Any, pointer: Any, storage: str) -> Any:
     if storage == "float32":
         return builder.load(builder.bitcast(pointer, FLOATS.as_pointer()), align=4)
-    bits = builder.load(builder.bitcast(pointer, SHORTS.as_pointer()), align=2)
+    bits = builder.load(builder.bitcast(pointer, _stored_type(storage).as_pointer()), align=2)
     return _widen_pairs(builder, bits) if storage == "bfloat16_pairs" else emit_widen(builder, bits, storage)
 
 
@@ -180,14 +190,14 @@ def _whole_or_masked(builder: Any, count: Any) -> Any:
 
 
 def _masked_intrinsic(operation: str, storage: str) -> str:
-    element = "f32" if storage == "float32" else "i16"
+    element = _stored_type(storage).element.intrinsic_name
     return f"llvm.masked.{operation}.v{LANES}{element}.p0"
 
 
 @instruction
 def load_some(_: Any, pointer: Any, count: Any) -> Any:
     """Read no more than `count` elements; the other lanes are zero."""
-    kind = FLOATS if pointer.storage == "float32" else SHORTS
+    kind = _stored_type(pointer.storage)
     name = _masked_intrinsic("load", pointer.storage)
 
     def emit(_c: Any, builder: Any, _s: Any, args: Any) -> Any:
