@@ -45,6 +45,8 @@ def test_a_server_tokenizes_with_it_and_stops_at_the_end_tokens_of_both(model, o
     backend = read_tokenizer(other).backend
     words = backend.encode("one two", add_special_tokens=False).ids
     with LiveServer(ScriptedRunner(), model=model, tokenizer=other) as server:
+        for route in "/get_model_info", "/server_info":
+            assert server.http.get(route).json()["tokenizer_path"] == str(other)
         for end in EOS, backend.token_to_id("</s>"):
             server.runner.script = [*words, end, *words]
             reply = server.http.post("/generate", json={"text": "The weather"}).json()

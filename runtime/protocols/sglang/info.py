@@ -11,7 +11,7 @@ async def model_info(call: Call) -> Json:
     return {
         "model_path": service.config.model_path,
         "served_model_name": call.model_name,
-        "tokenizer_path": service.config.model_path,
+        "tokenizer_path": service.config.tokenizer_path or service.config.model_path,
         "is_generation": True,
         "model_type": service.model.model_type,
         "architectures": service.model.architectures,
@@ -31,7 +31,7 @@ async def server_info(call: Call) -> Json:
         "version": version("radixserve"),
         "status": "ready" if service.alive else "stopped",
         "served_model_name": call.model_name,
-        "tokenizer_path": service.config.model_path,
+        "tokenizer_path": service.config.tokenizer_path or service.config.model_path,
         "device": info.device,
         "dtype": info.dtype,
         "kv_cache_dtype": info.kv_dtype,
