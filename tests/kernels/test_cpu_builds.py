@@ -1,6 +1,7 @@
 """The kernels as other CPUs get them, and their cache on disk. Both are fixed at import, so each case is a process."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -8,8 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from llvmlite import binding
 
 import radix_kernels
+from radix_kernels.cpu.target import has_sdot
+from tests.support.cpu_compile import CPUS
 
 pytestmark = pytest.mark.slow
 
@@ -51,6 +55,44 @@ def test_the_kernels_pass_their_tests_as_built_for_other_cpus():
         results = pool.map(lambda cpu: python(*tests, "-k", selection, **cpu), OTHER_CPUS)
     for cpu, (status, output) in zip(OTHER_CPUS, results, strict=True):
         assert status == 0, f"{cpu}\n{output}"
+
+
+DIGEST = """
+import hashlib, torch
+from radix_kernels.cpu.backend import NumbaBackend
+from tests.support.quantized import random_quantized
+cpu, digest = NumbaBackend(1), hashlib.sha256()
+x = torch.randn(9, 296, generator=torch.Generator().manual_seed(0))
+for name in "q8_0", "nvfp4":
+    matrix = cpu.pack(random_quantized(name, 45, 296))
+    for rows in x, x[:2]:
+        digest.update(cpu.linear(rows, matrix).numpy().tobytes())
+print(digest.hexdigest())
+"""
+
+
+def test_every_integer_instruction_gives_the_same_bits():
+    """The generic dot has the operands, the zeros and the sums of VNNI, so this covers all of that but one line."""
+    status, own = python("-c", DIGEST)
+    assert (status, len(own)) == (0, 64), own
+    assert python("-c", DIGEST, RADIXSERVE_CPU_DOT="generic", RADIXSERVE_CPU_TILE="avx512") == (0, own)
+    assert "use one that this CPU has" in python("-c", DIGEST, RADIXSERVE_CPU_DOT="amx")[1]
+
+
+@pytest.mark.parametrize("cpu", CPUS)
+def test_the_integer_products_compile_to_each_cpu_s_own_instruction(cpu):
+    status, assembly = python("-m", "tests.support.cpu_compile", cpu, "q8_0", "mxfp4")
+    assert status == 0, assembly
+    for function in assembly.split("product:")[1:]:
+        assert re.search(CPUS[cpu].instruction, function)
+    assert assembly.count("product:") == 2
+
+
+def test_arm_cpus_are_told_apart_by_their_dot_product():
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    cpus = "apple-m1", "neoverse-n1", "cortex-a72", "generic"
+    assert [has_sdot("aarch64-unknown-linux-gnu", cpu) for cpu in cpus] == [True, True, False, False]
 
 
 def test_compiled_code_is_kept_outside_the_package_until_a_helper_or_the_cpu_changes(tmp_path):

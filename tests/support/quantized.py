@@ -33,7 +33,7 @@ LAYOUTS = {
 
 def in_memory(layout, codes, factors, inputs=None):
     def read(wanted):
-        return Rows(codes[wanted], tuple(factor.index_select(0, wanted) for factor in factors))
+        return Rows(codes.index_select(0, wanted), tuple(factor.index_select(0, wanted) for factor in factors))
 
     return Quantized(layout, tuple(codes.shape), read, inputs)
 

@@ -1,4 +1,7 @@
-"""The register tile for this CPU. It is fixed at import, since packed weights and compiled code both depend on it."""
+"""The register tile and the integer instruction for this CPU.
+
+They are fixed at import, since packed weights and compiled code both depend on them.
+"""
 
 import os
 import platform
@@ -54,10 +57,31 @@ def _tile_name() -> str:
     return "generic"
 
 
+_DOT_PROBE = """
+declare i32 @llvm.vector.reduce.add.v16i32(<16 x i32>)
+define i32 @probe(<16 x i8> %a, <16 x i8> %b) {
+  %wide_a = sext <16 x i8> %a to <16 x i32>
+  %wide_b = sext <16 x i8> %b to <16 x i32>
+  %products = mul <16 x i32> %wide_a, %wide_b
+  %sum = call i32 @llvm.vector.reduce.add.v16i32(<16 x i32> %products)
+  ret i32 %sum
+}
+"""
+
+
+def has_sdot(triple: str, cpu: str) -> bool:
+    """LLVM's list of an Arm CPU's features may lack this one. So see what it makes of a dot product for that CPU."""
+    machine = binding.Target.from_triple(triple).create_target_machine(cpu)
+    return "sdot" in machine.emit_assembly(binding.parse_assembly(_DOT_PROBE))
+
+
 def _dot_name() -> str:
     """The best instruction for integer products that this CPU has. One that it lacks would abort the compiler."""
     needs = {"vnni": {"avx512vnni", "avxvnni"}, "avx2": {"avx2"}, "neon": {"dotprod"}}
-    usable = [name for name, features in needs.items() if features & FEATURES] + ["generic"]
+    usable = [name for name, features in needs.items() if features & FEATURES]
+    if IS_ARM and not usable and has_sdot(binding.get_process_triple(), config.CPU_NAME or binding.get_host_cpu_name()):
+        usable.append("neon")
+    usable.append("generic")
     forced = os.environ.get("RADIXSERVE_CPU_DOT")
     if forced and forced not in usable:
         raise ValueError(

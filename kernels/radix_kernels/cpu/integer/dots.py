@@ -4,6 +4,8 @@ Each works in *steps*. A step takes a vector with a 32-bit word for each of LANE
 activations. A word holds the values of one, two or four neighbouring depths.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -21,26 +23,40 @@ def every(kind: Any, value: float) -> Any:
     return kind([value] * kind.count)
 
 
-def in_registers(builder: Any, name: str, register_bits: int, result: Any, *operands: Any) -> Any:
-    """Call an intrinsic on each register's share of the operands, since LLVM does not split those itself."""
+def _in_registers(builder: Any, register_bits: int, operation: Callable[..., Any], *operands: Any) -> Any:
+    """Apply an operation to each register's share of the operands."""
     count = 32 * LANES // register_bits
 
     def share(value: Any, index: int) -> Any:
         size = value.type.count // count
         return shuffle(builder, value, value, range(index * size, (index + 1) * size))
 
-    kind = ir.VectorType(result.element, result.count // count)
-    parts = [call(builder, name, kind, *(share(operand, index) for operand in operands)) for index in range(count)]
+    parts = [operation(*(share(operand, index) for operand in operands)) for index in range(count)]
     while len(parts) > 1:
         pairs = zip(parts[::2], parts[1::2], strict=True)
         parts = [shuffle(builder, low, high, range(2 * low.type.count)) for low, high in pairs]
     return parts[0]
 
 
+def _intrinsic(builder: Any, name: str, register_bits: int, result: Any, *operands: Any) -> Any:
+    """LLVM splits a wide vector into registers for its own operations, but not for those of one CPU."""
+    kind = ir.VectorType(result.element, register_bits // result.element.width)
+    return _in_registers(builder, register_bits, partial(call, builder, name, kind), *operands)
+
+
+def _pinned(builder: Any, sums: Any) -> Any:
+    """Pass AVX2 sums through empty assembly. Otherwise LLVM regroups their additions, and runs out of registers."""
+
+    def pin(share: Any) -> Any:
+        return builder.asm(ir.FunctionType(share.type, [share.type]), "", "=v,0", [share], side_effect=True)
+
+    return _in_registers(builder, 256, pin, sums)
+
+
 def _multiply_pairs(builder: Any, left: Any, right: Any) -> Any:
     """vpmaddwd: in each word, the sum of two products of int16."""
     operands = builder.bitcast(left, PAIRS), builder.bitcast(right, PAIRS)
-    return in_registers(builder, "llvm.x86.avx2.pmadd.wd", 256, INTS, *operands)
+    return _intrinsic(builder, "llvm.x86.avx2.pmadd.wd", 256, INTS, *operands)
 
 
 def _signed_halves(builder: Any, value: Any) -> tuple[Any, Any]:
@@ -78,8 +94,8 @@ class Vnni(Dot):
 
     def step(self, builder: Any, sums: Any, codes: Any, activations: Any) -> Any:
         # Newer LLVMs declare its operands as bytes, and convert this older form themselves.
-        bits = min(512 if "avx512vnni" in target.FEATURES else 256, 32 * LANES)
-        return in_registers(builder, f"llvm.x86.avx512.vpdpbusd.{bits}", bits, INTS, sums, codes, activations)
+        bits = 512 if target.TILE_NAME == "avx512" and "avx512vnni" in target.FEATURES else 256
+        return _intrinsic(builder, f"llvm.x86.avx512.vpdpbusd.{bits}", bits, INTS, sums, codes, activations)
 
 
 class Neon(Dot):
@@ -89,7 +105,7 @@ class Neon(Dot):
 
     def step(self, builder: Any, sums: Any, codes: Any, activations: Any) -> Any:
         operands = builder.bitcast(codes, BYTES), builder.bitcast(activations, BYTES)
-        return in_registers(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", 128, INTS, sums, *operands)
+        return _intrinsic(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", 128, INTS, sums, *operands)
 
 
 class Avx2Bytes(Dot):
@@ -99,8 +115,8 @@ class Avx2Bytes(Dot):
 
     def step(self, builder: Any, sums: Any, codes: Any, activations: Any) -> Any:
         operands = builder.bitcast(codes, BYTES), builder.bitcast(activations, BYTES)
-        products = in_registers(builder, "llvm.x86.avx2.pmadd.ub.sw", 256, PAIRS, *operands)
-        return builder.bitcast(builder.add(builder.bitcast(sums, PAIRS), products), INTS)
+        products = _intrinsic(builder, "llvm.x86.avx2.pmadd.ub.sw", 256, PAIRS, *operands)
+        return _pinned(builder, builder.bitcast(builder.add(builder.bitcast(sums, PAIRS), products), INTS))
 
     def as_int32(self, builder: Any, sums: Any) -> Any:
         return _multiply_pairs(builder, sums, every(PAIRS, 1))
@@ -113,7 +129,7 @@ class Avx2Pairs(Dot):
     takes_signed_codes = True
 
     def step(self, builder: Any, sums: Any, codes: Any, activations: Any) -> Any:
-        return builder.add(sums, _multiply_pairs(builder, codes, activations))
+        return _pinned(builder, builder.add(sums, _multiply_pairs(builder, codes, activations)))
 
 
 class Floating(Dot):
@@ -143,9 +159,9 @@ def look_up(builder: Any, table: list[int], codes: Any) -> Any:
     indices = builder.bitcast(codes, BYTES)
     tables = BYTES(table * (BYTES.count // len(table)))
     if target.DOT_NAME == "neon":
-        found = in_registers(builder, "llvm.aarch64.neon.tbl1.v16i8", 128, BYTES, tables, indices)
+        found = _intrinsic(builder, "llvm.aarch64.neon.tbl1.v16i8", 128, BYTES, tables, indices)
     elif target.DOT_NAME != "generic":
-        found = in_registers(builder, "llvm.x86.avx2.pshuf.b", 256, BYTES, tables, indices)
+        found = _intrinsic(builder, "llvm.x86.avx2.pshuf.b", 256, BYTES, tables, indices)
     else:
         found = BYTES(None)
         for index, entry in enumerate(table):

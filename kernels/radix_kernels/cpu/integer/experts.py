@@ -13,7 +13,6 @@ from radix_kernels.cpu.compiler import Floats, Ints, Stored, address_of, ceil_di
 from radix_kernels.cpu.integer.panels import PackedPanels, multiply_strip
 from radix_kernels.cpu.integer.rounding import round_row
 from radix_kernels.cpu.memory import address
-from radix_kernels.cpu.panels import count_panels
 from radix_kernels.cpu.rowwise import float_from_bits
 from radix_kernels.cpu.target import LANES
 from radix_kernels.cpu.team import Task
@@ -49,7 +48,6 @@ def _multiply_packed_blocks(
     panels: Stored,
     depth: int,
     out: Floats,
-    panel_bytes: int,
     biases: Floats,
     width: int,
     items: int,
@@ -61,15 +59,15 @@ def _multiply_packed_blocks(
     limit = float_from_bits(limit_bits)
     alpha = float_from_bits(alpha_bits)
     strips = ceil_div(width, LANES)
+    matrices = panels, biases, depth, width
     units = blocks[0] * strips
     for unit in range(units * item // items, units * (item + 1) // items):
         block = blocks + 1 + unit // strips * BLOCK_FIELDS
         first = np.int64(block[FIRST_ROW])
         rows = np.int64(block[NUM_ROWS])
-        first_panel = block[EXPERT] * count_panels(width, activation)
-        source = records, first, rows, stride
-        matrix = panels + first_panel * panel_bytes, panel_bytes, biases + first_panel * LANES, depth, width
-        multiply_strip(out + first * width, width, sums, source, matrix, unit % strips, activation, limit, alpha)
+        tokens = records, first, rows, stride
+        into = out + first * width
+        multiply_strip(into, width, sums, tokens, matrices, block[EXPERT], unit % strips, activation, limit, alpha)
 
 
 def packed_product(
@@ -85,7 +83,7 @@ def packed_product(
     common = records.data_ptr(), stride, blocks.table, panels.address, panels.depth
     rounding = address(x), sources.data_ptr(), address(panels.inputs, torch.int32)
     items = blocks.most * panels.strips
-    product = out.data_ptr(), panels.panel_bytes, panels.biases.address, panels.width, items, *activation
+    product = out.data_ptr(), panels.biases.address, panels.width, items, *activation
     return [
         (native(_round_block, panels.storage).address, blocks.most, *common, *rounding),
         (native(_multiply_packed_blocks, panels.storage).address, items, *common, *product),

@@ -1,8 +1,12 @@
 """Where the bytes of a layout's weights lie, and those of the activations that are rounded for it.
 
-A *panel* has LANES columns of the product, which are rows of the stored matrix:
+A *panel* has LANES columns of the product, which are rows of the stored matrix. The panels of a matrix share arrays:
 
-    [each factor as [spans, LANES]] [the codes as [groups, vectors, LANES, depths of a word]]
+    each factor: [panels, spans, LANES]
+    the codes:   [planes, panels, groups, a plane's share of the vectors, LANES, depths of a word]
+
+The planes lie far apart, because a core reads several streams from memory faster than one. A matrix begins with a
+table of words that says where its arrays are: the distance between planes, the first plane, and then each factor.
 
 A *record* has one group of one token's activations, in 32-bit words:
 
@@ -18,6 +22,7 @@ from radix_kernels.cpu.integer.dots import choose_dot
 from radix_kernels.cpu.target import LANES
 from radix_kernels.layouts import CODE_BITS, FACTOR_BYTES, FP4_LEVELS, GROUP, Factor, Layout
 
+PLANE_STRIDE, FIRST_PLANE, FIRST_FACTOR = range(3)  # in a matrix's table
 MAX_ACTIVATION = 127
 WHOLE_ROW = GROUP << 20  # stands for any span that covers a row, so that all depths share a compiled kernel
 
@@ -61,7 +66,9 @@ class Geometry:
         self.steps = GROUP // dot.depths
         self.fields = _fields(bits, self.steps)
         self.vector_bytes = LANES * dot.depths
-        self.group_bytes = LANES * GROUP * bits // 8
+        self.planes = 4 if bits == 8 else bits
+        self.plane_vectors = self.steps * bits // 8 // self.planes  # of each group
+        self.plane_bytes = self.plane_vectors * self.vector_bytes
         self.level_unit = _LEVEL_UNITS.get(layout.coding, 1.0)
 
         # The dot takes unsigned codes as they are. Its sums start at -zero times the sum of the activations.

@@ -45,7 +45,6 @@ def _packed_linear(
     records: Ints,
     stride: int,
     panels: Stored,
-    panel_bytes: int,
     biases: Floats,
     tokens: int,
     depth: int,
@@ -58,8 +57,9 @@ def _packed_linear(
     first = block * block_rows
     rows = min(block_rows, tokens - first)
     source = records, first, rows, stride
-    matrix = panels, panel_bytes, biases, depth, width
-    multiply_strip(out + first * out_stride, out_stride, sums, source, matrix, strip, activation)
+    multiply_strip(
+        out + first * out_stride, out_stride, sums, source, (panels, biases, depth, width), 0, strip, activation
+    )
 
 
 def _packed_embed(
@@ -68,7 +68,6 @@ def _packed_embed(
     out: Floats,
     tokens: Ints,
     panels: Stored,
-    panel_bytes: int,
     depth: int,
     width: int,
     inputs: Ints,
@@ -79,7 +78,7 @@ def _packed_embed(
     groups = ceil_div(depth, GROUP)
     for group in range(groups):
         if is_known:
-            dequantize_group(weights, panels + token // LANES * panel_bytes, groups, group)
+            dequantize_group(weights, panels, token // LANES, groups, group)
         for k in range(group * GROUP, min((group + 1) * GROUP, depth)):
             column = inputs[k] if address_of(inputs) else k
             out[item * depth + column] = weights[k % GROUP * LANES + token % LANES] if is_known else np.nan
@@ -98,7 +97,7 @@ class PackedMatrix:
     def embed(self, out: Tensor, tokens: Tensor) -> Task:
         panels = self._panels
         kernel = native(_packed_embed, panels.storage).address
-        operands = address(out), address(tokens, torch.int32), panels.address, panels.panel_bytes
+        operands = address(out), address(tokens, torch.int32), panels.address
         return kernel, len(tokens), *operands, self.depth, self.width, address(panels.inputs, torch.int32)
 
     def multiply(self, out: Tensor, x: Tensor, empty: Callable[..., Tensor], run: Callable[..., None]) -> None:
@@ -113,7 +112,7 @@ class PackedMatrix:
         blocks = max(math.ceil(tokens / panels.block_rows), 1)
         block_rows = max(math.ceil(tokens / (blocks * TILE_ROWS)), 1) * TILE_ROWS
         items = math.ceil(tokens / block_rows) * panels.strips
-        operands = out.data_ptr(), out.stride(0), *rounded, panels.address, panels.panel_bytes, panels.biases.address
+        operands = out.data_ptr(), out.stride(0), *rounded, panels.address, panels.biases.address
         sizes = tokens, depth, self.width, block_rows
         run(
             (native(_round_tokens, panels.storage).address, token_items(tokens), *rounding),

@@ -8,13 +8,23 @@ from numba import types
 
 from radix_kernels.cpu.compiler import instruction
 from radix_kernels.cpu.integer.dots import PAIRS, every, look_up
-from radix_kernels.cpu.integer.geometry import FP4_CODES, Geometry, geometry_of, span_bytes
+from radix_kernels.cpu.integer.geometry import (
+    FIRST_FACTOR,
+    FIRST_PLANE,
+    FP4_CODES,
+    PLANE_STRIDE,
+    Geometry,
+    geometry_of,
+    span_bytes,
+)
 from radix_kernels.cpu.target import LANES
+from radix_kernels.cpu.tile import emit_prefetch
 from radix_kernels.cpu.vector import FLOATS, I64, INTS, SHORTS, emit_load, emit_widen
 from radix_kernels.layouts import GROUP, Factor
 
 CACHE_LINE = 64
 
+_PREFETCH_BYTES = 384  # much further ahead, it would disturb the CPU's own prefetcher
 _EACH_BYTE = 0x01010101
 
 
@@ -35,34 +45,61 @@ def _widen_e4m3(builder: Any, codes: Any) -> Any:
 
 
 class PanelReader:
-    def __init__(self, builder: Any, geometry: Geometry, panel: Any, groups: Any) -> None:
+    def __init__(self, builder: Any, geometry: Geometry, matrix: Any, panel: Any, groups: Any) -> None:
         self._builder = builder
         self._geometry = geometry
+        self._first_group = builder.mul(panel, groups)
+
+        def word(index: int) -> Any:
+            return load_as(builder, I64, matrix, 8 * index)
+
+        self._plane_stride = word(PLANE_STRIDE)
+        self._first_plane = builder.gep(matrix, [word(FIRST_PLANE)])
         self._factors = []
-        size = I64(0)
-        for factor in geometry.layout.factors:
-            self._factors.append(builder.gep(panel, [size]))
+        for index, factor in enumerate(geometry.layout.factors, FIRST_FACTOR):
             spans = _ceil_div(builder, builder.mul(groups, I64(GROUP)), factor.span)
-            size = builder.add(size, builder.mul(spans, I64(span_bytes(factor))))
-        size = builder.mul(_ceil_div(builder, size, CACHE_LINE), I64(CACHE_LINE))
-        self._codes = builder.gep(panel, [size])
-        self.num_bytes = builder.add(size, builder.mul(groups, I64(geometry.group_bytes)))
+            before = builder.mul(builder.mul(panel, spans), I64(span_bytes(factor)))
+            self._factors.append((factor, builder.gep(matrix, [builder.add(word(index), before)])))
+
+    def prefetch(self, group: Any) -> None:
+        """Ask for the codes that follow this group in each plane."""
+        builder = self._builder
+        for plane in range(self._geometry.planes):
+            place = self._codes_of(group, plane)
+            for line in range(0, self._geometry.plane_bytes, CACHE_LINE):
+                emit_prefetch(builder, builder.gep(place, [I64(_PREFETCH_BYTES + line)]))
+
+    def _codes_of(self, group: Any, plane: int) -> Any:
+        builder = self._builder
+        start = builder.gep(self._first_plane, [builder.mul(I64(plane), self._plane_stride)])
+        return builder.gep(start, [builder.mul(builder.add(self._first_group, group), I64(self._geometry.plane_bytes))])
+
+    def _vector(self, kind: Any, group: Any, number: int) -> Any:
+        plane, within = divmod(number, self._geometry.plane_vectors)
+        return load_as(self._builder, kind, self._codes_of(group, plane), within * self._geometry.vector_bytes)
+
+    def _span_of(self, factor: Factor, first: Any, group: Any, part: int) -> Any:
+        builder = self._builder
+        if factor.span < GROUP:
+            span = builder.add(builder.mul(group, I64(2)), I64(part))
+        else:
+            span = builder.udiv(group, I64(factor.span // GROUP))
+        return builder.gep(first, [builder.mul(span, I64(span_bytes(factor)))])
 
     def codes(self, group: Any, step: int) -> Any:
         """INTS"""
         builder = self._builder
         geometry = self._geometry
         coding = geometry.layout.coding
-        first = builder.gep(self._codes, [builder.mul(group, I64(geometry.group_bytes))])
         if geometry.dot.depths < 4:
             narrow = ir.VectorType(ir.IntType(8), geometry.vector_bytes)
-            stored = load_as(builder, narrow, first, step * geometry.vector_bytes)
+            stored = self._vector(narrow, group, step)
             wide = _widen_e4m3(builder, stored) if coding == "fp8" else builder.sext(stored, PAIRS)
             return builder.bitcast(wide, INTS)
 
         found = []
         for field in geometry.fields[step]:
-            words = load_as(builder, INTS, first, field.vector * geometry.vector_bytes)
+            words = self._vector(INTS, group, field.vector)
             moved = builder.lshr(words, every(INTS, field.first_bit - field.first_bit_in_code))
             mask = (2**field.num_bits - 1) << field.first_bit_in_code
             found.append(builder.and_(moved, every(INTS, mask * _EACH_BYTE)))
@@ -78,20 +115,14 @@ class PanelReader:
         builder = self._builder
         geometry = self._geometry
         layout = geometry.layout
-        places = zip(layout.factors, self._factors, strict=True)
-        values = [self._factor(factor, first, group, part) for factor, first in places]
+        values = [self._widened(factor, self._span_of(factor, first, group, part)) for factor, first in self._factors]
         scale = reduce(builder.fmul, values[: len(layout.scales)])
         if geometry.level_unit != 1:
             scale = builder.fmul(scale, every(FLOATS, geometry.level_unit))
         return scale, reduce(builder.fmul, values[len(layout.scales) :]) if layout.offsets else None
 
-    def _factor(self, factor: Factor, first: Any, group: Any, part: int) -> Any:
+    def _widened(self, factor: Factor, place: Any) -> Any:
         builder = self._builder
-        if factor.span < GROUP:
-            span = builder.add(builder.mul(group, I64(2)), I64(part))
-        else:
-            span = builder.udiv(group, I64(factor.span // GROUP))
-        place = builder.gep(first, [builder.mul(span, I64(span_bytes(factor)))])
         if span_bytes(factor) > LANES:
             return emit_load(builder, place, factor.dtype)
         stored = load_as(builder, ir.VectorType(ir.IntType(8), LANES), place, 0)
@@ -115,20 +146,20 @@ def _level(builder: Any, geometry: Geometry, codes: Any, depth: int) -> Any:
 
 
 @instruction
-def dequantize_group(_: Any, out: Any, panel: Any, groups: Any, group: Any) -> Any:
+def dequantize_group(_: Any, out: Any, matrix: Any, panel: Any, groups: Any, group: Any) -> Any:
     """out[:GROUP, :LANES] = the weights of one of a panel's groups."""
-    geometry = geometry_of(panel.storage)
+    geometry = geometry_of(matrix.storage)
 
     def emit(_c: Any, builder: Any, _s: Any, args: Any) -> None:
-        reader = PanelReader(builder, geometry, args[1], args[2])
+        reader = PanelReader(builder, geometry, *args[1:4])
         vectors = builder.bitcast(args[0], FLOATS.as_pointer())
         for step in range(geometry.steps):
-            codes = reader.codes(args[3], step)
-            scale, offset = reader.scale_and_offset(args[3], step // geometry.part_steps)
+            codes = reader.codes(args[4], step)
+            scale, offset = reader.scale_and_offset(args[4], step // geometry.part_steps)
             for depth in range(geometry.dot.depths):
                 weights = builder.fmul(scale, _level(builder, geometry, codes, depth))
                 if offset is not None:
                     weights = builder.fsub(weights, offset)
                 builder.store(weights, builder.gep(vectors, [I64(step * geometry.dot.depths + depth)]), align=4)
 
-    return types.void(out, panel, types.int64, types.int64), emit
+    return types.void(out, matrix, types.int64, types.int64, types.int64), emit
