@@ -10,6 +10,10 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DType = Literal["auto", "float32", "float16", "bfloat16"]
 KvDType = Literal["auto", "float32", "float16", "bfloat16", "int8", "fp8", "fp8_e4m3", "fp8_e5m2"]
 
+OWN_QUANTIZATIONS = "int8", "int4"
+# With names that begin so, other servers are told which format a checkpoint has.
+_STORED_QUANTIZATIONS = "awq", "compressed", "fbgemm", "fp8", "gguf", "gptq", "modelopt", "moe_wna16", "mxfp4", "w8a8"
+
 
 def named_kv_dtype(name: KvDType, default: str) -> str:
     """Other servers' names for KV of one byte select ours."""
@@ -64,8 +68,8 @@ class Config:
     """`cpu`, `cuda`, `cuda:1` or another torch device. Default: CUDA if there is a card."""
     dtype: DType = "auto"
     """The type of the weights. Default: the checkpoint's."""
-    quantization: Literal["int8", "int4"] | None = None
-    """Quantize a 16-bit checkpoint as it loads. One that is quantized already needs no flag."""
+    quantization: str | None = None
+    """`int8` or `int4`: quantize a 16-bit checkpoint as it loads. One that is quantized already needs no flag."""
     kv_cache_dtype: KvDType = "auto"
     """The type of the KV pool; the fp8 names select int8. Default: float16 on the CPU, the model's type on a GPU."""
     attention_backend: Literal["auto", "triton", "numba", "torch"] = "auto"
@@ -148,6 +152,10 @@ class Config:
     def is_cluster(self) -> bool:
         return self.dp_size > 1 or self.ray_address is not None
 
+    @property
+    def names_stored_quantization(self) -> bool:
+        return (self.quantization or "").startswith(_STORED_QUANTIZATIONS)
+
     def __post_init__(self) -> None:
         """Limits that depend on the model or the machine are checked where those are known."""
         if not 0 <= self.port <= 65535:
@@ -162,6 +170,8 @@ class Config:
             raise ConfigError(f"--watchdog-timeout must be a positive number of seconds, not {self.watchdog_timeout}")
         if min(self.tp_size, self.pp_size) < 1:
             raise ConfigError(f"--tp-size and --pp-size must be at least 1, not {self.tp_size} and {self.pp_size}")
+        if self.quantization not in (None, *OWN_QUANTIZATIONS) and not self.names_stored_quantization:
+            raise ConfigError(f"--quantization must be int8 or int4, not {self.quantization}")
         if self.cache_dir == "":
             raise ConfigError("--cache-dir is empty; name a folder, or leave the flag out")
         for name, value in vars(self).items():
