@@ -161,24 +161,27 @@ def test_layers_that_share_kv_stay_in_one_stage(tmp_path):
 
 @pytest.mark.parametrize(("tp_size", "pp_size"), [(1, 1), (1, 2), (2, 1), (4, 2)])
 @pytest.mark.parametrize("name", ["gemma3", "gemma4-moe", "gemma4-small", "gpt_oss", "phi3-window"])
-def test_no_two_heads_of_a_rank_share_memory_and_all_fit_into_a_tokens_slots(tmp_path, name, tp_size, pp_size):
+@pytest.mark.parametrize("dtype", ["float16", "int8"])
+def test_no_two_heads_of_a_rank_share_memory_and_all_fit_into_a_tokens_slots(tmp_path, name, tp_size, pp_size, dtype):
     (tmp_path / "config.json").write_text(json.dumps(CASES[name].config))
     model = ModelConfig.load(tmp_path)
-    layout = model.pool_layout("float16")
+    layout = model.pool_layout(dtype)
     window_slots = layout.checkpoint_slots // model.window
     for rank in range(tp_size * pp_size):
         place = Place(tp_size, pp_size, rank)
-        uses = torch.zeros(layout.num_planes(place), 1 + window_slots, layout.cell.size)  # of one token's slots
+        shape = layout.num_planes(place), 1 + window_slots, layout.cell.size
+        uses = torch.zeros(shape, dtype=getattr(torch, dtype))  # of one token's slots
         for index, extent in zip(model.decoder.layers_at(place), layout.extents(place), strict=True):
             spec = model.decoder.blocks[index].mixer
             loaded = SimpleNamespace(layer=AttentionLayer(heads=spec.heads_at(place)))
             layer, pool = LoadedAttention.memory(loaded, uses, *extent)
             for head in range(layer.heads.num_kv if spec.reads_layer is None else 0):
-                if layer.first_head is None:
-                    pool[:, head, 0] += 1
-                else:
+                slot, unit = -1, head
+                if layer.first_head is not None:
                     slot, unit = divmod(layer.first_head + head, pool.shape[1])
-                    pool[:, unit, 1 + slot] += 1
+                pool[:, unit, 1 + slot] += 1
+                if layer.scales is not None:
+                    layer.scales.view(torch.int32)[:, unit, 1 + slot] += 0x01010101
         assert uses.max() == 1
 
 

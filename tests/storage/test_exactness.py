@@ -15,6 +15,7 @@ from runtime.config import Config
 from runtime.errors import ConfigError
 from runtime.execution.loading import load_runner
 from runtime.execution.mover import PoolMover, pinned_bytes
+from tests.support.driver import nan_for
 from tests.support.engine import running
 
 PROMPT = random.Random(0).choices(range(3, 500), k=200)
@@ -26,13 +27,15 @@ def serve(model, device="cpu", **flags):
     flags |= {"max_total_tokens": 512, "device": device, "enable_deterministic_inference": True}
     runner = load_runner(Config(model_path=str(model), **flags), model)
     with torch.inference_mode():
-        runner.pool.fill_(float("nan"))
+        runner.pool.fill_(nan_for(runner.pool))
     return running(model, runner, **flags)
 
 
 @devices
-def test_a_hit_from_any_tier_has_the_bits_of_a_cold_run(tiny_model, tmp_path, device):
-    with serve(tiny_model, device, host_cache_tokens=2000, cache_dir=str(tmp_path)) as server:
+@pytest.mark.parametrize("kv_dtype", ["auto", pytest.param("int8", marks=pytest.mark.slow)])
+def test_a_hit_from_any_tier_has_the_bits_of_a_cold_run(tiny_model, tmp_path, device, kv_dtype):
+    flags = {"cache_dir": str(tmp_path), "kv_cache_dtype": kv_dtype}
+    with serve(tiny_model, device, host_cache_tokens=2000, **flags) as server:
         _, cold = server.ask(PROMPT)
         longer = PROMPT + [logprob.token for logprob in cold[:2]]
         _, cold_longer = server.ask(longer, store=False, tenant="cold")
@@ -41,12 +44,15 @@ def test_a_hit_from_any_tier_has_the_bits_of_a_cold_run(tiny_model, tmp_path, de
             server.ask([token] * 250)
         admission, logprobs = server.ask(PROMPT)
         assert (admission.loaded_tokens, logprobs) == ({"host": 199}, cold)
-    with serve(tiny_model, device, cache_dir=str(tmp_path)) as server:
+    with serve(tiny_model, device, **flags) as server:
         admission, logprobs = server.ask(longer)  # with KV that decode wrote
         assert (admission.loaded_tokens, logprobs) == ({"disk": 201}, cold_longer)
 
 
-@pytest.mark.parametrize("change", [None, "weight", "rope", "kv_cache_dtype", "attention_backend"])
+@pytest.mark.parametrize(
+    "change",
+    [None, "weight", "rope", "kv_cache_dtype", "attention_backend", pytest.param("int8", marks=pytest.mark.slow)],
+)
 def test_a_changed_model_under_the_same_path_never_hits(tiny_model, tmp_path, change):
     model, flags = shutil.copytree(tiny_model, tmp_path / "model"), {"cache_dir": str(tmp_path)}
     with serve(model, **flags) as server:
@@ -59,6 +65,8 @@ def test_a_changed_model_under_the_same_path_never_hits(tiny_model, tmp_path, ch
     elif change == "rope":
         config = json.loads((model / "config.json").read_text())
         (model / "config.json").write_text(json.dumps(config | {"rope_theta": 123.0}))
+    elif change == "int8":
+        flags["kv_cache_dtype"] = "int8"
     elif change:
         flags[change] = {"kv_cache_dtype": "bfloat16", "attention_backend": "torch"}[change]
     with serve(model, **flags) as server:
