@@ -21,7 +21,8 @@ from runtime.model.config import ModelConfig
 from runtime.model.loader import check_cuts
 from runtime.model.place import WHOLE, Place
 from runtime.model.weights import Weights
-from runtime.model.weights.opening import open_weights
+from runtime.model.weights.opening import open_weights, weight_notices
+from runtime.model.weights.sizes import is_quantized
 from runtime.parallel.layout import check_layout
 from runtime.scheduling.step import Limits
 
@@ -39,6 +40,7 @@ class Inspection:
     architecture: str | None = None
     num_parameters: int | None = None
     dtype: str | None = None
+    quantized: bool | None = None  # then `dtype` is that of the tensors which are not
     weight_bytes: int | None = None
     kv_dtype: str | None = None
     kv_bytes_per_token: int | None = None
@@ -95,8 +97,7 @@ def inspect_model(config: Config, memory_gb: float | None = None) -> Inspection:
         result.notes.append(notice)
     if notice := kv_dtype_notice(config.kv_cache_dtype):
         result.notes.append(notice)
-    if notice := sizing.widening_notice(model, weights, backend):
-        result.notes.append(notice)
+    result.notes += weight_notices(config, model, weights, backend)
     if model.unknown_keys:
         result.notes.append(f"config.json has keys that are unknown, and not applied: {model.unknown_keys!r}")
     if result.fits and device == "cpu":
@@ -158,6 +159,7 @@ class _Budget:
         result.architecture = self._model.architectures[0]
         result.num_parameters = self._model.num_parameters
         result.dtype = self._dtype
+        result.quantized = is_quantized(self._model.decoder, self._weights)
         result.weight_bytes = self._weight_bytes(WHOLE)
         result.kv_dtype = self._kv_dtype
         result.kv_bytes_per_token = self._model.kv_bytes_per_token(self._kv_dtype)

@@ -40,7 +40,7 @@ def _rows(result: Inspection) -> list[tuple[str, str]]:
     if result.architecture:
         rows += [
             ("family", f"{result.architecture}, with {result.model_context_length:,} positions"),
-            ("weights", f"{_size(result.weight_bytes)} ({result.num_parameters:,} parameters of {result.dtype})"),
+            ("weights", f"{_size(result.weight_bytes)} ({_parameters(result)})"),
             ("token", f"{result.kv_bytes_per_token:,} bytes of {result.kv_dtype} KV"),
         ]
     if result.checkpoint_bytes:
@@ -61,6 +61,14 @@ def _rows(result: Inspection) -> list[tuple[str, str]]:
         if result.checkpoint_bytes and not result.window:
             rows.append(("running", f"at most {result.max_running_requests:,} requests"))
     return rows + [("note", note) for note in result.notes]
+
+
+def _parameters(result: Inspection) -> str:
+    assert result.num_parameters and result.weight_bytes
+    if not result.quantized:
+        return f"{result.num_parameters:,} parameters of {result.dtype}"
+    bits = 8 * result.weight_bytes / result.num_parameters
+    return f"{result.num_parameters:,} quantized parameters, in {bits:.1f} bits each"
 
 
 def _size(num_bytes: int | None) -> str:

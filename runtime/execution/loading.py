@@ -30,13 +30,12 @@ from runtime.execution.sizing import (
     choose_kv_dtype,
     choose_limits,
     count_weight_bytes,
-    widening_notice,
 )
 from runtime.model.config import ModelConfig
 from runtime.model.loader import check_cuts
 from runtime.model.place import WHOLE, Place, Ranks
 from runtime.model.transformer import Transformer
-from runtime.model.weights.opening import open_weights
+from runtime.model.weights.opening import open_weights, weight_notices
 from runtime.scheduling.request import SamplingParams
 from runtime.scheduling.step import Binding, Limits, RunnerInfo, Step
 
@@ -74,14 +73,15 @@ class Loading:
         check_card(self._backend_name, device)
         warn_about_deterministic_mode(config, self._backend_name, device)
 
-        self._weights = open_weights(config, folder, model, device)
+        self._weights = open_weights(config, folder, model, device, self._threads)
         check_cuts(model.decoder, self._weights, config.tp_size)
         dtype = choose_dtype(config, model, self._weights.dtype, device.type)
         self._dtype = fit_dtype_to_card(config, model, dtype, self._backend_name, device)
         own_bytes = count_weight_bytes(model, self._weights, place, self._dtype, self._backend_name, device.type)
         self._weight_bytes = own_bytes * num_sharing
-        if place.rank == 0 and (notice := widening_notice(model, self._weights, self._backend_name)):
-            log.warning("%s", notice)
+        if place.rank == 0:
+            for notice in weight_notices(config, model, self._weights, self._backend_name):
+                log.warning("%s", notice)
         check_weights_fit(self._weight_bytes, device_memory(device), str(device))
 
     def load_model(self, ranks: Ranks | None = None) -> Transformer:

@@ -10,7 +10,7 @@ from runtime.execution.machine import Memory
 from runtime.model.config import ModelConfig
 from runtime.model.place import Place
 from runtime.model.weights import Weights, keeps_types
-from runtime.model.weights.sizes import count_bytes, is_quantized
+from runtime.model.weights.sizes import count_bytes
 from runtime.scheduling.step import STATES_PER_SEQUENCE, Limits
 
 # The host's memory is shared with other programs. So there the pool takes only so many contexts, or so many tokens
@@ -71,12 +71,6 @@ def count_weight_bytes(
         return count_bytes(model.decoder, place, weights, "float32" if device_type == "cpu" else dtype, widens=True)
     plain_dtype = None if keeps_types(weights, dtype, device_type) else dtype
     return count_bytes(model.decoder, place, weights, plain_dtype, widens=False)
-
-
-def widening_notice(model: ModelConfig, weights: Weights, backend: str) -> str | None:
-    if backend == "torch" and is_quantized(model.decoder, weights):
-        return "the torch back end widens quantized weights as they load, so they save neither memory nor time"
-    return None
 
 
 def check_weights_fit(weight_bytes: int, memory: Memory, device: str) -> None:

@@ -104,20 +104,20 @@ class TensorLoader:
         return ([read(weight) for weight in group] for group in groups)
 
     def _matrix(self, weight: Weight) -> HostMatrix:
-        part = _read_part(self._weights, weight)
+        part = read_part(self._weights, weight)
         return part if self._keeps_types or isinstance(part, Quantized) else part.to(self._dtype)
 
     def _quantized(self, weight: Weight) -> Quantized:
-        part = _read_part(self._weights, weight)
+        part = read_part(self._weights, weight)
         assert isinstance(part, Quantized)
         return part
 
     def _plain(self, *weights: Weight) -> Tensor:
-        parts = [plain(_read_part(self._weights, weight), self._dtype) for weight in weights]
+        parts = [plain(read_part(self._weights, weight), self._dtype) for weight in weights]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def _float32(self, weight: Weight) -> Tensor:
-        return plain(_read_part(self._weights, weight))
+        return plain(read_part(self._weights, weight))
 
 
 def check_cuts(decoder: Decoder, weights: Weights, tp_size: int) -> None:
@@ -131,10 +131,10 @@ def check_cuts(decoder: Decoder, weights: Weights, tp_size: int) -> None:
                 if (inputs := weight.inputs) and isinstance(storage := weights.storage(weight), Layout):
                     kinds[re.sub(r"\d+", "", weight.name), storage, inputs] = weight
     for weight in kinds.values():
-        _read_part(weights, weight)
+        read_part(weights, weight)
 
 
-def _read_part(weights: Weights, weight: Weight) -> HostMatrix:
+def read_part(weights: Weights, weight: Weight) -> HostMatrix:
     try:
         whole = weights.get(weight)
         return _cut_quantized(whole, weight) if isinstance(whole, Quantized) else _cut_tensor(whole, weight)

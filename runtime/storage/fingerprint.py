@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from radix.hashing import namespace
-from runtime.checkpoint.files import weight_files
-from runtime.config import Config
+from runtime.checkpoint.files import QUANTIZATION_FILES, read_json, weight_files
+from runtime.config import OWN_QUANTIZATIONS, Config
+from runtime.model.weights import QUANTIZER_VERSION
 from runtime.scheduling.step import RunnerInfo
 
 # The back ends whose sums depend on the batch, unless they are told to be deterministic.
@@ -38,11 +39,15 @@ def origin_of(checkpoint_hash: str, config: Config, info: RunnerInfo) -> Origin:
 
 def hash_checkpoint(folder: Path, load_format: str) -> str:
     """A hash of the config and of every byte of the weights. The shards are read in parallel."""
-    files = [folder / "config.json"]
+    config = folder / "config.json"
+    files = [config, *(folder / name for name in QUANTIZATION_FILES if (folder / name).exists())]
     if load_format != "dummy":
         files += weight_files(folder)
     with ThreadPoolExecutor(8) as pool:
-        return namespace(load_format, *pool.map(_hash_file, files))
+        fields = [load_format, *pool.map(_hash_file, files)]
+    if read_json(config).get("quantization_config"):  # earlier versions unpacked gpt-oss, and so computed other KV
+        fields.append("packed")
+    return namespace(*fields)
 
 
 def fingerprint(checkpoint_hash: str, config: Config, info: RunnerInfo, *, exact: bool = True) -> str:
@@ -57,6 +62,8 @@ def fingerprint(checkpoint_hash: str, config: Config, info: RunnerInfo, *, exact
         fields.append(info.rope_choice)
     if info.limits.checkpoint_slots:  # each rank lays out its share of a state over its own part of the stored rows
         fields.append(f"{config.pp_size} stages")
+    if config.quantization in OWN_QUANTIZATIONS:
+        fields.append(f"{config.quantization} weights, version {QUANTIZER_VERSION}")
     return namespace(*fields)
 
 

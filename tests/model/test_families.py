@@ -2,31 +2,23 @@
 
 import json
 import math
-import queue
 import re
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 from transformers import AutoConfig
 
-from radix_kernels.interface import RING_MULTIPLE, Batch, States, Windows
-from radix_kernels.reference import TorchBackend
 from runtime.checkpoint.files import tensor_headers
 from runtime.config import Config
 from runtime.execution.loading import load_runner
 from runtime.model import families
 from runtime.model.config import ModelConfig
-from runtime.model.place import Place
-from runtime.model.transformer import Transformer
-from runtime.model.weights.safetensors import StoredWeights
 from runtime.parallel.layout import check_layout
 from tests.support.driver import Driver, random_prompt
 from tests.support.families import CASES, CONTEXT, WINDOW_CASES, load_oracle, write_case
 from tests.support.oracle import compare
+from tests.support.thread_ranks import ThreadRanks, prompt_logits
 
 PROMPT = random_prompt(150)
 SEEDED = {"temperature": 0.9, "top_p": 0.95, "seed": 5, "max_new_tokens": 6}
@@ -124,60 +116,6 @@ def test_a_key_that_is_left_out_has_the_default_of_transformers(tmp_path, model_
     ours = ModelConfig.load(tmp_path).decoder
     path.write_text(AutoConfig.from_pretrained(tmp_path).to_json_string(use_diff=False))
     assert ours == ModelConfig.load(tmp_path).decoder
-
-
-class ThreadRanks:
-    """The collectives between threads, which start much faster than the processes of real ranks."""
-
-    @classmethod
-    def make_all(cls, tp_size, pp_size):
-        stages = [([None] * tp_size, threading.Barrier(tp_size, timeout=60)) for _ in range(pp_size)]
-        inboxes = [queue.SimpleQueue() for _ in range(tp_size * pp_size)]
-        places = [Place(tp_size, pp_size, rank) for rank in range(tp_size * pp_size)]
-        return [cls(place, *stages[place.stage], inboxes) for place in places]
-
-    def __init__(self, place, parts, barrier, inboxes):
-        self.place, self.parts, self.barrier, self.inboxes = place, parts, barrier, inboxes
-
-    def combine(self, part, how):
-        self.parts[self.place.part] = part
-        self.barrier.wait()
-        combined = how(self.parts)
-        self.barrier.wait()
-        return combined
-
-    def sum(self, part):
-        return self.combine(part, sum)
-
-    def join(self, part):
-        return self.combine(part, lambda parts: torch.cat(parts, 1))
-
-    def pass_on(self, states):
-        self.inboxes[self.place.rank + self.place.tp_size].put(states)
-
-    def take_over(self, states):
-        return self.inboxes[self.place.rank].get(timeout=60)
-
-
-def prompt_logits(folder, ranks):
-    config = ModelConfig.load(folder)
-    backend = TorchBackend(torch.device("cpu"), torch.float32)
-    model = Transformer(config, StoredWeights(folder, config.decoder), "float32", backend, ranks)
-    tokens = torch.tensor(PROMPT[:60])
-    slots = torch.arange(len(tokens))
-    zero = np.zeros(1, np.int32)
-    batch = Batch(slots[None], slots, slots, zero, zero, zero + len(tokens), 0)
-    num_more = config.checkpoint_slots("float32")
-    if config.window:
-        num_more = num_more // config.window * RING_MULTIPLE
-        table = len(tokens) + torch.arange(num_more).view(1, -1, RING_MULTIPLE)
-        batch = replace(batch, windows=Windows(table, table[0, :, : len(tokens)].T))
-    else:
-        state = len(tokens) + torch.arange(num_more)
-        batch = replace(batch, states=States(state[None], zero - 1, np.full(len(tokens), -1)))
-    memories = model.memories(model.new_pool(len(tokens) + num_more, "float32"))
-    states = model.forward(tokens, model.rope_tables(CONTEXT), memories, model.plan(batch), None)
-    return model.logits(states) if model.place.is_last else None
 
 
 def test_tensor_and_pipeline_ranks_compute_what_one_rank_does(folder):

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 EMBEDDING = "model.embed_tokens.weight"
-_HEAD = "lm_head.weight"
+HEAD = "lm_head.weight"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +35,7 @@ class Vocabulary:
         num_ids = -(-self.size // place.tp_size)
         ids = range(place.part * num_ids, (place.part + 1) * num_ids)
         embedding_weight = Weight(EMBEDDING, (self.size, self.hidden_size), ids)
-        head_weight = Weight(_HEAD, embedding_weight.shape, ids)
+        head_weight = Weight(HEAD, embedding_weight.shape, ids)
 
         embedding = loader.matrix(embedding_weight) if embeds else None
         if not place.is_last:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from radix_kernels.quantized import HostMatrix
 
 ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+QUANTIZER_VERSION = 1  # names the codes that --quantization gives, for stored KV
 
 Storage: TypeAlias = Layout | str  # the layout of a quantized matrix, or the type of a plain tensor
 
