@@ -71,6 +71,8 @@ define i32 @probe(<16 x i8> %a, <16 x i8> %b) {
 
 def has_sdot(triple: str, cpu: str) -> bool:
     """LLVM's list of an Arm CPU's features may lack this one. So see what it makes of a dot product for that CPU."""
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
     machine = binding.Target.from_triple(triple).create_target_machine(cpu)
     return "sdot" in machine.emit_assembly(binding.parse_assembly(_DOT_PROBE))
 
