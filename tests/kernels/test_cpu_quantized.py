@@ -34,7 +34,7 @@ def as_rounded(x, weight):
         return x.double()
     order = torch.arange(x.shape[1]) if weight.inputs is None else weight.inputs.long()
     groups = functional.pad(x[:, order], (0, -x.shape[1] % 32)).unflatten(1, (-1, 32))
-    largest = groups.abs().amax(2, keepdim=True).clamp(min=1e-30)
+    largest = groups.abs().amax(2, keepdim=True).clamp(min=1e-20)
     rounded = (groups * (torch.tensor(127.0) / largest)).round().double() * largest / 127
     return rounded.flatten(1)[:, order.argsort()]
 

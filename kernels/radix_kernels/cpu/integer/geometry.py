@@ -10,7 +10,7 @@ table of words that says where its arrays are: the distance between planes, the 
 
 A *record* has one group of one token's activations, in 32-bit words:
 
-    [the values, a word for each step] [their scale] [for each part: the start of its sums, its scaled sum]
+    [the values, a word for each step] [their scale] [where each part's sums start] [each part's scaled sum, negated]
 
 A *part* is a group, or a half of one where the weights' scale changes within a group.
 """

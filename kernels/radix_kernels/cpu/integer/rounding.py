@@ -22,7 +22,7 @@ _GROUP_FLOATS = ir.VectorType(F32, GROUP)
 _GROUP_INTS = ir.VectorType(I32, GROUP)
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in the lowest bits
 _ROUNDER_BITS = 0x4B400000
-_LEAST_SIZE = 1e-30  # of a group's largest value, so that its inverse is finite
+_LEAST_SIZE = 1e-20  # of a group's largest value, so that no scale is infinite, or slow for being subnormal
 
 
 def _lanes(builder: Any, value: Any, first: int, count: int) -> Any:

@@ -48,13 +48,12 @@ class _Tile:
             sums = self._sums(len(totals), records, codes, part)
             scale, offset = factors(part)
             for row, place in enumerate(totals):
-                scaled = builder.fmul(geometry.dot.as_floats(builder, sums[row]), scale)
                 total = builder.load(place, align=4)
-                total = emit_fma(builder, scaled, self._word(records, row, geometry.scale_word, F32), total)
                 if offset is not None:
-                    total = emit_fma(
-                        builder, offset, self._word(records, row, geometry.first_sum_word + part, F32), total
-                    )
+                    negated_sum = self._word(records, row, geometry.first_sum_word + part, F32)
+                    total = emit_fma(builder, offset, negated_sum, total)
+                both_scales = builder.fmul(scale, self._word(records, row, geometry.scale_word, F32))
+                total = emit_fma(builder, geometry.dot.as_floats(builder, sums[row]), both_scales, total)
                 builder.store(total, place, align=4)
 
     def _sums(self, rows: int, records: Any, codes: Callable[[int], Any], part: int) -> list[Any]:
