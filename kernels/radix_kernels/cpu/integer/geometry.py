@@ -5,6 +5,9 @@ A *panel* has LANES columns of the product, which are rows of the stored matrix.
     each factor: [panels, spans, LANES]
     the codes:   [planes, panels, groups, a plane's share of the vectors, LANES, depths of a word]
 
+A group takes some *steps* of a dot (see `dots`). It is stored in *vectors*, which have a byte for each code of a step;
+with codes under 8 bits there are fewer vectors than steps.
+
 The planes lie far apart, because a core reads several streams from memory faster than one. A matrix begins with a
 table of words that says where its arrays are: the distance between planes, the first plane, and then each factor.
 
@@ -12,7 +15,7 @@ A *record* has one group of one token's activations, in 32-bit words:
 
     [the values, a word for each step] [their scale] [where each part's sums start] [each part's scaled sum, negated]
 
-A *part* is a group, or a half of one where the weights' scale changes within a group.
+A *part* is a group, or a half of one: where the scale changes within a group, or 6-bit codes would overflow a sum.
 """
 
 from functools import cache
@@ -59,6 +62,8 @@ def _fields(bits: int, steps: int) -> list[list[Field]]:
 
 
 class Geometry:
+    """The sizes that follow from a layout, and from this CPU's dot for it."""
+
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self.dot = dot = choose_dot(layout.coding)
@@ -78,10 +83,11 @@ class Geometry:
         elif layout.coding == "int8" and not dot.takes_signed_codes:
             self.zero = 128
 
-        # A sum of 16 bits may wrap around on its way, but must end in range. That decides how many steps it can take.
         has_halves = bits == 6 or any(factor.span < GROUP for factor in layout.factors)
         self.parts = 2 if has_halves else 1
         self.part_steps = self.steps // self.parts
+
+        # A sum of 16 bits may wrap around on its way, but must end in range. That decides how many steps it can take.
         self.chain_steps = self.part_steps
         if dot.sum_bits == 16:
             largest_level = self.zero or 2**bits - 1
@@ -103,6 +109,8 @@ def span_bytes(factor: Factor) -> int:
 
 
 def for_any_depth(layout: Layout, depth: int) -> Layout:
+    """The same layout, in a form that does not name the depth."""
+
     def general(factors: tuple[Factor, ...]) -> tuple[Factor, ...]:
         return tuple(factor._replace(span=WHOLE_ROW) if factor.span >= depth else factor for factor in factors)
 
