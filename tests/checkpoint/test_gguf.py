@@ -160,6 +160,7 @@ def test_a_big_endian_file_is_refused(model, tmp_path):
         ({"llama.block_count": "two"}, "llama.block_count = two"),
         ({"llama.block_count": 3}, "lacks the tensor model.layers.2"),
         ({"llama.block_count": 1}, "holds the tensor model.layers.1"),
+        ({"llama.attention.key_length": 96}, "attn_[qk].weight has .* rows, but the file's metadata implies"),
         ({"llama.rope.dimension_count": 32}, "partial_rotary_factor"),
         ({"llama.rope.scaling.type": "longrope"}, "RoPE scaling longrope with no factors"),
     ],
@@ -182,8 +183,9 @@ def test_other_types_and_other_tensors_are_refused(model, tmp_path):
 
 def test_a_key_of_an_unknown_kind_is_named(model, tmp_path, derivations, caplog):
     keys = {"llama.expert_count": 0, "llama.attention.causal": True, "general.author": "me", "acme.mode": 2}
+    keys["tokenizer.ggml.suppress_tokens"] = [7]
     resolve(str(write_gguf(tmp_path / "a.gguf", model[0] | keys, model[1])[0]))
-    assert caplog.messages == ["config.json has keys that radixserve does not know, and does not apply: ('acme.mode',)"]
+    assert caplog.messages[-1].endswith("does not apply: ('acme.mode', 'tokenizer.ggml.suppress_tokens')")
 
 
 @pytest.mark.parametrize(

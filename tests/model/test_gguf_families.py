@@ -12,8 +12,8 @@ import torch
 from runtime.checkpoint.gguf.config import _ARCHITECTURES
 from runtime.checkpoint.gguf.header import read_header
 from runtime.model.config import ModelConfig
-from tests.support.families import CASES, change_tensors, changed, gemma, write_case
-from tests.support.gguf_files import derived, logprobs, mixed_types, quantized_and_widened, read_gguf
+from tests.support.families import CASES, change_tensors, changed, gemma, read_tensors, write_case
+from tests.support.gguf_files import derived, logprobs, mixed_types, quantized_and_widened, read_gguf, write_gguf
 
 SOURCE = os.environ.get("LLAMA_CPP_SOURCE")
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not SOURCE, reason="needs LLAMA_CPP_SOURCE")]
@@ -84,6 +84,17 @@ def test_a_mix_of_types_answers_as_its_dequantized_values(converted, name, tmp_p
     metadata, tensors = read_gguf(files_of(converted / name))
     quantized, widened = quantized_and_widened(tmp_path, metadata, tensors, mixed_types(tensors))
     assert logprobs(quantized) == pytest.approx(logprobs(widened), abs=1e-4)
+
+
+def test_an_early_file_of_qwen3_next_has_one_input_matrix(converted, tmp_path):
+    original = converted / "qwen3_next"
+    metadata, tensors = read_gguf(files_of(original))
+    for layer in range(3):
+        del tensors[f"blk.{layer}.attn_qkv.weight"], tensors[f"blk.{layer}.attn_gate.weight"]
+        matrix = read_tensors(original)[f"model.layers.{layer}.linear_attn.in_proj_qkvz.weight"]
+        tensors[f"blk.{layer}.ssm_in.weight"] = matrix.float().numpy()
+    folder = derived(write_gguf(tmp_path / "early.gguf", metadata, tensors))
+    assert logprobs(folder) == pytest.approx(logprobs(original), abs=1e-4)
 
 
 def test_every_architecture_has_a_case(converted):

@@ -9,7 +9,7 @@ from runtime.checkpoint.gguf.derive import write_folder
 from runtime.checkpoint.gguf.folder import REFUSED
 from runtime.errors import ConfigError
 
-# A damaged length makes the reader take all that follows for one array. The largest vocabulary needs a third of this.
+# A damaged length makes the reader take all that follows for one array. The largest vocabulary needs a quarter of this.
 _MAX_BYTES = 3 * 2**30
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from msgspec import Meta
 from runtime.checkpoint.gguf.header import Header
 from runtime.checkpoint.gguf.metadata import Metadata
 from runtime.checkpoint.gguf.types import FLOAT_TYPES
-from runtime.checkpoint.keys import Count, NotNegative, Whole, unsupported
+from runtime.checkpoint.keys import NotNegative, Whole, unsupported
 from runtime.errors import ConfigError
 
 Json = dict[str, Any]
@@ -175,11 +175,10 @@ def _llama(keys: Metadata, sizes: Json) -> Json:
 
 
 def _mistral3(keys: Metadata, sizes: Json) -> Json:
-    config = _dense(keys, sizes) | _window(keys, sizes, 0) | {"model_type": "mistral"}
+    config = _dense(keys, sizes) | _window(keys, sizes, 0)
     if growth := keys.get("attention.temperature_scale", NotNegative, 0):
         config["rope_parameters"]["llama_4_scaling_beta"] = growth
-        config["model_type"] = "ministral3"
-    return config
+    return config | {"model_type": "ministral3" if growth else "mistral"}
 
 
 def _smollm3(keys: Metadata, sizes: Json) -> Json:
@@ -293,6 +292,7 @@ def _gemma4(keys: Metadata, sizes: Json) -> Json:
     if config["hidden_size_per_layer_input"]:
         config["vocab_size_per_layer_input"] = keys.shape("per_layer_token_embd.weight")[0]
     config["moe_intermediate_size"] = _width(keys, "expert_feed_forward_length", "ffn_down_exps")
+    keys.pass_over("expert_count", "expert_used_count")  # a config may state them with its experts switched off
     if keys.has_tensor("ffn_gate_inp.weight"):
         config |= _experts(keys) | {"enable_moe_block": True}
         config["top_k_experts"] = config.pop("num_experts_per_tok")
@@ -302,9 +302,9 @@ def _gemma4(keys: Metadata, sizes: Json) -> Json:
 def _gpt_oss(keys: Metadata, sizes: Json) -> Json:
     rope = _rope(keys, sizes, truncate=False)
     keys.expect("rope.freq_base_swa", rope["rope_theta"])
-    config = {"model_type": "gpt_oss", "rope_parameters": rope}
-    config["intermediate_size"] = keys.count("expert_feed_forward_length")
-    return config | _biases(keys) | _window(keys, sizes, 2) | _experts(keys)
+    config = _biases(keys) | _window(keys, sizes, 2) | _experts(keys)
+    width = keys.count("expert_feed_forward_length")
+    return config | {"model_type": "gpt_oss", "rope_parameters": rope, "intermediate_size": width}
 
 
 def _glm4(keys: Metadata, sizes: Json) -> Json:
@@ -316,7 +316,7 @@ def _glm4moe(keys: Metadata, sizes: Json) -> Json:
     return config | {
         "model_type": "glm4_moe",
         "use_qk_norm": keys.has_tensor("attn_q_norm.weight"),
-        "moe_intermediate_size": keys.get("expert_feed_forward_length", Count),
+        "moe_intermediate_size": keys.count("expert_feed_forward_length"),
         "n_shared_experts": keys.get("expert_shared_count", Whole),
         "first_k_dense_replace": keys.get("leading_dense_block_count", Whole, 0),
         "routed_scaling_factor": keys.get("expert_weights_scale", NotNegative, 0) or 1,

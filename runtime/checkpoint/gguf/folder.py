@@ -68,7 +68,7 @@ def _complete(folder: Path, paths: Sequence[Path]) -> Path:
         shutil.rmtree(folder)
     folder.parent.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=folder.parent).close()
-    log.debug("reading the metadata of %s into %s", paths[0], folder)
+    log.info("reading the metadata of %s, once, into %s", paths[0], folder)
     _derive(folder, paths, "whole")
     return folder
 

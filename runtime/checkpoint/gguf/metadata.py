@@ -32,7 +32,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "use_parallel_residual": (False,),
 }
 # Keys outside the architecture's own.
-_HARMLESS = re.compile(r"(general|tokenizer|split|quantize|training|mradermacher|unsloth)\.")
+_HARMLESS = re.compile(r"(general|tokenizer|split|quantize|training|mradermacher|unsloth)\.(?!ggml\.suppress_tokens)")
 _MATHS = re.compile(r"(prism|adapter|diffusion)\.")
 
 

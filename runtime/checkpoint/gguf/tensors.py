@@ -156,15 +156,16 @@ def _split_qkv(layer: _Group, *, gated: bool) -> None:
         if f"attn_qkv.{suffix}" in layer and "attn_output.weight" in layer:
             num_queries = layer["attn_output.weight"].shape[-1] * (2 if gated else 1)
             num_keys = (layer[f"attn_qkv.{suffix}"].shape[0] - num_queries) // 2
-            names = f"attn_q.{suffix}", f"attn_k.{suffix}", f"attn_v.{suffix}"
-            _split(layer, f"attn_qkv.{suffix}", names, [num_queries, num_keys, num_keys])
+            sizes = {f"attn_q.{suffix}": num_queries, f"attn_k.{suffix}": num_keys, f"attn_v.{suffix}": num_keys}
+            _split(layer, f"attn_qkv.{suffix}", sizes)
 
 
 def _restore_rope_halves(layer: _Group, head_size: int) -> None:
     """In the file, the two rows of q or k that turn together are neighbours."""
+    num_pairs = head_size // 2
     for name in layer.keys() & {f"attn_{matrix}.{suffix}" for matrix in "qk" for suffix in _SUFFIXES}:
         num_heads = layer[name].shape[0] // head_size
-        order = np.arange(num_heads * head_size).reshape(num_heads, -1, 2).swapaxes(1, 2)
+        order = np.arange(num_heads * num_pairs * 2).reshape(num_heads, num_pairs, 2).swapaxes(1, 2)
         layer[name] = _reordered(layer[name], order)
 
 
@@ -174,33 +175,36 @@ def _restore_recurrent(layer: _Group, config: dict[str, Any], *, tiled: bool) ->
     value_size = config["linear_value_head_dim"]
     first_value = 2 * num_keys * config["linear_key_head_dim"]
     value_width = num_values * value_size
+    num_channels = first_value + value_width
     layer["ssm_a"] = replace(layer["ssm_a"], undo="negative_exp")
-    _split(
-        layer, "attn_qkv_gate.weight", ["attn_qkv.weight", "attn_gate.weight"], [first_value + value_width, value_width]
-    )
+    _split(layer, "attn_qkv_gate.weight", {"attn_qkv.weight": num_channels, "attn_gate.weight": value_width})
     if "ssm_ba.weight" in layer and "attn_qkv.weight" in layer:  # each key head has its b's, and then its a's
         order = np.arange(2 * num_values).reshape(num_keys, 2, -1).swapaxes(0, 1)
         layer["ssm_beta_alpha.weight"] = _reordered(layer.pop("ssm_ba.weight"), order)
-    _split(layer, "ssm_beta_alpha.weight", ["ssm_beta.weight", "ssm_alpha.weight"], [num_values, num_values])
+    _split(layer, "ssm_beta_alpha.weight", {"ssm_beta.weight": num_values, "ssm_alpha.weight": num_values})
     if not tiled or num_keys == num_values:
         return
 
     # The file has the first value head of every key head, then the second of each, and so on.
     heads = np.arange(num_values).reshape(-1, num_keys).T.ravel()
     channels = np.arange(value_width).reshape(num_values, -1)[heads].ravel()
-    orders = dict.fromkeys(["ssm_a", "ssm_dt.bias", "ssm_beta.weight", "ssm_alpha.weight"], heads)
-    orders |= dict.fromkeys(["attn_qkv.weight", "ssm_conv1d.weight"], np.r_[:first_value, first_value + channels])
-    orders["attn_gate.weight"] = channels
+    orders: dict[str, _Numbers] = {
+        **dict.fromkeys(["ssm_a", "ssm_dt.bias", "ssm_beta.weight", "ssm_alpha.weight"], heads),
+        **dict.fromkeys(["attn_qkv.weight", "ssm_conv1d.weight"], np.r_[:first_value, first_value + channels]),
+        "attn_gate.weight": channels,
+    }
     for name in layer.keys() & orders.keys():
         layer[name] = _reordered(layer[name], orders[name])
     if "ssm_out.weight" in layer:
         layer["ssm_out.weight"] = replace(layer["ssm_out.weight"], columns=channels.tolist())
 
 
-def _split(layer: _Group, name: str, part_names: Iterable[str], sizes: list[int]) -> None:
+def _split(layer: _Group, name: str, sizes: dict[str, int]) -> None:
     if whole := layer.pop(name, None):
-        parts = np.split(_rows(whole, sum(sizes)), np.cumsum(sizes[:-1]))
-        layer |= {part: replace(whole, rows=rows.tolist()) for part, rows in zip(part_names, parts, strict=True)}
+        rows = _rows(whole, sum(sizes.values()))
+        for part, size in sizes.items():
+            layer[part] = replace(whole, rows=rows[:size].tolist())
+            rows = rows[size:]
 
 
 def _reordered(tensor: Mapped, order: _Numbers) -> Mapped:
