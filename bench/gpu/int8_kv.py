@@ -7,7 +7,7 @@ from torch import Tensor
 from bench.gpu.card import DEVICE, DTYPE, NUM_INPUTS, compare, microseconds
 from radix_kernels import load_backend
 from radix_kernels.cells import Cell, split_kv
-from radix_kernels.interface import AttentionLayer, Backend, Batch, Heads
+from radix_kernels.interface import AttentionLayer, Backend, Batch, Heads, Plan
 from radix_kernels.reference import TorchBackend
 
 
@@ -28,7 +28,7 @@ class _Layer:
         self.qkv = torch.randn(num_slots, (heads.num_query + 2 * heads.num_kv) * heads.size, dtype=DTYPE, device=DEVICE)
         self.q = self.store(self.backend, self.qkv).unflatten(0, (num_rows, context))
 
-    def plan(self, backend: Backend, new: int) -> object:
+    def plan(self, backend: Backend, new: int) -> Plan:
         """For the last `new` tokens of each row."""
         num_rows, context = self.table.shape
         rows = np.arange(num_rows, dtype=np.int32)
