@@ -159,6 +159,7 @@ def test_all_parts_are_downloaded_and_then_need_no_network(hub):
     assert downloads(hub) == ["tiny-Q8_0-00002-of-00002.gguf"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_ranges", [True, False])
 def test_inspecting_and_refusing_cost_no_download(hub, model, has_ranges):
     hub.has_ranges = has_ranges
@@ -170,6 +171,7 @@ def test_inspecting_and_refusing_cost_no_download(hub, model, has_ranges):
     assert downloads(hub) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "words"),
     [
@@ -184,12 +186,14 @@ def test_a_missing_tag_gets_the_list(hub, name, words):
         resolve(name)
 
 
+@pytest.mark.slow
 def test_a_part_that_the_hub_lacks_is_named(hub):
     (hub.root / "main/Q8_0/tiny-Q8_0-00001-of-00002.gguf").unlink()
     with pytest.raises(ConfigError, match="lacks Q8_0/tiny-Q8_0-00001-of-00002"):
         resolve(f"{NAME}:Q8_0")
 
 
+@pytest.mark.slow
 def test_a_mirror_that_cannot_list_takes_a_files_name(hub):
     hub.lists = False
     with pytest.raises(ConfigError, match=r"cannot list .* org/tiny-GGUF:FILE\.gguf"):
@@ -197,6 +201,7 @@ def test_a_mirror_that_cannot_list_takes_a_files_name(hub):
     assert resolve(f"{NAME}:tiny-Q4_K_M.gguf") == resolve(f"{NAME}:Q4_K_M")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [f"{NAME}:Q4_K_M", "org/tiny"])
 def test_each_revision_has_its_own_copy(hub, name):
     make_checkpoint(hub.root / "main")

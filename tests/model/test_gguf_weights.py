@@ -89,6 +89,7 @@ def test_a_split_file_answers_as_its_original(llama, tmp_path):
     assert logprobs(derived(paths)) == logprobs(original)
 
 
+@pytest.mark.slow
 def test_llama_3_scaling_is_taken_from_its_divisors(llama, tmp_path):
     _, metadata, tensors = llama
     scaling = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 1.01}

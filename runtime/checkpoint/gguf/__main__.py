@@ -9,8 +9,8 @@ from runtime.checkpoint.gguf.derive import write_folder
 from runtime.checkpoint.gguf.folder import REFUSED
 from runtime.errors import ConfigError
 
-# A damaged length makes the reader take all that follows for one array. The largest vocabulary needs a quarter of this.
-_MAX_BYTES = 3 * 2**30
+# A damaged length makes the reader take all that follows for one array. The largest vocabulary needs half of this.
+_MAX_BYTES = 1_600_000_000
 
 if __name__ == "__main__":
     with suppress(ValueError):  # there is a lower limit already
