@@ -15,7 +15,9 @@ from pathlib import Path
 import psutil
 import tyro
 
-from bench.gpu.rows import MEASUREMENTS, ROWS, Figures, Row
+from bench.gpu.measurements import MEASUREMENTS
+from bench.gpu.results import Figures
+from bench.gpu.rows import ROWS, Row
 
 
 @dataclass(frozen=True)

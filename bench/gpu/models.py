@@ -8,7 +8,9 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from radix_kernels.interface import Activation, ClampedGate, DeltaHeads, Heads
+from radix_kernels.layouts import Factor, Layout
 from runtime import Engine
+from runtime.checkpoint.gguf.types import BLOCK_TYPES
 
 _COMMON = {"hidden_act": "silu", "head_dim": 128, "num_key_value_heads": 8, "dtype": "bfloat16", "eos_token_id": 2}
 
@@ -160,6 +162,28 @@ GPT_OSS_20B_CUT: dict[str, Any] = {
     "rms_norm_eps": 1e-5,
     "max_position_embeddings": 131_072,
     "tie_word_embeddings": False,
+}
+
+
+# Dummy weights are made in the format that a config names.
+_AWQ = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}}
+_FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+_MXFP4 = {"quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}}
+
+QWEN_06B_AWQ = QWEN_06B | _AWQ
+QWEN_30B_A3B_AWQ = QWEN_30B_A3B | _AWQ
+QWEN_30B_A3B_CUT_FP8 = QWEN_30B_A3B_CUT | _FP8
+GPT_OSS_20B_CUT_MXFP4 = GPT_OSS_20B_CUT | _MXFP4
+GPT_OSS_20B_MXFP4 = GPT_OSS_20B_CUT_MXFP4 | {
+    "num_local_experts": 32,
+    "num_hidden_layers": 24,
+    "layer_types": [_SLIDING, _FULL] * 12,
+}
+
+_AWQ_SCALE = Factor("float16", 128)
+LAYOUTS = {name.lower(): BLOCK_TYPES[name].layout for name in ("Q4_0", "Q4_K", "Q5_0", "Q6_K", "Q8_0", "MXFP4")} | {
+    "awq": Layout("uint4", (_AWQ_SCALE,), (_AWQ_SCALE, Factor("int8", 128))),
+    "fp8": Layout("fp8", (Factor("float32", 128),)),
 }
 
 

@@ -1,68 +1,12 @@
-"""What the GPU benchmark measures, and how each row of its table is worked out from the figures."""
+"""The rows of the GPU benchmark's table, with their targets."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
 
-from bench.gpu import models
-
-Figures = dict[str, Any]
-Result = tuple[float, str]  # a row's value, and a text that says what it is made of
-
-EXPERT_STEP_SIZES = (1, 64, 4096)
-LLAMA_HEADS = models.attention_heads(models.LLAMA_8B)
-WIDE_HEADS = models.attention_heads(models.QWEN35_27B)
-WINDOW_HEADS = models.attention_heads(models.GEMMA4_26B_A4B)
-WIDEST_HEADS = models.global_heads(models.GEMMA4_26B_A4B)
-SINK_HEADS = models.attention_heads(models.GPT_OSS_20B_CUT)
-WINDOW_CONTEXTS = (4096, 32_768, 262_144)
-DELTA_HEADS = models.delta_heads(models.QWEN35_27B)
-
-
-class Measurement(NamedTuple):
-    """A function of this package. It is given by name, since only the process that runs it may touch the card."""
-
-    module: str
-    function: str
-    arguments: tuple[object, ...] = ()
-
-
-MEASUREMENTS = {
-    "card": Measurement("card", "describe"),
-    "tests": Measurement("suite", "run"),
-    "kernel-check": Measurement("attention", "check_kernels", (LLAMA_HEADS,)),
-    "wide-check": Measurement("attention", "check_kernels", (WIDE_HEADS,)),
-    "widest-check": Measurement("attention", "check_kernels", (WIDEST_HEADS,)),
-    "window-check": Measurement("windows", "check", (WINDOW_HEADS, SINK_HEADS)),
-    "delta-check": Measurement("delta", "check", (DELTA_HEADS, 1500, 1 << 21)),
-    "model-check": Measurement("serving", "check_model", (models.QWEN_06B, 20_000)),
-    "moe-check": Measurement("serving", "check_model", (models.QWEN_30B_A3B_CUT, 20_000)),
-    "hybrid-check": Measurement("serving", "check_model", (models.QWEN35_08B_FLOAT16, 100_000)),
-    "gemma-check": Measurement("serving", "check_model", (models.GEMMA4_26B_A4B_CUT, 100_000)),
-    "gpt-oss-check": Measurement("serving", "check_model", (models.GPT_OSS_20B_CUT, 20_000)),
-    "decode": Measurement("attention", "decode", (LLAMA_HEADS,)),
-    "extend": Measurement("attention", "extend", (LLAMA_HEADS,)),
-    "shared": Measurement("attention", "shared_decode", (LLAMA_HEADS,)),
-    "wide-decode": Measurement("attention", "decode", (WIDE_HEADS,)),
-    "wide-extend": Measurement("attention", "extend", (WIDE_HEADS,)),
-    "widest-decode": Measurement("attention", "decode", (WIDEST_HEADS,)),
-    "window-decode": Measurement("windows", "layer", (WINDOW_HEADS, 64, 1, WINDOW_CONTEXTS)),
-    "window-extend": Measurement("windows", "layer", (WINDOW_HEADS, 1, 2048, WINDOW_CONTEXTS)),
-    "delta-decode": Measurement("delta", "layer", (DELTA_HEADS, 64, 1)),
-    "delta-prefill": Measurement("delta", "layer", (DELTA_HEADS, 1, 4096)),
-    "qwen-experts": Measurement("experts", "layer", (models.QWEN_EXPERTS, EXPERT_STEP_SIZES)),
-    "mixtral-experts": Measurement("experts", "layer", (models.MIXTRAL_EXPERTS, EXPERT_STEP_SIZES)),
-    "gpt-oss-experts": Measurement("experts", "layer", (models.GPT_OSS_EXPERTS, EXPERT_STEP_SIZES)),
-    "engine": Measurement("serving", "serve", (models.LLAMA_8B, False)),
-    "deterministic": Measurement("serving", "serve", (models.LLAMA_8B, True)),
-    "moe-engine": Measurement("serving", "serve", (models.QWEN_30B_A3B, False)),
-    "hybrid-engine": Measurement("serving", "serve", (models.QWEN35_27B, False)),
-    "gemma-engine": Measurement("serving", "serve", (models.GEMMA4_26B_A4B, False)),
-    "transformers": Measurement("peer", "serve", (models.LLAMA_8B, True)),
-    "transformers-sdpa": Measurement("peer", "serve", (models.LLAMA_8B, False)),
-    "moe-transformers": Measurement("peer", "serve", (models.QWEN_30B_A3B, True)),
-}
+from bench.gpu import models, results
+from bench.gpu.measurements import EXPERT_STEP_SIZES, PRODUCT_FORMATS, PRODUCT_STEP_SIZES
+from bench.gpu.results import Result
 
 
 @dataclass(frozen=True)
@@ -75,68 +19,9 @@ class Row:
     aim: float | None = None
 
 
-def _ratio(numerator: float, denominator: float, unit: str) -> Result:
-    return numerator / denominator, f"{numerator:,.5g} / {denominator:,.5g} {unit}"
-
-
-def _count_tests(counts: Figures) -> Result:
-    return counts["passed"], f"{counts['skipped']} skipped"
-
-
-def _largest_error(errors: Figures) -> Result:
-    return max(errors.values()), "largest error"
-
-
-def _bandwidth_share(ours: Figures, card: Figures) -> Result:
-    return _ratio(ours["bytes_per_s"] / 1e9, card["bytes_per_s"] / 1e9, "GB/s")
-
-
-def _growth_with_context(ours: Figures) -> Result:
-    times = ours["us_by_context"]
-    detail = ", ".join(f"{us:,.5g} us at {int(context):,}" for context, us in times.items())
-    return max(times.values()) / next(iter(times.values())), detail
-
-
-def _speedup(baseline: str, times: Figures) -> Result:
-    return _ratio(times[baseline], times["us"], "us")
-
-
-def _expert_speedup(num_tokens: int, by_size: Figures) -> Result:
-    times = by_size[str(num_tokens)]
-    value, detail = _speedup("peer_us", times)
-    return value, f"{detail}; its two products alone: {times['peer_products_us']:,.5g}"
-
-
-def _share_of_roofline(ours: Figures, card: Figures) -> Result:
-    limit_s = max(ours["bytes"] / card["bytes_per_s"], ours["multiply_adds"] / card["multiply_adds_per_s"])
-    value, detail = _ratio(1e6 * limit_s, ours["us"], "us")
-    alone = [f"{name.removesuffix('_us')} {us:,.4g}" for name, us in ours.items() if name.endswith("_us")]
-    return value, f"{detail}; alone: {', '.join(alone)}"
-
-
-def _share_of_read_limit(shape: Figures, ours: Figures, card: Figures) -> Result:
-    limit_ms = 1000 * models.bytes_per_decode(shape) / card["bytes_per_s"]
-    return _ratio(limit_ms, ours["decode_ms"], "ms")
-
-
-def _against_transformers(ours: Figures, peer: Figures) -> Result:
-    unit = f"tok/s (transformers {peer['version']}, {peer['attention'].removeprefix('paged|')})"
-    return _ratio(ours["chat_tokens_per_s"], peer["chat_tokens_per_s"], unit)
-
-
-def _chat_speed(ours: Figures) -> Result:
-    return ours["chat_tokens_per_s"], f"a pool of {ours['pool_tokens']:,} slots"
-
-
-def _slowdown(default: Figures, deterministic: Figures) -> Result:
-    ratio, detail = _ratio(default["chat_tokens_per_s"], deterministic["chat_tokens_per_s"], "tok/s")
-    at_batch_1 = deterministic["decode_ms"] / default["decode_ms"] - 1
-    return ratio - 1, f"{detail}; {at_batch_1:+.1%} at batch 1"
-
-
 _share_row = partial(Row, style="{:.1%}")
 _speedup_row = partial(Row, style="{:.2f} x")
-_growth_row = partial(Row, evaluate=_growth_with_context, style="{:.2f} x", target=1.1, aim=1.02)
+_growth_row = partial(Row, evaluate=results.growth_with_context, style="{:.2f} x", target=1.1, aim=1.02)
 
 
 def _expert_rows(measurement: str, model: str) -> dict[str, Row]:
@@ -144,7 +29,7 @@ def _expert_rows(measurement: str, model: str) -> dict[str, Row]:
         f"{measurement}-{num_tokens}": _speedup_row(
             f"Experts of {model}, a step of {num_tokens:,}, against torch's grouped_mm",
             (measurement,),
-            partial(_expert_speedup, num_tokens),
+            partial(results.expert_speedup, num_tokens),
             target=1,
             aim=1.5,
         )
@@ -152,70 +37,115 @@ def _expert_rows(measurement: str, model: str) -> dict[str, Row]:
     }
 
 
+def _quantized_rows(measurement: str, subject: str, step_sizes: tuple[int, ...]) -> dict[str, Row]:
+    """The shortest steps must gain from the bytes that are saved. The longest has nothing to gain."""
+    return {
+        f"{measurement}-{num_tokens}": _speedup_row(
+            f"{subject}, a step of {num_tokens:,}, against 16 bits",
+            (measurement,),
+            partial(results.quantized_speedup, num_tokens),
+            target=1 if num_tokens < max(step_sizes) else 0.7,
+            aim=1.5 if num_tokens < max(step_sizes) else 0.9,
+        )
+        for num_tokens in step_sizes
+    }
+
+
+def _product_rows() -> dict[str, Row]:
+    rows: dict[str, Row] = {}
+    for name in PRODUCT_FORMATS:
+        rows |= _quantized_rows(f"{name}-products", f"An 8B layer's products in {name.upper()}", PRODUCT_STEP_SIZES)
+    return rows
+
+
+_quantized_decode_row = partial(_speedup_row, evaluate=results.quantized_decode_speedup)
+
 ROWS = {
-    "tests": Row("Tests marked gpu", ("tests",), _count_tests, style="{:d}"),
+    "tests": Row("Tests marked gpu", ("tests",), results.count_tests, style="{:d}"),
     "kernel-check": Row(
-        "Attention against the reference, on slots beyond 2^31 elements", ("kernel-check",), _largest_error
+        "Attention against the reference, on slots beyond 2^31 elements", ("kernel-check",), results.largest_error
     ),
-    "wide-check": Row("The same with heads of 256", ("wide-check",), _largest_error),
-    "widest-check": Row("The same with heads of 512", ("widest-check",), _largest_error),
-    "window-check": Row("Windows, sinks and Gemma's gates against the reference", ("window-check",), _largest_error),
+    "wide-check": Row("The same with heads of 256", ("wide-check",), results.largest_error),
+    "widest-check": Row("The same with heads of 512", ("widest-check",), results.largest_error),
+    "window-check": Row(
+        "Windows, sinks and Gemma's gates against the reference", ("window-check",), results.largest_error
+    ),
+    "int8-kv-check": Row("int8 KV against the reference", ("int8-kv-check",), results.largest_error),
     "delta-check": Row(
-        "Delta rule against the reference, and the same bits after a checkpoint", ("delta-check",), _largest_error
+        "Delta rule against the reference, and the same bits after a checkpoint",
+        ("delta-check",),
+        results.largest_error,
+    ),
+    "quantized-check": Row(
+        "Quantized products against float32, and the same bits in every step",
+        ("quantized-check",),
+        results.largest_error,
     ),
     "model-check": Row(
-        "0.6B: graphs equal eager, a hit equals a miss, logprobs against float32", ("model-check",), _largest_error
+        "0.6B: graphs equal eager, a hit equals a miss, logprobs against float32",
+        ("model-check",),
+        results.largest_error,
     ),
-    "moe-check": Row("The same for four layers of 30B-A3B", ("moe-check",), _largest_error),
-    "hybrid-check": Row("The same for Qwen3.5-0.8B, in float16", ("hybrid-check",), _largest_error),
-    "gemma-check": Row("The same for three layers of Gemma-4-26B-A4B", ("gemma-check",), _largest_error),
-    "gpt-oss-check": Row("The same for two layers of gpt-oss-20b", ("gpt-oss-check",), _largest_error),
+    "moe-check": Row("The same for four layers of 30B-A3B", ("moe-check",), results.largest_error),
+    "hybrid-check": Row("The same for Qwen3.5-0.8B, in float16", ("hybrid-check",), results.largest_error),
+    "gemma-check": Row("The same for three layers of Gemma-4-26B-A4B", ("gemma-check",), results.largest_error),
+    "gpt-oss-check": Row("The same for two layers of gpt-oss-20b", ("gpt-oss-check",), results.largest_error),
+    "awq-check": Row("The same for the 0.6B in AWQ", ("awq-check",), results.largest_error),
+    "fp8-check": Row("The same for four layers of 30B-A3B in FP8", ("fp8-check",), results.largest_error),
+    "mxfp4-check": Row("The same for two layers of gpt-oss-20b in MXFP4", ("mxfp4-check",), results.largest_error),
     "decode-attention": _share_row(
         "Decode attention, 64 x 4,096, share of copy bandwidth",
         ("decode", "card"),
-        _bandwidth_share,
+        results.bandwidth_share,
         target=0.75,
         aim=0.9,
     ),
     "extend-attention": _speedup_row(
         "Extend attention, 4,096 tokens, against torch's flash attention",
         ("extend",),
-        partial(_speedup, "flash_us"),
+        partial(results.speedup, "flash_us"),
         target=0.8,
         aim=1.1,
     ),
     "shared-prefix": _speedup_row(
         "Shared-prefix decode, 64 on 8,192, against plain decode",
         ("shared",),
-        partial(_speedup, "plain_us"),
+        partial(results.speedup, "plain_us"),
         target=4,
         aim=10,
     ),
     "wide-decode-attention": _share_row(
         "Decode attention with heads of 256, share of copy bandwidth",
         ("wide-decode", "card"),
-        _bandwidth_share,
+        results.bandwidth_share,
         target=0.75,
         aim=0.9,
     ),
     "wide-extend-attention": _speedup_row(
         "Extend attention with heads of 256, against torch's flash attention",
         ("wide-extend",),
-        partial(_speedup, "flash_us"),
+        partial(results.speedup, "flash_us"),
         target=0.8,
         aim=1.1,
     ),
     "widest-decode-attention": _share_row(
         "Decode attention with heads of 512, share of copy bandwidth",
         ("widest-decode", "card"),
-        _bandwidth_share,
+        results.bandwidth_share,
         target=0.75,
         aim=0.9,
+    ),
+    "int8-kv-decode-attention": _share_row(
+        "Decode attention with int8 KV, share of copy bandwidth",
+        ("int8-kv-decode", "card"),
+        results.bandwidth_share,
+        target=0.6,
+        aim=0.85,
     ),
     "window-decode-attention": _share_row(
         "Decode attention in a window of 1,024, share of copy bandwidth",
         ("window-decode", "card"),
-        _bandwidth_share,
+        results.bandwidth_share,
         target=0.75,
         aim=0.9,
     ),
@@ -224,67 +154,80 @@ ROWS = {
     "delta-decode": _share_row(
         "Delta rule, 64 decodes, share of the roofline",
         ("delta-decode", "card"),
-        _share_of_roofline,
+        results.share_of_roofline,
         target=0.6,
         aim=0.85,
     ),
     "delta-prefill": _share_row(
         "Delta rule, one prompt of 4,096, share of the roofline",
         ("delta-prefill", "card"),
-        _share_of_roofline,
+        results.share_of_roofline,
         target=0.25,
         aim=0.5,
     ),
     **_expert_rows("qwen-experts", "Qwen3-30B-A3B"),
     **_expert_rows("mixtral-experts", "Mixtral-8x7B"),
     **_expert_rows("gpt-oss-experts", "gpt-oss-20b"),
+    **_product_rows(),
+    **_quantized_rows("awq-experts", "Experts of Qwen3-30B-A3B in AWQ", EXPERT_STEP_SIZES),
+    **_quantized_rows("mxfp4-experts", "Experts of gpt-oss-20b in MXFP4", EXPERT_STEP_SIZES),
     "decode": _share_row(
         "8B decode at batch 1, share of the weight-read limit",
         ("engine", "card"),
-        partial(_share_of_read_limit, models.LLAMA_8B),
+        partial(results.share_of_read_limit, models.LLAMA_8B),
         target=0.65,
         aim=0.85,
     ),
     "moe-decode": _share_row(
         "30B-A3B decode at batch 1, share of the weight-read limit",
         ("moe-engine", "card"),
-        partial(_share_of_read_limit, models.QWEN_30B_A3B),
+        partial(results.share_of_read_limit, models.QWEN_30B_A3B),
         target=0.45,
         aim=0.65,
     ),
     "hybrid-decode": _share_row(
         "Qwen3.5-27B decode at batch 1, share of the weight-read limit",
         ("hybrid-engine", "card"),
-        partial(_share_of_read_limit, models.QWEN35_27B),
+        partial(results.share_of_read_limit, models.QWEN35_27B),
         target=0.65,
         aim=0.85,
     ),
     "gemma-decode": _share_row(
         "Gemma-4-26B-A4B decode at batch 1, share of the weight-read limit",
         ("gemma-engine", "card"),
-        partial(_share_of_read_limit, models.GEMMA4_26B_A4B),
+        partial(results.share_of_read_limit, models.GEMMA4_26B_A4B),
         target=0.45,
         aim=0.65,
     ),
+    "int4-decode": _quantized_decode_row(
+        "8B decode with int4, against 16 bits", ("int4-engine", "engine"), target=1.5, aim=2
+    ),
+    "int8-decode": _quantized_decode_row("The same with int8", ("int8-engine", "engine"), target=1.25, aim=1.5),
+    "awq-moe-decode": _quantized_decode_row(
+        "The same for 30B-A3B in AWQ", ("awq-moe-engine", "moe-engine"), target=1, aim=1.5
+    ),
+    "gpt-oss-decode": Row(
+        "gpt-oss-20b in MXFP4, decode at batch 1", ("gpt-oss-engine",), results.decode_time, style="{:.2f} ms"
+    ),
     "deterministic": _share_row(
-        "Cost of deterministic mode", ("engine", "deterministic"), _slowdown, target=0.3, aim=0.1
+        "Cost of deterministic mode", ("engine", "deterministic"), results.slowdown, target=0.3, aim=0.1
     ),
     "chats": _speedup_row(
-        "8B chats, against transformers", ("engine", "transformers"), _against_transformers, target=3, aim=6
+        "8B chats, against transformers", ("engine", "transformers"), results.against_transformers, target=3, aim=6
     ),
     "moe-chats": _speedup_row(
         "30B-A3B chats, against transformers",
         ("moe-engine", "moe-transformers"),
-        _against_transformers,
+        results.against_transformers,
         target=3,
         aim=6,
     ),
-    "hybrid-chats": Row("Qwen3.5-27B chats", ("hybrid-engine",), _chat_speed, style="{:,.0f} tok/s"),
-    "gemma-chats": Row("Gemma-4-26B-A4B chats", ("gemma-engine",), _chat_speed, style="{:,.0f} tok/s"),
+    "hybrid-chats": Row("Qwen3.5-27B chats", ("hybrid-engine",), results.chat_speed, style="{:,.0f} tok/s"),
+    "gemma-chats": Row("Gemma-4-26B-A4B chats", ("gemma-engine",), results.chat_speed, style="{:,.0f} tok/s"),
     "chats-sdpa": _speedup_row(
         "8B chats, against transformers with no flash attention",
         ("engine", "transformers-sdpa"),
-        _against_transformers,
+        results.against_transformers,
         target=3,
         aim=6,
     ),

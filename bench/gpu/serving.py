@@ -68,9 +68,9 @@ def _seconds_per_token(generate: Generate) -> float:
     return median(seconds(257, seed) - seconds(1, seed) for seed in range(3)) / 256
 
 
-def serve(shape: dict[str, Any], deterministic: bool) -> dict[str, float]:
+def serve(shape: dict[str, Any], flags: dict[str, Any] | None = None) -> dict[str, float]:
     start = time.perf_counter()
-    with dummy_engine(shape, enable_deterministic_inference=deterministic) as engine:
+    with dummy_engine(shape, **flags or {}) as engine:
 
         def generate(prompt: list[int], count: int) -> list[int]:
             return list(engine.generate(input_ids=prompt, sampling_params=_greedy(count))["output_ids"])

@@ -21,6 +21,7 @@ KERNELS = {
     *("activate_multiply", "add", "add_norm", "norm_columns", "rope_store", "scale", "multiply_by_gate", "soft_cap"),
     *("choose_experts", "sort_choices", "expert_matmul", "sum_choices"),
     *("attend", "merge", "matmul", "draw"),
+    *("sum_splits", "gather_inputs", "look_up"),
     *RECURRENT_KERNELS,
 }
 
@@ -55,7 +56,9 @@ def test_every_kernel_fits_the_card_and_uses_what_it_offers(capability):
         if kernel["name"] == "attend":
             assert kernel["shared"] <= kernel["estimate"], kernel
         if kernel["name"] in ("attend", "matmul", "expert_matmul") and kernel["dtype"] == "torch.bfloat16":
-            by_warp_groups = capability == 90 and kernel["constants"]["BLOCK_M"] >= 64
+            is_quantized = bool(kernel["constants"].get("PACKING"))
+            assert not (is_quantized and kernel["stages_registers"]), kernel  # weights are unpacked where they are used
+            by_warp_groups = capability == 90 and kernel["constants"]["BLOCK_N" if is_quantized else "BLOCK_M"] >= 64
             tensor_cores = "wgmma.mma_async" if by_warp_groups else "mma.sync"
             assert kernel["instructions"][0] == tensor_cores, kernel
             # float32 may leave no room to load ahead, and `cg` needs cells that are aligned to 16 bytes.

@@ -188,6 +188,21 @@ def test_in_deterministic_mode_a_hit_gives_the_bits_of_a_miss(folder):
 
 
 @needs_card
+@pytest.mark.parametrize("quantization", ["int4", "int8"])
+def test_quantized_weights_match_the_torch_back_end_and_a_hit_gives_the_bits_of_a_miss(folder, quantization):
+    flags = {"dtype": "float32", "kv_cache_dtype": "float32", "quantization": quantization}
+    expected = Driver(load(folder, "torch", device="cpu", **flags)).generate(PREFIX)
+    driver = Driver(load(folder, enable_deterministic_inference=True, **flags))
+
+    cold = driver.generate(PREFIX)
+    warm = driver.generate(PREFIX)
+
+    assert cold.tokens == expected.tokens
+    assert logprobs([cold]) == pytest.approx(logprobs([expected]), abs=1e-3)
+    assert (warm.cached, warm) == (len(PREFIX) - 1, cold)
+
+
+@needs_card
 def test_launching_a_step_never_waits_for_the_card(runner, monkeypatch):
     launch = runner.launch
 

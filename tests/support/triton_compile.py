@@ -21,10 +21,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from radix_kernels.cells import Cell, split_kv
-from radix_kernels.gpu import tiles
+from radix_kernels.gpu import packed_tiles, tiles
 from radix_kernels.gpu.backend import TritonBackend
 from radix_kernels.gpu.launcher import Launcher
 from radix_kernels.gpu.mixture import ExpertMatrices, Experts, Router
+from radix_kernels.gpu.packing import Packed, packing_of
 from radix_kernels.gpu.products import Matrix
 from radix_kernels.interface import (
     Activation,
@@ -39,6 +40,7 @@ from radix_kernels.interface import (
     Windows,
 )
 from tests.support.cards import SHARED_KIB, chip_of
+from tests.support.quantized import LAYOUTS, random_quantized
 
 # name -> (hidden size, an expert's inner size, number of experts, routing, and an activation other than SiLU)
 MIXTURES = {
@@ -188,6 +190,34 @@ def products(backend):
                 multiply(empty(num_rows, 4096), Matrix(empty(columns, 4096), None, activation))
 
 
+def packed(backend, name, *shape, shuffled=False):
+    depth = shape[-1]
+    packing = packing_of(random_quantized(name, 1, depth).layout, depth, backend.launcher.chip.neighbours)
+    words = torch.empty(16, dtype=torch.int32)
+    return Packed(words, packing, shape, words if shuffled else None)
+
+
+def quantized_products(backend, name, step_sizes=STEP_SIZES, shuffled=False):
+    """Each tile once."""
+    weight = packed(backend, name, 4096, 4096, shuffled=shuffled)
+    chip = backend.launcher.chip
+    seen = set()
+    for num_rows in step_sizes:
+        tile = packed_tiles.product_tile(chip, backend.activation_dtype, weight.packing, num_rows, 4096, True)
+        if tile not in seen:
+            seen.add(tile)
+            backend.gated_linear(backend.launcher.empty(num_rows, 4096), Matrix(weight, None, "silu"))
+
+
+def quantized_mixture(backend, name, hidden_size, inner_size, num_experts, routing, activation="silu"):
+    bias = backend.launcher.empty(16) if isinstance(activation, ClampedGate) else None
+    gate_up = ExpertMatrices(packed(backend, name, num_experts, 2 * inner_size, hidden_size), bias, activation)
+    experts = Experts(gate_up, ExpertMatrices(packed(backend, name, num_experts, hidden_size, inner_size), bias))
+    for num_tokens in STEP_SIZES:
+        chosen = torch.empty(num_tokens, routing.top_k, dtype=torch.int32)
+        backend.run_experts(backend.launcher.empty(num_tokens, hidden_size), experts, chosen, chosen.float())
+
+
 def mixture(backend, hidden_size, inner_size, num_experts, routing, activation="silu"):
     """As in the models, a clamped gate comes with biases, and GELU with a scale for each expert."""
     empty = backend.launcher.empty
@@ -251,6 +281,13 @@ def launch_every_tile(capability, kernels):
     int8_attention(deterministic, Heads(64, 8, 64, window=128), 1, first_head=24)
     products(deterministic)
     products(wide)
+    for name in "q4_k", "widened":  # the second takes the most shared memory
+        quantized_products(fast, name)
+    for name in "q5_0", "q6_k", "fp8_channel":
+        quantized_products(deterministic, name, [1])
+    quantized_products(wide, "awq", [1], shuffled=True)
+    quantized_mixture(fast, "mxfp4", *MIXTURES["gpt-oss-20b"])
+    fast.embed(Matrix(packed(fast, "q6_k", 128256, 4096), None), torch.empty(1, dtype=torch.int32))
     for shape in MIXTURES.values():
         mixture(fast, *shape)
     mixture(wide, *MIXTURES["Qwen3-30B-A3B"])
@@ -277,9 +314,17 @@ def launch_widely(capability, kernels):
             products(backend)
             mixture(backend, *MIXTURES["Qwen3-30B-A3B"])
         else:
+            for name in LAYOUTS:
+                quantized_products(backend, name)
             small_kernels(backend)
             for shape, pool_dtype in product([HYBRIDS["Qwen3.5-27B"], TINY_HYBRID], [dtype, torch.float32]):
                 recurrence(backend, *shape, pool_dtype)
+
+
+def main_loop(compiled):
+    """The instructions between the first wait for loads and the last product."""
+    ptx = compiled.asm["ptx"]
+    return ptx[ptx.find("cp.async.wait_group") : max(ptx.rfind("mma.sync"), ptx.rfind("wgmma.mma_async"), 0)]
 
 
 def describe(compiled, facts):
@@ -295,6 +340,7 @@ def describe(compiled, facts):
         "registers": int(registers),
         "spilled": int(stack),
         "instructions": [name for name in INSTRUCTIONS if name in compiled.asm["ptx"]],
+        "stages_registers": bool(re.search(r"st(matrix|\.shared)", main_loop(compiled))),
         "needs_hopper": compiled.metadata.launch_pdl
         or any(name in compiled.asm["ptx"] for name in HOPPER_INSTRUCTIONS),
     }
@@ -310,4 +356,4 @@ if __name__ == "__main__":
     launch = launch_widely if options.wide else launch_every_tile
     launch(options.capability, kernels)
     for kernel in kernels.values():
-        print(json.dumps(describe(*kernel)))
+        print(json.dumps(describe(*kernel), default=repr))

@@ -15,12 +15,14 @@ import triton
 from torch import Tensor
 from torch.nn import functional
 
-from radix_kernels.gpu import layers, mixture, recurrence, sampling, tiles
+from radix_kernels.gpu import layers, mixture, packed_tiles, products, recurrence, sampling, tiles
 from radix_kernels.gpu.attention_step import AttentionStep, Buffers
 from radix_kernels.gpu.launcher import MAX_STEP_TOKENS, Launcher
 from radix_kernels.gpu.mixture import Experts, Router
-from radix_kernels.gpu.products import Matrix, interleave, multiply
+from radix_kernels.gpu.packing import Packed
+from radix_kernels.gpu.products import Matrix
 from radix_kernels.interface import Activation, AttentionLayer, Batch, ClampedGate, DeltaRule, Heads, Routing
+from radix_kernels.quantized import HostMatrix
 
 # Raise this with any change that moves a bit of a finite result: another order of a sum, or another attention tile.
 KERNEL_VERSION = 1
@@ -44,14 +46,21 @@ class TritonBackend:
         self.arithmetic = self._name_arithmetic()
         self._attention_buffers: dict[tuple[Heads, ...], Buffers] = {}
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        return Matrix(self.launcher.place(weight), None if bias is None else self.launcher.place(bias))
+    def pack(self, weight: HostMatrix | list[HostMatrix], bias: Tensor | None = None) -> Matrix | list[Matrix]:
+        if not isinstance(weight, list):
+            return self._pack_part(weight, bias)
+        biases = [None] * len(weight) if bias is None else bias.split([part.shape[0] for part in weight])
+        return list(map(self._pack_part, weight, biases))
 
     def pack_gated(
-        self, gate: Tensor, up: Tensor, biases: tuple[Tensor, Tensor] | None = None, activation: Activation = "silu"
+        self,
+        gate: HostMatrix,
+        up: HostMatrix,
+        biases: tuple[Tensor, Tensor] | None = None,
+        activation: Activation = "silu",
     ) -> Matrix:
-        bias = interleave(self.launcher, *biases) if biases else None
-        return Matrix(interleave(self.launcher, gate, up), bias, activation)
+        bias = products.interleave(self.launcher, *biases) if biases else None
+        return Matrix(products.place_gated(self.launcher, gate, up), bias, activation)
 
     def pack_router(
         self,
@@ -67,7 +76,7 @@ class TritonBackend:
     def pack_experts(
         self,
         count: int,
-        experts: Iterable[tuple[Tensor, Tensor, Tensor]],
+        experts: Iterable[tuple[HostMatrix, HostMatrix, HostMatrix]],
         activation: Activation | ClampedGate,
         *,
         biases: tuple[Tensor, Tensor, Tensor] | None = None,
@@ -82,18 +91,23 @@ class TritonBackend:
         return Plan(attention, AttentionLayer(heads=heads[0]), self._plan_recurrence(batch))
 
     def embed(self, matrix: Matrix, tokens: Tensor) -> Tensor:
+        if isinstance(matrix.weight, Packed):
+            return products.look_up(self.launcher, matrix.weight, tokens)
         return functional.embedding(tokens, matrix.weight)
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if self._uses_cublas(x):
+    def linear(self, x: Tensor, matrix: Matrix | list[Matrix]) -> Tensor:
+        if isinstance(matrix, Matrix) and isinstance(matrix.weight, Tensor) and self._uses_cublas(x):
             return functional.linear(x, matrix.weight, matrix.bias)
-        out = self.launcher.empty(len(x), len(matrix.weight))
-        self._multiply(x, matrix, out)
+        parts = [matrix] if isinstance(matrix, Matrix) else matrix
+        widths = [part.num_outputs for part in parts]
+        out = self.launcher.empty(len(x), sum(widths))
+        for part, columns in zip(parts, out.split(widths, 1), strict=True):
+            self._multiply(x, part, columns)
         return out
 
     def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        out = self.launcher.empty(len(x), len(matrix.weight) // 2)
-        if self._uses_cublas(x):
+        out = self.launcher.empty(len(x), matrix.num_outputs)
+        if isinstance(matrix.weight, Tensor) and self._uses_cublas(x):
             pairs = functional.linear(x, matrix.weight, matrix.bias)
             self.launcher.launch_elementwise(layers.activate_multiply, out.shape, pairs, out, matrix.activation)
         else:
@@ -184,9 +198,17 @@ class TritonBackend:
     def _uses_cublas(self, x: Tensor) -> bool:
         return not self.deterministic and not tiles.beats_cublas(self.launcher.chip, x.dtype, len(x))
 
+    def _pack_part(self, weight: HostMatrix, bias: Tensor | None) -> Matrix:
+        return Matrix(products.place(self.launcher, weight), None if bias is None else self.launcher.place(bias))
+
     def _multiply(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        tile = tiles.product_tile(self.launcher.chip, x.dtype, len(x), len(matrix.weight))
-        multiply(self.launcher, x, matrix, out, tile)
+        chip = self.launcher.chip
+        sizes = len(x), matrix.weight.shape[0]
+        if isinstance(matrix.weight, Packed):
+            tile = packed_tiles.product_tile(chip, x.dtype, matrix.weight.packing, *sizes, self.deterministic)
+        else:
+            tile = tiles.product_tile(chip, x.dtype, *sizes)
+        products.multiply(self.launcher, x, matrix, out, tile)
 
     def _multiply_by_gate(self, x: Tensor, gate: Tensor, activation: str) -> None:
         is_wide = gate.shape[1] > 1

@@ -24,3 +24,19 @@ def prefetch(pointers, NUM_BYTES: tl.constexpr):
     tl.inline_asm_elementwise(
         "cp.async.bulk.prefetch.L2.global [$1], $2; // $0", "=r,l,r", [pointers, sizes], tl.int32, False, 1
     )
+
+
+@triton.jit
+def prefetch_once(pointers, NUM_BYTES: tl.constexpr):
+    """The same for fewer pointers than there are threads, of which several hold each. Only the first ones ask."""
+    sizes = tl.full(pointers.shape, NUM_BYTES, tl.int32)
+    count = tl.full(pointers.shape, pointers.numel, tl.int32)
+    tl.inline_asm_elementwise(
+        "{ .reg .pred asks; mov.u32 $0, %tid.x; setp.lt.u32 asks, $0, $3; "
+        "@asks cp.async.bulk.prefetch.L2.global [$1], $2; }",
+        "=&r,l,r,r",
+        [pointers, sizes, count],
+        tl.int32,
+        False,
+        1,
+    )

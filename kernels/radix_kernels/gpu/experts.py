@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 
 from radix_kernels.gpu.chain import await_inputs
-from radix_kernels.gpu.matmul import locate_tile, multiply_tile, store_tile, tile_columns
+from radix_kernels.gpu.matmul import locate_tile, locate_weights, multiply_tile, store_tile, tile_columns
 
 
 @triton.jit(do_not_specialize=["num_choices"])
@@ -70,7 +70,7 @@ def _find_rows(bounds, row_tile, NUM_EXPERTS: tl.constexpr, BLOCK_EXPERTS: tl.co
 @triton.jit(do_not_specialize=["num_row_tiles"])
 def expert_matmul(
     x,  # [T, K] for gate and up; [choices, K] in the sorted order for down
-    weight,  # [NUM_EXPERTS, N, K]
+    weight,  # [NUM_EXPERTS, N, K], or packed
     bias,  # [NUM_EXPERTS, N] or None
     order,
     bounds,
@@ -78,6 +78,7 @@ def expert_matmul(
     num_row_tiles,
     N: tl.constexpr,
     K: tl.constexpr,
+    PACKING: tl.constexpr,  # None for a plain weight
     ACTIVATION: tl.constexpr,  # None for down
     LIMIT: tl.constexpr,
     ALPHA: tl.constexpr,
@@ -97,17 +98,19 @@ def expert_matmul(
 
     sorted_rows = first_row + tl.arange(0, BLOCK_M)[:, None]
     real_rows = sorted_rows < end_row
-    weight_rows = weight + (expert.to(tl.int64) * N + tile_columns(first_column, N, BLOCK_N)) * K
+    weights = locate_weights(weight, expert.to(tl.int64), first_column, N, K, PACKING, BLOCK_N)
+    STEPS: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
     if ACTIVATION is not None:
         tokens = tl.load(order + sorted_rows, real_rows, 0) // TOP_K
-        total = multiply_tile(x + tokens.to(tl.int64) * K, real_rows, weight_rows, K, BLOCK_K)
+        total = multiply_tile(x + tokens.to(tl.int64) * K, real_rows, weights, 0, STEPS, K, PACKING, BLOCK_K)
         out_rows = sorted_rows
     else:
-        total = multiply_tile(x + sorted_rows.to(tl.int64) * K, real_rows, weight_rows, K, BLOCK_K)
+        total = multiply_tile(x + sorted_rows.to(tl.int64) * K, real_rows, weights, 0, STEPS, K, PACKING, BLOCK_K)
         out_rows = tl.load(order + sorted_rows, real_rows, 0)  # loaded late, to leave the registers to the product
     if bias is not None:
         total += tl.load(bias + expert * N + tile_columns(first_column, N, BLOCK_N)).to(tl.float32)
-    store_tile(out, out_rows.to(tl.int64), real_rows, first_column, total, N, ACTIVATION, LIMIT, ALPHA)
+    WIDTH: tl.constexpr = N if ACTIVATION is None else N // 2
+    store_tile(out + out_rows.to(tl.int64) * WIDTH, real_rows, first_column, total, N, ACTIVATION, LIMIT, ALPHA)
 
 
 @triton.jit

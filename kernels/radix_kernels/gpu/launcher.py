@@ -43,11 +43,11 @@ class Launcher:
             ) from error
 
     def launch_product(
-        self, kernel: Any, num_programs: int, tile: tiles.ProductTile, *arguments: object, **constants: object
+        self, kernel: Any, grid: tuple[int, ...], tile: tiles.ProductTile, *arguments: object, **constants: object
     ) -> None:
         self.launch(
             kernel,
-            (num_programs,),
+            grid,
             *arguments,
             **constants,
             BLOCK_M=tile.rows,

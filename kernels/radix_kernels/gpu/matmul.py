@@ -1,6 +1,7 @@
 """A batch-invariant matrix product: a row's result depends neither on the other rows nor on their number.
 
-Every output is one running sum along K, which is never split, so the tile sizes change only the speed.
+Every output is one running sum along K, so the tile sizes change only the speed. The one exception is a quantized
+matrix outside deterministic mode, whose K may be split among programs.
 The products of the experts are built from the same parts.
 """
 
@@ -9,6 +10,7 @@ import triton.language as tl
 
 from radix_kernels.gpu.chain import await_inputs, prefetch
 from radix_kernels.gpu.layers import apply_gate
+from radix_kernels.gpu.unpacking import PANEL_ROWS, locate_panels, prefetch_panels, unpack_tile
 
 BAND = tl.constexpr(8)  # row tiles that run side by side, so that they find each other's weights in the L2 cache
 
@@ -30,8 +32,34 @@ def tile_columns(first_column, N: tl.constexpr, BLOCK_N: tl.constexpr):
 
 
 @triton.jit
-def multiply_tile(x_rows, real_rows, weight_rows, K: tl.constexpr, BLOCK_K: tl.constexpr):
-    """Pointers to [M, 1] rows of the input and [N] rows of the weight -> their [M, N] products in float32."""
+def locate_weights(
+    weight, number, first_column, N: tl.constexpr, K: tl.constexpr, PACKING: tl.constexpr, BLOCK_N: tl.constexpr
+):
+    """What `multiply_tile` reads for these outputs, in the matrix with this number among several."""
+    if PACKING is None:
+        pointers = weight + (number * N + tile_columns(first_column, N, BLOCK_N).to(tl.int64)) * K
+    else:
+        pointers = locate_panels(weight, number, first_column, N, PACKING, BLOCK_N)
+    return pointers
+
+
+@triton.jit
+def multiply_tile(
+    x_rows, real_rows, weights, start, end, K: tl.constexpr, PACKING: tl.constexpr, BLOCK_K: tl.constexpr
+):
+    """Pointers to [M, 1] rows of the input, and those of `locate_weights` -> their [M, N] products in float32.
+
+    Only the inputs from `start` to `end` count, in units of BLOCK_K. A plain weight always takes them all.
+    """
+    if PACKING is None:
+        total = _multiply_plain(x_rows, real_rows, weights, K, BLOCK_K)
+    else:
+        total = _multiply_packed(x_rows, real_rows, weights, start, end, K, PACKING, BLOCK_K)
+    return total
+
+
+@triton.jit
+def _multiply_plain(x_rows, real_rows, weight_rows, K: tl.constexpr, BLOCK_K: tl.constexpr):
     depth = tl.arange(0, BLOCK_K)
     x_tile = x_rows + depth
     weight_tile = weight_rows + depth[:, None]
@@ -50,46 +78,117 @@ def multiply_tile(x_rows, real_rows, weight_rows, K: tl.constexpr, BLOCK_K: tl.c
 
 
 @triton.jit
+def _multiply_packed(
+    x_rows, real_rows, panels, start, end, K: tl.constexpr, PACKING: tl.constexpr, BLOCK_K: tl.constexpr
+):
+    """The weights are the left operand, because Hopper's tensor cores take only that one from registers."""
+    depth = tl.arange(0, BLOCK_K)
+    if PACKING.swapped:
+        depth = depth // 16 * 16 + depth // 2 % 2 * 8 + depth // 4 % 4 * 2 + depth % 2
+        depth = tl.max_constancy(tl.max_contiguous(tl.multiple_of(depth, 2), 2), 1)
+    total = tl.zeros((panels.shape[0] * PANEL_ROWS, x_rows.shape[0]), tl.float32)
+    for step in range(start, end):
+        k = step * BLOCK_K
+        is_real = real_rows if K % BLOCK_K == 0 else real_rows & (depth < K - k)
+        inputs = tl.load(x_rows + k + depth, is_real, 0.0)
+        weights = unpack_tile(panels, k, PACKING, inputs.dtype, K, BLOCK_K)
+        total = tl.dot(weights, tl.trans(inputs), total, input_precision="ieee")
+    return tl.trans(total)
+
+
+@triton.jit
 def store_tile(
-    out, rows, real_rows, first_column, total,
+    out_rows, real_rows, first_column, total,
     N: tl.constexpr, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr = None, ALPHA: tl.constexpr = None,
 ):  # fmt: skip
     """With an activation, each pair of gate and up becomes one output: see `apply_gate`."""
     if ACTIVATION is not None:
-        halves = first_column // 2 + tl.arange(0, total.shape[1] // 2)
-        targets = out + rows * (N // 2) + halves
-        tl.store(targets, apply_gate(total, ACTIVATION, LIMIT, ALPHA), real_rows & (halves < N // 2))
+        halves = first_column // 2 + tl.arange(0, total.shape[1] // 2)[None, :]
+        tl.store(out_rows + halves, apply_gate(total, ACTIVATION, LIMIT, ALPHA), real_rows & (halves < N // 2))
     else:
-        columns = first_column + tl.arange(0, total.shape[1])
-        tl.store(out + rows * N + columns, total, real_rows & (columns < N))
+        columns = first_column + tl.arange(0, total.shape[1])[None, :]
+        tl.store(out_rows + columns, total, real_rows & (columns < N))
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def matmul(
     x,  # [num_rows, K]
-    weight,  # [N, K]; with an activation, the rows of gate and up are interleaved
+    weight,  # [N, K], or packed; with an activation, the rows of gate and up are interleaved
     bias,  # [N] or None
-    out,  # [num_rows, N], or half as wide with an activation
+    out,  # [splits, num_rows, N], or half as wide with an activation
     num_rows,
     N: tl.constexpr,
     K: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    PACKING: tl.constexpr,  # None for a plain weight
     ACTIVATION: tl.constexpr,  # None for a plain product
+    SPLIT_STEPS: tl.constexpr,  # how many times BLOCK_K inputs one program takes
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    PREFETCH: tl.constexpr,  # 16-bit elements of each weight row to fetch while the input is still being computed
+    PREFETCH: tl.constexpr,  # weights of each row to fetch while the input is still being computed
     CHAINED: tl.constexpr,
 ):
     row_tile, first_column = locate_tile(tl.cdiv(num_rows, BLOCK_M), N, BLOCK_N)
     rows = row_tile.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    columns = tile_columns(first_column, N, BLOCK_N)
-    weight_rows = weight + columns.to(tl.int64) * K
-    if PREFETCH:
+    split = tl.program_id(1) if SPLIT_STEPS * BLOCK_K < K else 0
+    start = split * SPLIT_STEPS
+    weights = locate_weights(weight, 0, first_column, N, K, PACKING, BLOCK_N)
+    if PREFETCH and PACKING is None:
         QUARTER: tl.constexpr = PREFETCH // 4
-        prefetch(weight_rows[:, None] + tl.arange(0, 4) * QUARTER, 2 * QUARTER)
+        prefetch(weights[:, None] + tl.arange(0, 4) * QUARTER, 2 * QUARTER)
+    elif PREFETCH:
+        prefetch_panels(weights, start * BLOCK_K, PACKING, PREFETCH)
     await_inputs(CHAINED)
 
-    total = multiply_tile(x + rows * K, rows < num_rows, weight_rows, K, BLOCK_K)
+    end = tl.minimum(start + SPLIT_STEPS, tl.cdiv(K, BLOCK_K))
+    total = multiply_tile(x + rows * K, rows < num_rows, weights, start, end, K, PACKING, BLOCK_K)
     if bias is not None:
-        total += tl.load(bias + columns).to(tl.float32)
-    store_tile(out, rows, rows < num_rows, first_column, total, N, ACTIVATION)
+        total += tl.load(bias + tile_columns(first_column, N, BLOCK_N)).to(tl.float32)
+    store_tile(out + (split * num_rows + rows) * OUT_STRIDE, rows < num_rows, first_column, total, N, ACTIVATION)
+
+
+@triton.jit
+def sum_splits(
+    parts,  # [SPLITS, rows, SIZE] float32
+    bias,
+    out,
+    OUT_STRIDE: tl.constexpr,
+    SPLITS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    """Finishes a product that was split along K."""
+    row = tl.program_id(0).to(tl.int64)
+    first_column = tl.program_id(1) * BLOCK
+    columns = first_column + tl.arange(0, BLOCK)[None, :]
+    total = tl.zeros((1, BLOCK), tl.float32)
+    if bias is not None:
+        total += tl.load(bias + columns, columns < SIZE, 0.0).to(tl.float32)
+    await_inputs(CHAINED)
+    for split in tl.static_range(SPLITS):
+        total += tl.load(parts + (split * tl.num_programs(0) + row) * SIZE + columns, columns < SIZE, 0.0)
+    store_tile(out + row * OUT_STRIDE, True, first_column, total, SIZE, ACTIVATION)
+
+
+@triton.jit
+def gather_inputs(
+    x,  # [rows / REPEATS, SIZE]
+    inputs,  # [matrices, SIZE] int32: see `Quantized.inputs`
+    owners,  # [rows] int32, the matrix that each row is for, or None if there is only one
+    out,  # [rows, SIZE]
+    REPEATS: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+):
+    """Puts each row into the order of its matrix's columns."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    await_inputs(CHAINED)
+    if owners is not None:
+        inputs += tl.load(owners + row) * SIZE
+    sources = tl.load(inputs + columns, columns < SIZE, 0)
+    tl.store(out + row * SIZE + columns, tl.load(x + row // REPEATS * SIZE + sources), columns < SIZE)

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from radix_kernels.gpu import tiles
+from radix_kernels.gpu import packed_tiles, tiles
 from radix_kernels.gpu.experts import expert_matmul, sort_choices, sum_choices
 from radix_kernels.gpu.launcher import Launcher
-from radix_kernels.gpu.products import Matrix, interleave, multiply
+from radix_kernels.gpu.packing import Packed
+from radix_kernels.gpu.products import Matrix, Weight, gather_inputs, interleave, multiply, operands, place, place_gated
 from radix_kernels.gpu.routing import choose_experts
 from radix_kernels.interface import Activation, ClampedGate, Routing
+from radix_kernels.quantized import HostMatrix
 
 
 class Router(NamedTuple):
@@ -25,7 +27,7 @@ class Router(NamedTuple):
 class ExpertMatrices(NamedTuple):
     """One matrix of each expert."""
 
-    weight: Tensor  # [experts, out, in]
+    weight: Weight  # [experts, out, in]
     bias: Tensor | None  # [experts, out]
     activation: Activation | ClampedGate | None = None  # with one, the rows of gate and up are interleaved
 
@@ -38,6 +40,7 @@ class Experts(NamedTuple):
 class SortedChoices(NamedTuple):
     """The result of `sort_choices`."""
 
+    chosen: Tensor  # [choices], as it was given
     order: Tensor
     bounds: Tensor
     top_k: int
@@ -64,17 +67,15 @@ def pack_router(
 def pack_experts(
     launcher: Launcher,
     count: int,
-    experts: Iterable[tuple[Tensor, Tensor, Tensor]],
+    experts: Iterable[tuple[HostMatrix, HostMatrix, HostMatrix]],
     activation: Activation | ClampedGate,
     biases: tuple[Tensor, Tensor, Tensor] | None,
 ) -> Experts:
+    gate_ups = downs = None
     for number, (gate, up, down) in enumerate(experts):
-        if number == 0:
-            inner_size, hidden_size = gate.shape
-            gate_ups = launcher.empty(count, 2 * inner_size, hidden_size)
-            downs = launcher.empty(count, hidden_size, inner_size)
-        gate_ups[number] = interleave(launcher, gate, up)
-        downs[number] = down
+        gate_ups = _insert(gate_ups, count, number, place_gated(launcher, gate, up))
+        downs = _insert(downs, count, number, place(launcher, down))
+    assert gate_ups is not None and downs is not None
 
     gate_up_bias = down_bias = None
     if biases:
@@ -83,9 +84,28 @@ def pack_experts(
     return Experts(ExpertMatrices(gate_ups, gate_up_bias, activation), ExpertMatrices(downs, down_bias))
 
 
+def _insert(stacked: Weight | None, count: int, number: int, weight: Weight) -> Weight:
+    """Put one expert's matrix among those of all. The first one makes room for them."""
+    if isinstance(weight, Tensor):
+        stacked = weight.new_empty(count, *weight.shape) if stacked is None else stacked
+        assert isinstance(stacked, Tensor)
+        stacked[number] = weight
+        return stacked
+    if stacked is None:
+        stacked = Packed(weight.words.new_empty(count, *weight.words.shape), weight.packing, (count, *weight.shape))
+    assert isinstance(stacked, Packed) and stacked.packing == weight.packing
+    stacked.words[number] = weight.words
+    if weight.inputs is None:
+        return stacked
+    inputs = weight.inputs.sort().values.repeat(count, 1) if stacked.inputs is None else stacked.inputs
+    inputs[number] = weight.inputs
+    return stacked._replace(inputs=inputs)
+
+
 def route(launcher: Launcher, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
     routing = router.routing
     num_tokens = len(x)
+    assert isinstance(router.logits.weight, Tensor)
     num_experts = len(router.logits.weight)
     logits = launcher.empty(num_tokens, num_experts, dtype=torch.float32)
     tile = tiles.router_tile(launcher.chip, router.logits.weight.dtype, num_tokens)
@@ -112,7 +132,7 @@ def route(launcher: Launcher, x: Tensor, router: Router) -> tuple[Tensor, Tensor
 
 
 def run_experts(launcher: Launcher, x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor) -> Tensor:
-    choices = sort_by_expert(launcher, chosen, len(experts.down.weight))
+    choices = sort_by_expert(launcher, chosen, experts.down.weight.shape[0])
     hidden = _multiply_by_experts(launcher, x.contiguous(), experts.gate_up, choices)
     results = _multiply_by_experts(launcher, hidden, experts.down, choices)
     out = launcher.empty(*x.shape)
@@ -121,38 +141,50 @@ def run_experts(launcher: Launcher, x: Tensor, experts: Experts, chosen: Tensor,
 
 
 def sort_by_expert(launcher: Launcher, chosen: Tensor, num_experts: int) -> SortedChoices:
-    num_choices = chosen.numel()
+    top_k = chosen.shape[1]
+    chosen = chosen.contiguous().flatten()
+    num_choices = len(chosen)
     order = launcher.empty(num_choices, dtype=torch.int32)
     bounds = launcher.empty(num_experts, 2, dtype=torch.int32)
     block, warps = tiles.sort_block(num_choices)
     launcher.launch(
         sort_choices,
         (num_experts,),
-        *(chosen.contiguous(), order, bounds, num_choices),
+        *(chosen, order, bounds, num_choices),
         BLOCK=block,
         num_warps=warps,
         maxnreg=128,  # the most that 16 warps can have; left alone, the assembler takes half and spills
     )
-    return SortedChoices(order, bounds, top_k=chosen.shape[1])
+    return SortedChoices(chosen, order, bounds, top_k)
 
 
 def _multiply_by_experts(launcher: Launcher, x: Tensor, matrices: ExpertMatrices, choices: SortedChoices) -> Tensor:
     num_experts, columns, depth = matrices.weight.shape
     num_choices = len(choices.order)
-    tile = tiles.expert_tile(launcher.chip, x.dtype, num_choices / num_experts)
+    choices_per_row = choices.top_k
+    if isinstance(matrices.weight, Tensor):
+        tile = tiles.expert_tile(launcher.chip, x.dtype, num_choices / num_experts)
+    else:
+        tile = packed_tiles.expert_tile(launcher.chip, x.dtype, matrices.weight.packing, num_choices / num_experts)
+        if matrices.weight.inputs is not None:
+            owners = choices.chosen if matrices.activation else choices.chosen[choices.order]
+            x = gather_inputs(launcher, x, matrices.weight.inputs, owners)
+            choices_per_row = 1
+    weight, packing = operands(matrices.weight, tile)
     # At worst, every expert that can be in use has a tile with only one row.
     most_experts = min(num_experts, num_choices)
     num_row_tiles = most_experts + (num_choices - most_experts) // tile.rows
     out = launcher.empty(num_choices, columns // 2 if matrices.activation else columns)
     launcher.launch_product(
         expert_matmul,
-        num_row_tiles * cdiv(columns, tile.columns),
+        (num_row_tiles * cdiv(columns, tile.columns),),
         tile,
-        *(x, matrices.weight, matrices.bias, choices.order, choices.bounds, out, num_row_tiles),
+        *(x, weight, matrices.bias, choices.order, choices.bounds, out, num_row_tiles),
         N=columns,
         K=depth,
+        PACKING=packing,
         **_activation_constants(matrices.activation),
-        TOP_K=choices.top_k,
+        TOP_K=choices_per_row,
         NUM_EXPERTS=num_experts,
         BLOCK_EXPERTS=next_power_of_2(num_experts),
     )

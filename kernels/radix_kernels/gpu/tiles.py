@@ -54,6 +54,11 @@ class Chip:
         """Blackwell's server chips multiply tiles of fewer rows by another instruction, which may round otherwise."""
         return 64 if 100 <= self.capability < 120 else _LEAST_SIDE
 
+    @property
+    def neighbours(self) -> int:
+        """How many neighbouring weights Triton gives one thread in a quantized product. Only speed depends on it."""
+        return 2 if 90 <= self.capability < 120 else 4
+
     def uses_tensor_cores(self, dtype: torch.dtype) -> bool:
         """Triton leaves those of older cards unused, and multiplies in float32 there."""
         return self.capability >= 80 and dtype.itemsize == 2
@@ -76,6 +81,7 @@ class ProductTile:
     warps: int
     stages: int
     prefetch: int = 0  # elements of each weight row
+    splits: int = 1  # at most so many programs share a sum; only for a quantized matrix
 
 
 class _AttentionTiles(NamedTuple):
