@@ -188,9 +188,10 @@ def _restore_recurrent(layer: _Group, config: dict[str, Any], *, tiled: bool) ->
     # The file has the first value head of every key head, then the second of each, and so on.
     heads = np.arange(num_values).reshape(-1, num_keys).T.ravel()
     channels = np.arange(value_width).reshape(num_values, -1)[heads].ravel()
+    all_channels = np.concatenate([np.arange(first_value), first_value + channels])
     orders: dict[str, _Numbers] = {
         **dict.fromkeys(["ssm_a", "ssm_dt.bias", "ssm_beta.weight", "ssm_alpha.weight"], heads),
-        **dict.fromkeys(["attn_qkv.weight", "ssm_conv1d.weight"], np.r_[:first_value, first_value + channels]),
+        **dict.fromkeys(["attn_qkv.weight", "ssm_conv1d.weight"], all_channels),
         "attn_gate.weight": channels,
     }
     for name in layer.keys() & orders.keys():
