@@ -1,7 +1,7 @@
 """A minimal server around OpenVINO GenAI's continuous batching: `openvino_server.py GGUF [NAME=VALUE ...] SOCKET`.
 
 It runs in OpenVINO's own environment, and imports nothing of this project. A name in capitals is a property of the
-device, and any other is a field of `SchedulerConfig`, or `at_once`: further requests wait outside the pipeline.
+device, and any other is a field of `SchedulerConfig`.
 """
 
 import itertools
@@ -24,7 +24,6 @@ _SCHEDULER = {"enable_prefix_caching": True, "num_kv_blocks": 640}  # of 32 toke
 
 class Pipeline:
     def __init__(self, gguf: str, settings: dict[str, str]) -> None:
-        self._at_once = int(settings.pop("at_once", 256))
         scheduler = genai.SchedulerConfig()
         fields = {name: json.loads(value) for name, value in settings.items() if not name.isupper()}
         for name, value in (_SCHEDULER | fields).items():
@@ -34,6 +33,7 @@ class Pipeline:
         self._tokenizer = self._pipeline.get_tokenizer()
         self._waiting: SimpleQueue[tuple[list[list[int]], Any, Future[list[Any]]]] = SimpleQueue()
         self._ids = itertools.count()
+        self._at_once = scheduler.max_num_seqs
 
     def run(self) -> None:
         """Step for ever. The prompts of one call enter together, so they stay in the same steps."""
@@ -47,6 +47,11 @@ class Pipeline:
             for future, handles in list(running.items()):
                 if all(handle.get_status() != genai.GenerationStatus.RUNNING for handle in handles):
                     future.set_result([handle.read_all()[0] for handle in running.pop(future)])
+
+    def limit(self, at_once: int) -> dict[str, Any]:
+        """Further requests wait outside the pipeline."""
+        self._at_once = at_once
+        return {}
 
     def generate(self, input_ids: list[list[int]], new_tokens: int, logprobs: int = 0) -> dict[str, Any]:
         config = genai.GenerationConfig(max_new_tokens=new_tokens, ignore_eos=True, logprobs=logprobs)
@@ -72,14 +77,19 @@ class Pipeline:
 
 
 def serve(pipeline: Pipeline, listener: socket.socket) -> None:
+    routes: dict[str, Any] = {
+        "/limit": pipeline.limit,
+        "/generate": pipeline.generate,
+        "/v1/chat/completions": pipeline.chat,
+    }
+
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self) -> None:
             self._reply({})
 
         def do_POST(self) -> None:
             request = json.loads(self.rfile.read(int(self.headers["content-length"])))
-            route = pipeline.generate if self.path == "/generate" else pipeline.chat
-            self._reply(route(**request))
+            self._reply(routes[self.path](**request))
 
         def _reply(self, content: dict[str, Any]) -> None:
             self.send_response(200)

@@ -137,7 +137,8 @@ def draw_chart(runs: Sequence[Results], path: Path) -> None:
     names = [name for name in ROWS if any(name in results.rows for results in runs)]
     if not names:
         raise SystemExit("there is no rate to draw; measure a row other than first-token and start")
-    colors = dict(zip(max((results.sides for results in runs), key=len), _COLORS, strict=False))
+    sides = dict.fromkeys(side for results in runs for side in results.sides)
+    colors = dict(zip(sides, _COLORS, strict=False))
     figure = Figure(figsize=(4.5 + 3 * len(runs), 1.3 + 0.24 * len(colors) * len(names)), layout="constrained")
     (panels,) = figure.subplots(1, len(runs), sharex=True, sharey=True, squeeze=False)
     for axes, results in zip(panels, runs, strict=True):

@@ -22,7 +22,7 @@ _WORKER = Path(__file__).with_name("worker.py")
 
 class Side(ABC):
     name: str
-    rounds_kv = False  # to fewer than 16 bits
+    may_round = False  # more than a 16-bit model asks for
 
     @abstractmethod
     def candidates(self, row: Row) -> Sequence[str]:
