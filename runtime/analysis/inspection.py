@@ -188,7 +188,9 @@ class _Budget:
         result.max_running_requests = limits.max_running
 
     def _weight_bytes(self, place: Place) -> int:
-        backend = self._config.attention_backend
+        backend: str = self._config.attention_backend
+        if backend == "auto":
+            backend = placement.choose_backend(backend, torch.device(self._device))
         return sizing.count_weight_bytes(self._model, self._weights, place, self._dtype, backend, self._device_type)
 
     def _limits(self, memory: Memory) -> Limits:

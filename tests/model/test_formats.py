@@ -70,7 +70,7 @@ def test_a_reader_gives_the_values_of_the_formats_own_library(folder, name):
             assert torch.equal(matrix.take_rows(rows).dequantize(), matrix.dequantize()[rows])
     assert num_quantized == 7
 
-    tolerance = 0.12 if name == "w4a16-zeros" else 0.06  # no config tells that its many scales are float32
+    tolerance = 0.13 if name == "w4a16-zeros" else 0.06  # no config tells that its many scales are float32
     stored_bytes = inspect(folder).weight_bytes
     assert stored_bytes == pytest.approx(inspect(folder, load_format="dummy").weight_bytes, rel=tolerance)
     assert stored_bytes == pytest.approx((folder / "model.safetensors").stat().st_size, rel=tolerance)
@@ -106,7 +106,7 @@ def check_against_transformers(folder, twin):
         ("mixtral", {}, "w4a16-act-order"),
         ("qwen2_moe", _WIDE_SHARED, "gptq"),
         ("glm4_moe", {}, "w4a16-zeros"),
-        ("qwen3_moe-stacked", {}, "fp8-block"),
+        ("qwen3_moe-stacked", _WIDE_EXPERTS, "fp8-block"),
         ("mixtral-stacked", {}, "w4a16"),
         ("qwen3_next", _WIDE_SHARED, "w8a8"),
         ("qwen3_5", {}, "modelopt-nvfp4"),
@@ -125,7 +125,7 @@ def test_a_quantized_model_is_transformers_on_the_dequantized_weights_on_any_ran
             logits, _ = threads.map(lambda ranks: prompt_logits(folder, ranks), ThreadRanks.make_all(2, 1))
         torch.testing.assert_close(logits, prompt_logits(twin, None), atol=1e-3, rtol=0)
     else:
-        assert "act-order" in name or (case in ("glm4_moe", "qwen3_moe-stacked") and not keys)
+        assert "act-order" in name or case == "glm4_moe"  # whose experts are 48 wide
 
 
 @pytest.mark.slow

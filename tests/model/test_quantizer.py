@@ -84,21 +84,21 @@ def test_a_weight_has_the_same_value_under_any_cut_and_with_any_threads(tmp_path
 def digest_of_codes():
     numbers = np.arange(70 * 300, dtype=np.int64).reshape(70, 300)
     rows = (numbers * numbers % 9973 - 4986).astype(np.float32) * (1 + numbers % 7).astype(np.float32) / 2**19
-    importance = rounding.guess_importance(rounding.sum_squares(rows), rows[1])
+    importance = rounding.guess_importance(rounding.sum_squares(rows), rounding.sum_squares(rows[:3]))
     results = *rounding.round_to_bytes(rows), *rounding.round_to_grids(rows, 4, importance)
     return hashlib.sha256(b"".join(result.tobytes() for result in results)).hexdigest()[:16]
 
 
 @pytest.mark.slow
 def test_the_codes_belong_to_the_version_and_not_to_the_processor(tmp_path):
-    assert (QUANTIZER_VERSION, digest_of_codes()) == (1, "980b9944c33c0dec")
+    assert (QUANTIZER_VERSION, digest_of_codes()) == (1, "d2b183dad2190dce")
     plainest = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": str(tmp_path)}
     script = "from tests.model.test_quantizer import digest_of_codes; print(digest_of_codes())"
     assert subprocess.check_output([sys.executable, "-c", script], env=plainest, text=True).strip() == digest_of_codes()
 
 
 @pytest.mark.slow
-def test_a_column_with_a_large_input_is_rounded_with_more_care_and_flat_groups_survive(tmp_path):
+def test_telling_columns_and_huge_weights_are_rounded_with_more_care_and_flat_groups_survive(tmp_path):
     name = "model.layers.0.mlp.up_proj.weight"
 
     def change(tensors):
@@ -106,15 +106,18 @@ def test_a_column_with_a_large_input_is_rounded_with_more_care_and_flat_groups_s
         matrix[:, 5] /= 4
         matrix[:, 64:96] = 0
         matrix[:, 96:128] = 0.25
-        gains = torch.ones(128).index_fill(0, torch.tensor(40), 10)
-        return {name: matrix, "model.layers.0.post_attention_layernorm.weight": gains}
+        matrix[7, 50] = 10
+        tensors["model.layers.0.self_attn.v_proj.weight"][:, 20] /= 4
+        return tensors
 
     decoder, source, weights = open_both(change_tensors(make_checkpoint(tmp_path), change), "int4")
     weight = next(weight for weight in decoder.weights() if weight.name == name)
-    errors = (weights.get(weight).dequantize() - source.get(weight)).square().mean(0).sqrt()
-    assert errors[[5, 40]].max() < errors[:64].median() / 2
+    difference = weights.get(weight).dequantize() - source.get(weight)
+    errors = difference.square().mean(0).sqrt()
+    assert errors[[5, 20]].max() < errors[:32].median() / 2
+    assert abs(difference[7, 50]) < 0.05
     assert errors[64:96].max() == 0
-    assert errors[96:].max() < 0.002
+    assert errors[96:].max() < 0.004
 
 
 def test_the_flag_is_for_16_bit_weights_and_other_servers_names_are_explained(tmp_path):

@@ -1,11 +1,11 @@
 """`--quantization`: quantizes the matrices of a 16-bit checkpoint as they load.
 
-A code depends only on the columns of its own span. So it is the same however the matrix is cut over ranks.
+A code depends on no column outside of its own span. So it is the same however the matrix is cut over ranks.
 """
 
 import re
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import lru_cache, partial, reduce
 
@@ -30,8 +30,7 @@ _LAYOUTS[8] = Layout("int8", (Factor("float16", GROUP),))
 _CHUNK_ROWS = 2 * rounding.LANES  # a thread's unit of work, which stays in its cache
 
 _GATES = re.compile(r"\.(in_proj_(a|b|ba)|shared_expert_gate)\.")  # they are tiny, and each row steers a whole head
-_AFTER_NORM = re.compile(r"(?P<block>model\.layers\.(?P<index>\d+))\.(?P<layer>\w+_attn|mlp)\.(?!.*(o|out|down)_proj)")
-_SENSITIVE = re.compile(r"\.v_proj\.")
+_VALUES = "self_attn.v_proj.weight"
 
 
 class QuantizingWeights:
@@ -40,9 +39,11 @@ class QuantizingWeights:
     def __init__(self, source: Weights, decoder: Decoder, quantization: str, threads: int) -> None:
         self.dtype = source.dtype
         self._source = source
-        self._bits = dict(_choose_bits(source, decoder, quantization))
+        packed = [weight for use in decoder.uses(weights=source) if use.is_packed for weight in use.weights]
+        self._bits = {weight.name: _choose_bits(weight, quantization) for weight in packed}
+        self._bits[HEAD] = self._bits[EMBEDDING]  # so that a stored copy stays a copy
         # A gate and its up are read in turns, and a fused matrix is read once for each of its parts.
-        self._matrix = lru_cache(2)(partial(_quantize, source, decoder, ThreadPoolExecutor(threads)))
+        self._quantize = lru_cache(2)(_Quantizer(source, _find_guides(packed), threads).quantize)
 
     def has(self, name: str) -> bool | None:
         return self._source.has(name)
@@ -57,73 +58,88 @@ class QuantizingWeights:
         count, depth = weight.matrix_shape
         wanted = weight.inputs or range(depth)
         spans = range(wanted[0] // _SPAN * _SPAN, min(-(-(wanted[-1] + 1) // _SPAN) * _SPAN, depth))
-        all_rows = replace(weight, rows=None, columns=None)
 
         def read(rows: Tensor) -> Rows:
-            codes, *factors = (each.index_select(0, rows) for each in self._matrix(all_rows, spans, bits))
-            return Rows(codes, tuple(factors))
+            return self._quantize(_whole(weight), spans, bits)(rows)
 
         matrix = Quantized(_LAYOUTS[bits], (count, len(spans)), read)
         return matrix if len(wanted) == len(spans) else matrix.take_columns(torch.tensor(wanted) - spans.start)
 
 
-def _choose_bits(source: Weights, decoder: Decoder, quantization: str) -> Iterator[tuple[str, int]]:
-    for use in decoder.uses(weights=source):
-        for weight in use.weights:
-            if not use.is_packed or _GATES.search(weight.name) or _is_in_odd_slices(weight):
-                continue
-            is_end = weight.name in (EMBEDDING, HEAD)
-            bits = 8 if quantization == "int8" else 6 if is_end or _SENSITIVE.search(weight.name) else 4
-            for name in (EMBEDDING, HEAD) if is_end else (weight.name,):  # a stored copy must stay a copy
-                yield name, bits
+def _choose_bits(weight: Weight, quantization: str) -> int | None:
+    inputs = weight.inputs
+    is_in_odd_slices = inputs and len(inputs) < weight.matrix_shape[1] and len(inputs) % GROUP  # even on one rank
+    if is_in_odd_slices or _GATES.search(weight.name):
+        return None
+    if quantization == "int8":
+        return 8
+    return 6 if weight.name == EMBEDDING or weight.name.endswith(_VALUES) else 4
 
 
-def _is_in_odd_slices(weight: Weight) -> bool:
-    """Whether even a single rank would cut its groups apart."""
-    return weight.inputs is not None and len(weight.inputs) < weight.matrix_shape[1] and len(weight.inputs) % GROUP > 0
+def _find_guides(weights: list[Weight]) -> dict[str, Weight]:
+    """For each matrix that reads the residual stream, its block's `v_proj`. Only the others are cut by their inputs."""
+    values = {_block_of(weight): _whole(weight) for weight in weights if weight.name.endswith(_VALUES)}
+    readers = (weight for weight in weights if weight.inputs is None and _block_of(weight) in values)
+    return {weight.name: values[_block_of(weight)] for weight in readers}
 
 
-def _quantize(
-    source: Weights, decoder: Decoder, threads: ThreadPoolExecutor, weight: Weight, spans: range, bits: int
-) -> list[Tensor]:
-    """The codes and the factors of all rows, for these columns."""
-    stored = source.get(weight if weight.transposed else replace(weight, columns=spans))
-    assert isinstance(stored, Tensor)
-    matrix = (stored[spans.start : spans.stop].T if weight.transposed else stored).cpu()
-    firsts = range(0, len(matrix), _CHUNK_ROWS)
-
-    def chunk(first: int) -> Array:
-        return matrix[first : first + _CHUNK_ROWS].to(torch.float32, memory_format=torch.contiguous_format).numpy()
-
-    round_rows: Callable[[Array], list[Array]] = rounding.round_to_bytes
-    if bits < 8:
-        squares = reduce(np.add, threads.map(lambda first: rounding.sum_squares(chunk(first)), firsts))
-        gains = _input_gains(source, decoder, weight)[spans.start : spans.stop]
-        round_rows = partial(rounding.round_to_grids, bits=bits, importance=rounding.guess_importance(squares, gains))
-
-    results = [np.empty((len(matrix), len(spans)), np.uint8)]
-    results += [np.empty((len(matrix), -(-len(spans) // span)), dtype) for dtype, span in _LAYOUTS[bits].factors]
-
-    def fill(first: int) -> None:
-        for result, values in zip(results, round_rows(chunk(first)), strict=True):
-            result[first : first + _CHUNK_ROWS] = values
-
-    list(threads.map(fill, firsts))
-    return [torch.from_numpy(result) for result in results]
+def _block_of(weight: Weight) -> str:
+    return ".".join(weight.name.split(".")[:3])
 
 
-def _input_gains(source: Weights, decoder: Decoder, weight: Weight) -> Array:
-    """Those of the norm whose output the matrix takes, or ones."""
-    branch = None
-    prefix = "model"
-    if weight.name == HEAD or (weight.name == EMBEDDING and decoder.vocabulary.tied is not False):
-        branch = decoder.final_norm
-    elif found := _AFTER_NORM.match(weight.name):
-        block = decoder.blocks[int(found["index"])]
-        branch = block.feed_forward_branch if found["layer"] == "mlp" else block.mixer_branch
-        prefix = found["block"]
-    if branch is None or branch.norm_before is None:
-        return np.ones(weight.matrix_shape[1], np.float32)
-    gains = source.get(Weight(f"{prefix}.{branch.norm_before}.weight", (branch.hidden_size,)))
-    assert isinstance(gains, Tensor)
-    return (gains.cpu().float() + branch.gain_offset).numpy()
+def _whole(weight: Weight) -> Weight:
+    return replace(weight, rows=None, columns=None)
+
+
+class _Quantizer:
+    def __init__(self, source: Weights, guides: dict[str, Weight], threads: int) -> None:
+        self._source = source
+        self._guides = guides
+        self._guide_squares: dict[str, Array] = {}
+        self._threads = ThreadPoolExecutor(threads)
+
+    def quantize(self, weight: Weight, spans: range, bits: int) -> Callable[[Tensor], Rows]:
+        """Start on these columns of all rows. The first can be read and packed while the threads work on the others."""
+        matrix = self._read(weight, spans)
+        round_rows: Callable[[Array], list[Array]] = rounding.round_to_bytes
+        if bits < 8:
+            importance = rounding.guess_importance(self._squares(matrix), self._squares_of_guide(weight))
+            round_rows = partial(rounding.round_to_grids, bits=bits, importance=importance)
+
+        results = [np.empty(matrix.shape, np.uint8)]
+        results += [np.empty((len(matrix), -(-len(spans) // span)), dtype) for dtype, span in _LAYOUTS[bits].factors]
+
+        def fill(first: int) -> None:
+            for result, values in zip(results, round_rows(_chunk(matrix, first)), strict=True):
+                result[first : first + _CHUNK_ROWS] = values
+
+        chunks = [self._threads.submit(fill, first) for first in range(0, len(matrix), _CHUNK_ROWS)]
+        return partial(_finished_rows, results, chunks)
+
+    def _read(self, weight: Weight, spans: range) -> Tensor:
+        stored = self._source.get(weight if weight.transposed else replace(weight, columns=spans))
+        assert isinstance(stored, Tensor)
+        return (stored[spans.start : spans.stop].T if weight.transposed else stored).cpu()
+
+    def _squares(self, matrix: Tensor) -> Array:
+        firsts = range(0, len(matrix), _CHUNK_ROWS)
+        return reduce(np.add, self._threads.map(lambda first: rounding.sum_squares(_chunk(matrix, first)), firsts))
+
+    def _squares_of_guide(self, weight: Weight) -> Array | None:
+        if (guide := self._guides.get(weight.name)) is None:
+            return None
+        if guide.name not in self._guide_squares:
+            self._guide_squares[guide.name] = self._squares(self._read(guide, range(guide.shape[1])))
+        return self._guide_squares[guide.name]
+
+
+def _finished_rows(results: list[Array], chunks: list[Future[None]], wanted: Tensor) -> Rows:
+    rows = wanted.numpy()
+    for chunk in chunks[rows.min() // _CHUNK_ROWS : rows.max() // _CHUNK_ROWS + 1]:
+        chunk.result()
+    codes, *factors = (torch.from_numpy(result[rows]) for result in results)
+    return Rows(codes, tuple(factors))
+
+
+def _chunk(matrix: Tensor, first: int) -> Array:
+    return matrix[first : first + _CHUNK_ROWS].float().contiguous().numpy()

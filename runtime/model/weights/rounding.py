@@ -18,12 +18,11 @@ LANES = 64  # the rows that are fitted side by side
 
 _F = np.float32
 _TINY = _F(1e-30)
+_MOST_IMPORTANCE = 100
 
 # The grids that are tried: by how many steps a group's least and its greatest weight lie outside of each. They were
 # picked one by one, each for adding most to those before it.
-_OVERHANGS = np.array(
-    [(0.15, 0.15), (0.45, -0.15), (-0.15, 0.3), (-0.75, 0.15), (0.3, 0), (0.15, 0.6), (0, -0.75), (-0.15, 0)], _F
-)
+_OVERHANGS = np.array([(0.15, 0.15), (0.45, -0.15), (-0.15, 0.3), (-0.75, 0.15), (0.3, 0), (0.15, 0.6)], _F)
 
 
 def round_to_bytes(rows: Array) -> list[Array]:
@@ -45,20 +44,23 @@ def round_to_grids(rows: Array, bits: int, importance: Array) -> list[Array]:
     return [codes[:, : rows.shape[1]], *scale_factors, *offset_factors]
 
 
-def guess_importance(column_squares: Array, gains: Array) -> Array:
-    """[groups, GROUP]: how much an error counts in each column, which is as much as its input is large.
+def guess_importance(own_squares: Array, value_squares: Array | None) -> Array:
+    """[groups, GROUP]: how much an error counts in each column, from sums of the columns' squared weights.
 
-    Without running the model, there are two signs of a large input: a large gain in the norm before it, and a small
-    sum of squared weights in its column, since training has kept those from swamping the others.
+    It counts as much as the column's input is large, and two signs tell that without running the model. Training keeps
+    the weights on a large input small, above all in the attention's values. And a few huge weights make the activations
+    that the whole model leans on. A wrong guess costs little, as long as no column counts less than an ordinary one.
     """
-    squares = _relative(column_squares)
-    return _relative(gains * gains) / (squares * squares)
+    own = _relative(own_squares)
+    least = own if value_squares is None else np.minimum(own, _relative(value_squares))
+    return np.maximum(1 / (least * least), own * own * own).clip(1, _MOST_IMPORTANCE)
 
 
-def _relative(values: Array) -> Array:
-    """To the largest of their group, and not so near 0 that one column would be all that counts."""
-    groups = _in_groups(values[None])[0]
-    return groups / np.maximum(groups.max(1, keepdims=True), _TINY) + _F(0.005)
+def _relative(squares: Array) -> Array:
+    """To the median of their group."""
+    groups = np.maximum(_in_groups(squares[None])[0], _TINY)
+    medians = np.sort(groups, 1)[:, GROUP // 2, None]
+    return (groups / medians).clip(1 / _MOST_IMPORTANCE, _MOST_IMPORTANCE)
 
 
 def _in_groups(rows: Array) -> Array:
