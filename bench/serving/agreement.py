@@ -14,7 +14,8 @@ _LISTED = 100  # ours, among which those must be
 
 # The sides round differently, which now and then changes a token's last expert. So the median is judged.
 _TOLERANCE = 0.02
-_TOLERANCE_AT_8_BITS = 0.2  # each side rounds activations to 8 bits in its own way
+# Each side rounds activations in its own way, and OpenVINO also Q4_K's weights. Another model is off by 1 and more.
+_ROUNDED_TOLERANCE = 0.6
 
 
 def logprob_difference(ours: Side, peer: Side, model: ModelShape) -> float:
@@ -26,7 +27,7 @@ def logprob_difference(ours: Side, peer: Side, model: ModelShape) -> float:
     for own, theirs in zip(ours.likeliest(prompts, _LISTED), peer.likeliest(prompts, _COMPARED), strict=True):
         differences += [abs(logprob - own.get(token, float("-inf"))) for token, logprob in theirs.items()]
     difference = median(differences)
-    if difference > (_TOLERANCE_AT_8_BITS if model.is_quantized or peer.may_round else _TOLERANCE):
+    if difference > (_ROUNDED_TOLERANCE if model.is_quantized or peer.may_round else _TOLERANCE):
         raise SystemExit(
             f"{peer.name} does not compute the same model: its logprobs differ by {difference:.3f} at the median; "
             "give --model the GGUF file, or convert the checkpoint again, with 16-bit weights"
