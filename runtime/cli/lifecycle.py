@@ -127,7 +127,8 @@ def _summary(service: Service, url: str) -> str:
     lines = []
     if config.is_cluster:
         lines.append(f"replicas {config.dp_size}, each with")
-    lines.append(f"model    {config.model_path} ({info.dtype} on {info.device}, {info.backend} kernels)")
+    weights = "quantized" if info.quantized else info.dtype
+    lines.append(f"model    {config.model_path} ({weights} on {info.device}, {info.backend} kernels)")
     pool_mib = capacity * info.kv_bytes_per_token / 2**20
     lines.append(f"pool     {capacity:,} tokens ({pool_mib:,.0f} MiB of {info.kv_dtype})")
     if info.rank_kv_bytes_per_token:

@@ -36,6 +36,7 @@ from runtime.model.loader import check_cuts
 from runtime.model.place import WHOLE, Place, Ranks
 from runtime.model.transformer import Transformer
 from runtime.model.weights.opening import open_weights, weight_notices
+from runtime.model.weights.sizes import is_quantized
 from runtime.scheduling.request import SamplingParams
 from runtime.scheduling.step import Binding, Limits, RunnerInfo, Step
 
@@ -118,6 +119,7 @@ class Loading:
             device=str(self._device),
             backend=model.backend.name,
             dtype=self._dtype,
+            quantized=is_quantized(self._model.decoder, self._weights),
             kv_dtype=kv_dtype,
             kv_bytes_per_token=token_bytes,
             checkpoint_bytes=checkpoint_slots * token_bytes,

@@ -141,6 +141,7 @@ class RunnerInfo(Struct, frozen=True, kw_only=True):
     device: str
     backend: str
     dtype: str
+    quantized: bool = False  # then `dtype` is that of the tensors which are not
     kv_dtype: str
     kv_bytes_per_token: int
     checkpoint_bytes: int = 0  # what `Limits.checkpoint_slots` slots take

@@ -60,6 +60,8 @@ def test_every_family_has_a_case():
 )
 def test_logprobs_match_transformers(folder, kernels):
     runner = load(folder, kv_cache_dtype="float32", **kernels)
+    if runner.info.quantized and kernels is NUMBA:
+        pytest.skip("rounded activations can choose other experts; test_formats.py has a model that uses them all")
     tokens, expected, error = compare(load_oracle(folder), runner, PROMPT, 8, pad_to=CONTEXT)
     print(f"the largest logprob error is {error:.2g}")
     assert tokens == expected

@@ -160,6 +160,13 @@ def test_the_cpu_kernels_run_a_mix_of_nvfp4_and_fp8(tmp_path):
     assert error < 0.3  # activations are rounded to 8 bits
 
 
+@pytest.mark.slow
+def test_the_cpu_kernels_run_gpt_oss_packed(tmp_path):
+    write_case(tmp_path, changed(CASES["gpt_oss-mxfp4"], num_experts_per_tok=8, experts_per_token=8))
+    *_, error = compare(load_oracle(tmp_path), load(tmp_path, "numba"), random_prompt(40), 1, pad_to=CONTEXT)
+    assert error < 0.15
+
+
 class Recorder(TorchBackend):
     """Notes what it is given, and what kernels that keep it would need."""
 

@@ -64,7 +64,9 @@ def test_every_matrix_is_near_its_original_and_routers_and_gates_are_untouched(t
                 )
                 assert isinstance(storage, Layout) == (use.is_packed and not stays), weight.name
                 assert error <= (bounds[storage.coding] if isinstance(storage, Layout) else 0), weight.name
-        assert len(Driver(load(tmp_path, quantization=quantization)).generate(random_prompt(9)).tokens) > 1
+        runner = load(tmp_path, quantization=quantization)
+        assert runner.info.quantized
+        assert len(Driver(runner).generate(random_prompt(9)).tokens) > 1
 
 
 @pytest.mark.slow
@@ -141,6 +143,7 @@ def test_the_config_alone_tells_the_size_and_kv_of_other_weights_is_not_shared(t
 
     make_config(tmp_path)
     info = load(tmp_path, load_format="dummy").info
+    assert not info.quantized
     prints = [fingerprint("hash", Config(quantization=each), info) for each in (None, "awq", "int8", "int4")]
     assert prints[0] == prints[1]
     assert len(set(prints)) == 3

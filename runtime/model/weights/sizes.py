@@ -36,5 +36,5 @@ def count_bytes(decoder: Decoder, place: Place, weights: Weights, plain_dtype: s
 
 
 def is_quantized(decoder: Decoder, weights: Weights) -> bool:
-    uses = decoder.uses(weights=weights)
+    uses = decoder.uses(weights=weights) if weights.mixes_types else []
     return any(isinstance(weights.storage(weight), Layout) for use in uses for weight in use.weights)
