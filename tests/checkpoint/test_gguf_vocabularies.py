@@ -1,7 +1,9 @@
 """Real models' tokenizers, rebuilt from llama.cpp's vocabulary files, against the ids that it is tested with."""
 
 import io
+import os
 import struct
+from pathlib import Path
 
 import pytest
 from gguf import GGUFValueType
@@ -10,9 +12,9 @@ from runtime.checkpoint.gguf.tokenizer import tokenizer_files
 from runtime.checkpoint.tokenizer_files import read_tokenizer
 from runtime.errors import ConfigError
 from runtime.prompt.tokenizer import TextRun, Tokenizer
-from tests.support.prompts import SHARED
 
-pytestmark = pytest.mark.slow
+SOURCE = os.environ.get("LLAMA_CPP_SOURCE")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not SOURCE, reason="needs LLAMA_CPP_SOURCE")]
 
 ACCEPTED = "llama-spm phi-3 gemma-4 llama-bpe qwen2 qwen35 gpt-2 mpt starcoder refact command-r deepseek-coder"
 SEPARATOR = "\n__ggml_vocab_test__\n"
@@ -20,10 +22,7 @@ NUMBER_FORMATS = "BbHhIif?  Qqd"  # by value type
 
 
 def path_of(name, suffix=""):
-    path = SHARED / "gguf-vocab" / f"ggml-vocab-{name}.gguf{suffix}"
-    if not path.exists():
-        pytest.skip("needs ../shared")
-    return path
+    return Path(SOURCE, "models", f"ggml-vocab-{name}.gguf{suffix}")
 
 
 def metadata_of(name):
