@@ -83,9 +83,6 @@ def _multiply_packed(
 ):
     """The weights are the left operand, because Hopper's tensor cores take only that one from registers."""
     depth = tl.arange(0, BLOCK_K)
-    if PACKING.swapped:
-        depth = depth // 16 * 16 + depth // 2 % 2 * 8 + depth // 4 % 4 * 2 + depth % 2
-        depth = tl.max_constancy(tl.max_contiguous(tl.multiple_of(depth, 2), 2), 1)
     total = tl.zeros((panels.shape[0] * PANEL_ROWS, x_rows.shape[0]), tl.float32)
     for step in range(start, end):
         k = step * BLOCK_K

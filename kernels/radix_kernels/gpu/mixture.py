@@ -170,7 +170,7 @@ def _multiply_by_experts(launcher: Launcher, x: Tensor, matrices: ExpertMatrices
             owners = choices.chosen if matrices.activation else choices.chosen[choices.order]
             x = gather_inputs(launcher, x, matrices.weight.inputs, owners)
             choices_per_row = 1
-    weight, packing = operands(matrices.weight, tile)
+    weight, packing = operands(matrices.weight)
     # At worst, every expert that can be in use has a tile with only one row.
     most_experts = min(num_experts, num_choices)
     num_row_tiles = most_experts + (num_choices - most_experts) // tile.rows

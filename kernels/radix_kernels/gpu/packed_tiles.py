@@ -1,6 +1,6 @@
 """The tile sizes of the products with quantized matrices, by card and by the size of the step.
 
-Hopper's were measured on an H100. The others are not tuned.
+None is tuned.
 """
 
 import math
@@ -11,7 +11,9 @@ import torch
 from triton import cdiv
 
 from radix_kernels.gpu.packing import PANEL_ROWS, Packing
-from radix_kernels.gpu.tiles import _ANY, _SLACK_BYTES, Chip, ProductTile
+from radix_kernels.gpu.tiles import SLACK_BYTES, Chip, ProductTile
+
+_ANY = 1 << 31
 
 # (most rows, tile)
 _HOPPER_PRODUCTS = (
@@ -27,7 +29,7 @@ _OTHER_PRODUCTS = (
 )
 _FLOAT32_PRODUCT = ProductTile(16, 32, 64, 4, 2, splits=4)
 _INTERPRETED_PRODUCT = ProductTile(64, 256, 128, 4, 1, splits=2)
-_PROGRAMS_PER_PROCESSOR = 3
+_PROGRAMS_PER_PROCESSOR = 4  # no sum is split to make more
 
 
 def product_tile(
@@ -35,8 +37,10 @@ def product_tile(
 ) -> ProductTile:
     tile = _tile(chip, dtype, packing, num_rows)
     num_tiles = cdiv(num_rows, tile.rows) * cdiv(num_columns, tile.columns)
-    splits = min(max(_PROGRAMS_PER_PROCESSOR * chip.num_processors // num_tiles, 1), tile.splits)
-    return replace(tile, splits=1 if deterministic else splits)
+    splits = 1 if deterministic else tile.splits
+    while splits > 1 and splits * num_tiles > _PROGRAMS_PER_PROCESSOR * chip.num_processors:
+        splits //= 2
+    return replace(tile, splits=splits)
 
 
 def expert_tile(chip: Chip, dtype: torch.dtype, packing: Packing, rows_per_expert: float) -> ProductTile:
@@ -56,4 +60,4 @@ def _fit(chip: Chip, dtype: torch.dtype, packing: Packing, tile: ProductTile) ->
         tile = _FLOAT32_PRODUCT
     words = sum(tile.depth // math.gcd(field.columns, tile.depth) * field.run_words for field in packing.fields)
     stage_bytes = tile.rows * tile.depth * dtype.itemsize + tile.columns // PANEL_ROWS * 4 * words
-    return replace(tile, stages=min(tile.stages, max((chip.shared_bytes - _SLACK_BYTES) // stage_bytes, 1)))
+    return replace(tile, stages=min(tile.stages, max((chip.shared_bytes - SLACK_BYTES) // stage_bytes, 1)))

@@ -51,8 +51,6 @@ class Packing:
     first_offset: int
     num_fields: int
     panel_words: int
-    exact: bool = False
-    swapped: bool = False
 
 
 class Packed(NamedTuple):

@@ -1,6 +1,5 @@
 """Packs a dense matrix, plain or quantized, and launches `matmul` on it."""
 
-from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -43,13 +42,9 @@ def place_gated(launcher: Launcher, gate: HostMatrix, up: HostMatrix) -> Weight:
     return packing.pack(launcher, stack([gate, up]).take_rows(alternating))
 
 
-def operands(weight: Weight, tile: tiles.ProductTile) -> tuple[Tensor, Packing | None]:
+def operands(weight: Weight) -> tuple[Tensor, Packing | None]:
     """A kernel's `weight` and PACKING."""
-    if isinstance(weight, Tensor):
-        return weight, None
-    if weight.packing.neighbours == 2 and tile.warps < 4:
-        return weight.words, replace(weight.packing, neighbours=4, swapped=True)
-    return weight.words, weight.packing
+    return (weight, None) if isinstance(weight, Tensor) else (weight.words, weight.packing)
 
 
 def gather_inputs(launcher: Launcher, x: Tensor, inputs: Tensor, owners: Tensor | None = None) -> Tensor:
@@ -78,7 +73,7 @@ def multiply(launcher: Launcher, x: Tensor, matrix: Matrix, out: Tensor, tile: t
 
 def _launch(launcher: Launcher, x: Tensor, matrix: Matrix, out: Tensor, tile: tiles.ProductTile, steps: int) -> None:
     columns, depth = matrix.weight.shape
-    weight, weight_packing = operands(matrix.weight, tile)
+    weight, weight_packing = operands(matrix.weight)
     can_prefetch = weight_packing or depth % 32 == 0  # each quarter of a row must start on a multiple of 16 bytes
     launcher.launch_product(
         matmul.matmul,

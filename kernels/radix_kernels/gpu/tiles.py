@@ -17,7 +17,7 @@ from triton import next_power_of_2
 from radix_kernels.interface import Heads
 
 _LEAST_SIDE = 16  # of a tile that Triton can multiply
-_SLACK_BYTES = 2048  # of shared memory, for slot numbers, reductions and barriers
+SLACK_BYTES = 2048  # of shared memory, for slot numbers, reductions and barriers
 MOST_RESIDENT_PROGRAMS = 32  # that one multiprocessor holds, however small they are
 
 
@@ -238,7 +238,7 @@ def attention_bytes(
     keys_and_values = buffers * tile.keys * width * max(operand_bytes, pool_dtype.itemsize)
     scores = tile.rows * tile.keys * 4
     results = tile.rows * width * 4  # on their way out, when the rest is no longer needed
-    return max(queries + keys_and_values + scores, results) + _SLACK_BYTES
+    return max(queries + keys_and_values + scores, results) + SLACK_BYTES
 
 
 def rope_block(head_size: int) -> int:
@@ -261,7 +261,7 @@ def _fit_product(chip: Chip, dtype: torch.dtype, listed: ProductTile) -> Product
     rows = max(listed.rows, chip.least_product_rows)
     warps = listed.warps if rows == listed.rows else 4  # as many as that instruction takes
     stage_bytes = (rows + listed.columns) * listed.depth * dtype.itemsize
-    most_stages = max((chip.shared_bytes - _SLACK_BYTES) // stage_bytes, 1)
+    most_stages = max((chip.shared_bytes - SLACK_BYTES) // stage_bytes, 1)
     return replace(listed, rows=rows, warps=warps, stages=min(listed.stages, most_stages))
 
 
@@ -296,7 +296,7 @@ def state_columns(chip: Chip) -> int:
 def draw_block(chip: Chip, vocab_size: int) -> int:
     """How many logits `draw` reads at once. It holds two such blocks of float32 in shared memory."""
     block = min(next_power_of_2(vocab_size), 8192)
-    while 2 * 4 * block + _SLACK_BYTES > chip.shared_bytes:
+    while 2 * 4 * block + SLACK_BYTES > chip.shared_bytes:
         block //= 2
     return block
 

@@ -17,6 +17,8 @@ from radix_kernels.gpu.chain import await_inputs, prefetch_once
 
 PANEL_ROWS = tl.constexpr(packing.PANEL_ROWS)
 BOTH_HALVES = tl.constexpr(0x10001)  # repeats a 16-bit constant
+# No 16-bit number is as large as all of `_shortfall`. This part also keeps small scales from underflowing float16.
+LEFT_TO_SCALES = tl.constexpr(512.0)
 
 
 @triton.constexpr_function
@@ -105,8 +107,9 @@ def _load_codes(panels, k, PACKING: tl.constexpr, HALF: tl.constexpr, K: tl.cons
 
 @triton.constexpr_function
 def _shortfall(coding, half):
-    """By how many powers of two the result of `_load_codes` is too small."""
-    return half.exponent_bias - {"fp4": 1, "fp8": 7}.get(coding, 1 - half.fp_mantissa_width)
+    """The factor by which the results of `_load_codes` are too small."""
+    own_bias = {"fp4": 1, "fp8": 7}.get(coding, 1 - half.fp_mantissa_width)
+    return 2.0 ** (half.exponent_bias - own_bias)
 
 
 @triton.jit
@@ -119,7 +122,7 @@ def _decode_factor(bits, FIELD: tl.constexpr):
         values = (bits << 16).to(tl.float32, bitcast=True)
     elif DTYPE == "float16":
         values = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-    elif DTYPE == "int8":  # as in `_levels`, because a card converts integers slowly
+    elif DTYPE == "int8":  # written into the last bits of 2 ** 23, because a card converts integers slowly
         values = (bits & 0xFF ^ 0x4B000080).to(tl.float32, bitcast=True) - (2.0**23 + 128)
     elif DTYPE == "float8_e4m3fn":
         values = ((bits & 0x80) << 24 | (bits & 0x7F) << 20).to(tl.float32, bitcast=True) * 2.0**120
@@ -171,31 +174,29 @@ def _load_product(
 
 
 @triton.jit
-def unpack_tile(panels, k, PACKING: tl.constexpr, DTYPE: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr):
-    """The [rows, BLOCK_K] weights from column `k` on. Those beyond the row's end are finite."""
-    HALF: tl.constexpr = tl.float16 if PACKING.exact or DTYPE.is_fp32() else DTYPE
-    scales = _load_product(panels, k, PACKING, PACKING.first_scale, PACKING.first_offset, 512, K, BLOCK_K)
-    addends = tl.zeros(scales.shape, tl.float32)
-    if PACKING.num_fields > PACKING.first_offset:
-        addends = _load_product(panels, k, PACKING, PACKING.first_offset, PACKING.num_fields, -1, K, BLOCK_K)
-    codes = _load_codes(panels, k, PACKING, HALF, K, BLOCK_K)
-    if PACKING.exact or DTYPE.is_fp32():
-        if PACKING.zero:
-            addends = tl.fma(scales, -PACKING.zero / 512, addends)
-        scales *= 2.0 ** (_shortfall(PACKING.coding, tl.float16) - 9)
-        weights = tl.fma(codes.to(tl.float32), scales, addends)
+def _fma(a, b, c):
+    """a * b + c. A card takes 16-bit numbers two at a time, but left alone, the compiler often does not."""
+    if a.dtype.is_fp32():
+        result = tl.fma(a, b, c)
     else:
-        growth = tl.full(scales.shape, 2.0 ** (_shortfall(PACKING.coding, DTYPE) - 9), DTYPE)
-        levels = _fma_pairs(codes, growth, tl.full(scales.shape, -PACKING.zero / 512, DTYPE))
-        weights = _fma_pairs(levels, scales.to(DTYPE), addends.to(DTYPE))
-    return weights.to(DTYPE)
+        ASM: tl.constexpr = "fma.rn.bf16x2 $0, $1, $2, $3;" if a.dtype.is_bf16() else "fma.rn.f16x2 $0, $1, $2, $3;"
+        result = tl.inline_asm_elementwise(ASM, "=r,r,r,r", [a, b, c], a.dtype, True, 2)
+    return result
 
 
 @triton.jit
-def _fma_pairs(a, b, c):
-    """a * b + c, for two 16-bit numbers at once. Left alone, the compiler often takes them one by one."""
-    ASM: tl.constexpr = "fma.rn.bf16x2 $0, $1, $2, $3;" if a.dtype == tl.bfloat16 else "fma.rn.f16x2 $0, $1, $2, $3;"
-    return tl.inline_asm_elementwise(ASM, "=r,r,r,r", [a, b, c], a.dtype, True, 2)
+def unpack_tile(panels, k, PACKING: tl.constexpr, DTYPE: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr):
+    """The [rows, BLOCK_K] weights from column `k` on. Those beyond the row's end are finite."""
+    HALF: tl.constexpr = tl.float16 if DTYPE.is_fp32() else DTYPE
+    scales = _load_product(panels, k, PACKING, PACKING.first_scale, PACKING.first_offset, LEFT_TO_SCALES, K, BLOCK_K)
+    if PACKING.num_fields > PACKING.first_offset:
+        addends = _load_product(panels, k, PACKING, PACKING.first_offset, PACKING.num_fields, -1, K, BLOCK_K)
+    else:
+        addends = tl.zeros(scales.shape, tl.float32)
+    codes = _load_codes(panels, k, PACKING, HALF, K, BLOCK_K).to(DTYPE)
+    growth = tl.full(codes.shape, _shortfall(PACKING.coding, HALF) / LEFT_TO_SCALES, DTYPE)
+    levels = _fma(codes, growth, tl.full(codes.shape, -PACKING.zero / LEFT_TO_SCALES, DTYPE))  # this rounds nothing
+    return _fma(levels, scales.to(DTYPE), addends.to(DTYPE))
 
 
 @triton.jit(do_not_specialize_on_alignment=["tokens"])
