@@ -46,8 +46,8 @@ class Config:
     """The date for chat templates that print today's, like 2026-01-31, so that midnight spoils no prefix."""
     context_length: int | None = None
     """The most tokens in one sequence. Default: the model's, shrunk until the pool holds two."""
-    load_format: Literal["auto", "dummy"] = "auto"
-    """`dummy` makes random weights, and needs only a config.json."""
+    load_format: Literal["auto", "dummy", "gguf", "safetensors"] = "auto"
+    """`dummy` makes random weights, and needs only a config.json. `gguf` and `safetensors` mean `auto`."""
 
     host: str = "127.0.0.1"
     """The address to listen on."""

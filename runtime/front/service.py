@@ -113,6 +113,7 @@ class Service:
             config.context_length,
             config.tokenizer_path,
             config.revision,
+            config.quantization,
         )
         self.model = ModelConfig.load(folder)
         ready, self.codec = await asyncio.gather(

@@ -10,7 +10,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from runtime.checkpoint.files import WEIGHT_INDEX, WEIGHTS, read_json, read_optional_json, tensor_names
+from runtime.checkpoint.files import (
+    WEIGHT_INDEX,
+    WEIGHTS,
+    missing_weight_files,
+    read_json,
+    read_optional_json,
+    tensor_names,
+)
+from runtime.checkpoint.gguf.index import is_derived, read_index
+from runtime.checkpoint.gguf.types import BLOCK_TYPES
 from runtime.checkpoint.hub import fetch_weights, find_folder, find_tokenizer
 from runtime.checkpoint.keys import Keys, unsupported
 from runtime.checkpoint.tokenizer_files import check_fit, raise_kept_refusal
@@ -20,8 +29,9 @@ from runtime.model.decoder import Decoder
 from runtime.model.place import WHOLE, Place
 from runtime.model.pool import PoolLayout
 from runtime.model.weights import ITEM_BYTES
-from runtime.model.weights.methods import read_scheme
-from runtime.model.weights.scheme import Scheme, is_unused_scale, match_parts
+from runtime.model.weights.grouping import has_quantized, is_unused_scale, match_parts
+from runtime.model.weights.methods import check_flag, quantization_files, read_scheme
+from runtime.model.weights.scheme import Scheme
 
 log = logging.getLogger("radixserve")
 
@@ -114,6 +124,20 @@ class ModelConfig:
         if (names := tensor_names(folder)) is not None:
             match_parts(self.decoder, self.quantization, names)
 
+    def check_quantization_flag(self, folder: Path, quantization: str) -> None:
+        """For weights that are not here yet, by the best evidence that there is."""
+        if is_derived(folder):
+            tensors = read_index(folder).tensors.values()
+            is_quantized = any(source.type in BLOCK_TYPES for tensor in tensors for source in tensor.sources)
+        elif (names := tensor_names(folder)) is not None:
+            is_quantized = has_quantized(names)
+        elif quantization_files(folder):  # which may be leftovers
+            return
+        else:
+            scheme = self.quantization
+            is_quantized = scheme is not None and any(map(scheme.expected_reader, self.decoder.weights()))
+        check_flag(quantization, is_quantized=is_quantized)
+
     def unused_scales_notice(self, folder: Path) -> str | None:
         if self.quantization and any(map(is_unused_scale, tensor_names(folder) or ())):
             return "the checkpoint's scales for activations or KV are not used; those of its weights are"
@@ -147,6 +171,7 @@ def resolve(
     context_length: int | None = None,
     tokenizer_path: str | None = None,
     revision: str | None = None,
+    quantization: str | None = None,
 ) -> Path:
     """The folder of a checkpoint that can run. It is downloaded if `model_path` is a hub name, and not yet cached."""
     needs_weights = load_format != "dummy"
@@ -156,6 +181,8 @@ def resolve(
     model.check_tokenizer(folder, tokenizer_path)
     if needs_weights:
         model.check_tensor_names(folder)
+        if quantization and missing_weight_files(folder):
+            model.check_quantization_flag(folder, quantization)
         folder = fetch_weights(model_path, folder, needs_tokenizer=tokenizer_path is None, revision=revision)
         if notice := model.unused_scales_notice(folder):
             log.warning("%s", notice)

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from radix.hashing import namespace
-from runtime.checkpoint.files import QUANTIZATION_FILES, read_json, weight_files
+from runtime.checkpoint.files import read_json, weight_files
 from runtime.config import OWN_QUANTIZATIONS, Config
 from runtime.model.weights import QUANTIZER_VERSION
+from runtime.model.weights.methods import quantization_files
 from runtime.scheduling.step import RunnerInfo
 
 # The back ends whose sums depend on the batch, unless they are told to be deterministic.
@@ -40,11 +41,12 @@ def origin_of(checkpoint_hash: str, config: Config, info: RunnerInfo) -> Origin:
 def hash_checkpoint(folder: Path, load_format: str) -> str:
     """A hash of the config and of every byte of the weights. The shards are read in parallel."""
     config = folder / "config.json"
-    files = [config, *(folder / name for name in QUANTIZATION_FILES if (folder / name).exists())]
-    if load_format != "dummy":
+    files = [config, *quantization_files(folder)]
+    source = "dummy" if load_format == "dummy" else "auto"  # the other formats are names for that
+    if source != "dummy":
         files += weight_files(folder)
     with ThreadPoolExecutor(8) as pool:
-        fields = [load_format, *pool.map(_hash_file, files)]
+        fields = [source, *pool.map(_hash_file, files)]
     if read_json(config).get("quantization_config"):  # earlier versions unpacked gpt-oss, and so computed other KV
         fields.append("packed")
     return namespace(*fields)

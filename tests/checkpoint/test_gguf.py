@@ -18,6 +18,7 @@ from runtime.analysis.inspection import inspect_model
 from runtime.checkpoint.gguf import folder as folders
 from runtime.checkpoint.gguf.config import make_config
 from runtime.checkpoint.gguf.header import read_header
+from runtime.cli.flags import ServerFlags, parse
 from runtime.config import Config
 from runtime.embedded.engine import Engine
 from runtime.errors import ConfigError
@@ -204,6 +205,55 @@ def test_the_amplitude_of_yarn(file, keys, amplitude):
     header.metadata.update({f"llama.rope.scaling.{key}": value for key, value in keys.items()})
     (file.parent / "config.json").write_text(json.dumps(make_config(header)))
     assert ModelConfig.load(file.parent).decoder.ropes[0].amplitude == pytest.approx(amplitude)
+
+
+def header_as(file, architecture, keys):
+    """Keys that are None are left out."""
+    header = read_header([file])
+    own = {key.removeprefix("llama."): value for key, value in header.metadata.items() if key.startswith("llama.")}
+    metadata = {f"{architecture}.{key}": value for key, value in (own | keys).items() if value is not None}
+    return header._replace(metadata=metadata | {"general.architecture": architecture})
+
+
+@pytest.mark.parametrize(
+    ("architecture", "keys", "thetas"),
+    [
+        ("llama", {}, {1e4}),
+        ("llama", {"expert_count": 4, "expert_used_count": 2}, {1e6}),
+        ("gemma3", {"attention.sliding_window": 8, "attention.sliding_window_pattern": 2}, {1e4, 1e6}),
+        ("olmo2", {"attention.sliding_window": 8, "attention.sliding_window_pattern": 2}, {5e5}),
+        ("smollm3", {}, {2e6}),
+    ],
+)
+def test_with_no_rope_base_a_file_has_its_familys(file, architecture, keys, thetas):
+    config = make_config(header_as(file, architecture, keys | {"rope.freq_base": None}))
+    (file.parent / "config.json").write_text(json.dumps(config))
+    assert {rope.theta for rope in ModelConfig.load(file.parent).decoder.ropes} == thetas
+
+
+@pytest.mark.parametrize(
+    ("architecture", "keys", "tensor", "sign"),
+    [
+        ("gemma3", {"rope.global.freq_base": 1e6}, None, "the key gemma3.rope.global.freq_base"),
+        ("gemma3", {"attention.layer_norm_rms_epsilon": None}, None, "no key gemma3.attention"),
+        ("gemma4", {}, "v.blk.0.attn_q.weight", "the tensor v.blk"),
+        ("mistral3", {"vision.block_count": 2}, None, "the key mistral3.vision"),
+        ("qwen3next", {}, "blk.0.ssm_dt", "the tensor blk.0.ssm_dt"),
+        ("gptoss", {}, None, "the architecture gptoss"),
+    ],
+)
+def test_ollamas_own_files_are_refused_as_such(file, architecture, keys, tensor, sign):
+    header = header_as(file, architecture, keys)
+    if tensor:
+        header.tensors[tensor] = header.tensors["output_norm.weight"]
+    with pytest.raises(ConfigError, match=f"Ollama's .* has {sign}.*use a file from llama.cpp's converter"):
+        make_config(header)
+
+
+def test_other_servers_load_formats_mean_auto(file, derivations):
+    formats = [parse(ServerFlags, ["--load-format", name], prog="", description="") for name in ("gguf", "safetensors")]
+    hashes = {hash_checkpoint(resolve(str(file), flags.load_format), flags.load_format) for flags in formats}
+    assert hashes == {hash_checkpoint(resolve(str(file)), "auto")}
 
 
 def test_an_unknown_tokenizer_needs_another(tiny_model, tmp_path, derivations):

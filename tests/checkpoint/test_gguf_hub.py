@@ -10,6 +10,7 @@ from urllib.parse import unquote, urlsplit
 import huggingface_hub
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType
 from huggingface_hub import constants
 
 from runtime.analysis.inspection import inspect_model
@@ -40,6 +41,15 @@ FILES = [
     "mmproj-M-7B-F16.gguf",
     "mtp-M-7B-Q4_K_M.gguf",
     "imatrix_unsloth.gguf",
+    "M-7B-Q4_K_M-00001-of-00002.gguf",
+    "M-7B-Q4_K_M-00002-of-00002.gguf",
+    "MTP/M-7B-Q6_K-MTP.gguf",
+    "eagle3-M-7B-Q6_K.gguf",
+    "dflash-M-7B-Q6_K.gguf",
+    "dspark-M-7B-Q6_K.gguf",
+    "M-7B-Q5_1-mtp.gguf",
+    "M-7B-Q5_0.gguf",
+    "m-7b-q5_0.gguf",
 ]
 
 
@@ -54,6 +64,7 @@ FILES = [
         ("Q8_0", "Q8_0/M-7B-Q8_0-00001-of-00002.gguf"),
         ("BF16", "BF16/model-00001-of-00001.gguf"),
         ("M-7B-Q4_0", "M-7B-Q4_0.gguf"),
+        ("Q5_1", "M-7B-Q5_1-mtp.gguf"),
     ],
 )
 def test_a_tag_stands_for_one_file(tag, file):
@@ -62,10 +73,12 @@ def test_a_tag_stands_for_one_file(tag, file):
 
 def test_each_choice_that_is_listed_works():
     models = names.models_among(FILES)
-    assert str(names.refusal(NAME, models, "Q4_0")).endswith("one of M-7B-Q4_0, M-7B-QAT-Q4_0")
-    choices = str(names.refusal(NAME, models, "Q4")).partition("one of ")[2].split(", ")
+    assert str(names.refusal(NAME, FILES, "Q4_0")).endswith("one of M-7B-Q4_0, M-7B-QAT-Q4_0")
+    choices = (
+        str(names.refusal(NAME, [*FILES, "M-7B-F32-00002-of-00002.gguf"], "Q4")).partition("one of ")[2].split(", ")
+    )
     assert [names.with_tag(models, choice) for choice in choices] == [[model] for model in models]
-    assert len(models) == 10
+    assert len(models) == 13
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -168,6 +181,9 @@ def test_inspecting_and_refusing_cost_no_download(hub, model, has_ranges):
     write_gguf(hub.root / "main/tiny-Q6_K.gguf", model[0] | {"general.architecture": "mamba"}, model[1])
     with pytest.raises(ConfigError, match="mamba"):
         resolve(f"{NAME}:Q6_K")
+    write_gguf(hub.root / "main/tiny-Q4_0.gguf", *model, {"blk.0.ffn_up.weight": GGMLQuantizationType.Q4_0})
+    with pytest.raises(ConfigError, match="quantized already"):
+        resolve(f"{NAME}:Q4_0", quantization="int4")
     assert downloads(hub) == []
 
 

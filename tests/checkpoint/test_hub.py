@@ -99,6 +99,20 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub):
     assert hub.fetched_weights() == []
 
 
+def test_a_wrong_quantization_flag_is_refused_before_the_weights_are_downloaded(hub):
+    with pytest.raises(ConfigError, match="not quantized"):
+        resolve("org/tiny", quantization="awq")
+    assert hub.fetched_weights() == []
+    resolve("org/tiny", quantization="int4")
+
+
+def test_with_no_index_the_config_tells_that_a_checkpoint_is_quantized_already(hub):
+    (hub.source / "model.safetensors.index.json").unlink()
+    make_config(hub.source, quantization_config={"quant_method": "awq"})
+    with pytest.raises(ConfigError, match="quantized already"):
+        resolve("org/tiny", quantization="int4")
+
+
 def test_the_index_reveals_an_unused_weight_before_any_is_downloaded(hub):
     path = hub.source / "model.safetensors.index.json"
     index = json.loads(path.read_text())

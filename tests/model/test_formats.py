@@ -1,6 +1,7 @@
 """Quantized safetensors checkpoints: each reader's values, whole models, and what is refused."""
 
 import json
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -24,7 +25,7 @@ from runtime.model.weights.safetensors import StoredWeights
 from runtime.storage.fingerprint import hash_checkpoint
 from tests.support.driver import Driver, random_prompt
 from tests.support.families import CASES, CONTEXT, change_tensors, changed, load_oracle, read_tensors, write_case
-from tests.support.formats import FORMATS, LINEAR, change_config, gptq, modelopt, quantize, quantize_as
+from tests.support.formats import FORMATS, LINEAR, STACKED, change_config, gptq, modelopt, quantize, quantize_as
 from tests.support.models import make_checkpoint, make_config
 from tests.support.oracle import compare
 from tests.support.thread_ranks import ThreadRanks, prompt_logits
@@ -126,6 +127,41 @@ def test_a_quantized_model_is_transformers_on_the_dequantized_weights_on_any_ran
         torch.testing.assert_close(logits, prompt_logits(twin, None), atol=1e-3, rtol=0)
     else:
         assert "act-order" in name or case == "glm4_moe"  # whose experts are 48 wide
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("w4a16-zeros", r"(experts\.\w+_proj)[._]weight_", r"\1_"),
+        ("nvfp4", r"(experts\.\w+_proj)[._]weight_", r"\1_"),
+        ("modelopt-nvfp4", r"(experts\.\w+_proj)[._]weight_", r"\1_"),
+        ("modelopt-nvfp4", r"\.experts\.(?=\d)", ".moe.experts."),
+    ],
+)
+def test_gemma_4s_experts_load_under_the_names_that_quantizers_give_them(tmp_path, name, old, new):
+    def one_by_one(tensors):
+        changes = {}
+        for stack in filter(re.compile(STACKED).search, tensors):
+            module, _, last = stack.rpartition(".")
+            kinds = last.split("_")[:-1]
+            changes[stack] = None
+            for number, matrix in enumerate(tensors[stack]):
+                for kind, rows in zip(kinds, matrix.chunk(len(kinds)), strict=True):
+                    changes[f"{module}.{number}.{kind}_proj.weight"] = rows.clone()
+        return changes
+
+    def renamed(tensors):
+        names = [each for each in tensors if re.search(old, each)]
+        assert names
+        return dict.fromkeys(names) | {re.sub(old, new, each): tensors[each] for each in names}
+
+    folder = write_case(tmp_path / "model", CASES["gemma4-moe"])
+    if "moe" in new:
+        change_tensors(folder, one_by_one)
+    twin = quantize_as(folder, name)
+    change_tensors(folder, renamed)
+    torch.testing.assert_close(prompt_logits(folder, None), prompt_logits(twin, None), atol=1e-3, rtol=0)
 
 
 @pytest.mark.slow
@@ -253,6 +289,50 @@ def test_a_damaged_matrix_is_refused_by_name(folder, name, part, tensor, message
     change_tensors(folder, lambda _: {f"{DOWN}.{part}": tensor})
     with pytest.raises(ConfigError, match=message):
         open_stored(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor"),
+    [
+        ("model.norm.weight", torch.ones(128).to(torch.float8_e4m3fn)),
+        ("model.norm.weight", torch.ones(128).double()),
+        ("model.norm.weight_scale", torch.ones(1)),
+    ],
+)
+def test_only_a_matrix_can_be_quantized(folder, name, tensor):
+    change_config(folder, quantization_config=gptq().config)
+    change_tensors(folder, lambda _: {name: tensor})
+    with pytest.raises(ConfigError, match=f"{name}[ ,].*only matrices"):
+        open_stored(folder)
+
+
+def test_gptqs_dynamic_settings_hold_for_their_modules(folder):
+    config = gptq().config | {"dynamic": {"+:.*down_proj": {"bits": 8, "group_size": 64}, "-:.*self_attn": {}}}
+    expected = read_tensors(quantize(folder, config, {"down_proj": gptq(8, 64), "(gate|up)_proj": gptq()}))
+    decoder, weights = open_stored(folder)
+    scheme = ModelConfig.load(folder).quantization
+    for weight in decoder.weights():
+        matrix = weights.get(weight)
+        torch.testing.assert_close(plain(matrix), expected[weight.name])
+        assert (scheme.expected_reader(weight) is not None) == isinstance(matrix, Quantized)
+
+
+@pytest.mark.parametrize("content", [{"w_bit": 3}, {"w_bit": 4}])
+def test_a_leftover_file_beside_16_bit_weights_changes_nothing(folder, content):
+    before = hash_checkpoint(folder, "auto")
+    (folder / "quant_config.json").write_text(json.dumps(content))
+    assert ModelConfig.load(resolve(str(folder))).quantization is None
+    assert hash_checkpoint(folder, "auto") == before
+
+
+def test_an_unsupported_file_beside_the_config_is_refused_once_the_tensors_bear_it_out(folder, tmp_path):
+    make_config(tmp_path)
+    quantize(folder, None, {"down_proj": gptq()})
+    for each in folder, tmp_path:
+        (each / "quant_config.json").write_text('{"w_bit": 3}')
+    assert ModelConfig.load(tmp_path).quantization is None
+    with pytest.raises(ConfigError, match="w_bit = 3"):
+        ModelConfig.load(folder)
 
 
 def test_padded_biases_and_scales_for_activations_and_kv_are_passed_over_with_one_notice(folder, caplog):

@@ -205,6 +205,17 @@ FORMATS |= {
     "fp8-fbgemm": respelled(FORMATS["float-channel"], {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}),
     "gptq-mislabelled": respelled(gptq(checkpoint_format="gptq_v2"), gptq().config),
     "modelopt-fp8": respelled(FORMATS["float-tensor"], modelopt("FP8"), input_scale=_one),
+    "modelopt-fp8-channel": respelled(
+        FORMATS["float-channel"],
+        modelopt("FP8_PER_CHANNEL_PER_TOKEN"),
+        weight_scale=lambda parts: parts["weight_scale"].flatten(),
+    ),
+    "modelopt-fp8-block": respelled(
+        fp8(weight_block_size=[128, 128]),
+        modelopt("FP8_PB_WO"),
+        weight_scale=lambda parts: parts["weight_scale_inv"][:, None, :, None],
+        weight_scale_inv=None,
+    ),
     "modelopt-nvfp4": respelled(
         FORMATS["nvfp4"],
         modelopt("NVFP4"),

@@ -1,6 +1,7 @@
 """Turns a GGUF file's metadata into the config.json of the model's family.
 
 Where the file says nothing, because llama.cpp has it built in, the config states what llama.cpp does.
+With no RoPE base it states none: the original had none either, and so the family's default.
 """
 
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from msgspec import Meta
 
 from runtime.checkpoint.gguf.header import Header
 from runtime.checkpoint.gguf.metadata import Metadata
+from runtime.checkpoint.gguf.ollama import refuse_ollamas
 from runtime.checkpoint.gguf.types import FLOAT_TYPES
 from runtime.checkpoint.keys import NotNegative, Whole, unsupported
 from runtime.errors import ConfigError
@@ -39,6 +41,7 @@ def architecture_of(metadata: Json) -> str:
 
 
 def make_config(header: Header) -> Json:
+    refuse_ollamas(header)
     architecture = architecture_of(header.metadata)
     keys = Metadata(header, architecture)
     config = _sizes(keys)
@@ -72,11 +75,11 @@ def _sizes(keys: Metadata) -> Json:
     }
 
 
-def _rope(keys: Metadata, sizes: Json, *, theta: float = 10000.0, truncate: bool = True) -> Json:
+def _rope(keys: Metadata, sizes: Json, *, truncate: bool = True) -> Json:
     keys.pass_over("rope.scaling.finetuned")
     head_size = sizes["head_dim"]
     rope = {
-        "rope_theta": keys.number("rope.freq_base", theta),
+        "rope_theta": keys.number("rope.freq_base", None),
         "partial_rotary_factor": keys.count("rope.dimension_count", head_size) / head_size,
         _TRAINED: keys.count("rope.scaling.original_context_length", sizes["max_position_embeddings"]),
     }
@@ -134,9 +137,9 @@ def _window(keys: Metadata, sizes: Json, period: int) -> Json:
     return {"sliding_window": window or None, "layer_types": kinds}
 
 
-def _two_ropes(keys: Metadata, sizes: Json, *, theta: float, sliding_theta: float | None = None) -> Json:
+def _two_ropes(keys: Metadata, sizes: Json, *, sliding_theta: float | None = None) -> Json:
     """Only that of the full layers is scaled."""
-    full = _rope(keys, sizes, theta=theta)
+    full = _rope(keys, sizes)
     sliding = {"rope_theta": keys.number("rope.freq_base_swa", sliding_theta or full["rope_theta"])}
     return {"rope_parameters": {_FULL: full, _SLIDING: sliding}}
 
@@ -201,7 +204,7 @@ def _olmo2(keys: Metadata, sizes: Json) -> Json:
     window = _window(keys, sizes, 4)
     if not window["sliding_window"]:
         return _dense(keys, sizes) | {"model_type": "olmo2"}
-    return _biases(keys) | window | _two_ropes(keys, sizes, theta=1e4) | {"model_type": "olmo3"}
+    return _biases(keys) | window | _two_ropes(keys, sizes) | {"model_type": "olmo3"}
 
 
 def _phi3(keys: Metadata, sizes: Json) -> Json:
@@ -257,7 +260,7 @@ def _qwen3next(keys: Metadata, sizes: Json) -> Json:
 
 
 def _gemma(keys: Metadata, sizes: Json) -> Json:
-    config = _biases(keys) | _window(keys, sizes, 6) | _two_ropes(keys, sizes, theta=1e4, sliding_theta=1e4)
+    config = _biases(keys) | _window(keys, sizes, 6) | _two_ropes(keys, sizes, sliding_theta=1e4)
     return config | {"final_logit_softcapping": keys.get("final_logit_softcapping", NotNegative, 0) or None}
 
 

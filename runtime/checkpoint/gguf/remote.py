@@ -21,8 +21,8 @@ class Repository(NamedTuple):
     def ask_for_tag(self) -> None:
         """Refuse the bare name of a repository that has GGUF models and no other."""
         files = self._files() or []
-        if (models := names.models_among(files)) and not any(file.endswith(".safetensors") for file in files):
-            raise names.refusal(self.name, models, "")
+        if names.models_among(files) and not any(file.endswith(".safetensors") for file in files):
+            raise names.refusal(self.name, files, "")
 
     def find_folder(self, tag: str) -> Path:
         """Unless the model is cached, only its headers are fetched, so that a refusal costs no long download."""
@@ -50,7 +50,7 @@ class Repository(NamedTuple):
             raise ConfigError(f"the hub cannot list the files of {self.name}; name one, as in {self.name}:FILE.gguf")
         models = names.models_among(files)
         if len(found := names.with_tag(models, tag)) != 1:
-            raise names.refusal(self.name, models, tag)
+            raise names.refusal(self.name, files, tag)
         parts = names.all_parts(found[0])
         if missing := [part for part in parts if part not in files]:
             raise ConfigError(f"{self.name} lacks {missing[0]}, which is a part of this model; choose another")

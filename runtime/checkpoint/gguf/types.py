@@ -13,6 +13,7 @@ class BlockType(NamedTuple):
 
 _HALF = (Factor("float16", 32),)
 _TWO_LEVELS = Factor("float16", 256), Factor("int8", 32)
+MXFP4 = Layout("fp4", (Factor("float8_e8m0fnu", 32),))  # safetensors checkpoints have it too
 
 FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 BLOCK_TYPES = {
@@ -24,6 +25,6 @@ BLOCK_TYPES = {
     "Q4_K": BlockType(256, 144, Layout("uint4", _TWO_LEVELS, _TWO_LEVELS)),
     "Q5_K": BlockType(256, 176, Layout("uint5", _TWO_LEVELS, _TWO_LEVELS)),
     "Q6_K": BlockType(256, 210, Layout("uint6", (Factor("float16", 256), Factor("int8", 16)), zero=32)),
-    "MXFP4": BlockType(32, 17, Layout("fp4", (Factor("float8_e8m0fnu", 32),))),
+    "MXFP4": BlockType(32, 17, MXFP4),
 }
 TYPE_NAMES = *FLOAT_TYPES, *BLOCK_TYPES

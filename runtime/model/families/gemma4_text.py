@@ -36,6 +36,7 @@ DEFAULTS = GEMMA_DEFAULTS | {
         standard.SLIDING: {"rope_theta": 1e4},
     },
 }
+_UNSTACKED_EXPERTS = r"\.moe\.experts\.", ".experts."  # as some quantizers name them
 
 
 def describe(keys: Keys) -> Decoder:
@@ -59,7 +60,7 @@ def describe(keys: Keys) -> Decoder:
 
     # Some checkpoints store these for every layer.
     unused = [rf"\.layers\.{layer}\.self_attn\.(k_proj|v_proj|k_norm)\." for layer in sources]
-    return replace(decoder, skipped=(*decoder.skipped, *unused))
+    return replace(decoder, skipped=(*decoder.skipped, *unused), renames=(*decoder.renames, _UNSTACKED_EXPERTS))
 
 
 def _kv_sources(keys: Keys, kinds: list[str]) -> dict[int, int]:

@@ -6,7 +6,8 @@ from functools import partial
 from runtime.checkpoint.keys import Keys
 from runtime.model.weights.integers import Integers
 from runtime.model.weights.parts import FLOATS, Packing, Parts, fields
-from runtime.model.weights.scheme import HEAD, LINEAR, Modules, Rule, Scheme, blocks_of, choice
+from runtime.model.weights.scheme import HEAD, LINEAR, Modules, Rule, Scheme
+from runtime.model.weights.settings import blocks_of, choice
 
 _PLACES = 0, 4, 1, 5, 2, 6, 3, 7  # of eight neighbouring outputs in their word
 
@@ -33,4 +34,4 @@ def describe(keys: Keys) -> Scheme:
     blocks = blocks_of(1, keys.get(keys.spelling("group_size", "q_group_size"), int, 128))
     left_alone = Modules.listed(keys.get("modules_to_not_convert", list[str], []))
     rules = Rule(left_alone, None), Rule(HEAD, None), Rule(LINEAR, Awq(4, blocks, symmetric=False))
-    return Scheme("AWQ", rules, pads_biases=True)
+    return Scheme(rules, pads_biases=True)

@@ -27,7 +27,8 @@ from runtime.model.weights.parts import (
     fields,
     nibbles,
 )
-from runtime.model.weights.scheme import LINEAR, OTHER_WEIGHTS, Modules, Rule, Scheme, blocks_of, choice
+from runtime.model.weights.scheme import LINEAR, Modules, Rule, Scheme
+from runtime.model.weights.settings import OTHER_WEIGHTS, blocks_of, choice
 
 _PACKED = "pack-quantized"
 _MIXED = "mixed-precision"
@@ -123,7 +124,7 @@ def describe(keys: Keys) -> Scheme:
             reader = _reader(group.section("weights"), container)
             rules.append(Rule(_modules(group.get("targets", list[str])), reader))
     rules.sort(key=lambda rule: rule.reader is not None and LINEAR.patterns[0] in rule.modules.patterns)  # names first
-    return Scheme("compressed-tensors", tuple(rules))
+    return Scheme(tuple(rules))
 
 
 def _modules(entries: list[str]) -> Modules:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from radix_kernels.layouts import FactorType, Layout
 from runtime.checkpoint.keys import Keys
 from runtime.model.weights.parts import CHANNEL, FLOATS, POWERS_OF_TWO, TENSOR, Blocks, Packing, Parts
-from runtime.model.weights.scheme import HEAD, LINEAR, Modules, Rule, Scheme, blocks_of, choice
+from runtime.model.weights.scheme import HEAD, LINEAR, Modules, Rule, Scheme
+from runtime.model.weights.settings import blocks_of, choice
 
 _SCALE_TYPES = FLOATS | POWERS_OF_TWO
 _SCALE_NAMES = "weight_scale", "weight_scale_inv", "qscale_weight"  # all are multiplied, whatever they are called
@@ -35,4 +36,4 @@ def describe(keys: Keys) -> Scheme:
     else:  # the config does not say which, and without the key `transformers` takes blocks
         readers = [Fp8(CHANNEL), Fp8(TENSOR), Fp8(Blocks(128, 128))]
     left_alone = Modules.listed(keys.get(keys.spelling("modules_to_not_convert", "ignored_layers"), list[str], []))
-    return Scheme("FP8", (Rule(left_alone, None), Rule(HEAD, None), *(Rule(LINEAR, reader) for reader in readers)))
+    return Scheme((Rule(left_alone, None), Rule(HEAD, None), *(Rule(LINEAR, reader) for reader in readers)))

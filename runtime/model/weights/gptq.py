@@ -12,7 +12,8 @@ import numpy as np
 from runtime.checkpoint.keys import Keys
 from runtime.model.weights.integers import Integers
 from runtime.model.weights.parts import FLOATS, Array, Packing, Part, Parts, fields
-from runtime.model.weights.scheme import HEAD, LINEAR, Modules, Rule, Scheme, blocks_of, choice
+from runtime.model.weights.scheme import HEAD, LINEAR, Modules, Rule, Scheme
+from runtime.model.weights.settings import blocks_of, choice
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def describe(keys: Keys) -> Scheme:
         rules.append(Rule(modules, None if pattern.startswith("-:") else _changed(default, own_keys)))
     if not keys.flag("lm_head"):
         rules.append(Rule(HEAD, None))
-    return Scheme("GPTQ", (*rules, Rule(LINEAR, default)), pads_biases=True)
+    return Scheme((*rules, Rule(LINEAR, default)), pads_biases=True)
 
 
 def _changed(reader: Gptq, keys: Keys) -> Gptq:

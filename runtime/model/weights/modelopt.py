@@ -10,7 +10,8 @@ from radix_kernels.layouts import Layout
 from runtime.checkpoint.keys import Keys
 from runtime.model.weights.fp8 import Fp8
 from runtime.model.weights.parts import CHANNEL, TENSOR, Array, Blocks, Packing, Parts, Reader, ReadRows, nibbles
-from runtime.model.weights.scheme import LINEAR, Modules, Rule, Scheme, choice
+from runtime.model.weights.scheme import LINEAR, Modules, Rule, Scheme
+from runtime.model.weights.settings import choice
 
 _BLOCKS = Blocks(1, 16)
 _MIXED = "MIXED_PRECISION"
@@ -60,7 +61,7 @@ def describe(keys: Keys) -> Scheme:
         rules += [Rule(Modules.listed(names), reader) for reader, names in modules.items()]
     elif algorithm:
         rules.append(Rule(LINEAR, _reader(keys)))
-    return Scheme(f"ModelOpt {algorithm}" if algorithm else "ModelOpt", tuple(rules))
+    return Scheme(tuple(rules))
 
 
 def _reader(keys: Keys) -> Reader:

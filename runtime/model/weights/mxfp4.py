@@ -5,14 +5,14 @@
 
 from dataclasses import dataclass
 
-from radix_kernels.layouts import Factor, Layout
+from radix_kernels.layouts import Layout
+from runtime.checkpoint.gguf.types import MXFP4
 from runtime.checkpoint.keys import Keys
 from runtime.errors import ConfigError
 from runtime.model.weights.parts import POWERS_OF_TWO, Array, Packing, Parts, nibbles
 from runtime.model.weights.scheme import Modules, Rule, Scheme
 
-BLOCK_SIZE = 32
-MXFP4 = Layout("fp4", (Factor("float8_e8m0fnu", BLOCK_SIZE),))
+BLOCK_SIZE = MXFP4.scales[0].span
 
 
 @dataclass(frozen=True)
@@ -39,4 +39,4 @@ class Mxfp4:
 def describe(keys: Keys) -> Scheme:
     left_alone = Modules.listed(keys.get("modules_to_not_convert", list[str], []))
     experts = Modules.matching(r".*\.experts\.(gate_up|down)_proj$")
-    return Scheme("MXFP4", (Rule(left_alone, None), Rule(experts, Mxfp4())))
+    return Scheme((Rule(left_alone, None), Rule(experts, Mxfp4())))

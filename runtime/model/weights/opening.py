@@ -6,11 +6,11 @@ import torch
 
 from runtime.checkpoint.gguf.index import is_derived
 from runtime.config import Config
-from runtime.errors import ConfigError
 from runtime.model.config import ModelConfig
 from runtime.model.weights import Weights
 from runtime.model.weights.dummy import DummyWeights
 from runtime.model.weights.gguf import GgufWeights
+from runtime.model.weights.methods import check_flag
 from runtime.model.weights.safetensors import StoredWeights
 from runtime.model.weights.sizes import is_quantized
 
@@ -20,16 +20,9 @@ def open_weights(config: Config, folder: Path, model: ModelConfig, device: torch
     source = _open_source(config, folder, model, device)
     if config.quantization is None:
         return source
-    flag = f"--quantization {config.quantization}"
-    if is_quantized(model.decoder, source):
-        if config.names_stored_quantization:
-            return source
-        raise ConfigError(f"{flag} is for 16-bit weights, but this checkpoint is quantized already; leave the flag out")
+    check_flag(config.quantization, is_quantized=is_quantized(model.decoder, source))
     if config.names_stored_quantization:
-        raise ConfigError(
-            f"{flag} names a stored format, but this checkpoint is not quantized; "
-            "pass --quantization int8 or int4 to quantize it as it loads"
-        )
+        return source
 
     from runtime.model.weights.quantizer import QuantizingWeights  # it imports Numba, which a GPU may not need
 

@@ -17,9 +17,9 @@ from runtime.model.decoder import Decoder
 from runtime.model.layers.base import Weight
 from runtime.model.layers.vocabulary import EMBEDDING
 from runtime.model.weights import Storage
+from runtime.model.weights.grouping import match_parts
 from runtime.model.weights.methods import read_scheme
 from runtime.model.weights.parts import FLOATS, Array, Packing, Parts, Reader, expect_zeros
-from runtime.model.weights.scheme import match_parts
 
 _NUMPY_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8", "I32": "<i4", "I8": "i1"}
 _NUMPY_TYPES |= dict.fromkeys(["U8", "F8_E4M3", "F8_E8M0"], "u1")
@@ -68,6 +68,10 @@ class StoredWeights:
             if shape != weight.shape:
                 raise ConfigError(f"{name} has the shape {shape}, but config.json implies {weight.shape}")
             return FLOATS[dtype]
+        if len(weight.own_shape) != 2:
+            others = [stored for part, stored in parts.items() if part != "weight"]
+            problem = f"the checkpoint holds the tensor {others[0]}" if others else f"{name} is stored as {dtype}"
+            raise ConfigError(f"{problem}, but only matrices can be quantized; store {weight.name} as F32, F16 or BF16")
 
         refusals = []
         for reader in self._scheme.possible_readers(weight) if self._scheme else ():

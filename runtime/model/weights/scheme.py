@@ -7,31 +7,14 @@ the tensors tell whether a matrix is quantized, and it may be in any of the ways
 from __future__ import annotations
 
 import fnmatch
-import json
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from radix_kernels.layouts import is_span
-from runtime.checkpoint.keys import Keys, invalid, unsupported
-from runtime.errors import ConfigError
-from runtime.model.decoder import Decoder
+from runtime.checkpoint.keys import invalid
 from runtime.model.layers.base import Weight
-from runtime.model.weights.parts import Blocks, Reader
-
-OTHER_WEIGHTS = "the model in 16 bits, or as GGUF, FP8, compressed-tensors, AWQ, GPTQ, MXFP4 or NVFP4"
-
-_STACKED = re.compile(r"(?P<module>.*\.experts\.(gate_up|down)_proj)([._](?P<part>\w+))?")
-_PARTS = re.compile(
-    r"weight(_packed|_shape|_zero_point|_g_idx|_global_scale|_scale|_scale_inv|_scale_2)?"
-    r"|qweight|qzeros|scales|g_idx|qscale_weight"
-)
-_STACKED_PARTS = {"blocks": "blocks", "scale": "weight_scale", "scale_inv": "weight_scale_inv"}
-_UNUSED_SCALE = re.compile(
-    r"[._]((input|output|act|activation|q|k|v|kv|prob)(_global)?_(scale|scale_ub|zero_point)|qscale_act)$"
-    r"|_proj\.[kv]_bias$"  # ModelOpt's, which only shifts KV while it is in 8 bits
-)
+from runtime.model.weights.parts import Reader
 
 
 class Modules(NamedTuple):
@@ -75,7 +58,6 @@ class Rule(NamedTuple):
 
 @dataclass(frozen=True)
 class Scheme:
-    method: str
     rules: tuple[Rule, ...]  # the first that has a module counts
     pads_biases: bool = False  # its writers may store zeros as the bias of a matrix that has none
     _found: dict[str, Reader | None] = field(default_factory=dict, compare=False, repr=False)
@@ -95,57 +77,3 @@ class Scheme:
         """The expected one comes first."""
         readers = self.expected_reader(weight), *(rule.reader for rule in self.rules)
         return list(dict.fromkeys(reader for reader in readers if reader))
-
-
-def match_parts(
-    decoder: Decoder, scheme: Scheme | None, stored_names: Iterable[str]
-) -> tuple[dict[str, dict[str, str]], list[str]]:
-    """The parts of each tensor that the layers ask for, and the biases that are left over and must be zeros."""
-    groups = _group_parts(stored_names) if scheme else {name: {"weight": name} for name in stored_names}
-    lenient = replace(decoder, skipped=(*decoder.skipped, r"\.bias$")) if scheme and scheme.pads_biases else decoder
-    parts = {name: groups.pop(tensor.name) for name, tensor in lenient.match_tensors(groups).items()}
-    return parts, [name for name in groups if not decoder.skips(name)]
-
-
-def _group_parts(stored_names: Iterable[str]) -> dict[str, dict[str, str]]:
-    """For the name that each tensor would have in 16 bits, its parts and their stored names."""
-    groups: dict[str, dict[str, str]] = {}
-    for stored in stored_names:
-        if is_unused_scale(stored):
-            continue
-        name, part = _split(stored)
-        if (other := groups.setdefault(name, {}).setdefault(part, stored)) != stored:
-            raise ConfigError(f"the checkpoint holds one tensor twice, as {other} and as {stored}")
-    return groups
-
-
-def _split(stored: str) -> tuple[str, str]:
-    if stacked := _STACKED.fullmatch(stored):
-        part = stacked["part"] or "weight"
-        if part in _STACKED_PARTS or _PARTS.fullmatch(part):
-            return stacked["module"], _STACKED_PARTS.get(part, part)
-    module, _, part = stored.rpartition(".")
-    return (f"{module}.weight", part) if _PARTS.fullmatch(part) else (stored, "weight")
-
-
-def is_unused_scale(stored_name: str) -> bool:
-    """Whether it is for rounding activations or KV, which the kernels do in their own way or not at all."""
-    return bool(_UNUSED_SCALE.search(stored_name))
-
-
-def choice(keys: Keys, name: str, *values: Any) -> Any:
-    """The key's value, which must be one of these. An absent key has the first. Case does not matter."""
-    value = keys.get(name, Any, values[0])
-    for known in values:
-        if str(known).lower() == str(value).lower():
-            return known
-    supported = ", ".join(json.dumps(known) for known in values)
-    raise unsupported(f"a quantized checkpoint with {name} = {json.dumps(value)[:80]}", f"one with {supported}")
-
-
-def blocks_of(height: int, width: int) -> Blocks:
-    """A width of -1 is a whole row."""
-    if height < 1 or (width != -1 and not is_span(width)):
-        what = f"a quantized checkpoint with a scale for each {height} x {width} weights"
-        raise unsupported(what, "one with groups of 16, or of a multiple of 32")
-    return Blocks(height, max(width, 0))

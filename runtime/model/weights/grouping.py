@@ -1,0 +1,60 @@
+"""Sorts the tensors of a quantized checkpoint, by their names, into the parts of each matrix."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+
+from runtime.errors import ConfigError
+from runtime.model.decoder import Decoder
+from runtime.model.weights.scheme import Scheme
+
+_STACKED = re.compile(r"(?P<module>.*\.experts\.(gate_up|down)_proj)([._](?P<part>\w+))?")
+_PARTS = re.compile(
+    r"weight(_packed|_shape|_zero_point|_g_idx|_global_scale|_scale|_scale_inv|_scale_2)?"
+    r"|qweight|qzeros|scales|g_idx|qscale_weight"
+)
+_UNUSED_SCALE = re.compile(
+    r"[._]((input|output|act|activation|q|k|v|kv|prob)(_global)?_(scale|scale_ub|zero_point)|qscale_act)$"
+    r"|_proj\.[kv]_bias$"  # ModelOpt's, which only shifts KV while it is in 8 bits
+)
+
+
+def match_parts(
+    decoder: Decoder, scheme: Scheme | None, stored_names: Iterable[str]
+) -> tuple[dict[str, dict[str, str]], list[str]]:
+    """The parts of each tensor that the layers ask for, and the biases that are left over and must be zeros."""
+    groups = _group_parts(stored_names) if scheme else {name: {"weight": name} for name in stored_names}
+    lenient = replace(decoder, skipped=(*decoder.skipped, r"\.bias$")) if scheme and scheme.pads_biases else decoder
+    parts = {name: groups.pop(tensor.name) for name, tensor in lenient.match_tensors(groups).items()}
+    return parts, [name for name in groups if not decoder.skips(name)]
+
+
+def _group_parts(stored_names: Iterable[str]) -> dict[str, dict[str, str]]:
+    """For the name that each tensor would have in 16 bits, its parts and their stored names."""
+    groups: dict[str, dict[str, str]] = {}
+    for stored in stored_names:
+        if is_unused_scale(stored):
+            continue
+        name, part = _split(stored)
+        if (other := groups.setdefault(name, {}).setdefault(part, stored)) != stored:
+            raise ConfigError(f"the checkpoint holds one tensor twice, as {other} and as {stored}")
+    return groups
+
+
+def _split(stored: str) -> tuple[str, str]:
+    if stacked := _STACKED.fullmatch(stored):
+        part = stacked["part"] or "weight"
+        for spelling in part, f"weight_{part}":  # a stack is its own `weight`, so most writers leave that word out
+            if _PARTS.fullmatch(spelling) or spelling == "blocks":
+                return stacked["module"], spelling
+    module, _, part = stored.rpartition(".")
+    return (f"{module}.weight", part) if _PARTS.fullmatch(part) else (stored, "weight")
+
+
+def has_quantized(stored_names: Iterable[str]) -> bool:
+    return any(_split(name)[1] != "weight" for name in stored_names)
+
+
+def is_unused_scale(stored_name: str) -> bool:
+    """Whether it is for rounding activations or KV, which the kernels do in their own way or not at all."""
+    return bool(_UNUSED_SCALE.search(stored_name))
