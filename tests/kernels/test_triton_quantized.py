@@ -179,10 +179,11 @@ def test_experts_match_the_plain_matrices(name, activation, shuffled, dtype):
 @every_dtype
 @pytest.mark.parametrize("name", ["q4_k", "q8_0", "mxfp4"] if ON_CARD else ["q4_k"])
 def test_in_deterministic_mode_a_token_gets_the_same_bits_in_every_batch(name, dtype, monkeypatch):
+    """In the other mode, the sums of the short steps would be split, and those of the longest would not."""
     order_products(monkeypatch)
-    sizes, hidden_size = ([*STEP_SIZES, 3000], 1024) if ON_CARD else ([1, 7, 200], 256)
+    sizes, hidden_size = ([*STEP_SIZES, 3000], 1024) if ON_CARD else ([1, 300], 512)
     backend = triton_backend(dtype, deterministic=True)
-    matrix = backend.pack(random_quantized(name, 2 * hidden_size, hidden_size))
+    matrix = backend.pack(random_quantized(name, hidden_size, hidden_size))
     experts = backend.pack_experts(3, random_experts(name, 3, hidden_size, 32), "silu")
     x = random(sizes[-1], hidden_size, dtype=dtype)
     chosen, weights = random_choices(len(x), 3)

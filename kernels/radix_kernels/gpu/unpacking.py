@@ -4,7 +4,7 @@ Triton works out the registers' layout backwards from the product, so the reshap
 weights take a slow way through shared memory, which the compile tests notice. It can under two conditions:
 
 - The weights are made of nothing but loads and constants: no `tl.arange`, and no scalar.
-- The low plane is loaded last. Its layout is then tried on the other fields, and suits them all.
+- The codes are loaded after the factors. The last load's layout is tried on all others, and only a plane's suits them.
 """
 
 import math
@@ -97,11 +97,9 @@ def _load_codes(panels, k, PACKING: tl.constexpr, HALF: tl.constexpr, K: tl.cons
 
     A whole number becomes a subnormal one. A float keeps its exponent, under the wider type's bias.
     """
+    bits = _load_plane(panels, k, PACKING, 0, HALF, K, BLOCK_K)
     if PACKING.first_scale == 2:
-        bits = _load_plane(panels, k, PACKING, 1, HALF, K, BLOCK_K)
-        bits |= _load_plane(panels, k, PACKING, 0, HALF, K, BLOCK_K)
-    else:
-        bits = _load_plane(panels, k, PACKING, 0, HALF, K, BLOCK_K)
+        bits |= _load_plane(panels, k, PACKING, 1, HALF, K, BLOCK_K)
     return bits.to(HALF, bitcast=True)
 
 
