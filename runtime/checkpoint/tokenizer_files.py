@@ -12,6 +12,7 @@ import tokenizers
 
 from runtime.checkpoint.files import is_present, read_optional_json
 from runtime.errors import ConfigError
+from runtime.memory import trim
 
 log = logging.getLogger("radixserve")
 
@@ -79,6 +80,7 @@ def read_tokenizer(folder: Path) -> StoredTokenizer | None:
         backend = tokenizers.Tokenizer.from_file(str(path))
     except Exception as error:  # the library raises nothing narrower
         raise ConfigError(f"cannot read {path}: {error}. Download it again, or save it with transformers") from None
+    trim()  # parsing takes three times the memory that the tokenizer keeps
     try:
         return StoredTokenizer(backend, _add_declared_tokens(backend, folder))
     except msgspec.ValidationError as error:

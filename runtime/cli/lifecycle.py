@@ -14,7 +14,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from runtime.cli.memory import keep_trimming
 from runtime.cli.reloading import keep_reloading, reload_if
 from runtime.cli.signals import Signals
 from runtime.config import Config
@@ -28,6 +27,7 @@ from runtime.http.access import is_loopback
 from runtime.http.app import create_app
 from runtime.http.server import Server, bind, check_flags
 from runtime.http.tenants import Tenants
+from runtime.memory import keep_trimming
 from runtime.scheduling.request import Event
 
 if sys.platform == "win32":

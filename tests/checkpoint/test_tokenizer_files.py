@@ -1,6 +1,10 @@
 """The files beside tokenizer.json have the effect that they have in `transformers`."""
 
 import json
+import platform
+import re
+import subprocess
+import sys
 
 import pytest
 import tokenizers
@@ -142,3 +146,19 @@ def test_a_token_beyond_the_models_vocabulary_fails_only_the_prompts_that_have_i
     assert SIZE not in prepare("the city").request.params.stop_token_ids
     with pytest.raises(InvalidRequestError, match=f"has token id {SIZE}"):
         prepare("the <new>")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is asked to give memory back")
+def test_the_garbage_of_parsing_a_large_vocabulary_is_given_back(tmp_path):
+    letters = [chr(0x4E00 + number) for number in range(400)]
+    merges = [(first, second) for first in letters for second in letters]
+    vocabulary = {token: id for id, token in enumerate([*letters, *map("".join, merges)])}
+    tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges)).save(str(tmp_path / "tokenizer.json"))
+    code = (
+        "import pathlib, sys; from runtime.checkpoint.tokenizer_files import read_tokenizer; "
+        "kept = read_tokenizer(pathlib.Path(sys.argv[1])); print(open('/proc/self/status').read())"
+    )
+    status = subprocess.check_output([sys.executable, "-c", code, tmp_path], text=True)
+    peak, now = map(int, re.findall(r"Vm(?:HWM|RSS):\s*(\d+)", status))
+    assert now < 0.7 * peak

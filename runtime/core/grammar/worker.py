@@ -23,6 +23,7 @@ from runtime.checkpoint.tokenizer_files import read_tokenizer
 from runtime.core.grammar.forks import Forks
 from runtime.core.grammar.messages import MEMORY_LIMIT_BYTES, TIME_LIMIT_S, Answers, Questions
 from runtime.errors import EngineError, InvalidRequestError
+from runtime.memory import trim
 from runtime.model.config import ModelConfig
 from runtime.prompt.matching import compile_grammar, next_mask
 from runtime.wire import Channel
@@ -124,8 +125,10 @@ def _load_vocabulary(folder: Path, tokenizer_folder: Path) -> _Vocabulary | Engi
     if stored is None:
         return EngineError("the model's folder has no tokenizer.json")
     size = max(model.vocab_size, stored.backend.get_vocab_size())
+    description = stored.backend.to_str()
+    del stored  # llguidance builds a copy of its own, which can then take this one's memory
     try:
-        tokenizer = LLTokenizer(stored.backend.to_str(), size, sorted(model.eos_token_ids) or None)
+        tokenizer = LLTokenizer(description, size, sorted(model.eos_token_ids) or None)
     except ValueError as error:
         return EngineError(f"llguidance cannot use this model's tokenizer ({error})")
     return _Vocabulary(tokenizer, (1 << model.vocab_size) - 1)
@@ -135,6 +138,7 @@ def main() -> None:
     core, (folder, tokenizer_folder) = join_parent()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the system then reaps the forks
     vocabulary = _load_vocabulary(Path(folder), Path(tokenizer_folder))
+    trim()  # llguidance's parsing leaves garbage too
     forks = Forks()
     while True:
         if not select.select([core], [], [], forks.check_interval_s)[0]:

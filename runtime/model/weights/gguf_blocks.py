@@ -53,7 +53,7 @@ def _scales_and_minimums(packed: Bytes) -> tuple[Bytes, Bytes]:
         last = (low & 0x0F0F0F0F) | (first >> 2 & 0x30303030)
         return np.concatenate([first & 0x3F3F3F3F, last], axis=-1).view(np.uint8)
 
-    return eight(scales, nibbles), eight(minimums, nibbles >> 4)
+    return eight(scales, nibbles), eight(minimums, nibbles >> np.uint32(4))
 
 
 def _q8_0(blocks: Bytes) -> list[Bytes]:

@@ -14,6 +14,11 @@ _M_MMAP_THRESHOLD = -3
 _THRESHOLD_BYTES = 4 << 20
 
 
+def trim() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 async def keep_trimming() -> None:
     """Runs until it is cancelled."""
     if platform.libc_ver()[0] != "glibc":
@@ -24,4 +29,4 @@ async def keep_trimming() -> None:
     libc.mallopt(_M_MMAP_THRESHOLD, _THRESHOLD_BYTES)
     while True:
         await asyncio.sleep(_INTERVAL_S)
-        await asyncio.to_thread(libc.malloc_trim, 0)
+        await asyncio.to_thread(trim)
