@@ -206,7 +206,7 @@ class Backend(Protocol):
         biases: tuple[Tensor, Tensor] | None = None,
         activation: Activation = "silu",
     ) -> Matrix:
-        """Take two [out, in] weights that are alike, and perhaps a bias for each, for `gated_linear`."""
+        """Take two [out, in] weights from the host, and perhaps a bias for each, for `gated_linear`."""
 
     def pack_router(
         self,
@@ -229,7 +229,8 @@ class Backend(Protocol):
     ) -> PackedExperts:
         """Take each expert's gate [I, D], up [I, D] and down [D, I] from the host, one expert at a time.
 
-        An expert's gate and up are alike. All experts have the same layouts, but each may have its own `inputs`.
+        All gates have one layout, as have all ups and all downs, but each matrix may have its own `inputs`.
+        If the first expert's gate and up are alike, so are those of every other.
         `biases` has those of all experts: [count, I], [count, I] and [count, D].
         """
 

@@ -49,6 +49,10 @@ class Layout(NamedTuple):
         return CODE_BITS[self.coding] + factor_bits
 
 
+_WIDE_FACTORS = (Factor("float32", GROUP // 2),)
+WIDENED = Layout("int8", _WIDE_FACTORS, _WIDE_FACTORS)  # holds the values of any other layout but `fp8`, in 12 bits
+
+
 def is_span(columns: int) -> bool:
     return columns == GROUP // 2 or (columns > 0 and columns % GROUP == 0)
 

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from radix_kernels.layouts import FP4_LEVELS, GROUP, Factor, Layout, is_span, whole_row
+from radix_kernels.layouts import FP4_LEVELS, GROUP, WIDENED, Factor, Layout, is_span, whole_row
 
 _PIECE_WEIGHTS = 1 << 20
 
@@ -91,18 +91,17 @@ class Quantized:
         return Quantized(layout, (self.shape[0], len(taken)), read)
 
     def widened(self) -> Quantized:
-        """The same values in the one layout that holds those of any other but `fp8`. It takes 12 bits a weight."""
+        """The same values in the layout WIDENED."""
         assert self.layout.coding != "fp8"
-        factor = Factor("float32", GROUP // 2)
         doubling = 2 if self.layout.coding == "fp4" else 1  # makes its levels whole numbers
 
         def read(wanted: Tensor) -> Rows:
             rows = self.read(wanted)
-            scales, offsets = self._scales_and_offsets(rows, factor.span)
+            scales, offsets = self._scales_and_offsets(rows, WIDENED.scales[0].span)
             codes = (self._levels(rows.codes) * doubling).to(torch.int8).view(torch.uint8)
             return Rows(codes, (scales / doubling, offsets))
 
-        return replace(self, layout=Layout("int8", (factor,), (factor,)), read=read)
+        return replace(self, layout=WIDENED, read=read)
 
     def _levels(self, codes: Tensor) -> Tensor:
         coding = self.layout.coding

@@ -26,7 +26,7 @@ class StoredTensor(NamedTuple):
 
 
 class Use(NamedTuple):
-    """Weights that a kernel needs in one storage: a gate and its up, those of a layer's experts, or a single one."""
+    """Weights that a kernel needs in one storage: one matrix of each of a layer's experts, or a single one."""
 
     weights: Sequence[Weight]
     is_packed: bool  # so they may stay quantized. Vectors and routers are not
@@ -207,9 +207,7 @@ class _Listing:
             self.vector(*(weight.bias for weight in weights))
 
     def gated_matrix(self, gate: Weight, up: Weight, activation: Activation, *, bias: bool) -> None:
-        self.uses.append(Use([gate, up], is_packed=True))
-        if bias:
-            self.vector(gate.bias, up.bias)
+        self.matrix(gate, up, bias=bias)
 
     def router(self, weights: RouterWeights, routing: Routing) -> None:
         self.vector(*filter(None, weights))
@@ -217,6 +215,5 @@ class _Listing:
     def experts(
         self, weights: Sequence[Iterable[Weight]], activation: Activation | ClampedGate, biases: Sequence[Weight] = ()
     ) -> None:
-        gates, ups, downs = zip(*weights, strict=True)
-        self.uses += [Use(gates + ups, is_packed=True), Use(downs, is_packed=True)]
+        self.uses += [Use(of_all, is_packed=True) for of_all in zip(*weights, strict=True)]
         self.vector(*biases)

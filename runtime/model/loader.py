@@ -6,6 +6,7 @@ A quantized matrix stays quantized, and no value in it is rounded again.
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -19,7 +20,9 @@ from runtime.model.decoder import Decoder
 from runtime.model.layers.base import RouterWeights, Weight
 from runtime.model.place import Place
 from runtime.model.weights import Weights, keeps_types
-from runtime.model.weights.sizes import WIDENED, common_storage
+from runtime.model.weights.sizes import common_storage
+
+Expert: TypeAlias = tuple[HostMatrix, HostMatrix, HostMatrix]  # gate, up and down
 
 
 class TensorLoader:
@@ -64,8 +67,7 @@ class TensorLoader:
 
     def gated_matrix(self, gate: Weight, up: Weight, activation: Activation, *, bias: bool) -> Matrix:
         biases = (self._plain(gate.bias), self._plain(up.bias)) if bias else None
-        [(gate_matrix, up_matrix)] = self._alike([(gate, up)])
-        return self._backend.pack_gated(gate_matrix, up_matrix, biases, activation)
+        return self._backend.pack_gated(self._matrix(gate), self._matrix(up), biases, activation)
 
     def router(self, weights: RouterWeights, routing: Routing) -> PackedRouter:
         """A router is never rounded to the model's type, because small differences decide between experts."""
@@ -79,29 +81,22 @@ class TensorLoader:
     def experts(
         self, weights: Sequence[Iterable[Weight]], activation: Activation | ClampedGate, biases: Sequence[Weight] = ()
     ) -> PackedExperts:
-        experts = [tuple(matrices) for matrices in weights]
-        gates_and_ups = self._alike([expert[:2] for expert in experts])
-        downs = self._alike([expert[2:] for expert in experts])
-        one_by_one = ((gate, up, down) for (gate, up), (down,) in zip(gates_and_ups, downs, strict=True))
+        gates, ups, downs = map(self._in_one_storage, zip(*weights, strict=True))
+        one_by_one = _with_steady_gates(zip(gates, ups, downs, strict=True))
         stacked_biases = None
         if biases:
             gate_bias, up_bias, down_bias = map(self._plain, biases)
             stacked_biases = gate_bias, up_bias, down_bias
-        return self._backend.pack_experts(len(experts), one_by_one, activation, biases=stacked_biases)
+        return self._backend.pack_experts(len(weights), one_by_one, activation, biases=stacked_biases)
 
-    def _alike(self, groups: Sequence[Sequence[Weight]]) -> Iterator[list[HostMatrix]]:
-        """The matrices of one group after the other. All have one storage, and those of a group the same inputs."""
-        storages = {self._weights.storage(weight) for group in groups for weight in group}
-        storage = common_storage(storages)
-        if isinstance(storage, Layout):
-            found = [[self._quantized(weight) for weight in group] for group in groups]
-            if len(storages) > 1:
-                assert storage == WIDENED
-                found = [[matrix.widened() for matrix in group] for group in found]
-            if all(is_alike(group[0], matrix) for group in found for matrix in group):
-                return (list(group) for group in found)
-        read = self._matrix if isinstance(storage, str) and len(storages) == 1 else self._plain
-        return ([read(weight) for weight in group] for group in groups)
+    def _in_one_storage(self, weights: Sequence[Weight]) -> Iterator[HostMatrix]:
+        """One matrix of each of a layer's experts, which a kernel needs alike."""
+        storages = {self._weights.storage(weight) for weight in weights}
+        if len(storages) == 1:
+            return map(self._matrix, weights)
+        if isinstance(common_storage(storages), Layout):
+            return (self._quantized(weight).widened() for weight in weights)
+        return map(self._plain, weights)
 
     def _matrix(self, weight: Weight) -> HostMatrix:
         part = read_part(self._weights, weight)
@@ -118,6 +113,17 @@ class TensorLoader:
 
     def _float32(self, weight: Weight) -> Tensor:
         return plain(read_part(self._weights, weight))
+
+
+def _with_steady_gates(experts: Iterable[Expert]) -> Iterator[Expert]:
+    """A back end joins each gate with its up if the first expert allows that."""
+    joins = None
+    for gate, up, down in experts:
+        if joins is None:
+            joins = is_alike(gate, up)
+        if joins and not is_alike(gate, up):
+            raise ConfigError("an expert's gate and up group their inputs differently; use a model without desc_act")
+        yield gate, up, down
 
 
 def check_cuts(decoder: Decoder, weights: Weights, tp_size: int) -> None:

@@ -5,6 +5,8 @@ import torch
 from torch.nn import functional
 
 from radix_kernels.cpu.backend import NumbaBackend
+from radix_kernels.cpu.integer.panels import PackedPanels
+from radix_kernels.cpu.memory import Arena
 from radix_kernels.interface import ClampedGate
 from radix_kernels.layouts import CODE_BITS
 from radix_kernels.quantized import plain
@@ -96,9 +98,10 @@ def test_embeddings_are_the_dequantized_rows(cpu, name):
 
 def test_a_matrix_of_many_pieces_is_packed_whole_and_takes_the_layout_s_bits(cpu):
     weight = random_quantized("q4_k", 1100, 2048)
-    before = len(cpu._arena._rest)
+    arena = Arena()
+    start, end = (PackedPanels(arena, [weight]).address for _ in range(2))
+    assert end - start == pytest.approx(1100 * 2048 * weight.layout.bits_per_weight / 8, rel=0.02)
     matrix = cpu.pack(weight)
-    assert before - len(cpu._arena._rest) == pytest.approx(1100 * 2048 * weight.layout.bits_per_weight / 8, rel=0.02)
     x = noise(3, 2048)
     assert_close(cpu.linear(x, matrix), product(x, weight))
 
@@ -111,6 +114,15 @@ def test_a_gate_and_shuffled_inputs(cpu):
     x = noise(7, DEPTH)
     expected = functional.silu(product(x, gate) + biases[0]) * (product(x, up) + biases[1])
     assert_close(cpu.gated_linear(x, cpu.pack_gated(gate, up, biases)), expected)
+
+
+@pytest.mark.slow
+def test_a_gate_and_an_up_of_different_types(cpu):
+    gate, up = random_quantized("q4_k", WIDTH, DEPTH), (noise(WIDTH, DEPTH) / 24).half()
+    biases = noise(WIDTH, seed=1), noise(WIDTH, seed=2)
+    x = noise(19, DEPTH)
+    expected = functional.gelu(product(x, gate) + biases[0]) * (product(x, up) + biases[1])
+    assert_close(cpu.gated_linear(x, cpu.pack_gated(gate, up, biases, "gelu")), expected)
 
 
 @pytest.mark.slow
@@ -129,15 +141,20 @@ def test_unlike_parts_make_one_product_which_can_be_replayed(cpu):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("first", "second", "activation"),
-    [("q4_k", "q6_k", "silu"), ("mxfp4", "mxfp4", ClampedGate(1.5)), ("awq", None, "gelu_tanh")],
+    ("first", "of_up", "second", "activation"),
+    [
+        ("q4_k", "q4_k", "q6_k", "silu"),
+        ("mxfp4", "q4_k", "mxfp4", ClampedGate(1.5)),
+        ("mxfp4", "mxfp4", "mxfp4", ClampedGate(1.5)),
+        ("awq", "awq", None, "gelu_tanh"),
+    ],
 )
-def test_experts_match_the_reference_whatever_the_batch(cpu, first, second, activation):
+def test_experts_match_the_reference_whatever_the_batch(cpu, first, of_up, second, activation):
     count, size, width, tokens = 5, 288, 300, 420
 
     def expert(number):
         gate = random_quantized(first, width, size, number, shuffled=first == "awq" and number > 0)
-        up = random_quantized(first, width, size, number + 10)
+        up = random_quantized(of_up, width, size, number + 10)
         up = in_memory(up.layout, *up.read(torch.arange(width)), gate.inputs)
         down = random_quantized(second, size, width, number + 20) if second else noise(size, width, seed=number) / 17
         return gate, up, down

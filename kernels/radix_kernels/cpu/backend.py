@@ -13,7 +13,7 @@ from torch import Tensor
 from radix_kernels.cpu import activations, attention, delta, panels, rowwise, target
 from radix_kernels.cpu.compiler import native
 from radix_kernels.cpu.experts import Experts
-from radix_kernels.cpu.linear import JoinedMatrix, Matrix, new_matrix
+from radix_kernels.cpu.linear import GateAndUp, JoinedMatrix, Matrix, new_matrix
 from radix_kernels.cpu.memory import LARGE_FLOATS, Arena, Lender, address
 from radix_kernels.cpu.plan import MAX_SWEEP_QUERIES, Plan
 from radix_kernels.cpu.recording import Recording
@@ -21,7 +21,7 @@ from radix_kernels.cpu.router import Router
 from radix_kernels.cpu.rowwise import float_bits, token_items
 from radix_kernels.cpu.team import Task, Team, encode
 from radix_kernels.interface import Activation, AttentionLayer, Batch, ClampedGate, DeltaRule, Heads, Routing
-from radix_kernels.quantized import HostMatrix
+from radix_kernels.quantized import HostMatrix, is_alike
 
 Forward = Callable[[Tensor, Plan], Tensor]
 
@@ -73,8 +73,9 @@ class NumbaBackend:
         up: HostMatrix,
         biases: tuple[Tensor, Tensor] | None = None,
         activation: Activation = "silu",
-    ) -> Matrix:
-        return new_matrix(self._arena, [gate, up], biases or (), activations.CODES[activation])
+    ) -> Matrix | GateAndUp:
+        pack = new_matrix if is_alike(gate, up) else GateAndUp
+        return pack(self._arena, [gate, up], biases or (), activations.CODES[activation])
 
     def pack_router(
         self,
@@ -113,7 +114,7 @@ class NumbaBackend:
         self._run(matrix.embed(out, tokens))
         return out
 
-    def linear(self, x: Tensor, matrix: Matrix | JoinedMatrix) -> Tensor:
+    def linear(self, x: Tensor, matrix: Matrix | JoinedMatrix | GateAndUp) -> Tensor:
         out = self._empty(x.shape[0], matrix.width)
         matrix.multiply(out, x, self._empty, self._run)
         return out

@@ -26,13 +26,14 @@ from radix_kernels.cpu.compiler import Floats, Ints, Stored, native
 from radix_kernels.cpu.integer.experts import packed_product
 from radix_kernels.cpu.integer.panels import PackedPanels
 from radix_kernels.cpu.memory import Arena, address
+from radix_kernels.cpu.outputs import gate_task
 from radix_kernels.cpu.panels import Panels, count_panels, multiply_strip, panel_size
 from radix_kernels.cpu.rowwise import float_bits, float_from_bits, token_items, tokens_of
 from radix_kernels.cpu.target import LANES
 from radix_kernels.cpu.team import Task
 from radix_kernels.cpu.vector import fma, load_some, splat, store_some
 from radix_kernels.interface import Activation, ClampedGate
-from radix_kernels.quantized import Quantized
+from radix_kernels.quantized import Quantized, is_alike
 
 AnyPanels: TypeAlias = Panels | PackedPanels
 
@@ -145,59 +146,52 @@ class Experts:
         self.scratch_floats = 2 * count
         for index, (gate, up, down) in zip(range(count), experts, strict=True):
             if index == 0:
-                self._gate_up = _new_panels(arena, [gate, up], count)
-                self._down = _new_panels(arena, [down], count)
-            self._gate_up.fill(index, [gate, up])
-            self._down.fill(index, [down])
+                # Which of gate, up and down share panels, and so a product.
+                cuts = [slice(0, 2), slice(2, 3)] if is_alike(gate, up) else [slice(i, i + 1) for i in range(3)]
+                self._panels = [_new_panels(arena, [gate, up, down][cut], count) for cut in cuts]
+            for panels, cut in zip(self._panels, cuts, strict=True):
+                panels.fill(index, [gate, up, down][cut])
         if biases:
-            self._gate_up.biases.fill(biases[:2])
-            self._down.biases.fill(biases[2:])
+            for panels, cut in zip(self._panels, cuts, strict=True):
+                panels.biases.fill(biases[cut])
 
     def run(
         self, x: Tensor, chosen: Tensor, weights: Tensor, empty: Callable[..., Tensor], run: Callable[..., None]
     ) -> Tensor:
         """The layer's output. The back end lends `empty(*shape)` for float32 memory, and `run(*tasks)`."""
+        first, *unlike_up, down = self._panels
         tokens, top_k = chosen.shape
-        size = self._down.width
-        assert x.shape == (tokens, size) and weights.shape == chosen.shape
+        assert x.shape == (tokens, down.width) and weights.shape == chosen.shape
         pairs = tokens * top_k
-        block_rows = self._gate_up.block_rows
-        most_blocks = min(pairs, self._count + pairs // block_rows)
+        most_blocks = min(pairs, self._count + pairs // first.block_rows)
 
-        blocks = empty(1 + most_blocks * BLOCK_FIELDS)  # these four hold int32
+        table = empty(1 + most_blocks * BLOCK_FIELDS)  # these four hold int32
         row_of_pair = empty(pairs)
         token_of_row = empty(pairs)
         rows_in_order = empty(pairs)
-        hidden = empty(pairs, self._gate_up.width)
-        results = empty(pairs, size)
-        out = empty(tokens, size)
-        kept = []  # tasks hold only addresses
+        tables = [each.data_ptr() for each in (table, row_of_pair, token_of_row, rows_in_order)]
+        sizes = pairs, top_k, self._count, first.block_rows
+        run((native(sort_pairs).address, 1, *tables, address(chosen, torch.int32), *sizes))
 
-        def product(
-            into: Tensor, source: Tensor, source_rows: Tensor, panels: AnyPanels, *activation: int
-        ) -> list[Task]:
-            operands = into, source, source_rows, Blocks(blocks.data_ptr(), most_blocks)
+        def product(source: Tensor, source_rows: Tensor, panels: AnyPanels, *activation: int) -> Tensor:
+            into = empty(pairs, panels.width)
+            operands = into, source, source_rows, Blocks(table.data_ptr(), most_blocks)
             if isinstance(panels, Panels):
-                return [_float_product(*operands, panels, activation)]
-            records, stride = panels.new_records(pairs, empty)
-            kept.append(records)
-            return packed_product(*operands, panels, activation, records, stride)
+                run(_float_product(*operands, panels, activation))
+            else:
+                records, stride = panels.new_records(pairs, empty)
+                run(*packed_product(*operands, panels, activation, records, stride))
+            return into
 
-        tables = [table.data_ptr() for table in (blocks, row_of_pair, token_of_row, rows_in_order)]
+        if unlike_up:
+            hidden = product(x, token_of_row, first, UNGATED)
+            up = product(x, token_of_row, unlike_up[0], UNGATED)
+            run(gate_task(hidden, up, *self._activation))
+        else:
+            hidden = product(x, token_of_row, first, *self._activation)
+        results = product(hidden, rows_in_order, down, UNGATED)
+
+        out = empty(tokens, down.width)
         combining = out.data_ptr(), results.data_ptr(), row_of_pair.data_ptr(), address(weights)
-        run(
-            (
-                native(sort_pairs).address,
-                1,
-                *tables,
-                address(chosen, torch.int32),
-                pairs,
-                top_k,
-                self._count,
-                block_rows,
-            ),
-            *product(hidden, x, token_of_row, self._gate_up, *self._activation),
-            *product(results, hidden, rows_in_order, self._down, UNGATED),
-            (native(_combine).address, token_items(tokens), *combining, tokens, top_k, size),
-        )
+        run((native(_combine).address, token_items(tokens), *combining, tokens, top_k, down.width))
         return out

@@ -14,6 +14,7 @@ from radix_kernels.cpu.activations import UNGATED
 from radix_kernels.cpu.compiler import Floats, Ints, Stored, native
 from radix_kernels.cpu.integer.linear import PackedMatrix
 from radix_kernels.cpu.memory import Arena, address
+from radix_kernels.cpu.outputs import gate_task
 from radix_kernels.cpu.panels import Panels, multiply_strip, panel_size
 from radix_kernels.cpu.target import LANES, PAIRED_ROWS, TILE_ROWS
 from radix_kernels.cpu.team import Task
@@ -103,6 +104,22 @@ class JoinedMatrix:
     def multiply(self, out: Tensor, x: Tensor, empty: Callable[..., Tensor], run: Callable[..., None]) -> None:
         for part, columns in zip(self._parts, out.split(self._widths, 1), strict=True):
             part.multiply(columns, x, empty, run)
+
+
+class GateAndUp:
+    """A gate and an up weight of different types."""
+
+    def __init__(self, arena: Arena, parts: Sequence[HostMatrix], biases: Sequence[Tensor], activation: int) -> None:
+        self.width = parts[0].shape[0]
+        self._activation = activation
+        self._gate = new_matrix(arena, parts[:1], biases[:1])
+        self._up = new_matrix(arena, parts[1:], biases[1:])
+
+    def multiply(self, out: Tensor, x: Tensor, empty: Callable[..., Tensor], run: Callable[..., None]) -> None:
+        up = empty(*out.shape)
+        self._gate.multiply(out, x, empty, run)
+        self._up.multiply(up, x, empty, run)
+        run(gate_task(out, up, self._activation))
 
 
 Matrix: TypeAlias = FloatMatrix | PackedMatrix

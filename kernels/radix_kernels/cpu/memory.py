@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 _SLAB = 64 << 20
 LARGE_FLOATS = 1 << 20  # malloc may give so much back to the system, and then has to fault it in anew for each layer
@@ -46,7 +46,7 @@ class Arena:
         if size > len(self._rest):
             self._rest = aligned(max(size, _SLAB))
         taken = self._rest[:size]
-        padding = -size % _CACHE_LINE
+        padding = -size % CACHE_LINE
         self._rest = self._rest[size + padding :]
         return taken
 

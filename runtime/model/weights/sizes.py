@@ -2,13 +2,10 @@
 
 from collections.abc import Collection
 
-from radix_kernels.layouts import GROUP, Factor, Layout
+from radix_kernels.layouts import WIDENED, Layout
 from runtime.model.decoder import Decoder
 from runtime.model.place import Place
 from runtime.model.weights import ITEM_BYTES, Storage, Weights
-
-_WIDE_FACTORS = (Factor("float32", GROUP // 2),)
-WIDENED = Layout("int8", _WIDE_FACTORS, _WIDE_FACTORS)  # that of `Quantized.widened`
 
 
 def common_storage(storages: Collection[Storage]) -> Storage:

@@ -18,8 +18,7 @@ from radix_kernels.cpu.activations import UNGATED
 from radix_kernels.cpu.compiler import Floats, Ints, Stored, ceil_div, inline, subroutine
 from radix_kernels.cpu.integer.geometry import for_any_depth, geometry_of, span_bytes
 from radix_kernels.cpu.integer.tile import multiply
-from radix_kernels.cpu.integer.unpacking import CACHE_LINE
-from radix_kernels.cpu.memory import Arena
+from radix_kernels.cpu.memory import CACHE_LINE, Arena
 from radix_kernels.cpu.outputs import Biases, store_gated, store_plain
 from radix_kernels.cpu.panels import MAX_BLOCK_ROWS, count_panels
 from radix_kernels.cpu.target import LANES

@@ -17,12 +17,11 @@ from radix_kernels.cpu.integer.geometry import (
     geometry_of,
     span_bytes,
 )
+from radix_kernels.cpu.memory import CACHE_LINE
 from radix_kernels.cpu.target import LANES
 from radix_kernels.cpu.tile import emit_prefetch
 from radix_kernels.cpu.vector import FLOATS, I64, INTS, SHORTS, emit_load, emit_widen
 from radix_kernels.layouts import GROUP, Factor
-
-CACHE_LINE = 64
 
 _PREFETCH_BYTES = 384  # much further ahead, it would disturb the CPU's own prefetcher
 _EACH_BYTE = 0x01010101
