@@ -11,6 +11,7 @@ import torch
 from msgspec.structs import replace
 
 from radix_kernels import load_backend
+from runtime import memory
 from runtime.config import Config
 from runtime.errors import ConfigError
 from runtime.execution.cards import check_card, fit_dtype_to_card, refusing_large_kernels
@@ -136,6 +137,7 @@ class Loading:
         if model.backend.name == "triton" and not config.disable_cuda_graph:
             runner.use_graphs()
         runner.warm_up()
+        memory.trim()  # what compiling and packing have left behind
         return runner
 
 

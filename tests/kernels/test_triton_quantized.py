@@ -156,6 +156,24 @@ def test_a_gated_product_matches_the_plain_matrices(activation, deterministic, d
 
 @pytest.mark.slow
 @every_dtype
+def test_gates_and_ups_may_be_of_different_types(dtype):
+    ups = [up for _, up, _ in random_experts("q8_0", 4, 160, 96, shuffled=[2])]
+    experts = [(gate, up, down) for (gate, _, down), up in zip(random_experts("q4_k", 4, 160, 96), ups, strict=True)]
+    biases = *random(2, 4, 96, dtype=dtype).unbind(), random(4, 160, dtype=dtype)
+    x = random(7, 160, dtype=dtype)
+    choices = random_choices(7, 4)
+
+    def results(backend, x):
+        gated = backend.pack_gated(*experts[2][:2], (biases[0][2], biases[1][2]), "gelu")
+        packed = backend.pack_experts(4, iter(experts), ClampedGate(1.0, 1.3), biases=biases)
+        return backend.gated_linear(x, gated), backend.run_experts(x, packed, *choices)
+
+    for got, expected in zip(results(triton_backend(dtype), x), results(REFERENCE, x.float()), strict=True):
+        assert_close(got, expected, dtype)
+
+
+@pytest.mark.slow
+@every_dtype
 @pytest.mark.parametrize(
     ("name", "activation", "shuffled"),
     [("mxfp4", ClampedGate(1.0, 1.3), ()), ("q5_k", "silu", ()), ("awq", "gelu", (1, 2))],

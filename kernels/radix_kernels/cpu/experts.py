@@ -153,7 +153,7 @@ class Experts:
                 panels.fill(index, [gate, up, down][cut])
         if biases:
             for panels, cut in zip(self._panels, cuts, strict=True):
-                panels.biases.fill(biases[cut])
+                panels.biases.fill([*biases][cut])
 
     def run(
         self, x: Tensor, chosen: Tensor, weights: Tensor, empty: Callable[..., Tensor], run: Callable[..., None]

@@ -20,9 +20,9 @@ from radix_kernels.gpu.attention_step import AttentionStep, Buffers
 from radix_kernels.gpu.launcher import MAX_STEP_TOKENS, Launcher
 from radix_kernels.gpu.mixture import Experts, Router
 from radix_kernels.gpu.packing import Packed
-from radix_kernels.gpu.products import Matrix
+from radix_kernels.gpu.products import GateAndUp, Matrix
 from radix_kernels.interface import Activation, AttentionLayer, Batch, ClampedGate, DeltaRule, Heads, Routing
-from radix_kernels.quantized import HostMatrix
+from radix_kernels.quantized import HostMatrix, is_alike
 
 # Raise this with any change that moves a bit of a finite result: another order of a sum, or another attention tile.
 KERNEL_VERSION = 1
@@ -58,7 +58,10 @@ class TritonBackend:
         up: HostMatrix,
         biases: tuple[Tensor, Tensor] | None = None,
         activation: Activation = "silu",
-    ) -> Matrix:
+    ) -> Matrix | GateAndUp:
+        if not is_alike(gate, up):
+            gate_bias, up_bias = biases or (None, None)
+            return GateAndUp(self._pack_part(gate, gate_bias), self._pack_part(up, up_bias), activation)
         bias = products.interleave(self.launcher, *biases) if biases else None
         return Matrix(products.place_gated(self.launcher, gate, up), bias, activation)
 
@@ -105,13 +108,15 @@ class TritonBackend:
             self._multiply(x, part, columns)
         return out
 
-    def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        out = self.launcher.empty(len(x), matrix.num_outputs)
+    def gated_linear(self, x: Tensor, matrix: Matrix | GateAndUp) -> Tensor:
+        if isinstance(matrix, GateAndUp):
+            pairs = torch.stack([self.linear(x, matrix.gate), self.linear(x, matrix.up)], 2)
+            return products.activate(self.launcher, pairs, matrix.activation)
         if isinstance(matrix.weight, Tensor) and self._uses_cublas(x):
             pairs = functional.linear(x, matrix.weight, matrix.bias)
-            self.launcher.launch_elementwise(layers.activate_multiply, out.shape, pairs, out, matrix.activation)
-        else:
-            self._multiply(x, matrix, out)
+            return products.activate(self.launcher, pairs, matrix.activation)
+        out = self.launcher.empty(len(x), matrix.num_outputs)
+        self._multiply(x, matrix, out)
         return out
 
     def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:

@@ -74,12 +74,13 @@ def expert_matmul(
     bias,  # [NUM_EXPERTS, N] or None
     order,
     bounds,
-    out,  # [choices, N / 2] in the sorted order for gate and up; [choices, N] for down
+    out,  # [choices, N], or half as wide with an activation; in the sorted order but for down
     num_row_tiles,
     N: tl.constexpr,
     K: tl.constexpr,
     PACKING: tl.constexpr,  # None for a plain weight
-    ACTIVATION: tl.constexpr,  # None for down
+    IS_DOWN: tl.constexpr,
+    ACTIVATION: tl.constexpr,  # None, unless the weight has both gate and up
     LIMIT: tl.constexpr,
     ALPHA: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -100,7 +101,7 @@ def expert_matmul(
     real_rows = sorted_rows < end_row
     weights = locate_weights(weight, expert.to(tl.int64), first_column, N, K, PACKING, BLOCK_N)
     STEPS: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
-    if ACTIVATION is not None:
+    if not IS_DOWN:
         tokens = tl.load(order + sorted_rows, real_rows, 0) // TOP_K
         total = multiply_tile(x + tokens.to(tl.int64) * K, real_rows, weights, 0, STEPS, K, PACKING, BLOCK_K)
         out_rows = sorted_rows

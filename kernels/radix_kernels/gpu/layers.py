@@ -236,6 +236,8 @@ def activate_multiply(
     pairs,  # [T, 2 * SIZE], with gate and up interleaved
     out,  # [T, SIZE]
     ACTIVATION: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
@@ -244,7 +246,7 @@ def activate_multiply(
     targets, writable = _row_block(SIZE, BLOCK)
     await_inputs(CHAINED)
     x = tl.load(pairs + sources[None, :], readable[None, :], 0.0)
-    tl.store(out + targets[None, :], apply_gate(x.to(tl.float32), ACTIVATION), writable[None, :])
+    tl.store(out + targets[None, :], apply_gate(x.to(tl.float32), ACTIVATION, LIMIT, ALPHA), writable[None, :])
 
 
 @triton.jit

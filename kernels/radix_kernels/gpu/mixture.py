@@ -11,10 +11,21 @@ from radix_kernels.gpu import packed_tiles, tiles
 from radix_kernels.gpu.experts import expert_matmul, sort_choices, sum_choices
 from radix_kernels.gpu.launcher import Launcher
 from radix_kernels.gpu.packing import Packed
-from radix_kernels.gpu.products import Matrix, Weight, gather_inputs, interleave, multiply, operands, place, place_gated
+from radix_kernels.gpu.products import (
+    Matrix,
+    Weight,
+    activate,
+    activation_constants,
+    gather_inputs,
+    interleave,
+    multiply,
+    operands,
+    place,
+    place_gated,
+)
 from radix_kernels.gpu.routing import choose_experts
 from radix_kernels.interface import Activation, ClampedGate, Routing
-from radix_kernels.quantized import HostMatrix
+from radix_kernels.quantized import HostMatrix, is_alike
 
 
 class Router(NamedTuple):
@@ -32,8 +43,16 @@ class ExpertMatrices(NamedTuple):
     activation: Activation | ClampedGate | None = None  # with one, the rows of gate and up are interleaved
 
 
+class GatesAndUps(NamedTuple):
+    """Those of different types, which take a product each."""
+
+    gates: ExpertMatrices
+    ups: ExpertMatrices
+    activation: Activation | ClampedGate
+
+
 class Experts(NamedTuple):
-    gate_up: ExpertMatrices
+    gate_up: ExpertMatrices | GatesAndUps
     down: ExpertMatrices
 
 
@@ -71,17 +90,21 @@ def pack_experts(
     activation: Activation | ClampedGate,
     biases: tuple[Tensor, Tensor, Tensor] | None,
 ) -> Experts:
-    gate_ups = downs = None
+    stacks: dict[int, Weight] = {}
     for number, (gate, up, down) in enumerate(experts):
-        gate_ups = _insert(gate_ups, count, number, place_gated(launcher, gate, up))
-        downs = _insert(downs, count, number, place(launcher, down))
-    assert gate_ups is not None and downs is not None
+        if number == 0:
+            joins = is_alike(gate, up)
+        inner = [place_gated(launcher, gate, up)] if joins else [place(launcher, gate), place(launcher, up)]
+        for index, weight in enumerate([*inner, place(launcher, down)]):
+            stacks[index] = _insert(stacks.get(index), count, number, weight)
 
-    gate_up_bias = down_bias = None
-    if biases:
-        gate_up_bias = interleave(launcher, biases[0].flatten(), biases[1].flatten()).view(count, -1)
-        down_bias = launcher.place(biases[2])
-    return Experts(ExpertMatrices(gate_ups, gate_up_bias, activation), ExpertMatrices(downs, down_bias))
+    *inner, downs = stacks.values()
+    gate_bias, up_bias, down_bias = (launcher.place(bias) for bias in biases) if biases else (None, None, None)
+    if not joins:
+        gate_up = GatesAndUps(ExpertMatrices(inner[0], gate_bias), ExpertMatrices(inner[1], up_bias), activation)
+        return Experts(gate_up, ExpertMatrices(downs, down_bias))
+    both = interleave(launcher, biases[0].flatten(), biases[1].flatten()).view(count, -1) if biases else None
+    return Experts(ExpertMatrices(inner[0], both, activation), ExpertMatrices(downs, down_bias))
 
 
 def _insert(stacked: Weight | None, count: int, number: int, weight: Weight) -> Weight:
@@ -133,8 +156,14 @@ def route(launcher: Launcher, x: Tensor, router: Router) -> tuple[Tensor, Tensor
 
 def run_experts(launcher: Launcher, x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor) -> Tensor:
     choices = sort_by_expert(launcher, chosen, experts.down.weight.shape[0])
-    hidden = _multiply_by_experts(launcher, x.contiguous(), experts.gate_up, choices)
-    results = _multiply_by_experts(launcher, hidden, experts.down, choices)
+    x = x.contiguous()
+    if isinstance(experts.gate_up, GatesAndUps):
+        gates, ups, activation = experts.gate_up
+        pairs = torch.stack([_multiply_by_experts(launcher, x, each, choices) for each in (gates, ups)], 2)
+        hidden = activate(launcher, pairs, activation)
+    else:
+        hidden = _multiply_by_experts(launcher, x, experts.gate_up, choices)
+    results = _multiply_by_experts(launcher, hidden, experts.down, choices, is_down=True)
     out = launcher.empty(*x.shape)
     launcher.launch_elementwise(sum_choices, out.shape, results, weights.contiguous(), out, choices.top_k)
     return out
@@ -158,7 +187,9 @@ def sort_by_expert(launcher: Launcher, chosen: Tensor, num_experts: int) -> Sort
     return SortedChoices(chosen, order, bounds, top_k)
 
 
-def _multiply_by_experts(launcher: Launcher, x: Tensor, matrices: ExpertMatrices, choices: SortedChoices) -> Tensor:
+def _multiply_by_experts(
+    launcher: Launcher, x: Tensor, matrices: ExpertMatrices, choices: SortedChoices, *, is_down: bool = False
+) -> Tensor:
     num_experts, columns, depth = matrices.weight.shape
     num_choices = len(choices.order)
     choices_per_row = choices.top_k
@@ -167,7 +198,7 @@ def _multiply_by_experts(launcher: Launcher, x: Tensor, matrices: ExpertMatrices
     else:
         tile = packed_tiles.expert_tile(launcher.chip, x.dtype, matrices.weight.packing, num_choices / num_experts)
         if matrices.weight.inputs is not None:
-            owners = choices.chosen if matrices.activation else choices.chosen[choices.order]
+            owners = choices.chosen[choices.order] if is_down else choices.chosen
             x = gather_inputs(launcher, x, matrices.weight.inputs, owners)
             choices_per_row = 1
     weight, packing = operands(matrices.weight)
@@ -183,15 +214,10 @@ def _multiply_by_experts(launcher: Launcher, x: Tensor, matrices: ExpertMatrices
         N=columns,
         K=depth,
         PACKING=packing,
-        **_activation_constants(matrices.activation),
+        IS_DOWN=is_down,
+        **activation_constants(matrices.activation),
         TOP_K=choices_per_row,
         NUM_EXPERTS=num_experts,
         BLOCK_EXPERTS=next_power_of_2(num_experts),
     )
     return out
-
-
-def _activation_constants(activation: Activation | ClampedGate | None) -> dict[str, object]:
-    if isinstance(activation, ClampedGate):
-        return {"ACTIVATION": "clamped", "LIMIT": float(activation.limit), "ALPHA": float(activation.alpha)}
-    return {"ACTIVATION": activation, "LIMIT": None, "ALPHA": None}

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from radix_kernels.gpu import matmul, packing, tiles, unpacking
+from radix_kernels.gpu import layers, matmul, packing, tiles, unpacking
 from radix_kernels.gpu.launcher import Launcher
 from radix_kernels.gpu.packing import Packed, Packing
-from radix_kernels.interface import Activation
+from radix_kernels.interface import Activation, ClampedGate
 from radix_kernels.quantized import HostMatrix, Quantized, stack
 
 Weight: TypeAlias = Tensor | Packed
@@ -23,6 +23,28 @@ class Matrix(NamedTuple):
     @property
     def num_outputs(self) -> int:
         return self.weight.shape[0] // (2 if self.activation else 1)
+
+
+class GateAndUp(NamedTuple):
+    """A gate and an up weight of different types, which take a product each."""
+
+    gate: Matrix
+    up: Matrix
+    activation: Activation
+
+
+def activation_constants(activation: Activation | ClampedGate | None) -> dict[str, object]:
+    if isinstance(activation, ClampedGate):
+        return {"ACTIVATION": "clamped", "LIMIT": float(activation.limit), "ALPHA": float(activation.alpha)}
+    return {"ACTIVATION": activation, "LIMIT": None, "ALPHA": None}
+
+
+def activate(launcher: Launcher, pairs: Tensor, activation: Activation | ClampedGate | None) -> Tensor:
+    """`pairs` has each row's results of gate and up in turns."""
+    out = launcher.empty(len(pairs), pairs.shape[1:].numel() // 2)
+    constants = activation_constants(activation).values()
+    launcher.launch_elementwise(layers.activate_multiply, out.shape, pairs, out, *constants)
+    return out
 
 
 def place(launcher: Launcher, weight: HostMatrix) -> Weight:
