@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from radix_kernels.cells import LARGEST_CODE, LEAST_SCALE, hadamard_order
 from radix_kernels.interface import Activation, AttentionLayer, Batch, ClampedGate, DeltaRule, Heads, Routing
 from radix_kernels.quantized import HostMatrix, plain
+from radix_kernels.reference_pool import DeltaState, for_attention, hadamard, read_kv, read_state, write_kv, write_state
 
 Plan = tuple[Batch, AttentionLayer]  # the layer is for callers that name none
 
@@ -46,88 +46,10 @@ class Expert(NamedTuple):
     down: Matrix
 
 
-class DeltaState(NamedTuple):
-    """One recurrent layer's state of one sequence, in float32."""
-
-    matrix: Tensor  # [num_value, key_size, value_size]
-    recent: Tensor  # [conv_width - 1, conv_channels]
-
-
-def _for_attention(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Convert queries or KV. Infinities become NaN, because a score of -inf would be ignored without a trace."""
-    converted = x.to(dtype)
-    return converted.masked_fill(converted.to(x.dtype).isinf(), torch.nan)
-
-
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:
     cos, sin = angles[:, None].unbind(2)  # [T, 1, d / 2]
     low, high = x.float().chunk(2, -1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
-
-
-def _hadamard(x: Tensor) -> Tensor:
-    """In float32, and as sums of two numbers, whose bits cannot depend on the batch as a matrix product's may."""
-    size = x.shape[-1]
-    order = hadamard_order(size)
-    distances = [1 << power for power in range(order.bit_length() - 2)]
-    x = x.float()
-    for distance in *distances, size // 2:
-        low, high = x.unflatten(-1, (-1, 2, distance)).unbind(-2)
-        x = torch.stack([low + high, low - high], -2).flatten(-3)
-    return x * order**-0.5
-
-
-def _quantize(kv: Tensor) -> tuple[Tensor, Tensor]:
-    """[..., d] float32 -> int8 codes, and [..., 1] scales"""
-    scales = (kv.abs().amax(-1, keepdim=True) / LARGEST_CODE).clamp(min=LEAST_SCALE)
-    codes = (kv / scales).nan_to_num().round().to(torch.int8)
-    return codes, scales.masked_fill(scales.isinf(), torch.nan)
-
-
-def _window_cells(layer: AttentionLayer, pool: Tensor, window_slots: Tensor) -> tuple[Tensor, Tensor]:
-    """Where a window layer's KV heads lie in the second and third dimension of its pool. [R, T] -> [G, 1], [G, T]"""
-    assert layer.first_head is not None
-    numbers = layer.first_head + torch.arange(layer.heads.num_kv, device=pool.device)
-    heads_per_slot = pool.shape[1]
-    return numbers[:, None] % heads_per_slot, window_slots[numbers // heads_per_slot]
-
-
-def _write_kv(k: Tensor, v: Tensor, pool: Tensor, batch: Batch, layer: AttentionLayer) -> None:
-    """k and v: [G, T, d]"""
-    if layer.scales is None:
-        _scatter(_for_attention(torch.stack([k, v]), pool.dtype), pool, batch, layer)
-    else:
-        codes, scales = _quantize(torch.stack([_hadamard(k), v.float()]))
-        _scatter(codes, pool, batch, layer)
-        _scatter(scales, layer.scales[..., None], batch, layer)
-
-
-def _read_kv(
-    pool: Tensor, batch: Batch, layer: AttentionLayer, row: int, positions: Tensor, dtype: torch.dtype
-) -> Tensor:
-    """-> [2, G, positions, d]"""
-    kv = _gather(pool, batch, layer, row, positions)
-    if layer.scales is None:
-        return kv.to(dtype)
-    return _for_attention(kv * _gather(layer.scales[..., None], batch, layer, row, positions), dtype)
-
-
-def _scatter(kv: Tensor, pool: Tensor, batch: Batch, layer: AttentionLayer) -> None:
-    if layer.first_head is None:
-        pool[:, :, batch.slots] = kv
-    else:
-        assert batch.windows
-        units, slots = _window_cells(layer, pool, batch.windows.slots.T)
-        pool[:, units, slots] = kv
-
-
-def _gather(pool: Tensor, batch: Batch, layer: AttentionLayer, row: int, positions: Tensor) -> Tensor:
-    if layer.first_head is None:
-        return pool[:, :, batch.table[row, positions]]
-    assert batch.windows
-    ring = batch.windows.table[row]
-    units, slots = _window_cells(layer, pool, ring[:, positions % ring.shape[1]])
-    return pool[:, units, slots]
 
 
 def _attend_with_sinks(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, sinks: Tensor) -> Tensor:
@@ -138,38 +60,6 @@ def _attend_with_sinks(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, sinks: 
     sink_scores = sinks.view(len(k), -1, 1, 1).expand(*scores.shape[:3], 1)
     weights = torch.cat([scores, sink_scores], 3).softmax(3)[..., :-1]
     return (weights @ v.float()[:, None]).flatten(0, 1).to(q.dtype)
-
-
-def _cells(slots: Tensor, first: int, count: int) -> tuple[Tensor, Tensor]:
-    """The planes and the slots of some cells of the state that lies in `slots`."""
-    cells = torch.arange(first, first + count, device=slots.device)
-    return cells // len(slots), slots[cells % len(slots)]
-
-
-def _read_state(pool: Tensor, slots: Tensor | None, rule: DeltaRule) -> DeltaState:
-    """Without slots, it is the state before the first token."""
-    heads = rule.heads
-    matrix_shape = heads.num_value, heads.key_size, heads.value_size
-    recent_shape = heads.conv_width - 1, heads.conv_channels
-    if slots is None:
-        return DeltaState(rule.conv.new_zeros(matrix_shape), rule.conv.new_zeros(recent_shape))
-    num_matrix_cells = heads.matrix_cells(pool[0, 0].nbytes)
-    matrix = pool[_cells(slots, rule.first_cell, num_matrix_cells)].flatten().view(torch.float32)
-    recent = pool[_cells(slots, rule.first_cell + num_matrix_cells, heads.conv_cells(pool.shape[2]))].flatten()
-    return DeltaState(
-        matrix[: math.prod(matrix_shape)].view(matrix_shape),
-        recent[: math.prod(recent_shape)].view(recent_shape).float(),
-    )
-
-
-def _write_state(pool: Tensor, slots: Tensor, rule: DeltaRule, state: DeltaState) -> None:
-    cell_size = pool.shape[2]
-    first = rule.first_cell
-    for values in state.matrix.flatten().view(pool.dtype), state.recent.flatten().to(pool.dtype):
-        cells = values.new_zeros(math.ceil(len(values) / cell_size), cell_size)
-        cells.view(-1)[: len(values)] = values
-        pool[_cells(slots, first, len(cells))] = cells
-        first += len(cells)
 
 
 def _unit_length(x: Tensor) -> Tensor:
@@ -343,14 +233,14 @@ class TorchBackend:
                 k = self._rms_norm(k, qk_norm[1], eps)
             if layer.norms_values:
                 v = self._rms_norm(v, v.new_ones(heads.size), eps)
-            _write_kv(_rotate(k, angles).transpose(0, 1), v.transpose(0, 1), pool, batch, layer)
+            write_kv(_rotate(k, angles).transpose(0, 1), v.transpose(0, 1), pool, batch, layer)
         q = by_head[:, : heads.num_query]
         if qk_norm is not None:
             q = self._rms_norm(q, qk_norm[0], eps)
         if query_scales is not None:
             angles = angles * query_scales[batch.positions, None, None]
         q = _rotate(q, angles)
-        return _for_attention(q if layer.scales is None else _hadamard(q), q.dtype)
+        return for_attention(q if layer.scales is None else hadamard(q), q.dtype)
 
     def attend(self, q: Tensor, pool: Tensor, plan: Plan, layer: AttentionLayer | None = None) -> Tensor:
         batch, first_layer = plan
@@ -360,7 +250,7 @@ class TorchBackend:
             end = int(start) + len(queries)
             window = layer.heads.window or end
             seen = torch.arange(max(start + 1 - window, 0), end, device=q.device)
-            k, v = _read_kv(pool, batch, layer, row, seen, q.dtype)  # [G, seen, d]
+            k, v = read_kv(pool, batch, layer, row, seen, q.dtype)  # [G, seen, d]
             positions = seen[-len(queries) :, None]
             visible = (seen <= positions) & (seen > positions - window)
             by_head = queries.transpose(0, 1)
@@ -377,11 +267,11 @@ class TorchBackend:
         assert states is not None
         inputs = projected.to(torch.float32, copy=True)
         qkv = inputs[:, : rule.heads.conv_channels]
-        qkv.copy_(_for_attention(qkv, pool.dtype))
+        qkv.copy_(for_attention(qkv, pool.dtype))
         outputs = []
         first = 0
         for row, source, end in zip(batch.rows, states.sources, batch.lengths.cumsum(), strict=True):
-            state = _read_state(pool, states.table[source] if source >= 0 else None, rule)
+            state = read_state(pool, states.table[source] if source >= 0 else None, rule)
             for token in range(first, end):
                 save = states.saves[token]
                 if save >= 0 or token == end - 1:
@@ -389,8 +279,8 @@ class TorchBackend:
                     outputs.append(output)
                     first = token + 1
                 if save >= 0:
-                    _write_state(pool, states.table[save], rule, state)
-            _write_state(pool, states.table[row], rule, state)
+                    write_state(pool, states.table[save], rule, state)
+            write_state(pool, states.table[row], rule, state)
         return torch.cat(outputs).to(projected.dtype)
 
     def _advance(self, inputs: Tensor, rule: DeltaRule, state: DeltaState) -> tuple[Tensor, DeltaState]:

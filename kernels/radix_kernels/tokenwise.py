@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 
 from radix_kernels.interface import AttentionLayer, DeltaRule
-from radix_kernels.reference import ACTIVATIONS, DeltaState, Expert, Matrix, Plan, Router, TorchBackend
+from radix_kernels.reference import ACTIVATIONS, Expert, Matrix, Plan, Router, TorchBackend
+from radix_kernels.reference_pool import DeltaState
 
 
 def _tokens(x: Tensor) -> Iterator[Tensor]:
