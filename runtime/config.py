@@ -44,6 +44,10 @@ class Config:
     """A Jinja file to use in place of the model's chat template."""
     template_date: str | None = None
     """The date for chat templates that print today's, like 2026-01-31, so that midnight spoils no prefix."""
+    tool_call_parser: str | None = None
+    """The format of tool calls, by its name here or in vLLM or SGLang. Default: found from the chat template."""
+    reasoning_parser: str | None = None
+    """The format of reasoning, by its name here or in vLLM or SGLang. Default: found from the chat template."""
     context_length: int | None = None
     """The most tokens in one sequence. Default: the model's, shrunk until the pool holds two."""
     load_format: Literal["auto", "dummy", "gguf", "safetensors"] = "auto"

@@ -30,6 +30,7 @@ class Job(Struct, frozen=True, kw_only=True):
     compare_with: str | None = None  # the id of an earlier job, for `Admission.comparison`
     truncate_at: int | None = None  # the caller wants a longer prompt cut; it is refused instead
     reply_id: str | None = None  # of a reply that several jobs share; aborting it aborts them all
+    notices: tuple[str, ...] = ()  # for the caller: what was left out of the request, or served in another way
 
     @property
     def conversation(self) -> Conversation | None:

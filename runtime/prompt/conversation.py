@@ -42,9 +42,18 @@ class ToolResult(Struct, frozen=True):
     call_id: str
     content: tuple[str | ToolReference, ...]
     marker: Marker | None = None
+    is_error: bool = False
 
 
-ContentBlock: TypeAlias = Text | Thinking | ToolCall | ToolResult
+class ToolChange(Struct, frozen=True):
+    """In a system message: one of the conversation's tools is offered from here on, or is withdrawn."""
+
+    name: str
+    is_removal: bool = False
+    marker: Marker | None = None
+
+
+ContentBlock: TypeAlias = Text | Thinking | ToolCall | ToolResult | ToolChange
 
 
 class Message(Struct, frozen=True):
@@ -72,7 +81,9 @@ class Conversation(Struct, frozen=True, kw_only=True):
     effort: str | None = None  # how much to reason, by either API's name for it
     tool_choice: Literal["auto", "none", "required"] = "auto"
     forced_tool: str | None = None  # with "required": this tool and no other
+    allowed_tools: frozenset[str] | None = None  # the reply may call only these; the prompt still shows all
     parallel_tool_calls: bool = True
+    thinking_budget: int | None = None  # the most tokens of reasoning
 
     @property
     def asks_for_thinking(self) -> bool:
@@ -124,6 +135,7 @@ class ThinkingDelta(Struct, frozen=True):
 
 class CallStart(Struct, frozen=True):
     name: str
+    id_suffix: str = ""  # the call's id must end with this, so that it is rendered as it was written when it comes back
 
 
 class CallDelta(Struct, frozen=True):

@@ -20,12 +20,13 @@ from runtime.prompt.conversation import (
     Thinking,
     Tool,
     ToolCall,
+    ToolChange,
     ToolResult,
 )
 from runtime.prompt.marks import END, START
 
-_ALLOWED_BLOCKS = {"system": (Text,), "user": (Text, ToolResult), "assistant": (Text, Thinking, ToolCall)}
-_WIRE_NAMES = {Thinking: "thinking", ToolCall: "tool_use", ToolResult: "tool_result"}
+_ALLOWED_BLOCKS = {"system": (Text, ToolChange), "user": (Text, ToolResult), "assistant": (Text, Thinking, ToolCall)}
+_WIRE_NAMES = {Thinking: "thinking", ToolCall: "tool_use", ToolResult: "tool_result", ToolChange: "tool_addition"}
 
 
 class OutlineEntry(NamedTuple):

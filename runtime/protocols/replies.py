@@ -4,9 +4,10 @@ from collections.abc import Iterable
 
 from msgspec import Raw, Struct, json, to_builtins
 
-from runtime.front.job import Admission
+from runtime.front.job import Admission, Job
 from runtime.prompt.conversation import CallDelta, CallStart, Delta, TextDelta, ThinkingDelta
 from runtime.protocols.call import Json
+from runtime.protocols.caller import new_id
 
 
 class ReplyPart(Struct):
@@ -15,6 +16,7 @@ class ReplyPart(Struct):
     kind: type[TextDelta | ThinkingDelta | CallStart]
     pieces: list[str]
     name: str = ""
+    id_suffix: str = ""
 
     @property
     def text(self) -> str:
@@ -26,7 +28,7 @@ def join_deltas(deltas: Iterable[Delta]) -> list[ReplyPart]:
     parts: list[ReplyPart] = []
     for delta in deltas:
         if isinstance(delta, CallStart):
-            parts.append(ReplyPart(CallStart, [], delta.name))
+            parts.append(ReplyPart(CallStart, [], delta.name, delta.id_suffix))
         elif isinstance(delta, CallDelta):
             parts[-1].pieces.append(delta.json)
         elif parts and parts[-1].kind is type(delta):
@@ -34,6 +36,10 @@ def join_deltas(deltas: Iterable[Delta]) -> list[ReplyPart]:
         elif delta.text:
             parts.append(ReplyPart(type(delta), [delta.text]))
     return parts
+
+
+def call_id(prefix: str, call: CallStart | ReplyPart) -> str:
+    return f"{prefix}_{new_id()}{call.id_suffix}"
 
 
 def text_of(deltas: Iterable[Delta]) -> str:
@@ -50,11 +56,13 @@ def encoded(value: object) -> Raw:
     return Raw(json.encode(value))
 
 
-def engine_usage(admission: Admission) -> Json:
+def engine_usage(job: Job, admission: Admission) -> Json:
     """`usage.engine`: the token-granular hit, and why the bill shows no more of it."""
     usage = {"cached_tokens": admission.cached_tokens, "miss": to_builtins(admission.miss)}
     if admission.loaded_tokens:
         usage["loaded_tokens"] = admission.loaded_tokens
+    if job.notices:
+        usage["notice"] = "; ".join(dict.fromkeys(job.notices))
     return usage
 
 

@@ -12,8 +12,7 @@ from runtime.protocols.anthropic.signatures import seal
 from runtime.protocols.batch import Choice, submit
 from runtime.protocols.bodies import COUNTED_BYTES_PER_TOKEN, MIN_COUNTED_BYTES, check_count, decode
 from runtime.protocols.call import Call, Json, Stream
-from runtime.protocols.caller import new_id
-from runtime.protocols.replies import ReplyPart, engine_usage, join_deltas
+from runtime.protocols.replies import ReplyPart, call_id, engine_usage, join_deltas
 
 _STOP_REASONS = {
     "stop": "end_turn",
@@ -49,7 +48,7 @@ async def probe(call: Call) -> Json:
     """The usage that a Messages body would get now, with no effect on the cache."""
     _, job = await _read(call)
     admission = await call.service.probe(job)
-    return _usage(admission, 0) | {"diagnostics": _diagnostics(admission)}
+    return _usage(job, admission, 0) | {"diagnostics": _diagnostics(admission)}
 
 
 async def _read(call: Call) -> tuple[MessagesBody, Job]:
@@ -72,7 +71,8 @@ async def _stream(call: Call, job: Job, omits_thinking: bool) -> Stream:
                 for delta in output.deltas:
                     events += blocks.add(delta)
             yield events
-        last_delta = {"type": "message_delta", "delta": _ending(choice), "usage": _usage(admission, len(choice.tokens))}
+        usage = _usage(job, admission, len(choice.tokens))
+        last_delta = {"type": "message_delta", "delta": _ending(choice), "usage": usage}
         yield [*blocks.close(), last_delta, {"type": "message_stop"}]
 
 
@@ -86,7 +86,7 @@ class _BlockStream:
 
     def add(self, delta: Delta) -> list[Json]:
         if isinstance(delta, CallStart):
-            return self._start(ReplyPart(CallStart, [], delta.name))
+            return self._start(ReplyPart(CallStart, [], delta.name, delta.id_suffix))
         if isinstance(delta, CallDelta):
             return [self._delta({"type": "input_json_delta", "partial_json": delta.json})]
         if not delta.text:
@@ -134,7 +134,7 @@ def _block(part: ReplyPart, omits_thinking: bool) -> Json:
         return {"type": "thinking", "thinking": "", "signature": seal(part.text)}
     if part.kind is ThinkingDelta:
         return {"type": "thinking", "thinking": part.text, "signature": seal("")}
-    return {"type": "tool_use", "id": f"toolu_{new_id()}", "name": part.name, "input": _arguments(part) or {}}
+    return {"type": "tool_use", "id": call_id("toolu", part), "name": part.name, "input": _arguments(part) or {}}
 
 
 def _arguments(call: ReplyPart) -> Json | None:
@@ -154,7 +154,7 @@ def _message(call: Call, job: Job, admission: Admission, content: list[Json], nu
         "content": content,
         "stop_reason": None,
         "stop_sequence": None,
-        "usage": _usage(admission, num_output_tokens),
+        "usage": _usage(job, admission, num_output_tokens),
         "diagnostics": _diagnostics(admission),
     }
 
@@ -176,7 +176,7 @@ def _ending(choice: Choice) -> Json:
     return {"stop_reason": stop_reason, "stop_sequence": matched}
 
 
-def _usage(admission: Admission, num_output_tokens: int) -> Json:
+def _usage(job: Job, admission: Admission, num_output_tokens: int) -> Json:
     usage = admission.usage
     return {
         "input_tokens": usage.input_tokens,
@@ -187,7 +187,7 @@ def _usage(admission: Admission, num_output_tokens: int) -> Json:
             "ephemeral_1h_input_tokens": usage.ephemeral_1h_input_tokens,
         },
         "output_tokens": num_output_tokens,
-        "engine": engine_usage(admission),
+        "engine": engine_usage(job, admission),
     }
 
 

@@ -1,6 +1,7 @@
 """`/v1/chat/completions`. Streamed or not, a choice has the same text, reasoning, calls and finish reason."""
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from runtime.errors import InvalidRequestError
 from runtime.front.job import Job, Output
@@ -9,10 +10,9 @@ from runtime.prompt.conversation import CallDelta, CallStart, Delta, TextDelta, 
 from runtime.protocols.batch import Choice
 from runtime.protocols.bodies import refuse_fields
 from runtime.protocols.call import Call, Json, Stream
-from runtime.protocols.caller import new_id
 from runtime.protocols.openai.chat_request import ChatBody, to_conversation
 from runtime.protocols.openai.common import Completion, finish_reason
-from runtime.protocols.replies import encoded, join_deltas, text_of, token_text
+from runtime.protocols.replies import ReplyPart, call_id, encoded, join_deltas, text_of, token_text
 
 
 async def chat_completions(call: Call) -> Json | Stream:
@@ -24,19 +24,20 @@ async def chat_completions(call: Call) -> Json | Stream:
     limits = (body.max_completion_tokens, body.max_tokens, call.service.info.limits.context_length)
 
     def make_job() -> Job:
-        return body.to_job(
+        job = body.to_job(
             call,
             f"chatcmpl-{call.id}",
             to_conversation(call, body),
             max_new_tokens=next(limit for limit in limits if limit is not None),
             top_logprobs=(body.top_logprobs or 0) if body.logprobs else None,
         )
+        return replace(job, notices=body.notices)
 
     job = await call.compute(make_job)
     writer = _ChatWriter(call, bool(body.logprobs))
     if body.stream:
-        return Completion(call, body, job.id, "chat.completion.chunk", body.notice).stream([job], writer.update)
-    return await Completion(call, body, job.id, "chat.completion", body.notice).whole([job], writer.whole)
+        return Completion(call, body, job.id, "chat.completion.chunk").stream([job], writer.update)
+    return await Completion(call, body, job.id, "chat.completion").whole([job], writer.whole)
 
 
 class _ChatWriter:
@@ -49,7 +50,7 @@ class _ChatWriter:
 
     def whole(self, choice: Choice) -> Json:
         parts = join_deltas(choice.deltas)
-        calls = [_call(part.name, part.text) for part in parts if part.kind is CallStart]
+        calls = [_call(part, part.text) for part in parts if part.kind is CallStart]
         text = text_of(choice.deltas)
         message: Json = {"role": "assistant", "content": None if calls and not text else text}
         if reasoning := "".join(part.text for part in parts if part.kind is ThinkingDelta):
@@ -78,7 +79,7 @@ class _ChatWriter:
         merged: Json = {}
         for delta in deltas:
             if isinstance(delta, CallStart):
-                merged.setdefault("tool_calls", []).append({"index": self._num_calls[index]} | _call(delta.name, ""))
+                merged.setdefault("tool_calls", []).append({"index": self._num_calls[index]} | _call(delta, ""))
                 self._num_calls[index] += 1
             elif isinstance(delta, CallDelta):
                 # The call may have started in an earlier chunk.
@@ -111,5 +112,5 @@ def _chunk(index: int, delta: Json, logprobs: Json | None = None) -> Json:
     return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": None}
 
 
-def _call(name: str, arguments: str) -> Json:
-    return {"id": f"call_{new_id()}", "type": "function", "function": {"name": name, "arguments": arguments}}
+def _call(call: CallStart | ReplyPart, arguments: str) -> Json:
+    return {"id": call_id("call", call), "type": "function", "function": {"name": call.name, "arguments": arguments}}

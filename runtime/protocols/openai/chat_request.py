@@ -133,11 +133,11 @@ class ChatBody(OpenAIBody, kw_only=True):
         return [part for message in self.messages for part in message.parts if part.prompt_cache_breakpoint]
 
     @property
-    def notice(self) -> str | None:
+    def notices(self) -> tuple[str, ...]:
         settings = [self.prompt_cache_options, *(part.prompt_cache_breakpoint for part in self.breakpoints)]
         if any(each and each.ttl == "12h" for each in settings):
-            return "a ttl of 12h was served as 1h, which is the longest that this server keeps; a read renews it"
-        return None
+            return ("a ttl of 12h was served as 1h, which is the longest that this server keeps; a read renews it",)
+        return ()
 
 
 def to_conversation(origin: Origin, body: ChatBody) -> chat.Conversation:

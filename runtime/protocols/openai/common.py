@@ -121,10 +121,9 @@ def _same(name: str, first: T | None, second: T | None) -> T | None:
 class Completion:
     """Runs the jobs of one reply, and wraps their choices in its envelope. The route says how to write a choice."""
 
-    def __init__(self, call: Call, body: OpenAIBody, reply_id: str, kind: str, notice: str | None = None) -> None:
+    def __init__(self, call: Call, body: OpenAIBody, reply_id: str, kind: str) -> None:
         self._call = call
         self._body = body
-        self._notice = notice
         self._head = {"id": reply_id, "object": kind, "created": int(time.time()), "model": call.model_name}
 
     async def whole(
@@ -170,9 +169,7 @@ class Completion:
         firsts = [group[0] for group in batch.groups]
         details = {"cached_tokens": sum(first.admission.cached_tokens for first in firsts)}
         if isinstance(firsts[0].job.prompt, Conversation):
-            usage["engine"] = engine_usage(firsts[0].admission)
-            if self._notice:
-                usage["engine"]["notice"] = self._notice
+            usage["engine"] = engine_usage(firsts[0].job, firsts[0].admission)
         if firsts[0].generation.prompt.breakpoints:
             # A caller who sets markers is shown the bill, in place of the engine's hit.
             bill = firsts[0].admission.usage
