@@ -123,6 +123,7 @@ class Constraint(Struct, frozen=True):
 
     kind: Literal["json_schema", "regex", "ebnf"]
     source: str
+    lenient: bool = False  # the schema is not strict, so what cannot be enforced of it is left out instead of refused
 
 
 class TextDelta(Struct, frozen=True):
