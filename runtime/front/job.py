@@ -17,6 +17,7 @@ class Job(Struct, frozen=True, kw_only=True):
     tenant: str
     prompt: Conversation | str | list[int]
     params: SamplingParams
+    left_open: frozenset[str] = frozenset()  # the sampling settings that the caller did not give; they take defaults
     n: int = 1
     seed: int | None = None
     stop: tuple[str, ...] = ()

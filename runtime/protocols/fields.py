@@ -66,6 +66,7 @@ class Sampling(Struct, kw_only=True):
                 stop_token_ids=frozenset(self.stop_token_ids or ()),
                 **given,
             ),
+            left_open=frozenset(name for name in (*_PASSED_ON, "top_k") if getattr(self, name) is None),
             n=1 if self.n is None else self.n,
             seed=seed,
             stop=tuple(stop for stop in stops if stop),
