@@ -3,5 +3,32 @@
 An agent resends its whole history, so a 400 for one screenshot in a tool's result would end the agent for good.
 """
 
+from typing import Literal, TypeAlias
+
+Attachment: TypeAlias = Literal["image", "audio", "video", "file"]
+
 UNSEEN_IMAGE = "[An image was here. This model cannot see images.]"
 UNSEEN_IMAGE_NOTICE = "this model cannot see images, so each was replaced by a line of text that says so"
+
+_LINES_AND_NOTICES: dict[Attachment, tuple[str, str]] = {
+    "image": (UNSEEN_IMAGE, UNSEEN_IMAGE_NOTICE),
+    "audio": (
+        "[A recording was here. This model cannot hear audio.]",
+        "this model cannot hear audio, so each recording was replaced by a line of text that says so",
+    ),
+    "video": (
+        "[A video was here. This model cannot see videos.]",
+        "this model cannot see videos, so each was replaced by a line of text that says so",
+    ),
+    "file": (
+        "[A file, such as a PDF, was here. This model can only read text.]",
+        "this server opens no files or PDFs, so each was replaced by a line of text that says so; send their text",
+    ),
+}
+
+
+def stand_in(attachment: Attachment, notices: list[str]) -> str:
+    """The line that takes an attachment's place. The notice for the caller is added to `notices`."""
+    line, notice = _LINES_AND_NOTICES[attachment]
+    notices.append(notice)
+    return line
