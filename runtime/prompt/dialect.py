@@ -1,19 +1,14 @@
 """Learns what a chat template can express, by rendering small conversations. Nothing goes by a model's name."""
 
-import logging
 import re
 from dataclasses import dataclass
-from typing import Any
 
-from runtime.errors import ConfigError
 from runtime.prompt.budget import Budget
+from runtime.prompt.needs import learn_needs
+from runtime.prompt.probes import SYSTEM, USER, turn
 from runtime.prompt.template import Template, TemplateRefusalError, Turn, Variables
 
-log = logging.getLogger("radixserve")
-
 # Words that are easy to find again in a rendering.
-SYSTEM = "ProbeSystem"
-USER = "ProbeUser"
 _REPLY = "ProbeReply"
 _LATER = "ProbeLater"
 _TOOL = "ProbeTool"
@@ -51,14 +46,9 @@ class Dialect:
     prints_date: bool
 
 
-def turn(role: str, content: str, **fields: Any) -> Turn:
-    return {"role": role, "content": content, **fields}
-
-
 def learn_dialect(template: Template) -> Dialect:
-    """Also tells the template for which roles to write parts, and refuses one that cannot serve a dialogue."""
-    _learn_parts(template)
-    _check_dialogue(template)
+    """Also sets what the template needs, and refuses one that cannot serve a dialogue."""
+    learn_needs(template)
     system = turn("system", SYSTEM)
     user = turn("user", USER)
 
@@ -93,42 +83,6 @@ def learn_dialect(template: Template) -> Dialect:
         prints_effort=_EFFORT in _render_with(template, {"reasoning_effort": _EFFORT}),
         prints_date=_DATE in _render_with(template, {"strftime_now": lambda _: _DATE}),
     )
-
-
-def _learn_parts(template: Template) -> None:
-    """Templates of models that see images may take a list of parts, and pass over a string without a word."""
-    user = turn("user", USER)
-    probes = {
-        "user": (USER, [user]),
-        "assistant": (_REPLY, [user, turn("assistant", _REPLY), user]),
-        "system": (SYSTEM, [turn("system", SYSTEM), user]),
-    }
-    for role, (word, turns) in probes.items():
-        if not _has(_render(template, *turns), word):
-            template.roles_with_parts.add(role)
-            if not _has(_render(template, *turns), word):
-                template.roles_with_parts.remove(role)
-
-
-def _check_dialogue(template: Template) -> None:
-    """System texts and tool results can go into a user's turn, but nothing can stand in for these two roles."""
-    user = turn("user", USER)
-    fix = "give --chat-template a Jinja template that prints the `content` of each of `messages`"
-    try:
-        first = template.render([user], None, {}, Budget())
-    except TemplateRefusalError as refusal:
-        first = _render_with_tools(template, user)
-        if not first:  # it may need a variable that requests can set
-            log.warning("chats may all be refused, since one with a single user message is: %s", refusal)
-            return
-    if not _has(first, USER):
-        raise ConfigError(f"the chat template leaves out the text of a user's message; {fix}")
-    dialogue = _render(template, user, turn("assistant", _REPLY), turn("user", _LATER))
-    has_both_questions = _has(dialogue, USER) and _has(dialogue, _LATER)
-    if has_both_questions and not _has(dialogue, _REPLY):
-        raise ConfigError(f"the chat template leaves out the text of the assistant's messages; {fix}")
-    if not has_both_questions:
-        log.warning("the chat template does not show all of a chat with several turns, so such chats will be refused")
 
 
 def _has(rendering: str, word: str) -> bool:

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 from runtime.errors import InvalidRequestError
 from runtime.prompt.budget import Budget
 from runtime.prompt.conversation import Conversation, Text
-from runtime.prompt.dialect import SYSTEM, USER, learn_dialect, turn
+from runtime.prompt.dialect import learn_dialect
 from runtime.prompt.marks import CUT, MARK, SLOT, absent_labels, common_ends, transfer_marks, unmarked
 from runtime.prompt.outline import Outline
+from runtime.prompt.probes import SYSTEM, USER, turn
 from runtime.prompt.reasoning import find_format
 from runtime.prompt.template import Template, TemplateRefusalError, Variables
 from runtime.prompt.tokenizer import Tokenizer

@@ -1,19 +1,15 @@
-"""Runs a chat template in a sandbox, with the settings and helpers of `transformers`, and within a budget."""
+"""A chat template, which is given its messages and tools in the form that it needs."""
 
-import itertools
-import json
-import re
-from collections.abc import Iterable
-from contextvars import ContextVar
+from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, TypeAlias
 
 import jinja2
-from jinja2 import ext, nodes, parser, sandbox
 
 from runtime.errors import ConfigError, InvalidRequestError
 from runtime.prompt.budget import Budget
 from runtime.prompt.marks import BREAK, marked_json, unmarked, well_formed
+from runtime.prompt.sandbox import Program
 
 Turn: TypeAlias = dict[str, Any]  # a message as templates know it
 Variables: TypeAlias = dict[str, Any]
@@ -23,132 +19,105 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
-_MAX_VERDICTS = 1024  # the attributes of a Jinja namespace may be named by a request, so there is no natural bound
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-_BEYOND_ASCII = re.compile("[^\x00-\x7e\ud800-\udfff]{1,4096}")  # leaves out the surrogates, of which marks are made
-_STEPS_PER_CHECK = 509  # of the clock; prime, so that threads which share the count all get their turn
 _MAX_REASON_CHARACTERS = 1000
-
-_budget: ContextVar[Budget] = ContextVar("budget")  # of the rendering that this thread is in
 
 
 class TemplateRefusalError(InvalidRequestError):
     """The template raised an error for this conversation."""
 
-
-class _GenerationTag(ext.Extension):
-    """{% generation %} tells trainers which text is the assistant's. Here it only renders its body."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: parser.Parser) -> nodes.Node:
-        line = next(parser.stream).lineno
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"the model's chat template refused this conversation: {reason}")
+        self.reason = reason
 
 
-class _Sandbox(sandbox.ImmutableSandboxedEnvironment):
-    """Jinja's sandbox with the same rules but faster attribute look-ups, which take most of a long rendering.
+@dataclass(frozen=True)
+class Needs:
+    """Where a template must be run otherwise than `transformers` would run it."""
 
-    Look-ups also watch the clock, because some templates go through all the messages for each message.
-    """
-
-    def __init__(self) -> None:
-        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols])
-        self._safe: set[tuple[type, str]] = set()
-        self._is_check_due = itertools.cycle([False] * (_STEPS_PER_CHECK - 1) + [True]).__next__
-
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        """Remembers Jinja's verdict, which depends only on the type and the name."""
-        key = type(obj), attr
-        if key in self._safe:
-            return True
-        is_safe = super().is_safe_attribute(obj, attr, value)
-        if is_safe and len(self._safe) < _MAX_VERDICTS:
-            self._safe.add(key)
-        return is_safe
-
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        """Looks up `message.role` as a key at once. Jinja would first try the attribute, and catch the error."""
-        if self._is_check_due():
-            _budget.get().check_time()
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        return super().getattr(obj, attribute)
-
-    def getitem(self, obj: Any, argument: Any) -> Any:
-        if self._is_check_due():
-            _budget.get().check_time()
-        return super().getitem(obj, argument)
-
-
-def _join_within_budget(pieces: Iterable[str]) -> str:
-    budget = _budget.get()
-    kept = []
-    size = 0
-    for piece in pieces:
-        size += len(piece)
-        if size > budget.max_characters:
-            raise budget.too_long(size)
-        kept.append(piece)
-    return "".join(kept)
-
-
-@jinja2.pass_context  # keeps Jinja from calling it for constants while it compiles, when there is no budget
-def _tojson(
-    _: object,
-    value: Any,
-    ensure_ascii: bool = False,
-    indent: int | None = None,
-    separators: Any = None,
-    sort_keys: bool = False,
-) -> str:
-    encoder = json.JSONEncoder(ensure_ascii=False, indent=indent, separators=separators, sort_keys=sort_keys)
-
-    def dumps(value: Any) -> str:
-        # Indentation multiplies the size by the depth, so such JSON is measured while it is written.
-        return _join_within_budget([encoder.encode(value)] if indent is None else encoder.iterencode(value))
-
-    text = marked_json(value, dumps)
-    if ensure_ascii:
-        return _BEYOND_ASCII.sub(lambda match: json.dumps(match[0])[1:-1], text)
-    return text
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+    roles_with_parts: frozenset[str] = frozenset()  # whose content it takes only as a list of parts
+    list_of_tools: bool = False  # even if there are none
+    functions_variable: bool = False  # it reads the tools from `functions`, as JSON, and the date from `datetime`
+    reasoning_field: bool = False  # in every assistant turn
+    text_arguments: bool = False  # a call's arguments as JSON text
+    object_arguments: bool = False  # it refuses or drops arguments that are no object
+    pinned_tools: bool = False  # it would move the tools to the last user turn, where no later prompt has them
+    waived_checks: frozenset[str] = frozenset()  # messages of `raise_exception` that must not stop it
 
 
 class Template:
     def __init__(self, source: str, named_tokens: dict[str, str]) -> None:
-        environment = _Sandbox()
-        environment.filters["tojson"] = _tojson
-        environment.globals |= named_tokens | {"raise_exception": _raise_exception, "documents": None}
-        environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+        self.needs = Needs()
+        helpers = {"raise_exception": self._raise_exception, "strftime_now": _strftime_now, "documents": None}
         try:
-            self._compiled = environment.from_string(source)
+            self._program = Program(source, named_tokens | helpers)
         except jinja2.TemplateSyntaxError as error:
             raise ConfigError(
                 f"the chat template has an error on line {error.lineno} ({error.message}); "
                 "give --chat-template a Jinja file without it"
             ) from None
-        self.roles_with_parts: set[str] = set()  # whose content it takes only as a list of parts
+
+    def options(self) -> set[str]:
+        """The variables that it reads and that only a request can set."""
+        return self._program.free_variables() - {"messages", "tools", "add_generation_prompt"}
 
     def render(
         self, turns: list[Turn], tools: list[Any] | None, variables: Variables, budget: Budget, *, reply: bool = True
     ) -> str:
         """With `reply`, the text ends by opening the assistant's turn."""
-        if self.roles_with_parts:
-            turns = [_with_parts(turn) if turn["role"] in self.roles_with_parts else turn for turn in turns]
-        _budget.set(budget)
+        turns = [self._fitted(each) for each in turns]
+        roles = [each["role"] for each in turns]
+        if tools and self.needs.pinned_tools and "user" in roles:
+            # The tools stay where they were in the conversation's first prompt.
+            opening = turns[: roles.index("user") + 1]
+            without_tools = self._run(opening, None, variables, budget, reply=False)
+            whole = self._run(turns, None, variables, budget, reply=reply)
+            if whole.startswith(without_tools):
+                return self._run(opening, tools, variables, budget, reply=False) + whole.removeprefix(without_tools)
+        return self._run(turns, tools, variables, budget, reply=reply)
+
+    def _run(
+        self, turns: list[Turn], tools: list[Any] | None, variables: Variables, budget: Budget, *, reply: bool
+    ) -> str:
+        # The lists are copies, since a template may pop from them.
+        given = {"messages": list(turns), "tools": list(tools) if tools else None, "add_generation_prompt": reply}
+        if self.needs.list_of_tools and not tools:
+            given["tools"] = []
+        if self.needs.functions_variable:
+            today = variables.get("strftime_now", _strftime_now)("%b %d %Y")
+            variables = {"functions": marked_json(tools or []), "datetime": today} | variables
         try:
-            pieces = self._compiled.generate(variables, messages=turns, tools=tools, add_generation_prompt=reply)
-            return _join_within_budget(pieces)
+            return self._program.run(variables | given, budget)
         except InvalidRequestError:  # the budget is spent
             raise
         except Exception as error:  # a template is a program, and the request is its input
             reason = well_formed(unmarked(str(error)[:_MAX_REASON_CHARACTERS]).replace(BREAK, ""))
-            raise TemplateRefusalError(f"the model's chat template refused this conversation: {reason}") from None
+            raise TemplateRefusalError(reason) from None
+
+    def _fitted(self, turn: Turn) -> Turn:
+        needs = self.needs
+        if turn["role"] in needs.roles_with_parts:
+            turn = turn | {"content": [{"type": "text", "text": turn["content"]}]}
+        if needs.reasoning_field and turn["role"] == "assistant":
+            turn = {"reasoning_content": ""} | turn
+        if "tool_calls" in turn:
+            turn = turn | {"tool_calls": [self._fitted_call(call) for call in turn["tool_calls"]]}
+        return turn
+
+    def _fitted_call(self, call: dict[str, Any]) -> dict[str, Any]:
+        arguments = call["function"]["arguments"]
+        if self.needs.text_arguments and not isinstance(arguments, str):
+            arguments = marked_json(arguments)
+        elif self.needs.object_arguments and not isinstance(arguments, dict):
+            arguments = {} if arguments in (None, "") else {"arguments": arguments}
+        else:
+            return call
+        return call | {"function": call["function"] | {"arguments": arguments}}
+
+    def _raise_exception(self, message: str) -> str:
+        if message not in self.needs.waived_checks:
+            raise jinja2.TemplateError(message)
+        return ""
 
 
-def _with_parts(turn: Turn) -> Turn:
-    return turn | {"content": [{"type": "text", "text": turn["content"]}]}
+def _strftime_now(format: str) -> str:
+    return datetime.now().strftime(format)

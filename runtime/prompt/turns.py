@@ -12,9 +12,10 @@ import msgspec
 from runtime.errors import InvalidRequestError
 from runtime.prompt.budget import Budget
 from runtime.prompt.conversation import Text, Thinking, Tool, ToolCall, ToolResult
-from runtime.prompt.dialect import HERMES, Dialect, turn
+from runtime.prompt.dialect import HERMES, Dialect
 from runtime.prompt.marks import Located, marked, marked_json, well_formed
 from runtime.prompt.outline import Outline, OutlineEntry
+from runtime.prompt.probes import turn
 from runtime.prompt.template import Turn
 from runtime.prompt.tokenizer import Tokenizer
 

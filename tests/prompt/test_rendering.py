@@ -211,8 +211,8 @@ def test_bad_conversations(codec_of, conversation, complaint):
 
 @pytest.mark.parametrize("source", ["{{ messages[0].__class__.__mro__ }}", "{{ messages[0].clear() }}"])
 def test_templates_run_in_a_sandbox(codec_of, source):
-    with pytest.raises(InvalidRequestError, match="unsafe"):
-        codec_of(source).encode(chat(user("U")), "t")
+    with pytest.raises(ConfigError, match="unsafe"):
+        codec_of(source)
 
 
 def test_a_model_without_a_template_takes_raw_prompts_or_an_override(tmp_path):
