@@ -5,12 +5,16 @@ from collections.abc import Collection
 
 from runtime.errors import InvalidRequestError
 from runtime.front.job import Job
+from runtime.prompt.stops import compile_stops
 
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 128
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_STOP_REGEXES = 32
 MAX_STOP_IDS = 1024
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_LENGTH = 128
 MAX_LOGIT_BIASES = 4096
 MAX_NAME_LENGTH = 1024  # of a request id or a cache salt
 
@@ -30,6 +34,9 @@ def check_job(job: Job, vocab_size: int) -> None:
     _check_range("the number of top logprobs", params.top_logprobs or 0, 0, min(MAX_TOP_LOGPROBS, vocab_size))
     _check_range("the start of prompt logprobs", params.score_from or 0, 0, math.inf)
     _check_range("the number of stop strings", len(job.stop), 0, MAX_STOP_STRINGS)
+    _check_range("the size of stop_regex", len(job.stop_regex), 0, MAX_STOP_REGEXES)
+    _check_range("the size of bad_words", len(job.bad_words), 0, MAX_BAD_WORDS)
+    _check_range("the size of allowed_token_ids", len(job.allowed_token_ids), 0, vocab_size)
     _check_range("the number of stop token ids", len(params.stop_token_ids), 0, MAX_STOP_IDS)
     _check_range("the size of logit_bias", len(params.logit_bias), 0, MAX_LOGIT_BIASES)
     _check_range("the length of the request id", len(job.id), 1, MAX_NAME_LENGTH)
@@ -39,10 +46,17 @@ def check_job(job: Job, vocab_size: int) -> None:
             raise InvalidRequestError(f"a tenant or a beta must be printable text, not {ascii(name)[:80]}")
     for stop in job.stop:
         _check_range("the length of a stop string", len(stop), 1, MAX_STOP_LENGTH)
+    for pattern in job.stop_regex:
+        _check_range("the length of a stop_regex", len(pattern), 1, MAX_STOP_LENGTH)
+    if job.stop_regex:
+        compile_stops(job.stop, job.stop_regex)  # the reader then finds them compiled
+    for word in job.bad_words:
+        _check_range("the length of a word in bad_words", len(word), 1, MAX_BAD_WORD_LENGTH)
     for _, bias in params.logit_bias:
         _check_range("a logit_bias value", bias, -100, 100)
     check_token_ids("logit_bias", [token for token, _ in params.logit_bias], vocab_size)
     check_token_ids("stop_token_ids", params.stop_token_ids, vocab_size)
+    check_token_ids("allowed_token_ids", job.allowed_token_ids, vocab_size)
 
 
 def check_token_ids(name: str, tokens: Collection[int], vocab_size: int) -> None:

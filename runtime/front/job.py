@@ -21,10 +21,13 @@ class Job(Struct, frozen=True, kw_only=True):
     n: int = 1
     seed: int | None = None
     stop: tuple[str, ...] = ()
+    stop_regex: tuple[str, ...] = ()
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     keep_stop: bool = False  # leave the stop string, or the stop token, in the text
     constraint: Constraint | None = None
+    bad_words: tuple[str, ...] = ()
+    allowed_token_ids: tuple[int, ...] = ()  # empty: all
     betas: frozenset[str] = frozenset()
     cache_salt: str = ""
     store: bool = True
@@ -89,7 +92,7 @@ class Admission(Struct, frozen=True, kw_only=True):
 
 class Finish(Struct, frozen=True):
     reason: Literal["stop", "stop_string", "length", "context", "abort"]
-    matched: int | str | None = None  # the stop token or stop string
+    matched: int | str | None = None  # the stop token, stop string or stop regex
     num_retractions: int = 0
 
 

@@ -136,9 +136,10 @@ class Codec:
         stop: tuple[str, ...],
         skip_special_tokens: bool,
         keep_stop: bool,
+        stop_regex: tuple[str, ...] = (),
     ) -> ReplyReader:
         """`constrained` says that the request has a `Constraint`. A tag inside such an answer is part of its text."""
-        if stop:
+        if stop or stop_regex:
             self._require_tokenizer("a stop string")
         skipped = self.tokenizer.special_ids if skip_special_tokens else frozenset()
         thinking = None
@@ -162,7 +163,7 @@ class Codec:
         tail = unpack(prompt.tokens[-3 * WIDTH :]).tolist()  # an unfinished character has at most 3 bytes
         starts_text = conversation is not None and not conversation.prefill
         detokenizer = Detokenizer(self.tokenizer, tail, skipped, signs, starts_text=starts_text)
-        return ReplyReader(detokenizer, thinking, calls, stop, keep_stop)
+        return ReplyReader(detokenizer, thinking, calls, stop, keep_stop, stop_regex)
 
     def _encode_chat(self, conversation: Conversation, tenant: str, budget: Budget) -> Prompt:
         renderer = self._renderer(conversation)

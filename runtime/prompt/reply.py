@@ -11,7 +11,7 @@ from runtime.prompt.alignment import Aligner, Passage
 from runtime.prompt.calls import CallParser
 from runtime.prompt.conversation import Delta, TextDelta
 from runtime.prompt.reasoning import ThinkingSplitter
-from runtime.prompt.scanner import Scanner
+from runtime.prompt.stops import stops_of
 from runtime.prompt.tokenizer import Tokenizer
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
@@ -94,13 +94,13 @@ class ReplyReader:
         calls: CallParser | None,
         stop: Sequence[str],
         keep_stop: bool,
+        stop_regex: Sequence[str] = (),
     ) -> None:
         self.matched_stop: str | None = None
         self._detokenizer = detokenizer
         self._thinking = thinking
         self._calls = calls
-        self._stops = Scanner(filter(None, stop)) if any(stop) else None
-        self._keep_stop = keep_stop
+        self._stops = stops_of(stop, stop_regex, keep=keep_stop)
         self._over = False
 
         # Where the text comes from. The answer is what the splitter leaves of the raw text. These count characters.
@@ -135,13 +135,9 @@ class ReplyReader:
     def _read_answer(self, text: str, *, final: bool) -> list[Delta]:
         deltas: list[Delta] = []
         if self._stops:
-            text, self.matched_stop, _ = self._stops.feed(text)
-            if self.matched_stop:
-                final = True
-                if self._keep_stop:
-                    text += self.matched_stop
-            elif final:
-                text += self._stops.flush()
+            text = self._stops.feed(text, final=final)
+            self.matched_stop = self._stops.matched
+            final = final or self.matched_stop is not None
         self._over = final
         if self._calls:
             deltas += self._placed(self._calls.feed(text), self._calls.text_offsets)

@@ -32,6 +32,7 @@ class Sampling(Struct, kw_only=True):
     logit_bias: dict[_BiasedToken, float] | None = None
     n: int | None = None
     stop: str | list[str] | None = None
+    stop_regex: str | list[str] | None = None
     stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOP_IDS)] | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
@@ -55,7 +56,6 @@ class Sampling(Struct, kw_only=True):
         """`params` are the fields of `SamplingParams` that each protocol spells in its own way."""
         settings: dict[str, Any] = {name: getattr(self, name) for name in _PASSED_ON} | params
         given = {name: value for name, value in settings.items() if value is not None}
-        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
         return Job(
             id=job_id,
             tenant=origin.caller.tenant,
@@ -69,7 +69,8 @@ class Sampling(Struct, kw_only=True):
             left_open=frozenset(name for name in (*_PASSED_ON, "top_k") if getattr(self, name) is None),
             n=1 if self.n is None else self.n,
             seed=seed,
-            stop=tuple(stop for stop in stops if stop),
+            stop=texts_of(self.stop),
+            stop_regex=texts_of(self.stop_regex),
             ignore_eos=bool(self.ignore_eos),
             skip_special_tokens=self.skip_special_tokens is not False,
             keep_stop=bool(self.no_stop_trim),
@@ -94,6 +95,11 @@ class Sampling(Struct, kw_only=True):
         return given[0] if given else None
 
 
+def texts_of(field: str | list[str] | None) -> tuple[str, ...]:
+    """The texts of a field that takes one or several. An empty one asks for nothing."""
+    return tuple(filter(None, [field] if isinstance(field, str) else field or []))
+
+
 def spare_json(job: Job) -> Job:
     """Take the caller's stops off a job whose whole answer is JSON by a grammar: a forced call, or one to a schema.
 
@@ -103,4 +109,4 @@ def spare_json(job: Job) -> Job:
     has_schema = job.constraint is not None and job.constraint.kind == "json_schema"
     if not (is_forced_call or has_schema):
         return job
-    return replace(job, stop=(), params=replace(job.params, stop_token_ids=frozenset()))
+    return replace(job, stop=(), stop_regex=(), params=replace(job.params, stop_token_ids=frozenset()))

@@ -50,7 +50,7 @@ def collect_jobs(jobs: Iterable[Job]) -> list[Job]:
 def _sequence_bytes(job: Job) -> int:
     assert not isinstance(job.prompt, Conversation)
     prompt_bytes = len(job.prompt) if isinstance(job.prompt, str) else len(job.prompt) * WIDTH
-    stop_bytes = sum(map(len, job.stop))
+    stop_bytes = sum(map(len, (*job.stop, *job.stop_regex, *job.bad_words)))
     constraint_bytes = len(job.constraint.source) if job.constraint else 0
-    num_entries = len(job.params.logit_bias) + len(job.params.stop_token_ids)
+    num_entries = len(job.params.logit_bias) + len(job.params.stop_token_ids) + len(job.allowed_token_ids)
     return prompt_bytes + stop_bytes + constraint_bytes + num_entries * _ENTRY_BYTES

@@ -29,7 +29,6 @@ _UNSUPPORTED = (
     "custom_logit_processor",
     "logits_processors",
     "lora_path",
-    "stop_regex",
     "structural_tag",
     "use_beam_search",
 )
@@ -71,7 +70,6 @@ class OpenAIBody(Sampling, kw_only=True):
     custom_logit_processor: Any = None
     logits_processors: Any = None
     lora_path: Any = None
-    stop_regex: Any = None
     structural_tag: Any = None
     use_beam_search: Any = None
 

@@ -34,7 +34,6 @@ class _GenerateSampling(Sampling, kw_only=True, forbid_unknown_fields=True):
     seed: int | None = None
     spaces_between_special_tokens: bool | None = None  # this and the next change no token, and are ignored
     stream_interval: int | None = None
-    stop_regex: Any = None
     structural_tag: Any = None
     custom_params: Any = None
 
@@ -92,7 +91,7 @@ def _job(call: Call, body: _GenerateBody, prompt: str | list[int], index: int, s
         return value[index] if isinstance(value, list) else value
 
     sampling = own("sampling_params", body.sampling_params) or _GenerateSampling()
-    refuse_fields(sampling, "stop_regex", "structural_tag", "custom_params")
+    refuse_fields(sampling, "structural_tag", "custom_params")
     job_id = own("rid", body.rid) or call.id
     if size > 1 and not isinstance(body.rid, list):
         job_id = f"{job_id}_{index}"
