@@ -51,7 +51,7 @@ def carry_out(
         case wire.GetHoldings():
             reply(channel, holdings_of(scheduler.contract, now))
         case wire.Flush():
-            scheduler.tiers.flush()
+            scheduler.flush()
             reply(channel)
         case wire.GetFlushState():
             reply(channel, scheduler.tiers.flush_state)
@@ -87,6 +87,7 @@ def _stats(scheduler: Scheduler) -> wire.Stats:
         computed_tokens=scheduler.computed_tokens,
         evicted_tokens=scheduler.cache.evicted_tokens,
         retractions=scheduler.num_retractions,
+        scored_tokens=scheduler.num_scored_tokens,
         tiers=[wire.TierStats(*tier) for tier in scheduler.tiers.stats()],
         checkpoints=wire.CheckpointStats(num_checkpoints, count_checkpoint_slots(scheduler.cache)),
     )

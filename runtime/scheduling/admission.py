@@ -44,6 +44,7 @@ class Admission:
         step_tokens: int,
         start: Callable[[Ticket, Sequence, float], None],
         retract: Callable[[RunningRequest], None],
+        count_scores: Callable[[Ticket], int],
     ) -> None:
         self._cache = cache
         self._tiers = tiers
@@ -54,6 +55,7 @@ class Admission:
         self._step_tokens = step_tokens
         self._start = start
         self._retract = retract
+        self._count_scores = count_scores
         self._loads: dict[Load, Ticket] = {}  # these tickets still wait, but each is promised a row and memory
         self._turns = itertools.count()
 
@@ -101,6 +103,7 @@ class Admission:
         ticket.loaded += [part for part in load.parts[:num_done] if part.start < load.hit]
         if num_done < len(load.parts):
             return
+        self._find_scores(ticket)
         # With the checkpoint of one breakpoint on the device, it may go on to that of the next.
         parts = self._parts_to_load(ticket, now) if self._placement else []
         if not self._should_wait(ticket, parts):
@@ -129,7 +132,13 @@ class Admission:
             return False
         return self._waiting.by_prefix and _PASSING_FACTOR * len(ticket.key) <= len(misfit.key)
 
+    def _find_scores(self, ticket: Ticket) -> None:
+        """Bring `ticket.max_hit` up to date with the kept scores. They do not change until a step completes."""
+        if ticket.wants_scores:
+            ticket.num_kept_scores = self._count_scores(ticket)
+
     def _parts_to_load(self, ticket: Ticket, now: float) -> list[ChunkPart]:
+        self._find_scores(ticket)
         if self._placement:
             self._placement.limit_hit(ticket, now)
         if ticket.skips_loads or (self._placement and ticket.num_loads >= _MAX_LOADS):

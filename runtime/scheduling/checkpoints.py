@@ -63,6 +63,7 @@ class Placement:
         if not ticket.stores:
             return Wishes([], [])
         public_length = ticket.claim.scope.public_length
+        fork = min(fork, ticket.first_unscored - 1)  # the next prompt to score from there resumes no later
         fork = fork if fork >= WORTH_WAITING_TOKENS else 0
         *earlier, message_end = ticket.likely_forks
         earlier = [position for position in earlier if position >= hit + WORTH_WAITING_TOKENS]
@@ -114,12 +115,15 @@ class Placement:
         publishes = run.ticket.stores and not run.sequence.flushed
         if not publishes or run.ticket.claim.scope != scope or len(pending) >= MAX_SAVES:
             return
-        fork = min(common_length(run.ticket.key, ticket.key), ticket.max_hit)
+        max_hit = ticket.max_hit_after(run.ticket)
+        fork = common_length(run.ticket.key, ticket.key)
+        if fork > ticket.max_hit:
+            fork = min(fork - 1, max_hit)
         if fork <= max(len(run.sequence), scope.public_length) or fork < hit + WORTH_WAITING_TOKENS:
             return
         if any(fork - WORTH_WAITING_TOKENS < position <= fork for position in pending):
             # That one saves nearly as much. An exact one is for later prompts that part here too.
-            is_worth_it = fork < ticket.max_hit and self._is_free(promised)
+            is_worth_it = fork < max_hit and self._is_free(promised)
         else:
             is_worth_it = self._cache.available - promised >= self._copy_slots
         if is_worth_it:

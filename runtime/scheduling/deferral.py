@@ -28,29 +28,34 @@ def _will_publish_for(run: RunningRequest, ticket: Ticket, hit: int) -> bool:
         return False
     if theirs.namespace != ours.namespace or theirs.public_length != ours.public_length:
         return False
-    for length in _lengths_worth_waiting_for(run, ticket, hit):
+    for length, num_compared in _lengths_worth_waiting_for(run, ticket, hit):
         is_shared = theirs.tenant == ours.tenant or length <= ours.public_length
         if is_shared and length > run.sequence.committed:
             # A public prefix is compared whole. Otherwise the wait would tell how much of a guess was right.
-            prefix = ticket.key[: max(length, ours.public_length) * WIDTH]
+            prefix = ticket.key[: max(num_compared, ours.public_length) * WIDTH]
             if run.ticket.key.startswith(prefix):
                 return True
     return False
 
 
-def _lengths_worth_waiting_for(run: RunningRequest, ticket: Ticket, hit: int) -> list[int]:
-    """The hits that would be a real gain, and each entry that the run is about to lease."""
+def _lengths_worth_waiting_for(run: RunningRequest, ticket: Ticket, hit: int) -> list[tuple[int, int]]:
+    """The hits that would be a real gain, and each entry that the run is about to lease.
+
+    Each comes with how many tokens the two prompts must share for it.
+    """
     lengths = []
     claim = ticket.claim
-    if hit < ticket.max_hit:
+    max_hit = ticket.max_hit_after(run.ticket)
+    if hit < max_hit:
         longer_hit = max(hit + WORTH_WAITING_TOKENS, claim.scope.public_length)
-        longer_hit = min(longer_hit, ticket.max_hit)
+        longer_hit = min(longer_hit, max_hit)
         checkpoints = pending_checkpoints(run.sequence)
-        if checkpoints is None:
-            lengths.append(longer_hit)
-        else:
-            lengths += [position for position in checkpoints if longer_hit <= position <= ticket.max_hit]
+        for position in [longer_hit] if checkpoints is None else checkpoints:
+            if longer_hit <= position <= max_hit:
+                needs_a_score = position > ticket.max_hit
+                lengths.append((position, position + needs_a_score))
     if claim.breakpoints and not ticket.admitted:
         last_breakpoint = claim.breakpoints[-1].position
-        lengths += [point.position for point in run.ticket.claim.writes if point.position <= last_breakpoint]
+        writes = [point.position for point in run.ticket.claim.writes]
+        lengths += [(position, position) for position in writes if position <= last_breakpoint]
     return lengths

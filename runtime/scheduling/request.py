@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from radix.contract.billing import Breakpoint, Usage
 
+KEPT_TOP_LOGPROBS = 20  # the cache keeps prompt logprobs with up to so many alternatives, the most that OpenAI gives
+
 
 class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How one sequence is continued. Values are checked before they get here."""
@@ -50,6 +52,7 @@ class Logprob(Struct, frozen=True, array_like=True):
     token: int
     logprob: float
     top: list[tuple[int, float]]  # the likeliest tokens there, each with its logprob
+    rank: int = 0  # how many tokens are at least as likely, this one included
 
 
 class _TaggedEvent(Struct, frozen=True, array_like=True, tag=True, gc=False):

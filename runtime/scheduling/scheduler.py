@@ -35,6 +35,7 @@ from runtime.scheduling.masks import Masks
 from runtime.scheduling.pacing import MIN_BATCH, Pace
 from runtime.scheduling.request import Admitted, Event, Finished, FinishReason, Request, Sampled, Scored
 from runtime.scheduling.running import Running
+from runtime.scheduling.scores import ScoreCache
 from runtime.scheduling.state import RunningRequest, Ticket, tokens_by_tier
 from runtime.scheduling.step import Limits, Step, StepResult
 from runtime.scheduling.waiting import WaitingQueue
@@ -80,6 +81,7 @@ class Scheduler:
         self._builder = StepBuilder(self.cache)
         self._pace = Pace(0 if config.chunked_prefill_size else limits.doubling_position)
         self._events: list[Event] = []
+        self._scores: ScoreCache | None = None
 
         self._tickets: dict[int, Ticket] = {}  # of all requests, waiting or running
         self._waiting = WaitingQueue(self.cache, by_prefix=config.schedule_policy == "lpm")
@@ -94,6 +96,7 @@ class Scheduler:
             step_tokens=limits.step_tokens,
             start=self._start,
             retract=self._retract,
+            count_scores=lambda ticket: self._scores.count(ticket) if self._scores else 0,
         )
 
         self._in_flight: deque[_StepInFlight] = deque()
@@ -106,6 +109,10 @@ class Scheduler:
     @property
     def num_waiting(self) -> int:
         return len(self._tickets) - self.num_running
+
+    @property
+    def num_scored_tokens(self) -> int:
+        return self._scores.num_tokens if self._scores else 0
 
     def count_waiting_tokens(self) -> tuple[int, int]:
         """The known tokens of the requests that wait, and the tokens of all prompts that are still to be computed."""
@@ -169,6 +176,11 @@ class Scheduler:
     def abort_all(self) -> None:
         for id in list(self._tickets):
             self.abort(id)
+
+    def flush(self) -> None:
+        """Forget all KV, leases and scores. Running requests go on."""
+        self.tiers.flush()
+        self._scores = None
 
     def plan(self, now: float) -> Step | None:
         """The next step, or None if nothing can run until a step, a copy or a mask completes, or a request arrives."""
@@ -331,6 +343,11 @@ class Scheduler:
             ticket.admitted = True
             usage = self.contract.admit(ticket.claim, now, store=ticket.may_lease)
             self._events.append(Admitted(request.id, sequence.hit, usage, tokens_by_tier(ticket.loaded, sequence.hit)))
+        if count := ticket.num_kept_scores:
+            assert self._scores
+            self._events.append(Scored(request.id, self._scores.read(ticket, count)))
+            ticket.score_from += count
+            ticket.num_kept_scores = 0
         self._publish(run, now)
 
     # The results of a step
@@ -338,9 +355,13 @@ class Scheduler:
     def _take_scores(self, step: Step, result: StepResult, runs: list[RunningRequest]) -> None:
         for scoring, logprobs in zip(step.scorings, result.scores, strict=True):
             run = runs[scoring.entry]
-            if run.live:
-                run.ticket.score_from += len(logprobs)
-                self._events.append(Scored(run.ticket.request.id, logprobs))
+            if not run.live:
+                continue
+            if run.ticket.keeps_scores and not run.sequence.flushed:
+                self._scores = self._scores or ScoreCache(self.limits.capacity)
+                self._scores.keep(run.ticket, logprobs)
+            run.ticket.score_from += len(logprobs)
+            self._events.append(Scored(run.ticket.request.id, logprobs))
 
     def _take_prefill(self, run: RunningRequest, length: int, now: float) -> None:
         run.computed += length

@@ -7,7 +7,7 @@ from radix.contract.claims import Claim, OwedCheckpoints
 from radix.sequence import Sequence
 from radix.tiers.copies import ChunkPart
 from radix.tokens import WIDTH
-from runtime.scheduling.request import Request
+from runtime.scheduling.request import KEPT_TOP_LOGPROBS, Request
 
 HEADROOM_TOKENS = 16  # an admission leaves this much for each run, so that the newcomer is not retracted at once
 
@@ -25,6 +25,7 @@ class Ticket:
         "loaded",
         "mask",
         "max_length",
+        "num_kept_scores",
         "num_loads",
         "num_prompt",
         "num_retractions",
@@ -48,6 +49,7 @@ class Ticket:
         self.max_length = min(self.num_prompt + params.max_new_tokens, context_length)  # with its output
         # The next prompt token whose logprob is wanted, or `num_prompt` if there is none.
         self.score_from = min(params.score_from or self.num_prompt, self.num_prompt)
+        self.num_kept_scores = 0  # while it waits: of how many tokens from there on the cache has the logprobs
         self.loaded: list[ChunkPart] = []  # what was loaded from the tiers for it
         self.num_loads = 0  # since it last started
         self.skips_loads = False  # a load for it took too long, so it recomputes
@@ -66,7 +68,28 @@ class Ticket:
 
     @property
     def likely_forks(self) -> tuple[int, ...]:
-        return self.request.checkpoints or (self.num_prompt - 1,)
+        """Where it wants checkpoints. A prompt that scores its first token past a fork resumes one token earlier."""
+        forks = self.request.checkpoints or (self.num_prompt - 1,)
+        first_scored = self.request.params.score_from or self.num_prompt
+        return tuple(fork - 1 if fork >= first_scored else fork for fork in forks)
+
+    @property
+    def wants_scores(self) -> bool:
+        return self.score_from < self.num_prompt
+
+    @property
+    def keeps_scores(self) -> bool:
+        return self.stores and self.num_top <= KEPT_TOP_LOGPROBS
+
+    @property
+    def num_top(self) -> int:
+        return self.request.params.top_logprobs or 0
+
+    @property
+    def first_unscored(self) -> int:
+        """The first token whose logprob, or the token itself, must still come from the model."""
+        position = self.score_from + self.num_kept_scores
+        return position if position < self.num_prompt else len(self.key) // WIDTH
 
     @property
     def lacks_mask(self) -> bool:
@@ -75,13 +98,27 @@ class Ticket:
     @property
     def max_hit(self) -> int:
         """Cached tokens have no logits, so the token before the first one to score or sample must be computed."""
-        first_wanted = self.score_from if self.score_from < self.num_prompt else len(self.key) // WIDTH
-        return min(first_wanted - 1, self.latest_resume or first_wanted)
+        return self._resume_before(self.first_unscored)
+
+    def max_hit_after(self, other: "Ticket") -> int:
+        """At best, once another has computed its prompt and left its scores. Past `max_hit`, the two must also share
+        the token after the hit."""
+        is_scored_for_us = (
+            other.wants_scores
+            and other.keeps_scores
+            and other.request.tenant == self.request.tenant
+            and other.score_from <= self.first_unscored < self.num_prompt
+            and other.num_top >= self.num_top
+        )
+        return self._resume_before(self.num_prompt - 1) if is_scored_for_us else self.max_hit
 
     @property
     def is_cut_by_context(self) -> bool:
         """Does the context end before all the output that it asked for?"""
         return self.max_length < self.num_prompt + self.request.params.max_new_tokens
+
+    def _resume_before(self, position: int) -> int:
+        return min(position - 1, self.latest_resume or position)
 
 
 class RunningRequest:

@@ -159,6 +159,7 @@ class Stats(Struct, frozen=True, kw_only=True):
     computed_tokens: int
     evicted_tokens: int
     retractions: int
+    scored_tokens: int = 0  # in the prompts whose logprobs are kept
     tiers: list[TierStats] = []
     checkpoints: CheckpointStats = CheckpointStats()
 

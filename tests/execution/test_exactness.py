@@ -54,7 +54,24 @@ def test_prompt_logprobs_over_a_cached_prefix_equal_the_cold_ones(runner, score_
     driver = Driver(runner)
     cold = driver.generate(PROMPT, score_from=1)
     warm = driver.generate(PROMPT, score_from=score_from)
-    assert (warm.cached, warm.scores) == (score_from - 1, cold.scores[score_from - 1 :])
+    assert (warm.cached, warm.scores) == (len(PROMPT) - 1, cold.scores[score_from - 1 :])
+    driver = Driver(runner)
+    driver.generate(PROMPT)
+    unscored = driver.generate(PROMPT, score_from=score_from)
+    assert (unscored.cached, unscored) == (score_from - 1, warm)
+
+
+@pytest.mark.parametrize("num_top", [0, 1, 5, 20])
+def test_kept_scores_give_the_bits_of_a_miss_and_its_order_of_ties(runner, num_top, monkeypatch):
+    logits = runner.model.logits
+    monkeypatch.setattr(runner.model, "logits", lambda states: logits(states).mul(8).round())
+    fork = PROMPT[:60] + random_prompt(10, seed=1)
+    cold = Driver(runner).generate(fork, score_from=1, top_logprobs=num_top)
+    driver = Driver(runner)
+    first = driver.generate(PROMPT[:80], score_from=1, top_logprobs=20)
+    assert any(len(set(dict(each.top[:5]).values())) < 5 for each in first.scores)
+    warm = driver.generate(fork, score_from=1, top_logprobs=num_top)
+    assert (warm.cached, warm) == (59, cold)
 
 
 def test_kv_that_decode_wrote_equals_kv_that_prefill_wrote(runner):
@@ -130,3 +147,8 @@ def test_the_default_model_gives_the_same_bits_cold_warm_chunked_and_batched():
     warm, _, _ = driver.batch([(prompt, params), (prompt[:133], params), (prompt[5:9], params)])
     assert (warm.cached, warm) == (61, cold)
     assert driver.generate(prompt + cold.tokens, score_from=140, max_new_tokens=0).scores == cold.logprobs
+
+
+def test_a_tokens_rank_is_its_place_among_all(runner):
+    scores = Driver(runner).generate(PROMPT[:20], score_from=1, top_logprobs=512).scores
+    assert [each.rank for each in scores] == [1 + list(dict(each.top)).index(each.token) for each in scores]

@@ -45,8 +45,10 @@ def draw(state, seed, mask=None):
     return ((state * 31 + seed) % 1009 + shift) % VOCAB
 
 
-def logprob(state, token):
-    return Logprob(token, -(chain(state, token) % 997) / 100, [])
+def logprob(state, token, num_top=None):
+    """Like a real runner's, the numbers are exact in float32."""
+    top = [((state + rank) % 1000, -((state + rank) % 991) / 128) for rank in range(num_top or 0)]
+    return Logprob(token, -(chain(state, token) % 997) / 128, top, rank=1 + chain(state, token) % VOCAB)
 
 
 def expected_output(prompt, params, context_length):
@@ -56,7 +58,7 @@ def expected_output(prompt, params, context_length):
     output = []
     for position, token in enumerate(prompt):
         if params.score_from is not None and position >= params.score_from:
-            scores.append(logprob(state, token))
+            scores.append(logprob(state, token, params.top_logprobs))
         state = chain(state, token)
     while len(output) < params.max_new_tokens and len(prompt) + len(output) < context_length:
         mask = params.grammar and mask_after([each.token for each in output])
@@ -261,9 +263,13 @@ class FakeRunner:
             self.last_sampled[row] = token
             tokens.append(token)
             logprobs[entry] = logprob(state, token)
-        scores = [
-            [logprob(states[scoring.first + i], target) for i, target in enumerate(scoring.targets.tolist())]
-            for scoring in step.scorings
-        ]
+        scores = []
+        for scoring in step.scorings:
+            num_top = self.bindings[step.rows[scoring.entry]].params.top_logprobs
+            targets = enumerate(scoring.targets.tolist(), scoring.first)
+            scores.append([logprob(states[place], target, num_top) for place, target in targets])
         failures = {entry: "planted" for entry, row in enumerate(step.rows) if row in self.overflowed_rows}
+        for scoring, each in zip(step.scorings, scores, strict=True):
+            if scoring.entry in failures:
+                each[:] = [Logprob(score.token, GARBAGE, score.top) for score in each]
         return StepResult(tokens, logprobs, scores, failures)

@@ -24,12 +24,13 @@ from radix.tree.checkpoints import Checkpoints
 from radix.tree.index import Index
 from radix.tree.nodes import find_hit
 from radix.tree.panes import Panes
-from runtime.scheduling import admission, batching
+from runtime.scheduling import admission, batching, scores
 from runtime.scheduling.masks import Masks
 from runtime.scheduling.request import Sampled
 from runtime.scheduling.scheduler import Scheduler
 from runtime.scheduling.state import Ticket
 from tests.support.fake_runner import STATE_IS_ITS_OWN, STATE_IS_RIGHT, WINDOW_IS_RIGHT
+from tests.support.simulation import SCORES_ARE_ITS_OWN
 
 
 class Bug(NamedTuple):
@@ -353,6 +354,36 @@ def no_checkpoint_is_loaded_from_a_tier(patch):
 @breaks("nothing is granted that cannot be kept", disk_faults=[], model="recurrent")
 def only_the_kv_is_written_to_the_tiers(patch):
     patch.setattr(Tiers, "_save_checkpoints", lambda *_: None)
+
+
+# Kept scores
+
+
+@breaks("prompt logprobs are those of a run with no cache")
+def a_reused_slot_keeps_the_score_of_its_last_token(patch):
+    @instead_of(patch, scores.ScoreCache, "keep")
+    def _(keep, cache, *args):
+        depths = cache._depths.copy()
+        keep(cache, *args)
+        cache._depths[cache._depths == 0] = depths[cache._depths == 0]
+
+
+@breaks("prompt logprobs are those of a run with no cache")
+def scores_with_fewer_alternatives_will_do(patch):
+    @instead_of(patch, scores.ScoreCache, "keep")
+    def _(keep, cache, *args):
+        keep(cache, *args)
+        cache._depths[cache._depths > 0] = 4
+
+
+@breaks(SCORES_ARE_ITS_OWN)
+def tenants_share_their_scores(patch):
+    patch.setattr(scores, "_scope", lambda ticket: Scope("all", ticket.request.namespace))
+
+
+@breaks(SCORES_ARE_ITS_OWN)
+def a_flush_spares_the_scores(patch):
+    patch.setattr(Scheduler, "flush", lambda scheduler: scheduler.tiers.flush())
 
 
 # Window slots that were dropped, reused or never written

@@ -35,4 +35,4 @@ class ScoringRunner(ScriptedRunner):
 
     def _score(self, token, num_top):
         top = [(other, -rank / 2) for rank, other in enumerate(self.top[:num_top], 1)]
-        return Logprob(token, logprob_of(token), top)
+        return Logprob(token, logprob_of(token), top, rank=token + 1)

@@ -41,6 +41,7 @@ TIER_SIZES = [
 ]
 FAULTS = "failures", "damage", "full", "hangs", "slow", "shrinks"  # of the tiers; each world has some of them
 SURVIVES = "a settled lease survives"
+SCORES_ARE_ITS_OWN = "kept scores are those that the same tenant has stored since the last flush"
 
 
 class Permit(NamedTuple):
@@ -100,6 +101,7 @@ class World:
         self.sources = []  # the requests whose KV may be in the cache
         self.submitted_at = {}
         self.void = set()  # requests whose leases may have been ended
+        self.flushed = set()  # requests that have had all their scores before a flush
         self.num_steps = 0
         self._boot()
 
@@ -122,7 +124,7 @@ class World:
     def finish(self):
         self.harness.drain()
         self.audit()
-        self.harness.scheduler.tiers.flush()
+        self.harness.scheduler.flush()
         self.harness.drain()
         require(self.harness.cache.stats().free == self.limits["capacity"], "a flush frees every slot")
         require(not self.harness.storage.chunks, "a flush deletes every chunk")
@@ -155,7 +157,8 @@ class World:
             store=rng.random() < 0.9,
             seed=rng.randrange(3),
             stop_token_ids=frozenset(rng.choice([(), (), (0,)])),
-            score_from=rng.choice([None] * 6 + [1, 20]),
+            score_from=rng.choice([None] * 6 + [1, 1, 20]),
+            top_logprobs=rng.choice([None, 1, 1, 3, 21]),
             grammar=rng.choice([None] * 5 + ["any"]),
         )
         if rng.random() < 0.2:  # the next turn of a conversation
@@ -279,12 +282,13 @@ class World:
         self.void |= set(self.harness.unfinished)
 
     def flush(self):
-        self.harness.scheduler.tiers.flush()
+        self.harness.scheduler.flush()
         self.promises = Promises()
         self.permits = {}
         self.flushing = True
         self.void |= set(self.harness.unfinished)
         self.sources = [outcome for outcome in self.sources if not outcome.finish]
+        self.flushed |= {outcome.request.id for outcome in self.sources if outcome.scores == outcome.expected_scores}
         for outcome in self.sources:
             probe = self.harness.scheduler.probe(outcome.request, self.harness.now)
             require(probe.cached_tokens == 0, "nothing can be hit after a flush")
@@ -412,6 +416,8 @@ class World:
         read = outcome.usage.cache_read_input_tokens
         if outcome.cached:
             require(self._was_stored(outcome), "a hit is on what the same owner has stored since the last flush")
+        if outcome.cached >= (outcome.request.params.score_from or len(outcome.prompt)):
+            require(self._was_scored(outcome), SCORES_ARE_ITS_OWN)
         if read:
             require(self._may_read(outcome, read), "an entry cannot be read after its deadline")
         is_kept = (prefix_of(outcome, read), outcome.request.tenant) in self.promises.kept
@@ -423,6 +429,18 @@ class World:
         hit = prefix_of(outcome, outcome.cached)
         others = (source for source in reversed(self.sources) if source is not outcome)
         return any(prefix_of(source, outcome.cached) == hit for source in others)
+
+    def _was_scored(self, outcome):
+        """Has an earlier request of its own tenant had the score of the token just after its hit?"""
+        request = outcome.request
+        end = outcome.cached + 1
+        return any(
+            (source.request.tenant, source.request.namespace) == (request.tenant, request.namespace)
+            and source.prompt[:end] == outcome.prompt[:end]
+            and source.scores
+            and source.request.id not in self.flushed
+            for source in self.sources
+        )
 
     def _may_read(self, outcome, length):
         """Was the entry alive when this request was queued, or is a request under way that could have written it?"""

@@ -28,7 +28,8 @@ class _CompletionBody(OpenAIBody, kw_only=True):
     logprobs: Count | None = None
     best_of: int | None = None
     suffix: str | None = None
-    add_special_tokens: bool | None = None  # this and the next are vLLM's
+    add_special_tokens: bool | None = None  # this and the next two are vLLM's
+    prompt_logprobs: Count | None = None
     prompt_embeds: Any = None
 
 
@@ -37,6 +38,8 @@ async def completions(call: Call) -> Json | Stream:
     refuse_fields(body, "suffix", "prompt_embeds")
     if body.best_of not in (None, 1, body.n):
         raise InvalidRequestError("best_of: not supported by this server; ask for n choices with logprobs instead")
+    if body.stream and body.prompt_logprobs is not None:
+        raise InvalidRequestError("prompt_logprobs: a stream has no place for them; use echo with logprobs instead")
     reply_id = f"cmpl-{call.id}"
     jobs = await call.compute(_jobs, call, body, reply_id, passes=count_prompts(body.prompt))
     completion = Completion(call, body, reply_id, "text_completion")
@@ -51,14 +54,16 @@ def _jobs(call: Call, body: _CompletionBody, reply_id: str) -> list[Job]:
     adds_tokens = isinstance(prompts[0], str) and call.service.codec.tokenizer.adds_tokens
     if body.add_special_tokens is False and adds_tokens:
         raise InvalidRequestError("add_special_tokens: false is not supported by this server; send token ids")
+    num_top = max((count for count in (body.logprobs, body.prompt_logprobs) if count is not None), default=None)
+    is_scored = body.prompt_logprobs is not None or (body.echo and body.logprobs is not None)
     jobs = collect_jobs(
         body.to_job(
             call,
             reply_id if len(prompts) == 1 else f"{reply_id}-{index}",
             prompt,
             max_new_tokens=_DEFAULT_MAX_TOKENS if body.max_tokens is None else body.max_tokens,
-            top_logprobs=body.logprobs,
-            score_from=1 if body.echo and body.logprobs is not None else None,
+            top_logprobs=num_top,
+            score_from=1 if is_scored else None,
         )
         for index, prompt in enumerate(prompts)
     )
@@ -79,6 +84,21 @@ def _check_echo(call: Call, jobs: list[Job]) -> None:
                 f"echo: the prompts, repeated for each choice, may take {MAX_ECHO_BYTES // 2**20} MiB; "
                 "lower n, or send the batch in parts"
             )
+
+
+def prompt_logprobs(tokenizer: Tokenizer, choice: Choice, num_top: int) -> list[msgspec.Raw | None]:
+    """vLLM's form: for each token but the first, itself and the likeliest ones there, by their ids."""
+
+    def entry(token: int, logprob: float, rank: int) -> Json:
+        return {"logprob": logprob, "rank": rank, "decoded_token": token_text(tokenizer.piece(token))}
+
+    positions: list[msgspec.Raw | None] = [None]
+    for score in choice.prompt_logprobs:
+        entries = {score.token: entry(score.token, score.logprob, score.rank)}
+        for rank, (token, logprob) in enumerate(score.top[:num_top], 1):
+            entries[token] = entry(token, logprob, rank)
+        positions.append(encoded(entries))
+    return positions
 
 
 def _prompt_text(tokenizer: Tokenizer, job: Job) -> str:
@@ -103,7 +123,10 @@ class _CompletionWriter:
         self._progress: dict[int, _Progress] = {}  # for each choice that has started
 
     def whole(self, choice: Choice) -> Json:
-        return self._piece(choice, choice.tokens, choice.deltas)
+        whole = self._piece(choice, choice.tokens, choice.deltas)
+        if self._body.prompt_logprobs is not None:
+            whole["prompt_logprobs"] = prompt_logprobs(self._tokenizer, choice, self._body.prompt_logprobs)
+        return whole
 
     def update(self, choice: Choice, output: Output) -> list[Json]:
         piece = self._piece(choice, output.tokens, output.deltas)
@@ -173,7 +196,7 @@ class _CompletionWriter:
     def _alternatives(self, text: str, score: Logprob) -> dict[str, float]:
         """The likeliest tokens and the chosen one, by their text. One whose text is taken goes by its id."""
         alternatives = {}
-        for token, logprob in score.top:
+        for token, logprob in score.top[: self._body.logprobs]:
             key = text
             if token != score.token:
                 key = token_text(self._tokenizer.piece(token))
