@@ -38,10 +38,12 @@ class Config:
     """The branch, tag or commit of a model on Hugging Face. Default: main."""
     tokenizer_path: str | None = None
     """A Hugging Face name or a folder whose tokenizer, and chat template if it has one, replace the model's."""
-    served_model_name: str | None = None
-    """The model name in replies. Default: the model path."""
+    served_model_name: str | tuple[str, ...] | None = None
+    """The model name in replies, and further ones for /v1/models to list. Default: the model path."""
     chat_template: str | None = None
     """A Jinja file to use in place of the model's chat template."""
+    default_chat_template_kwargs: str | None = None
+    """A JSON object of options for the chat template, like '{"enable_thinking": false}'. A request's own win."""
     template_date: str | None = None
     """The date for chat templates that print today's, like 2026-01-31, so that midnight spoils no prefix."""
     tool_call_parser: str | None = None
@@ -52,6 +54,16 @@ class Config:
     """The most tokens in one sequence. Default: the model's, shrunk until the pool holds two."""
     load_format: Literal["auto", "dummy", "gguf", "safetensors"] = "auto"
     """`dummy` makes random weights, and needs only a config.json. `gguf` and `safetensors` mean `auto`."""
+
+    sampling_defaults: Literal["auto", "model", "openai"] = "auto"
+    """Where a request's missing sampling settings come from. auto: model, but openai for Llama, Mistral, Qwen2 and
+    Qwen3."""
+    generation_config: str | None = None
+    """A folder whose generation_config.json gives the sampling defaults, in place of the model's."""
+    override_generation_config: str | None = None
+    """A JSON object of sampling defaults that go over the others, like '{"temperature": 0.6}'."""
+    random_seed: int | None = None
+    """Requests with no seed get the same seeds in every run, in order of arrival. Default: new ones."""
 
     host: str = "127.0.0.1"
     """The address to listen on."""
@@ -144,6 +156,12 @@ class Config:
     """A file to append a line of counts and keyed hashes to for each request, for `simulate` and `explain`."""
 
     @property
+    def model_names(self) -> tuple[str, ...]:
+        """The first is the name in replies."""
+        names = self.served_model_name or self.model_path
+        return (names,) if isinstance(names, str) else tuple(dict.fromkeys(names))
+
+    @property
     def num_ranks(self) -> int:
         return self.tp_size * self.pp_size
 
@@ -178,6 +196,9 @@ class Config:
             raise ConfigError(f"--quantization must be int8 or int4, not {self.quantization}")
         if self.cache_dir == "":
             raise ConfigError("--cache-dir is empty; name a folder, or leave the flag out")
+        if self.generation_config is not None and self.sampling_defaults == "openai":
+            raise ConfigError("--generation-config and --sampling-defaults openai disagree; give only one")
         for name, value in vars(self).items():
-            if isinstance(value, int) and not 0 <= value < 2**31:
-                raise ConfigError(f"--{name.replace('_', '-')} must be between 0 and {2**31 - 1:,}, not {value}")
+            limit = 2**63 if name == "random_seed" else 2**31
+            if isinstance(value, int) and not 0 <= value < limit:
+                raise ConfigError(f"--{name.replace('_', '-')} must be between 0 and {limit - 1:,}, not {value}")

@@ -17,6 +17,7 @@ from runtime.config import Config, kv_dtype_notice
 from runtime.errors import ConfigError
 from runtime.execution import placement, sizing
 from runtime.execution.machine import Memory
+from runtime.front.defaults import Defaults
 from runtime.model.config import ModelConfig
 from runtime.model.loader import check_cuts
 from runtime.model.place import WHOLE, Place
@@ -56,6 +57,7 @@ class Inspection:
     pool_bytes: int | None = None
     context_length: int | None = None
     max_running_requests: int | None = None
+    sampling: str | None = None  # the defaults, in words
     notes: list[str] = field(default_factory=list)
 
 
@@ -76,6 +78,7 @@ def inspect_model(config: Config, memory_gb: float | None = None) -> Inspection:
         budget.report_sizes(result)
         model.check_context(config.context_length)
         model.check_tokenizer(folder, config.tokenizer_path)
+        defaults = Defaults(config, model, folder)
         check_layout(config, model)
         check_cuts(model.decoder, weights, config.tp_size)
         backend = placement.choose_backend(config.attention_backend, torch.device(device))
@@ -85,6 +88,7 @@ def inspect_model(config: Config, memory_gb: float | None = None) -> Inspection:
         result.reason = str(refusal)
         return result
     result.supported = True
+    result.sampling = str(defaults)
     budget.report_fit(result, memory)
 
     if config.load_format != "dummy" and _lacks_headers(folder):
@@ -97,6 +101,8 @@ def inspect_model(config: Config, memory_gb: float | None = None) -> Inspection:
         result.notes.append(notice)
     if notice := kv_dtype_notice(config.kv_cache_dtype):
         result.notes.append(notice)
+    if defaults.notice:
+        result.notes.append(defaults.notice)
     result.notes += weight_notices(config, model, weights, backend)
     if model.unknown_keys:
         result.notes.append(f"config.json has keys that are unknown, and not applied: {model.unknown_keys!r}")

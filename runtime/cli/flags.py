@@ -1,41 +1,35 @@
 """Reads the server's flags, for the commands that take them all: `serve` and `inspect`."""
 
-import dataclasses
-import re
-from itertools import pairwise
-from typing import Annotated, TypeVar
+import sys
+from typing import TypeVar
 
 import tyro
 
-from runtime.config import DEFAULT_MODEL, Config
+from runtime.cli.arguments import read_arguments
+from runtime.cli.main import error_line
+from runtime.config import Config
 from runtime.errors import ConfigError
+from runtime.flags.settings import FlagReader
+
+C = TypeVar("C", bound=Config)
+
+_MORE_HELP = (
+    "MODEL is the same as --model-path. --config FILE reads flags from YAML. The flags of vLLM and SGLang work too: "
+    "`radixserve flags` lists them."
+)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ServerFlags(Config):
-    model: Annotated[tyro.conf.Positional[str | None], tyro.conf.arg(metavar="MODEL")] = None
-    """The same as --model-path."""
-
-    def config(self) -> Config:
-        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(Config)}
-        if self.model is not None:
-            if self.model_path not in (DEFAULT_MODEL, self.model):
-                raise ConfigError(f"two models are named, {self.model} and {self.model_path}; give only one")
-            values["model_path"] = self.model
-        return Config(**values)
-
-
-F = TypeVar("F", bound=ServerFlags)
-
-
-def parse(kind: type[F], args: list[str], *, prog: str, description: str) -> F:
-    return tyro.cli(
-        kind,
-        prog=prog,
-        description=description,
-        args=[_respell(before, arg) for before, arg in pairwise(["", *args])],
-        config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
-    )
+def parse(kind: type[C], args: list[str], *, prog: str, description: str) -> tuple[C, list[str]]:
+    """The settings, and notices about the flags. --help ends the process, and so does a wrong flag."""
+    if "-h" in args or "--help" in args:
+        options = tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone
+        tyro.cli(kind, prog=prog, description=f"{description} {_MORE_HELP}", args=["--help"], config=options)
+    try:
+        values, notices = read_arguments(FlagReader(kind, from_text=True), args)
+        return kind(**values), notices
+    except ConfigError as error:
+        print(error_line(error), file=sys.stderr)
+        sys.exit(2)
 
 
 def at_revision(model: str | None, revision: str | None) -> str | None:
@@ -48,10 +42,3 @@ def at_revision(model: str | None, revision: str | None) -> str | None:
     from runtime.checkpoint.hub import find_folder
 
     return str(find_folder(model, with_weights=False, revision=revision))
-
-
-def _respell(before: str, arg: str) -> str:
-    """Other servers have `--model` and `--tokenizer`, and levels in capitals."""
-    if re.fullmatch(r"--log[-_]level", before) or re.match(r"--log[-_]level=", arg):
-        return arg.lower()
-    return re.sub(r"^--(model|tokenizer)(?=$|=)", r"--\1-path", arg)

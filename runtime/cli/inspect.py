@@ -6,7 +6,8 @@ import dataclasses
 import json
 from typing import TYPE_CHECKING
 
-from runtime.cli.flags import ServerFlags, parse
+from runtime.cli.flags import parse
+from runtime.config import Config
 
 if TYPE_CHECKING:
     from runtime.analysis.inspection import Inspection
@@ -15,7 +16,7 @@ _DESCRIPTION = "Tell from a model's config whether it runs, and what fits. It ta
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class InspectFlags(ServerFlags):
+class InspectFlags(Config):
     memory_gb: float | None = None
     """Assume so much free memory on each device. With --device cuda, this machine then needs no card."""
     json: bool = False
@@ -23,11 +24,12 @@ class InspectFlags(ServerFlags):
 
 
 def main(args: list[str]) -> None:
-    flags = parse(InspectFlags, args, prog="radixserve inspect", description=_DESCRIPTION)
+    flags, notices = parse(InspectFlags, args, prog="radixserve inspect [MODEL]", description=_DESCRIPTION)
 
     from runtime.analysis.inspection import inspect_model
 
-    result = inspect_model(flags.config(), flags.memory_gb)
+    result = inspect_model(flags, flags.memory_gb)
+    result.notes += notices
     if flags.json:
         print(json.dumps(dataclasses.asdict(result), indent=2))
         return
@@ -43,6 +45,8 @@ def _rows(result: Inspection) -> list[tuple[str, str]]:
             ("weights", f"{_size(result.weight_bytes)} ({_parameters(result)})"),
             ("token", f"{result.kv_bytes_per_token:,} bytes of {result.kv_dtype} KV"),
         ]
+    if result.sampling:
+        rows.append(("sampling", result.sampling))
     if result.checkpoint_bytes:
         cost = f"{result.checkpoint_bytes:,} bytes, or {result.checkpoint_tokens:,} tokens"
         if result.window:

@@ -145,6 +145,7 @@ def _summary(service: Service, url: str) -> str:
             lines.append(f"running  at most {info.limits.max_running:,} requests")
     if info.rope_choice:
         lines.append(f"rope     {info.rope_choice}")
+    lines.append(f"sampling {service.defaults}")
     lines.append(f"budget   {service.budget_tokens:,} tokens for leases")
     lines.append(f"ready on {url}")
     return "\n".join(lines)

@@ -13,6 +13,7 @@ COMMANDS = {
     "inspect": "runtime.cli.inspect",
     "simulate": "runtime.cli.simulate",
     "explain": "runtime.cli.explain",
+    "flags": "runtime.cli.peer_flags",
 }
 
 

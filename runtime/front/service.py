@@ -6,7 +6,6 @@ Tokenizing happens in worker threads, and the steps in another process, so nothi
 import asyncio
 import itertools
 import logging
-import random
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +18,7 @@ from runtime import wire
 from runtime.config import Config, kv_dtype_notice
 from runtime.errors import ConfigError, EngineError, InvalidRequestError
 from runtime.front.console_log import log_request
+from runtime.front.defaults import Defaults
 from runtime.front.generation import ChoiceState, Generation, Record
 from runtime.front.job import Admission, Job
 from runtime.front.link import Connect, Link, ThreadCore
@@ -57,6 +57,7 @@ class Service:
 
     model: ModelConfig
     codec: Codec
+    defaults: Defaults
     info: RunnerInfo
     budget_tokens: int
     _preparer: Preparer
@@ -116,6 +117,9 @@ class Service:
             config.quantization,
         )
         self.model = ModelConfig.load(folder)
+        self.defaults = Defaults(config, self.model, folder)
+        if self.defaults.notice:
+            log.warning("%s", self.defaults.notice)
         ready, self.codec = await asyncio.gather(
             self._link.call(wire.Start(config, str(folder), dict(quotas)), wire.Ready, ConfigError),
             asyncio.to_thread(
@@ -128,6 +132,7 @@ class Service:
                 tokenizer_path=config.tokenizer_path,
             ),
         )
+        self.defaults.check_template_options(self.codec)
         self.info = ready.info
         self.budget_tokens = ready.budget_tokens
         if self.info.limits.checkpoint_slots:
@@ -158,7 +163,7 @@ class Service:
 
     @property
     def model_name(self) -> str:
-        return self.config.served_model_name or self.config.model_path
+        return self.config.model_names[0]
 
     @property
     def max_running_requests(self) -> int:
@@ -177,13 +182,14 @@ class Service:
                 "ask for fewer, or raise --max-queued-requests"
             )
         started = time.monotonic()
+        job = self.defaults.for_job(job)
+        first_seed = self.defaults.next_seed(job.tenant) if job.seed is None else job.seed
         prompt, request, profile = await self.in_worker(job.tenant, self._preparer.prepare, job)
         name = job.tenant, job.id
         if name in self._jobs and self._jobs[name].generation.num_unfinished:
             raise InvalidRequestError(f"the request id {job.id!r} is in use; choose another, or abort that request")
 
         choices = [ChoiceState(next(self._ids), index, self._reader(job, prompt)) for index in range(job.n)]
-        first_seed = random.getrandbits(63) if job.seed is None else job.seed
         ids_and_seeds = [(choice.id, (first_seed + choice.index * _SEED_STRIDE) % 2**63) for choice in choices]
         generation = Generation(job, prompt, choices, request.params.stop_token_ids, self._abort, started)
         active = _ActiveJob(generation, profile, {choice.id for choice in choices})
@@ -201,11 +207,12 @@ class Service:
         return generation
 
     async def count_tokens(self, job: Job) -> int:
-        prompt = await self.in_worker(job.tenant, self._preparer.encode, job)
+        prompt = await self.in_worker(job.tenant, self._preparer.encode, self.defaults.for_job(job))
         return len(prompt.tokens) // WIDTH
 
     async def probe(self, job: Job) -> Admission:
         """The admission that this job would get now, with no effect."""
+        job = self.defaults.for_job(job)
         prepared = await self.in_worker(job.tenant, self._preparer.prepare, job)
         admitted = await self._link.call(wire.Probe(prepared.request), Admitted)
         return self._admission(job, prepared.profile, admitted)
@@ -264,6 +271,7 @@ class Service:
             stop=job.stop,
             skip_special_tokens=job.skip_special_tokens,
             keep_stop=job.keep_stop,
+            stop_regex=job.stop_regex,
         )
 
     def _admission(self, job: Job, profile: PromptProfile, admitted: Admitted) -> Admission:
@@ -289,6 +297,8 @@ class Service:
                 elif choice.index == 0:  # the other choices share its prompt, and its bill
                     generation.admit(self._admission(generation.job, active.profile, event))
                     self._misses.remember(active.profile, event.usage, time.monotonic())
+            except InvalidRequestError as error:
+                generation.fail(error)
             except Exception:
                 log.exception("reading a reply failed")
                 generation.fail(EngineError("reading the reply failed; the log has the cause"))

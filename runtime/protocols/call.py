@@ -27,7 +27,7 @@ class Call(Origin, frozen=True, kw_only=True):
 
     @property
     def model_name(self) -> str:
-        return self.service.config.served_model_name or self.service.config.model_path
+        return self.service.model_name
 
     async def read(self, kind: type[T]) -> T:
         return await self.compute(decode, self.body, kind)

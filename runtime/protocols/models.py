@@ -4,25 +4,33 @@ from runtime.protocols.call import Call, Json
 
 
 async def list_models(call: Call) -> Json:
-    name = call.model_name
-    is_other_page = name in (call.query.get("after_id"), call.query.get("before_id"))
-    if is_other_page:
-        return {"object": "list", "data": [], "has_more": False, "first_id": None, "last_id": None}
-    return {"object": "list", "data": [await get_model(call)], "has_more": False, "first_id": name, "last_id": name}
+    names = call.service.config.model_names
+    if (after := call.query.get("after_id")) in names:
+        names = names[names.index(after) + 1 :]
+    if (before := call.query.get("before_id")) in names:
+        names = names[: names.index(before)]
+    first, last = (names[0], names[-1]) if names else (None, None)
+    models = [_model(call, name) for name in names]
+    return {"object": "list", "data": models, "has_more": False, "first_id": first, "last_id": last}
 
 
 async def get_model(call: Call) -> Json:
     """Any name means the served model, as it does in a request."""
+    name = call.query["name"]
+    return _model(call, name if name in call.service.config.model_names else call.model_name)
+
+
+def _model(call: Call, name: str) -> Json:
     context_length = call.service.info.limits.context_length
     return {
-        "id": call.model_name,
+        "id": name,
         "object": "model",
         "created": 0,
         "owned_by": "radixserve",
         "root": call.model_name,
         "max_model_len": context_length,
         "type": "model",
-        "display_name": call.model_name,
+        "display_name": name,
         "created_at": "1970-01-01T00:00:00Z",
         "lifecycle": "active",
         "max_input_tokens": context_length - 1,

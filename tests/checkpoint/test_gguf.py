@@ -18,7 +18,7 @@ from runtime.analysis.inspection import inspect_model
 from runtime.checkpoint.gguf import folder as folders
 from runtime.checkpoint.gguf.config import make_config
 from runtime.checkpoint.gguf.header import read_header
-from runtime.cli.flags import ServerFlags, parse
+from runtime.cli.flags import parse
 from runtime.config import Config
 from runtime.embedded.engine import Engine
 from runtime.errors import ConfigError
@@ -251,7 +251,7 @@ def test_ollamas_own_files_are_refused_as_such(file, architecture, keys, tensor,
 
 
 def test_other_servers_load_formats_mean_auto(file, derivations):
-    formats = [parse(ServerFlags, ["--load-format", name], prog="", description="") for name in ("gguf", "safetensors")]
+    formats = [parse(Config, ["--load-format", name], prog="", description="")[0] for name in ("gguf", "safetensors")]
     hashes = {hash_checkpoint(resolve(str(file), flags.load_format), flags.load_format) for flags in formats}
     assert hashes == {hash_checkpoint(resolve(str(file)), "auto")}
 

@@ -9,7 +9,8 @@ import pytest
 from runtime import explain, simulate
 from runtime.checkpoint.tokenizer_files import REFUSAL, read_tokenizer
 from runtime.cli import inspect
-from runtime.cli.flags import ServerFlags, parse
+from runtime.cli.flags import parse
+from runtime.config import Config
 from runtime.errors import ConfigError
 from runtime.model.config import resolve
 from runtime.prompt.codec import Codec
@@ -91,7 +92,7 @@ def test_a_path_with_no_tokenizer_is_refused(model, other, tmp_path, name):
 
 @pytest.mark.parametrize("args", [["--tokenizer", "a/b"], ["--tokenizer=a/b"], ["--tokenizer-path", "a/b"]])
 def test_vllms_name_for_the_flag_is_accepted(args):
-    assert parse(ServerFlags, args, prog="", description="").config().tokenizer_path == "a/b"
+    assert parse(Config, args, prog="", description="")[0].tokenizer_path == "a/b"
 
 
 def test_request_bodies_are_analysed_with_it(model, other):

@@ -8,7 +8,8 @@ import sys
 import pytest
 
 from runtime import logs
-from runtime.cli.flags import ServerFlags, parse
+from runtime.cli.flags import parse
+from runtime.config import Config
 from runtime.embedded.flags import to_config
 from runtime.wire.process import kill, spawn
 from tests.support.faults import STAMP, unstamped
@@ -35,7 +36,7 @@ def test_no_text_can_pass_for_a_record(separator):
 
 def test_the_level_may_be_in_capitals():
     for args in ["--log-level", "DEBUG"], ["--log-level=Debug"]:
-        config = parse(ServerFlags, [*args, "--model", "Org/Name"], prog="", description="").config()
+        config, _ = parse(Config, [*args, "--model", "Org/Name"], prog="", description="")
         assert (config.log_level, config.model_path) == ("debug", "Org/Name")
     assert to_config({"log_level": "ERROR"}).log_level == "error"
 

@@ -60,7 +60,7 @@ def test_the_first_lines_say_what_a_checkpoint_costs_if_the_model_has_any():
         )
         sizes = {"kv_bytes_per_token": 2**16, "checkpoint_bytes": slots * 2**16}
         info = RunnerInfo(limits=limits, device="cpu", backend="numba", dtype="", kv_dtype="", **sizes)
-        return _summary(SimpleNamespace(config=Config(), info=info, budget_tokens=0), "")
+        return _summary(SimpleNamespace(config=Config(), info=info, budget_tokens=0, defaults=""), "")
 
     assert "146.8 MiB, or 2,349 tokens, for each checkpoint" in summary(2349)
     assert "at most 14 requests" in summary(2349)

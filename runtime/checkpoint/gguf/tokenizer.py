@@ -18,6 +18,14 @@ from runtime.errors import ConfigError
 
 _Merges: TypeAlias = list[tuple[str, str]]  # the first is applied first
 
+_SAMPLING = "general.sampling."
+_SAMPLING_NAMES = {  # those that transformers has other names for
+    "temp": "temperature",
+    "typ_p": "typical_p",
+    "penalty_repeat": "repetition_penalty",
+    "penalty_freq": "frequency_penalty",
+    "penalty_present": "presence_penalty",
+}
 _TEMPLATE = "tokenizer.chat_template"
 _ADDED_TYPES = TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNUSED
 _SPACE = "▁"  # as SentencePiece spells it
@@ -37,8 +45,10 @@ def tokenizer_files(metadata: Mapping[str, Any]) -> dict[str, str]:
 
 
 def generation_files(metadata: Mapping[str, Any]) -> dict[str, str]:
-    """The end tokens and the chat templates, which hold even if the tokenizer has to come from elsewhere."""
-    files = {"generation_config.json": json.dumps({"eos_token_id": Vocabulary.read(metadata).end_ids()})}
+    """End tokens, sampling defaults and chat templates, which hold even if the tokenizer comes from elsewhere."""
+    sampling = {key.removeprefix(_SAMPLING): value for key, value in metadata.items() if key.startswith(_SAMPLING)}
+    generation = {_SAMPLING_NAMES.get(name, name): value for name, value in sampling.items()}
+    files = {"generation_config.json": json.dumps(generation | {"eos_token_id": Vocabulary.read(metadata).end_ids()})}
     templates = {}
     for key, source in metadata.items():
         if source and (key == _TEMPLATE or key.startswith(f"{_TEMPLATE}.")):

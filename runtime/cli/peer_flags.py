@@ -1,0 +1,40 @@
+"""`radixserve flags`: what becomes of each flag of vLLM and SGLang."""
+
+import textwrap
+
+import tyro
+
+from runtime.flags.peers import TABLE, Alias, Lacking, Needless
+
+_HEADINGS = {Alias: "Taken as ours", Needless: "Accepted, with a notice and no effect", Lacking: "Refused"}
+_WIDTH = 120
+
+
+def main(args: list[str]) -> None:
+    tyro.cli(_print_table, prog="radixserve flags", args=args)
+
+
+def _print_table() -> None:
+    """List the flags of vLLM and SGLang: those that are ours by another name, have no effect, or are refused."""
+    for kind, heading in _HEADINGS.items():
+        print(f"{heading}:")
+        for row in TABLE:
+            if isinstance(row, kind):
+                names = [name if name.startswith("-") else f"--{name}" for name in row.names.split()]
+                _print_wrapped(", ".join(names), indent=2)
+                _print_wrapped(_meaning(row), indent=6)
+        print()
+
+
+def _meaning(row: Alias | Needless | Lacking) -> str:
+    match row:
+        case Alias(setting, _, _, remark):
+            return f"--{setting.replace('_', '-')}" + (f": {remark}" if remark else "")
+        case Needless(reason):
+            return reason
+        case Lacking(advice, _, unless):
+            return advice + (f" (accepted: {', '.join(unless.split())})" if unless else "")
+
+
+def _print_wrapped(text: str, indent: int) -> None:
+    print(textwrap.indent(textwrap.fill(text, _WIDTH - indent, break_on_hyphens=False), " " * indent))

@@ -1,0 +1,296 @@
+"""The flags of vLLM and SGLang, and what each becomes here. `radixserve flags` prints this table.
+
+A flag that can change an answer is an `Alias` or is `Lacking`, never `Needless`. Names are separated by spaces, and
+have no `--`. A whole name wins over a pattern, so a new setting of ours takes its name out of any pattern here. Among
+patterns the first wins.
+"""
+
+import re
+from typing import NamedTuple, TypeAlias
+
+from runtime.flags import values
+
+
+class Alias(NamedTuple):
+    """Other names for one of our settings. Our own name is among them if its values are converted too."""
+
+    setting: str
+    names: str
+    convert: values.Conversion | None = None
+    remark: str = ""
+
+
+class Needless(NamedTuple):
+    """What we always do, or never need. It gets a notice, with a reason that holds for `--no-...` too."""
+
+    reason: str
+    names: str
+
+
+class Lacking(NamedTuple):
+    """It is refused, unless it is switched off, or has one of the values that ask for what we do anyway."""
+
+    advice: str
+    names: str
+    unless: str = ""
+
+
+Row: TypeAlias = Alias | Needless | Lacking
+
+_BACKENDS = "fa[234] flash* flex* trtllm* cutlass* cutedsl* triton_* torch_* xformers aiter rocm* intel_* cpu_attn"
+_LOADERS = "hf mistral fastsafetensors instanttensor runai_streamer"
+
+TABLE: tuple[Row, ...] = (
+    Alias("model_path", "model"),
+    Alias("tokenizer_path", "tokenizer"),
+    Alias("served_model_name", "served-model-name", values.names, "takes several names"),
+    Alias(
+        "context_length",
+        "max-model-len context-length",
+        values.context_length,
+        "32k is 32,000 and 32K is 32,768; auto and -1 are the default",
+    ),
+    Alias(
+        "chunked_prefill_size",
+        "max-num-batched-tokens chunked-prefill-size",
+        values.step_tokens,
+        "8k and 8K too; -1 is the default",
+    ),
+    Alias("max_total_tokens", "max-total-tokens", values.count, "500k and 1M too"),
+    Alias("max_running_requests", "max-num-seqs"),
+    Alias("max_queued_requests", "max-num-queued-reqs"),
+    Alias("mem_fraction_static", "gpu-memory-utilization device-memory-utilization"),
+    Alias("tp_size", "tensor-parallel-size tp -tp"),
+    Alias("pp_size", "pipeline-parallel-size pp -pp"),
+    Alias("dp_size", "data-parallel-size dp -dp"),
+    Alias("dtype", "dtype", values.dtype, "half, float, fp16, bf16 and fp32 too"),
+    Alias("kv_cache_dtype", "kv-cache-dtype", values.dtype, "half, float, fp16, bf16 and fp32 too"),
+    Alias("quantization", "-q"),
+    Alias("disable_cuda_graph", "enforce-eager disable-decode-cuda-graph"),
+    Alias("disable_radix_cache", "enable-prefix-caching", values.prefix_caching, "its opposite"),
+    Alias("random_seed", "seed"),
+    Alias(
+        "generation_config",
+        "generation-config",
+        values.generation_config,
+        "auto and vllm are --sampling-defaults model and openai",
+    ),
+    Alias("override_generation_config", "preferred-sampling-params override-generation-config", values.json_object),
+    Alias("default_chat_template_kwargs", "default-chat-template-kwargs", values.json_object),
+    Alias("kv_events_config", "kv-events-config", values.json_text),
+    Alias("allowed_origins", "allowed-origins", values.json_text),
+    Alias("log_level", "log-level", values.log_level, "in any case"),
+    Alias(
+        "attention_backend",
+        "attention-backend",
+        values.replacing(_BACKENDS, "auto", "the kernels here are our own"),
+        "the peers' kernels are auto",
+    ),
+    Alias(
+        "load_format",
+        "load-format",
+        values.replacing(_LOADERS, "auto", "the safetensors files for transformers are read"),
+        "other readers of safetensors are auto",
+    ),
+    Alias(
+        "schedule_policy",
+        "scheduling-policy schedule-policy",
+        values.replacing("dfs-weight lof random", "lpm", "the policies here are lpm and fcfs"),
+        "dfs-weight, lof and random are lpm",
+    ),
+    Alias(
+        "radix_eviction_policy",
+        "radix-eviction-policy",
+        values.replacing("lfu slru fifo", "auto", "the policies here are lru and adaptive"),
+        "lfu, slru and fifo are auto",
+    ),
+    Lacking(
+        "merge the adapter into the weights, and serve those",
+        "enable-lora lora-modules lora-paths max-loras max-lora-rank *lora*",
+    ),
+    Lacking(
+        "put the keys into the config.json of a copy of the model's folder, which may link to the weights",
+        "hf-overrides json-model-override-args rope-scaling rope-theta hf-config-path disable-sliding-window",
+        unless="{}",
+    ),
+    Lacking(
+        "only models that generate text are served",
+        "task runner convert is-embedding pooler-config override-pooler-config omni diffusion-config dllm-*",
+        unless="auto generate none",
+    ),
+    Lacking("only text is read; leave it out", "enable-multimodal enable-prompt-embeds enable-mm-embeds"),
+    Lacking(
+        "to span machines, start the same command on each under torchrun, or run replicas with --ray-address",
+        "nnodes -n",
+        unless="1",
+    ),
+    Lacking(
+        "to span machines, start the same command on each under torchrun, or run replicas with --ray-address",
+        "node-rank -r dist-init-addr nccl-init-addr master-addr master-port headless use-ray data-parallel-* -dp?",
+        unless="0",
+    ),
+    Lacking(
+        "attention is split by head, and a replica holds the whole model; leave it out, and make --tp-size times "
+        "--dp-size the number of cards",
+        "enable-dp-attention enable-dp-lm-head attn-dp-size attention-data-parallel-size moe-dp-size",
+        unless="1",
+    ),
+    Lacking(
+        "a sequence is not split over ranks; leave it out, and use --tp-size or --pp-size",
+        "*-context-parallel-size dcp-size attn-cp-size enable-prefill-cp -dcp -pcp",
+        unless="1",
+    ),
+    Lacking("choose cards with --device cuda:N, or with CUDA_VISIBLE_DEVICES", "base-gpu-id", unless="0"),
+    Lacking("choose cards with CUDA_VISIBLE_DEVICES", "device-ids gpu-id-step"),
+    Lacking(
+        "each replica runs both prefill and decode, and KV stays on its machine; use --dp-size, or --cache-dir",
+        "kv-transfer-config ec-transfer-config disaggregation-*",
+        unless="null",
+    ),
+    Lacking(
+        "keep KV in host memory with --host-cache-tokens, and on disk with --cache-dir",
+        "enable-hierarchical-cache enable-hicache hicache-* kv-offloading-* enable-lmcache lmcache-*",
+    ),
+    Lacking(
+        "all weights stay on the device; use --quantization, --tp-size or --device cpu",
+        "cpu-offload-gb cpu-offload-params offload-* kt-* enable-sleep-mode enable-memory-saver",
+        unless="0",
+    ),
+    Lacking(
+        "size the pool with --max-total-tokens or --mem-fraction-static",
+        "kv-cache-memory-bytes num-gpu-blocks-override",
+    ),
+    Lacking(
+        "use --quantization int8 or int4, or --kv-cache-dtype int8, which finds its own scales",
+        "torchao-config modelopt-* quantization-config quantization-param-path kv-cache-dtype-skip-layers",
+    ),
+    Lacking("set HF_HUB_CACHE to that folder", "download-dir"),
+    Lacking("set HF_TOKEN, or run `hf auth login`", "hf-token"),
+    Lacking("use --revision for the whole model, or give --tokenizer-path a folder", "tokenizer-revision"),
+    Lacking(
+        "no plugins are loaded; leave it out",
+        "tool-parser-plugin reasoning-parser-plugin io-processor-plugin logits-processors middleware "
+        "enable-custom-logit-processor worker-cls worker-extension-cls scheduler-cls",
+    ),
+    Lacking("the server runs no tools; offer them in the request, and run them in the client", "tool-server"),
+    Lacking(
+        "the chat template alone makes the prompt; leave it out, or give another with --chat-template",
+        "chat-template-content-format trust-request-chat-template hf-chat-template-name completion-template "
+        "exclude-tools-when-tool-choice-none",
+        unless="auto string",
+    ),
+    Lacking(
+        "leave it out; --reasoning-parser names the format of reasoning, and a request sets its own constraints",
+        "structured-outputs-config reasoning-config constrained-json-*",
+    ),
+    Lacking("no prompt is cut, and one that is too long gets a 400; leave it out", "allow-auto-truncate"),
+    Lacking("logprobs are those of the model's own distribution; leave it out", "logprobs-mode", unless="raw_logprobs"),
+    Lacking("requests have no priorities; leave it out", "enable-priority-scheduling priority-scheduling-*"),
+    Lacking(
+        "replies cannot carry that; leave it out",
+        "enable-return-* return-tokens-as-token-ids return-input-ids return-output-ids enable-watermark watermark-*",
+    ),
+    Lacking(
+        "have the client set stream_options.include_usage",
+        "enable-force-include-usage stream-response-default-include-usage",
+    ),
+    Lacking(
+        "put a proxy in front for that",
+        "uds root-path fastapi-root-path ssl-ca-certs ssl-cert-reqs ssl-ciphers ssl-keyfile-password "
+        "enable-ssl-refresh allow-credentials allowed-methods allowed-headers enable-http2 grpc-*",
+    ),
+    Lacking(
+        "there are no traces; use /metrics and --request-log",
+        "otlp-traces-endpoint collect-detailed-traces enable-trace profiler-config",
+    ),
+    Needless("no code from a checkpoint is ever run", "trust-remote-code code-revision model-impl"),
+    Needless("tool calls and reasoning are always parsed", "enable-auto-tool-choice enable-reasoning"),
+    Needless(
+        "/metrics and /v1/loads are always served",
+        "enable-metrics enable-server-load-tracking enable-mfu-metrics kv-cache-metrics",
+    ),
+    Needless("usage always has the cached tokens", "enable-prompt-tokens-details enable-cache-report"),
+    Needless("every reply has a request id", "enable-request-id-headers"),
+    Needless("a request may always ask for its response to be stored", "enable-response-store"),
+    Needless("a request may always ask for up to 128 logprobs", "max-logprobs"),
+    Needless("token ids are always accepted as a prompt", "skip-tokenizer-init"),
+    Needless(
+        "each request gets one line in the log, without its text, unless --log-level is warning",
+        "disable-log-requests enable-log-requests log-requests log-requests-* enable-log-outputs disable-log-stats "
+        "max-log-len uvicorn-log-level log-level-http disable-uvicorn-access-log decode-log-interval show-time-cost",
+    ),
+    Needless("there are no pages of API docs", "disable-fastapi-docs"),
+    Needless(
+        "there are no drafts, which change only speed",
+        "speculative-config speculative-* -sc spec-method spec-model spec-tokens num-speculative-tokens ngram-* "
+        "enable-multi-layer-eagle",
+    ),
+    Needless(
+        "--tp-size splits every expert over the ranks, and each replica holds all experts",
+        "enable-expert-parallel -ep ep ep-size expert-parallel-size enable-ep-* enable-eplb eplb-* ep-* moe-* deepep-* "
+        "all2all-backend enable-deepep-moe disable-shared-experts-fusion",
+    ),
+    Needless(
+        "prompts always run in chunks, beside the running replies; --chunked-prefill-size bounds a step",
+        "enable-chunked-prefill enable-mixed-chunk max-prefill-tokens long-prefill-token-threshold "
+        "max-num-partial-prefills max-long-partial-prefills",
+    ),
+    Needless(
+        "the scheduler needs no tuning",
+        "async-scheduling disable-overlap-schedule num-scheduler-steps num-continuous-decode-steps "
+        "schedule-conservativeness scheduler-recv-interval stream-interval enable-dbo enable-*-batch-overlap "
+        "load-balance-method performance-mode sleep-on-idle",
+    ),
+    Needless(
+        "the cache is a tree of single tokens, with no blocks",
+        "block-size page-size prefix-caching-hash-algo use-v2-block-manager",
+    ),
+    Needless("nothing is swapped; --host-cache-tokens keeps KV in host memory", "swap-space"),
+    Needless(
+        "KV, windows and float32 states share one pool, with no ratio to tune",
+        "mamba-* max-mamba-cache-size swa-full-tokens-ratio disable-hybrid-swa-memory disable-hybrid-kv-cache-manager",
+    ),
+    Needless("quantized KV always finds its own scales", "calculate-kv-scales"),
+    Needless(
+        "only the text model is loaded, and a line of text stands in for an image",
+        "language-model-only limit-mm-per-prompt limit-mm-data-per-request mm-* skip-mm-profiling disable-multimodal "
+        "disable-chunked-mm-input disable-mm-preprocessor-cache media-io-kwargs allowed-local-media-path "
+        "allowed-media-domains keep-mm-feature-on-device",
+    ),
+    Needless(
+        "the config, the tokenizer and the chat template are read from the files for transformers",
+        "tokenizer-mode config-format",
+    ),
+    Needless(
+        "loading and warming up need no tuning",
+        "model-loader-extra-config safetensors-* weight-loader-* max-parallel-loading-workers ignore-patterns "
+        "use-tqdm-on-load skip-server-warmup warmups",
+    ),
+    Needless(
+        "one process serves HTTP, and tokenizes in threads",
+        "api-server-count -asc tokenizer-worker-num enable-tokenizer-batch-encode disable-frontend-multiprocessing",
+    ),
+    Needless(
+        "ranks are local processes, or torchrun's, and use the collectives of torch",
+        "distributed-executor-backend disable-custom-all-reduce enable-p2p-check enable-symm-mem enable-nccl-nvls "
+        "nccl-port dist-timeout distributed-timeout-seconds enable-*-allreduce-fusion",
+    ),
+    Needless(
+        "torch.compile is not used, and the sizes of CUDA graphs are chosen at start-up",
+        "compilation-config -cc -O* optimization-level enable-torch-compile torch-compile-max-bs cuda-graph-* "
+        "cudagraph-capture-sizes max-cudagraph-capture-size max-seq-len-to-capture disable-cuda-graph-padding "
+        "*-piecewise-cuda-graph disable-prefill-cuda-graph",
+    ),
+    Needless("grammars always run on llguidance", "grammar-backend guided-decoding-backend"),
+    Needless(
+        "the kernels here are our own, and --attention-backend chooses among them",
+        "*-backend attention-config -ac kernel-config *-flashinfer-* flashinfer-* triton-attention-* "
+        "disable-cascade-attn",
+    ),
+)
+
+# Of the flags that are not ours, these take no value.
+SWITCH = re.compile(
+    r"(enable|disable|skip|use|allow|trust|is|return)-.*|async-scheduling|language-model-only|log-requests|headless"
+    r"|calculate-kv-scales|kv-cache-metrics|show-time-cost|sleep-on-idle|omni|-ep|-O.+"
+)

@@ -1,0 +1,111 @@
+"""Converts the values that vLLM and SGLang take into ours.
+
+Each function passes on what it does not know, so that the check of the setting's type has the last word.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple, TypeAlias
+
+Conversion: TypeAlias = Callable[[Any], Any]  # it may return an `Instead`, or raise a `ValueError`
+
+_UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+_DTYPES = {
+    "half": "float16",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "float": "float32",
+    "fp32": "float32",
+}
+
+
+class Instead(NamedTuple):
+    """A value that comes with a notice, or that belongs to another setting than the flag's usual one."""
+
+    value: Any
+    notice: str = ""
+    setting: str = ""
+
+
+def count(value: Any) -> Any:
+    """As in vLLM, 32k is 32,000 and 32K is 32,768."""
+    if isinstance(value, str) and (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])", value)):
+        return int(Decimal(match[1]) * _UNITS[match[2]])
+    return value
+
+
+def context_length(value: Any) -> Any:
+    return None if str(value).lower() in ("auto", "-1") else count(value)
+
+
+def step_tokens(value: Any) -> Any:
+    if str(value) == "-1":
+        return Instead(None, "long prompts still run in chunks, of the default size")
+    return count(value)
+
+
+def dtype(value: Any) -> Any:
+    name = str(value).lower().removeprefix("torch.")  # `Engine` may be given a torch.dtype
+    return _DTYPES.get(name, name)
+
+
+def log_level(value: Any) -> Any:
+    name = str(value).lower()
+    return "warning" if name == "warn" else name
+
+
+def prefix_caching(is_on: bool) -> Any:
+    return Instead(False, "prefixes are cached by default") if is_on else True
+
+
+def generation_config(value: Any) -> Any:
+    if value in ("auto", "vllm"):
+        return Instead("model" if value == "auto" else "openai", setting="sampling_defaults")
+    return value
+
+
+def names(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return value[0] if len(value) == 1 else tuple(value)
+    return value
+
+
+def json_text(value: Any) -> Any:
+    """The settings that take JSON keep it as text."""
+    if not isinstance(value, dict | list | tuple):
+        return value
+    try:
+        return json.dumps(value)
+    except TypeError as error:
+        raise ValueError(f"it cannot be written as JSON ({error})") from None
+
+
+def json_object(value: Any) -> Any:
+    text = json_text(value)
+    if isinstance(text, str):
+        read_object(text)
+    return text
+
+
+def read_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise ValueError(f"""expected a JSON object, quoted like '{{"key": false}}', but got {text[:80]!r}""")
+    return value
+
+
+def replacing(patterns: str, ours: str, reason: str) -> Conversion:
+    """For a peer's choices that change only speed. `ours` stands in for each that matches one of the patterns."""
+
+    def convert(value: Any) -> Any:
+        if any(fnmatchcase(str(value).lower(), pattern) for pattern in patterns.split()):
+            return Instead(ours, f"{value} is taken as {ours}, since {reason}")
+        return value
+
+    return convert
