@@ -187,5 +187,5 @@ def _explain(message: str, field: str) -> str:
     path = (field + dotted_path).lstrip(".")
     problem = problem[:200]
     if path.endswith(".type") and problem.startswith("Invalid value "):
-        problem = f"{problem.removeprefix('Invalid value ')} is not supported here; this server reads and writes text"
+        problem = f"{problem.removeprefix('Invalid value ')} is not supported here by this server; leave it out"
     return f"{path or 'the body'}: {problem[:1].lower()}{problem[1:]}"

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from radix.contract.billing import MAX_BREAKPOINTS
 from radix.ttl import TTL
 from runtime.errors import InvalidRequestError
 from runtime.prompt.conversation import ContentBlock, Conversation, Marker, Message, Text, Thinking
@@ -54,6 +55,25 @@ def mark_end(conversation: Conversation, marker: Marker | None) -> Conversation:
             tool = replace(tools[index], marker=_merge(tools[index].marker, marker))
             return replace(conversation, tools=(*tools[:index], tool, *tools[index + 1 :]))
     return conversation
+
+
+def mark_end_if_possible(conversation: Conversation, notices: list[str]) -> Conversation:
+    """Mark the end for an hour, as OpenAI's cache options ask. Those are never an error, so they yield to markers."""
+    marker = Marker("1h")
+    if any(each.ttl == "5m" for each in _markers(conversation)):
+        marker = Marker("5m")
+        notices.append("the end of the prompt is kept for 5m, because no 1h marker may follow a 5m cache_control")
+    marked = mark_end(conversation, marker)
+    if len(_markers(marked)) > MAX_BREAKPOINTS:
+        notices.append(f"the end of the prompt was not marked, because it has {MAX_BREAKPOINTS} markers already")
+        return conversation
+    return marked
+
+
+def _markers(conversation: Conversation) -> list[Marker]:
+    blocks = [block for message in conversation.messages for block in message.blocks if not isinstance(block, Thinking)]
+    markers = [*(tool.marker for tool in conversation.tools), *(block.marker for block in blocks)]
+    return [marker for marker in markers if marker]
 
 
 def _merge(own: Marker | None, outer: Marker) -> Marker:

@@ -248,18 +248,14 @@ def user(*blocks):
     return {"messages": [{"role": "user", "content": list(blocks)}]}
 
 
-IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
 MARKED_THOUGHT = {"type": "thinking", "thinking": "a", "signature": "", "cache_control": MARK}
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (user(text("a"), IMAGE), "messages.0.content.1.type: 'image' is not supported"),
-        (
-            user({"type": "tool_result", "tool_use_id": "t", "content": [IMAGE]}),
-            "messages.0.content.0.content.0.type: 'image' is not supported",
-        ),
+        (user(text("a"), {"type": "hologram"}), "messages.0.content.1.type: 'hologram' is not supported"),
+        ({"messages": [{"role": "user"}]}, "messages.0.content: required"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools.0.type: 'web_search_20250305'"),
         ({"tools": [{"name": "f"}]}, "tools.0: a tool needs a name and an input_schema"),
         ({"tools": [WEATHER], "tool_choice": {"type": "tool", "name": "other"}}, "tool_choice:"),

@@ -202,8 +202,8 @@ def test_a_long_prompt_has_the_code_that_clients_match(gpt, chat):
     [
         (
             "chat/completions",
-            {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]},
-            "messages.0.content.0.type: 'image_url' is not supported",
+            {"messages": [{"role": "user", "content": [{"type": "hologram"}]}]},
+            "messages.0.content.0.type: 'hologram' is not supported",
         ),
         ("chat/completions", {"functions": [{"name": "f"}]}, "functions: not supported"),
         ("chat/completions", {"top_logprobs": 2}, "top_logprobs: needs logprobs"),

@@ -7,6 +7,7 @@ import msgspec
 from runtime.errors import InvalidRequestError
 from runtime.front.job import Admission, Job
 from runtime.prompt.conversation import CallDelta, CallStart, Delta, TextDelta, ThinkingDelta
+from runtime.protocols.anthropic.edits import apply_edits
 from runtime.protocols.anthropic.request import MessagesBody, to_job
 from runtime.protocols.anthropic.signatures import seal
 from runtime.protocols.batch import Choice, submit
@@ -23,41 +24,53 @@ _STOP_REASONS = {
 
 
 async def messages(call: Call) -> Json | Stream:
-    body, job = await _read(call)
+    body, job, edits = await _read(call)
     if body.max_tokens is None:
         raise InvalidRequestError("max_tokens: required; 0 only fills the cache")
     if body.stream:
-        return _stream(call, job, body.omits_thinking)
+        return _stream(call, job, body.omits_thinking, edits)
     with await submit(call.service, [job]) as batch:
         await batch.finish()
     choice = batch.choices[0]
     ending = _ending(choice)
     content = [_block(part, body.omits_thinking) for part in join_deltas(choice.deltas)]
-    return _message(call, job, choice.admission, content, len(choice.tokens)) | ending
+    return _message(call, job, choice.admission, content, len(choice.tokens)) | ending | _report(edits)
 
 
 async def count_tokens(call: Call) -> Json:
     """Prompts beyond the context are counted too, so a limit on the body must bound the tokenizer's time and memory."""
     limit = max(MIN_COUNTED_BYTES, COUNTED_BYTES_PER_TOKEN * call.service.info.limits.context_length)
     check_count("the body", len(call.body), limit, "bytes for counting")
-    _, job = await _read(call)
-    return {"input_tokens": await call.service.count_tokens(job)}
+    _, job, edits = await _read(call)
+    num_tokens = await call.service.count_tokens(job)
+    if edits is None:
+        return {"input_tokens": num_tokens}
+    num_unedited = num_tokens + sum(edit["cleared_input_tokens"] for edit in edits)
+    return {"input_tokens": num_tokens, "context_management": {"original_input_tokens": num_unedited}}
 
 
 async def probe(call: Call) -> Json:
     """The usage that a Messages body would get now, with no effect on the cache."""
-    _, job = await _read(call)
+    _, job, _ = await _read(call)
     admission = await call.service.probe(job)
     return _usage(job, admission, 0) | {"diagnostics": _diagnostics(admission)}
 
 
-async def _read(call: Call) -> tuple[MessagesBody, Job]:
+async def _read(call: Call) -> tuple[MessagesBody, Job, list[Json] | None]:
+    """Also returns the edits that were made to the context; None if the body asks for none."""
     body = await call.read(MessagesBody)
     tools_first = call.service.config.prompt_order == "tools-first"
-    return body, await call.compute(to_job, call, body, tools_first)
+    job = await call.compute(to_job, call, body, tools_first)
+    if body.context_management is None:
+        return body, job, None
+    return body, *await apply_edits(call, job, body.context_management)
 
 
-async def _stream(call: Call, job: Job, omits_thinking: bool) -> Stream:
+def _report(edits: list[Json] | None) -> Json:
+    return {} if edits is None else {"context_management": {"applied_edits": edits}}
+
+
+async def _stream(call: Call, job: Job, omits_thinking: bool, edits: list[Json] | None) -> Stream:
     with await submit(call.service, [job]) as batch:
         await batch.wait_for_grammar()
         yield []
@@ -72,7 +85,7 @@ async def _stream(call: Call, job: Job, omits_thinking: bool) -> Stream:
                     events += blocks.add(delta)
             yield events
         usage = _usage(job, admission, len(choice.tokens))
-        last_delta = {"type": "message_delta", "delta": _ending(choice), "usage": usage}
+        last_delta = {"type": "message_delta", "delta": _ending(choice), "usage": usage} | _report(edits)
         yield [*blocks.close(), last_delta, {"type": "message_stop"}]
 
 

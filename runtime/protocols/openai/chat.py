@@ -1,51 +1,52 @@
 """`/v1/chat/completions`. Streamed or not, a choice has the same text, reasoning, calls and finish reason."""
 
-from msgspec import Raw
-from msgspec.structs import replace
+from contextlib import aclosing
 
-from runtime.errors import InvalidRequestError
-from runtime.front.job import Job, Output
+from msgspec import Raw
+
+from radix.tokens import unpack
+from runtime.front.job import Output
 from runtime.prompt.alignment import TextToken
 from runtime.prompt.conversation import CallDelta, CallStart, Delta, TextDelta, ThinkingDelta
 from runtime.protocols.batch import Choice
 from runtime.protocols.bodies import refuse_fields
 from runtime.protocols.call import Call, Json, Stream
-from runtime.protocols.openai.chat_request import ChatBody, to_conversation
+from runtime.protocols.openai.chat_request import ChatBody, to_job
 from runtime.protocols.openai.common import Completion, finish_reason
+from runtime.protocols.openai.completions import prompt_logprobs
 from runtime.protocols.replies import ReplyPart, call_id, encoded, join_deltas, text_of, token_text
 
 
 async def chat_completions(call: Call) -> Json | Stream:
     body = await call.read(ChatBody)
-    if body.top_logprobs and not body.logprobs:
-        raise InvalidRequestError("top_logprobs: needs logprobs to be true")
     if call.service.codec.tokenizer.adds_tokens:
         refuse_fields(body, "add_special_tokens")
-    limits = (body.max_completion_tokens, body.max_tokens, call.service.info.limits.context_length)
-
-    def make_job() -> Job:
-        job = body.to_job(
-            call,
-            f"chatcmpl-{call.id}",
-            to_conversation(call, body),
-            max_new_tokens=next(limit for limit in limits if limit is not None),
-            top_logprobs=(body.top_logprobs or 0) if body.logprobs else None,
-        )
-        return replace(job, notices=body.notices)
-
-    job = await call.compute(make_job)
-    writer = _ChatWriter(call, bool(body.logprobs))
+    job = await call.compute(to_job, call, body, call.service.info.limits.context_length)
+    writer = _ChatWriter(call, body)
     if body.stream:
-        return Completion(call, body, job.id, "chat.completion.chunk").stream([job], writer.update)
-    return await Completion(call, body, job.id, "chat.completion").whole([job], writer.whole)
+        return _stream(Completion(call, body, job.id, "chat.completion.chunk").stream([job], writer.update), writer)
+    return await Completion(call, body, job.id, "chat.completion").whole([job], writer.whole) | writer.about_prompt
+
+
+async def _stream(stream: Stream, writer: "_ChatWriter") -> Stream:
+    """What was asked about the prompt goes into the first chunk."""
+    is_first = True
+    async with aclosing(stream):
+        async for chunks in stream:
+            if chunks and is_first:
+                chunks[0] |= writer.about_prompt
+                is_first = False
+            yield chunks
 
 
 class _ChatWriter:
     """Writes the choices of one reply as JSON."""
 
-    def __init__(self, call: Call, has_logprobs: bool) -> None:
+    def __init__(self, call: Call, body: ChatBody) -> None:
+        self.about_prompt: Json = {}  # fields for the envelope; they are known once a choice has been written
         self._tokenizer = call.service.codec.tokenizer
-        self._has_logprobs = has_logprobs
+        self._body = body
+        self._has_reasoning = body.include_reasoning is not False
         self._num_calls: dict[int, int] = {}  # for each choice that has started
 
     def whole(self, choice: Choice) -> Json:
@@ -53,26 +54,42 @@ class _ChatWriter:
         calls = [_call(part, part.text) for part in parts if part.kind is CallStart]
         text = text_of(choice.deltas)
         message: Json = {"role": "assistant", "content": None if calls and not text else text}
-        if reasoning := "".join(part.text for part in parts if part.kind is ThinkingDelta):
+        reasoning = "".join(part.text for part in parts if part.kind is ThinkingDelta)
+        if reasoning and self._has_reasoning:
             message["reasoning_content"] = reasoning
         if calls:
             message["tool_calls"] = calls
         logprobs = self._logprobs(choice, choice.tokens, choice.deltas)
-        return {"index": choice.index, "message": message, "logprobs": logprobs, "finish_reason": finish_reason(choice)}
+        self._describe_prompt(choice)
+        whole = {"index": choice.index, "message": message, "logprobs": logprobs} | self._token_ids(choice.tokens)
+        return whole | {"finish_reason": finish_reason(choice)}
 
     def update(self, choice: Choice, output: Output) -> list[Json]:
         index = choice.index
         chunks = []
         if index not in self._num_calls:
             self._num_calls[index] = 0
+            self._describe_prompt(choice)
             chunks.append(_chunk(index, {"role": "assistant", "content": ""}))
         delta = self._merge(index, output.deltas)
         logprobs = self._logprobs(choice, output.tokens, output.deltas)
-        if delta or (logprobs and logprobs["content"]):
-            chunks.append(_chunk(index, delta, logprobs))
+        token_ids = self._token_ids(output.tokens)
+        if delta or token_ids or (logprobs and logprobs["content"]):
+            chunks.append(_chunk(index, delta, logprobs) | token_ids)
         if output.finish:
             chunks.append(_chunk(index, {}) | {"finish_reason": finish_reason(choice)})
         return chunks
+
+    def _describe_prompt(self, choice: Choice) -> None:
+        if self.about_prompt:
+            return
+        if self._body.return_token_ids:
+            self.about_prompt["prompt_token_ids"] = unpack(choice.generation.prompt.tokens).tolist()
+        if self._body.prompt_logprobs is not None:
+            self.about_prompt["prompt_logprobs"] = prompt_logprobs(self._tokenizer, choice, self._body.prompt_logprobs)
+
+    def _token_ids(self, tokens: list[int]) -> Json:
+        return {"token_ids": tokens} if self._body.return_token_ids else {}
 
     def _merge(self, index: int, deltas: list[Delta]) -> Json:
         """The `delta` field of one chunk, for the choice with this index."""
@@ -86,21 +103,22 @@ class _ChatWriter:
                 calls = merged.setdefault("tool_calls", [{"index": self._num_calls[index] - 1, "function": {}}])
                 function = calls[-1]["function"]
                 function["arguments"] = function.get("arguments", "") + delta.json
-            else:
+            elif isinstance(delta, TextDelta) or self._has_reasoning:
                 key = "content" if isinstance(delta, TextDelta) else "reasoning_content"
                 merged[key] = merged.get(key, "") + delta.text
         return merged
 
     def _logprobs(self, choice: Choice, tokens: list[int], deltas: list[Delta]) -> Json | None:
         """Only the tokens of `content` have an entry, so their bytes spell it."""
-        if not self._has_logprobs:
+        if not self._body.logprobs:
             return None
         found = choice.aligner.feed(tokens, text_of(deltas), final=choice.finish is not None)
         return {"content": [self._entry(choice, each) for each in found], "refusal": None}
 
     def _entry(self, choice: Choice, token: TextToken) -> Raw:
         score = choice.logprobs[token.position]
-        top = [_token(self._tokenizer.piece(other), logprob) for other, logprob in score.top]
+        likeliest = score.top[: self._body.top_logprobs or 0]  # prompt_logprobs may have asked for more
+        top = [_token(self._tokenizer.piece(other), logprob) for other, logprob in likeliest]
         return encoded(_token(token.piece, score.logprob) | {"top_logprobs": top})
 
 

@@ -1,0 +1,140 @@
+"""The messages of a chat completion, as they come on the wire, and their reading."""
+
+from contextlib import suppress
+from typing import Any, ClassVar, Literal, TypeAlias
+
+from msgspec import Struct
+
+from runtime.errors import InvalidRequestError
+from runtime.prompt import conversation as chat
+from runtime.protocols.attachments import Attachment, stand_in
+from runtime.protocols.bodies import MAX_BLOCKS, ShortName, check_count, check_inner_json, decode, is_given
+from runtime.protocols.caller import Origin
+from runtime.protocols.markers import CacheControl, mark_last, to_marker
+
+OpenAITTL: TypeAlias = Literal["30m", "12h"]
+
+
+class _CacheBreakpoint(Struct):
+    ttl: OpenAITTL | None = None
+
+
+class ContentPart(Struct, tag_field="type", kw_only=True):
+    cache_control: CacheControl | None = None
+    prompt_cache_breakpoint: _CacheBreakpoint | None = None
+
+
+class _TextPart(ContentPart, tag="text"):
+    text: str
+
+
+class _RefusalPart(ContentPart, tag="refusal", rename={"text": "refusal"}):
+    text: str
+
+
+class _ImagePart(ContentPart, tag="image_url"):
+    attachment: ClassVar[Attachment] = "image"
+
+
+class _AudioPart(ContentPart, tag="input_audio"):
+    attachment: ClassVar[Attachment] = "audio"
+
+
+class _LinkedAudioPart(ContentPart, tag="audio_url"):  # this and the next are vLLM's and SGLang's
+    attachment: ClassVar[Attachment] = "audio"
+
+
+class _VideoPart(ContentPart, tag="video_url"):
+    attachment: ClassVar[Attachment] = "video"
+
+
+class _FilePart(ContentPart, tag="file"):
+    attachment: ClassVar[Attachment] = "file"
+
+
+_Part: TypeAlias = _TextPart | _RefusalPart | _ImagePart | _AudioPart | _LinkedAudioPart | _VideoPart | _FilePart
+
+
+class _FunctionCall(Struct):
+    name: ShortName
+    arguments: str | dict[str, Any] | None = None
+
+
+class _ChatToolCall(Struct, kw_only=True):
+    id: str | None = None
+    function: _FunctionCall | None = None  # a call of another type has none
+    cache_control: CacheControl | None = None
+
+
+class ChatMessage(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[_Part] | None = None
+    name: Any = None
+    refusal: str | None = None
+    audio: Any = None  # names a spoken reply
+    reasoning_content: str | None = None
+    reasoning: Any = None  # as text, it is vLLM's name for reasoning_content
+    function_call: Any = None
+    tool_calls: list[_ChatToolCall] | None = None
+    tool_call_id: str | None = None
+    cache_control: CacheControl | None = None
+
+    @property
+    def parts(self) -> list[_Part]:
+        if isinstance(self.content, str) and (self.content or not self.refusal):
+            return [_TextPart(self.content)]
+        if self.content:
+            return self.content
+        if self.refusal:
+            return [_TextPart(self.refusal)]
+        return [_AudioPart()] if is_given(self.audio) else []
+
+
+def read_messages(origin: Origin, messages: list[ChatMessage], notices: list[str]) -> tuple[chat.Message, ...]:
+    calls = [call.function for message in messages for call in message.tool_calls or () if call.function]
+    check_count("messages", len(calls), MAX_BLOCKS, "blocks")
+    check_inner_json([call.arguments for call in calls if isinstance(call.arguments, str)], "the calls' arguments")
+    if any(message.name and message.role != "tool" for message in messages):  # a result's name is that of its call
+        notices.append("a message's name is not shown to the model; put it in the text if it matters")
+    return tuple(_message(origin, message, f"messages.{index}", notices) for index, message in enumerate(messages))
+
+
+def _message(origin: Origin, message: ChatMessage, path: str, notices: list[str]) -> chat.Message:
+    if is_given(message.function_call):
+        raise InvalidRequestError(f"{path}.function_call: not supported by this server; use tool_calls")
+    texts = [chat.Text(_text(part, notices), to_marker(origin, part.cache_control)) for part in message.parts]
+    blocks: list[chat.ContentBlock]
+    role: Literal["system", "user", "assistant"]
+    if message.role == "tool":
+        role = "user"
+        last_marker = next((text.marker for text in reversed(texts) if text.marker), None)
+        blocks = [chat.ToolResult(message.tool_call_id or "", tuple(text.text for text in texts), last_marker)]
+    else:
+        role = "system" if message.role == "developer" else message.role
+        blocks = [*texts]
+    if role == "assistant":
+        reasoning = message.reasoning_content or message.reasoning
+        if reasoning and isinstance(reasoning, str):
+            blocks.insert(0, chat.Thinking(reasoning))
+        calls = enumerate(message.tool_calls or ())
+        blocks += [_tool_call(origin, call, f"{path}.tool_calls.{index}") for index, call in calls]
+    result = chat.Message(role, tuple(blocks))
+    if marker := to_marker(origin, message.cache_control):
+        return mark_last(result, marker) or result
+    return result
+
+
+def _text(part: _Part, notices: list[str]) -> str:
+    return part.text if isinstance(part, _TextPart | _RefusalPart) else stand_in(part.attachment, notices)
+
+
+def _tool_call(origin: Origin, tool_call: _ChatToolCall, path: str) -> chat.ToolCall:
+    if tool_call.function is None:
+        raise InvalidRequestError(f"{path}.function: required; custom tools are served only by /v1/responses")
+    arguments = tool_call.function.arguments or {}
+    if isinstance(arguments, str):
+        # The history may hold a call that was cut short. Its arguments are not JSON, and stay text.
+        with suppress(InvalidRequestError):
+            arguments = decode(arguments.encode(), dict[str, Any])
+    marker = to_marker(origin, tool_call.cache_control)
+    return chat.ToolCall(tool_call.id or "", tool_call.function.name, arguments, marker)
