@@ -66,6 +66,9 @@ class Service:
         self.config = config
         self.observers: list[Callable[[Record], None]] = [log_request]  # each is called for every job that ends
         self.throughput = Throughput()
+        self.waits_for_room = False  # with the queue full, a job waits its turn instead of being refused
+        self._next_in_line = asyncio.Lock()
+        self._request_ended = asyncio.Event()
         self._request_log: RequestLog | None = None
         self._link = connect(self._dispatch, self._lost)
         self._workers = ThreadPoolExecutor(_WORKER_THREADS, "tokenize")
@@ -176,15 +179,13 @@ class Service:
         return self.max_running_requests + self.config.max_queued_requests
 
     async def submit(self, job: Job) -> Generation:
-        if job.n > self.max_requests_at_once:  # not an overload, since no retry could succeed
-            raise InvalidRequestError(
-                f"n: this server takes at most {self.max_requests_at_once:,} sequences at once, not {job.n:,}; "
-                "ask for fewer, or raise --max-queued-requests"
-            )
+        self._check_size(job)
         started = time.monotonic()
         job = self.defaults.for_job(job)
         first_seed = self.defaults.next_seed(job.tenant) if job.seed is None else job.seed
         prompt, request, profile = await self.in_worker(job.tenant, self._preparer.prepare, job)
+        if self.waits_for_room:
+            await self._wait_for_room(job.n)
         name = job.tenant, job.id
         if name in self._jobs and self._jobs[name].generation.num_unfinished:
             raise InvalidRequestError(f"the request id {job.id!r} is in use; choose another, or abort that request")
@@ -205,6 +206,12 @@ class Service:
         if generation.error:
             raise generation.error
         return generation
+
+    async def rehearse(self, job: Job) -> bytes:
+        """The tokens of a job's prompt, or the error that `submit` would raise before the job reached the core."""
+        self._check_size(job)
+        prepared = await self.in_worker(job.tenant, self._preparer.prepare, self.defaults.for_job(job))
+        return prepared.prompt.tokens
 
     async def count_tokens(self, job: Job) -> int:
         prompt = await self.in_worker(job.tenant, self._preparer.encode, self.defaults.for_job(job))
@@ -263,6 +270,19 @@ class Service:
 
         return await self._worker_turns.run(tenant, start)
 
+    def _check_size(self, job: Job) -> None:
+        if job.n > self.max_requests_at_once:  # not an overload, since no retry could succeed
+            raise InvalidRequestError(
+                f"n: this server takes at most {self.max_requests_at_once:,} sequences at once, not {job.n:,}; "
+                "ask for fewer, or raise --max-queued-requests"
+            )
+
+    async def _wait_for_room(self, num_sequences: int) -> None:
+        async with self._next_in_line:  # so that a request that ends wakes one job, and not thousands
+            while len(self._requests) + num_sequences > self.max_requests_at_once:
+                self._request_ended.clear()
+                await self._request_ended.wait()
+
     def _reader(self, job: Job, prompt: Prompt) -> ReplyReader:
         return self.codec.reader(
             job.conversation,
@@ -308,6 +328,7 @@ class Service:
     def _retire(self, id: int) -> None:
         """Record a job once the core has finished all its requests. Only then is the bill of an aborted job known."""
         active, _ = self._requests.pop(id)
+        self._request_ended.set()
         active.in_core.remove(id)
         if active.in_core:
             return

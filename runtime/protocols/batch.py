@@ -7,6 +7,7 @@ from contextlib import ExitStack, suppress
 from functools import cached_property
 from typing import Self, TypeAlias
 
+from radix.tokens import WIDTH
 from runtime.errors import InvalidRequestError
 from runtime.front.generation import ChoiceState, Generation
 from runtime.front.job import Admission, Finish, Job, Output
@@ -228,3 +229,11 @@ async def submit(service: Service, jobs: Sequence[Job], size_of: SizeOf = update
                 batch.add(job, started.result())
         undo.pop_all()
     return batch
+
+
+async def rehearse(service: Service, job: Job) -> bytes:
+    """Make the checks that `submit` would make of one job, but run nothing. Returns the tokens of its prompt."""
+    budget = LogprobBudget([job], service.info.limits.context_length)
+    tokens = await service.rehearse(budget.fit_output(job))
+    budget.add_prompt(job, len(tokens) // WIDTH)
+    return tokens

@@ -62,6 +62,24 @@ class _GenerateBody(Struct, kw_only=True):
 
 
 async def generate(call: Call) -> Json | list[Json] | Stream:
+    body, jobs, is_list = await _read(call)
+    writer = _GenerateWriter(call, body, is_list)
+    if body.stream:
+        return _stream(call, jobs, writer)
+    with await submit(call.service, jobs) as batch:
+        await batch.finish()
+    replies = await batch.write_choices(writer.whole)
+    return replies if is_list else replies[0]
+
+
+async def read_job(call: Call) -> Job:
+    """What `generate` would run for a body with one prompt."""
+    _, (job,), _ = await _read(call)
+    return job
+
+
+async def _read(call: Call) -> tuple[_GenerateBody, list[Job], bool]:
+    """Also says whether the reply is a list."""
     body = await call.read(_GenerateBody)
     refuse_fields(body, "token_ids_logprob", "lora_path", "input_embeds", "image_data", "audio_data", "video_data")
     refuse_fields(body, "custom_logit_processor", "session_params")
@@ -69,13 +87,7 @@ async def generate(call: Call) -> Json | list[Json] | Stream:
     if given is None or (body.text is not None and body.input_ids is not None):
         raise InvalidRequestError("give either text or input_ids")
     jobs = await call.compute(_jobs, call, body, given, passes=count_prompts(given))
-    writer = _GenerateWriter(call, body, is_list=is_batch(given) or jobs[0].n > 1)
-    if body.stream:
-        return _stream(call, jobs, writer)
-    with await submit(call.service, jobs) as batch:
-        await batch.finish()
-    replies = await batch.write_choices(writer.whole)
-    return replies if writer.is_list else replies[0]
+    return body, jobs, is_batch(given) or jobs[0].n > 1
 
 
 def _jobs(call: Call, body: _GenerateBody, given: str | list[Any]) -> list[Job]:
