@@ -22,7 +22,7 @@ from runtime.prompt.checkpoints import CheckpointFinder, TokenizedChat
 from runtime.prompt.conversation import Constraint, Conversation, Prompt
 from runtime.prompt.dialect import CALL_TAGS
 from runtime.prompt.grammar import ReplyGrammar, callable_tools, constraint_grammar
-from runtime.prompt.marks import well_formed
+from runtime.prompt.marks import BREAK, unmarked, well_formed
 from runtime.prompt.outline import Outline
 from runtime.prompt.reasoning import ReplyStart, ThinkingSplitter
 from runtime.prompt.render import Renderer
@@ -111,6 +111,10 @@ class Codec:
             raise InvalidRequestError("the prompt is empty: it needs at least one token")
         return encoded
 
+    def text(self, conversation: Conversation) -> str:
+        """What the chat template writes. A control string in it is text if it came from the caller."""
+        return unmarked(self._render(conversation, Outline(conversation), Budget())).replace(BREAK, "")
+
     def grammar(self, conversation: Conversation | None, constraint: Constraint | None) -> str | None:
         """The llguidance grammar that the reply must follow, if any. A forced tool overrides the constraint."""
         if conversation is None:
@@ -184,12 +188,14 @@ class Codec:
 
     def _tokenize(self, conversation: Conversation, tenant: str, budget: Budget) -> TokenizedChat:
         outline = Outline(conversation)
+        tokens, positions = self._runs.encode(self._render(conversation, outline, budget), tenant, budget)
+        return TokenizedChat(outline, tokens, positions)
+
+    def _render(self, conversation: Conversation, outline: Outline, budget: Budget) -> str:
         try:
-            text = self._renderer(conversation).render(conversation, outline, budget)
+            return self._renderer(conversation).render(conversation, outline, budget)
         except RecursionError:
             raise InvalidRequestError("a tool's schema or a call's arguments are nested too deeply") from None
-        tokens, positions = self._runs.encode(text, tenant, budget)
-        return TokenizedChat(outline, tokens, positions)
 
     def _require_tokenizer(self, what: str) -> None:
         if self.tokenizer.is_empty:

@@ -77,6 +77,7 @@ class Conversation(Struct, frozen=True, kw_only=True):
     tools: tuple[Tool, ...] = ()
     tools_first: bool = False  # render tools ahead of the system text, wherever the template has them
     prefill: bool = False  # continue the last message, which is the assistant's
+    opens_reply: bool = True  # False leaves out the start of the reply; such a prompt is only shown, and never run
     template_options: dict[str, Any] = {}  # such as enable_thinking
     effort: str | None = None  # how much to reason, by either API's name for it
     tool_choice: Literal["auto", "none", "required"] = "auto"

@@ -161,9 +161,13 @@ class Tokenizer:
         """The bytes of a token, which need not be whole characters. An id that only pads the vocabulary has none."""
         piece = self._pieces.get(token)
         if piece is None and 0 <= token < self._lead_id:
-            piece = self._bytes_of(self._backend.id_to_token(token) or "")
+            piece = self._bytes_of(self.spelling(token))
             self._pieces[token] = piece
         return piece or b""
+
+    def spelling(self, token: int) -> str:
+        """A token as the vocabulary writes it, like `Ġthe`."""
+        return self._backend.id_to_token(token) or ""
 
     def _bytes_of(self, spelling: str) -> bytes:
         if self._is_byte_level:
