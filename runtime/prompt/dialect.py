@@ -4,12 +4,24 @@ import re
 from dataclasses import dataclass
 
 from runtime.prompt.budget import Budget
-from runtime.prompt.needs import learn_needs
-from runtime.prompt.probes import SYSTEM, USER, turn
+from runtime.prompt.marks import Located, end_mark
+from runtime.prompt.needs import learn_needs, waive_checks
+from runtime.prompt.probes import (
+    REPLY,
+    RESULT,
+    SYSTEM,
+    USER,
+    answering,
+    attempt,
+    calling,
+    probe_tool,
+    shows,
+    turn,
+)
 from runtime.prompt.template import Template, TemplateRefusalError, Turn, Variables
 
 # Words that are easy to find again in a rendering.
-_REPLY = "ProbeReply"
+_REPLY = REPLY
 _LATER = "ProbeLater"
 _TOOL = "ProbeTool"
 _CALL = "ProbeCall"
@@ -34,13 +46,20 @@ HERMES = CallFormat(f"{CALL_TAGS[0]}\n", "arguments", f"\n{CALL_TAGS[1]}", "\n")
 
 @dataclass(frozen=True)
 class Dialect:
-    has_system: bool  # renders a system message at the start
+    has_system: bool  # renders a system message at the start, and leaves it there as the chat goes on
+    has_several_systems: bool  # renders each of two system messages at the start
     has_late_system: bool  # renders a later system message where it stands
     alternates: bool  # refuses, or cannot show, two user messages in a row
+    # How the turns behind the system prompt must not begin: by which role or by "nobody", and whether with tools.
+    unfit_openers: frozenset[tuple[str, bool]]
     default_system: str  # what it says when there is no system message
     has_tools: bool  # renders tool definitions, and asks for calls in a format that we can parse
     has_calls: bool  # renders past calls and their results
     has_text_with_calls: bool  # renders the text of an assistant turn that also has calls
+    has_lone_results: bool  # renders a result that follows no call
+    has_errors: bool  # renders a result's `is_error`
+    answers_last_call: bool  # takes every result for that of the latest call
+    splits_tools: bool  # writes a tool field by field, not as one value
     calls: CallFormat
     prints_effort: bool  # writes `reasoning_effort` into the prompt, whatever it is
     prints_date: bool
@@ -71,8 +90,18 @@ def learn_dialect(template: Template) -> Dialect:
     # A template that counts turns may take a system message in the assistant's place, but not in the user's.
     between = _render(template, system, user, turn("assistant", _REPLY), turn("system", _LATER), user)
     two_questions = _render(template, user, turn("user", _LATER))
-    return Dialect(
-        has_system=bool(found_system) and USER in before + after,
+    # Mistral Nemo's has the system text in the last user turn. A template for a single turn refuses the probe.
+    longer = _render(template, system, user, turn("assistant", _REPLY), turn("user", _LATER))
+    moves_system = shows(longer, _REPLY, SYSTEM) and not shows(longer, SYSTEM, _REPLY)
+    has_system = bool(found_system) and USER in before + after and not moves_system
+    dialect = Dialect(
+        has_system=has_system,
+        has_several_systems=shows(_render(template, system, turn("system", _LATER), user), SYSTEM, _LATER, USER),
+        unfit_openers=_unfit_openers(template, [system] if has_system else []),
+        has_lone_results=_has_lone_results(template),
+        has_errors=_tool_round(template, answering(is_error=True)) != _tool_round(template, answering()),
+        answers_last_call=_answers_last_call(template),
+        splits_tools=_splits_tools(template),
         has_late_system=SYSTEM in late and late.find(_LATER) > late.rfind(USER) and bool(between),
         alternates=not (_has(two_questions, USER) and _has(two_questions, _LATER)),
         default_system=default_system,
@@ -83,6 +112,47 @@ def learn_dialect(template: Template) -> Dialect:
         prints_effort=_EFFORT in _render_with(template, {"reasoning_effort": _EFFORT}),
         prints_date=_DATE in _render_with(template, {"strftime_now": lambda _: _DATE}),
     )
+    waive_checks(template, has_calls=dialect.has_calls)
+    return dialect
+
+
+def _unfit_openers(template: Template, system: list[Turn]) -> frozenset[tuple[str, bool]]:
+    unfit = set()
+    user = turn("user", USER)
+    for tools in None, [probe_tool()]:
+        # Llama 3.1's, given tools, shows the first message as the user's, whoever wrote it.
+        as_assistant = attempt(template, [*system, turn("assistant", REPLY), user], tools)
+        as_user = attempt(template, [*system, turn("user", REPLY), user], tools)
+        if not shows(as_assistant, REPLY, USER) or as_assistant == as_user:
+            unfit |= {("assistant", bool(tools)), ("tool", bool(tools))}
+        if not shows(attempt(template, system, tools), SYSTEM):
+            unfit.add(("nobody", bool(tools)))
+    return frozenset(unfit)
+
+
+def _has_lone_results(template: Template) -> bool:
+    user = turn("user", USER)
+    histories = [user], [user, turn("assistant", REPLY)], [user, calling(), answering(), user]
+    stray = turn("tool", _LATER, tool_call_id="call00002", name="")
+    return all(shows(attempt(template, [*history, stray], [probe_tool()]), _LATER) for history in histories)
+
+
+def _tool_round(template: Template, result: Turn) -> str:
+    return attempt(template, [turn("user", USER), calling(), result], [probe_tool()])
+
+
+def _answers_last_call(template: Template) -> bool:
+    """gpt-oss's names each result's tool, and takes the name from the call before it."""
+    first = {"name": "ProbeFirst", "id": "call00001"}
+    second = {"name": "ProbeSecond", "id": "call00002"}
+    turns = [turn("user", USER), calling(**first), calling(**second), answering(**first), answering(**second)]
+    rendering = attempt(template, turns, [probe_tool()])
+    return shows(rendering, RESULT) and rendering.count(second["name"]) > rendering.count(first["name"])
+
+
+def _splits_tools(template: Template) -> bool:
+    tool = Located({"type": "function", "function": Located(probe_tool()["function"], "0")}, "0")
+    return end_mark("0") not in attempt(template, [turn("user", USER)], [tool])
 
 
 def _has(rendering: str, word: str) -> bool:

@@ -22,17 +22,35 @@ _CLOSE = "\ud804"
 
 MARK = re.compile(f"(\ud803[()][0-9.]*){_CLOSE}")  # `split` gives text and marks in turns
 _ESCAPED_MARK = re.compile(r"\\ud803[()]([0-9.]*)\\ud804")  # as `repr` writes it
+_ESCAPE = re.compile(r"\\\\|\\u(d80[0-4])")  # a backslash or a placeholder, as `repr` writes them
 _MARK_AS_ITEM = re.compile(rf',\s*"({re.escape(END)}[0-9.]*{_CLOSE})"')
 
 
 class Located(dict[str, Any]):
-    """A JSON object that is part of a block. `marked_json` marks where it ends."""
+    """A JSON object that is part of a block. `marked_json` and `repr` mark where it ends, if it has a label."""
 
-    __slots__ = ("_end",)  # the sandbox hides names with an underscore from templates
+    __slots__ = ("_label",)  # the sandbox hides names with an underscore from templates
 
     def __init__(self, items: dict[str, Any], label: str) -> None:
         super().__init__(items)
-        self._end = f"{END}{label}{_CLOSE}"
+        self._label = label
+
+    def __repr__(self) -> str:
+        """SmolLM3's template prints tools as Python does, which would spell out the placeholders in them."""
+        text = _ESCAPE.sub(lambda escape: chr(int(escape[1], 16)) if escape[1] else escape[0], super().__repr__())
+        return text + end_mark(self._label)
+
+
+def label_of(value: Located) -> str:
+    return value._label
+
+
+def start_mark(label: str) -> str:
+    return f"{START}{label}{_CLOSE}"
+
+
+def end_mark(label: str) -> str:
+    return f"{END}{label}{_CLOSE}" if label else ""
 
 
 def plain_json(value: Any) -> str:
@@ -42,10 +60,10 @@ def plain_json(value: Any) -> str:
 def marked_json(value: Any, dumps: Callable[[Any], str] = plain_json) -> str:
     """JSON, with a mark after the value if it is `Located`, or after each item of a list that is."""
     if isinstance(value, Located):
-        return dumps(value) + value._end
-    if isinstance(value, list) and value and all(isinstance(item, Located) for item in value):
+        return dumps(value) + end_mark(value._label)
+    if isinstance(value, list) and value and all(isinstance(item, Located) and item._label for item in value):
         # Each mark is dumped as an item of its own, so that any indentation is kept, and is then unquoted.
-        text = dumps([part for item in value for part in (item, item._end)])
+        text = dumps([part for item in value for part in (item, end_mark(item._label))])
         return _MARK_AS_ITEM.sub(r"\1", text)
     return dumps(value)
 
@@ -64,7 +82,7 @@ def marked(text: str, label: str) -> str:
         return text
     start = len(text) - len(text.lstrip())
     end = start + len(body)
-    return f"{text[:start]}{START}{label}{_CLOSE}{body}{END}{label}{_CLOSE}{text[end:]}"
+    return f"{text[:start]}{start_mark(label)}{body}{end_mark(label)}{text[end:]}"
 
 
 def unmarked(value: Any) -> Any:
@@ -72,7 +90,8 @@ def unmarked(value: Any) -> Any:
     if isinstance(value, str):
         return value if value.isascii() else "".join(MARK.split(value)[::2])
     if isinstance(value, dict):
-        return {key: unmarked(item) for key, item in value.items()}
+        items = {key: unmarked(item) for key, item in value.items()}
+        return Located(items, "") if isinstance(value, Located) else items
     if isinstance(value, list):
         return [unmarked(item) for item in value]
     return value

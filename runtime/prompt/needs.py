@@ -61,6 +61,8 @@ def learn_needs(template: Template) -> None:
 
     meet(lambda: _shows_arguments(template, None), text_arguments=True)
     meet(lambda: _shows_arguments(template, ARGUMENT) and _shows_arguments(template, [ARGUMENT]), object_arguments=True)
+    long_id = "call_0123456789"
+    meet(showing([_QUESTION, calling(id=long_id), answering(id=long_id)], RESULT), short_ids=True)
     meet(lambda: shows(attempt(template, _DIALOGUE, [probe_tool()]), TOOL, REPLY), pinned_tools=True)
 
 

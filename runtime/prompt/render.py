@@ -6,18 +6,21 @@ the rendering of fewer messages says nothing about positions in this one.
 """
 
 from datetime import datetime
-from typing import Any, NamedTuple
+from functools import partial
 
 from runtime.errors import InvalidRequestError
+from runtime.prompt import prefill
 from runtime.prompt.budget import Budget
 from runtime.prompt.conversation import Conversation, Text
 from runtime.prompt.dialect import learn_dialect
-from runtime.prompt.marks import CUT, MARK, SLOT, absent_labels, common_ends, transfer_marks, unmarked
+from runtime.prompt.marks import SLOT, absent_labels, transfer_marks, unmarked
 from runtime.prompt.outline import Outline
-from runtime.prompt.probes import SYSTEM, USER, turn
-from runtime.prompt.reasoning import find_format
-from runtime.prompt.template import Template, TemplateRefusalError, Variables
+from runtime.prompt.printable import printable
+from runtime.prompt.probes import USER, attempt, turn
+from runtime.prompt.reasoning import THINK, find_format
+from runtime.prompt.template import Template, Variables
 from runtime.prompt.tokenizer import Tokenizer
+from runtime.prompt.tool_passage import find_late_passage, mark_ends, move_ahead
 from runtime.prompt.turns import TurnWriter, defused, describe_tools
 
 _RESERVED = frozenset({"messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"})
@@ -34,13 +37,6 @@ _EFFORTS = {
 }
 
 
-class _ToolsPassage(NamedTuple):
-    """What a template adds to a prompt for its tools."""
-
-    text: str
-    is_turn: bool  # it has control tokens of its own around it, so it cannot go inside the system message
-
-
 class Renderer:
     def __init__(self, source: str, tokenizer: Tokenizer, date: datetime | None) -> None:
         self._template = Template(source, tokenizer.named_tokens)
@@ -52,6 +48,7 @@ class Renderer:
 
     def render(self, conversation: Conversation, outline: Outline, budget: Budget) -> str:
         variables = self._variables(conversation, budget)
+        probe = partial(attempt, self._template, variables=variables, budget=budget)
         writer = TurnWriter(outline, self.dialect, self._tokenizer, budget)
         tools = writer.tools()
         preface = ""  # goes ahead of the system text
@@ -59,34 +56,38 @@ class Renderer:
         if tools and not self.dialect.has_tools:
             preface = describe_tools(tools)
             tools = []
-        elif tools and conversation.tools_first:
-            passage = self._find_late_tools(tools, variables, budget)
+        if tools and not probe([turn("user", USER)], tools):
+            tools = [printable(tool, lambda form: bool(probe([turn("user", USER)], [form]))) for tool in tools]
+        if tools and conversation.tools_first:
+            passage = find_late_passage(tools, probe, self._tokenizer)
             if passage and not passage.is_turn:
                 preface = SLOT
-        turns = writer.turns(preface)
+        turns = writer.turns(preface, has_tools=bool(tools))
+
+        ending = None  # a prefilled turn that the template cannot write
+        format = self.reasoning or THINK
         if conversation.prefill:
-            last = conversation.messages[-1]
-            if last.role != "assistant" or "tool_calls" in turns[-1]:
+            if conversation.messages[-1].role != "assistant" or "tool_calls" in turns[-1]:
                 raise InvalidRequestError("only a final assistant message that ends in text can be continued")
-            turns[-1]["content"] += f"{CUT} "  # if the space survives, the template does not trim messages
+            if prefill.loses_some(turns[-1], format, partial(probe, reply=False)):
+                ending = turns.pop()
+            else:
+                turns[-1] = prefill.with_cut(turns[-1])
+        reply = not conversation.prefill or ending is not None
 
         # The marks might change what a template does, so a second rendering without them gives the true text.
-        reply = not conversation.prefill
-        plain = self._template.render(unmarked(turns), unmarked(tools) or None, variables, budget, reply=reply)
-        try:
-            with_marks = self._template.render(turns, tools or None, variables, budget, reply=reply)
-        except TemplateRefusalError:  # the template checks something that the marks changed
-            text = plain
-        else:
-            if dropped := absent_labels(writer.required_labels, with_marks):
-                raise InvalidRequestError(
-                    f"{outline.path_of(dropped[0])}: the model's chat template leaves this out of the prompt; "
-                    "move it into a message that the template shows, or start the server with another --chat-template"
-                )
-            text = transfer_marks(with_marks, plain)
+        text = self._template.render(unmarked(turns), unmarked(tools), variables, budget, reply=reply)
+        if with_marks := probe(turns, tools, reply=reply):  # else the template checks something that they changed
+            shown = with_marks + (ending["content"] if ending else "")
+            _check_nothing_is_dropped(writer.required_labels, shown, outline)
+            text = transfer_marks(with_marks, text)
         if passage:
-            text = self._move_tools_ahead(passage, text)
-        return _cut_after_prefill(text) if conversation.prefill else text
+            text = move_ahead(passage, text, self._tokenizer)
+        if tools and self.dialect.splits_tools:
+            text = mark_ends(text, tools, probe, self._tokenizer)
+        if ending:
+            return prefill.appended(text, self._handover(variables, budget), ending, format)
+        return text if reply else prefill.up_to_cut(text)
 
     def opens_thinking(self, conversation: Conversation) -> bool:
         """Whether the reply starts inside reasoning that the prompt has opened."""
@@ -94,8 +95,7 @@ class Renderer:
             return False
         if not conversation.prefill:
             budget = Budget()
-            rendering = self._try_render([turn("user", USER)], None, self._variables(conversation, budget), budget)
-            text = rendering.rpartition(USER)[2]
+            text = self._handover(self._variables(conversation, budget), budget)
         elif self.signs:  # a caller's text has no markers, whatever it spells
             return False
         else:
@@ -127,53 +127,14 @@ class Renderer:
             options.setdefault("reasoning_effort", _EFFORTS[conversation.effort])
         return options | {"strftime_now": lambda format: now.strftime(format)}
 
-    def _try_render(self, turns: list[Any], tools: list[Any] | None, variables: Variables, budget: Budget) -> str:
-        try:
-            return self._template.render(turns, tools, variables, budget)
-        except TemplateRefusalError:
-            return ""
-
-    def _find_late_tools(self, tools: list[Any], variables: Variables, budget: Budget) -> _ToolsPassage | None:
-        """The text that tools insert after the system text. None if they come first anyway, or cannot be cut out."""
-        turns = [turn("system", SYSTEM), turn("user", USER)]
-        full = self._try_render(turns, tools, variables, budget)
-        first_mark = MARK.search(full)
-        if not first_mark or not 0 <= full.find(SYSTEM) < first_mark.start():
-            return None
-        # Compare what follows the system text, with and without tools. The tools must be one insertion.
-        full = full.partition(SYSTEM)[2]
-        bare = self._try_render(turns, None, variables, budget).partition(SYSTEM)[2]
-        head, tail = common_ends(full, bare)
-        if not bare or head + tail != len(bare):
-            return None
-        # An insertion that ends in the character before it could equally start one character earlier.
-        # Try each such start, in case one makes it a whole turn.
-        length = len(full) - len(bare)
-        for start in range(head, -1, -1):
-            text = full[start : start + length]
-            runs, controls = self._tokenizer.split(text)
-            if controls and not runs[0] and not runs[-1].strip():
-                return _ToolsPassage(text, is_turn=True)
-            if full[start - 1] != text[-1]:
-                break
-        return _ToolsPassage(full[head : head + length], is_turn=False)
-
-    def _move_tools_ahead(self, passage: _ToolsPassage, text: str) -> str:
-        before, found, after = text.partition(passage.text)
-        if not found:  # the passage's wording depends on the conversation, so it stays where it is
-            return text.replace(f"{SLOT}\n\n", "").replace(SLOT, "")
-        if not passage.is_turn:
-            return (before + after).replace(SLOT, found.strip())
-        bos = self._tokenizer.named_tokens.get("bos_token", "")
-        # A BOS that opens every turn, as SmolLM2's does, belongs to the system turn.
-        start = len(bos) if before.startswith(bos) and not found.startswith(bos) else 0
-        return before[:start] + found + before[start:] + after
+    def _handover(self, variables: Variables, budget: Budget) -> str:
+        """What the template writes between a user's text and the reply."""
+        return attempt(self._template, [turn("user", USER)], None, variables, budget).rpartition(USER)[2]
 
 
-def _cut_after_prefill(text: str) -> str:
-    """Drop what the template wrote after the prefilled reply, such as the end of the turn."""
-    before, found, after = text.rpartition(CUT)
-    if not found:
-        raise InvalidRequestError("the model's chat template drops the final assistant message: it cannot be continued")
-    before = before.replace(CUT, "")
-    return before if after.startswith(" ") else before.rstrip()
+def _check_nothing_is_dropped(labels: list[str], text: str, outline: Outline) -> None:
+    if dropped := absent_labels(labels, text):
+        raise InvalidRequestError(
+            f"{outline.path_of(dropped[0])}: the model's chat template leaves this out of the prompt; "
+            "move it into a message that the template shows, or start the server with another --chat-template"
+        )

@@ -1,5 +1,6 @@
 """A chat template, which is given its messages and tools in the form that it needs."""
 
+import re
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, TypeAlias
@@ -20,6 +21,8 @@ CHATML = (
 )
 
 _MAX_REASON_CHARACTERS = 1000
+_ID_CHARACTERS = 9
+_NOT_IN_IDS = re.compile("[^A-Za-z0-9]+")
 
 
 class TemplateRefusalError(InvalidRequestError):
@@ -40,6 +43,7 @@ class Needs:
     reasoning_field: bool = False  # in every assistant turn
     text_arguments: bool = False  # a call's arguments as JSON text
     object_arguments: bool = False  # it refuses or drops arguments that are no object
+    short_ids: bool = False  # it takes only ids of nine letters or digits, as Mistral's do
     pinned_tools: bool = False  # it would move the tools to the last user turn, where no later prompt has them
     waived_checks: frozenset[str] = frozenset()  # messages of `raise_exception` that must not stop it
 
@@ -101,9 +105,13 @@ class Template:
             turn = {"reasoning_content": ""} | turn
         if "tool_calls" in turn:
             turn = turn | {"tool_calls": [self._fitted_call(call) for call in turn["tool_calls"]]}
+        if needs.short_ids and turn["role"] == "tool":
+            turn = turn | {"tool_call_id": _short_id(turn["tool_call_id"])}
         return turn
 
     def _fitted_call(self, call: dict[str, Any]) -> dict[str, Any]:
+        if self.needs.short_ids:
+            call = call | {"id": _short_id(call["id"])}
         arguments = call["function"]["arguments"]
         if self.needs.text_arguments and not isinstance(arguments, str):
             arguments = marked_json(arguments)
@@ -117,6 +125,11 @@ class Template:
         if message not in self.needs.waived_checks:
             raise jinja2.TemplateError(message)
         return ""
+
+
+def _short_id(id: str) -> str:
+    """The end of an id, since that holds the one which the model wrote."""
+    return _NOT_IN_IDS.sub("", id)[-_ID_CHARACTERS:].rjust(_ID_CHARACTERS, "0")
 
 
 def _strftime_now(format: str) -> str:

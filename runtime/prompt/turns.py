@@ -11,11 +11,13 @@ import msgspec
 
 from runtime.errors import InvalidRequestError
 from runtime.prompt.budget import Budget
-from runtime.prompt.conversation import Text, Thinking, Tool, ToolCall, ToolResult
+from runtime.prompt.conversation import Text, Thinking, Tool, ToolCall, ToolChange, ToolResult
 from runtime.prompt.dialect import HERMES, Dialect
 from runtime.prompt.marks import Located, marked, marked_json, well_formed
 from runtime.prompt.outline import Outline, OutlineEntry
+from runtime.prompt.pairing import in_call_order
 from runtime.prompt.probes import turn
+from runtime.prompt.roles import REASONING_FIELDS, fit_roles, join, result_as_text
 from runtime.prompt.template import Turn
 from runtime.prompt.tokenizer import Tokenizer
 
@@ -59,10 +61,6 @@ def describe_tools(tools: list[Located]) -> str:
     return _TOOLS_OPENING + "\n".join(map(marked_json, tools)) + _TOOLS_CLOSING
 
 
-def _join(*texts: str, separator: str = "\n") -> str:
-    return separator.join(filter(None, texts))
-
-
 class TurnWriter:
     """Writes one conversation."""
 
@@ -91,16 +89,27 @@ class TurnWriter:
                 tools.append(Located({"type": "function", "function": Located(function, label)}, label))
         return tools
 
-    def turns(self, preface: str) -> list[Turn]:
-        """The messages, with `preface` ahead of the system text."""
+    def turns(self, preface: str, *, has_tools: bool) -> list[Turn]:
+        """The messages, with `preface` ahead of the system text. `has_tools` says if the template is given any."""
         turns: list[Turn] = []
-        for role, entries in self._outline.messages:
-            turns += self._assistant(entries) if role == "assistant" else self._user_or_system(role, entries)
+        for role, entries in in_call_order(self._outline.messages):
+            if role == "assistant":
+                turns += self._assistant(entries)
+            elif turns and turns[-1]["role"] == "tool" and self._would_end_tool_loop(entries):
+                [change] = self._user_or_system(role, entries)
+                turns[-1]["content"] = join(turns[-1]["content"], change["content"], separator="\n\n")
+            else:
+                turns += self._user_or_system(role, entries)
         if preface:
             if turns[0]["role"] != "system":
                 turns.insert(0, turn("system", self._dialect.default_system))
-            turns[0]["content"] = _join(preface, turns[0]["content"], separator="\n\n")
-        return self._fit_to_dialect(turns)
+            turns[0]["content"] = join(preface, turns[0]["content"], separator="\n\n")
+        return fit_roles(turns, self._dialect, has_tools=has_tools)
+
+    def _would_end_tool_loop(self, entries: list[OutlineEntry]) -> bool:
+        """Whether this is a change of tools that would pass for a new question, at which templates rewrite history."""
+        is_change = bool(entries) and all(isinstance(entry.block, ToolChange) for entry in entries)
+        return is_change and not self._dialect.has_late_system
 
     def _defuse(self, text: str, *, keep_tags: bool = False) -> str:
         _charge(text, self._budget)
@@ -125,20 +134,24 @@ class TurnWriter:
             if isinstance(block, Text):
                 texts.append(self._required(self._defuse(block.text), label))
                 continue
+            if isinstance(block, ToolChange):
+                texts.append(self._required(self._change(block, path), label))
+                continue
             assert isinstance(block, ToolResult)
             content = self._required(self._result(block, path), label)
             if not self._dialect.has_calls:
-                texts.append(f"<tool_response>\n{content}\n</tool_response>")
+                texts.append(result_as_text(content))
                 continue
             if any(texts):
-                yield turn(role, _join(*texts))
+                yield turn(role, join(*texts))
             texts = []
             has_results = True
             name = self._call_names.get(block.call_id, "")
             _charge(name, self._budget)  # any number of results may repeat one call's name
-            yield turn("tool", content, tool_call_id=self._defuse(block.call_id), name=name)
+            error = {"is_error": True} if block.is_error else {}
+            yield turn("tool", content, tool_call_id=self._defuse(block.call_id), name=name, **error)
         if any(texts) or not has_results:
-            yield turn(role, _join(*texts))
+            yield turn(role, join(*texts))
 
     def _result(self, result: ToolResult, path: str) -> str:
         parts = []
@@ -149,7 +162,16 @@ class TurnWriter:
                 parts.append(self._reference(part.name))
             else:
                 raise InvalidRequestError(f"{path}: the tool reference {part.name!r} names none of `tools`")
-        return _join(*parts)
+        if result.is_error and not (self._dialect.has_errors and self._dialect.has_calls):
+            return f"Error: {join(*parts)}".rstrip()
+        return join(*parts)
+
+    def _change(self, change: ToolChange, path: str) -> str:
+        if change.is_removal:
+            return f"The tool {self._defuse(change.name)} is no longer available. Do not call it."
+        if change.name not in self._tools:
+            raise InvalidRequestError(f"{path}: the added tool {change.name!r} is none of `tools`; define it there")
+        return f"This tool is available from now on:\n{self._reference(change.name)}"
 
     def _reference(self, name: str) -> str:
         """A definition is written once, but each reference to it counts."""
@@ -176,9 +198,9 @@ class TurnWriter:
             elif isinstance(block, ToolCall):
                 function = Located(self._call(block, label)["function"], label)
                 texts.append(HERMES.opening + marked_json(function) + HERMES.closing)
-        first = turn("assistant", _join(*texts))
+        first = turn("assistant", join(*texts))
         if thoughts:
-            first["reasoning_content"] = first["thinking"] = _join(*thoughts)  # templates use either name
+            first |= dict.fromkeys(REASONING_FIELDS, join(*thoughts))
         if first["content"].strip() and calls and not self._dialect.has_text_with_calls:
             yield first
             first = turn("assistant", "")
@@ -196,33 +218,3 @@ class TurnWriter:
             arguments = Located(arguments, label)
         function = Located({"name": self._required(name, label), "arguments": arguments}, label)
         return {"id": id, "type": "function", "function": function}
-
-    def _fit_to_dialect(self, turns: list[Turn]) -> list[Turn]:
-        """Turn into user messages the system messages that the template would refuse or move. Merge where it must."""
-        dialect = self._dialect
-        if dialect.has_late_system and not dialect.alternates:
-            return turns
-        groups: list[list[Turn]] = []  # the turns of each group become one
-        is_leading = True  # only system messages so far
-        for each in turns:
-            is_system = each["role"] == "system"
-            is_leading = is_leading and is_system
-            allows_system = dialect.has_system if is_leading else dialect.has_late_system
-            if is_system and not allows_system:
-                if not each["content"]:
-                    continue
-                each["role"] = "user"
-            must_merge = is_leading or dialect.alternates
-            if must_merge and groups and _can_merge(groups[-1][-1], each):
-                groups[-1].append(each)
-            else:
-                groups.append([each])
-        return [_merged(group) for group in groups]
-
-
-def _merged(turns: list[Turn]) -> Turn:
-    return turns[0] | {"content": _join(*(each["content"] for each in turns), separator="\n\n")}
-
-
-def _can_merge(first: Turn, second: Turn) -> bool:
-    return first["role"] == second["role"] and first.keys() == second.keys() == {"role", "content"}

@@ -195,7 +195,6 @@ def nested(depth):
     ("conversation", "complaint"),
     [
         (chat(), "at least one message"),
-        (chat(assistant("A")), "refused this conversation: roles must alternate"),
         (chat(user(ToolCall("1", "clock", {}))), r"messages\.0\.content\.0: a user message cannot hold a tool_use"),
         (chat(user(ToolResult("1", (ToolReference("gone"),)))), r"messages\.0\.content\.0: .*'gone'"),
         (chat(user("U"), tools=(CLOCK, CLOCK)), r"tools\.1: tool names must be unique"),

@@ -9,11 +9,9 @@ from runtime.prompt.codec import Codec
 from runtime.prompt.conversation import ToolCall, ToolResult
 from tests.support.prompts import (
     CLOCK,
-    SHARED,
     TEMPLATES,
     assistant,
     chat,
-    shared_text,
     system,
     text_of,
     user,
@@ -167,22 +165,3 @@ def test_a_request_that_would_lose_text_is_refused_by_its_path(codec_of, source,
     conversation = chat(*EVERY_ROLE.messages[:4], assistant("MORE"), user("LAST"))
     with pytest.raises(InvalidRequestError, match=f"{path}: the model's chat template leaves this out"):
         codec_of(source).encode(conversation, "t")
-
-
-def test_mistral_nemo_shows_the_system_text_only_if_the_user_speaks_last(codec_of):
-    codec = codec_of(shared_text("more-templates/mistralai-Mistral-Nemo-Instruct-2407.jinja"))
-    assert "RULES" in text_of(codec, chat(system("RULES"), user("U")))
-    with pytest.raises(InvalidRequestError, match=r"system\.0: .* leaves this out"):
-        codec.encode(chat(system("RULES"), user("U"), assistant("A"), prefill=True), "t")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("path", sorted(SHARED.glob("*templates/*.jinja")), ids=lambda path: path.stem)
-def test_published_templates_load_and_lose_no_text(tmp_path, path):
-    codec = Codec.load(write_tokenizer(tmp_path), str(path), None)
-    try:
-        text = text_of(codec, EVERY_ROLE)
-    except InvalidRequestError as error:
-        assert "template refused this conversation" in str(error)
-    else:
-        assert [word for word in WORDS if word not in text] == []

@@ -1,0 +1,58 @@
+"""Ends a prompt inside the assistant's last message, so that the model continues it."""
+
+from collections.abc import Callable
+
+from runtime.errors import InvalidRequestError
+from runtime.prompt.marks import CUT, unmarked
+from runtime.prompt.probes import REPLY, THOUGHT, USER, shows, turn
+from runtime.prompt.reasoning import ReasoningFormat
+from runtime.prompt.roles import REASONING_FIELDS
+from runtime.prompt.template import Turn
+
+
+def with_cut(last: Turn) -> Turn:
+    """The last turn, for the template to write. If the space survives, the template does not trim messages."""
+    return last | {"content": f"{last['content']}{CUT} "}
+
+
+def up_to_cut(text: str) -> str:
+    """Drop what the template wrote after the prefilled reply, such as the end of the turn."""
+    before, found, after = text.rpartition(CUT)
+    if not found:
+        raise InvalidRequestError("the model's chat template drops the final assistant message: it cannot be continued")
+    before = before.replace(CUT, "")
+    return before if after.startswith(" ") else before.rstrip()
+
+
+def loses_some(last: Turn, format: ReasoningFormat, render: Callable[[list[Turn]], str]) -> bool:
+    """Whether the template would drop part of this turn. Many drop a thought, as they do in earlier turns."""
+    probes = [(turn("assistant", REPLY), [REPLY])]
+    if _thought(last):
+        probes.append((turn("assistant", REPLY, **dict.fromkeys(REASONING_FIELDS, THOUGHT)), [THOUGHT, REPLY]))
+    if format.closing in last["content"]:
+        probes.append((turn("assistant", f"{format.opening}{THOUGHT}{format.closing}{REPLY}"), [THOUGHT, REPLY]))
+    return not all(shows(render([turn("user", USER), probe]), *words) for probe, words in probes)
+
+
+def appended(prompt: str, handover: str, last: Turn, format: ReasoningFormat) -> str:
+    """A prompt that asks for a reply, and then the turn as the model would have written it.
+
+    `handover` is what the template writes between a user's text and the reply.
+    """
+    content = last["content"]
+    padding = "\n" if format.gap.isspace() else ""
+    if thought := _thought(last):
+        header = format.opening + padding
+        content = f"{header}{thought}{padding}{format.closing}{format.gap}{format.answer_opening}{content}"
+    elif format.closing not in content:
+        return prompt + content
+    elif not unmarked(content).lstrip().startswith(format.opening):  # it counts on the template to open the thought
+        content = format.opening + padding + content
+    # The template may have opened a thought too, or have written an empty one.
+    start = handover.rfind(format.opening.strip())
+    own_thought = handover[start:] if start >= 0 else format.closing + handover.rpartition(format.closing)[2]
+    return prompt.removesuffix(own_thought) + content
+
+
+def _thought(last: Turn) -> str:
+    return last.get(REASONING_FIELDS[0], "").strip()
