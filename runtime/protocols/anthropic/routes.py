@@ -11,7 +11,7 @@ from runtime.protocols.anthropic.edits import apply_edits
 from runtime.protocols.anthropic.request import MessagesBody, to_job
 from runtime.protocols.anthropic.signatures import seal
 from runtime.protocols.batch import Choice, submit
-from runtime.protocols.bodies import COUNTED_BYTES_PER_TOKEN, MIN_COUNTED_BYTES, check_count, decode
+from runtime.protocols.bodies import decode
 from runtime.protocols.call import Call, Json, Stream
 from runtime.protocols.replies import ReplyPart, call_id, engine_usage, join_deltas
 
@@ -24,9 +24,7 @@ _STOP_REASONS = {
 
 
 async def messages(call: Call) -> Json | Stream:
-    body, job, edits = await _read(call)
-    if body.max_tokens is None:
-        raise InvalidRequestError("max_tokens: required; 0 only fills the cache")
+    body, job, edits = await _read_to_answer(call)
     if body.stream:
         return _stream(call, job, body.omits_thinking, edits)
     with await submit(call.service, [job]) as batch:
@@ -37,10 +35,14 @@ async def messages(call: Call) -> Json | Stream:
     return _message(call, job, choice.admission, content, len(choice.tokens)) | ending | _report(edits)
 
 
+async def read_job(call: Call) -> Job:
+    """What `messages` would run."""
+    _, job, _ = await _read_to_answer(call)
+    return job
+
+
 async def count_tokens(call: Call) -> Json:
-    """Prompts beyond the context are counted too, so a limit on the body must bound the tokenizer's time and memory."""
-    limit = max(MIN_COUNTED_BYTES, COUNTED_BYTES_PER_TOKEN * call.service.info.limits.context_length)
-    check_count("the body", len(call.body), limit, "bytes for counting")
+    call.check_size_for_counting()  # prompts beyond the context are counted too
     _, job, edits = await _read(call)
     num_tokens = await call.service.count_tokens(job)
     if edits is None:
@@ -54,6 +56,13 @@ async def probe(call: Call) -> Json:
     _, job, _ = await _read(call)
     admission = await call.service.probe(job)
     return _usage(job, admission, 0) | {"diagnostics": _diagnostics(admission)}
+
+
+async def _read_to_answer(call: Call) -> tuple[MessagesBody, Job, list[Json] | None]:
+    body, job, edits = await _read(call)
+    if body.max_tokens is None:
+        raise InvalidRequestError("max_tokens: required; 0 only fills the cache")
+    return body, job, edits
 
 
 async def _read(call: Call) -> tuple[MessagesBody, Job, list[Json] | None]:
