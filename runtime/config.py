@@ -126,6 +126,11 @@ class Config:
     """Keep copies of KV, and leases, in this folder. They outlive the process."""
     cache_dir_gb: float = 20.0
     """The most that the cache folder may hold."""
+    response_store_mb: int = 512
+    """The most that stored responses may take, in equal shares for the tenants. They are in --cache-dir if that is
+    given, and otherwise in memory. 0 stores none."""
+    response_store_days: float = 30.0
+    """How long a stored response is kept."""
 
     dp_size: int = 1
     """Replicas behind this port, each with its own cache. They are local processes, unless --ray-address is given."""
@@ -188,6 +193,8 @@ class Config:
             raise ConfigError(f"--ttl-scale must be a positive number, not {self.ttl_scale}")
         if not 0 < self.cache_dir_gb < float("inf"):
             raise ConfigError(f"--cache-dir-gb must be a positive number, not {self.cache_dir_gb}")
+        if not 0 < self.response_store_days < float("inf"):
+            raise ConfigError(f"--response-store-days must be a positive number, not {self.response_store_days}")
         if not 0 < self.watchdog_timeout < float("inf"):
             raise ConfigError(f"--watchdog-timeout must be a positive number of seconds, not {self.watchdog_timeout}")
         if min(self.tp_size, self.pp_size) < 1:

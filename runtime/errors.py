@@ -2,10 +2,15 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class RadixserveError(Exception):
     """The base of every error that radixserve raises on purpose."""
+
+    # If it is about one item of an `Engine`'s batch: which one, and the replies that the caller has not had, by item.
+    index: int | None = None
+    finished: dict[int, list[dict[str, Any]]] | None = None
 
 
 class ConfigError(RadixserveError, ValueError):
@@ -15,9 +20,17 @@ class ConfigError(RadixserveError, ValueError):
 class InvalidRequestError(RadixserveError, ValueError):
     """The request is wrong, and sending it again will not help."""
 
+    code: str | None = None  # OpenAI's name for it, if clients act on that
+
+
+class NotFoundError(InvalidRequestError):
+    """The request names something that the server does not have."""
+
 
 class PromptTooLongError(InvalidRequestError):
     """The prompt does not fit the context. Agents match on this wording to compact their history."""
+
+    code = "context_length_exceeded"
 
     def __init__(self, num_tokens: int, max_tokens: int) -> None:
         super().__init__(f"prompt is too long: {num_tokens} tokens > {max_tokens} maximum")

@@ -28,6 +28,7 @@ from runtime.http.app import create_app
 from runtime.http.server import Server, bind, check_flags
 from runtime.http.tenants import Tenants
 from runtime.memory import keep_trimming
+from runtime.protocols.responses.store import ResponseStore
 from runtime.scheduling.request import Event
 
 if sys.platform == "win32":
@@ -99,11 +100,12 @@ async def _serve(config: Config, tenants: Tenants, listener: socket.socket, conn
     server = None
     try:
         await reload_if(signals.reload, tenants, service)  # a key that was withdrawn during the start must never work
-        server = Server(create_app(service, tenants), listener, config)
+        store = ResponseStore(config, tenants.count)
+        server = Server(create_app(service, tenants, store), listener, config)
         gc.freeze()  # the objects made so far live on, so the collector need not visit them again
         gc.set_threshold(_GC_THRESHOLD)
         print(_summary(service, server.url), flush=True)
-        chores = keep_reloading(signals.reload, tenants, service), keep_trimming()
+        chores = keep_reloading(signals.reload, tenants, service), keep_trimming(), store.keep_sweeping()
         await first_of(signals.stop.wait(), service.stopped.wait(), *chores)
         if signals.stop.is_set():
             log.info("stopping")

@@ -15,7 +15,7 @@ from radix.contract.billing import Usage
 from radix.tokens import WIDTH
 from runtime.errors import EngineError, InvalidRequestError, NonFiniteError, OverloadedError, RadixserveError
 from runtime.front.job import Admission, Finish, Job, Output
-from runtime.prompt.conversation import Prompt
+from runtime.prompt.conversation import Delta, Prompt, ThinkingDelta
 from runtime.prompt.reply import ReplyReader
 from runtime.scheduling.request import Event, Finished, Logprob, Sampled, Scored
 
@@ -43,15 +43,34 @@ class Record(Struct, frozen=True, kw_only=True):
 class ChoiceState:
     """One of a job's `n` sequences. It is a request of its own in the core."""
 
-    __slots__ = ("finish", "id", "index", "num_tokens", "prompt_logprobs", "reader")
+    __slots__ = (
+        "_num_read",
+        "finish",
+        "id",
+        "index",
+        "num_reasoning_tokens",
+        "num_tokens",
+        "prompt_logprobs",
+        "reader",
+    )
 
     def __init__(self, id: int, index: int, reader: ReplyReader) -> None:
         self.id = id  # of its request in the core
         self.index = index
         self.reader = reader
         self.num_tokens = 0
+        self.num_reasoning_tokens = 0
         self.prompt_logprobs: list[Logprob] = []
         self.finish: Finish | None = None
+        self._num_read = 0  # the tokens whose text has been given out
+
+    def counted(self, deltas: list[Delta]) -> list[Delta]:
+        """A token whose text is held back, or is a tag, counts with the next text that is given out."""
+        if deltas:
+            if type(deltas[0]) is ThinkingDelta:
+                self.num_reasoning_tokens += self.num_tokens - self._num_read
+            self._num_read = self.num_tokens
+        return deltas
 
 
 class Generation:
@@ -174,7 +193,7 @@ class Generation:
         if event.logprob:
             output.logprobs.append(event.logprob)
         if self.job.keep_stop or event.token not in self._stop_token_ids:
-            output.deltas += choice.reader.push(event.token)
+            output.deltas += choice.counted(choice.reader.push(event.token))
             if choice.reader.matched_stop is not None:
                 self._end_early(choice, Finish("stop_string", choice.reader.matched_stop))
 
@@ -195,7 +214,7 @@ class Generation:
     def _finish(self, choice: ChoiceState, finish: Finish) -> None:
         output = self._output(choice)
         if not self.error:  # after an error nobody reads the output, and the reader may be what failed
-            output.deltas += choice.reader.flush()
+            output.deltas += choice.counted(choice.reader.flush())
         output.finish = finish
         choice.finish = finish
         self.num_unfinished -= 1

@@ -213,8 +213,9 @@ class Service:
         prepared = await self.in_worker(job.tenant, self._preparer.prepare, self.defaults.for_job(job))
         return prepared.prompt.tokens
 
-    async def count_tokens(self, job: Job) -> int:
-        prompt = await self.in_worker(job.tenant, self._preparer.encode, self.defaults.for_job(job))
+    async def count_tokens(self, job: Job, max_tokens: int | None = None) -> int:
+        """A prompt that is far beyond `max_tokens` is refused, which is quicker than counting it."""
+        prompt = await self.in_worker(job.tenant, self._preparer.encode, self.defaults.for_job(job), max_tokens)
         return len(prompt.tokens) // WIDTH
 
     async def probe(self, job: Job) -> Admission:

@@ -15,7 +15,7 @@ from runtime.http.endpoint import Endpoint
 from runtime.http.metrics import Metrics
 from runtime.http.origins import cors_middleware, parse_origins
 from runtime.http.tenants import Tenants
-from runtime.protocols import models
+from runtime.protocols import models, tokenizing
 from runtime.protocols.anthropic import routes as anthropic
 from runtime.protocols.anthropic.conventions import ANTHROPIC
 from runtime.protocols.call import Call, Handler
@@ -23,11 +23,16 @@ from runtime.protocols.conventions import Conventions
 from runtime.protocols.openai.chat import chat_completions
 from runtime.protocols.openai.completions import completions
 from runtime.protocols.openai.conventions import OPENAI
+from runtime.protocols.responses import routes as responses
+from runtime.protocols.responses import stored
+from runtime.protocols.responses.conventions import RESPONSES
+from runtime.protocols.responses.store import ResponseStore
 from runtime.protocols.sglang import info
 from runtime.protocols.sglang.generate import generate
 
 
-def create_app(service: Service, tenants: Tenants) -> Router:
+def create_app(service: Service, tenants: Tenants, store: ResponseStore | None = None) -> Router:
+    store = store or ResponseStore(service.config, tenants.count)
     origins = parse_origins(service.config.allowed_origins)
     gate = Gate(tenants, service.config.host, origins)
     budget = BodyBudget(service.config.dp_size)
@@ -44,7 +49,18 @@ def create_app(service: Service, tenants: Tenants) -> Router:
         route("POST", "/v1/messages/count_tokens", anthropic.count_tokens, conventions=ANTHROPIC),
         route("POST", "/v1/chat/completions", chat_completions),
         route("POST", "/v1/completions", completions),
+        route("POST", "/v1/responses", partial(responses.create, store), conventions=RESPONSES),
+        route("POST", "/v1/responses/input_tokens", partial(responses.count_tokens, store), conventions=RESPONSES),
+        route("POST", "/v1/responses/compact", responses.compact),
+        route("GET DELETE", "/v1/responses/{id}", partial(stored.get_or_delete, store)),
+        route("GET", "/v1/responses/{id}/input_items", partial(stored.input_items, store)),
+        route("POST", "/v1/responses/{id}/cancel", stored.cancel),
         route("POST PUT", "/generate", generate),
+        route("POST", "/tokenize", tokenizing.tokenize),
+        route("POST", "/v1/tokenize", tokenizing.tokenize),
+        route("POST", "/detokenize", tokenizing.detokenize),
+        route("POST", "/v1/detokenize", tokenizing.detokenize),
+        route("POST", "/apply-template", tokenizing.apply_template),
         route("POST", "/abort_request", cache.abort),
         route("POST", "/cache/probe", anthropic.probe, conventions=ANTHROPIC),
         route("POST", "/cache/release", cache.release),
@@ -74,6 +90,6 @@ async def _not_found(call: Call) -> None:
     hint = ""
     if path.startswith("/v1/v1/"):
         hint = "; this client adds /v1 itself, so take it off the base URL"
-    elif path in ("/chat/completions", "/completions", "/models", "/messages"):
+    elif path in ("/chat/completions", "/completions", "/models", "/messages", "/responses"):
         hint = "; end this client's base URL with /v1"
     raise HTTPException(404, f"there is no route {path[:200]}{hint}")

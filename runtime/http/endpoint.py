@@ -68,6 +68,8 @@ class Endpoint:
     def _admit(self, request: Request) -> Caller:
         if self._methods and request.method not in self._methods:
             allowed = ", ".join(self._methods)
+            if request.headers.get("upgrade", "").lower() == "websocket":  # on this status, Codex goes back to HTTP
+                raise HTTPException(426, f"this server speaks no WebSocket; send a {allowed} over HTTP")
             raise HTTPException(405, f"this route takes {allowed}", {"allow": allowed})
         return self._gate.admit(request.headers, self._access)
 
@@ -75,6 +77,7 @@ class Endpoint:
         return Call(
             service=self._service,
             caller=caller,
+            method=request.method,
             body=body,
             betas=parse_betas(request.headers.getlist("anthropic-beta")),
             query={**request.query_params, **request.path_params},

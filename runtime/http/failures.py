@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from starlette.exceptions import HTTPException
 
-from runtime.errors import EngineError, InvalidRequestError, NonFiniteError, OverloadedError, PromptTooLongError
+from runtime.errors import EngineError, InvalidRequestError, NonFiniteError, NotFoundError, OverloadedError
 from runtime.protocols.call import Json
 from runtime.protocols.conventions import Conventions, Failure
 
@@ -39,6 +39,8 @@ def error_response(error: Exception, conventions: Conventions, request_id: str) 
             status = error.status_code
             message = error.detail
             headers = dict(error.headers or {})
+        case NotFoundError():
+            status = 404
         case InvalidRequestError():
             status = 400
         case OverloadedError():
@@ -59,7 +61,7 @@ def error_response(error: Exception, conventions: Conventions, request_id: str) 
     failure = Failure(
         type=_ERROR_TYPES.get(status, "invalid_request_error"),
         message=message,
-        code="context_length_exceeded" if isinstance(error, PromptTooLongError) else None,
+        code=error.code if isinstance(error, InvalidRequestError) else None,
         request_id=request_id,
     )
     return ErrorResponse(status, headers, conventions.error_body(failure))

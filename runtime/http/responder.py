@@ -80,7 +80,8 @@ class Responder:
 
     def _frame(self, event: Json) -> bytes:
         if self._conventions.names_events:
-            return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), _encode(event))
+            name = event.get("type", "error")  # OpenAI's error body has no type at its top
+            return b"event: %b\ndata: %b\n\n" % (name.encode(), _encode(event))
         return b"data: %b\n\n" % _encode(event)
 
     def _end_of_stream(self) -> bytes:

@@ -49,6 +49,10 @@ class Tenants:
                 return owners[0]
         return self._anybody
 
+    def count(self) -> int:
+        """How many tenants can call. The admin acts as the default one, and so does anybody on a keyless server."""
+        return len({caller.tenant for caller in self._by_digest.values()}) or 1
+
     def named(self, name: str) -> Caller:
         """For code in this process, which is trusted to say who it acts for."""
         if not is_tenant_name(name):

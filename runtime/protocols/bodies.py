@@ -69,6 +69,22 @@ def decode(body: bytes, kind: type[T], field: str = "") -> T:
         raise InvalidRequestError(f"{field or 'the body'} is not valid JSON in UTF-8 ({error}){hint}") from None
 
 
+def convert(value: object, kind: type[T], field: str = "", *, from_text: bool = False) -> T:
+    """Convert a part of a decoded body, whose path is `field`. With `from_text`, numbers are strings, as in a URL."""
+    try:
+        return msgspec.convert(value, kind, strict=not from_text)
+    except msgspec.ValidationError as error:
+        raise InvalidRequestError(_explain(str(error), field)) from None
+
+
+def decode_arguments(text: str) -> dict[str, Any] | str:
+    """A call's arguments. Those of a call that was cut short are not JSON, and stay text."""
+    try:
+        return decode(text.encode() or b"{}", dict[str, Any])
+    except InvalidRequestError:
+        return text
+
+
 def check_inner_json(texts: Sequence[str], path: str) -> None:
     """Strings that will each be decoded as JSON share one limit on their values."""
     if sum(map(len, texts)) < MAX_JSON_VALUES // 2:  # too short to take much memory

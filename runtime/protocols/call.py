@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 from runtime.front.service import Service
-from runtime.protocols.bodies import decode
+from runtime.protocols.bodies import COUNTED_BYTES_PER_TOKEN, MIN_COUNTED_BYTES, check_count, decode
 from runtime.protocols.caller import Origin
 
 Json: TypeAlias = dict[str, Any]
@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 class Call(Origin, frozen=True, kw_only=True):
     service: Service
+    method: str = "POST"
     body: bytes = b""
     query: Mapping[str, str] = {}  # includes the parameters of the path
     takes_raw_json: bool = False  # the reply will be encoded, so parts of it may be JSON already
@@ -28,6 +29,11 @@ class Call(Origin, frozen=True, kw_only=True):
     @property
     def model_name(self) -> str:
         return self.service.model_name
+
+    def check_size_for_counting(self) -> None:
+        """If a prompt need not fit the context, a limit on the body must bound the tokenizer's time and memory."""
+        limit = max(MIN_COUNTED_BYTES, COUNTED_BYTES_PER_TOKEN * self.service.info.limits.context_length)
+        check_count("the body", len(self.body), limit, "bytes for counting")
 
     async def read(self, kind: type[T]) -> T:
         return await self.compute(decode, self.body, kind)

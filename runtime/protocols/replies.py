@@ -4,10 +4,13 @@ from collections.abc import Iterable
 
 from msgspec import Raw, Struct, json, to_builtins
 
-from runtime.front.job import Admission, Job
-from runtime.prompt.conversation import CallDelta, CallStart, Delta, TextDelta, ThinkingDelta
+from runtime.errors import InvalidRequestError
+from runtime.front.job import Admission, Finish, Job
+from runtime.prompt.conversation import CallDelta, CallStart, Delta, Prompt, TextDelta, ThinkingDelta
+from runtime.prompt.tokenizer import Tokenizer
 from runtime.protocols.call import Json
 from runtime.protocols.caller import new_id
+from runtime.scheduling.request import Logprob
 
 
 class ReplyPart(Struct):
@@ -54,6 +57,30 @@ def token_text(piece: bytes) -> str:
 def encoded(value: object) -> Raw:
     """One token's logprobs as JSON. Left as objects, a million would stall the collector, and then the encoder."""
     return Raw(json.encode(value))
+
+
+def logprob_entry(tokenizer: Tokenizer, piece: bytes, score: Logprob) -> Raw:
+    """OpenAI's entry for a token, of which `piece` is the part that lies in the reply's text."""
+    top = [_scored(tokenizer.piece(other), logprob) for other, logprob in score.top]
+    return encoded(_scored(piece, score.logprob) | {"top_logprobs": top})
+
+
+def _scored(piece: bytes, logprob: float) -> Json:
+    return {"token": token_text(piece), "logprob": logprob, "bytes": list(piece)}
+
+
+def refuse_if_aborted(finish: Finish | None) -> None:
+    """For a protocol whose clients take each ending for a whole answer, or for one to resume. They retry no 400."""
+    if finish and finish.reason == "abort":
+        raise InvalidRequestError("the request was aborted through /abort_request before its reply was complete")
+
+
+def cache_usage(prompt: Prompt, admission: Admission) -> Json:
+    """OpenAI's details of a prompt's tokens. A caller who sets markers is shown the bill, in place of the hit."""
+    if not prompt.breakpoints:
+        return {"cached_tokens": admission.cached_tokens}
+    bill = admission.usage
+    return {"cached_tokens": bill.cache_read_input_tokens, "cache_write_tokens": bill.cache_creation_input_tokens}
 
 
 def engine_usage(job: Job, admission: Admission) -> Json:

@@ -1,0 +1,83 @@
+"""The fields that chat completions and the Responses API share: OpenAI's cache markers, and the reasoning's settings.
+
+A marker is either Anthropic's `cache_control`, as LiteLLM forwards it, or one of OpenAI's own. All of OpenAI's TTLs
+are served as one hour.
+"""
+
+from collections.abc import Iterable
+from typing import Any, Literal, TypeAlias
+
+from msgspec import Struct
+
+from radix.contract.billing import MAX_BREAKPOINTS
+from runtime.prompt.conversation import Conversation
+from runtime.protocols.bodies import Count
+from runtime.protocols.caller import Origin
+from runtime.protocols.markers import CacheControl, mark_end, mark_end_if_possible, to_marker
+from runtime.protocols.openai.common import OpenAIBody
+
+_OpenAITTL: TypeAlias = Literal["30m", "12h"]
+
+_ONE_HOUR = CacheControl("ephemeral", "1h")
+_LONGEST = "1h, which is the longest that this server keeps; a read renews it"
+
+
+class _CacheBreakpoint(Struct):
+    ttl: _OpenAITTL | None = None
+
+
+class CacheOptions(Struct):
+    mode: Literal["implicit", "explicit"] | None = None
+    ttl: _OpenAITTL | None = None
+
+
+class ContentPart(Struct, tag_field="type", kw_only=True):
+    cache_control: CacheControl | None = None
+    prompt_cache_breakpoint: _CacheBreakpoint | None = None
+
+
+class ConversationBody(OpenAIBody, kw_only=True):
+    parallel_tool_calls: bool | None = None
+    top_logprobs: Count | None = None
+    cache_control: CacheControl | None = None
+    prompt_cache_options: CacheOptions | None = None
+    prompt_cache_retention: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None  # this and the next are vLLM's
+    thinking_token_budget: int | None = None  # -1 is no limit
+
+    @property
+    def thinking_budget(self) -> int | None:
+        budget = self.thinking_token_budget
+        return None if budget is None or budget < 0 else budget
+
+    def template_options(self, effort: str | None) -> dict[str, Any]:
+        thinking = {} if effort is None else {"enable_thinking": effort != "none"}
+        return thinking | (self.chat_template_kwargs or {})
+
+    def mark_breakpoints(self, parts: Iterable[ContentPart], notices: list[str]) -> None:
+        """Turn breakpoints into `cache_control`. Too many are no error on this API: the latest ones are written."""
+        marked = [part for part in parts if part.prompt_cache_breakpoint]
+        num_written = MAX_BREAKPOINTS - 1 if self._marks_end else MAX_BREAKPOINTS
+        for part in marked[-num_written:]:
+            part.cache_control = part.cache_control or _ONE_HOUR
+        settings = [self.prompt_cache_options, *(part.prompt_cache_breakpoint for part in marked)]
+        if any(each and each.ttl == "12h" for each in settings):
+            notices.append(f"a ttl of 12h was served as {_LONGEST}")
+
+    def mark_end(self, origin: Origin, conversation: Conversation, notices: list[str]) -> Conversation:
+        if self.prompt_cache_retention == "24h":
+            notices.append(f"a prompt_cache_retention of 24h was served as {_LONGEST}")
+        conversation = mark_end(conversation, to_marker(origin, self.cache_control))
+        return mark_end_if_possible(conversation, notices) if self._marks_end else conversation
+
+    @property
+    def _marks_end(self) -> bool:
+        """Whether OpenAI's cache fields make the prompt's end a breakpoint."""
+        if self.prompt_cache_options is not None:
+            return self.prompt_cache_options.mode != "explicit"
+        return bool(self.prompt_cache_retention)
+
+
+def note_verbosity(verbosity: str | None, notices: list[str]) -> None:
+    if verbosity not in (None, "medium"):
+        notices.append("verbosity: this model has no such setting; ask for the length in a message")

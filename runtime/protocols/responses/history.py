@@ -1,0 +1,111 @@
+"""Turns a list of items into messages.
+
+The reasoning, text and calls of one turn are several items, but must become one message. Only that renders to the
+tokens that were generated, so that the next turn hits them.
+"""
+
+from typing import Literal
+
+from runtime.prompt import conversation as chat
+from runtime.protocols.anthropic.signatures import unseal
+from runtime.protocols.attachments import stand_in
+from runtime.protocols.bodies import check_inner_json, decode_arguments, refuse_fields
+from runtime.protocols.caller import Origin
+from runtime.protocols.markers import to_marker
+from runtime.protocols.responses import items
+from runtime.protocols.responses.tools import CUSTOM_ARGUMENT, SEARCH, Toolbox, function_name
+
+_Role = Literal["system", "user", "assistant"]
+
+
+def parts_of(item: items.Item) -> list[items.Part]:
+    match item:
+        case items.Message(content=content) | items.AgentMessage(content=content) | items.CallOutput(output=content):
+            return [items.TextPart(content)] if isinstance(content, str) else content or []
+    return []
+
+
+def thought_of(item: items.Reasoning) -> str:
+    """A summary is the last resort: it comes from another server, which has kept the thought to itself."""
+    content = "".join(part.text for part in item.content or ())
+    return content or unseal(item.encrypted_content or "") or "\n\n".join(part.text for part in item.summary or ())
+
+
+class History:
+    """Reads the items of one request. Items may change the settings, so those are read from here afterwards."""
+
+    def __init__(self, origin: Origin, toolbox: Toolbox, notices: list[str]) -> None:
+        self.effort: str | None = None
+        self.format: items.TextFormat | None = None
+        self._origin = origin
+        self._toolbox = toolbox
+        self._notices = notices
+        self._messages: list[tuple[_Role, list[chat.ContentBlock]]] = []
+        self._has_dialogue = False  # a message that is not part of the system prompt
+
+    def read(self, found: list[tuple[str, items.Item]]) -> list[chat.Message]:
+        """Each item comes with its path."""
+        arguments = [item.arguments for _, item in found if isinstance(item, items.FunctionCall)]
+        check_inner_json(arguments, "the calls' arguments")
+        for path, item in found:
+            self._read(item, path)
+        return [chat.Message(role, tuple(blocks)) for role, blocks in self._messages]
+
+    def _read(self, item: items.Item, path: str) -> None:
+        match item:
+            case items.Message():
+                self._add("system" if item.role == "developer" else item.role, *self._texts(item))
+            case items.AgentMessage():
+                self._add("user", *self._texts(item))
+            case items.TimeReminder():
+                self._add("system", chat.Text(f"The current time is {item.current_time}."))
+            case items.Reasoning():
+                if thought := thought_of(item):
+                    self._add("assistant", chat.Thinking(thought))
+            case items.FunctionCall():
+                name = function_name(item.name, item.namespace)
+                self._add("assistant", chat.ToolCall(item.call_id, name, decode_arguments(item.arguments)))
+            case items.CustomCall():
+                name = function_name(item.name, item.namespace)
+                self._add("assistant", chat.ToolCall(item.call_id, name, {CUSTOM_ARGUMENT: item.input}))
+            case items.SearchCall():
+                self._add("assistant", chat.ToolCall(item.call_id or "", SEARCH, item.arguments))
+            case items.CallOutput():
+                texts = self._texts(item)
+                marker = next((each.marker for each in reversed(texts) if each.marker), None)
+                self._add("user", chat.ToolResult(item.call_id or "", tuple(each.text for each in texts), marker))
+            case items.SearchOutput():
+                references = tuple(map(chat.ToolReference, self._toolbox.add_found(item.tools, f"{path}.tools")))
+                self._add("user", chat.ToolResult(item.call_id or "", references or ("No tool was found.",)))
+            case items.AdditionalTools() if not (self._has_dialogue or self._toolbox.tools):
+                self._toolbox.add_to_prefix(item.tools, f"{path}.tools")  # where the model expects its first tools
+            case items.AdditionalTools():
+                self._change_tools(self._toolbox.add_here(item.tools, f"{path}.tools"))
+            case items.ConfigurationUpdate():
+                self._configure(item, path)
+
+    def _add(self, role: _Role, *blocks: chat.ContentBlock) -> None:
+        if role == "assistant" and self._has_dialogue and self._messages[-1][0] == "assistant":
+            self._messages[-1][1].extend(blocks)
+        else:
+            self._messages.append((role, list(blocks)))
+        self._has_dialogue |= role != "system"
+
+    def _change_tools(self, changes: list[chat.ToolChange]) -> None:
+        if changes:
+            self._add("system", *changes)
+
+    def _configure(self, update: items.ConfigurationUpdate, path: str) -> None:
+        if update.reasoning:
+            refuse_fields(update.reasoning, "experimental")
+            self.effort = update.reasoning.effort or self.effort
+        if update.text:
+            self.format = update.text.format or self.format
+        if update.tools:
+            self._change_tools(self._toolbox.update(update.tools, f"{path}.tools"))
+
+    def _texts(self, item: items.Item) -> list[chat.Text]:
+        return [chat.Text(self._text(part), to_marker(self._origin, part.cache_control)) for part in parts_of(item)]
+
+    def _text(self, part: items.Part) -> str:
+        return stand_in(part.attachment, self._notices) if isinstance(part, items.AttachedPart) else part.text

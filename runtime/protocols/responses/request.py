@@ -1,0 +1,231 @@
+"""The body of `/v1/responses`, and the job that it asks for. It renders as the same chat completion would."""
+
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
+
+from msgspec import Meta
+from msgspec.structs import replace
+
+from runtime.errors import InvalidRequestError
+from runtime.front.job import Job
+from runtime.prompt import conversation as chat
+from runtime.protocols.bodies import (
+    MAX_BLOCKS,
+    MAX_MESSAGES,
+    Count,
+    ShortName,
+    check_conversation,
+    check_count,
+    convert,
+    is_given,
+    refuse_fields,
+)
+from runtime.protocols.call import Json
+from runtime.protocols.caller import Origin
+from runtime.protocols.openai.common import OpenAIBody
+from runtime.protocols.openai.conversational import CacheOptions, ConversationBody, note_verbosity
+from runtime.protocols.responses import items
+from runtime.protocols.responses.history import History, parts_of
+from runtime.protocols.responses.tools import Toolbox
+
+_Metadata: TypeAlias = Annotated[dict[ShortName, Annotated[str, Meta(max_length=512)]], Meta(max_length=16)]
+
+# The options with which some templates show the reasoning of earlier turns.
+_KEEP_THINKING = {"preserve_thinking": True, "clear_thinking": False}
+
+
+class _CacheOptions(CacheOptions):
+    prewarm: bool | None = None
+    comparison_response_id: ShortName | None = None
+
+
+class _ToolChoice(items.ToolSelector, omit_defaults=True):
+    mode: Literal["auto", "required"] | None = None  # this and the next are for the type allowed_tools
+    tools: list[items.ToolSelector] | None = None
+
+
+class ResponsesBody(ConversationBody, kw_only=True):
+    input: str | Annotated[list[Json], Meta(max_length=MAX_BLOCKS)] | None = None
+    instructions: str | None = None
+    previous_response_id: ShortName | None = None
+    store: bool | None = None
+    tools: list[Json] | None = None
+    tool_choice: Literal["auto", "none", "required"] | _ToolChoice | None = None
+    max_output_tokens: Count | None = None
+    reasoning: items.ReasoningSettings | None = None
+    text: items.TextSettings | None = None
+    include: list[str] | None = None
+    truncation: Literal["auto", "disabled"] | None = None
+    metadata: _Metadata | None = None
+    prompt_cache_key: Annotated[str, Meta(max_length=1024)] | None = None
+    prompt_cache_options: _CacheOptions | None = None
+    background: bool | None = None
+    conversation: Any = None
+    context_management: Any = None
+    moderation: Any = None
+    personality: Any = None
+    prompt: Any = None
+    messages: Any = None
+
+    @property
+    def input_items(self) -> list[Json]:
+        return [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input or []
+
+    @property
+    def asks_to_store(self) -> bool:
+        return not self.no_store if self.store is None else self.store
+
+    @property
+    def only_fills_cache(self) -> bool:
+        return bool(self.prompt_cache_options and self.prompt_cache_options.prewarm)
+
+    def includes(self, name: str) -> bool:
+        return name in (self.include or ())
+
+
+class Inputs(NamedTuple):
+    """The items of a whole conversation, with none that only refers to a stored one."""
+
+    inherited: list[Json]  # from the previous response
+    own: list[Json]
+
+
+class Translation(NamedTuple):
+    job: Job
+    toolbox: Toolbox
+    tools: list[Json]  # those of the body's that are served
+
+
+def translate(origin: Origin, body: ResponsesBody, inputs: Inputs, max_tokens: int | None = None) -> Translation:
+    """`max_tokens` limits the output if the body does not."""
+    _refuse_unsupported(body)
+    notices: list[str] = []
+    note_verbosity(body.text.verbosity if body.text else None, notices)
+    if body.reasoning and body.reasoning.mode not in (None, "standard"):
+        notices.append("reasoning.mode: this model has only one; reasoning.effort is what it takes")
+    found = _read_items(inputs, notices)
+    body.mark_breakpoints([part for _, item in found for part in parts_of(item)], notices)
+    toolbox = Toolbox(origin, notices)
+    toolbox.add_to_prefix(body.tools or [], "tools")
+    tools = list(toolbox.served)
+    history = History(origin, toolbox, notices)
+    messages = history.read(found)
+    if body.instructions:
+        messages.insert(0, chat.Message("system", (chat.Text(body.instructions),)))
+    if not messages:
+        raise InvalidRequestError("input: required; send text, or a list with at least one message")
+    check_count("input", len(messages), MAX_MESSAGES, "messages")
+
+    conversation = _conversation(body, messages, toolbox, history.effort)
+    check_conversation(conversation)
+    conversation = body.mark_end(origin, conversation, notices)
+    limits = (0 if body.only_fills_cache else None, body.max_output_tokens, body.max_tokens, max_tokens)
+    has_logprobs = body.top_logprobs or body.includes("message.output_text.logprobs")
+    job = _with_format(body, history.format).to_job(
+        origin,
+        f"resp_{origin.id}",
+        conversation,
+        max_new_tokens=next((limit for limit in limits if limit is not None), None),
+        top_logprobs=(body.top_logprobs or 0) if has_logprobs else None,
+    )
+    compare_with = body.prompt_cache_options.comparison_response_id if body.prompt_cache_options else None
+    job = replace(job, compare_with=compare_with, notices=tuple(dict.fromkeys([*job.notices, *notices])))
+    return Translation(job, toolbox, tools)
+
+
+def _refuse_unsupported(body: ResponsesBody) -> None:
+    refuse_fields(body, "background", advice="leave it out, and stream the response")
+    refuse_fields(body, "conversation", advice="use previous_response_id, or send all the items")
+    refuse_fields(body, "prompt", "personality", advice="send the text as instructions")
+    refuse_fields(body, "context_management", advice="shorten the history yourself, or set truncation to auto")
+    refuse_fields(body, "moderation")
+    if is_given(body.messages):
+        raise InvalidRequestError("messages: this route takes `input`; or send this body to /v1/chat/completions")
+    if body.n not in (None, 1):
+        raise InvalidRequestError("n: a response has one output; send a request for each, which will share the prompt")
+    if body.reasoning:
+        refuse_fields(body.reasoning, "experimental")
+
+
+def _read_items(inputs: Inputs, notices: list[str]) -> list[tuple[str, items.Item]]:
+    check_count("input", len(inputs.inherited) + len(inputs.own), MAX_BLOCKS, "items")
+    found = []
+    for index, value in enumerate([*inputs.inherited, *inputs.own], -len(inputs.inherited)):
+        path = f"input.{index}" if index >= 0 else "previous_response_id"
+        item = items.read_item(value, path)
+        if item is None:
+            notices.append(f"items of the type {items.type_of(value)} were left out; this server cannot run that tool")
+            continue
+        if index < 0:
+            _drop_own_markers(item)
+        found.append((path, item))
+    return found
+
+
+def _drop_own_markers(item: items.Item) -> None:
+    """Those of earlier requests would add up to more than are allowed. A global one stays, as it decides the path."""
+    for part in parts_of(item):
+        if part.cache_control and part.cache_control.scope != "global":
+            part.cache_control = None
+
+
+def _conversation(
+    body: ResponsesBody, messages: list[chat.Message], toolbox: Toolbox, later_effort: str | None
+) -> chat.Conversation:
+    reasoning = body.reasoning or items.ReasoningSettings()
+    effort = later_effort or reasoning.effort
+    options = body.template_options(effort)
+    if reasoning.context == "all_turns":
+        options = _KEEP_THINKING | options
+    elif reasoning.context == "current_turn":
+        messages = _without_earlier_thinking(messages)
+    conversation = chat.Conversation(
+        messages=tuple(messages),
+        tools=tuple(toolbox.tools.values()),
+        template_options=options,
+        effort=effort,
+        parallel_tool_calls=body.parallel_tool_calls is not False,
+        thinking_budget=body.thinking_budget,
+    )
+    return _choose_tools(conversation, body.tool_choice or "auto", toolbox)
+
+
+def _without_earlier_thinking(messages: list[chat.Message]) -> list[chat.Message]:
+    start = max((index for index, message in enumerate(messages) if starts_turn(message)), default=0)
+    earlier = [
+        replace(message, blocks=tuple(block for block in message.blocks if not isinstance(block, chat.Thinking)))
+        for message in messages[:start]
+    ]
+    return earlier + messages[start:]
+
+
+def starts_turn(message: chat.Message) -> bool:
+    return message.role == "user" and not any(isinstance(block, chat.ToolResult) for block in message.blocks)
+
+
+def _choose_tools(
+    conversation: chat.Conversation, choice: Literal["auto", "none", "required"] | _ToolChoice, toolbox: Toolbox
+) -> chat.Conversation:
+    if isinstance(choice, str):
+        return replace(conversation, tool_choice=choice)
+    if choice.type == "allowed_tools":
+        allowed = frozenset(toolbox.select(choice.tools or [], "tool_choice.tools"))
+        if not allowed and choice.mode == "required":
+            raise InvalidRequestError("tool_choice.tools: a call is required, but this server can offer none of these")
+        return replace(conversation, tool_choice=(choice.mode or "auto") if allowed else "none", allowed_tools=allowed)
+    if choice.type not in ("function", "custom"):
+        raise InvalidRequestError(
+            f"tool_choice.type: this server cannot run {choice.type[:64]}; force a function or a custom tool"
+        )
+    (name,) = toolbox.select([choice], "tool_choice.name")
+    return replace(conversation, tool_choice="required", forced_tool=name)
+
+
+def _with_format(body: ResponsesBody, later_format: items.TextFormat | None) -> ResponsesBody:
+    """Put `text.format` where a chat completion has it."""
+    format = later_format or (body.text.format if body.text else None)
+    if format is None:
+        return body
+    if format.type == "json_schema" and format.schema is None:
+        raise InvalidRequestError("text.format.schema: required when the type is 'json_schema'")
+    wanted = {"type": format.type, "json_schema": {"schema": format.schema, "strict": format.strict}}
+    return replace(body, response_format=convert({"response_format": wanted}, OpenAIBody).response_format)

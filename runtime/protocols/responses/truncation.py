@@ -1,0 +1,79 @@
+"""`truncation: "auto"`: leaves out the oldest messages of a conversation that does not fit the context.
+
+Each new cut spoils the prefix. So cuts are far apart, and their places depend only on the messages before them:
+the turns that follow are cut at the same place, and hit.
+"""
+
+from msgspec import json
+from msgspec.structs import replace
+
+from runtime.errors import PromptTooLongError
+from runtime.front.job import Job
+from runtime.front.service import Service
+from runtime.prompt.conversation import Message, ToolChange
+from runtime.protocols.responses.request import starts_turn
+
+_STRIDE_BYTES_PER_TOKEN = 1  # of the context, so cuts are about a quarter of it apart
+_OUTPUT_SHARE = 0.25  # of the context: the most that is kept free for the reply
+
+
+async def truncate(service: Service, job: Job) -> Job:
+    """If nothing fits, this is the shortest form, which may then be refused as any long prompt is."""
+    conversation = job.conversation
+    assert conversation is not None
+    context_length = service.info.limits.context_length
+    limit = context_length - max(min(job.params.max_new_tokens, int(_OUTPUT_SHARE * context_length)), 1)
+
+    def cut_at(cut: int) -> Job:
+        kept = _kept(conversation.messages, cut)
+        num_dropped = len(conversation.messages) - len(kept)
+        if not num_dropped:
+            return job
+        notice = f"truncation: {num_dropped:,} of the oldest messages were left out, to fit the context"
+        return replace(job, prompt=replace(conversation, messages=kept), notices=(*job.notices, notice))
+
+    async def fits(job: Job) -> bool:
+        try:
+            return await service.count_tokens(job, limit) <= limit
+        except PromptTooLongError:
+            return False
+
+    if await fits(job):
+        return job
+    cuts = await service.in_worker(job.tenant, _cuts, conversation.messages, _STRIDE_BYTES_PER_TOKEN * context_length)
+    low, high = 0, len(cuts) - 1
+    while low < high:
+        middle = (low + high) // 2
+        if await fits(cut_at(cuts[middle])):
+            high = middle
+        else:
+            low = middle + 1
+    return cut_at(cuts[low]) if cuts else job
+
+
+def _cuts(messages: tuple[Message, ...], stride_bytes: int) -> list[int]:
+    """The messages that may come first. None is a call's result. After the last full stride, each one will do."""
+    cuts = []
+    rest = []
+    num_bytes = 0
+    for index, message in enumerate(messages):
+        if starts_turn(message) or (message.role == "assistant" and not starts_turn(messages[index - 1])):
+            rest.append(index)
+            if num_bytes >= stride_bytes:
+                cuts.append(index)
+                rest.clear()
+                num_bytes = 0
+        if cuts or rest:  # the system prompt stays, so it does not count
+            num_bytes += len(json.encode(message))
+    return cuts + rest
+
+
+def _kept(messages: tuple[Message, ...], cut: int) -> tuple[Message, ...]:
+    """The system prompt stays, and so do changes of tools, and the user's request if the cut falls inside its turn."""
+    first = next(index for index, message in enumerate(messages) if message.role != "system")
+    request = max((index for index in range(cut + 1) if starts_turn(messages[index])), default=None)
+    return tuple(
+        message
+        for index, message in enumerate(messages)
+        if not first <= index < cut or index == request or any(isinstance(each, ToolChange) for each in message.blocks)
+    )
