@@ -19,9 +19,9 @@ from runtime.prompt.codec import Codec
 from runtime.protocols.anthropic.request import MessagesBody, to_job
 from runtime.protocols.bodies import decode
 from runtime.protocols.caller import DEFAULT_TENANT, Caller, Origin, parse_betas
+from runtime.protocols.detection import api_of
 from runtime.protocols.openai.chat_request import ChatBody, to_conversation
-
-_CHAT_FIELDS = {"prompt_cache_options", "max_completion_tokens", "chat_template_kwargs", "reasoning_effort"}
+from runtime.protocols.responses.request import Inputs, ResponsesBody, translate
 
 
 class _Envelope(Struct):
@@ -81,34 +81,19 @@ def checkpoint_shape_of(model: str | None) -> CheckpointShape:
 
 def _job(origin: Origin, fields: dict[str, Any], url: str) -> Job:
     text = msgspec.json.encode(fields)
-    if _is_chat(fields, url):
-        body = decode(text, ChatBody)
-        return body.to_job(origin, origin.id, to_conversation(origin, body))
-    return to_job(origin, decode(text, MessagesBody), tools_first=Config.prompt_order == "tools-first")
-
-
-def _is_chat(fields: dict[str, Any], url: str) -> bool:
-    """Whether a body is OpenAI's. With no URL to tell, it must have something that only that protocol has.
-
-    A body that both protocols accept is rendered alike by both.
-    """
-    if "chat/completions" in url:
-        return True
-    if "/messages" in url:
-        return False
-
-    def objects(value: object) -> list[dict[str, Any]]:
-        return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
-
-    messages = objects(fields.get("messages"))
-    return (
-        not _CHAT_FIELDS.isdisjoint(fields)
-        or isinstance(fields.get("tool_choice"), str)
-        or any("function" in tool for tool in objects(fields.get("tools")))
-        or any(message.get("role") in ("tool", "developer") or "tool_calls" in message for message in messages)
-        or any("prompt_cache_breakpoint" in part for message in messages for part in objects(message.get("content")))
-        or ("system" not in fields and any(message.get("role") == "system" for message in messages[:1]))
-    )
+    match api_of(fields, url):
+        case "messages":
+            return to_job(origin, decode(text, MessagesBody), tools_first=Config.prompt_order == "tools-first")
+        case "chat":
+            chat = decode(text, ChatBody)
+            return chat.to_job(origin, origin.id, to_conversation(origin, chat))
+        case "responses":
+            body = decode(text, ResponsesBody)
+            if body.previous_response_id:
+                raise InvalidRequestError(
+                    "previous_response_id: only the server has that response; analyse its --request-log instead"
+                )
+            return translate(origin, body, Inputs([], body.input_items)).job
 
 
 def _seconds(line: int, envelope: _Envelope) -> float | None:

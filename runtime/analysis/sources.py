@@ -74,14 +74,14 @@ def _kind(line: int, value: Any) -> RecordKind:
             return "Mooncake record"
         if "v" in value:
             return "log line"
-        if "messages" in unwrap(value):
+        if not {"messages", "input"}.isdisjoint(unwrap(value)):
             return "request body"
         found = f"has the keys {', '.join(map(ascii, list(value)[:8]))}"
     else:
         found = "is no object"
     raise TraceError(
         f"line {line} {found}; expected a line of a request log (with 'v'), a Mooncake record (with 'hash_ids') "
-        "or a request body (with 'messages')"
+        "or a request body (with 'messages' or 'input')"
     )
 
 

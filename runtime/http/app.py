@@ -23,6 +23,7 @@ from runtime.protocols.conventions import Conventions
 from runtime.protocols.openai.chat import chat_completions
 from runtime.protocols.openai.completions import completions
 from runtime.protocols.openai.conventions import OPENAI
+from runtime.protocols.probe import probe
 from runtime.protocols.responses import routes as responses
 from runtime.protocols.responses import stored
 from runtime.protocols.responses.conventions import RESPONSES
@@ -62,7 +63,7 @@ def create_app(service: Service, tenants: Tenants, store: ResponseStore | None =
         route("POST", "/v1/detokenize", tokenizing.detokenize),
         route("POST", "/apply-template", tokenizing.apply_template),
         route("POST", "/abort_request", cache.abort),
-        route("POST", "/cache/probe", anthropic.probe, conventions=ANTHROPIC),
+        route("POST", "/cache/probe", partial(probe, store), conventions=ANTHROPIC),
         route("POST", "/cache/release", cache.release),
         route("GET", "/cache/tree", cache.tree),
         route("GET", "/cache/dashboard", dashboard.data),

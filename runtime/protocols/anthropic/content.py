@@ -9,11 +9,11 @@ from typing import Any
 from runtime.errors import InvalidRequestError
 from runtime.prompt import conversation as chat
 from runtime.protocols.anthropic import blocks as wire
-from runtime.protocols.anthropic.signatures import unseal
 from runtime.protocols.anthropic.tools import Toolbox
 from runtime.protocols.attachments import stand_in
 from runtime.protocols.caller import Origin
 from runtime.protocols.markers import CacheControl, to_marker
+from runtime.protocols.signatures import unseal
 
 # Claude Code opens its system prompt with this and a fingerprint. Left in, it would make every prefix unique.
 _ATTRIBUTION = "x-anthropic-billing-header:"

@@ -9,11 +9,11 @@ from runtime.front.job import Admission, Job
 from runtime.prompt.conversation import CallDelta, CallStart, Delta, TextDelta, ThinkingDelta
 from runtime.protocols.anthropic.edits import apply_edits
 from runtime.protocols.anthropic.request import MessagesBody, to_job
-from runtime.protocols.anthropic.signatures import seal
 from runtime.protocols.batch import Choice, submit
 from runtime.protocols.bodies import decode
 from runtime.protocols.call import Call, Json, Stream
-from runtime.protocols.replies import ReplyPart, call_id, engine_usage, join_deltas
+from runtime.protocols.replies import ReplyPart, call_id, engine_usage, join_deltas, refuse_if_aborted
+from runtime.protocols.signatures import seal
 
 _STOP_REASONS = {
     "stop": "end_turn",
@@ -54,6 +54,10 @@ async def count_tokens(call: Call) -> Json:
 async def probe(call: Call) -> Json:
     """The usage that a Messages body would get now, with no effect on the cache."""
     _, job, _ = await _read(call)
+    return await probe_job(call, job)
+
+
+async def probe_job(call: Call, job: Job) -> Json:
     admission = await call.service.probe(job)
     return _usage(job, admission, 0) | {"diagnostics": _diagnostics(admission)}
 
@@ -184,9 +188,7 @@ def _message(call: Call, job: Job, admission: Admission, content: list[Json], nu
 def _ending(choice: Choice) -> Json:
     assert choice.finish is not None
     reason = choice.finish.reason
-    if reason == "abort":
-        # Clients take each stop reason either for a whole answer, or for one to resume. They do not retry this error.
-        raise InvalidRequestError("the request was aborted through /abort_request before its reply was complete")
+    refuse_if_aborted(choice.finish)
     stop_reason = _STOP_REASONS[reason]
     if reason in ("stop", "stop_string"):
         calls = [part for part in join_deltas(choice.deltas) if part.kind is CallStart]

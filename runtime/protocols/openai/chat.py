@@ -2,11 +2,8 @@
 
 from contextlib import aclosing
 
-from msgspec import Raw
-
 from radix.tokens import unpack
 from runtime.front.job import Output
-from runtime.prompt.alignment import TextToken
 from runtime.prompt.conversation import CallDelta, CallStart, Delta, TextDelta, ThinkingDelta
 from runtime.protocols.batch import Choice
 from runtime.protocols.bodies import refuse_fields
@@ -14,7 +11,7 @@ from runtime.protocols.call import Call, Json, Stream
 from runtime.protocols.openai.chat_request import ChatBody, to_job
 from runtime.protocols.openai.common import Completion, finish_reason
 from runtime.protocols.openai.completions import prompt_logprobs
-from runtime.protocols.replies import ReplyPart, call_id, encoded, join_deltas, text_of, token_text
+from runtime.protocols.replies import ReplyPart, call_id, join_deltas, logprob_entry, text_of
 
 
 async def chat_completions(call: Call) -> Json | Stream:
@@ -113,17 +110,8 @@ class _ChatWriter:
         if not self._body.logprobs:
             return None
         found = choice.aligner.feed(tokens, text_of(deltas), final=choice.finish is not None)
-        return {"content": [self._entry(choice, each) for each in found], "refusal": None}
-
-    def _entry(self, choice: Choice, token: TextToken) -> Raw:
-        score = choice.logprobs[token.position]
-        likeliest = score.top[: self._body.top_logprobs or 0]  # prompt_logprobs may have asked for more
-        top = [_token(self._tokenizer.piece(other), logprob) for other, logprob in likeliest]
-        return encoded(_token(token.piece, score.logprob) | {"top_logprobs": top})
-
-
-def _token(piece: bytes, logprob: float) -> Json:
-    return {"token": token_text(piece), "logprob": logprob, "bytes": list(piece)}
+        entries = [logprob_entry(self._tokenizer, each.piece, choice.logprobs[each.position]) for each in found]
+        return {"content": entries, "refusal": None}
 
 
 def _chunk(index: int, delta: Json, logprobs: Json | None = None) -> Json:

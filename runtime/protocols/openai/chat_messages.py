@@ -1,6 +1,5 @@
 """The messages of a chat completion, as they come on the wire, and their reading."""
 
-from contextlib import suppress
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from msgspec import Struct
@@ -8,20 +7,10 @@ from msgspec import Struct
 from runtime.errors import InvalidRequestError
 from runtime.prompt import conversation as chat
 from runtime.protocols.attachments import Attachment, stand_in
-from runtime.protocols.bodies import MAX_BLOCKS, ShortName, check_count, check_inner_json, decode, is_given
+from runtime.protocols.bodies import MAX_BLOCKS, ShortName, check_count, check_inner_json, decode_arguments, is_given
 from runtime.protocols.caller import Origin
 from runtime.protocols.markers import CacheControl, mark_last, to_marker
-
-OpenAITTL: TypeAlias = Literal["30m", "12h"]
-
-
-class _CacheBreakpoint(Struct):
-    ttl: OpenAITTL | None = None
-
-
-class ContentPart(Struct, tag_field="type", kw_only=True):
-    cache_control: CacheControl | None = None
-    prompt_cache_breakpoint: _CacheBreakpoint | None = None
+from runtime.protocols.openai.conversational import ContentPart
 
 
 class _TextPart(ContentPart, tag="text"):
@@ -133,8 +122,6 @@ def _tool_call(origin: Origin, tool_call: _ChatToolCall, path: str) -> chat.Tool
         raise InvalidRequestError(f"{path}.function: required; custom tools are served only by /v1/responses")
     arguments = tool_call.function.arguments or {}
     if isinstance(arguments, str):
-        # The history may hold a call that was cut short. Its arguments are not JSON, and stay text.
-        with suppress(InvalidRequestError):
-            arguments = decode(arguments.encode(), dict[str, Any])
+        arguments = decode_arguments(arguments)
     marker = to_marker(origin, tool_call.cache_control)
     return chat.ToolCall(tool_call.id or "", tool_call.function.name, arguments, marker)

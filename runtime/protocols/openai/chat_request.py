@@ -1,30 +1,18 @@
-"""The body of `/v1/chat/completions`, and the job that it asks for.
-
-A marker is either Anthropic's `cache_control`, in the four places where LiteLLM forwards it, or OpenAI's
-`prompt_cache_breakpoint`. Both of OpenAI's TTLs are served as one hour.
-"""
+"""The body of `/v1/chat/completions`, and the job that it asks for."""
 
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from radix.contract.billing import MAX_BREAKPOINTS
 from runtime.errors import InvalidRequestError
 from runtime.front.job import Job
 from runtime.prompt import conversation as chat
 from runtime.protocols.bodies import MAX_MESSAGES, MAX_TOOLS, Count, ShortName, check_conversation, refuse_fields
 from runtime.protocols.caller import Origin
-from runtime.protocols.markers import CacheControl, mark_end, mark_end_if_possible, to_marker
-from runtime.protocols.openai.chat_messages import ChatMessage, ContentPart, OpenAITTL, read_messages
-from runtime.protocols.openai.common import OpenAIBody
-
-_ONE_HOUR = CacheControl("ephemeral", "1h")
-
-
-class _CacheOptions(Struct):
-    mode: Literal["implicit", "explicit"] | None = None
-    ttl: OpenAITTL | None = None
+from runtime.protocols.markers import CacheControl, to_marker
+from runtime.protocols.openai.chat_messages import ChatMessage, read_messages
+from runtime.protocols.openai.conversational import ConversationBody, note_verbosity
 
 
 class _Function(Struct):
@@ -53,20 +41,14 @@ class _ToolSubset(Struct, tag_field="type", tag="allowed_tools"):
     allowed_tools: _AllowedTools
 
 
-class ChatBody(OpenAIBody, kw_only=True):
+class ChatBody(ConversationBody, kw_only=True):
     messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
     max_completion_tokens: Count | None = None
     tools: Annotated[list[_ChatTool], Meta(max_length=MAX_TOOLS)] | None = None
     tool_choice: Literal["auto", "none", "required"] | _ForcedTool | _ToolSubset | None = None
-    parallel_tool_calls: bool | None = None
     logprobs: bool | None = None
-    top_logprobs: Count | None = None
     reasoning_effort: str | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
     continue_final_message: bool | None = None
-    cache_control: CacheControl | None = None
-    prompt_cache_options: _CacheOptions | None = None
-    prompt_cache_retention: str | None = None
     verbosity: str | None = None
     modalities: list[str] | None = None
     functions: Any = None
@@ -75,7 +57,6 @@ class ChatBody(OpenAIBody, kw_only=True):
     moderation: Any = None
     web_search_options: Any = None
     add_generation_prompt: bool | None = None  # this and the rest are vLLM's or SGLang's
-    thinking_token_budget: int | None = None  # -1 is no limit
     include_reasoning: bool | None = None
     separate_reasoning: bool | None = None
     return_token_ids: bool | None = None
@@ -85,17 +66,6 @@ class ChatBody(OpenAIBody, kw_only=True):
     documents: Any = None
     echo: Any = None
     input_ids: Any = None
-
-    @property
-    def breakpoints(self) -> list[ContentPart]:
-        return [part for message in self.messages for part in message.parts if part.prompt_cache_breakpoint]
-
-    @property
-    def marks_end(self) -> bool:
-        """Whether OpenAI's cache fields make the prompt's end a breakpoint."""
-        if self.prompt_cache_options is not None:
-            return self.prompt_cache_options.mode != "explicit"
-        return bool(self.prompt_cache_retention)
 
 
 def to_job(origin: Origin, body: ChatBody, context_length: int) -> Job:
@@ -124,26 +94,20 @@ def to_conversation(origin: Origin, body: ChatBody) -> chat.Conversation:
 
 def _conversation(origin: Origin, body: ChatBody, notices: list[str]) -> chat.Conversation:
     _refuse_unsupported(body)
-    # Too many breakpoints are no error on this API. The latest ones are written.
-    num_explicit = MAX_BREAKPOINTS - 1 if body.marks_end else MAX_BREAKPOINTS
-    for part in body.breakpoints[-num_explicit:]:
-        part.cache_control = part.cache_control or _ONE_HOUR
+    body.mark_breakpoints([part for message in body.messages for part in message.parts], notices)
     if body.continue_final_message and body.messages[-1].role != "assistant":
         raise InvalidRequestError("continue_final_message: the last message must be the assistant's")
-    thinking = {} if body.reasoning_effort is None else {"enable_thinking": body.reasoning_effort != "none"}
-    budget = body.thinking_token_budget
     conversation = chat.Conversation(
         messages=read_messages(origin, body.messages, notices),
         tools=tuple(_tool(origin, tool) for tool in body.tools or ()),
         prefill=bool(body.continue_final_message),
-        template_options=thinking | (body.chat_template_kwargs or {}),
+        template_options=body.template_options(body.reasoning_effort),
         effort=body.reasoning_effort,
         parallel_tool_calls=body.parallel_tool_calls is not False,
-        thinking_budget=None if budget is None or budget < 0 else budget,
+        thinking_budget=body.thinking_budget,
     )
     check_conversation(conversation)
-    conversation = mark_end(_with_tool_choice(conversation, body), to_marker(origin, body.cache_control))
-    return mark_end_if_possible(conversation, notices) if body.marks_end else conversation
+    return body.mark_end(origin, _with_tool_choice(conversation, body), notices)
 
 
 def _with_tool_choice(conversation: chat.Conversation, body: ChatBody) -> chat.Conversation:
@@ -159,15 +123,8 @@ def _with_tool_choice(conversation: chat.Conversation, body: ChatBody) -> chat.C
 
 
 def _notices(body: ChatBody) -> list[str]:
-    notices = []
-    longest = "1h, which is the longest that this server keeps; a read renews it"
-    settings = [body.prompt_cache_options, *(part.prompt_cache_breakpoint for part in body.breakpoints)]
-    if any(each and each.ttl == "12h" for each in settings):
-        notices.append(f"a ttl of 12h was served as {longest}")
-    if body.prompt_cache_retention == "24h":
-        notices.append(f"a prompt_cache_retention of 24h was served as {longest}")
-    if body.verbosity not in (None, "medium"):
-        notices.append("verbosity: this model has no such setting; ask for the length in a message")
+    notices: list[str] = []
+    note_verbosity(body.verbosity, notices)
     if body.separate_reasoning is False:
         notices.append("separate_reasoning: reasoning is always in reasoning_content, and never in content")
     return notices

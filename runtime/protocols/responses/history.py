@@ -7,13 +7,13 @@ tokens that were generated, so that the next turn hits them.
 from typing import Literal
 
 from runtime.prompt import conversation as chat
-from runtime.protocols.anthropic.signatures import unseal
 from runtime.protocols.attachments import stand_in
 from runtime.protocols.bodies import check_inner_json, decode_arguments, refuse_fields
 from runtime.protocols.caller import Origin
 from runtime.protocols.markers import to_marker
 from runtime.protocols.responses import items
 from runtime.protocols.responses.tools import CUSTOM_ARGUMENT, SEARCH, Toolbox, function_name
+from runtime.protocols.signatures import unseal
 
 _Role = Literal["system", "user", "assistant"]
 

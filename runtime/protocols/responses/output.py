@@ -12,7 +12,6 @@ from runtime.front.job import Output
 from runtime.prompt.alignment import TextToken
 from runtime.prompt.conversation import CallDelta, CallStart, Delta, TextDelta, ThinkingDelta
 from runtime.prompt.tokenizer import Tokenizer
-from runtime.protocols.anthropic.signatures import seal
 from runtime.protocols.batch import Choice
 from runtime.protocols.bodies import decode_arguments
 from runtime.protocols.call import Json
@@ -20,6 +19,7 @@ from runtime.protocols.caller import new_id
 from runtime.protocols.replies import call_id, logprob_entry, text_of
 from runtime.protocols.responses.custom_input import CustomInput
 from runtime.protocols.responses.tools import Callee, Toolbox
+from runtime.protocols.signatures import seal
 
 
 def event(name: str, /, **fields: object) -> Json:

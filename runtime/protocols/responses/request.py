@@ -15,13 +15,12 @@ from runtime.protocols.bodies import (
     ShortName,
     check_conversation,
     check_count,
-    convert,
     is_given,
     refuse_fields,
 )
 from runtime.protocols.call import Json
 from runtime.protocols.caller import Origin
-from runtime.protocols.openai.common import OpenAIBody
+from runtime.protocols.openai.common import ResponseFormat, Schema
 from runtime.protocols.openai.conversational import CacheOptions, ConversationBody, note_verbosity
 from runtime.protocols.responses import items
 from runtime.protocols.responses.history import History, parts_of
@@ -227,5 +226,4 @@ def _with_format(body: ResponsesBody, later_format: items.TextFormat | None) -> 
         return body
     if format.type == "json_schema" and format.schema is None:
         raise InvalidRequestError("text.format.schema: required when the type is 'json_schema'")
-    wanted = {"type": format.type, "json_schema": {"schema": format.schema, "strict": format.strict}}
-    return replace(body, response_format=convert({"response_format": wanted}, OpenAIBody).response_format)
+    return replace(body, response_format=ResponseFormat(format.type, Schema(format.schema, format.strict)))

@@ -1,4 +1,4 @@
-"""Thinking that the caller asked to omit travels in its block's signature, which clients send back unchanged.
+"""Thinking can travel in a field that clients send back unread: a block's signature, or `encrypted_content`.
 
 The next turn can then render it again, and reuse its KV. This is an encoding, neither a secret nor a proof.
 """
