@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from runtime import logs
 from runtime.config import Config
 from runtime.errors import ConfigError
 from runtime.flags.settings import FlagReader, Given
@@ -23,7 +24,7 @@ def to_config(flags: dict[str, Any]) -> Config:
         given.append(Given(keyword, flag, value.item() if isinstance(value, np.generic) else value))
     values, notices = reader.read(given)
     config = Config(**values)
-    if config.log_level not in ("error", "critical"):  # the logger gets its level only once this returns
-        for notice in notices:
-            log.warning("%s", notice)
+    for notice in notices:
+        logs.share_with_host(config.log_level if "log_level" in flags else None)
+        log.warning("%s", notice)
     return config

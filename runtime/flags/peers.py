@@ -39,6 +39,7 @@ Row: TypeAlias = Alias | Needless | Lacking
 
 _BACKENDS = "fa[234] flash* flex* trtllm* cutlass* cutedsl* triton_* torch_* xformers aiter rocm* intel_* cpu_attn"
 _LOADERS = "hf mistral fastsafetensors instanttensor runai_streamer"
+_MACHINES = "to span machines, start the same command on each under torchrun, or run replicas with --ray-address"
 
 TABLE: tuple[Row, ...] = (
     Alias("model_path", "model"),
@@ -119,16 +120,8 @@ TABLE: tuple[Row, ...] = (
         unless="auto generate none",
     ),
     Lacking("only text is read; leave it out", "enable-multimodal enable-prompt-embeds enable-mm-embeds"),
-    Lacking(
-        "to span machines, start the same command on each under torchrun, or run replicas with --ray-address",
-        "nnodes -n",
-        unless="1",
-    ),
-    Lacking(
-        "to span machines, start the same command on each under torchrun, or run replicas with --ray-address",
-        "node-rank -r dist-init-addr nccl-init-addr master-addr master-port headless use-ray data-parallel-* -dp?",
-        unless="0",
-    ),
+    Lacking(_MACHINES, "nnodes -n", unless="1"),
+    Lacking(_MACHINES, "node-rank -r headless use-ray data-parallel-* -dp?", unless="0"),
     Lacking(
         "attention is split by head, and a replica holds the whole model; leave it out, and make --tp-size times "
         "--dp-size the number of cards",
@@ -144,12 +137,13 @@ TABLE: tuple[Row, ...] = (
     Lacking("choose cards with CUDA_VISIBLE_DEVICES", "device-ids gpu-id-step"),
     Lacking(
         "each replica runs both prefill and decode, and KV stays on its machine; use --dp-size, or --cache-dir",
-        "kv-transfer-config ec-transfer-config disaggregation-*",
+        "kv-transfer-config ec-transfer-config disaggregation-* encoder-only mm-encoder-only encoder-transfer-backend",
         unless="null",
     ),
     Lacking(
         "keep KV in host memory with --host-cache-tokens, and on disk with --cache-dir",
-        "enable-hierarchical-cache enable-hicache hicache-* kv-offloading-* enable-lmcache lmcache-*",
+        "enable-hierarchical-cache enable-hicache hicache-* kv-offloading-* enable-lmcache lmcache-* "
+        "radix-cache-backend unified-cache-*",
     ),
     Lacking(
         "all weights stay on the device; use --quantization, --tp-size or --device cpu",
@@ -207,7 +201,7 @@ TABLE: tuple[Row, ...] = (
     Needless("tool calls and reasoning are always parsed", "enable-auto-tool-choice enable-reasoning"),
     Needless(
         "/metrics and /v1/loads are always served",
-        "enable-metrics enable-server-load-tracking enable-mfu-metrics kv-cache-metrics",
+        "enable-metrics enable-metrics-* enable-server-load-tracking enable-mfu-metrics kv-cache-metrics",
     ),
     Needless("usage always has the cached tokens", "enable-prompt-tokens-details enable-cache-report"),
     Needless("every reply has a request id", "enable-request-id-headers"),
@@ -217,7 +211,8 @@ TABLE: tuple[Row, ...] = (
     Needless(
         "each request gets one line in the log, without its text, unless --log-level is warning",
         "disable-log-requests enable-log-requests log-requests log-requests-* enable-log-outputs disable-log-stats "
-        "max-log-len uvicorn-log-level log-level-http disable-uvicorn-access-log decode-log-interval show-time-cost",
+        "max-log-len uvicorn-log-level log-level-http disable-uvicorn-access-log decode-log-interval show-time-cost "
+        "disable-access-log-for-endpoints",
     ),
     Needless("there are no pages of API docs", "disable-fastapi-docs"),
     Needless(
@@ -239,7 +234,7 @@ TABLE: tuple[Row, ...] = (
         "the scheduler needs no tuning",
         "async-scheduling disable-overlap-schedule num-scheduler-steps num-continuous-decode-steps "
         "schedule-conservativeness scheduler-recv-interval stream-interval enable-dbo enable-*-batch-overlap "
-        "load-balance-method performance-mode sleep-on-idle",
+        "load-balance-method performance-mode sleep-on-idle disable-async-output-proc disable-chunked-prefix-cache",
     ),
     Needless(
         "the cache is a tree of single tokens, with no blocks",
@@ -273,7 +268,8 @@ TABLE: tuple[Row, ...] = (
     Needless(
         "ranks are local processes, or torchrun's, and use the collectives of torch",
         "distributed-executor-backend disable-custom-all-reduce enable-p2p-check enable-symm-mem enable-nccl-nvls "
-        "nccl-port dist-timeout distributed-timeout-seconds enable-*-allreduce-fusion",
+        "nccl-port dist-timeout distributed-timeout-seconds enable-*-allreduce-fusion dist-init-addr nccl-init-addr "
+        "master-addr master-port",
     ),
     Needless(
         "torch.compile is not used, and the sizes of CUDA graphs are chosen at start-up",
@@ -285,12 +281,12 @@ TABLE: tuple[Row, ...] = (
     Needless(
         "the kernels here are our own, and --attention-backend chooses among them",
         "*-backend attention-config -ac kernel-config *-flashinfer-* flashinfer-* triton-attention-* "
-        "disable-cascade-attn",
+        "disable-cascade-attn enable-flashinfer disable-flashinfer",
     ),
 )
 
 # Of the flags that are not ours, these take no value.
 SWITCH = re.compile(
-    r"(enable|disable|skip|use|allow|trust|is|return)-.*|async-scheduling|language-model-only|log-requests|headless"
-    r"|calculate-kv-scales|kv-cache-metrics|show-time-cost|sleep-on-idle|omni|-ep|-O.+"
+    r"(.*-)?(enable|disable|use)-.*|(skip|allow|trust|is|return|exclude)-.*|.*-only|async-scheduling|log-requests"
+    r"|calculate-kv-scales|kv-cache-metrics|show-time-cost|sleep-on-idle|speculative-adaptive|headless|omni|-ep|-O.+"
 )

@@ -95,7 +95,7 @@ class FlagReader:
                     needless.setdefault(reason, []).append(label)
                 case Lacking(advice, _, unless):
                     if value is None or value is False or str(value) in unless.split():
-                        needless.setdefault("it asks for nothing more than the default", []).append(label)
+                        needless.setdefault("that is the default here", []).append(label)
                     else:
                         refusals.setdefault(advice, []).append(label)
         if refusals:  # all at once, so that one edit of a launch line is enough

@@ -73,7 +73,8 @@ class Renderer:
                 ending = turns.pop()
             else:
                 turns[-1] = prefill.with_cut(turns[-1])
-        reply = not conversation.prefill or ending is not None
+        is_cut = conversation.prefill and ending is None
+        reply = conversation.opens_reply and not is_cut
 
         # The marks might change what a template does, so a second rendering without them gives the true text.
         text = self._template.render(unmarked(turns), unmarked(tools), variables, budget, reply=reply)
@@ -87,7 +88,7 @@ class Renderer:
             text = mark_ends(text, tools, probe, self._tokenizer)
         if ending:
             return prefill.appended(text, self._handover(variables, budget), ending, format)
-        return text if reply else prefill.up_to_cut(text)
+        return prefill.up_to_cut(text) if is_cut else text
 
     def opens_thinking(self, conversation: Conversation) -> bool:
         """Whether the reply starts inside reasoning that the prompt has opened."""

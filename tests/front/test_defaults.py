@@ -23,6 +23,7 @@ BODIES = {
     "/v1/chat/completions": lambda **fields: {"messages": HELLO, "max_tokens": 1, **fields},
     "/v1/completions": lambda **fields: {"prompt": "a", "max_tokens": 1, **fields},
     "/v1/messages": lambda **fields: {"messages": HELLO, "max_tokens": 1, **fields},
+    "/v1/responses": lambda **fields: {"input": "a", "max_output_tokens": 16, **fields},
     "/generate": lambda **fields: {"text": "a", "sampling_params": {"max_new_tokens": 1, **fields}},
 }
 

@@ -22,7 +22,7 @@ from runtime.storage import chunkfile
 from runtime.storage.fingerprint import Origin
 from runtime.storage.folder import SUBFOLDER, Folder
 from runtime.storage.journal import Journal
-from tests.support.chats import MARK, WEATHER
+from tests.support.chats import MARK, WEATHER, WEATHER_FUNCTION
 from tests.support.models import make_config
 from tests.support.mutations import EXTREMES, damaged, mutated
 
@@ -85,6 +85,36 @@ def test_tenants_files_with_wrong_bytes(scratch, content):
         assert not Tenants(Config(tenants=str(scratch / "tenants"))).keyless
     except ConfigError as error:
         assert "\n" not in str(error) and str(error).encode()
+
+
+CHAT = {
+    "messages": [{"role": "user", "content": [{"type": "text", "text": "a"}]}, {"role": "assistant", "content": "b"}],
+    "tools": [WEATHER_FUNCTION],
+    "chat_template_kwargs": {"enable_thinking": False},
+    "add_generation_prompt": False,
+    "continue_final_message": False,
+}
+
+
+@pytest.mark.parametrize(
+    ("route", "valid"),
+    [
+        ("/tokenize", {"prompt": ["a", "b"], "add_special_tokens": True, "return_token_strs": True}),
+        ("/tokenize", {"content": "a", "add_special": True, "parse_special": False, "with_pieces": True}),
+        ("/tokenize", CHAT),
+        ("/detokenize", {"tokens": [[1, 200], [3]], "skip_special_tokens": True}),
+        ("/apply-template", CHAT),
+    ],
+)
+def test_the_tokenizers_routes_with_wrong_values_and_bytes(server, route, valid):
+    assert server.http.post(route, json=valid).status_code == 200
+
+    @given(mutated(valid, EXTREMES).map(json.dumps) | damaged(json.dumps(valid).encode()))
+    def check(body):
+        response = server.http.post(route, content=body)
+        assert response.status_code in (200, 400) and response.json(), response.text
+
+    check()
 
 
 CHUNK = max(STORED.glob("*.safetensors")).read_bytes()
