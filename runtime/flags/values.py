@@ -90,6 +90,13 @@ def json_object(value: Any) -> Any:
     return text
 
 
+def preferred_sampling(value: Any) -> Any:
+    text = json_text(value)
+    if isinstance(text, str) and "max_new_tokens" in read_object(text):  # SGLang lets a request go beyond it
+        raise ValueError("max_new_tokens is not supported; in --override-generation-config it bounds every reply")
+    return text
+
+
 def read_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)

@@ -117,7 +117,7 @@ class Defaults:
         return self._seeds[tenant].getrandbits(63)
 
     def _take(self, values: dict[str, Any], source: str, fix: str) -> None:
-        checked = {}
+        checked: dict[str, Any] = {}
         for name, value in values.items():
             if value is None:
                 continue

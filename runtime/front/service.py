@@ -121,6 +121,8 @@ class Service:
         )
         self.model = ModelConfig.load(folder)
         self.defaults = Defaults(config, self.model, folder)
+        if self.defaults.sampling:
+            log.info("the sampling defaults are %s", self.defaults)
         if self.defaults.notice:
             log.warning("%s", self.defaults.notice)
         ready, self.codec = await asyncio.gather(

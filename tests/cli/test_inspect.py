@@ -203,3 +203,13 @@ def test_a_published_window_model_wastes_no_byte(tmp_path, inspect, capsys, name
     assert (report["kv_bytes_per_token"], report["checkpoint_bytes"]) == (token_kib * 2**10, checkpoint_mib * 2**20)
     main([str(tmp_path)])
     assert f"window   {window:,} tokens; a checkpoint of it takes" in capsys.readouterr().out
+
+
+def test_it_takes_a_peers_flags_and_tells_the_sampling_defaults(inspect, tmp_path):
+    make_config(tmp_path)
+    (tmp_path / "generation_config.json").write_text('{"top_k": 20, "top_p": 2}')
+    flags = ["--max-model-len", "1K", "--trust-remote-code", "--generation-config", "auto"]
+    assert "has a wrong top_p" in inspect(tmp_path, *flags)["reason"]
+    result = inspect(tmp_path, *flags, "--override-generation-config.top_p", "0.5")
+    assert result["context_length"] == 1024 and result["sampling"].startswith("top_k 20, top_p 0.5")
+    assert result["notes"][-1].startswith("--trust-remote-code has no effect")

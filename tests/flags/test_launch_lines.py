@@ -125,6 +125,7 @@ def test_flags_with_one_reason_share_a_notice_and_may_have_several_values():
         ("--enforce-eager maybe", "--enforce-eager takes no value"),
         ("--override-generation-config temperature=0", "expected a JSON object"),
         ("--default-chat-template-kwargs [] --default-chat-template-kwargs.a 1", "expected a JSON object"),
+        ("--preferred-sampling-params.max_new_tokens 5", "max_new_tokens is not supported"),
         ("--config /no/such.yaml", "cannot read --config /no/such.yaml"),
         ("--model c/d", "two models are named"),
     ],
