@@ -6,6 +6,8 @@ history has the text that was generated.
 """
 
 import json
+import re
+from collections.abc import Iterable
 from typing import Any
 
 from runtime.errors import InvalidRequestError
@@ -14,6 +16,7 @@ from runtime.prompt.marks import well_formed
 from runtime.prompt.schemas import enforceable
 
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_SIGN = re.compile(r"[\x00-/:-@\[-`{-\x7f]")
 
 
 def constraint_grammar(constraint: Constraint) -> dict[str, Any]:
@@ -24,12 +27,29 @@ def constraint_grammar(constraint: Constraint) -> dict[str, Any]:
         schema = json.loads(constraint.source)
         if not isinstance(schema, dict) and schema is not True:
             raise ValueError("it must be a JSON object")
-        return json_grammar({} if schema is True else schema, subject, lenient=constraint.lenient)
+        schema = {} if schema is True else schema
+        if schema.get("properties") == {}:  # only for a tool does that mean no keys
+            del schema["properties"]
+        return json_grammar(schema, subject, lenient=constraint.lenient)
     except (ValueError, RecursionError) as error:
         raise InvalidRequestError(f"{subject} is not valid: {well_formed(str(error))}") from None
 
 
 def json_grammar(schema: dict[str, Any], subject: str, *, lenient: bool) -> dict[str, Any]:
-    """With `lenient`, keywords that llguidance cannot enforce are ignored instead of refused."""
-    options = _SPACING | {"lenient": lenient, "coerce_one_of": lenient}
+    """With `lenient`, what cannot be enforced is left out instead of refused."""
+    options = _SPACING | {"lenient": lenient}
     return {"subject": subject, "json_schema": enforceable(schema, lenient=lenient) | {"x-guidance": options}}
+
+
+def choice_regex(choices: Iterable[str]) -> str:
+    """Matches exactly these texts. Signs are written by their codes, since some mean more with a backslash."""
+    escaped = [_SIGN.sub(lambda sign: rf"\x{ord(sign[0]):02x}", choice) for choice in choices]
+    return f"({'|'.join(escaped)})"
+
+
+def with_bans(grammar: str | None, bad_words: Iterable[str], allowed_token_ids: Iterable[int]) -> str | None:
+    """Bans are masks too, so they travel with the grammar, even if there is nothing else in it."""
+    bans = {"bad_words": sorted(set(bad_words)), "allowed_token_ids": sorted(set(allowed_token_ids))}
+    if not any(bans.values()):
+        return grammar
+    return json.dumps(json.loads(grammar or "{}") | {name: ban for name, ban in bans.items() if ban})

@@ -11,6 +11,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from runtime.errors import InvalidRequestError
 from runtime.prompt.marks import well_formed
+from runtime.prompt.salvage import salvage
 
 # llguidance's defaults suit a server that computes masks inside its steps. They fail an object with 500 optional
 # properties, and only halfway through the reply. These allow about a second for one mask.
@@ -30,17 +31,38 @@ def compile_grammar(grammar: str, tokenizer: LLTokenizer) -> LLMatcher:
     parts = json.loads(grammar)["grammars"]
     subjects = [part.pop("subject") for part in parts]
     parts = list(map(_translate, parts, subjects))
-    matcher = LLMatcher(tokenizer, json.dumps({"grammars": parts}), log_level=0, limits=_LIMITS)
-    matcher.compute_bitmask()  # the first mask is slow to compute, and copies of the matcher inherit it
+    matcher = _matcher(parts, tokenizer)
+    if matcher.is_error() and (salvaged := list(map(_salvaged, parts))) != parts:
+        parts = salvaged
+        matcher = _matcher(parts, tokenizer)
     if not matcher.is_error():
         return matcher
 
     # The first part refers to the others, each of which stands alone.
     for part, subject in zip(parts[1:], subjects[1:], strict=True):
-        failed, messages = LLMatcher.validate_grammar_with_warnings(json.dumps({"grammars": [part]}), limits=_LIMITS)
-        if failed:
-            raise _cannot_enforce(subject, messages[0])
+        if problem := _problem(part):
+            raise _cannot_enforce(subject, problem)
     raise _cannot_enforce(subjects[0], matcher.get_error())
+
+
+def _matcher(parts: list[dict[str, Any]], tokenizer: LLTokenizer) -> LLMatcher:
+    matcher = LLMatcher(tokenizer, json.dumps({"grammars": parts}), log_level=0, limits=_LIMITS)
+    matcher.compute_bitmask()  # the first mask is slow to compute, and copies of the matcher inherit it
+    return matcher
+
+
+def _problem(part: dict[str, Any]) -> str | None:
+    failed, messages = LLMatcher.validate_grammar_with_warnings(json.dumps({"grammars": [part]}), limits=_LIMITS)
+    return messages[0] if failed else None
+
+
+def _salvaged(part: dict[str, Any]) -> dict[str, Any]:
+    """A schema that is not strict loses what llguidance finds wrong with it."""
+    options = part.get("json_schema", {}).get("x-guidance", {})
+    if not options.get("lenient") or not _problem(part):
+        return part
+    schema = salvage(part["json_schema"], lambda each: not _problem({"json_schema": each | {"x-guidance": options}}))
+    return part | {"json_schema": schema}
 
 
 def next_mask(matcher: LLMatcher, tokenizer: LLTokenizer, token: int | None) -> bytes:
