@@ -14,6 +14,7 @@ from runtime.front.job import Job
 from runtime.front.prompt_profile import PromptProfile, profile_of
 from runtime.model.config import ModelConfig
 from runtime.prompt.codec import Codec
+from runtime.prompt.constraints import with_bans
 from runtime.prompt.conversation import Prompt
 from runtime.scheduling.request import Request, SamplingParams
 
@@ -74,8 +75,10 @@ class Preparer:
     def _fit_params(self, job: Job, num_prompt_tokens: int) -> SamplingParams:
         params = job.params
         grammar = self._codec.grammar(job.conversation, job.constraint)
-        if grammar and not self._has_tokenizer:
-            raise InvalidRequestError("structured output and forced tools need a tokenizer.json in the model's folder")
+        masks = with_bans(grammar, job.bad_words, job.allowed_token_ids)
+        if masks and not self._has_tokenizer:
+            wanted = "structured output and forced tools" if grammar else "bad_words and allowed_token_ids"
+            raise InvalidRequestError(f"{wanted} need a tokenizer.json in the model's folder")
         stop_token_ids = params.stop_token_ids
         if grammar or not job.ignore_eos:  # a grammar that is complete allows nothing but EOS
             endings = self._codec.ending_ids(job.conversation)
@@ -90,5 +93,5 @@ class Preparer:
             top_k=params.top_k if 0 < params.top_k < self._vocab_size else 0,
             score_from=score_from,
             stop_token_ids=stop_token_ids,
-            grammar=grammar,
+            grammar=masks,
         )

@@ -100,7 +100,7 @@ class Submission:
         """
         first = self.choices[0]
         conversation = first.job.conversation
-        if first.job.constraint or (conversation and conversation.tools):
+        if first.job.constraint or first.job.bad_words or (conversation and conversation.tools):
             with suppress(TimeoutError):
                 await asyncio.wait_for(first.generation.admission(), _GRAMMAR_WAIT_S)
 

@@ -9,7 +9,9 @@ from runtime.errors import InvalidRequestError
 from runtime.front.checks import MAX_STOP_IDS
 from runtime.front.job import Job
 from runtime.prompt.conversation import Constraint, Conversation
-from runtime.protocols.bodies import MAX_SCHEMA_BYTES, check_count, schema_text
+from runtime.prompt.marks import well_formed
+from runtime.prompt.schemas import remove_unknown_formats, unenforced
+from runtime.protocols.bodies import MAX_SCHEMA_BYTES, check_count, decode, schema_text
 from runtime.protocols.caller import Origin
 from runtime.scheduling.request import SamplingParams
 
@@ -51,9 +53,14 @@ class Sampling(Struct, kw_only=True):
         cache_salt: str | None = None,
         no_store: bool | None = None,
         compare_with: str | None = None,
+        strict: bool | None = None,
         **params: int | None,
     ) -> Job:
-        """`params` are the fields of `SamplingParams` that each protocol spells in its own way."""
+        """`params` are the fields of `SamplingParams` that each protocol spells in its own way.
+
+        `strict` is what the caller says of its JSON schema, or None if it gave that in a field with no such flag.
+        """
+        constraint, notices = self._constraint(strict)
         settings: dict[str, Any] = {name: getattr(self, name) for name in _PASSED_ON} | params
         given = {name: value for name, value in settings.items() if value is not None}
         return Job(
@@ -74,25 +81,50 @@ class Sampling(Struct, kw_only=True):
             ignore_eos=bool(self.ignore_eos),
             skip_special_tokens=self.skip_special_tokens is not False,
             keep_stop=bool(self.no_stop_trim),
-            constraint=self._constraint(),
+            constraint=constraint,
             betas=origin.betas,
             cache_salt=cache_salt or "",
             store=not no_store,
             compare_with=compare_with,
+            notices=(*notices, *_forced_tool_notices(prompt)),
         )
 
-    def _constraint(self) -> Constraint | None:
+    def _constraint(self, strict: bool | None) -> tuple[Constraint | None, list[str]]:
+        """The constraint, and notices of what is not enforced of it."""
         schema = self.json_schema
         if isinstance(schema, dict):
             schema = schema_text(schema, "json_schema")
         sources: dict[Literal["json_schema", "regex", "ebnf"], str | None]
         sources = {"json_schema": schema, "regex": self.regex, "ebnf": self.ebnf}
         given = [Constraint(kind, source) for kind, source in sources.items() if source]
+        if not given:
+            return None, []
         if len(given) > 1:
             raise InvalidRequestError("give at most one of a JSON schema, a regex and an EBNF grammar")
-        for constraint in given:
-            check_count(constraint.kind, len(constraint.source), MAX_SCHEMA_BYTES, "characters")
-        return given[0] if given else None
+        [constraint] = given
+        check_count(constraint.kind, len(constraint.source), MAX_SCHEMA_BYTES, "characters")
+        if strict is False and isinstance(self.json_schema, dict):
+            return replace(constraint, lenient=True), _notices("the reply's schema", unenforced(self.json_schema))
+        if strict is None and schema and '"format"' in schema:
+            copy = decode(well_formed(schema).encode(), object, "json_schema")
+            if remove_unknown_formats(copy):
+                constraint = replace(constraint, source=schema_text(copy, "json_schema"))
+                return constraint, _notices("the reply's schema", ["format"])
+        return constraint, []
+
+
+def _forced_tool_notices(prompt: Conversation | str | list[int]) -> list[str]:
+    """Only where a single tool can be called: reading all of an agent's schemas once more would cost too much."""
+    if not isinstance(prompt, Conversation) or prompt.tool_choice != "required":
+        return []
+    tools = [tool for tool in prompt.tools if prompt.forced_tool in (None, tool.name)]
+    if len(tools) != 1 or tools[0].strict:
+        return []
+    return _notices(f"the schema of the tool {tools[0].name!r}", unenforced(tools[0].parameters))
+
+
+def _notices(subject: str, keywords: list[str]) -> list[str]:
+    return [f"in {subject}, {', '.join(keywords)} could not be enforced in full"] if keywords else []
 
 
 def texts_of(field: str | list[str] | None) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 
 from runtime.config import Config
 from runtime.execution.loading import load_runner
+from runtime.prompt.constraints import with_bans
 from tests.support.driver import Driver, grammar_of, random_prompt
 from tests.support.models import EOS, VOCAB_SIZE, make_checkpoint, make_config
 
@@ -136,3 +137,11 @@ def test_a_tokenizer_with_more_ids_than_the_model_still_constrains(tmp_path, tex
     plain, impossible = Driver(runner, tmp_path).batch(jobs)
     assert text(plain) == "ok"
     assert impossible.reason == "invalid" and "cannot generate" in impossible.message
+
+
+def test_bad_words_hold_with_steps_in_flight(driver, text):
+    grammar = with_bans(grammar_of("regex", "[xy ]{40}"), ["xx", "y y"], [])
+    jobs = [job(each, seed) for seed in range(3) for each in (grammar, None)]
+    outcomes = driver(max_rows=4, steps_in_flight=2).batch(jobs)
+    assert not any(re.search("xx|y y", text(outcome)) for outcome in outcomes[0::2])
+    assert outcomes == driver().batch(jobs)

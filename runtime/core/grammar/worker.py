@@ -13,48 +13,41 @@ import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLTokenizer
 from msgspec.structs import replace
 
 from runtime.checkpoint.tokenizer_files import read_tokenizer
 from runtime.core.grammar.forks import Forks
+from runtime.core.grammar.guide import Guide, Rules, Vocabulary
 from runtime.core.grammar.messages import MEMORY_LIMIT_BYTES, TIME_LIMIT_S, Answers, Questions
 from runtime.errors import EngineError, InvalidRequestError
 from runtime.memory import trim
 from runtime.model.config import ModelConfig
-from runtime.prompt.matching import compile_grammar, next_mask
 from runtime.wire import Channel
 from runtime.wire.process import has_hung_up, join_parent
 
 _NICENESS = 10  # however many grammars are busy, the steps keep most of the CPU
 
 
-class _Vocabulary(NamedTuple):
-    tokenizer: LLTokenizer
-    model_ids: int  # a bit for each id that the model can sample; a tokenizer may have more
-
-
 class _Matchers:
     """One grammar, and how far each of its requests has come in it."""
 
-    def __init__(self, vocabulary: _Vocabulary | EngineError, grammar: str) -> None:
+    def __init__(self, vocabulary: Vocabulary | EngineError, grammar: str) -> None:
         self._bytes_before = _peak_bytes()
-        self._matchers: dict[int, LLMatcher] = {}
-        self._fresh: LLMatcher | Exception
+        self._guides: dict[int, Guide] = {}
+        self._rules: Rules | Exception
         try:
             if isinstance(vocabulary, EngineError):
                 raise vocabulary
-            self._vocabulary = vocabulary
-            self._fresh = compile_grammar(grammar, vocabulary.tokenizer)
+            self._rules = Rules(grammar, vocabulary)
         except Exception as error:
-            self._fresh = error
+            self._rules = error
 
     def answer(self, questions: Questions) -> Answers:
         for id in questions.ended:
-            self._matchers.pop(id, None)
+            self._guides.pop(id, None)
         answers = Answers()
         for id, token in questions.masks.items():
             _restart_timer()
@@ -67,14 +60,11 @@ class _Matchers:
         return replace(answers, size_bytes=_peak_bytes() - self._bytes_before)
 
     def _mask(self, id: int, token: int | None) -> bytes:
-        if isinstance(self._fresh, Exception):
-            raise self._fresh.with_traceback(None)
+        if isinstance(self._rules, Exception):
+            raise self._rules.with_traceback(None)
         if token is None:
-            self._matchers[id] = self._fresh.deep_copy()
-        mask = next_mask(self._matchers[id], self._vocabulary.tokenizer, token)
-        if not int.from_bytes(mask, "little") & self._vocabulary.model_ids:
-            raise InvalidRequestError("the grammar needs a token that this model cannot generate")
-        return mask
+            self._guides[id] = Guide(self._rules)
+        return self._guides[id].next_mask(token)
 
 
 def _peak_bytes() -> int:
@@ -104,7 +94,7 @@ def _exit_on_hang_up(connection: socket.socket) -> None:
     os._exit(0)
 
 
-def _serve(connection: socket.socket, vocabulary: _Vocabulary | EngineError) -> None:
+def _serve(connection: socket.socket, vocabulary: Vocabulary | EngineError) -> None:
     threading.Thread(target=_exit_on_hang_up, args=(connection,), daemon=True).start()
     _confine()
     channel = Channel(connection, Questions)
@@ -119,7 +109,7 @@ def _serve(connection: socket.socket, vocabulary: _Vocabulary | EngineError) -> 
             channel.send(answers)
 
 
-def _load_vocabulary(folder: Path, tokenizer_folder: Path) -> _Vocabulary | EngineError:
+def _load_vocabulary(folder: Path, tokenizer_folder: Path) -> Vocabulary | EngineError:
     model = ModelConfig.load(folder)
     stored = read_tokenizer(tokenizer_folder)
     if stored is None:
@@ -131,7 +121,7 @@ def _load_vocabulary(folder: Path, tokenizer_folder: Path) -> _Vocabulary | Engi
         tokenizer = LLTokenizer(description, size, sorted(model.eos_token_ids) or None)
     except ValueError as error:
         return EngineError(f"llguidance cannot use this model's tokenizer ({error})")
-    return _Vocabulary(tokenizer, (1 << model.vocab_size) - 1)
+    return Vocabulary(tokenizer, (1 << model.vocab_size) - 1)
 
 
 def main() -> None:

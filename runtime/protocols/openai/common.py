@@ -2,45 +2,67 @@
 
 import time
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from contextlib import suppress
+from typing import Annotated, Any, Literal, Self, TypeAlias, TypeVar
 
-from msgspec import DecodeError, Raw, Struct, json
+from msgspec import DecodeError, Meta, Raw, Struct, json
 from msgspec.structs import replace
 
 from runtime.errors import InvalidRequestError
 from runtime.front.job import Job, Output
+from runtime.prompt.constraints import choice_regex
 from runtime.prompt.conversation import CallStart, Conversation
+from runtime.prompt.patterns import compile_linear
 from runtime.protocols.batch import Choice, SizeOf, Submission, submit, update_size
 from runtime.protocols.bodies import Count, refuse_fields
 from runtime.protocols.call import Call, Json, Stream
 from runtime.protocols.caller import Origin
-from runtime.protocols.fields import Sampling, spare_json
+from runtime.protocols.fields import Sampling, spare_json, texts_of
 from runtime.protocols.replies import engine_usage, hits_by_source, join_deltas
 
 T = TypeVar("T")
+_Spacing: TypeAlias = Annotated[str, Meta(max_length=256)]
 
 _FINISH_REASONS = {"stop": "stop", "stop_string": "stop", "length": "length", "context": "length", "abort": "abort"}
 
-# vLLM's and SGLang's fields that would change the answer.
-_CONSTRAINTS = ("structured_outputs", "guided_choice")
+# The fields of vLLM, SGLang and llama.cpp that would change the answer.
 _UNSUPPORTED = (
-    "allowed_token_ids",
-    "bad_words",
     "custom_logit_processor",
+    "grammar_lazy",
     "logits_processors",
     "lora_path",
     "structural_tag",
     "use_beam_search",
 )
+_MAX_SPACING_BYTES = 2**16  # of its compiled regex
 
 
-class _Schema(Struct):
+class Schema(Struct):
     schema: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
-class _ResponseFormat(Struct):
+class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: _Schema | None = None
+    json_schema: Schema | None = None
+    schema: dict[str, Any] | None = None  # where llama.cpp has it
+
+
+class _StructuredOutputs(Struct, forbid_unknown_fields=True):
+    """vLLM's one field for all its constraints."""
+
+    json: str | dict[str, Any] | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    structural_tag: Any = None
+    whitespace_pattern: _Spacing | None = None
+    disable_any_whitespace: bool | None = None  # this and the next ask for what is always done
+    disable_additional_properties: bool | None = None
+    disable_fallback: bool | None = None  # this and the rest are about vLLM's back ends
+    _backend: Any = None
+    _backend_was_auto: Any = None
 
 
 class _StreamOptions(Struct):
@@ -52,21 +74,24 @@ class OpenAIBody(Sampling, kw_only=True):
     max_tokens: Count | None = None
     min_tokens: Count | None = None
     seed: int | None = None
-    response_format: _ResponseFormat | None = None
+    response_format: ResponseFormat | None = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
     return_cached_tokens_details: bool | None = None
     cache_salt: str | None = None
     no_store: bool | None = None
     include_stop_str_in_output: bool | None = None  # vLLM's name for no_stop_trim
-    guided_json: str | dict[str, Any] | None = None  # this and the next two are vLLM's names for the constraints
+    structured_outputs: _StructuredOutputs | None = None
+    guided_json: str | dict[str, Any] | None = None  # these are vLLM's older names for the constraints
     guided_regex: str | None = None
+    guided_choice: list[str] | None = None
     guided_grammar: str | None = None
+    guided_whitespace_pattern: _Spacing | None = None
+    grammar: str | None = None  # llama.cpp's name for ebnf
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
     truncate_prompt_tokens: int | None = None
-    structured_outputs: Any = None
-    guided_choice: Any = None
-    allowed_token_ids: Any = None
-    bad_words: Any = None
+    grammar_lazy: Any = None
     custom_logit_processor: Any = None
     logits_processors: Any = None
     lora_path: Any = None
@@ -74,16 +99,9 @@ class OpenAIBody(Sampling, kw_only=True):
     use_beam_search: Any = None
 
     def to_job(self, origin: Origin, job_id: str, prompt: Conversation | str | list[int], **params: int | None) -> Job:
-        refuse_fields(self, *_CONSTRAINTS, advice="use response_format, regex or ebnf")
         refuse_fields(self, *_UNSUPPORTED)
-        keeps_stop = self.no_stop_trim or self.include_stop_str_in_output
-        sampling = replace(
-            self,
-            json_schema=self._output_schema(),
-            regex=_same("guided_regex", self.guided_regex, self.regex),
-            ebnf=_same("guided_grammar", self.guided_grammar, self.ebnf),
-            no_stop_trim=keeps_stop,
-        )
+        sampling = replace(self._with_constraints(), no_stop_trim=self.no_stop_trim or self.include_stop_str_in_output)
+        wanted = self.response_format.json_schema if self.response_format else None
         job = sampling.job(
             origin,
             job_id,
@@ -92,28 +110,77 @@ class OpenAIBody(Sampling, kw_only=True):
             cache_salt=self.cache_salt,
             no_store=self.no_store,
             compare_with=None,
+            strict=bool(wanted.strict) if wanted else None,
             min_new_tokens=self.min_tokens,
             **params,
         )
-        return spare_json(replace(job, truncate_at=self.truncate_prompt_tokens))
+        job = replace(
+            job,
+            bad_words=texts_of(self.bad_words),
+            allowed_token_ids=tuple(self.allowed_token_ids or ()),
+            truncate_at=self.truncate_prompt_tokens,
+        )
+        return spare_json(job)
 
-    def _output_schema(self) -> str | dict[str, Any] | None:
-        schema = _same("guided_json", self.guided_json, self.json_schema)
+    def _with_constraints(self) -> Self:
+        """Move each constraint from whichever field has it to SGLang's field for its kind."""
+        outputs = self.structured_outputs or _StructuredOutputs()
+        if outputs.structural_tag:
+            raise InvalidRequestError("structured_outputs.structural_tag: not supported by this server; use tools")
+        _check_spacing("structured_outputs.whitespace_pattern", outputs.whitespace_pattern)
+        _check_spacing("guided_whitespace_pattern", self.guided_whitespace_pattern)
+        schema = _same(
+            json_schema=self.json_schema,
+            guided_json=self.guided_json,
+            structured_outputs=outputs.json,
+            response_format=self._format_schema(),
+        )
+        wants_object = outputs.json_object or (self.response_format and self.response_format.type == "json_object")
+        if schema is None and wants_object:
+            schema = {"type": "object"}
+        choices = _same(guided_choice=self.guided_choice, structured_outputs=outputs.choice)
+        regex = _same(
+            regex=self.regex,
+            guided_regex=self.guided_regex,
+            structured_outputs=outputs.regex,
+            choice=choice_regex(choices) if choices else None,
+        )
+        ebnf = _same(
+            ebnf=self.ebnf, grammar=self.grammar, guided_grammar=self.guided_grammar, structured_outputs=outputs.grammar
+        )
+        return replace(self, json_schema=schema, regex=regex, ebnf=ebnf)
+
+    def _format_schema(self) -> dict[str, Any] | None:
         wanted = self.response_format
         if wanted is None or wanted.type == "text":
-            return schema
-        if wanted.type == "json_object":
-            return schema or {"type": "object"}
-        if wanted.json_schema is None or wanted.json_schema.schema is None:
+            return None
+        schema = wanted.json_schema.schema if wanted.json_schema else wanted.schema
+        if schema is None and wanted.type == "json_schema":
             raise InvalidRequestError("response_format.json_schema.schema: required when the type is 'json_schema'")
-        return _same("response_format", schema, wanted.json_schema.schema)
+        return schema
 
 
-def _same(name: str, first: T | None, second: T | None) -> T | None:
-    """A constraint may be given in two fields, if they agree."""
-    if first and second and first != second:
-        raise InvalidRequestError(f"{name}: another field gives a different constraint; give only one")
-    return first or second
+def _same(**fields: T | None) -> T | None:
+    """A constraint may be given in several fields, if they agree."""
+    given = None
+    for name, value in fields.items():
+        if given and value and value != given:
+            raise InvalidRequestError(f"{name}: another field gives a different constraint; give only one")
+        given = given or (given if value in (None, "") else value)
+    return given
+
+
+def _check_spacing(name: str, pattern: str | None) -> None:
+    """A pattern for the white space in JSON changes nothing if it allows both a single space and none."""
+    if pattern is None:
+        return
+    with suppress(ValueError):
+        regex = compile_linear(pattern, _MAX_SPACING_BYTES)
+        if regex.fullmatch(b"") and regex.fullmatch(b" "):
+            return
+    raise InvalidRequestError(
+        f"{name}: leave it out; JSON here has one space after each comma and colon, and no others"
+    )
 
 
 class Completion:

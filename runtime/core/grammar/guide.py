@@ -1,0 +1,111 @@
+"""The masks of one request: what its grammar allows, less its bad words, within its allowed ids."""
+
+import json
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from llguidance import LLMatcher, LLTokenizer
+
+from runtime.core.grammar.words import BadWords, Begun, mask_of
+from runtime.errors import InvalidRequestError
+from runtime.prompt.matching import compile_grammar, next_mask
+
+# Where a grammar leaves this few tokens, each is checked for whether the grammar then forces a banned one.
+_FEW_TOKENS = 256
+_MAX_PROBES = 512  # for one mask; the tokens that are left then go unchecked
+_MAX_DEPTH = 64
+
+
+class Vocabulary(NamedTuple):
+    tokenizer: LLTokenizer
+    model_ids: int  # a bit for each id that the model can sample; a tokenizer may have more
+
+
+class Rules:
+    """A compiled `SamplingParams.grammar`, which its requests share."""
+
+    def __init__(self, text: str, vocabulary: Vocabulary) -> None:
+        given = json.loads(text)
+        self.tokenizer = vocabulary.tokenizer
+        self.model_ids = vocabulary.model_ids
+        self.eos_ids = mask_of(self.tokenizer.eos_tokens)
+        self.matcher = compile_grammar(text, self.tokenizer) if "grammars" in given else None
+        self.bans = " and ".join(name for name in ("bad_words", "allowed_token_ids") if name in given)
+        self._words = BadWords(given["bad_words"], self.tokenizer) if "bad_words" in given else None
+        self._ids = mask_of(given["allowed_token_ids"]) if "allowed_token_ids" in given else self.model_ids
+
+    def after(self, begun: Begun, token: int) -> Begun:
+        return self._words.after(begun, token) if self._words else begun
+
+    def unbanned(self, begun: Begun) -> int:
+        return self._ids & ~self._words.banned(begun) if self._words else self._ids
+
+
+class Guide:
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+        self._matcher = rules.matcher.deep_copy() if rules.matcher else None
+        self._begun: Begun = frozenset()
+
+    def next_mask(self, token: int | None) -> bytes:
+        """Take in the token that was sampled, if any, and say which may follow."""
+        rules = self._rules
+        offered = rules.model_ids
+        if self._matcher:
+            mask = next_mask(self._matcher, rules.tokenizer, token)
+            offered &= int.from_bytes(mask, "little")
+            if not offered:
+                raise InvalidRequestError("the grammar needs a token that this model cannot generate")
+            if not rules.bans:
+                return mask
+        if token is not None:
+            self._begun = rules.after(self._begun, token)
+        allowed = offered & rules.unbanned(self._begun)
+        if self._matcher and 1 < allowed.bit_count() <= _FEW_TOKENS:
+            allowed = _Lookahead(rules, self._matcher).without_dead_ends(allowed, self._begun)
+        if self._matcher and not allowed:
+            allowed = offered & rules.eos_ids  # what is complete may end, though EOS is not among the allowed ids
+        if not allowed:
+            within = " within its format" if self._matcher else ""
+            raise InvalidRequestError(f"{rules.bans}: no token is left to go on with the reply{within}; ban less")
+        return allowed.to_bytes(4 * math.ceil(rules.tokenizer.vocab_size / 32), "little")  # as long as llguidance's
+
+
+class _Lookahead:
+    """Of "cat" and "dog", with "cat" banned, the reply must not begin with "c"."""
+
+    def __init__(self, rules: Rules, matcher: LLMatcher) -> None:
+        self._rules = rules
+        self._matcher = matcher.deep_copy()
+        self._probes_left = _MAX_PROBES
+
+    def without_dead_ends(self, allowed: int, begun: Begun) -> int:
+        return mask_of(token for token in _tokens_of(allowed) if self._may_take(token, begun))
+
+    def _may_take(self, token: int, begun: Begun, depth: int = 0) -> bool:
+        if self._probes_left <= 0 or depth == _MAX_DEPTH or token in self._rules.tokenizer.eos_tokens:
+            return True
+        self._probes_left -= 1
+        self._matcher.consume_token(token)
+        goes_on = self._goes_on(self._rules.after(begun, token), depth + 1)
+        if not self._matcher.rollback(1):  # not every grammar can
+            self._probes_left = 0
+            return True
+        return goes_on
+
+    def _goes_on(self, begun: Begun, depth: int) -> bool:
+        matcher = self._matcher
+        if matcher.is_accepting() or not (begun or matcher.compute_ff_bytes()):
+            return True
+        allowed = int.from_bytes(matcher.compute_bitmask(), "little") & self._rules.unbanned(begun)
+        if allowed.bit_count() > _FEW_TOKENS:
+            return True
+        return any(self._may_take(token, begun, depth) for token in _tokens_of(allowed))
+
+
+def _tokens_of(mask: int) -> Iterator[int]:
+    while mask:
+        token = mask.bit_length() - 1
+        mask ^= 1 << token
+        yield token
