@@ -7,11 +7,11 @@ from typing import Literal, TypeAlias
 
 Attachment: TypeAlias = Literal["image", "audio", "video", "file"]
 
-UNSEEN_IMAGE = "[An image was here. This model cannot see images.]"
-UNSEEN_IMAGE_NOTICE = "this model cannot see images, so each was replaced by a line of text that says so"
-
 _LINES_AND_NOTICES: dict[Attachment, tuple[str, str]] = {
-    "image": (UNSEEN_IMAGE, UNSEEN_IMAGE_NOTICE),
+    "image": (
+        "[An image was here. This model cannot see images.]",
+        "this model cannot see images, so each was replaced by a line of text that says so",
+    ),
     "audio": (
         "[A recording was here. This model cannot hear audio.]",
         "this model cannot hear audio, so each recording was replaced by a line of text that says so",

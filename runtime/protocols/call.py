@@ -7,6 +7,9 @@ each list is one write. The first list comes once the request is accepted, so a 
 from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
 from typing import Any, TypeAlias, TypeVar
 
+from msgspec import json
+
+from runtime.front.job import Job
 from runtime.front.service import Service
 from runtime.protocols.bodies import COUNTED_BYTES_PER_TOKEN, MIN_COUNTED_BYTES, check_count, decode
 from runtime.protocols.caller import Origin
@@ -30,10 +33,19 @@ class Call(Origin, frozen=True, kw_only=True):
     def model_name(self) -> str:
         return self.service.model_name
 
-    def check_size_for_counting(self) -> None:
-        """If a prompt need not fit the context, a limit on the body must bound the tokenizer's time and memory."""
-        limit = max(MIN_COUNTED_BYTES, COUNTED_BYTES_PER_TOKEN * self.service.info.limits.context_length)
-        check_count("the body", len(self.body), limit, "bytes for counting")
+    @property
+    def max_counted_bytes(self) -> int:
+        """If a prompt need not fit the context, a limit on its size must bound the tokenizer's time and memory."""
+        return max(MIN_COUNTED_BYTES, COUNTED_BYTES_PER_TOKEN * self.service.info.limits.context_length)
+
+    def counted_bytes(self, job: Job | None = None) -> int:
+        """A large body may be mostly images, which are no part of its job's prompt."""
+        if job is None or len(self.body) <= self.max_counted_bytes:
+            return len(self.body)
+        return len(json.encode(job.prompt))
+
+    def check_size_for_counting(self, job: Job | None = None) -> None:
+        check_count("the body", self.counted_bytes(job), self.max_counted_bytes, "bytes for counting")
 
     async def read(self, kind: type[T]) -> T:
         return await self.compute(decode, self.body, kind)

@@ -59,9 +59,9 @@ def encoded(value: object) -> Raw:
     return Raw(json.encode(value))
 
 
-def logprob_entry(tokenizer: Tokenizer, piece: bytes, score: Logprob) -> Raw:
+def logprob_entry(tokenizer: Tokenizer, piece: bytes, score: Logprob, num_top: int | None = None) -> Raw:
     """OpenAI's entry for a token, of which `piece` is the part that lies in the reply's text."""
-    top = [_scored(tokenizer.piece(other), logprob) for other, logprob in score.top]
+    top = [_scored(tokenizer.piece(other), logprob) for other, logprob in score.top[:num_top]]
     return encoded(_scored(piece, score.logprob) | {"top_logprobs": top})
 
 

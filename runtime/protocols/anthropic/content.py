@@ -58,18 +58,19 @@ class ContentReader:
             if param.content is None and param.output_config is None:
                 raise InvalidRequestError(f"messages.{index}.content: required")
             is_cleared = param.role == "system" and param.clear_at == "next_user_message" and index < last_user
-            given = _listed(param.content)
+            has_summary = False
             blocks: list[chat.ContentBlock] = []
-            for number, block in enumerate(given):
+            for number, block in enumerate(_listed(param.content)):
                 path = f"messages.{index}.content.{number}"
                 if isinstance(block, wire.CompactionBlock) and block.content:  # it stands for all that is before it
                     messages = self._summary(block, path)
                     blocks = []
+                    has_summary = True
                 elif is_cleared and isinstance(block, wire.TextBlock):
                     blocks.append(_NOTHING)
-                else:
+                elif not isinstance(block, wire.FallbackBlock):
                     blocks.append(self._block(block, param.role, path))
-            if blocks or not given:
+            if blocks or not has_summary:
                 messages.append(chat.Message(param.role, tuple(blocks)))
         return messages
 
@@ -88,7 +89,7 @@ class ContentReader:
         match block:
             case wire.TextBlock("") if role == "system":
                 return _NOTHING  # agents mark their newest system message even when it is empty; drop that marker
-            case wire.FallbackBlock() | wire.CompactionBlock():
+            case wire.CompactionBlock():
                 return _NOTHING
             case wire.ThinkingBlock() | wire.RedactedThinkingBlock() if marker:
                 raise InvalidRequestError(f"{path}: cache_control cannot be set for thinking blocks")

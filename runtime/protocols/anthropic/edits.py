@@ -22,6 +22,7 @@ from runtime.protocols.call import Call, Json
 _CLEAR_THINKING = "clear_thinking_20251015"
 _CLEAR_TOOL_USES = "clear_tool_uses_20250919"
 _MAX_EDITS = 8  # each may tokenize the prompt twice
+_USUAL_BYTES_PER_TOKEN = 4
 _CLEARED = "[This result was cleared, to save room.]"
 
 
@@ -77,15 +78,23 @@ async def apply_edits(call: Call, job: Job, management: ContextManagement) -> tu
         clearing = await call.compute(_CLEARERS[edit.type], edit, job.prompt.messages)
         if clearing is None:
             continue
-        num_tokens = await call.service.count_tokens(job)
+        num_tokens = await _count(call, job)
         if num_tokens <= clearing.beyond_tokens:
             continue
         edited = replace(job, prompt=replace(job.prompt, messages=tuple(clearing.messages)))
-        num_cleared = max(num_tokens - await call.service.count_tokens(edited), 0)
+        num_cleared = max(num_tokens - await _count(call, edited), 0)
         if edit.clear_at_least is None or num_cleared >= edit.clear_at_least.value:
             job = edited
             applied.append({"type": edit.type, "cleared_input_tokens": num_cleared} | clearing.counts)
     return job, applied
+
+
+async def _count(call: Call, job: Job) -> int:
+    """A history that is edited on every turn never stops growing. Once it is too long to tokenize, this is a guess."""
+    size_bytes = await call.compute(call.counted_bytes, job)
+    if size_bytes > call.max_counted_bytes:
+        return size_bytes // _USUAL_BYTES_PER_TOKEN
+    return await call.service.count_tokens(job)
 
 
 def _clear_thinking(edit: _Edit, messages: tuple[Message, ...]) -> _Clearing | None:

@@ -42,8 +42,8 @@ async def read_job(call: Call) -> Job:
 
 
 async def count_tokens(call: Call) -> Json:
-    call.check_size_for_counting()  # prompts beyond the context are counted too
     _, job, edits = await _read(call)
+    await call.compute(call.check_size_for_counting, job)  # prompts beyond the context are counted too
     num_tokens = await call.service.count_tokens(job)
     if edits is None:
         return {"input_tokens": num_tokens}

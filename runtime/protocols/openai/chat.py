@@ -110,7 +110,10 @@ class _ChatWriter:
         if not self._body.logprobs:
             return None
         found = choice.aligner.feed(tokens, text_of(deltas), final=choice.finish is not None)
-        entries = [logprob_entry(self._tokenizer, each.piece, choice.logprobs[each.position]) for each in found]
+        num_top = self._body.top_logprobs or 0  # prompt_logprobs may have asked the engine for more
+        entries = [
+            logprob_entry(self._tokenizer, each.piece, choice.logprobs[each.position], num_top) for each in found
+        ]
         return {"content": entries, "refusal": None}
 
 

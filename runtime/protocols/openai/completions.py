@@ -28,14 +28,18 @@ class _CompletionBody(OpenAIBody, kw_only=True):
     logprobs: Count | None = None
     best_of: int | None = None
     suffix: str | None = None
-    add_special_tokens: bool | None = None  # this and the next two are vLLM's
+    add_special_tokens: bool | None = None  # this and the rest are vLLM's
     prompt_logprobs: Count | None = None
+    return_token_ids: bool | None = None
+    thinking_token_budget: int | None = None
     prompt_embeds: Any = None
 
 
 async def completions(call: Call) -> Json | Stream:
     body = await call.read(_CompletionBody)
     refuse_fields(body, "suffix", "prompt_embeds")
+    if body.thinking_token_budget not in (None, -1):
+        raise InvalidRequestError("thinking_token_budget: a raw prompt has no reasoning to limit; send a chat")
     if body.best_of not in (None, 1, body.n):
         raise InvalidRequestError("best_of: not supported by this server; ask for n choices with logprobs instead")
     if body.stream and body.prompt_logprobs is not None:
@@ -67,12 +71,12 @@ def _jobs(call: Call, body: _CompletionBody, reply_id: str) -> list[Job]:
         )
         for index, prompt in enumerate(prompts)
     )
-    if body.echo:
-        _check_echo(call, jobs)
+    if body.echo or body.return_token_ids:
+        _check_echo(call, jobs, "echo" if body.echo else "return_token_ids")
     return [replace(job, reply_id=reply_id) for job in jobs]
 
 
-def _check_echo(call: Call, jobs: list[Job]) -> None:
+def _check_echo(call: Call, jobs: list[Job], field: str) -> None:
     """Each choice repeats its prompt, and a token id of a few digits may stand for a long text."""
     size_bytes = 0
     for job in jobs:
@@ -81,7 +85,7 @@ def _check_echo(call: Call, jobs: list[Job]) -> None:
         size_bytes += max(job.n, 1) * len(msgspec.json.encode(_prompt_text(call.service.codec.tokenizer, job)))
         if size_bytes > MAX_ECHO_BYTES:
             raise InvalidRequestError(
-                f"echo: the prompts, repeated for each choice, may take {MAX_ECHO_BYTES // 2**20} MiB; "
+                f"{field}: the prompts, repeated for each choice, may take {MAX_ECHO_BYTES // 2**20} MiB; "
                 "lower n, or send the batch in parts"
             )
 
@@ -131,10 +135,11 @@ class _CompletionWriter:
     def update(self, choice: Choice, output: Output) -> list[Json]:
         piece = self._piece(choice, output.tokens, output.deltas)
         has_logprobs = piece["logprobs"] and piece["logprobs"]["tokens"]
-        return [piece] if piece["text"] or has_logprobs or output.finish else []
+        return [piece] if piece["text"] or has_logprobs or self._body.return_token_ids or output.finish else []
 
     def size_of(self, choice: Choice, output: Output) -> int:
-        num_echoed = choice.generation.num_prompt_tokens if self._echoes_next(choice) else 0
+        repeats_prompt = (self._body.echo or self._body.return_token_ids) and choice.index not in self._progress
+        num_echoed = choice.generation.num_prompt_tokens if repeats_prompt else 0
         return num_echoed + update_size(choice, output)
 
     def _echoes_next(self, choice: Choice) -> bool:
@@ -143,8 +148,11 @@ class _CompletionWriter:
     def _piece(self, choice: Choice, tokens: list[int], deltas: list[Delta]) -> Json:
         echoes = self._echoes_next(choice)
         echo = _prompt_text(self._tokenizer, choice.job) if echoes else ""
+        ids = {"token_ids": tokens} if self._body.return_token_ids else {}
         if choice.index not in self._progress:
             self._progress[choice.index] = _Progress(echo)
+            if ids:
+                ids["prompt_token_ids"] = unpack(choice.generation.prompt.tokens).tolist()
         text = text_of(deltas)
         columns: Json | None = None
         if self._body.logprobs is not None:
@@ -152,7 +160,8 @@ class _CompletionWriter:
             if echoes:
                 self._add_prompt(columns, choice, echo)
             self._add_output(columns, choice, tokens, text)
-        return {"index": choice.index, "text": echo + text, "logprobs": columns, "finish_reason": finish_reason(choice)}
+        piece = {"index": choice.index, "text": echo + text, "logprobs": columns} | ids
+        return piece | {"finish_reason": finish_reason(choice)}
 
     def _add_prompt(self, columns: Json, choice: Choice, echo: str) -> None:
         tokenizer = self._tokenizer

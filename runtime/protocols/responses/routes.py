@@ -27,8 +27,8 @@ async def create(store: ResponseStore, call: Call) -> Json | Stream:
 
 
 async def count_tokens(store: ResponseStore, call: Call) -> Json:
-    call.check_size_for_counting()
     _, _, translation = await read(store, call)
+    await call.compute(call.check_size_for_counting, translation.job)
     return {"object": "response.input_tokens", "input_tokens": await call.service.count_tokens(translation.job)}
 
 
