@@ -8,8 +8,9 @@ The walk names each field, each variant of a union and each literal value by its
 - harmless: neither it nor anything inside it changes the job or the reply. A default value is harmless too.
 - refused: it gets a 400 that names it.
 
-A key is a whole path, or the end of one if it starts with `.` or `[`. The longest key that fits wins. `a{b,c}` stands
-for `ab` and `ac`. A field that holds nothing but objects or literals needs no decision if its contents have theirs.
+A key is a whole path, or the end of one if it starts with `.` or `[`. The longest key that fits wins, but inside
+something harmless only a whole path counts. `a{b,c}` stands for `ab` and `ac`. A field that holds nothing but objects
+or literals needs no decision if its contents have theirs.
 """
 
 import collections.abc
@@ -17,12 +18,13 @@ import json
 import re
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from string import Template
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, NotRequired, Required, Union, get_args, get_origin
 
 import pydantic
 from msgspec.structs import replace
-from typing_extensions import NotRequired, Required, get_type_hints, is_typeddict
+from typing_extensions import get_type_hints, is_typeddict
 
 from tests.support.chats import events_of
 
@@ -48,6 +50,7 @@ class Api:
     noticed: str = ""
     harmless: str = ""
     refused: str = ""
+    groups: dict = field(default_factory=dict)  # parts of keys, which the decisions name as $name
     examples: dict = field(default_factory=dict)  # by key, where a made-up value will not do: one, or a tuple of two
     beside: dict = field(default_factory=dict)  # by key: fields that the body needs, for this and all inside it
     extensions: dict = field(default_factory=dict)  # values for fields of the body that the SDK lacks
@@ -77,27 +80,33 @@ class Api:
             for point in self._fields("", body_type, self.base, lambda body: body, None, ()):
                 found.setdefault(point.path, point)
         for name, value in self.extensions.items():
-            found[name] = self._point(name, None, _without_gaps(self.base), [_without_gaps(self.base) | {name: value}])
+            found[name] = self._point(name, None, self.base, [self.base | {name: value}])
         return list(found.values())
 
     @cached_property
     def _decisions(self):
         decisions = {}
         for decision in ("served", "noticed", "harmless", "refused"):
-            lines = [line.partition("#")[0] for line in getattr(self, decision).splitlines()]
-            for key in [key for word in " ".join(lines).split() for key in _expand(word)]:
+            text = Template(re.sub("#.*", "", getattr(self, decision))).substitute(self.groups)
+            for key in [key for word in text.split() for key in _expand(word)]:
                 assert key not in decisions, f"{key} is decided twice"
                 decisions[key] = decision
         return decisions
 
     def _point(self, path, inherited, before, afters):
         key = _best_key(path, self._decisions)
+        if inherited and key != path:
+            key = None
         beside = {}
         for pattern, fields in self.beside.items():
             if any(path.startswith(each) or (each[0] in ".[" and each in f".{path}") for each in _expand(pattern)):
                 beside |= fields
-        bodies = [beside | _without_gaps(body) for body in (before, *afters)]
-        return Point(path, key, self._decisions.get(key, inherited), bodies[0], bodies[1:])
+
+        def complete(body):
+            changed = {name: value for name, value in body.items() if value != self.base.get(name)}
+            return _without_gaps(body | beside | changed)
+
+        return Point(path, key, self._decisions.get(key, inherited), complete(before), list(map(complete, afters)))
 
     def _fields(self, path, kind, value, put, inherited, outer):
         """The points inside an object. `put` makes a whole body around a value for that object."""
@@ -152,9 +161,8 @@ class Api:
 
     def _values(self, path, hint):
         """Values for a field: its examples, or else some for each type that it may have."""
-        examples = {key: value for pattern, value in self.examples.items() for key in _expand(pattern)}
-        if key := _best_key(path, examples):
-            return list(examples[key]) if isinstance(examples[key], tuple) else [examples[key]]
+        if examples := self._examples(path):
+            return examples
         values = []
         for member in _members(hint):
             if item := _item(member):
@@ -166,11 +174,19 @@ class Api:
         return values
 
     def _object(self, path, kind, start):
-        """The smallest object of this type."""
+        """The example for this path, or else the smallest object of this type."""
+        if (examples := self._examples(path)) and isinstance(examples[0], dict):
+            return examples[0]
         needed = {name: hint for name, (hint, is_required) in _hints(kind).items() if is_required and name not in start}
         return start | {name: self._values(f"{path}.{name}", hint)[0] for name, hint in needed.items()}
 
+    def _examples(self, path):
+        examples = {key: value for pattern, value in self.examples.items() for key in _expand(pattern)}
+        found = examples.get(_best_key(path, examples), ())
+        return list(found) if isinstance(found, tuple) else [found]
 
+
+@cache
 def _expand(pattern):
     match = re.search(r"\{([^{}]*)\}", pattern)
     if not match:
@@ -180,8 +196,8 @@ def _expand(pattern):
 
 
 def _best_key(path, keys):
-    fitting = [key for key in keys if key == path or (key[0] in ".[" and f".{path}".endswith(key))]
-    return max(fitting, key=lambda key: (key == path, len(key)), default=None)
+    ends = [f".{path}"[sign.start() :] for sign in re.finditer(r"[.\[]", f".{path}")]
+    return next((key for key in (path, *ends) if key in keys), None)
 
 
 def _without_gaps(body):
@@ -256,19 +272,21 @@ def _asker(server, route, monkeypatch):
         return await submit(job)
 
     monkeypatch.setattr(server.service, "submit", record)
+    monkeypatch.setattr(server.service.codec, "grammar", lambda *_, **__: None)  # a scripted model follows none
 
     @cache
     def ask(body):
         jobs.clear()
         response = server.http.post(route, content=body)
-        if response.status_code != 200:
-            assert response.status_code == 400, f"{body} got {response.text}"
+        if response.status_code == 400:
             return _Outcome(response.json()["error"]["message"])
+        if response.status_code != 200:
+            return _Outcome(str(response.status_code))
         is_stream = response.headers["content-type"] == "text/event-stream"
-        leaves = list(_leaves("", events_of(response) if is_stream else response.json()))
-        shape = {path for path, _ in leaves}
-        text = "".join(str(value) for path, value in leaves if path.endswith(_TEXT_KEYS))
-        effect = [replace(job, id="", reply_id=None, notices=()) for job in jobs], shape, text
+        reply = collections.defaultdict(str)  # its shape and its texts, however a stream cut them
+        for path, value in _leaves("", events_of(response) if is_stream else response.json()):
+            reply[path] += str(value) if path.endswith(_TEXT_KEYS) else ""
+        effect = [replace(job, id="", reply_id=None, notices=()) for job in jobs], reply
         return _Outcome(None, effect, frozenset(notice for job in jobs for notice in job.notices))
 
     return ask
@@ -280,7 +298,7 @@ def _leaves(path, value):
         for item in value:
             yield from _leaves(path, item)
     elif isinstance(value, dict):
-        for name in sorted(value.keys() - {"engine"}):
+        for name in value.keys() - {"engine"}:
             yield from _leaves(f"{path}.{name}", value[name])
     elif value is not None:
         yield path, value
