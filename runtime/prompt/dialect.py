@@ -7,9 +7,11 @@ from runtime.prompt.budget import Budget
 from runtime.prompt.marks import Located, end_mark
 from runtime.prompt.needs import learn_needs, waive_checks
 from runtime.prompt.probes import (
+    PARAMETER,
     REPLY,
     RESULT,
     SYSTEM,
+    TOOL,
     USER,
     answering,
     attempt,
@@ -60,6 +62,7 @@ class Dialect:
     has_errors: bool  # renders a result's `is_error`
     answers_last_call: bool  # takes every result for that of the latest call
     splits_tools: bool  # writes a tool field by field, not as one value
+    hidden_parameters: frozenset[str]  # the names of those that it drops from a tool, taking them for keywords
     calls: CallFormat
     prints_effort: bool  # writes `reasoning_effort` into the prompt, whatever it is
     prints_date: bool
@@ -102,6 +105,7 @@ def learn_dialect(template: Template) -> Dialect:
         has_errors=_tool_round(template, answering(is_error=True)) != _tool_round(template, answering()),
         answers_last_call=_answers_last_call(template),
         splits_tools=_splits_tools(template),
+        hidden_parameters=_hidden_parameters(template),
         has_late_system=SYSTEM in late and late.find(_LATER) > late.rfind(USER) and bool(between),
         alternates=not (_has(two_questions, USER) and _has(two_questions, _LATER)),
         default_system=default_system,
@@ -120,12 +124,14 @@ def _unfit_openers(template: Template, system: list[Turn]) -> frozenset[tuple[st
     unfit = set()
     user = turn("user", USER)
     for tools in None, [probe_tool()]:
+        tool = [TOOL] if shows(attempt(template, [user], tools), TOOL) else []  # some have it in a user's turn
         # Llama 3.1's, given tools, shows the first message as the user's, whoever wrote it.
         as_assistant = attempt(template, [*system, turn("assistant", REPLY), user], tools)
         as_user = attempt(template, [*system, turn("user", REPLY), user], tools)
-        if not shows(as_assistant, REPLY, USER) or as_assistant == as_user:
+        if not (shows(as_assistant, REPLY, USER) and shows(as_assistant, *tool)) or as_assistant == as_user:
             unfit |= {("assistant", bool(tools)), ("tool", bool(tools))}
-        if not shows(attempt(template, system, tools), SYSTEM):
+        alone = attempt(template, system, tools)
+        if not (shows(alone, SYSTEM) and shows(alone, *tool)):
             unfit.add(("nobody", bool(tools)))
     return frozenset(unfit)
 
@@ -148,6 +154,16 @@ def _answers_last_call(template: Template) -> bool:
     turns = [turn("user", USER), calling(**first), calling(**second), answering(**first), answering(**second)]
     rendering = attempt(template, turns, [probe_tool()])
     return shows(rendering, RESULT) and rendering.count(second["name"]) > rendering.count(first["name"])
+
+
+def _hidden_parameters(template: Template) -> frozenset[str]:
+    tool = probe_tool()
+    names = [PARAMETER, "type", "description", "properties", "required", "nullable", "items", "enum", "default"]
+    properties = {name: {"type": "string", "description": f"Probe{name}Told"} for name in names}
+    tool["function"]["parameters"]["properties"] = properties
+    rendering = attempt(template, [turn("user", USER)], [tool])
+    hidden = frozenset(name for name in names if properties[name]["description"] not in rendering)
+    return frozenset() if PARAMETER in hidden else hidden
 
 
 def _splits_tools(template: Template) -> bool:

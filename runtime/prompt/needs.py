@@ -17,6 +17,7 @@ from runtime.prompt.probes import (
     REPLY,
     RESULT,
     SYSTEM,
+    THOUGHT,
     TOOL,
     USER,
     answering,
@@ -26,7 +27,7 @@ from runtime.prompt.probes import (
     shows,
     turn,
 )
-from runtime.prompt.template import Template, TemplateRefusalError, Turn
+from runtime.prompt.template import REASONING_FIELDS, Template, TemplateRefusalError, Turn
 
 log = logging.getLogger("radixserve")
 
@@ -61,6 +62,8 @@ def learn_needs(template: Template) -> None:
 
     meet(lambda: _shows_arguments(template, None), text_arguments=True)
     meet(lambda: _shows_arguments(template, ARGUMENT) and _shows_arguments(template, [ARGUMENT]), object_arguments=True)
+    thought = dict.fromkeys(REASONING_FIELDS, THOUGHT)
+    meet(showing([_QUESTION, turn("assistant", REPLY, **thought)], THOUGHT), short_reasoning_name=True)
     long_id = "call_0123456789"
     meet(showing([_QUESTION, calling(id=long_id), answering(id=long_id)], RESULT), short_ids=True)
     meet(lambda: shows(attempt(template, _DIALOGUE, [probe_tool()]), TOOL, REPLY), pinned_tools=True)

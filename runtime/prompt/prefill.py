@@ -6,8 +6,7 @@ from runtime.errors import InvalidRequestError
 from runtime.prompt.marks import CUT, unmarked
 from runtime.prompt.probes import REPLY, THOUGHT, USER, shows, turn
 from runtime.prompt.reasoning import ReasoningFormat
-from runtime.prompt.roles import REASONING_FIELDS
-from runtime.prompt.template import Turn
+from runtime.prompt.template import REASONING_FIELDS, Turn
 
 
 def with_cut(last: Turn) -> Turn:

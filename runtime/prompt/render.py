@@ -15,7 +15,7 @@ from runtime.prompt.conversation import Conversation, Text
 from runtime.prompt.dialect import learn_dialect
 from runtime.prompt.marks import SLOT, absent_labels, transfer_marks, unmarked
 from runtime.prompt.outline import Outline
-from runtime.prompt.printable import printable
+from runtime.prompt.printable import printable, with_hidden_told
 from runtime.prompt.probes import USER, attempt, turn
 from runtime.prompt.reasoning import THINK, find_format
 from runtime.prompt.template import Template, Variables
@@ -56,6 +56,8 @@ class Renderer:
         if tools and not self.dialect.has_tools:
             preface = describe_tools(tools)
             tools = []
+        if self.dialect.hidden_parameters:
+            tools = [with_hidden_told(tool, self.dialect.hidden_parameters) for tool in tools]
         if tools and not probe([turn("user", USER)], tools):
             tools = [printable(tool, lambda form: bool(probe([turn("user", USER)], [form]))) for tool in tools]
         if tools and conversation.tools_first:

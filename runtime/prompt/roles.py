@@ -5,9 +5,7 @@ from itertools import groupby
 
 from runtime.prompt.dialect import Dialect
 from runtime.prompt.probes import turn
-from runtime.prompt.template import Turn
-
-REASONING_FIELDS = ("reasoning_content", "thinking")  # templates use either name
+from runtime.prompt.template import REASONING_FIELDS, Turn
 
 
 def join(*texts: str, separator: str = "\n") -> str:

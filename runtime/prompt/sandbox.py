@@ -34,7 +34,9 @@ class Program:
 
     def free_variables(self) -> set[str]:
         """Those that it reads, and that neither it nor the constants set. Finding them is as slow as compiling."""
-        return meta.find_undeclared_variables(self._environment.parse(self._source))
+        tree = self._environment.parse(self._source)
+        assigned = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "store"}
+        return meta.find_undeclared_variables(tree) - assigned
 
     def run(self, variables: dict[str, Any], budget: Budget) -> str:
         _budget.set(budget)

@@ -15,6 +15,8 @@ from runtime.prompt.sandbox import Program
 Turn: TypeAlias = dict[str, Any]  # a message as templates know it
 Variables: TypeAlias = dict[str, Any]
 
+REASONING_FIELDS = ("reasoning_content", "thinking")  # templates use either name
+
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -41,6 +43,7 @@ class Needs:
     list_of_tools: bool = False  # even if there are none
     functions_variable: bool = False  # it reads the tools from `functions`, as JSON, and the date from `datetime`
     reasoning_field: bool = False  # in every assistant turn
+    short_reasoning_name: bool = False  # it reads `reasoning`, and not `reasoning_content`
     text_arguments: bool = False  # a call's arguments as JSON text
     object_arguments: bool = False  # it refuses or drops arguments that are no object
     short_ids: bool = False  # it takes only ids of nine letters or digits, as Mistral's do
@@ -103,6 +106,8 @@ class Template:
             turn = turn | {"content": [{"type": "text", "text": turn["content"]}]}
         if needs.reasoning_field and turn["role"] == "assistant":
             turn = {"reasoning_content": ""} | turn
+        if needs.short_reasoning_name and "reasoning_content" in turn:
+            turn = turn | {"reasoning": turn["reasoning_content"]}
         if "tool_calls" in turn:
             turn = turn | {"tool_calls": [self._fitted_call(call) for call in turn["tool_calls"]]}
         if needs.short_ids and turn["role"] == "tool":

@@ -17,8 +17,8 @@ from runtime.prompt.marks import Located, marked, marked_json, well_formed
 from runtime.prompt.outline import Outline, OutlineEntry
 from runtime.prompt.pairing import in_call_order
 from runtime.prompt.probes import turn
-from runtime.prompt.roles import REASONING_FIELDS, fit_roles, join, result_as_text
-from runtime.prompt.template import Turn
+from runtime.prompt.roles import fit_roles, join, result_as_text
+from runtime.prompt.template import REASONING_FIELDS, Turn
 from runtime.prompt.tokenizer import Tokenizer
 
 _TOOLS_OPENING = "# Tools\n\nYou can call these functions, each described by a JSON schema:\n<tools>\n"
