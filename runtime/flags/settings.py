@@ -1,10 +1,9 @@
 """Looks flags up in our settings and in the peers' table, and checks their values."""
 
-import dataclasses
 import os
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import Any, Literal, NamedTuple, get_args, get_origin
+from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
 import msgspec
 
@@ -39,7 +38,7 @@ class FlagReader:
 
     def __init__(self, kind: type[Config], *, from_text: bool) -> None:
         self._from_text = from_text
-        self._types: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(kind)}
+        self._types = get_type_hints(kind)
         self._rows: dict[str, Row] = {}
         self._patterns: list[tuple[str, Row]] = []
         for setting in self._types:
