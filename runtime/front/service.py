@@ -135,6 +135,8 @@ class Service:
                 config.template_date,
                 random_weights=config.load_format == "dummy",
                 tokenizer_path=config.tokenizer_path,
+                tool_call_parser=config.tool_call_parser,
+                reasoning_parser=config.reasoning_parser,
             ),
         )
         self.defaults.check_template_options(self.codec)

@@ -17,23 +17,22 @@ from runtime.checkpoint.hub import find_tokenizer
 from runtime.checkpoint.tokenizer_files import read_tokenizer
 from runtime.errors import ConfigError, InvalidRequestError
 from runtime.prompt.budget import Budget
-from runtime.prompt.calls import CallParser
+from runtime.prompt.calls.parser import CallParser
+from runtime.prompt.calls.spelling import spellings
 from runtime.prompt.checkpoints import CheckpointFinder, TokenizedChat
+from runtime.prompt.constraints import constraint_grammar
 from runtime.prompt.conversation import Constraint, Conversation, Prompt
-from runtime.prompt.dialect import CALL_TAGS
-from runtime.prompt.grammar import ReplyGrammar, callable_tools, constraint_grammar
+from runtime.prompt.grammar import ReplyGrammar, binds_calls, callable_tools
 from runtime.prompt.marks import BREAK, unmarked, well_formed
 from runtime.prompt.outline import Outline
 from runtime.prompt.reasoning import ReplyStart, ThinkingSplitter
-from runtime.prompt.render import Renderer
+from runtime.prompt.render import Parsers, Renderer
 from runtime.prompt.reply import Detokenizer, ReplyReader
 from runtime.prompt.runs import RunCache
 from runtime.prompt.template import CHATML
 from runtime.prompt.tokenizer import Tokenizer
 
 log = logging.getLogger("radixserve")
-
-_PYTHON_TAG = "<|python_tag|>"  # Llama 3 may put it ahead of a call
 
 
 class Codec:
@@ -45,6 +44,7 @@ class Codec:
         templates: dict[str, str],
         lookback_blocks: int | None = None,
         date: datetime | None = None,
+        parsers: Parsers = Parsers(),  # noqa: B008 (it is a tuple)
     ) -> None:
         if lookback_blocks is not None and lookback_blocks < 1:
             raise ConfigError(f"--lookback-blocks must be at least 1, not {lookback_blocks}")
@@ -53,7 +53,9 @@ class Codec:
         self._runs = RunCache(tokenizer)
         self._checkpoints: CheckpointFinder | None = None
         self._renderers = {
-            name: Renderer(templates[name], tokenizer, date) for name in ("default", "tool_use") if name in templates
+            name: Renderer(templates[name], tokenizer, date, parsers)
+            for name in ("default", "tool_use")
+            if name in templates
         }
 
     @classmethod
@@ -66,6 +68,8 @@ class Codec:
         *,
         random_weights: bool = False,
         tokenizer_path: str | None = None,
+        tool_call_parser: str | None = None,
+        reasoning_parser: str | None = None,
     ) -> "Codec":
         """With no tokenizer, random weights get one of bytes and the ChatML template, and trained ones take only ids.
 
@@ -75,16 +79,17 @@ class Codec:
             date = None if template_date is None else datetime.fromisoformat(template_date)
         except ValueError:
             raise ConfigError(f"--template-date must be a date like 2026-01-31, not {template_date!r}") from None
+        parsers = Parsers(tool_call_parser, reasoning_parser)
         tokenizer_folder = folder if tokenizer_path is None else find_tokenizer(tokenizer_path)
         templates = find_templates(tokenizer_folder, chat_template) or find_templates(folder, None)
         if stored := read_tokenizer(tokenizer_folder):
-            return cls(Tokenizer(stored.backend, stored.named_tokens), templates, lookback_blocks, date)
+            return cls(Tokenizer(stored.backend, stored.named_tokens), templates, lookback_blocks, date, parsers)
         is_bare_config = missing_weight_files(folder) and not (folder / "tokenizer_config.json").exists()
         if random_weights or is_bare_config:
             log.info("%s has no tokenizer.json, so each byte is one token, which suits only random weights", folder)
-            return cls(Tokenizer.of_bytes(), templates or {"default": CHATML}, lookback_blocks, date)
+            return cls(Tokenizer.of_bytes(), templates or {"default": CHATML}, lookback_blocks, date, parsers)
         log.warning("%s has no tokenizer.json, so prompts must be token ids, and replies have no text", folder)
-        return cls(Tokenizer.empty(), {}, lookback_blocks, date)
+        return cls(Tokenizer.empty(), {}, lookback_blocks, date, parsers)
 
     def enable_checkpoints(self) -> None:
         """Call this for a model that resumes only from checkpoints. Each prompt then says where it wants them."""
@@ -119,10 +124,8 @@ class Codec:
         """The llguidance grammar that the reply must follow, if any. A forced tool overrides the constraint."""
         if conversation is None:
             return json.dumps({"grammars": [constraint_grammar(constraint)]}) if constraint else None
-        renderer = self._renderer(conversation)
-        grammar = ReplyGrammar(renderer.dialect, self.tokenizer.control_ids, renderer.reasoning)
         try:
-            return grammar.build(conversation, constraint, in_thinking=renderer.opens_thinking(conversation))
+            return ReplyGrammar(self._renderer(conversation), self.tokenizer, conversation).build(constraint)
         except RecursionError:
             raise InvalidRequestError("a tool's schema is nested too deeply") from None
 
@@ -151,19 +154,23 @@ class Codec:
         calls = None
         if conversation is not None:
             renderer = self._renderer(conversation)
+            tools = callable_tools(conversation)
+            schemas = {tool.name: tool.parameters for tool in tools}
             if format := renderer.reasoning:
                 # The text of a constrained answer may spell a tag, but it cannot have a marker or lack its header.
                 may_open = not constrained or bool(renderer.signs or format.answer_channel)
                 start: ReplyStart = "undecided" if may_open and not conversation.prefill else "answer"
-                thinking = ThinkingSplitter(format, renderer.signs, "thinking" if prompt.opens_thinking else start)
+                start = "thinking" if prompt.opens_thinking else start
+                thinking = ThinkingSplitter(format, renderer.signs, start, schemas)
                 signs = {self.tokenizer.control_ids[marker]: sign for marker, sign in renderer.signs.items()}
-                if prompt.opens_thinking or start == "undecided":
+                if start != "answer":
                     skipped -= self._ids(format.opening, format.closing)
-            names = {tool.name for tool in callable_tools(conversation)}
-            if names:
-                vouched = conversation.tool_choice == "required"
-                calls = CallParser(renderer.dialect.calls, names, vouched=vouched, after_text=not constrained)
-                skipped = (skipped - self._ids(*CALL_TAGS)) | self._ids(_PYTHON_TAG)
+            if tools:
+                own = renderer.dialect.calls
+                is_vouched = constrained or binds_calls(conversation, tools)
+                calls = CallParser(own, schemas, vouched=is_vouched, after_text=not constrained)
+                _, framing_ids = self.tokenizer.split(" ".join(format.framing for format in spellings(own)))
+                skipped -= set(framing_ids)
         tail = unpack(prompt.tokens[-3 * WIDTH :]).tolist()  # an unfinished character has at most 3 bytes
         starts_text = conversation is not None and not conversation.prefill
         detokenizer = Detokenizer(self.tokenizer, tail, skipped, signs, starts_text=starts_text)

@@ -1,9 +1,11 @@
 """Learns what a chat template can express, by rendering small conversations. Nothing goes by a model's name."""
 
-import re
 from dataclasses import dataclass
 
 from runtime.prompt.budget import Budget
+from runtime.prompt.calls.detection import SAMPLE, mentioned_format, named_format, written_format
+from runtime.prompt.calls.format import CallFormat
+from runtime.prompt.calls.formats import HERMES
 from runtime.prompt.marks import Located, end_mark
 from runtime.prompt.needs import learn_needs, waive_checks
 from runtime.prompt.probes import (
@@ -26,24 +28,8 @@ from runtime.prompt.template import Template, TemplateRefusalError, Turn, Variab
 _REPLY = REPLY
 _LATER = "ProbeLater"
 _TOOL = "ProbeTool"
-_CALL = "ProbeCall"
 _EFFORT = "ProbeEffort"
 _DATE = "ProbeDate"
-
-CALL_TAGS = ("<tool_call>", "</tool_call>")
-
-
-@dataclass(frozen=True)
-class CallFormat:
-    """A call is `opening`, {"name": ..., `key`: {...}} and `closing`. Llama 3 has no tags around it."""
-
-    opening: str
-    key: str
-    closing: str
-    separator: str | None  # between two calls; None if a turn holds only one
-
-
-HERMES = CallFormat(f"{CALL_TAGS[0]}\n", "arguments", f"\n{CALL_TAGS[1]}", "\n")
 
 
 @dataclass(frozen=True)
@@ -57,7 +43,7 @@ class Dialect:
     default_system: str  # what it says when there is no system message
     has_tools: bool  # renders tool definitions, and asks for calls in a format that we can parse
     has_calls: bool  # renders past calls and their results
-    has_text_with_calls: bool  # renders the text of an assistant turn that also has calls
+    has_text_with_calls: bool  # renders the text of an assistant turn ahead of its calls
     has_lone_results: bool  # renders a result that follows no call
     has_errors: bool  # renders a result's `is_error`
     answers_last_call: bool  # takes every result for that of the latest call
@@ -68,19 +54,24 @@ class Dialect:
     prints_date: bool
 
 
-def learn_dialect(template: Template) -> Dialect:
+def learn_dialect(template: Template, tool_call_parser: str | None = None) -> Dialect:
     """Also sets what the template needs, and refuses one that cannot serve a dialogue."""
     learn_needs(template)
     system = turn("system", SYSTEM)
     user = turn("user", USER)
 
-    call = {"id": "call00001", "type": "function", "function": {"name": _CALL, "arguments": {"a": 1}}}
-    result = turn("tool", _LATER, tool_call_id=call["id"], name=_CALL)
+    call = {"id": SAMPLE.id, "type": "function", "function": {"name": SAMPLE.name, "arguments": SAMPLE.arguments}}
+    result = turn("tool", _LATER, tool_call_id=call["id"], name=SAMPLE.name)
     one_call = _render_with_tools(template, user, turn("assistant", "", tool_calls=[call]), result)
     two_calls = _render_with_tools(template, user, turn("assistant", "", tool_calls=[call, call]), result, result)
     text_and_call = _render_with_tools(template, user, turn("assistant", _REPLY, tool_calls=[call]), result)
-    calls = _call_format(one_call, two_calls) if _LATER in one_call else None
-    has_unknown_calls = calls is None and _CALL in one_call
+    prints_tools = _TOOL in _render_with_tools(template, user)
+    written = written_format(one_call, two_calls) if _LATER in one_call else None
+    prints_calls = SAMPLE.name in one_call
+    own = mentioned_format(template.source) if prints_tools and not prints_calls else written
+    calls = named_format(tool_call_parser, own)
+    # Its wording for tools would ask for calls in a format that is not the one to be parsed.
+    asks_for_other_calls = calls != own if own else prints_calls
 
     # A default system text is whatever stands in the system message's place when there is none.
     bare = _render(template, user)
@@ -109,9 +100,9 @@ def learn_dialect(template: Template) -> Dialect:
         has_late_system=SYSTEM in late and late.find(_LATER) > late.rfind(USER) and bool(between),
         alternates=not (_has(two_questions, USER) and _has(two_questions, _LATER)),
         default_system=default_system,
-        has_tools=_TOOL in _render_with_tools(template, user) and not has_unknown_calls,
-        has_calls=calls is not None,
-        has_text_with_calls=_has(text_and_call, _REPLY),
+        has_tools=prints_tools and not asks_for_other_calls,
+        has_calls=written is not None and calls == written,
+        has_text_with_calls=shows(text_and_call, _REPLY, SAMPLE.name),
         calls=calls or HERMES,
         prints_effort=_EFFORT in _render_with(template, {"reasoning_effort": _EFFORT}),
         prints_date=_DATE in _render_with(template, {"strftime_now": lambda _: _DATE}),
@@ -197,16 +188,3 @@ def _render_with_tools(template: Template, *turns: Turn) -> str:
         return template.render(list(turns), [tool], {}, Budget())
     except TemplateRefusalError:
         return ""
-
-
-def _call_format(one_call: str, two_calls: str) -> CallFormat | None:
-    """Look in the renderings for a call in the Hermes format, and then in Llama 3's."""
-    for key, (opening, closing) in (("arguments", CALL_TAGS), ("parameters", ("", ""))):
-        body = rf'\{{\s*"name":\s*"{_CALL}",\s*"{key}":\s*\{{\s*"a":\s*1\s*\}}\s*\}}'
-        call = rf"({opening}\s*){body}(\s*{closing})" if opening else f"(){body}()"
-        if match := re.search(call, one_call):
-            pair = re.search(rf"{call}(?P<separator>[\s;]*){call}", two_calls)
-            return CallFormat(
-                opening=match[1], key=key, closing=match[2], separator=pair["separator"] if pair else None
-            )
-    return None

@@ -1,141 +1,122 @@
-"""Writes the grammar of a chat reply, in llguidance's Lark: reasoning, then tool calls or a constrained answer.
-
-Calls are framed as the chat template frames them, so a call that comes back as history has the text that was generated.
-"""
+"""Writes the grammar of a chat reply: reasoning, and then tool calls, a constrained answer or free text."""
 
 import json
-from typing import Any
 
 from runtime.errors import InvalidRequestError
-from runtime.prompt.constraints import constraint_grammar, json_grammar
-from runtime.prompt.conversation import Constraint, Conversation, Tool
-from runtime.prompt.dialect import CALL_TAGS, Dialect
-from runtime.prompt.reasoning import ReasoningFormat
-
-_ANY_TEXT = "/(?s:.*)/"
+from runtime.prompt.calls.grammar import CallGrammar
+from runtime.prompt.constraints import constraint_grammar
+from runtime.prompt.conversation import Constraint, Conversation, Tool, ToolChange
+from runtime.prompt.lark import ANY_TEXT, Lark, either, text, without
+from runtime.prompt.render import Renderer
+from runtime.prompt.tokenizer import Tokenizer
 
 
 def callable_tools(conversation: Conversation) -> list[Tool]:
     """The tools that the reply may call."""
     if conversation.tool_choice == "none":
         return []
-    forced = conversation.forced_tool if conversation.tool_choice == "required" else None
-    tools = [tool for tool in conversation.tools if forced in (None, tool.name)]
+    allowed = conversation.allowed_tools
+    if unknown := sorted((allowed or set()) - {tool.name for tool in conversation.tools}):
+        raise InvalidRequestError(f"tool_choice: the tool {unknown[0]!r} is allowed, but `tools` does not have it")
+    if conversation.tool_choice == "required" and conversation.forced_tool is not None:
+        allowed = frozenset([conversation.forced_tool])
+    blocks = (block for message in conversation.messages if message.role == "system" for block in message.blocks)
+    is_removed = {block.name: block.is_removal for block in blocks if isinstance(block, ToolChange)}
+    offered = [tool for tool in conversation.tools if not is_removed.get(tool.name)]
+    tools = [tool for tool in offered if allowed is None or tool.name in allowed]
     if conversation.tool_choice == "required" and not tools:
-        wanted = "a tool" if forced is None else f"the tool {forced!r}"
-        raise InvalidRequestError(f"tool_choice: {wanted} must be called, but `tools` does not have it")
+        wanted = "a tool" if conversation.forced_tool is None else f"the tool {conversation.forced_tool!r}"
+        raise InvalidRequestError(f"tool_choice: {wanted} must be called, but `tools` does not offer it")
     return tools
 
 
+def binds_calls(conversation: Conversation, tools: list[Tool]) -> bool:
+    """Whether a call must be more than well formed, so that only one which the grammar has checked may count."""
+    is_limited = conversation.tool_choice == "required" or not conversation.parallel_tool_calls
+    return any(is_limited or tool.strict for tool in tools)
+
+
 class ReplyGrammar:
-    """Writes the grammars for one model."""
+    """Writes the grammar for one conversation."""
 
-    def __init__(self, dialect: Dialect, control_ids: dict[str, int], reasoning: ReasoningFormat | None) -> None:
-        self._format = dialect.calls
-        self._knows_calls = dialect.has_calls
-        self._control_ids = control_ids
-        self._reasoning = reasoning
-        tags = (*reasoning.header_starts, reasoning.closing, *reasoning.markers) if reasoning else ()
-        self._tokens = [tag for tag in (*CALL_TAGS, *tags) if tag in control_ids]  # that a grammar may name
-        self._has_channels = reasoning is not None and bool(reasoning.signs(control_ids))
+    def __init__(self, renderer: Renderer, tokenizer: Tokenizer, conversation: Conversation) -> None:
+        self._renderer = renderer
+        self._conversation = conversation
+        self._lark = Lark(tokenizer)
+        self._calls = CallGrammar(self._lark, renderer.dialect.calls)
+        self._in_thinking = renderer.opens_thinking(conversation)
+        # A prefill that is not reasoning is the start of the answer.
+        self._reasoning = renderer.reasoning if self._in_thinking or not conversation.prefill else None
+        self._budget = conversation.thinking_budget if self._reasoning else None
 
-    def build(self, conversation: Conversation, constraint: Constraint | None, *, in_thinking: bool) -> str | None:
-        """Returns None if the reply is free. `in_thinking` says that the prompt has opened the reasoning."""
+    def build(self, constraint: Constraint | None) -> str | None:
+        """Returns None if the reply is free."""
+        conversation = self._conversation
         tools = callable_tools(conversation)
-        required = conversation.tool_choice == "required"
-        has_strict_tool = any(tool.strict for tool in tools)
-        is_limited_to_one_call = bool(tools) and not conversation.parallel_tool_calls
-        # Left free, such a model would write calls in channels or tokens of its own, which no parser here reads.
-        needs_built_in_calls = bool(tools) and self._has_channels and not self._knows_calls
-        if not (required or constraint or has_strict_tool or is_limited_to_one_call or needs_built_in_calls):
+        bars_tools = conversation.tool_choice == "none" or conversation.allowed_tools is not None
+        is_limited = (conversation.tools and bars_tools) or self._budget is not None
+        if not (constraint or is_limited or binds_calls(conversation, tools)):
             return None
 
-        rules: list[str] = []  # of Lark; the methods below add those that their expressions use
-        subgrammars: list[dict[str, Any]] = []  # Lark refers to these as @name
-        lead = self._lead(conversation, rules, in_thinking=in_thinking, is_free=not (required or constraint))
-        if constraint and not required:
-            subgrammars.append(constraint_grammar(constraint) | {"name": "answer"})
-            if constraint.kind != "json_schema":
-                tools = []
-            if not tools and not lead:
-                return json.dumps({"grammars": subgrammars})
-        if tools:
-            # A model that was not trained to call tools does not know when to stop calling them.
-            many = conversation.parallel_tool_calls and conversation.forced_tool is None and self._knows_calls
-            rules += self._call_rules(tools, many=many)
-            for index, tool in enumerate(tools):
-                subgrammars.append(_arguments_grammar(tool, required) | {"name": f"tool{index}"})
+        required = conversation.tool_choice == "required"
+        if constraint and constraint.kind != "json_schema" and not required:
+            tools = []
+        lead = self._lead(is_free=not (required or constraint))
+        header = self._lark.framing(self._reasoning.answer_opening) if self._reasoning else ""
+        if constraint and not (tools or lead or header):
+            return json.dumps({"grammars": [constraint_grammar(constraint)]})
 
-        opening = self._literal(self._format.opening)
-        if required:
-            reply = f"{opening} calls"
-        elif constraint and tools:
-            reply = f"@answer | {opening} calls"
-        elif constraint:
-            reply = "@answer"
-        else:
-            reply = self._text_or_calls(rules)
-        lark = "\n".join([f"start: {lead}({reply})", *rules])
-        subject = "the tools' schemas" if tools else "the format"
-        return json.dumps({"grammars": [{"subject": subject, "lark_grammar": lark}, *subgrammars]})
-
-    def _lead(self, conversation: Conversation, rules: list[str], *, in_thinking: bool, is_free: bool) -> str:
-        """What precedes the answer: the rest of open reasoning, or all of it if that is allowed, and then a header."""
-        format = self._reasoning
-        if format is None or (conversation.prefill and format.markers and not in_thinking):
-            return ""
-        header = f"{self._literal(format.answer_opening)} " if format.answer_opening else ""
-        if in_thinking:
-            return f"{self._text_until(format.closing, 'thought', rules)} {self._literal(format.gap)} {header}"
-        # Without channels, a constrained answer that starts with the tag could not be told from reasoning.
-        may_think = is_free or (self._has_channels and conversation.asks_for_thinking)
-        if not may_think or format.header_starts[0] not in self._control_ids:
-            return header
-        thought = self._text_until(format.closing, "thought", rules)
-        gap = self._literal(format.gap) if header else ""
-        return f"({self._literal(format.opening)} {thought} {gap})? {header}"
-
-    def _call_rules(self, tools: list[Tool], *, many: bool) -> list[str]:
-        """The rules `call` and `calls`. Both start after a call's opening tag."""
-        format = self._format
         choices = []
-        for index, tool in enumerate(tools):
-            head = f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "{format.key}": '
-            choices.append(f"{json.dumps(head, ensure_ascii=False)} @tool{index}")
-        more = ""
-        if many and format.separator is not None:
-            more = f" ({self._literal(format.separator + format.opening)} call)*"
-        end = self._literal("}" + format.closing)
-        return [f"calls: call{more}", f"call: ({' | '.join(choices)}) {end}"]
+        if not required:
+            answer = self._lark.part(constraint_grammar(constraint)) if constraint else f"{self._prose()}?"
+            choices.append(f"{header} {answer}")
+        if tools:
+            calls = self._call_choices(tools, required=required, after_text=not (required or constraint))
+            choices.append(calls if self._renderer.dialect.calls.in_header else f"{header} {calls}")
+        return self._lark.finish(f"{lead} {either(*choices)}", "the tools' schemas" if tools else "the format")
 
-    def _text_or_calls(self, rules: list[str]) -> str:
-        """Prose is any text that cannot be taken for a call."""
-        if not self._format.opening:
-            rules.append(f'PROSE: {_ANY_TEXT} & ~/\\s*\\{{\\s*"name"(?s:.*)/')
-            return "PROSE | calls"
-        tag = CALL_TAGS[0]
-        rules.append(f"PROSE: {_ANY_TEXT} & ~/(?s:.*){tag}(?s:.*)/")
-        rest = f"{self._literal(self._format.opening.removeprefix(tag))} calls"
-        if tag in self._control_ids:
-            return f"PROSE ({self._literal(tag)} {rest})?"
-        return f"PROSE | {self._text_until(tag, 'preamble', rules)} {rest}"
+    def _call_choices(self, tools: list[Tool], *, required: bool, after_text: bool) -> str:
+        conversation = self._conversation
+        # A model that was not trained to call tools does not know when to stop calling them.
+        knows_when_to_stop = self._renderer.dialect.has_calls or not required
+        many = conversation.parallel_tool_calls and conversation.forced_tool is None and knows_when_to_stop
+        return self._calls.calls(tools, required=required, many=many, after_text=after_text)
 
-    def _text_until(self, tag: str, name: str, rules: list[str]) -> str:
-        if tag in self._control_ids:
-            return f"{_ANY_TEXT} {self._literal(tag)}"
-        rules.append(f"{name}[lazy]: {_ANY_TEXT} {json.dumps(tag)}")
-        return name
+    def _prose(self) -> str:
+        """Under a budget, it must not open reasoning that the budget would not see."""
+        if self._budget is None or not self._reasoning:
+            return self._calls.prose()
+        return self._calls.prose(rf" & ~(/\s*/ {text(self._reasoning.header_starts[0])} {ANY_TEXT})")
 
-    def _literal(self, text: str) -> str:
-        """Matches exactly this text. A tag that is a control token is named by its id, as no text would match it."""
-        for tag in self._tokens:
-            if tag in text:
-                before, _, after = text.partition(tag)
-                return f"{self._literal(before)} <[{self._control_ids[tag]}]> {self._literal(after)}"
-        return json.dumps(text) if text else ""
+    def _lead(self, *, is_free: bool) -> str:
+        """What precedes the answer: the rest of open reasoning, or all of it if that is allowed."""
+        lark = self._lark
+        format = self._reasoning
+        is_forced = self._conversation.tool_choice == "required" and not (format and format.answer_channel)
+        # A forced call starts as it will in the history. Free text has room for any space after the reasoning.
+        unreasoned = self._renderer.ahead_of_calls(self._conversation) if is_forced else ""
+        if format is None:
+            return lark.framing(unreasoned)
+        gap = format.gap if format.answer_channel or not (is_free or is_forced) else unreasoned
+        if self._in_thinking:
+            return f"{self._thought(format.closing)} {lark.framing(gap)}"
 
+        # Without channels, a constrained answer that starts with the tag could not be told from reasoning.
+        may_think = is_free or (bool(self._renderer.signs) and self._conversation.asks_for_thinking)
+        if not may_think or not (lark.is_token(format.header_starts[0]) or self._budget is not None):
+            return lark.framing(unreasoned)
+        space = "" if format.markers else '"\\n"?'
+        return f"({space} {lark.framing(format.opening)} {self._thought(format.closing)} {lark.framing(gap)})?"
 
-def _arguments_grammar(tool: Tool, required: bool) -> dict[str, Any]:
-    """The schema is enforced for a strict tool or a required call. Otherwise any object will do."""
-    schema = tool.parameters if tool.strict or required else {}
-    return json_grammar(schema | {"type": "object"}, f"the schema of the tool {tool.name!r}", lenient=not tool.strict)
+    def _thought(self, closing: str) -> str:
+        """Reasoning and its closing tag, which is forced once the budget is spent."""
+        lark = self._lark
+        if self._budget == 0:
+            return lark.framing(closing)
+        limit = [] if self._budget is None else [f"max_tokens={self._budget}"]
+        unclosed = f"{lark.rule(lark.terminal(ANY_TEXT + without(closing)), *limit)} {lark.framing(closing)}"
+        if lark.is_token(closing):
+            return unclosed
+        # A tag of plain text must be in the same terminal. At the limit, llguidance takes the first of the two.
+        closed = lark.rule(f"{ANY_TEXT} {text(closing)}", ", ".join(["lazy", *limit]))
+        return either(unclosed, closed) if limit else closed

@@ -4,19 +4,25 @@ A reply is a row of parts. A *header* opens one and names its channel, and a clo
 plainest case: a header with no name, and then an answer with no header.
 """
 
+import logging
+import re
 from bisect import bisect_right
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
+from runtime.errors import ConfigError
 from runtime.prompt.alignment import Passage
 from runtime.prompt.conversation import ThinkingDelta
 from runtime.prompt.scanner import Scanner, Trimmer
 
+log = logging.getLogger("radixserve")
+
 ReplyStart: TypeAlias = Literal["undecided", "thinking", "answer"]  # where the prompt leaves the reply
 
 _FIRST_SIGN = 0xDC00  # a lone surrogate, which no bytes decode to
+_RECIPIENT = re.compile(r"to= ?(?:functions\.)?([^\s<]+)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,14 +65,47 @@ HARMONY = ReasoningFormat(  # gpt-oss's
     markers=("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
     endings=("<|return|>", "<|call|>"),
 )
+BRACKETS = ReasoningFormat(opening="[THINK]", closing="[/THINK]", header_starts=("[THINK]",))  # Mistral's
+
+# By the names that --reasoning-parser takes, of which the first is ours. A template is searched for them in this order.
+_FORMATS = {
+    "gpt_oss openai_gptoss": HARMONY,
+    "gemma4": THOUGHT_CHANNEL,
+    "mistral": BRACKETS,
+    "think qwen3 qwen3_thinking deepseek_r1 deepseek_v3 deepseek_v4 glm45 glm47 olmo3 nemotron_v3 nemotron_3": THINK,
+}
+# vLLM's and SGLang's names for formats that are not known here, or that are <think> under another name.
+_OTHER_NAMES = "cohere ernie45 granite holo2 hunyuan hy_v3 intern kimi mimo minimax nano_v3 poolside seed_oss step3"
 
 
-def find_format(template_source: str, control_ids: Container[str]) -> ReasoningFormat | None:
-    """The format that a template writes. A model with a token for <think> may use it under any template."""
-    for format in HARMONY, THOUGHT_CHANNEL, THINK:
+def find_format(template_source: str, control_ids: Container[str], name: str | None = None) -> ReasoningFormat | None:
+    """The format that --reasoning-parser names, or else that the template writes.
+
+    A model with a token for <think> may use it under any template.
+    """
+    key = (name or "auto").lower().replace("-", "_")
+    for names, format in _FORMATS.items():
+        if key in names.split():
+            return format
+    if key.startswith(tuple(_OTHER_NAMES.split())):
+        log.warning("--reasoning-parser %s is not known here, so the format is found from the chat template", name)
+    elif key != "auto":
+        choices = ", ".join(names.split()[0] for names in _FORMATS)
+        raise ConfigError(f"--reasoning-parser must be auto or one of {choices}, not {name!r}")
+    for format in _FORMATS.values():
         if format.opening.strip() in template_source:
             return format
-    return THINK if THINK.opening in control_ids else None
+    return next((format for format in (THINK, BRACKETS) if format.opening in control_ids), None)
+
+
+class Address(NamedTuple):
+    """A header that sends its message to a tool. The message follows as if it were answer."""
+
+    tool: str
+    header: str
+
+
+Piece: TypeAlias = ThinkingDelta | Address | str  # a string is more of the answer
 
 
 class ThinkingSplitter:
@@ -75,12 +114,19 @@ class ThinkingSplitter:
     A state machine. Each state is a method that takes the end of what was fed, and returns what is left for the next.
     """
 
-    def __init__(self, format: ReasoningFormat, signs: Mapping[str, str], start: ReplyStart) -> None:
+    def __init__(
+        self, format: ReasoningFormat, signs: Mapping[str, str], start: ReplyStart, tools: Container[str] = ()
+    ) -> None:
+        """A header may address its message to one of `tools`."""
+
         def signed(text: str) -> str:
             for marker, sign in signs.items():
                 text = text.replace(marker, sign)
             return text
 
+        self._tools = tools if format.answer_channel else ()
+        self._speaker = format.gap  # a prompt ends with it, and so does a rendering ahead of a call's header
+        self._markers = {ord(sign): marker for marker, sign in signs.items()}
         self._header_starts = tuple(map(signed, format.header_starts))
         self._header_end = signed(format.header_end)
         self._closing = signed(format.closing)
@@ -91,7 +137,7 @@ class ThinkingSplitter:
 
         states = {"undecided": self._undecided, "thinking": self._thinking, "answer": self._answer}
         self._state: Callable[[str], str] = states[start]
-        self._out: list[ThinkingDelta | str] = []
+        self._out: list[Piece] = []
         self._held: list[str] = []  # the space ahead of what may be a header, or the header so far
         self._tag = ""  # what has come of a header's start
         self._skips_newlines = start == "thinking"
@@ -104,13 +150,17 @@ class ThinkingSplitter:
         self._answer_length = 0
         self._passages: list[Passage] = []  # of the answer, in what was fed
 
-    def feed(self, text: str, *, final: bool) -> list[ThinkingDelta | str]:
+    @property
+    def is_thinking(self) -> bool:
+        return self._state == self._thinking
+
+    def feed(self, text: str, *, final: bool) -> list[Piece]:
         """More of the reasoning, and more of the answer, in the reply's order. A header that is cut short is lost."""
         self._num_fed += len(text)
         self._out = []
         while text:
             text = self._state(text)
-        if final and self._state == self._thinking:
+        if final and self.is_thinking:
             self._add_thinking(self._in_thinking.flush())
         elif final and self._state == self._undecided:
             self._answer("".join(self._held) + self._tag)
@@ -149,12 +199,23 @@ class ThinkingSplitter:
         self._held.append(before)
         if marker == self._closing:
             self._cross(marker)
-        elif marker and self._names_answer():
-            self._state = self._answer
-            self._skips_newlines = False
         elif marker:
-            self._start_thinking()
+            self._enter_message("".join(self._held))
         return rest
+
+    def _enter_message(self, header: str) -> None:
+        written = header.translate(self._markers)
+        recipient = _RECIPIENT.search(written)
+        # SentencePiece may put a space ahead of the channel's name.
+        is_answer = self._answer_channel and self._answer_channel in header.replace(" ", "")
+        if recipient and recipient[1] in self._tools:
+            own_part = written.rpartition(self._speaker)[2]
+            self._out.append(Address(recipient[1], own_part + self._header_end.translate(self._markers)))
+        elif not is_answer:
+            self._start_thinking()
+            return
+        self._state = self._answer
+        self._skips_newlines = False
 
     def _thinking(self, text: str) -> str:
         before, marker, rest = self._in_thinking.feed(self._skip_newlines(text))
@@ -183,10 +244,6 @@ class ThinkingSplitter:
             self._held = []
             self._skips_newlines = self._skips_newlines or self._state != self._answer
             self._state = self._undecided if self._answer_channel else self._answer
-
-    def _names_answer(self) -> bool:
-        header = "".join(self._held).replace(" ", "")  # SentencePiece may put a space ahead of the channel's name
-        return bool(self._answer_channel) and self._answer_channel in header
 
     def _start_thinking(self) -> None:
         self._state = self._thinking

@@ -7,16 +7,18 @@ the rendering of fewer messages says nothing about positions in this one.
 
 from datetime import datetime
 from functools import partial
+from typing import NamedTuple
 
 from runtime.errors import InvalidRequestError
 from runtime.prompt import prefill
 from runtime.prompt.budget import Budget
-from runtime.prompt.conversation import Conversation, Text
+from runtime.prompt.calls.detection import SAMPLE
+from runtime.prompt.conversation import Conversation, Text, ToolResult
 from runtime.prompt.dialect import learn_dialect
 from runtime.prompt.marks import SLOT, absent_labels, transfer_marks, unmarked
 from runtime.prompt.outline import Outline
 from runtime.prompt.printable import printable, with_hidden_told
-from runtime.prompt.probes import USER, attempt, turn
+from runtime.prompt.probes import RESULT, USER, answering, attempt, calling, probe_tool, turn
 from runtime.prompt.reasoning import THINK, find_format
 from runtime.prompt.template import Template, Variables
 from runtime.prompt.tokenizer import Tokenizer
@@ -37,13 +39,20 @@ _EFFORTS = {
 }
 
 
+class Parsers(NamedTuple):
+    """The values of --tool-call-parser and --reasoning-parser."""
+
+    calls: str | None = None
+    reasoning: str | None = None
+
+
 class Renderer:
-    def __init__(self, source: str, tokenizer: Tokenizer, date: datetime | None) -> None:
+    def __init__(self, source: str, tokenizer: Tokenizer, date: datetime | None, parsers: Parsers) -> None:
         self._template = Template(source, tokenizer.named_tokens)
         self._tokenizer = tokenizer
         self._date = date
-        self.dialect = learn_dialect(self._template)
-        self.reasoning = find_format(source, tokenizer.control_ids)
+        self.dialect = learn_dialect(self._template, parsers.calls)
+        self.reasoning = find_format(source, tokenizer.control_ids, parsers.reasoning)
         self.signs = self.reasoning.signs(tokenizer.control_ids) if self.reasoning else {}
 
     def render(self, conversation: Conversation, outline: Outline, budget: Budget) -> str:
@@ -54,7 +63,7 @@ class Renderer:
         preface = ""  # goes ahead of the system text
         passage = None
         if tools and not self.dialect.has_tools:
-            preface = describe_tools(tools)
+            preface = describe_tools(tools, self.dialect.calls)
             tools = []
         if self.dialect.hidden_parameters:
             tools = [with_hidden_told(tool, self.dialect.hidden_parameters) for tool in tools]
@@ -83,7 +92,7 @@ class Renderer:
         if with_marks := probe(turns, tools, reply=reply):  # else the template checks something that they changed
             shown = with_marks + (ending["content"] if ending else "")
             _check_nothing_is_dropped(writer.required_labels, shown, outline)
-            text = transfer_marks(with_marks, text)
+            text = writer.respeller.apply(transfer_marks(with_marks, text))
         if passage:
             text = move_ahead(passage, text, self._tokenizer)
         if tools and self.dialect.splits_tools:
@@ -98,12 +107,31 @@ class Renderer:
             return False
         if not conversation.prefill:
             budget = Budget()
-            text = self._handover(self._variables(conversation, budget), budget)
+            last_blocks = conversation.messages[-1].blocks
+            after_result = self.dialect.has_calls and bool(last_blocks) and isinstance(last_blocks[-1], ToolResult)
+            text = self._handover(self._variables(conversation, budget), budget, after_result=after_result)
         elif self.signs:  # a caller's text has no markers, whatever it spells
             return False
         else:
             text = "".join(block.text for block in conversation.messages[-1].blocks if isinstance(block, Text))
         return text.rfind(self.reasoning.opening) > text.rfind(self.reasoning.closing)
+
+    def ahead_of_calls(self, conversation: Conversation) -> str:
+        """What the template will write between this prompt, or the reasoning that it opens, and a reply's calls."""
+        variables = self._variables(conversation, Budget())
+        written = self.dialect.calls.write([SAMPLE])
+        question = turn("user", USER)
+        if self.dialect.has_calls:
+            reply = [calling(SAMPLE.arguments, name=SAMPLE.name), answering(name=SAMPLE.name)]
+        else:
+            reply = [turn("assistant", written)]
+        asked = attempt(self._template, [question], [probe_tool()], variables).rpartition(USER)[2]
+        answered = attempt(self._template, [question, *reply], [probe_tool()], variables).rpartition(USER)[2]
+        ahead, has_call, _ = answered.partition(written)
+        if self.reasoning and self.opens_thinking(conversation):
+            _, has_closing, gap = ahead.rpartition(self.reasoning.closing)
+            return gap if has_call and has_closing else self.reasoning.gap
+        return ahead.removeprefix(asked) if has_call and ahead.startswith(asked) and not conversation.prefill else ""
 
     def expects_thinking(self, conversation: Conversation) -> bool:
         """Whether the model is all but sure to open a channel for reasoning. If the answer has one, it always does."""
@@ -130,8 +158,11 @@ class Renderer:
             options.setdefault("reasoning_effort", _EFFORTS[conversation.effort])
         return options | {"strftime_now": lambda format: now.strftime(format)}
 
-    def _handover(self, variables: Variables, budget: Budget) -> str:
-        """What the template writes between a user's text and the reply."""
+    def _handover(self, variables: Variables, budget: Budget, *, after_result: bool = False) -> str:
+        """What the template writes between a user's text, or a tool's result, and the reply."""
+        if after_result:
+            turns = [turn("user", USER), calling(), answering()]
+            return attempt(self._template, turns, [probe_tool()], variables, budget).rpartition(RESULT)[2]
         return attempt(self._template, [turn("user", USER)], None, variables, budget).rpartition(USER)[2]
 
 

@@ -8,9 +8,9 @@ import codecs
 from collections.abc import Container, Mapping, Sequence
 
 from runtime.prompt.alignment import Aligner, Passage
-from runtime.prompt.calls import CallParser
-from runtime.prompt.conversation import Delta, TextDelta
-from runtime.prompt.reasoning import ThinkingSplitter
+from runtime.prompt.calls.parser import CallParser
+from runtime.prompt.conversation import Delta, TextDelta, ThinkingDelta
+from runtime.prompt.reasoning import Address, ThinkingSplitter
 from runtime.prompt.stops import stops_of
 from runtime.prompt.tokenizer import Tokenizer
 
@@ -100,6 +100,7 @@ class ReplyReader:
         self._detokenizer = detokenizer
         self._thinking = thinking
         self._calls = calls
+        self._calls_in_thinking: CallParser | None = None
         self._stops = stops_of(stop, stop_regex, keep=keep_stop)
         self._over = False
 
@@ -127,10 +128,36 @@ class ReplyReader:
             return self._read_answer(text, final=final)
         deltas: list[Delta] = []
         for piece in self._thinking.feed(text, final=final):
-            deltas += self._read_answer(piece, final=False) if isinstance(piece, str) else [piece]
+            if isinstance(piece, ThinkingDelta):
+                deltas += self._read_thinking(piece.text)
+                continue
+            deltas += self._end_thinking(is_closed=True)
+            deltas += self._address(piece) if isinstance(piece, Address) else self._read_answer(piece, final=False)
             if self._over:
                 return deltas
-        return deltas + self._read_answer("", final=True) if final else deltas
+        if not self._thinking.is_thinking:
+            deltas += self._end_thinking(is_closed=True)
+        if final:
+            deltas += self._end_thinking(is_closed=False) + self._read_answer("", final=True)
+        return deltas
+
+    def _read_thinking(self, text: str) -> list[Delta]:
+        """Models forget to close their reasoning before they call a tool."""
+        if not self._calls:
+            return [ThinkingDelta(text)]
+        self._calls_in_thinking = self._calls_in_thinking or self._calls.for_reasoning()
+        return _as_thinking(self._calls_in_thinking.feed(text))
+
+    def _end_thinking(self, *, is_closed: bool) -> list[Delta]:
+        parser = self._calls_in_thinking
+        self._calls_in_thinking = None
+        return _as_thinking(parser.flush(is_closed=is_closed)) if parser else []
+
+    def _address(self, address: Address) -> list[Delta]:
+        assert self._calls
+        deltas = self._placed(self._calls.flush(), self._calls.text_offsets)
+        self._calls.address(address.tool, address.header)
+        return deltas
 
     def _read_answer(self, text: str, *, final: bool) -> list[Delta]:
         deltas: list[Delta] = []
@@ -164,3 +191,7 @@ class ReplyReader:
                 self._num_dropped = num_dropped
                 self._passages.append(Passage(raw_offset, self._text_length))
             self._text_length += length
+
+
+def _as_thinking(deltas: list[Delta]) -> list[Delta]:
+    return [ThinkingDelta(delta.text) if type(delta) is TextDelta else delta for delta in deltas]

@@ -10,7 +10,7 @@ class Scanner:
 
     def __init__(self, needles: Iterable[str]) -> None:
         self._needles = sorted(set(needles))
-        self._first_characters = re.compile("|".join({re.escape(needle[0]) for needle in self._needles}))
+        self._first_characters = re.compile("|".join({re.escape(needle[0]) for needle in self._needles}) or "(?!)")
         self._held = ""
 
     def feed(self, text: str) -> tuple[str, str | None, str]:
@@ -53,6 +53,10 @@ class Trimmer:
         self._characters = characters
         self._held: list[str] = []
 
+    @property
+    def held(self) -> str:
+        return "".join(self._held)
+
     def feed(self, text: str) -> str:
         body = text.rstrip(self._characters)
         released = (self.flush() + body) if body else ""
@@ -61,6 +65,6 @@ class Trimmer:
         return released
 
     def flush(self) -> str:
-        held = "".join(self._held)
+        held = self.held
         self._held.clear()
         return held

@@ -53,6 +53,7 @@ class Needs:
 
 class Template:
     def __init__(self, source: str, named_tokens: dict[str, str]) -> None:
+        self.source = source
         self.needs = Needs()
         helpers = {"raise_exception": self._raise_exception, "strftime_now": _strftime_now, "documents": None}
         try:

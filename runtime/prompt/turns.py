@@ -5,14 +5,17 @@ Blocks keep their order and JSON keeps its key order, so appending to a conversa
 """
 
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 import msgspec
 
 from runtime.errors import InvalidRequestError
 from runtime.prompt.budget import Budget
+from runtime.prompt.calls.format import Call, CallFormat
+from runtime.prompt.calls.history import PastCall, Respeller, example_call, marked_calls
 from runtime.prompt.conversation import Text, Thinking, Tool, ToolCall, ToolChange, ToolResult
-from runtime.prompt.dialect import HERMES, Dialect
+from runtime.prompt.dialect import Dialect
 from runtime.prompt.marks import Located, marked, marked_json, well_formed
 from runtime.prompt.outline import Outline, OutlineEntry
 from runtime.prompt.pairing import in_call_order
@@ -22,10 +25,7 @@ from runtime.prompt.template import REASONING_FIELDS, Turn
 from runtime.prompt.tokenizer import Tokenizer
 
 _TOOLS_OPENING = "# Tools\n\nYou can call these functions, each described by a JSON schema:\n<tools>\n"
-_TOOLS_CLOSING = (
-    "\n</tools>\n\nTo call one, write its name and arguments like this:\n"
-    f'{HERMES.opening}{{"name": <function name>, "arguments": <JSON object>}}{HERMES.closing}'
-)
+_TOOLS_CLOSING = "\n</tools>\n\nTo call one, write its name and arguments like this:\n"
 
 # JSON takes far more tokens, and more time to write, than prose of its length. It counts as this many characters.
 _VALUE_CHARACTERS = 32
@@ -56,9 +56,9 @@ def defused(value: Any, tokenizer: Tokenizer, budget: Budget) -> Any:
     return value
 
 
-def describe_tools(tools: list[Located]) -> str:
+def describe_tools(tools: list[Located], format: CallFormat) -> str:
     """The built-in wording, for templates that have none."""
-    return _TOOLS_OPENING + "\n".join(map(marked_json, tools)) + _TOOLS_CLOSING
+    return _TOOLS_OPENING + "\n".join(map(marked_json, tools)) + _TOOLS_CLOSING + example_call(format)
 
 
 class TurnWriter:
@@ -66,6 +66,7 @@ class TurnWriter:
 
     def __init__(self, outline: Outline, dialect: Dialect, tokenizer: Tokenizer, budget: Budget) -> None:
         self.required_labels: list[str] = []  # of the blocks that the prompt must show; it may drop reasoning
+        self.respeller = Respeller(dialect.calls)
         self._outline = outline
         self._budget = budget
         self._dialect = dialect
@@ -187,17 +188,17 @@ class TurnWriter:
         """One turn, or several if the template shows only one call in a turn, or no text beside a call."""
         texts = []
         thoughts = []
-        calls = []
-        for _, _, label, block, _ in entries:
-            if isinstance(block, Text):
-                texts.append(self._required(self._defuse(block.text, keep_tags=True), label))
-            elif isinstance(block, Thinking):
-                thoughts.append(marked(self._defuse(block.text), label))
-            elif isinstance(block, ToolCall) and self._dialect.has_calls:
-                calls.append(self._call(block, label))
-            elif isinstance(block, ToolCall):
-                function = Located(self._call(block, label)["function"], label)
-                texts.append(HERMES.opening + marked_json(function) + HERMES.closing)
+        calls: list[PastCall] = []
+        for kind, run in groupby(entries, key=lambda entry: type(entry.block)):
+            blocks: list[tuple[str, Any]] = [(entry.label, entry.block) for entry in run]
+            if kind is Text:
+                texts += [self._required(self._defuse(block.text, keep_tags=True), label) for label, block in blocks]
+            elif kind is Thinking:
+                thoughts += [marked(self._defuse(block.text), label) for label, block in blocks]
+            elif self._dialect.has_calls:
+                calls += [self._past_call(block, label) for label, block in blocks]
+            else:
+                texts.append(self._calls_as_text([self._past_call(block, label) for label, block in blocks]))
         first = turn("assistant", join(*texts))
         if thoughts:
             first |= dict.fromkeys(REASONING_FIELDS, join(*thoughts))
@@ -206,15 +207,28 @@ class TurnWriter:
             first = turn("assistant", "")
         per_turn = 1 if self._dialect.calls.separator is None else len(calls)
         if calls:
-            first["tool_calls"] = calls[:per_turn]
+            first["tool_calls"] = self._tool_calls(calls[:per_turn])
         yield first
         for call in calls[per_turn:]:
-            yield turn("assistant", "", tool_calls=[call])
+            yield turn("assistant", "", tool_calls=self._tool_calls([call]))
 
-    def _call(self, call: ToolCall, label: str) -> dict[str, Any]:
+    def _past_call(self, call: ToolCall, label: str) -> PastCall:
         id, name, arguments = defused((call.id, call.name, call.arguments), self._tokenizer, self._budget)
         self._call_names[call.id] = name
-        if isinstance(arguments, dict):
-            arguments = Located(arguments, label)
-        function = Located({"name": self._required(name, label), "arguments": arguments}, label)
-        return {"id": id, "type": "function", "function": function}
+        self._required(name, label)
+        return PastCall(label, Call(name, arguments, id))
+
+    def _calls_as_text(self, calls: list[PastCall]) -> str:
+        self.respeller.add_turn(calls)
+        return marked_calls(self._dialect.calls, calls)
+
+    def _tool_calls(self, calls: list[PastCall]) -> list[dict[str, Any]]:
+        """Those of one turn, as a template takes them."""
+        self.respeller.add_turn(calls)
+        written = []
+        for label, (name, arguments, id) in calls:
+            if isinstance(arguments, dict):
+                arguments = Located(arguments, label)
+            function = Located({"name": marked(name, label), "arguments": arguments}, label)
+            written.append({"id": id, "type": "function", "function": function})
+        return written

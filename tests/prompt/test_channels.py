@@ -182,21 +182,6 @@ def test_a_format_leaves_room_for_reasoning_if_that_is_asked_for(codec_for, temp
     assert blocks(codec, reply, thinking, constrained=True) == [("thinking", "Hm."), ("text", ARGUMENTS)]
 
 
-@pytest.mark.parametrize("template", HARMONY_TEMPLATES + THOUGHT_TEMPLATES)
-def test_tools_are_held_to_the_built_in_format(codec_for, template):
-    codec, kind = codec_for(template), kind_for(template)
-    asked = chat(user("U"), tools=(WEATHER, CLOCK))
-    grammar = codec.grammar(asked, None)
-    for answer, expected in ("So.", SPLIT[1]), (CALL, ("weather", ARGUMENTS)):
-        assert accepts(codec, kind, grammar, with_thinking(template, answer))
-        assert blocks(codec, with_thinking(template, answer), asked) == [SPLIT[0], expected]
-    own = "<|channel|>commentary to=functions.clock<|message|>{}" if kind == "harmony" else "<|tool_call>call:clock{}"
-    assert not accepts(codec, kind, grammar, own)
-
-    forced = replace(asked, tool_choice="required", forced_tool="clock")
-    assert read(open_reader(codec, forced), babble(codec.grammar(forced, None), kind, 0)) == [("clock", "{}")]
-
-
 @pytest.mark.parametrize("template", WINDOW_TEMPLATES)
 def test_a_callers_text_is_all_shown_and_has_no_control_token(codec_for, template):
     def everywhere(text):

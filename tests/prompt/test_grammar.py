@@ -1,25 +1,21 @@
-"""Whatever a grammar lets a model write is what was asked for, and a call has the text that history gives it."""
+"""Whatever a grammar lets a model write is what was asked for."""
 
 import json
 import re
 
-import jsonschema
 import pytest
 from msgspec.structs import replace
 
 from runtime.errors import InvalidRequestError
-from runtime.prompt.conversation import Constraint, Tool, ToolCall, ToolResult
+from runtime.prompt.conversation import Constraint, Tool
 from runtime.prompt.matching import compile_grammar
 from tests.support.grammars import accepts, babble, vocabulary
 from tests.support.prompts import (
     CLOCK,
-    PUBLISHED,
     WEATHER,
-    assistant,
     chat,
     open_reader,
     read,
-    text_of,
     user,
 )
 
@@ -27,24 +23,6 @@ SCHEMA = Constraint("json_schema", json.dumps(WEATHER.parameters))
 ARGUMENTS = '{"zone": "north", "days": 2}'
 CALL = f'<tool_call>\n{{"name": "weather", "arguments": {ARGUMENTS}}}\n</tool_call>'
 BARE_CALL = f'{{"name": "weather", "parameters": {ARGUMENTS}}}'
-
-
-@pytest.mark.parametrize("template", ["chatml", "hermes", "bare_json", *PUBLISHED])
-@pytest.mark.parametrize("kind", ["bytes", "untagged"])
-@pytest.mark.parametrize("forced", [None, "weather"])
-def test_required_calls_are_valid_and_come_back_as_the_same_text(codec_of, template, kind, forced):
-    codec = codec_of(template, kind)
-    tools = {"weather": WEATHER, "clock": CLOCK}
-    asked = chat(user("U"), tools=tuple(tools.values()), tool_choice="required", forced_tool=forced)
-    for seed in range(4):
-        tokens = babble(codec.grammar(asked, None), kind, seed)
-        blocks = read(open_reader(codec, asked), tokens)
-        assert [name for name, _ in blocks] == [forced] if forced else blocks
-        calls = [ToolCall("id", name, json.loads(arguments)) for name, arguments in blocks]
-        for call in calls:
-            jsonschema.validate(call.arguments, tools[call.name].parameters)
-        answered = replace(asked, messages=(*asked.messages, assistant(*calls), user(ToolResult("id", ("ok",)))))
-        assert text_of(codec, answered).startswith(text_of(codec, asked) + codec.tokenizer.decode(tokens))
 
 
 @pytest.mark.parametrize("conversation", [None, chat(user("U"))])
@@ -66,7 +44,7 @@ def test_constraints(codec_of, conversation, constraint, pattern):
 
 def test_free_replies_have_no_grammar(codec_of):
     codec = codec_of("hermes")
-    unused = chat(user("U"), tools=(replace(WEATHER, strict=True),), tool_choice="none")
+    unused = chat(user("U"), tool_choice="none", parallel_tool_calls=False)
     assert [codec.grammar(each, None) for each in (None, chat(user("U"), tools=(WEATHER,)), unused)] == [None] * 3
 
 

@@ -9,15 +9,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from radix.tokens import pack
-from runtime.prompt.calls import CallParser
+from runtime.prompt.calls.formats import HERMES, LLAMA_3
+from runtime.prompt.calls.parser import CallParser
 from runtime.prompt.codec import Codec
 from runtime.prompt.conversation import CallDelta, CallStart, Prompt, TextDelta
-from runtime.prompt.dialect import HERMES, CallFormat
 from runtime.prompt.reasoning import THINK, ThinkingSplitter
 from runtime.prompt.reply import Detokenizer, ReplyReader
 from tests.support.prompts import CLOCK, WEATHER, assistant, chat, joined, open_reader, read, user
 
-BARE = CallFormat("", "parameters", "", None)
+BARE = LLAMA_3
 ARGUMENTS = '{"zone": "a \\"}\\" </tool_call> é", "days": {"n": [1]}}'
 BODY = f'{{"name": "weather", "arguments": {ARGUMENTS}}}'
 CALL = f"<tool_call>\n{BODY}\n</tool_call>"
@@ -26,7 +26,7 @@ CALL = f"<tool_call>\n{BODY}\n</tool_call>"
 def reader_of(pieces, *, format=None, vouched=False, opened=None, stop=(), keep_stop=False):
     """A reader for a vocabulary in which token i is `pieces[i]`."""
     vocabulary = SimpleNamespace(piece=pieces.__getitem__, pads_first_word=False)
-    calls = CallParser(format, {"weather", "clock"}, vouched=vouched, after_text=True) if format else None
+    calls = CallParser(format, {"weather": {}, "clock": {}}, vouched=vouched, after_text=True) if format else None
     thinking = None if opened is None else ThinkingSplitter(THINK, {}, "thinking" if opened else "undecided")
     return ReplyReader(Detokenizer(vocabulary, [], (), {}, starts_text=True), thinking, calls, stop, keep_stop)
 
@@ -165,12 +165,12 @@ def test_calls(text, format, vouched, expected):
         (CALL[:50], HERMES),
         (CALL.replace("weather", "unknown"), HERMES),
         (CALL.replace("]}}}", "]}}"), HERMES),
-        (CALL.replace("[1]", "[1,]"), HERMES),
+        (CALL.replace("[1]", "[,]"), HERMES),
         (CALL.replace("[1]", "NaN"), HERMES),
         (CALL.replace("é", "\\ud83d"), HERMES),
         ('<tool_call>{"name": ["clock"], "arguments": {}}</tool_call>', HERMES),
         ('<tool_call>{"name": "clock", "arguments": [1]}</tool_call>', HERMES),
-        pytest.param(CALL.replace("[1]", "[" * 2000 + "]" * 2000), HERMES, id="deep"),
+        pytest.param('<tool_call>{"arguments": {"a": ' + "[" * 2000 + "]" * 2000, HERMES, id="deep"),
         ('{"name": "clock"}', BARE),
         ('{"name": "Bob", "parameters": {}} and so on', BARE),
         (f"For example {BODY}", BARE),

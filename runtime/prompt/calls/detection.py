@@ -1,0 +1,58 @@
+"""Finds the format in which a chat template writes calls, and reconciles it with --tool-call-parser."""
+
+import logging
+from dataclasses import replace
+
+from runtime.errors import ConfigError
+from runtime.prompt.calls.format import Call, CallFormat
+from runtime.prompt.calls.formats import FORMATS
+
+log = logging.getLogger("radixserve")
+
+# It has a value of each type, and its keys are not sorted.
+SAMPLE = Call("ProbeCall", {"s": 'a "b"', "n": 1, "t": True, "z": None, "o": {"k": ["v", False]}}, "call00001")
+
+# vLLM's and SGLang's names for formats that are not known here.
+_OTHER_NAMES = (
+    "apertus cohere deepseek_v3 deepseek_v4 deepseekv3 deepseekv4 ernie45 functiongemma gigachat granite_20b hunyuan "
+    "hy_v3 intern jamba kimi lfm2 ling longcat mimo minicpm minimax poolside seed_oss step3 trinity"
+)
+
+_KNOWN = [format for row in FORMATS.values() for format in row]
+
+
+def written_format(one_call: str, two_calls: str) -> CallFormat | None:
+    """The format in these renderings, of which the first has `SAMPLE` once and the second twice."""
+    found = [format for format in _KNOWN if format.write([SAMPLE]) in one_call]
+    if not found:
+        return None
+    format = max(found, key=lambda each: len(each.write([SAMPLE])))  # one may be a part of another
+    first, *between = two_calls.split(format.write_call(SAMPLE))[1:3] or [""]
+    takes_several = bool(between) and not first.strip(" \n,;")
+    return replace(format, separator=first if takes_several else None)
+
+
+def mentioned_format(template_source: str) -> CallFormat | None:
+    """The format whose tag a template tells the model to write, as Granite 3's does without rendering any call."""
+    return next((format for format in _KNOWN if format.tag and format.tag in template_source), None)
+
+
+def named_format(name: str | None, own: CallFormat | None) -> CallFormat | None:
+    """The format that --tool-call-parser selects, given the template's `own`."""
+    if name in (None, "auto"):
+        return own
+    key = name.lower().replace("-", "_")
+    row = next((row for names, row in FORMATS.items() if key in names), None)
+    if row is None and key.startswith(tuple(_OTHER_NAMES.split())):
+        log.warning("--tool-call-parser %s is not known here, so the format is found from the chat template", name)
+        return own
+    if row is None:
+        choices = ", ".join(names[0] for names in FORMATS)
+        raise ConfigError(f"--tool-call-parser must be auto or one of {choices}, not {name!r}")
+    if own and any(replace(own, separator=format.separator) == format for format in row):
+        return own
+    if row[0].in_header:
+        raise ConfigError(f"--tool-call-parser {name} needs a chat template that writes such calls; leave the flag out")
+    if own:
+        log.warning("--tool-call-parser %s replaces the chat template's own format, which the model knows best", name)
+    return row[0]

@@ -1,0 +1,58 @@
+"""The grammar of calls in a format. It allows only the format's own spacing, so a call comes back as the same text."""
+
+from dataclasses import replace
+
+from runtime.prompt.calls.argument_grammar import arguments_grammar
+from runtime.prompt.calls.format import ARGUMENTS, ID, ID_LENGTH, NAME, CallFormat, words_of
+from runtime.prompt.conversation import Tool
+from runtime.prompt.lark import ANY_TEXT, Lark, either, text, without
+
+
+class CallGrammar:
+    def __init__(self, lark: Lark, own: CallFormat) -> None:
+        self._lark = lark
+        # A variant is the model's only if the model has its tokens.
+        variants = [each for each in own.variants if lark.is_token(words_of(each.head)[0])]
+        self._formats = [own, *(replace(each, separator=own.separator) for each in variants)]
+
+    def calls(self, tools: list[Tool], *, required: bool, many: bool, after_text: bool) -> str:
+        """A schema is enforced if its tool is strict or a call is `required`. Otherwise any arguments will do."""
+        lark = self._lark
+        notation = self._formats[0].arguments
+        arguments = {}
+        for tool in tools:
+            schema = tool.parameters if tool.strict or required else {}
+            subject = f"the schema of the tool {tool.name!r}" if schema else "the arguments"
+            arguments[tool.name] = arguments_grammar(lark, notation, schema, subject, lenient=not tool.strict)
+        return either(*(self._calls_in(each, arguments, many=many, after_text=after_text) for each in self._formats))
+
+    def prose(self, excluded: str = "") -> str:
+        """Any text that would not be taken for a call. `excluded` is more of a terminal's expression."""
+        for format in self._formats:
+            if format.tag:
+                excluded += without(format.tag)
+            elif not format.in_header:
+                spaced_head = " ".join(rf"/\s*/ {text(word)}" for word in words_of(format.head))
+                excluded += f" & ~({spaced_head} {ANY_TEXT})"
+        return self._lark.terminal(ANY_TEXT + excluded)
+
+    def _calls_in(self, format: CallFormat, arguments: dict[str, str], *, many: bool, after_text: bool) -> str:
+        lark = self._lark
+        first = lark.framing(format.head)
+        if after_text and format.tag:
+            first = f"{self._text_and_tag(format.tag)} {lark.framing(format.head.removeprefix(format.tag))}"
+        call = lark.rule(either(*(self._call(format, name, each) for name, each in arguments.items())))
+        more = ""
+        if many and format.separator is not None:
+            more = f"({lark.framing(format.separator + format.pieces[0])} {call})*"
+        return f"{first} {call} {more} {lark.framing(format.closing)}"
+
+    def _call(self, format: CallFormat, name: str, arguments: str) -> str:
+        """From its first field on."""
+        fields = {NAME: text(name), ID: f"/[A-Za-z0-9]{{{ID_LENGTH}}}/", ARGUMENTS: arguments}
+        return " ".join(fields.get(piece) or self._lark.framing(piece) for piece in format.pieces[1:])
+
+    def _text_and_tag(self, tag: str) -> str:
+        if self._lark.is_token(tag):
+            return f"{self.prose()}? {self._lark.framing(tag)}"
+        return self._lark.rule(f"{ANY_TEXT} {text(tag)}", "lazy")

@@ -1,0 +1,103 @@
+"""Writes earlier calls into a prompt, where the template cannot, or where the model spelt them otherwise."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from runtime.prompt.calls.format import ARGUMENTS, ID, ID_LENGTH, JSON, NAME, Call, CallFormat, Listing
+from runtime.prompt.calls.spelling import Spelling
+from runtime.prompt.marks import END, MARK, end_mark, marked, start_mark
+
+
+class PastCall(NamedTuple):
+    label: str  # of its block
+    call: Call  # defused, with its whole id
+
+
+class _Rewrite(NamedTuple):
+    label: str  # of the first call
+    lead: int  # the characters of `rendered` ahead of that call's name
+    rendered: str  # the calls of one turn as the template writes them, without marks
+    spelt: str  # what is to stand in their place, with marks
+    gap: str | None
+
+
+def example_call(format: CallFormat) -> str:
+    """For a description of the tools."""
+    arguments = "<JSON object>" if format.arguments == JSON else format.arguments.write({"parameter_name": "value"})
+    call = format.call.replace(f'"{NAME}"', NAME).replace(NAME, "<function name>").replace(ARGUMENTS, arguments)
+    return format.opening + call.replace(f'"{ID}"', '"a1b2c3d4e"') + format.closing
+
+
+def marked_calls(format: CallFormat, calls: Sequence[PastCall]) -> str:
+    """Each call's block starts at its name, and ends with its arguments."""
+    after = format.around_object[1] if format.around_object else ""
+    texts = []
+    for label, (name, arguments, id) in calls:
+        if not isinstance(arguments, dict) and isinstance(format.arguments, Listing):
+            arguments = {"arguments": arguments}  # those of a call that was cut short
+        text = format.write_call(Call(marked(name, label), arguments, id[-ID_LENGTH:]))
+        texts.append(text.removesuffix(after) + end_mark(label) + after)
+    return format.opening + (format.separator or "").join(texts) + format.closing
+
+
+class Respeller:
+    """Is told the calls of one conversation, and then puts them into its rendering as the model wrote them."""
+
+    def __init__(self, own: CallFormat) -> None:
+        self._own = own
+        self._rewrites: list[_Rewrite] = []
+
+    def add_turn(self, calls: Sequence[PastCall]) -> None:
+        own = self._own
+        label, first = calls[0]
+        spelling = Spelling.of(first.id, own)
+        if spelling is None and own.arguments == JSON:
+            return
+        # Only `tojson` marks the end of the arguments, so calls in another notation are rewritten for their marks.
+        format, gap = spelling or (own, None)
+        rendered = marked_calls(own, calls)
+        lead = rendered.find(start_mark(label))
+        self._rewrites.append(_Rewrite(label, lead, MARK.sub("", rendered), marked_calls(format, calls), gap))
+
+    def apply(self, text: str) -> str:
+        """Calls that the template wrote in an unforeseen way stay as they are."""
+        pieces = []
+        copied = 0
+        searched = 0
+        for rewrite in self._rewrites:
+            searched = text.find(start_mark(rewrite.label), searched)
+            if searched < 0:
+                break
+            start = searched - rewrite.lead
+            end = _end_of(rewrite.rendered, text, start) if start >= copied else None
+            if end is not None:
+                pieces += _with_gap(text[copied:start], rewrite.gap), rewrite.spelt
+                copied = end
+        return "".join(pieces) + text[copied:]
+
+
+def _with_gap(before: str, gap: str | None) -> str:
+    """Only white space between a block and the calls is the template's to give up."""
+    body = before.rstrip()
+    ends_in_block = MARK.fullmatch(body, max(body.rfind(END), 0))
+    return body + gap if gap is not None and ends_in_block else before
+
+
+def _end_of(plain: str, text: str, start: int) -> int | None:
+    """Where `plain` ends, with the end marks after it, if `text` has it at `start` but for marks."""
+    matched = 0
+    for run_start, run_end in _runs_between_marks(text, start):
+        length = min(run_end - run_start, len(plain) - matched)
+        if not text.startswith(plain[matched : matched + length], run_start):
+            return None
+        matched += length
+        if matched == len(plain) and not text.startswith(END, run_start + length):
+            return run_start + length
+    return None
+
+
+def _runs_between_marks(text: str, start: int) -> Iterator[tuple[int, int]]:
+    for match in MARK.finditer(text, start):
+        yield start, match.start()
+        start = match.end()
+    yield start, len(text)

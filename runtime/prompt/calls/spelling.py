@@ -1,0 +1,54 @@
+"""Carries the way in which a model spelt a call to the next turn, inside the call's id.
+
+Clients send back only a call's id, name and arguments. A template would write it in one way, where the model may have
+written another, and the next turn would miss from there on. With the spelling in the id, the prompt has the text that
+was generated, and still depends on the request alone.
+"""
+
+import re
+from dataclasses import replace
+from typing import NamedTuple, Self
+
+from runtime.prompt.calls.format import ARGUMENTS, ID_LENGTH, JSON, NAME, Call, CallFormat, Notation
+from runtime.prompt.calls.formats import NEAR_MISSES
+
+_COMPACT_JSON = Notation(comma=",", colon=":")
+_COMPACT_START = re.compile(r'\s*\{"[^"]*":[^ ]')
+_GAPS = {"": "n", " ": "s", "\n": "l", "\n\n": "p"}
+_SUFFIX = re.compile(r"_w([0-9]{1,2})(c?)([nslp]?)\Z")
+_MODEL_ID = re.compile(f"[A-Za-z0-9]{{{ID_LENGTH}}}")
+
+
+def spellings(own: CallFormat) -> tuple[CallFormat, ...]:
+    """Every format in which a model with this one of its own is understood."""
+    return own, *own.variants, *NEAR_MISSES
+
+
+class Spelling(NamedTuple):
+    format: CallFormat
+    gap: str | None  # between the text ahead of the calls and the first of them; None leaves it to the template
+
+    @classmethod
+    def of(cls, call_id: str, own: CallFormat) -> Self | None:
+        """None if the call is to be written as the template writes it."""
+        match = _SUFFIX.search(call_id)
+        if not match or int(match[1]) >= len(spellings(own)):
+            return None
+        format = spellings(own)[int(match[1])]
+        if match[2] and format.arguments == JSON:
+            format = replace(format, arguments=_COMPACT_JSON)
+        return cls(format, next((gap for gap, letter in _GAPS.items() if letter == match[3]), None))
+
+
+def id_suffix(own: CallFormat, call: Call, head: str, arguments: str, gap: str | None) -> str:
+    """`head` is all that the model wrote ahead of the arguments, and `arguments` is their start."""
+    if own.has_id:  # the template prints the end of the id
+        return f"_{call.id}" if _MODEL_ID.fullmatch(call.id) else ""
+    heads = [
+        (format.opening + format.call.partition(ARGUMENTS)[0]).replace(NAME, call.name).strip()
+        for format in spellings(own)
+    ]
+    index = heads.index(head.strip()) if head.strip() in heads else 0
+    is_compact = spellings(own)[index].arguments == JSON and _COMPACT_START.match(arguments)
+    code = f"{index}{'c' if is_compact else ''}{'' if gap is None else _GAPS.get(gap, '')}"
+    return "" if code == "0" else f"_w{code}"
