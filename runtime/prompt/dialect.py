@@ -121,6 +121,13 @@ def _unfit_openers(template: Template, system: list[Turn]) -> frozenset[tuple[st
         as_user = attempt(template, [*system, turn("user", REPLY), user], tools)
         if not (shows(as_assistant, REPLY, USER) and shows(as_assistant, *tool)) or as_assistant == as_user:
             unfit |= {("assistant", bool(tools)), ("tool", bool(tools))}
+        # Hermes 3's gives no header to a result that has no turn ahead of it.
+        first, later, bare, doubled = (
+            len(attempt(template, turns, tools))
+            for turns in ([answering(), user], [user, answering(), user], [user], [user, user])
+        )
+        if first - bare != later - doubled:
+            unfit.add(("tool", bool(tools)))
         alone = attempt(template, system, tools)
         if not (shows(alone, SYSTEM) and shows(alone, *tool)):
             unfit.add(("nobody", bool(tools)))

@@ -53,7 +53,7 @@ def _lone_results_as_text(turns: list[Turn], dialect: Dialect) -> list[Turn]:
     for each in turns:
         if each["role"] != "tool":
             open_ids = {call["id"] for call in each.get("tool_calls", ())}
-        elif each["tool_call_id"] not in open_ids and not (dialect.has_lone_results and fitted):
+        elif each["tool_call_id"] not in open_ids and not dialect.has_lone_results:
             each = turn("user", result_as_text(each["content"]))
             open_ids = set()
         fitted.append(each)

@@ -45,7 +45,14 @@ def find_late_passage(tools: list[Located], attempt: Attempt, tokenizer: Tokeniz
             return ToolPassage(text, is_turn=bool(closing))
         if full[start - 1] != text[-1]:
             break
-    return ToolPassage(full[head : head + length], is_turn=False)
+    return ToolPassage(_up_to_end_of_turn(full[head : head + length], bare, tokenizer), is_turn=False)
+
+
+def _up_to_end_of_turn(text: str, bare: str, tokenizer: Tokenizer) -> str:
+    """SmolLM3's template ends the system turn only if it has tools. That ending must stay behind the system text."""
+    _, controls = tokenizer.split(bare.partition(USER)[2])
+    ending = tokenizer.piece(controls[0]).decode() if controls else ""
+    return text.rstrip().removesuffix(ending) if ending and text.rstrip().endswith(ending) else text
 
 
 def move_ahead(passage: ToolPassage, text: str, tokenizer: Tokenizer) -> str:

@@ -10,6 +10,13 @@ from runtime.prompt.tokenizer import Tokenizer
 from tests.support.prompts import FORGETFUL, SHARED, TEMPLATES, WINDOW_SOURCES, tokenizer_json
 
 OWN = TEMPLATES | WINDOW_SOURCES | {"forgetful": FORGETFUL}
+# As SmolLM3's: tools are printed as Python values, and only they end the system turn.
+OWN["python_tools"] = (
+    "<|im_start|>system\n{{ messages[0].content if messages[0].role == 'system' }}\n\n{% if tools %}Use these:\n"
+    "{% for tool in tools %}{{ tool | string }}\n{% endfor %}<|im_end|>\n{% endif %}"
+    "{% for message in messages if message.role != 'system' %}<|im_start|>{{ message.role }}\n{{ message.content }}"
+    "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 PUBLISHED = {path.stem: path for path in sorted(SHARED.glob("*templates/*.jinja"))}
 NAMED_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 
