@@ -1,29 +1,34 @@
 """`Engine`: the server's routes as Python calls, with no HTTP.
 
-The service lives on an event loop in a private thread, so callers need no loop, and may have one. An interrupt, or a
-stream that is dropped, aborts its request. The core process ends with the `Engine`, at the latest when Python exits.
+The service lives on an event loop in a private thread, so callers need no loop, and may have one. An interrupt, a
+cancelled task or an iterator that is dropped aborts its requests. The core process ends with the `Engine`, at the
+latest when Python exits.
 """
 
-import json
 import logging
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
-from types import AsyncGeneratorType
+from collections.abc import Iterable
 from typing import Any, Self
 
 import msgspec
 
 from radix.views.view import TreeView
 from runtime import logs
+from runtime.embedded.arguments import Batch, for_generate, for_messages, from_sdk
+from runtime.embedded.batch import BatchCall
+from runtime.embedded.calls import Arguments, Steps, one_call, run, run_async
+from runtime.embedded.feeder import Feeder, Route
 from runtime.embedded.flags import to_config
 from runtime.embedded.loop import LoopThread
-from runtime.errors import InvalidRequestError
 from runtime.front.service import Service
 from runtime.http.tenants import Tenants
 from runtime.protocols.anthropic import routes as anthropic
-from runtime.protocols.call import Call, Handler, Json, Stream
-from runtime.protocols.caller import DEFAULT_TENANT, parse_betas
-from runtime.protocols.sglang.generate import generate
+from runtime.protocols.call import Call, Json
+from runtime.protocols.caller import DEFAULT_TENANT
+from runtime.protocols.sglang import generate as sglang
+
+_GENERATE = Route(sglang.generate, sglang.read_job, "prompt", numbers_replies=True)
+_MESSAGES = Route(anthropic.messages, anthropic.read_job, "chat")
 
 
 class Engine:
@@ -46,29 +51,32 @@ class Engine:
         except BaseException:
             self._loop.stop()
             raise
+        self._service.waits_for_room = True
         self._shutdown = weakref.finalize(self, self._loop.stop, self._service.close)
         if choice := self._service.info.rope_choice:
             logging.getLogger("radixserve").warning("%s", choice)
 
     def generate(
         self,
-        prompt: str | list[str] | None = None,
-        sampling_params: Json | list[Json] | None = None,
+        prompt: str | Iterable[str] | None = None,
+        sampling_params: Json | Iterable[Json] | None = None,
         input_ids: Any = None,
         *,
         stream: bool = False,
-        return_logprob: bool | list[bool] = False,
-        logprob_start_len: int | list[int] | None = None,
-        top_logprobs_num: int | list[int] | None = None,
+        return_logprob: bool | Iterable[bool] = False,
+        logprob_start_len: int | Iterable[int] | None = None,
+        top_logprobs_num: int | Iterable[int] | None = None,
         return_text_in_logprobs: bool = False,
-        rid: str | list[str] | None = None,
-        cache_salt: str | list[str] | None = None,
+        rid: str | Iterable[str] | None = None,
+        cache_salt: str | Iterable[str] | None = None,
         no_store: bool = False,
         tenant: str = DEFAULT_TENANT,
+        progress: bool = True,
     ) -> Any:
-        """`POST /generate`: a dict of `text`, `output_ids` and `meta_info`, or a list of them for a batch or n > 1.
+        """`POST /generate`: a dict of `text`, `output_ids` and `meta_info`, or a list of them for n > 1.
 
-        With `stream=True` it is an iterator of such dicts, each with all the output so far.
+        A list of any number of prompts gives a list, and an iterator gives an iterator, both in order. Settings may
+        then have one value for each prompt. With `stream=True` it is an iterator of dicts with all the output so far.
         """
         body = {
             "text": prompt,
@@ -83,15 +91,56 @@ class Engine:
             "cache_salt": cache_salt,
             "no_store": no_store,
         }
-        return self._call(generate, body, tenant)
+        return run(self._loop, self._steps(_GENERATE, for_generate(body, tenant), progress))
 
-    def messages(self, *, tenant: str = DEFAULT_TENANT, **params: Any) -> Any:
-        """`POST /v1/messages`, with the keywords of the Anthropic SDK: a message, or an iterator of its events."""
-        return self._call(anthropic.messages, *_from_sdk(params, tenant))
+    async def async_generate(
+        self,
+        prompt: str | Iterable[str] | None = None,
+        sampling_params: Json | Iterable[Json] | None = None,
+        input_ids: Any = None,
+        *,
+        stream: bool = False,
+        return_logprob: bool | Iterable[bool] = False,
+        logprob_start_len: int | Iterable[int] | None = None,
+        top_logprobs_num: int | Iterable[int] | None = None,
+        return_text_in_logprobs: bool = False,
+        rid: str | Iterable[str] | None = None,
+        cache_salt: str | Iterable[str] | None = None,
+        no_store: bool = False,
+        tenant: str = DEFAULT_TENANT,
+        progress: bool = True,
+    ) -> Any:
+        """`generate` for any asyncio loop. Where that returns an iterator, this returns an async one."""
+        body = {
+            "text": prompt,
+            "sampling_params": sampling_params,
+            "input_ids": input_ids,
+            "stream": stream,
+            "return_logprob": return_logprob,
+            "logprob_start_len": logprob_start_len,
+            "top_logprobs_num": top_logprobs_num,
+            "return_text_in_logprobs": return_text_in_logprobs,
+            "rid": rid,
+            "cache_salt": cache_salt,
+            "no_store": no_store,
+        }
+        return await run_async(self._loop, self._steps(_GENERATE, for_generate(body, tenant), progress))
+
+    def messages(self, *, tenant: str = DEFAULT_TENANT, progress: bool = True, **params: Any) -> Any:
+        """`POST /v1/messages`, with the keywords of the Anthropic SDK: a message, or an iterator of its events.
+
+        `messages` may also be a list or an iterator of chats, which gives one of replies. A chat is a list of messages,
+        or a dict of its own keywords, `messages` among them.
+        """
+        return run(self._loop, self._steps(_MESSAGES, for_messages(params | {"tenant": tenant}), progress))
+
+    async def async_messages(self, *, tenant: str = DEFAULT_TENANT, progress: bool = True, **params: Any) -> Any:
+        """`messages` for any asyncio loop. Where that returns an iterator, this returns an async one."""
+        return await run_async(self._loop, self._steps(_MESSAGES, for_messages(params | {"tenant": tenant}), progress))
 
     def probe(self, *, tenant: str = DEFAULT_TENANT, **params: Any) -> Json:
         """The usage that `messages` would report for these keywords now. Nothing runs, and nothing is renewed."""
-        usage: Json = self._call(anthropic.probe, *_from_sdk(params, tenant))
+        usage: Json = self._loop.run(anthropic.probe(self._call(from_sdk(params | {"tenant": tenant}))))
         return usage
 
     def stats(self) -> Json:
@@ -117,59 +166,14 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.shutdown()
 
-    def _call(self, handler: Handler, body: Json, tenant: str, betas: frozenset[str] = frozenset()) -> Any:
-        # The body goes through JSON, so that a call gets exactly the checks and limits of its route.
-        try:
-            encoded = json.dumps(body, allow_nan=False, default=_to_json).encode()
-        except (TypeError, ValueError, RecursionError) as error:
-            raise InvalidRequestError(f"the request cannot be written as JSON: {error}") from None
-        call = Call(service=self._service, caller=self._tenants.named(tenant), body=encoded, betas=betas)
-        result = self._loop.run(handler(call))
-        if not isinstance(result, AsyncGeneratorType):
-            return result
-        events = self._iterate(result)
-        next(events)  # the placeholder
-        return events
+    def _steps(self, route: Route, work: Arguments | Batch, shows_progress: bool) -> Steps:
+        if isinstance(work, Arguments):
+            yield from one_call(self._loop, route.handler, self._call(work))
+            return
+        # One item waits behind each that runs, so that no row stays empty while the next is tokenized.
+        feeder = Feeder(route, self._call, width=2 * self._service.max_running_requests)
+        yield from BatchCall(feeder, work, shows_progress=shows_progress).steps(self._loop)
 
-    def _iterate(self, stream: "AsyncGeneratorType[list[Json], None]") -> Iterator[Json]:
-        """Yields a placeholder once the request is accepted, and then the events.
-
-        `_call` takes the placeholder. So a wrong request raises at the call, and `finally` runs even if nobody reads.
-        """
-        try:
-            self._loop.run(_next(stream))
-            yield {}
-            while (events := self._loop.run(_next(stream))) is not None:
-                yield from events
-        finally:
-            self._loop.start(_close(stream))
-
-
-async def _next(stream: Stream) -> list[Json] | None:
-    return await anext(stream, None)
-
-
-async def _close(stream: "AsyncGeneratorType[list[Json], None]") -> None:
-    if not stream.ag_running:  # a running one is being cancelled by an interrupt, which closes it
-        await stream.aclose()
-
-
-def _from_sdk(params: Json, tenant: str) -> tuple[Json, str, frozenset[str]]:
-    """Take out the keywords that the SDK sends as headers, and fold in its `extra_body`."""
-    headers: Mapping[str, str] = params.pop("extra_headers", None) or {}
-    betas: Iterable[str] = params.pop("betas", None) or ()
-    values = [betas] if isinstance(betas, str) else list(betas)
-    values += [value for name, value in headers.items() if name.lower() == "anthropic-beta"]
-    extra_body = params.pop("extra_body", None) or {}
-    return params | extra_body, tenant, parse_betas(values)
-
-
-def _to_json(value: Any) -> Any:
-    """Arrays, tensors, ranges, sets and the SDKs' models, as the lists and dicts that they stand for."""
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if hasattr(value, "model_dump"):
-        return value.model_dump(exclude_none=True)
-    if isinstance(value, range | set | frozenset):
-        return list(value)
-    raise TypeError(f"it has a value of the type {type(value).__name__}")
+    def _call(self, arguments: Arguments) -> Call:
+        caller = self._tenants.named(arguments.tenant)
+        return Call(service=self._service, caller=caller, body=arguments.encode(), betas=arguments.betas)

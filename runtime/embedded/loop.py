@@ -1,4 +1,4 @@
-"""An event loop in a thread of its own, for callers that block. No caller is left waiting once it has stopped."""
+"""An event loop in a thread of its own, for callers anywhere else. No caller is left waiting once it has stopped."""
 
 import asyncio
 import threading
@@ -10,6 +10,7 @@ from runtime.errors import EngineError
 
 # A waiting caller wakes this often. Otherwise it would miss an interrupt whose signal went to another thread.
 _WAKE_S = 0.1
+_SHUT_DOWN = "this Engine has been shut down"
 
 T = TypeVar("T")
 
@@ -44,7 +45,18 @@ class LoopThread:
             except BaseException:
                 future.cancel()
                 raise
-        raise EngineError("this Engine has been shut down")
+        raise EngineError(_SHUT_DOWN)
+
+    async def run_async(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """The same, from another event loop. Cancelling the caller cancels the coroutine."""
+        if future := self.start(coroutine):
+            try:
+                return await asyncio.wrap_future(future)
+            except asyncio.CancelledError:
+                caller = asyncio.current_task()
+                if not self._stopped or (caller and caller.cancelling()):
+                    raise
+        raise EngineError(_SHUT_DOWN)
 
     def stop(self, last: Callable[[], Awaitable[None]] | None = None) -> None:
         """Await `last`, cancel all else, and end the thread."""

@@ -14,11 +14,9 @@ import pytest
 
 import runtime
 from runtime import ConfigError, Engine, EngineError, InvalidRequestError, PromptTooLongError
-from runtime.core.startup import core_around
-from runtime.front.service import Service
 from runtime.protocols.markers import SCOPE_BETA
 from tests.support.chats import HELLO, MARK, prose, text
-from tests.support.server import ROOT, ScriptedRunner, wait_until
+from tests.support.server import ROOT, wait_until
 
 GREEDY = {"temperature": 0, "max_new_tokens": 8}
 ENDLESS = {"max_new_tokens": None, "ignore_eos": True}
@@ -27,16 +25,6 @@ ENDLESS = {"max_new_tokens": None, "ignore_eos": True}
 @pytest.fixture(scope="module")
 def engine(tiny_model):
     with Engine(tiny_model, max_total_tokens=np.int64(4096), min_cacheable_tokens=64, threads=1) as engine:
-        yield engine
-
-
-@pytest.fixture
-def slow_engine(tiny_model, monkeypatch):
-    """A request on it outlasts any test."""
-    runner = ScriptedRunner(capacity=2**18, context_length=2**17)
-    runner.step_s, start = 0.005, Service.start
-    monkeypatch.setattr(Service, "start", lambda *args, **kwargs: start(*args, **kwargs, core=core_around(runner)))
-    with Engine(model=tiny_model) as engine:
         yield engine
 
 
