@@ -19,7 +19,7 @@ from runtime.prompt.conversation import Conversation
 from runtime.prompt.tokenizer import TextRun, Tokenizer
 from runtime.protocols.bodies import MAX_BATCH, check_count, decode, refuse_fields
 from runtime.protocols.call import Call, Json
-from runtime.protocols.openai.chat_request import ChatBody, to_conversation
+from runtime.protocols.openai.chat_request import ChatBody, to_job
 from runtime.protocols.replies import encoded
 
 
@@ -58,7 +58,6 @@ async def apply_template(call: Call) -> Json:
 
 
 async def _in_worker(call: Call, work: Callable[[Call], Json]) -> Json:
-    call.check_size_for_counting()
     if call.service.codec.tokenizer.is_empty:
         raise InvalidRequestError("this route needs a tokenizer.json in the model's folder, or --tokenizer-path")
     return await call.service.in_worker(call.caller.tenant, work, call)
@@ -73,6 +72,7 @@ def _tokenize(call: Call) -> Json:
         prompt = call.service.codec.encode(_conversation(call, decode(call.body, ChatBody)), call.caller.tenant)
         rows = [unpack(prompt.tokens).tolist()]
     else:
+        call.check_size_for_counting()
         texts = body.prompt if isinstance(body.prompt, list) else [body.prompt or body.content or ""]
         rows = [_text_tokens(call, text, parses_controls=body.parse_special is not False) for text in texts]
     if body.adds_special_tokens:
@@ -115,6 +115,7 @@ def _with_piece(tokenizer: Tokenizer, token: int) -> Json:
 
 
 def _detokenize(call: Call) -> Json:
+    call.check_size_for_counting()
     body = decode(call.body, _DetokenizeBody)
     ids = [each for each in body.tokens if isinstance(each, int)]
     batch = [each for each in body.tokens if isinstance(each, list)]
@@ -149,6 +150,9 @@ def _apply_template(call: Call) -> Json:
 
 def _conversation(call: Call, body: ChatBody) -> Conversation:
     """Since nothing is run, the prompt need not open a reply."""
-    conversation = to_conversation(call, replace(body, add_generation_prompt=None))
+    job = to_job(call, replace(body, add_generation_prompt=None), call.service.info.limits.context_length)
+    call.check_size_for_counting(job)
+    conversation = call.service.defaults.for_job(job).conversation
+    assert conversation
     opens_reply = body.add_generation_prompt is not False or conversation.prefill
-    return call.service.defaults.for_chat(replace(conversation, opens_reply=opens_reply))
+    return replace(conversation, opens_reply=opens_reply)

@@ -12,6 +12,8 @@ from tests.support.models import CHAT_TEMPLATE
 from tests.support.server import LiveServer, ScriptedRunner
 
 TEXT = "<|im_start|>The weather, in 東京"
+LONG = "a" * 2**20
+TOO_LARGE = "the body: at most 1,048,576 bytes for counting"
 TURNS = [{"role": "system", "content": "Be brief."}, *HELLO, {"role": "assistant", "content": "The weather"}]
 
 
@@ -118,10 +120,10 @@ def test_a_chat_is_as_in_transformers(server, folder, opens_reply):
         ("/detokenize", {"tokens": [[-1]]}, "tokens has token id -1"),
         ("/detokenize", {"tokens": [1, [1]]}, "tokens: expected a list of ids"),
         ("/apply-template", {"messages": HELLO, "add_special_tokens": True}, "add_special_tokens: not supported"),
-        *[
-            (route, {"prompt": "a" * 2**20}, "the body: at most 1,048,576 bytes for counting")
-            for route in ("/tokenize", "/detokenize", "/apply-template")
-        ],
+        ("/tokenize", {"prompt": LONG}, TOO_LARGE),
+        ("/tokenize", {"messages": [{"role": "user", "content": LONG}]}, TOO_LARGE),
+        ("/apply-template", {"messages": [{"role": "user", "content": LONG}]}, TOO_LARGE),
+        ("/detokenize", {"tokens": [], "ignored": LONG}, TOO_LARGE),
     ],
 )
 def test_a_wrong_body_is_refused(server, route, body, message):
