@@ -313,8 +313,22 @@ def test_only_an_allowed_tool_is_called_though_all_are_shown(server, ask):
     server.say(call_text("nap", {}))
     assert ask(CHAT, tools=tools, tool_choice=choose(tools[1]))["choices"][0]["finish_reason"] == "tool_calls"
     assert "get_weather" in ask.prompt
+    barred = server.http.post(CHAT, json={"messages": HELLO, "tools": tools, "tool_choice": choose(tools[0])})
+    assert "tool_calls" not in barred.text
     unknown = server.http.post(CHAT, json={"messages": HELLO, "tools": tools[:1], "tool_choice": choose(tools[1])})
     assert unknown.json()["error"]["message"].startswith("tool_choice.allowed_tools: 'nap'")
+
+
+@pytest.mark.parametrize("route", [CHAT, "/v1/completions"])
+def test_a_caller_may_choose_the_id_by_which_it_aborts(server, route):
+    server.say(" one", then_stop=False)
+    server.runner.step_s = 0.01
+    body = {"messages": HELLO, "prompt": ["a", "b"], "max_tokens": 500, "rid": "mine", "stream": True}
+    with server.http.stream("POST", route, json=body) as response:
+        server.http.post("/abort_request", json={"rid": "mine"})
+        response.read()
+    last = events_of(response)[-1]
+    assert (last["id"], last["choices"][0]["finish_reason"]) == ("mine", "abort")
 
 
 def test_a_chat_gives_token_ids_and_scores_as_a_completion_does(server, ask):

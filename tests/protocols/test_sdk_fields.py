@@ -52,7 +52,8 @@ MESSAGES = Api(
         tool_choice[{any,tool,none}] tool_choice[tool].name
         tool_choice[{auto,any,tool}].disable_parallel_tool_use
 
-        [{custom,$built_in,wait_20261101}] [custom].{name,description,input_schema} .input_schema[object]{,.properties,.required}
+        [{custom,$built_in,wait_20261101}] [custom].{name,description,input_schema}
+        .input_schema[object]{,.properties,.required}
         .{strict,defer_loading,input_examples,max_characters,max_wait_seconds}
 
         messages[{user,assistant,system}] .content .clear_at=next_user_message
@@ -163,7 +164,12 @@ _HARMLESS_EXTENSIONS = {
 }
 _REFUSED_EXTENSIONS = {
     "custom_logit_processor": "one",
+    "custom_params": {"one": 1},
     "grammar_lazy": True,
+    "logprob_token_ids": [5],
+    "repetition_detection": {"max_pattern_size": 2},
+    "return_hidden_states": True,
+    "return_tokens_as_token_ids": True,
     "logits_processors": ["one"],
     "lora_path": "one",
     "structural_tag": "one",
@@ -193,11 +199,11 @@ CHAT = Api(
     """,
     noticed="""
         [{image_url,input_audio,file}] [assistant].audio [{developer,system,user,assistant}].name
-        verbosity={low,high} prompt_cache_retention=24h .ttl=12h separate_reasoning
+        verbosity={low,high} prompt_cache_retention=24h .ttl=12h .json_schema.description separate_reasoning
     """,
     harmless="""
         model metadata user safety_identifier service_tier store prompt_cache_key prediction
-        stream_options.include_obfuscation .json_schema.{name,description} $harmless_extensions stream_reasoning
+        stream_options.include_obfuscation .json_schema.name $harmless_extensions stream_reasoning
         modalities=text verbosity=medium response_format[text] tool_choice=auto  # these and the rest are defaults
         prompt_cache_options.mode=implicit .ttl=30m .prompt_cache_breakpoint.mode=explicit
     """,

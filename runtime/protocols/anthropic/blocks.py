@@ -37,8 +37,8 @@ class _Citations(Struct):
 
 class DocumentSource(Struct):
     type: Literal["text", "content", "base64", "url", "file"]
-    data: str = ""
-    content: str | list[TextBlock | ImageBlock] = ""
+    data: str | None = None
+    content: str | list[TextBlock | ImageBlock] | None = None
 
 
 class DocumentBlock(Block, tag="document"):
@@ -81,7 +81,7 @@ class ToolResultBlock(Block, tag="tool_result"):
     tool_use_id: str
     content: str | list[Readable | ToolReferenceBlock] | None = None
     is_error: bool | None = None
-    status: Literal["running", "completed", "failed"] | None = None
+    status: str | None = None
 
 
 class NamedTool(_Tagged, tag="tool_reference"):

@@ -112,7 +112,7 @@ class ContentReader:
         ]
         if block.status == "running":
             content.append(_STILL_RUNNING)
-        is_error = bool(block.is_error) or block.status == "failed"
+        is_error = bool(block.is_error) or block.status in ("failed", "error")  # the latter is Bedrock's word
         return chat.ToolResult(block.tool_use_id, tuple(content), marker, is_error)
 
     def _tool_change(self, block: wire.ToolAdditionBlock | wire.ToolRemovalBlock, path: str) -> chat.ContentBlock:

@@ -38,8 +38,13 @@ class _ToolChoice(Struct):
 
 class _ThinkingMode(Struct):
     type: str
-    budget_tokens: Count | None = None
+    budget_tokens: int | None = None
     display: str | None = None
+
+    @property
+    def budget(self) -> int | None:
+        """Gateways pass on other APIs' -1 for no limit."""
+        return self.budget_tokens if self.is_on and (self.budget_tokens or 0) >= 0 else None
 
     @property
     def is_on(self) -> bool:
@@ -160,7 +165,7 @@ def _conversation(origin: Origin, body: MessagesBody, tools_first: bool, notices
         tool_choice=_TOOL_CHOICES[choice.type],
         forced_tool=choice.name if choice.type == "tool" else None,
         parallel_tool_calls=not choice.disable_parallel_tool_use,
-        thinking_budget=thinking.budget_tokens if thinking.is_on else None,
+        thinking_budget=thinking.budget,
     )
     check_conversation(conversation)
     return mark_end(conversation, to_marker(origin, body.cache_control))

@@ -78,7 +78,7 @@ def to_job(origin: Origin, body: ChatBody, context_length: int) -> Job:
     limits = (body.max_completion_tokens, body.max_tokens, context_length)
     job = body.to_job(
         origin,
-        f"chatcmpl-{origin.id}",
+        body.reply_id(f"chatcmpl-{origin.id}"),
         _conversation(origin, body, notices),
         max_new_tokens=next(limit for limit in limits if limit is not None),
         top_logprobs=max((count for count in num_tops if count is not None), default=None),
@@ -125,6 +125,9 @@ def _with_tool_choice(conversation: chat.Conversation, body: ChatBody) -> chat.C
 def _notices(body: ChatBody) -> list[str]:
     notices: list[str] = []
     note_verbosity(body.verbosity, notices)
+    wanted = body.response_format.json_schema if body.response_format else None
+    if wanted and wanted.description:
+        notices.append("response_format: the schema is enforced, but the model sees neither it nor its description")
     if body.separate_reasoning is False:
         notices.append("separate_reasoning: reasoning is always in reasoning_content, and never in content")
     return notices

@@ -14,7 +14,7 @@ from runtime.prompt.constraints import choice_regex
 from runtime.prompt.conversation import CallStart, Conversation
 from runtime.prompt.patterns import compile_linear
 from runtime.protocols.batch import Choice, SizeOf, Submission, submit, update_size
-from runtime.protocols.bodies import Count, refuse_fields
+from runtime.protocols.bodies import Count, RequestId, refuse_fields
 from runtime.protocols.call import Call, Json, Stream
 from runtime.protocols.caller import Origin
 from runtime.protocols.fields import Sampling, spare_json, texts_of
@@ -28,9 +28,14 @@ _FINISH_REASONS = {"stop": "stop", "stop_string": "stop", "length": "length", "c
 # The fields of vLLM, SGLang and llama.cpp that would change the answer.
 _UNSUPPORTED = (
     "custom_logit_processor",
+    "custom_params",
     "grammar_lazy",
     "logits_processors",
+    "logprob_token_ids",
     "lora_path",
+    "repetition_detection",
+    "return_hidden_states",
+    "return_tokens_as_token_ids",
     "structural_tag",
     "use_beam_search",
 )
@@ -40,6 +45,7 @@ _MAX_SPACING_BYTES = 2**16  # of its compiled regex
 class Schema(Struct):
     schema: dict[str, Any] | None = None
     strict: bool | None = None
+    description: str | None = None
 
 
 class ResponseFormat(Struct):
@@ -80,6 +86,7 @@ class OpenAIBody(Sampling, kw_only=True):
     return_cached_tokens_details: bool | None = None
     cache_salt: str | None = None
     no_store: bool | None = None
+    rid: RequestId | list[str] | None = None  # SGLang's. A list is for the prompts of a batch, which share one id here
     include_stop_str_in_output: bool | None = None  # vLLM's name for no_stop_trim
     structured_outputs: _StructuredOutputs | None = None
     guided_json: str | dict[str, Any] | None = None  # these are vLLM's older names for the constraints
@@ -93,10 +100,18 @@ class OpenAIBody(Sampling, kw_only=True):
     truncate_prompt_tokens: int | None = None
     grammar_lazy: Any = None
     custom_logit_processor: Any = None
+    custom_params: Any = None
     logits_processors: Any = None
+    logprob_token_ids: Any = None
     lora_path: Any = None
+    repetition_detection: Any = None
+    return_hidden_states: Any = None
+    return_tokens_as_token_ids: Any = None
     structural_tag: Any = None
     use_beam_search: Any = None
+
+    def reply_id(self, default: str) -> str:
+        return self.rid if isinstance(self.rid, str) else default
 
     def to_job(self, origin: Origin, job_id: str, prompt: Conversation | str | list[int], **params: int | None) -> Job:
         refuse_fields(self, *_UNSUPPORTED)

@@ -44,7 +44,7 @@ async def completions(call: Call) -> Json | Stream:
         raise InvalidRequestError("best_of: not supported by this server; ask for n choices with logprobs instead")
     if body.stream and body.prompt_logprobs is not None:
         raise InvalidRequestError("prompt_logprobs: a stream has no place for them; use echo with logprobs instead")
-    reply_id = f"cmpl-{call.id}"
+    reply_id = body.reply_id(f"cmpl-{call.id}")
     jobs = await call.compute(_jobs, call, body, reply_id, passes=count_prompts(body.prompt))
     completion = Completion(call, body, reply_id, "text_completion")
     writer = _CompletionWriter(call, body)

@@ -2,22 +2,20 @@
 
 import asyncio
 import time
-from typing import Annotated, Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from radix.tokens import unpack
 from runtime.errors import InvalidRequestError
 from runtime.front.job import Job, Output
 from runtime.protocols.batch import Choice, submit
-from runtime.protocols.bodies import Count, refuse_fields
+from runtime.protocols.bodies import Count, RequestId, refuse_fields
 from runtime.protocols.call import Call, Json, Stream
 from runtime.protocols.fields import Sampling
 from runtime.protocols.prompts import collect_jobs, count_prompts, is_batch, split_prompts
 from runtime.protocols.replies import encoded, hits_by_source, text_of, token_text
 from runtime.scheduling.request import Logprob
-
-RequestId: TypeAlias = Annotated[str, Meta(pattern=r"\A[!-~]{1,128}\Z")]  # it is written to the log
 
 _LARGE_CHUNK_VALUES = 4096
 _PAUSE_PER_VALUE_S = 2e-6  # about ten times what it takes to send one
