@@ -47,7 +47,7 @@ class _LogitsRunner(ModelRunner):
         self.launch(step)()
         return self._logits
 
-    def _score(self, step: Step, scoring: Scoring, states: Tensor, check: OverflowCheck) -> Callable[[], list[Logprob]]:
+    def _score(self, step: Step, states: Tensor, check: OverflowCheck) -> Callable[[], list[list[Logprob]]]:
         self._logits = self.model.logits(states).float().cpu().clone()
         return list
 

@@ -6,6 +6,7 @@ reads results back.
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import groupby, islice
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ from runtime.execution.windows import WindowTable
 from runtime.model.place import WHOLE
 from runtime.model.transformer import Transformer
 from runtime.scheduling.request import Logprob, SamplingParams
-from runtime.scheduling.step import PENDING, Binding, RunnerInfo, Scoring, SharedPrefix, Step, StepResult
+from runtime.scheduling.step import PENDING, Binding, RunnerInfo, SharedPrefix, Step, StepResult
 
 _SCORED_LOGITS = 2**23  # prompt logprobs are computed for so many logits at a time
 
@@ -85,17 +86,15 @@ class ModelRunner:
         checked_entries, checked_tokens = self._tokens_to_check(step, ends)
         wanted = [ends[step.sampled] - 1, checked_tokens, *scored]
         states = self._forward(step, ends, np.concatenate(wanted))
-        sampled_states, checked_states, *scored_states = states.split_with_sizes(list(map(len, wanted)))
+        sizes = [len(step.sampled), len(checked_tokens), sum(map(len, scored))]
+        sampled_states, checked_states, scored_states = states.split_with_sizes(sizes)
 
         check = OverflowCheck(self.info)
         if len(checked_entries):
             check.add(checked_entries, checked_states)
         read_sampled = self._sample(step, sampled_states, check)
-        read_scores = [
-            self._score(step, scoring, states, check)
-            for scoring, states in zip(step.scorings, scored_states, strict=True)
-        ]
-        return lambda: StepResult(*read_sampled(), [read() for read in read_scores], check.failures())
+        read_scores = self._score(step, scored_states, check) if step.scorings else list
+        return lambda: StepResult(*read_sampled(), read_scores(), check.failures())
 
     def _tokens_to_check(self, step: Step, ends: IntArray) -> tuple[IntArray, IntArray]:
         """The entries, and the places in the step, of the tokens whose states are needed only to be checked.
@@ -178,16 +177,26 @@ class ModelRunner:
         read_tokens = download(tokens)
         return lambda: (read_tokens(), {int(entries[i]): logprob for i, logprob in read_logprobs().items()})
 
-    def _score(self, step: Step, scoring: Scoring, states: Tensor, check: OverflowCheck) -> Callable[[], list[Logprob]]:
-        num_top = self.sampler.num_top_logprobs(step.rows[scoring.entry])
-        (tokens,) = upload_ints(self.device, scoring.targets)
+    def _score(self, step: Step, states: Tensor, check: OverflowCheck) -> Callable[[], list[list[Logprob]]]:
+        """Scorings that want as many alternatives go through the head together, since after a hit each is short."""
         size = max(1, _SCORED_LOGITS // self.model.config.vocab_size)
         reads = []
-        for first in range(0, len(tokens), size):
-            logits = self.model.logits(states[first : first + size])
-            check.add(np.full(len(logits), scoring.entry, np.int32), logits)
-            reads.append(pick_logprobs(finite(logits).log_softmax(1), tokens[first : first + size], num_top))
-        return lambda: [logprob for read in reads for logprob in read()]
+        for num_top, group in groupby(step.scorings, lambda each: self.sampler.num_top_logprobs(step.rows[each.entry])):
+            scorings = list(group)
+            entries = np.concatenate([np.full(len(each.targets), each.entry, np.int32) for each in scorings])
+            (tokens,) = upload_ints(self.device, np.concatenate([each.targets for each in scorings]))
+            own_states, states = states[: len(entries)], states[len(entries) :]
+            for first in range(0, len(entries), size):
+                part = slice(first, first + size)
+                logits = self.model.logits(own_states[part])
+                check.add(entries[part], logits)
+                reads.append(pick_logprobs(finite(logits).log_softmax(1), tokens[part], num_top))
+
+        def read_scores() -> list[list[Logprob]]:
+            logprobs = (logprob for read in reads for logprob in read())
+            return [list(islice(logprobs, len(scoring.targets))) for scoring in step.scorings]
+
+        return read_scores
 
     @torch.inference_mode()
     def use_graphs(self) -> None:

@@ -152,3 +152,13 @@ def test_the_default_model_gives_the_same_bits_cold_warm_chunked_and_batched():
 def test_a_tokens_rank_is_its_place_among_all(runner):
     scores = Driver(runner).generate(PROMPT[:20], score_from=1, top_logprobs=512).scores
     assert [each.rank for each in scores] == [1 + list(dict(each.top)).index(each.token) for each in scores]
+
+
+def test_prompts_that_are_scored_in_one_step_get_their_own_scores(runner, monkeypatch):
+    counts = 1, 1, 30, 1, 0, 0
+    jobs = [(random_prompt(4 + i, seed=i), {"score_from": 2, "top_logprobs": count}) for i, count in enumerate(counts)]
+    alone = [Driver(runner).generate(prompt, **params) for prompt, params in jobs]
+    monkeypatch.setattr(runner_module, "_SCORED_LOGITS", 4 * 512)
+    driver = Driver(runner)
+    assert driver.batch(jobs) == alone
+    assert len(driver.steps[0].scorings) == len(jobs)

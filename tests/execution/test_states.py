@@ -164,3 +164,10 @@ def test_a_state_that_overflows_fails_its_request_alone_and_leaves_no_checkpoint
     assert "--kv-cache-dtype bfloat16" in failed.message
     assert [neighbour] == Driver(runner).batch([calm]) and neighbour.reason == "length"
     assert Driver(load(tmp_path, kv_cache_dtype="bfloat16")).generate(loud[0]).reason == "length"
+
+
+def test_scored_choices_resume_before_their_fork_with_the_bits_of_a_miss(runner):
+    jobs = [([*PROMPT[:30], answer], {"score_from": 1, "max_new_tokens": 1}) for answer in (5, 6)]
+    cold = [Driver(runner).generate(prompt, **params) for prompt, params in jobs]
+    together = Driver(runner).batch(jobs)
+    assert (together, [each.cached for each in together]) == (cold, [0, 29])

@@ -201,3 +201,10 @@ def test_an_overflow_that_the_last_token_cannot_see_still_fails_the_chunk(tmp_pa
             warm = Driver(runner)
             assert warm.generate(prompt, max_new_tokens=max_new_tokens).reason == "non_finite"
             assert not len(warm.scheduler.cache.peek(prompt, Scope("t")).slots)
+
+
+def test_scored_choices_resume_before_their_fork_with_the_bits_of_a_miss(runner):
+    jobs = [([*PROMPT[:30], answer], {"score_from": 1, "max_new_tokens": 1}) for answer in (5, 6)]
+    cold = [Driver(runner).generate(prompt, **params) for prompt, params in jobs]
+    together = Driver(runner).batch(jobs)
+    assert (together, [each.cached for each in together]) == (cold, [0, 29])
