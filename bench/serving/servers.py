@@ -26,6 +26,10 @@ class Server:
     pid: int
     ready_s: float  # from the start of the process until /health answered
 
+    def get(self, route: str) -> Any:
+        with _WITHOUT_PROXY.open(self.url + route, timeout=_REPLY_TIMEOUT_S) as response:
+            return json.load(response)
+
     def post(self, route: str, body: dict[str, Any]) -> Any:
         headers = {"content-type": "application/json"}
         request = urllib.request.Request(self.url + route, json.dumps(body).encode(), headers)
