@@ -131,6 +131,31 @@ CHAT = {
     "logprobs": True,
     "top_logprobs": 1,
 } | EXTRAS
+FUNCTION = {"type": "function", "name": "f", "parameters": WEATHER_SCHEMA, "strict": False, "defer_loading": True}
+CUSTOM = {"type": "custom", "name": "g", "format": {"type": "grammar", "syntax": "regex", "definition": "a"}}
+REFERENCE = {"type": "function", "name": "f", "namespace": "n"}
+RESPONSES = {
+    "max_output_tokens": 3,
+    "instructions": "a",
+    "input": [
+        {"role": "user", "content": [{"type": "input_text", "text": "a", "prompt_cache_breakpoint": {"ttl": "12h"}}]},
+        {"type": "reasoning", "id": "r", "summary": [], "encrypted_content": "rs1.YQ=="},
+        {"type": "function_call", "call_id": "t", "name": "f", "namespace": "n", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "t", "output": [{"type": "input_image"}]},
+        {"type": "additional_tools", "tools": [CUSTOM]},
+        {"type": "configuration_update", "tools": {"add": [{"reference": REFERENCE}], "remove": []}},
+    ],
+    "tools": [{"type": "namespace", "name": "n", "description": "a", "tools": [FUNCTION]}, {"type": "web_search"}],
+    "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [REFERENCE]},
+    "reasoning": {"effort": "low", "context": "current_turn"},
+    "text": {"format": {"type": "text"}},
+    "include": ["reasoning.encrypted_content"],
+    "prompt_cache_options": {"prewarm": False, "comparison_response_id": "r"},
+    "previous_response_id": None,
+    "truncation": "auto",
+    "top_logprobs": 1,
+    "store": True,
+} | SAMPLING
 GENERATE = {
     "input_ids": [[5, 6], [7]],
     "rid": ["a", "b"],
@@ -146,6 +171,7 @@ VALID = {
     "/v1/messages/count_tokens": MESSAGES,
     "/cache/probe": MESSAGES,
     "/v1/chat/completions": CHAT,
+    "/v1/responses": RESPONSES,
     "/v1/completions": {"prompt": ["a", "b"], "max_tokens": 3, "echo": True, "logprobs": 1, "min_tokens": 0} | EXTRAS,
     "/generate": GENERATE,
 }
@@ -180,17 +206,22 @@ def test_a_mutated_request_is_served_or_refused(tiny_server, route):
     def check(body):
         response = tiny_server.http.post(route, json=body)
         assert response.status_code in (200, 400), (body, response.text)
-        assert not any("error" in event for event in events_of(response)), (body, response.text)
+        assert not any(event.get("response", event).get("error") for event in events_of(response)), (
+            body,
+            response.text,
+        )
 
     check()
 
 
-@pytest.mark.parametrize("route", ["/v1/messages", "/v1/chat/completions", "/v1/completions", "/generate"])
+@pytest.mark.parametrize(
+    "route", ["/v1/messages", "/v1/chat/completions", "/v1/responses", "/v1/completions", "/generate"]
+)
 def test_every_text_and_number_may_be_extreme(tiny_server, route):
     body = json.loads(json.dumps(VALID[route] | COMMON))
     for holder, key in places(body):
         right = holder[key]
-        is_length = key in ("max_tokens", "max_new_tokens")
+        is_length = key in ("max_tokens", "max_new_tokens", "max_output_tokens")
         for holder[key] in {str: ODD_TEXTS, int: ODD_NUMBERS}.get(type(right), []):
             ends_soon = {"stop_token_ids": list(range(512))} if is_length else {}
             response = tiny_server.http.post(route, content=json.dumps(body | ends_soon))

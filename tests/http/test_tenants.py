@@ -35,6 +35,7 @@ ROUTES = {
     "/generate": ({"text": prose(1)}, lambda reply: reply["meta_info"]),
     "/v1/completions": ({"prompt": prose(1)}, lambda reply: reply["usage"]["prompt_tokens_details"]),
     "/v1/chat/completions": ({"messages": ASKING}, lambda reply: reply["usage"]["prompt_tokens_details"]),
+    "/v1/responses": ({"input": ASKING}, lambda reply: reply["usage"]["input_tokens_details"]),
     "/v1/messages": ({"messages": ASKING, "max_tokens": 9}, lambda reply: reply["usage"]["engine"]),
 }
 

@@ -87,11 +87,12 @@ def test_a_tool_round_trip_reuses_the_call(server, claude, ask):
     assert second.usage.engine["cached_tokens"] > first.usage.input_tokens + 40
 
 
-def test_with_tool_choice_none_a_call_is_only_text(server, claude, ask):
+def test_with_tool_choice_none_no_call_can_be_written(server, claude, ask):
+    params = {"tools": [WEATHER], "tool_choice": {"type": "none"}}
+    assert ask(claude, **params).stop_reason == "end_turn"
     server.say(call_text("get_weather", {"city": "Paris"}))
-    message = ask(claude, tools=[WEATHER], tool_choice={"type": "none"})
-    assert [block.type for block in message.content] == ["text"]
-    assert message.stop_reason == "end_turn"
+    with pytest.raises(anthropic.APIStatusError, match="grammar"):  # a script, unlike a model, ignores the mask
+        ask(claude, **params)
 
 
 def test_a_forced_call_that_is_cut_short_says_so(server, claude, ask):
