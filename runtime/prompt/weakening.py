@@ -279,7 +279,8 @@ def _can_end(node: Node | Literal[False], endless: dict[str, Node]) -> bool:
     parts = list(node.get("allOf", ()))
     types = _types_of(node)
     if types == ["object"] or "type" not in node:
-        parts += [node.get("properties", {}).get(name, {}) for name in node.get("required", ())]
+        unlisted = node.get("additionalProperties") or {}
+        parts += [node.get("properties", {}).get(name, unlisted) for name in node.get("required", ())]
     if types == ["array"] and node.get("minItems"):
         parts += [*node.get("prefixItems", ()), node.get("items", {})][: node["minItems"]]
     if "anyOf" in node and not any(_can_end(option, endless) for option in node["anyOf"]):

@@ -97,6 +97,7 @@ SLOPPY = [
     ({"$ref": "#/properties/other~1one"}, 1, "a", ""),
     ({"$id": "T", "type": "array", "items": {"$ref": "T"}}, [[], [[]]], [1], ""),
     ({"$ref": "#/$defs/Endless"}, {"in": 1}, {}, "$ref"),
+    ({"$id": "T", "required": ["a"], "additionalProperties": {"$ref": "T"}}, {"a": {"a": 1}}, {"a": {}}, "$ref"),
     ({"$ref": "#/$defs/Faulty"}, {"a": "b"}, {"a": 1}, ""),
 ]
 

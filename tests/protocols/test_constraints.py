@@ -28,7 +28,7 @@ def formatted(schema, **fields):
     ("fields", "pattern"),
     [
         ({"guided_choice": ["a.", "b*"]}, r"a\.|b\*"),
-        ({"guided_grammar": YES}, "yes"),
+        ({"guided_grammar": '?start: word\n?word: "yes"'}, "yes"),
         ({"grammar": YES}, "yes"),
         ({"guided_json": json.dumps(SEVEN), "guided_whitespace_pattern": r"[\n\t ]*"}, "7"),
         ({"response_format": {"type": "json_object", "schema": SEVEN}}, "7"),
