@@ -86,16 +86,20 @@ def notice_of(response):
     return response["usage"]["engine"].get("notice", "")
 
 
-def prompt_of(server, monkeypatch, **body):
-    """The text that the model is given for this body."""
+def job_of(server, monkeypatch, **body):
     jobs = []
     submit = server.service.submit
 
     async def record(job):
-        jobs.append(generation := await submit(job))
-        return generation
+        jobs.append(job)
+        return await submit(job)
 
     with monkeypatch.context() as patch:
         patch.setattr(server.service, "submit", record)
         respond(server, **body)
-    return server.service.codec.tokenizer.decode(memoryview(jobs[0].prompt.tokens).cast("i").tolist())
+    return jobs[0]
+
+
+def prompt_of(server, monkeypatch, **body):
+    """The text that the model is given for this body."""
+    return server.service.codec.text(job_of(server, monkeypatch, **body).prompt)

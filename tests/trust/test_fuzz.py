@@ -4,6 +4,7 @@ import copy
 import gzip
 import json
 import shutil
+import sqlite3
 import time
 import zlib
 from contextlib import closing, suppress
@@ -18,6 +19,7 @@ from radix.tokens import WIDTH
 from runtime import ConfigError, TraceError, explain, simulate
 from runtime.config import Config
 from runtime.http.tenants import Tenants
+from runtime.protocols.responses import database
 from runtime.storage import chunkfile
 from runtime.storage.fingerprint import Origin
 from runtime.storage.folder import SUBFOLDER, Folder
@@ -34,7 +36,13 @@ LOG = [json.loads(line) for line in (TESTS / "analysis" / "log_v1.jsonl").read_t
 MOONCAKE = [{"timestamp": i, "input_length": 600, "output_length": 2, "hash_ids": [1, 2 + i]} for i in range(2)]
 BODY = {"max_tokens": 2, "tools": [WEATHER], "messages": [{"role": "user", "content": "a"}], "cache_control": MARK}
 BODIES = [{"timestamp": 1, "body": BODY}, {"timestamp": 2, "body": copy.deepcopy(BODY) | {"system": "b"}}]
-TRACES = {"log": LOG, "mooncake": MOONCAKE, "bodies": BODIES, "tokens": [[1, 2, 3], [1, 2, 4]]}
+ITEMS = [
+    {"role": "user", "content": [{"type": "input_text", "text": "a"}]},
+    {"type": "custom_tool_call", "call_id": "c", "name": "f", "input": "a"},
+    {"type": "custom_tool_call_output", "call_id": "c", "output": "a"},
+]
+RESPONSES = [{"input": ITEMS[:length], "tools": [{"type": "custom", "name": "f"}]} for length in (1, 3)]
+TRACES = {"log": LOG, "mooncake": MOONCAKE, "bodies": BODIES, "responses": RESPONSES, "tokens": [[1, 2, 3], [1, 2, 4]]}
 TENANTS = b'[[tenant]]\nname = "acme"\nkeys = ["sesame"]\nlease_quota_tokens = 9\nshare_global = true\n'
 
 
@@ -57,7 +65,7 @@ def analyse(path, model):
 
 @pytest.mark.parametrize("kind", TRACES)
 def test_traces_and_logs_with_wrong_values(scratch, kind):
-    path, model = scratch / "trace", str(scratch) if kind == "bodies" else None
+    path, model = scratch / "trace", str(scratch) if kind in ("bodies", "responses") else None
     assert simulate(TRACES[kind], 2048, model=model).ceiling > 0
 
     @given(mutated(TRACES[kind], EXTREMES))
@@ -180,3 +188,24 @@ def test_nonsense_with_a_right_checksum_costs_only_its_line(scratch, journal, da
     line = b"%08x %s\n" % (zlib.crc32(text), text)
     lost = leases - read_journal(scratch / "cache", line + content)
     assert len(lost) <= 1  # it may by chance be a later line of one lease, with a deadline that has passed
+
+
+@pytest.fixture(scope="module")
+def stored_responses(scratch):
+    """The database, its file, and a strategy for that file's content."""
+    db = database.Database(str(scratch), ttl_s=1e6)
+    items = [database.StoredItem("i", b"one" * 1000), database.StoredItem(None, b"two")]
+    db.transact(lambda tables: tables.add("a", "r", b"reply", items, 1, 10**6), True)
+    (path,) = (scratch / database.SUBFOLDER).iterdir()
+    return db, path, damaged(path.read_bytes())
+
+
+@given(st.data())
+def test_a_stored_response_reads_as_it_was_written_or_not_at_all(stored_responses, data):
+    db, path, contents = stored_responses
+    path.write_bytes(data.draw(contents))
+    with suppress(sqlite3.OperationalError):  # such as a header that says read-only
+        rows = db.transact(lambda tables: tables.conversation("a", "r", with_output=True), False)
+        assert rows is None or [text for _, text in rows] == [b"one" * 1000, b"two"]
+        assert db.transact(lambda tables: tables.response("a", "r"), False) in (None, b"reply")
+        assert db.transact(lambda tables: tables.add("a", "s", b"", [], 0, 2000), True)

@@ -168,7 +168,7 @@ class Database:
             return self._transact(self._memory, work)
         try:
             return self._transact_in(self._path, work)
-        except sqlite3.DatabaseError as error:
+        except (sqlite3.DatabaseError, UnicodeDecodeError) as error:  # SQLite's message may quote the damage
             if not _shows_damage(error):
                 raise
             log.warning("%s is damaged, so all stored responses are dropped: %s", self._path, error)
@@ -202,7 +202,7 @@ def _connect(path: str | Path) -> sqlite3.Connection:
     return connection
 
 
-def _shows_damage(error: sqlite3.DatabaseError) -> bool:
+def _shows_damage(error: Exception) -> bool:
     """Anything but trouble around the file, such as a full disk or a lock. A plain error means a spoilt schema."""
     code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF
     return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT)

@@ -6,6 +6,7 @@ not stored, and says so.
 
 import asyncio
 import logging
+import re
 import sqlite3
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -31,6 +32,7 @@ T = TypeVar("T")
 DISK_TIMEOUT_S = 10.0
 _SWEEP_S = 3600.0
 _DAY_S = 86400
+_OWN_THOUGHT = re.compile("rs_[0-9a-f]{24}")
 
 
 class ResponseStore:
@@ -123,10 +125,11 @@ class ResponseStore:
 
 
 def _needs_original(item: Json) -> bool:
-    """Some clients send back only the id and the summary of their reasoning."""
-    name = type_of(item)
-    is_bare_thought = name == "reasoning" and not (item.get("content") or item.get("encrypted_content"))
-    return name == "item_reference" or is_bare_thought
+    """Some clients send back only the id and the summary of their reasoning. Others give all items one made-up id."""
+    if type_of(item) != "reasoning":
+        return type_of(item) == "item_reference"
+    has_text = item.get("content") or item.get("encrypted_content")
+    return not has_text and _OWN_THOUGHT.fullmatch(str(item.get("id"))) is not None
 
 
 def _decode_all(texts: list[bytes]) -> list[Json]:

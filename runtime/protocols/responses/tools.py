@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from runtime.errors import InvalidRequestError
 from runtime.prompt.conversation import Tool, ToolChange
-from runtime.protocols.bodies import MAX_TOOLS, ShortName, check_count, convert
+from runtime.protocols.bodies import MAX_BLOCKS, MAX_TOOLS, ShortName, check_count, convert
 from runtime.protocols.call import Json
 from runtime.protocols.caller import Origin
 from runtime.protocols.markers import CacheControl, to_marker
@@ -21,6 +21,7 @@ CUSTOM_ARGUMENT = "input"
 SEARCH = "tool_search"
 
 _DEFAULT_NAMESPACE = "functions"
+_MAX_SCANS = 2 * MAX_TOOLS
 
 
 class _Definition(Struct, tag_field="type", kw_only=True, omit_defaults=True):
@@ -86,6 +87,9 @@ class Toolbox:
         self._notices = notices
         self._callees: dict[str, Callee] = {}
         self._offered: dict[str, None] = {}  # the names that the model has been shown, and may still call
+        # A few bytes can name a thousand tools, so the work that they cause is counted.
+        self._num_scans = 0
+        self._num_changes = 0
 
     def callee(self, name: str) -> Callee:
         return self._callees.get(name) or Callee("function_call", name)
@@ -110,30 +114,37 @@ class Toolbox:
             removed = self.select(update.remove or [], f"{path}.remove")
         else:
             added = self._entries(update.replace, f"{path}.replace")
-            removed = [name for name in self._offered if name not in added]
+            removed = dict.fromkeys(name for name in self._offered if name not in added)
         removals = [ToolChange(name, is_removal=True) for name in removed if name in self._offered]
         for name in removed:
             self._offered.pop(name, None)
-        return removals + self._offer(added)
+        changes = removals + self._offer(added)
+        self._num_changes += len(changes)
+        check_count(path, self._num_changes, MAX_BLOCKS, "changes of tools")
+        return changes
 
     def select(self, selectors: list[ToolSelector], path: str) -> dict[str, None]:
         """The model's names for these tools, in order. A hosted tool has none."""
-        check_count(path, len(selectors), MAX_TOOLS, "tools")
         return dict.fromkeys(name for selector in selectors for name in self._select(selector, path))
 
     def _select(self, selector: ToolSelector, path: str) -> list[str]:
         if selector.type == "namespace":
-            return [name for name, callee in self._callees.items() if callee.namespace == selector.name]
+            return [name for name, callee in self._scan(path) if callee.namespace == selector.name]
         if selector.type not in ("function", "custom"):
             return [SEARCH] if selector.type == SEARCH and SEARCH in self.tools else []
         name = function_name(selector.name or "", selector.namespace)
         if name in self.tools:
             return [name]
         # `tool_choice` has no field for a namespace, so the bare name will do if only one tool has it.
-        namesakes = [each for each, callee in self._callees.items() if name in (callee.name, _dotted(callee))]
+        namesakes = [each for each, callee in self._scan(path) if name in (callee.name, _dotted(callee))]
         if len(namesakes) != 1:
             raise InvalidRequestError(f"{path}: {name!r} must name exactly one of the tools")
         return namesakes
+
+    def _scan(self, path: str) -> Iterable[tuple[str, Callee]]:
+        self._num_scans += 1
+        check_count(path, self._num_scans, _MAX_SCANS, "references to a namespace, or to a tool without its namespace")
+        return self._callees.items()
 
     def _entries(self, entries: list[ToolEntry], path: str) -> dict[str, None]:
         defined = self._define([each.definition for each in entries if each.definition], path)
@@ -146,6 +157,7 @@ class Toolbox:
 
     def _define(self, values: list[Json], path: str, *, are_found: bool = False) -> list[str]:
         """Returns the names to show now. A tool waits for a search only if there is one that could find it."""
+        check_count(path, len(values), MAX_TOOLS, "tools")
         waits: dict[str, bool] = {}
         for index, value in enumerate(values):
             for definition, namespace in self._read(value, f"{path}.{index}"):
