@@ -24,8 +24,8 @@ def without(string: str) -> str:
 
 
 def regex(pattern: str) -> str:
-    """Lark ends a regular expression at a slash or a line's end."""
-    escapes = {"/": r"\/", "\n": r"\n", "\\\n": r"\n", r"\d": "[0-9]"}
+    """Lark ends a regular expression at a slash or a line's end. Its digits and letters are those of ASCII."""
+    escapes = {"/": r"\/", "\n": r"\n", "\\\n": r"\n", r"\d": "[0-9]", r"\w": "[0-9A-Za-z_]"}
     return "/" + re.sub(r"(?s)\\.|[/\n]", lambda match: escapes.get(match[0], match[0]), well_formed(pattern)) + "/"
 
 
@@ -39,7 +39,8 @@ class Lark:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._names: dict[str, str] = {}  # by what they stand for, so that nothing is written twice
-        self._rules: list[str] = []
+        self._rules: dict[str, str] = {}
+        self._fallbacks: dict[str, str] = {}  # weaker ones, for when llguidance refuses the grammar
         self._parts: list[dict[str, Any]] = []
         self._num_characters = 0
 
@@ -53,15 +54,15 @@ class Lark:
         return " ".join(f"{text(run)} {after}" for run, after in zip(runs, after_runs, strict=True)).strip()
 
     def rule(self, expression: str, attributes: str = "") -> str:
-        name, is_new = self.name_for("rule", attributes + expression)
-        if is_new:
-            self.define(f"{name}[{attributes}]" if attributes else name, expression)
+        name, _ = self.name_for("rule", attributes + expression)
+        self.define(f"{name}[{attributes}]" if attributes else name, expression)
         return name
 
-    def terminal(self, expression: str) -> str:
-        name, is_new = self.name_for("TERMINAL", expression)
-        if is_new:
-            self.define(name, expression)
+    def terminal(self, expression: str, fallback: str = "") -> str:
+        name, _ = self.name_for("TERMINAL", expression + fallback)
+        self.define(name, expression)
+        if fallback:
+            self._fallbacks[name] = fallback
         return name
 
     def part(self, grammar: dict[str, Any]) -> str:
@@ -81,9 +82,16 @@ class Lark:
         return self._names.setdefault(key, f"{kind}{len(self._names)}"), is_new
 
     def define(self, name: str, expression: str) -> None:
-        self._rules.append(f"{name}: {expression}")
+        self._rules[name] = expression
 
     def finish(self, start: str, subject: str) -> str:
         """The grammar as `matching` takes it. `subject` names it in errors."""
-        lark = "\n".join([f"start: {start}", *self._rules])
-        return json.dumps({"grammars": [{"subject": subject, "lark_grammar": lark}, *self._parts]})
+        rules = {"start": start} | self._rules
+        main = {"subject": subject, "lark_grammar": _source(rules)}
+        if self._fallbacks:
+            main["fallback"] = _source(rules | self._fallbacks)
+        return json.dumps({"grammars": [main, *self._parts]})
+
+
+def _source(rules: dict[str, str]) -> str:
+    return "\n".join(f"{name}: {expression}" for name, expression in rules.items())

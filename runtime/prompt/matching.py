@@ -4,6 +4,7 @@ These calls can take very long on a user's grammar, or crash. The server makes t
 """
 
 import json
+import re
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
@@ -23,6 +24,7 @@ _LIMITS = LLParserLimits(
     max_lexer_states=1_000_000,
     verbose_errors=False,
 )
+_MARKED_START = re.compile(r"^[ \t]*[?!]start[ \t]*:", re.MULTILINE)  # Lark, which llguidance would take for GBNF
 _ADVICE = "use fewer optional properties, alternatives or tools, or smaller counts of repeats"
 
 
@@ -30,11 +32,14 @@ def compile_grammar(grammar: str, tokenizer: LLTokenizer) -> LLMatcher:
     """A matcher that has seen no token yet. An error names the part of the request that is at fault."""
     parts = json.loads(grammar)["grammars"]
     subjects = [part.pop("subject") for part in parts]
+    fallback = parts[0].pop("fallback", None)
     parts = list(map(_translate, parts, subjects))
     matcher = _matcher(parts, tokenizer)
     if matcher.is_error() and (salvaged := list(map(_salvaged, parts))) != parts:
         parts = salvaged
         matcher = _matcher(parts, tokenizer)
+    if matcher.is_error() and fallback:
+        matcher = _matcher([{"lark_grammar": fallback}, *parts[1:]], tokenizer)
     if not matcher.is_error():
         return matcher
 
@@ -99,7 +104,8 @@ def _translate(part: dict[str, Any], subject: str) -> dict[str, Any]:
         if "regex" in part:
             part["lark_grammar"] = f"start: /{regex_to_lark(part.pop('regex'), 'd')}/"
         elif "ebnf" in part:
-            part["lark_grammar"] = any_to_lark(part.pop("ebnf"))
+            source = part.pop("ebnf")
+            part["lark_grammar"] = source if _MARKED_START.search(source) else any_to_lark(source)
     except Exception as error:  # the EBNF converter raises nothing narrower
         raise InvalidRequestError(f"{subject} is not valid: {well_formed(str(error))[:500]}") from None
     return part

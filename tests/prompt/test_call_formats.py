@@ -75,7 +75,7 @@ PUBLISHED = [
     (
         "more-templates/mistralai-Mistral-Nemo-Instruct-2407",
         ASKED,
-        f'[TOOL_CALLS][{OBJECT[:-1]}, "id": "aB3dE6gH9"}}, {OBJECT[:-1]}, "id": "123456789"}}]',
+        f'[TOOL_CALLS][{OBJECT[:-1]}, "id": "aB3dE6gH9"}}, {OBJECT[:-1]}, "id": "zyxwvutsr"}}]',
     ),
     ("more-templates/ibm-granite-granite-3.3-2B-Instruct", ASKED, f"<|tool_call|>[{OBJECT}, {OBJECT}]"),
 ]
@@ -84,9 +84,8 @@ PUBLISHED = [
 def check_round_trip(model, asked, text):
     tokens = model.said(text)
     deltas = model.deltas(asked, tokens)
-    assert [block for block in joined(deltas) if block[0] not in ("text", "thinking")] == CALLED * text.count("2") or (
-        "123456789" in text
-    )
+    calls = [block for block in joined(deltas) if block[0] not in ("text", "thinking")]
+    assert calls == CALLED * text.count("2")  # each call has one
     assert {block for block in joined(deltas) if block[0] == "text"} <= {("text", "Sure.")}
     generated = text_of(model.codec, asked) + text
     assert text_of(model.codec, answered(asked, deltas))[: len(generated)] == generated

@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from runtime.errors import InvalidRequestError
+from runtime.prompt.calls.format import Call
 from runtime.prompt.conversation import Tool, ToolChange
 from tests.support.calls import answered, model_of
 from tests.support.prompts import CLOCK, WEATHER, chat, joined, shared_text, system, text_of, user
@@ -71,7 +72,7 @@ def test_a_strict_schema_holds_in_a_notation_that_is_not_json(parser):
     model = model_of("chatml", parser)
     asked = chat(user("U"), tools=(Tool("f", None, RICH, strict=True),), tool_choice="required")
     seen = set()
-    for seed in range(12):
+    for seed in range(40):
         blocks = joined(model.deltas(asked, model.babble(asked, seed)))
         check_valid(blocks, asked.tools)
         seen |= json.loads(blocks[0][1]).keys()
@@ -83,7 +84,7 @@ def test_a_strict_schema_holds_in_a_notation_that_is_not_json(parser):
 def test_every_tool_of_a_real_server_can_be_forced(parser):
     model = model_of("chatml", parser)
     listed = json.loads(shared_text("github-mcp-tools.json"))
-    tools = tuple(Tool(each["name"], None, each["input_schema"]) for each in listed)
+    tools = tuple(Tool(each["name"], None, each["inputSchema"]) for each in listed)
     for seed, tool in enumerate(tools):
         asked = chat(user("U"), tools=(tool,), tool_choice="required", forced_tool=tool.name)
         check_valid(joined(model.deltas(asked, model.babble(asked, seed))), tools)
@@ -99,6 +100,25 @@ def test_what_a_notation_cannot_enforce_is_refused_only_if_the_tool_is_strict(pa
     assert joined(model.deltas(asked, model.babble(asked, 0)))[0][0] == "f"
     with pytest.raises(InvalidRequestError, match=r"tool 'f' cannot be enforced.*duration"):
         model.codec.grammar(replace(asked, tools=(replace(tool, strict=True),)), None)
+
+
+@pytest.mark.parametrize("parser", ["hermes", "qwen3_coder", "gemma4"])
+@pytest.mark.parametrize("pattern", ["^(?!a)b+$", "(a|^b)c", "[z-a]", r"\bword\b", "(a{999}){999}{999}"])
+def test_a_sloppy_schema_is_enforced_as_far_as_it_can_be(parser, pattern):
+    model = model_of("chatml", parser)
+    properties = {"a": {"type": "string", "pattern": pattern}, "n": {"type": "integer", "minimum": 7, "maximum": 7}}
+    tool = Tool("f", None, {"properties": properties, "required": ["a", "n"]})
+    asked = chat(user("U"), tools=(tool,), tool_choice="required")
+    [(_, arguments)] = joined(model.deltas(asked, model.babble(asked, 0)))
+    assert json.loads(arguments)["n"] == 7
+
+
+@pytest.mark.parametrize("parser", ["hermes", "qwen3_coder", "gemma4"])
+def test_a_nested_object_without_properties_takes_any_keys(parser):
+    model = model_of("chatml", parser)
+    tool = Tool("f", None, {"properties": {"inputs": {"type": "object", "properties": {}}}})
+    call = model.codec._renderers["default"].dialect.calls.write([Call("f", {"inputs": {"a": [1], "b": "c"}})])
+    assert model.accepts(chat(user("U"), tools=(tool,), tool_choice="required"), call)
 
 
 def calls_of(model):
@@ -131,8 +151,7 @@ def test_a_near_miss_does_not_get_around_a_limit():
     strict = replace(asked, tools=(replace(WEATHER, strict=True),))
     removed = replace(asked, messages=(user("U"), system(ToolChange("weather", is_removal=True))))
     for limited in strict, removed, replace(asked, allowed_tools=frozenset({"clock"})):
-        reader_input = replace(limited, messages=asked.messages) if limited is not removed else limited
-        assert model.blocks(reader_input, text) == [("text", text)]
+        assert model.blocks(limited, text) == [("text", text)]
     with pytest.raises(InvalidRequestError, match="'gone' is allowed"):
         model.codec.grammar(replace(asked, allowed_tools=frozenset({"gone"})), None)
 

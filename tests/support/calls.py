@@ -52,7 +52,7 @@ class Model(NamedTuple):
             allowed = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little").nonzero()[0]
             if not plan and rng.random() < 0.3 + len(tokens) / 1000:
                 possible = [each for each in closers if matcher.validate_tokens(each) == len(each)]
-                plan = list(max(possible, key=lambda each: len(each) + 2 * rng.random(), default=[]))
+                plan = list(possible[rng.integers(len(possible))]) if possible else []
             plan = plan if plan and plan[0] in allowed else [int(rng.choice(allowed))]
             if plan[0] == self.vocabulary.eos_token:
                 return tokens

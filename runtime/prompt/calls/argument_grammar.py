@@ -171,10 +171,14 @@ class _Arguments:
                 self._refuse(f"the format {format!r}")
         lark = self._lark
         closing = after.strip()
-        string = " & ".join(limits) + without(closing)
-        if lark.is_token(closing):  # padding ahead of a token is in no known format
-            return f"{lark.terminal(string)} {lark.framing(after)}"
-        return lark.terminal(f"({string}) {text(after)}")
+        is_token = lark.is_token(closing)  # padding ahead of a token is in no known format
+        limited, free = (
+            f"({string}{without(closing)}) {'' if is_token else text(after)}"
+            for string in (" & ".join(limits), ANY_TEXT)
+        )
+        # Only llguidance can tell whether it takes a pattern.
+        terminal = lark.terminal(limited, fallback=free if self._lenient and pattern else "")
+        return f"{terminal} {lark.framing(after)}" if is_token else terminal
 
     def _json(self, branch: Branch) -> str:
         """A value that stands alone as a JSON grammar. Its references need the whole schema beside it."""
