@@ -1,35 +1,40 @@
 """Learns what a chat template can express, by rendering small conversations. Nothing goes by a model's name."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
-from runtime.prompt.budget import Budget
 from runtime.prompt.calls.detection import SAMPLE, mentioned_format, named_format, written_format
 from runtime.prompt.calls.format import CallFormat
 from runtime.prompt.calls.formats import HERMES
 from runtime.prompt.marks import Located, end_mark
 from runtime.prompt.needs import learn_needs, waive_checks
 from runtime.prompt.probes import (
+    LATER,
     PARAMETER,
     REPLY,
     RESULT,
     SYSTEM,
+    THOUGHT,
     TOOL,
     USER,
     answering,
     attempt,
     calling,
     probe_tool,
+    rendered,
     shows,
     turn,
 )
-from runtime.prompt.template import Template, TemplateRefusalError, Turn, Variables
+from runtime.prompt.template import REASONING_FIELDS, Template, Turn
 
-# Words that are easy to find again in a rendering.
-_REPLY = REPLY
-_LATER = "ProbeLater"
-_TOOL = "ProbeTool"
 _EFFORT = "ProbeEffort"
 _DATE = "ProbeDate"
+
+_RULES = turn("system", SYSTEM)
+_REMINDER = turn("system", LATER)
+_QUESTION = turn("user", USER)
+_ANSWER = turn("assistant", REPLY)
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,8 @@ class Dialect:
     has_tools: bool  # renders tool definitions, and asks for calls in a format that we can parse
     has_calls: bool  # renders past calls and their results
     has_text_with_calls: bool  # renders the text of an assistant turn ahead of its calls
+    takes_text_for_thought: bool  # renders that text as reasoning, and so drops it once the tool loop is over
+    has_thought_without_call: bool  # in a tool loop, renders the reasoning of a turn that has only text
     has_lone_results: bool  # renders a result that follows no call
     has_errors: bool  # renders a result's `is_error`
     answers_last_call: bool  # takes every result for that of the latest call
@@ -57,100 +64,126 @@ class Dialect:
 def learn_dialect(template: Template, tool_call_parser: str | None = None) -> Dialect:
     """Also sets what the template needs, and refuses one that cannot serve a dialogue."""
     learn_needs(template)
-    system = turn("system", SYSTEM)
-    user = turn("user", USER)
 
     call = {"id": SAMPLE.id, "type": "function", "function": {"name": SAMPLE.name, "arguments": SAMPLE.arguments}}
-    result = turn("tool", _LATER, tool_call_id=call["id"], name=SAMPLE.name)
-    one_call = _render_with_tools(template, user, turn("assistant", "", tool_calls=[call]), result)
-    two_calls = _render_with_tools(template, user, turn("assistant", "", tool_calls=[call, call]), result, result)
-    text_and_call = _render_with_tools(template, user, turn("assistant", _REPLY, tool_calls=[call]), result)
-    prints_tools = _TOOL in _render_with_tools(template, user)
-    written = written_format(one_call, two_calls) if _LATER in one_call else None
+    result = answering(name=SAMPLE.name, id=SAMPLE.id)
+    one_call = _with_tools(template, _QUESTION, turn("assistant", "", tool_calls=[call]), result)
+    two_calls = _with_tools(template, _QUESTION, turn("assistant", "", tool_calls=[call, call]), result, result)
+    prints_tools = TOOL in _with_tools(template, _QUESTION)
+    written = written_format(one_call, two_calls) if RESULT in one_call else None
     prints_calls = SAMPLE.name in one_call
     own = mentioned_format(template.source) if prints_tools and not prints_calls else written
     calls = named_format(tool_call_parser, own)
     # Its wording for tools would ask for calls in a format that is not the one to be parsed.
     asks_for_other_calls = calls != own if own else prints_calls
 
-    # A default system text is whatever stands in the system message's place when there is none.
-    bare = _render(template, user)
-    before, found_system, after = _render(template, system, user).partition(SYSTEM)
-    default_system = ""
-    if found_system and bare.startswith(before) and bare.endswith(after):
-        default_system = bare[len(before) : len(bare) - len(after)]
-
-    late = _render(template, system, user, turn("assistant", _REPLY), user, turn("system", _LATER))
-    # A template that counts turns may take a system message in the assistant's place, but not in the user's.
-    between = _render(template, system, user, turn("assistant", _REPLY), turn("system", _LATER), user)
-    two_questions = _render(template, user, turn("user", _LATER))
-    # Mistral Nemo's has the system text in the last user turn. A template for a single turn refuses the probe.
-    longer = _render(template, system, user, turn("assistant", _REPLY), turn("user", _LATER))
-    moves_system = shows(longer, _REPLY, SYSTEM) and not shows(longer, SYSTEM, _REPLY)
-    has_system = bool(found_system) and USER in before + after and not moves_system
+    text_and_call = [_QUESTION, turn("assistant", REPLY, tool_calls=[call]), result]
+    has_text_with_calls = shows(_with_tools(template, *text_and_call), REPLY, SAMPLE.name)
+    keeps_text = shows(_with_tools(template, *text_and_call, turn("assistant", LATER), _QUESTION), REPLY)
+    thoughtful = _ANSWER | dict.fromkeys(REASONING_FIELDS, THOUGHT)
+    two_questions = rendered(template, [_QUESTION, turn("user", LATER)])
+    has_system = _has_system(template)
     dialect = Dialect(
         has_system=has_system,
-        has_several_systems=shows(_render(template, system, turn("system", _LATER), user), SYSTEM, _LATER, USER),
-        unfit_openers=_unfit_openers(template, [system] if has_system else []),
+        has_several_systems=_has_several_systems(template, prints_tools=prints_tools),
+        has_late_system=_has_late_system(template),
+        alternates=not (shows(two_questions, USER) and shows(two_questions, LATER)),
+        unfit_openers=_unfit_openers(template, [_RULES] if has_system else []),
+        default_system=_default_system(template),
+        has_tools=prints_tools and not asks_for_other_calls,
+        has_calls=written is not None and calls == written,
+        has_text_with_calls=has_text_with_calls,
+        takes_text_for_thought=has_text_with_calls and not keeps_text,
+        has_thought_without_call=THOUGHT in _with_tools(template, _QUESTION, thoughtful, calling(), answering()),
         has_lone_results=_has_lone_results(template),
-        has_errors=_tool_round(template, answering(is_error=True)) != _tool_round(template, answering()),
+        has_errors=_has_errors(template),
         answers_last_call=_answers_last_call(template),
         splits_tools=_splits_tools(template),
         hidden_parameters=_hidden_parameters(template),
-        has_late_system=SYSTEM in late and late.find(_LATER) > late.rfind(USER) and bool(between),
-        alternates=not (_has(two_questions, USER) and _has(two_questions, _LATER)),
-        default_system=default_system,
-        has_tools=prints_tools and not asks_for_other_calls,
-        has_calls=written is not None and calls == written,
-        has_text_with_calls=shows(text_and_call, _REPLY, SAMPLE.name),
         calls=calls or HERMES,
-        prints_effort=_EFFORT in _render_with(template, {"reasoning_effort": _EFFORT}),
-        prints_date=_DATE in _render_with(template, {"strftime_now": lambda _: _DATE}),
+        prints_effort=_EFFORT in attempt(template, [_RULES, _QUESTION], None, {"reasoning_effort": _EFFORT}),
+        prints_date=_DATE in attempt(template, [_RULES, _QUESTION], None, {"strftime_now": lambda _: _DATE}),
     )
     waive_checks(template, has_calls=dialect.has_calls)
     return dialect
 
 
+def _with_tools(template: Template, *turns: Turn) -> str:
+    return attempt(template, list(turns), [probe_tool()])
+
+
+def _has_system(template: Template) -> bool:
+    first = rendered(template, [_RULES, _QUESTION])
+    # Mistral Nemo's has the system text in the last user turn. A template for a single turn refuses this probe.
+    later = rendered(template, [_RULES, _QUESTION, _ANSWER, turn("user", LATER)])
+    moves_it = shows(later, REPLY, SYSTEM) and not shows(later, SYSTEM, REPLY)
+    return SYSTEM in first and USER in first and not moves_it
+
+
+def _has_several_systems(template: Template, *, prints_tools: bool) -> bool:
+    turns = [_RULES, _REMINDER, _QUESTION]
+    keeps_tools = not prints_tools or TOOL in _with_tools(template, *turns)
+    return keeps_tools and shows(rendered(template, turns), SYSTEM, LATER, USER)
+
+
+def _has_late_system(template: Template) -> bool:
+    last = rendered(template, [_RULES, _QUESTION, _ANSWER, _QUESTION, _REMINDER])
+    # A template that counts turns may take a system message in the assistant's place, but not in the user's.
+    between = rendered(template, [_RULES, _QUESTION, _ANSWER, _REMINDER, _QUESTION])
+    return SYSTEM in last and last.find(LATER) > last.rfind(USER) and bool(between)
+
+
+def _default_system(template: Template) -> str:
+    """Whatever stands in the system message's place when there is none."""
+    bare = rendered(template, [_QUESTION])
+    before, found, after = rendered(template, [_RULES, _QUESTION]).partition(SYSTEM)
+    is_same_around = found and bare.startswith(before) and bare.endswith(after)
+    return bare[len(before) : len(bare) - len(after)] if is_same_around else ""
+
+
 def _unfit_openers(template: Template, system: list[Turn]) -> frozenset[tuple[str, bool]]:
-    unfit = set()
-    user = turn("user", USER)
-    for tools in None, [probe_tool()]:
-        tool = [TOOL] if shows(attempt(template, [user], tools), TOOL) else []  # some have it in a user's turn
-        # Llama 3.1's, given tools, shows the first message as the user's, whoever wrote it.
-        as_assistant = attempt(template, [*system, turn("assistant", REPLY), user], tools)
-        as_user = attempt(template, [*system, turn("user", REPLY), user], tools)
-        if not (shows(as_assistant, REPLY, USER) and shows(as_assistant, *tool)) or as_assistant == as_user:
-            unfit |= {("assistant", bool(tools)), ("tool", bool(tools))}
-        # Hermes 3's gives no header to a result that has no turn ahead of it.
-        first, later, bare, doubled = (
-            len(attempt(template, turns, tools))
-            for turns in ([answering(), user], [user, answering(), user], [user], [user, user])
-        )
-        if first - bare != later - doubled:
-            unfit.add(("tool", bool(tools)))
-        alone = attempt(template, system, tools)
-        if not (shows(alone, SYSTEM) and shows(alone, *tool)):
-            unfit.add(("nobody", bool(tools)))
-    return frozenset(unfit)
+    return frozenset(
+        (opener, bool(tools))
+        for tools in (None, [probe_tool()])
+        for opener in _refused_openers(partial(attempt, template, tools=tools), system)
+    )
+
+
+def _refused_openers(render: Callable[[list[Turn]], str], system: list[Turn]) -> Iterator[str]:
+    bare = render([_QUESTION])
+
+    def keeps(text: str, *words: str) -> bool:
+        return shows(text, *words) and (TOOL in text or TOOL not in bare)  # some have the tools in a user's turn
+
+    # Llama 3.1's, given tools, shows the first message as the user's, whoever wrote it.
+    answer_first = render([*system, _ANSWER, _QUESTION])
+    if not keeps(answer_first, REPLY, USER) or answer_first == render([*system, turn("user", REPLY), _QUESTION]):
+        yield from ("assistant", "tool")
+    # Hermes 3's gives no header to a result that has no turn ahead of it.
+    size_at_first = len(render([answering(), _QUESTION])) - len(bare)
+    if size_at_first != len(render([_QUESTION, answering(), _QUESTION])) - len(render([_QUESTION, _QUESTION])):
+        yield "tool"
+    if not keeps(render(system), SYSTEM):
+        yield "nobody"
 
 
 def _has_lone_results(template: Template) -> bool:
-    user = turn("user", USER)
-    histories = [user], [user, turn("assistant", REPLY)], [user, calling(), answering(), user]
-    stray = turn("tool", _LATER, tool_call_id="call00002", name="")
-    return all(shows(attempt(template, [*history, stray], [probe_tool()]), _LATER) for history in histories)
+    histories = [_QUESTION], [_QUESTION, _ANSWER], [_QUESTION, calling(), answering(), _QUESTION]
+    stray = turn("tool", LATER, tool_call_id="call00002", name="")
+    return all(shows(_with_tools(template, *history, stray), LATER) for history in histories)
 
 
-def _tool_round(template: Template, result: Turn) -> str:
-    return attempt(template, [turn("user", USER), calling(), result], [probe_tool()])
+def _has_errors(template: Template) -> bool:
+    failed = _with_tools(template, _QUESTION, calling(), answering(is_error=True))
+    return shows(failed, RESULT) and failed != _with_tools(template, _QUESTION, calling(), answering())
 
 
 def _answers_last_call(template: Template) -> bool:
     """gpt-oss's names each result's tool, and takes the name from the call before it."""
     first = {"name": "ProbeFirst", "id": "call00001"}
     second = {"name": "ProbeSecond", "id": "call00002"}
-    turns = [turn("user", USER), calling(**first), calling(**second), answering(**first), answering(**second)]
-    rendering = attempt(template, turns, [probe_tool()])
+    turns = [_QUESTION, calling(**first), calling(**second), answering(**first), answering(**second)]
+    rendering = _with_tools(template, *turns)
     return shows(rendering, RESULT) and rendering.count(second["name"]) > rendering.count(first["name"])
 
 
@@ -159,39 +192,11 @@ def _hidden_parameters(template: Template) -> frozenset[str]:
     names = [PARAMETER, "type", "description", "properties", "required", "nullable", "items", "enum", "default"]
     properties = {name: {"type": "string", "description": f"Probe{name}Told"} for name in names}
     tool["function"]["parameters"]["properties"] = properties
-    rendering = attempt(template, [turn("user", USER)], [tool])
+    rendering = attempt(template, [_QUESTION], [tool])
     hidden = frozenset(name for name in names if properties[name]["description"] not in rendering)
     return frozenset() if PARAMETER in hidden else hidden
 
 
 def _splits_tools(template: Template) -> bool:
     tool = Located({"type": "function", "function": Located(probe_tool()["function"], "0")}, "0")
-    return end_mark("0") not in attempt(template, [turn("user", USER)], [tool])
-
-
-def _has(rendering: str, word: str) -> bool:
-    return word.lower() in rendering.lower()  # a template may change the case
-
-
-def _render(template: Template, *turns: Turn) -> str:
-    """The rendering, or "" if the template refuses these turns."""
-    try:
-        return template.render(list(turns), None, {}, Budget())
-    except TemplateRefusalError:
-        return _render_with_tools(template, *turns)  # a template may be only for tool use
-
-
-def _render_with(template: Template, variables: Variables) -> str:
-    try:
-        return template.render([turn("system", SYSTEM), turn("user", USER)], None, variables, Budget())
-    except TemplateRefusalError:
-        return ""
-
-
-def _render_with_tools(template: Template, *turns: Turn) -> str:
-    schema = {"type": "object", "properties": {"a": {"type": "integer", "description": "A."}}, "required": ["a"]}
-    tool = {"type": "function", "function": {"name": _TOOL, "description": "A tool.", "parameters": schema}}
-    try:
-        return template.render(list(turns), [tool], {}, Budget())
-    except TemplateRefusalError:
-        return ""
+    return end_mark("0") not in attempt(template, [_QUESTION], [tool])

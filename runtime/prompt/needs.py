@@ -24,6 +24,7 @@ from runtime.prompt.probes import (
     attempt,
     calling,
     probe_tool,
+    rendered,
     shows,
     turn,
 )
@@ -48,7 +49,7 @@ def learn_needs(template: Template) -> None:
             template.needs = before
 
     def showing(turns: list[Turn], *words: str) -> Callable[[], bool]:
-        return lambda: shows(_render(template, turns), *words)
+        return lambda: shows(rendered(template, turns), *words)
 
     meet(lambda: bool(attempt(template, [_QUESTION])), list_of_tools=True)
     meet(lambda: bool(attempt(template, [_QUESTION])), functions_variable=True)
@@ -91,10 +92,6 @@ def waive_checks(template: Template, *, has_calls: bool) -> None:
                 template.needs = before
 
 
-def _render(template: Template, turns: list[Turn]) -> str:
-    return attempt(template, turns) or attempt(template, turns, [probe_tool()])  # it may be only for tool use
-
-
 def _shows_arguments(template: Template, arguments: Any) -> bool:
     return shows(attempt(template, [_QUESTION, calling(arguments), answering()], [probe_tool()]), ARGUMENT)
 
@@ -104,7 +101,7 @@ def _check_dialogue(template: Template) -> None:
     try:
         first = template.render([_QUESTION], None, {}, Budget())
     except TemplateRefusalError as refusal:
-        first = _render(template, [_QUESTION])
+        first = rendered(template, [_QUESTION])
         if not first and template.options():  # it may need one, which requests can set
             log.warning("chats may all be refused, since one with a single user message is: %s", refusal)
             return
@@ -112,7 +109,7 @@ def _check_dialogue(template: Template) -> None:
             raise ConfigError(f"the chat template refuses a plain user message ({refusal.reason}); {_FIX}") from None
     if not shows(first, USER):
         raise ConfigError(f"the chat template leaves out the text of a user's message; {_FIX}")
-    dialogue = _render(template, _DIALOGUE)
+    dialogue = rendered(template, _DIALOGUE)
     has_both_questions = shows(dialogue, USER) and shows(dialogue, LATER)
     if has_both_questions and not shows(dialogue, REPLY):
         raise ConfigError(f"the chat template leaves out the text of the assistant's messages; {_FIX}")

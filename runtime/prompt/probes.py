@@ -12,7 +12,6 @@ LATER = "ProbeLater"
 THOUGHT = "ProbeThought"
 RESULT = "ProbeResult"
 TOOL = "ProbeTool"
-DESCRIPTION = "ProbeDescription"
 PARAMETER = "ProbeParameter"
 ARGUMENT = "ProbeArgument"
 
@@ -24,7 +23,7 @@ def turn(role: str, content: str, **fields: Any) -> Turn:
 def probe_tool(name: str = TOOL) -> dict[str, Any]:
     properties = {PARAMETER: {"type": "string", "description": "A text."}}
     schema = {"type": "object", "properties": properties, "required": [PARAMETER]}
-    return {"type": "function", "function": {"name": name, "description": DESCRIPTION, "parameters": schema}}
+    return {"type": "function", "function": {"name": name, "description": "A tool.", "parameters": schema}}
 
 
 def calling(arguments: Any = None, *, text: str = "", name: str = TOOL, id: str = "call00001") -> Turn:
@@ -51,6 +50,11 @@ def attempt(
         return template.render(turns, tools, variables or {}, budget or Budget(), reply=reply)
     except TemplateRefusalError:
         return ""
+
+
+def rendered(template: Template, turns: list[Turn]) -> str:
+    """As `attempt`, but with a tool if the template is only for tool use."""
+    return attempt(template, turns) or attempt(template, turns, [probe_tool()])
 
 
 def shows(rendering: str, *words: str) -> bool:

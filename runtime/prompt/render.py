@@ -15,7 +15,7 @@ from runtime.prompt.budget import Budget
 from runtime.prompt.calls.detection import SAMPLE
 from runtime.prompt.conversation import Conversation, Text, ToolResult
 from runtime.prompt.dialect import learn_dialect
-from runtime.prompt.marks import SLOT, absent_labels, transfer_marks, unmarked
+from runtime.prompt.marks import SLOT, absent_labels, marked_json, transfer_marks, unmarked
 from runtime.prompt.outline import Outline
 from runtime.prompt.printable import printable, with_hidden_told
 from runtime.prompt.probes import RESULT, USER, answering, attempt, calling, probe_tool, turn
@@ -63,7 +63,7 @@ class Renderer:
         preface = ""  # goes ahead of the system text
         passage = None
         if tools and not self.dialect.has_tools:
-            preface = describe_tools(tools, self.dialect.calls)
+            preface = describe_tools(map(marked_json, tools), self.dialect.calls)
             tools = []
         if self.dialect.hidden_parameters:
             tools = [with_hidden_told(tool, self.dialect.hidden_parameters) for tool in tools]

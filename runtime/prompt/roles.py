@@ -1,7 +1,6 @@
 """Brings turns into an order and into roles that a template can show."""
 
 from collections import defaultdict, deque
-from itertools import groupby
 
 from runtime.prompt.dialect import Dialect
 from runtime.prompt.probes import turn
@@ -19,6 +18,8 @@ def result_as_text(content: str) -> str:
 
 def fit_roles(turns: list[Turn], dialect: Dialect, *, has_tools: bool) -> list[Turn]:
     """`has_tools` says whether the template is given any."""
+    if dialect.takes_text_for_thought:
+        turns = _with_text_kept(turns)
     if dialect.answers_last_call:
         turns = _interleaved(turns)
     turns = _merged_roles(_lone_results_as_text(turns, dialect), dialect)
@@ -29,20 +30,36 @@ def fit_roles(turns: list[Turn], dialect: Dialect, *, has_tools: bool) -> list[T
     return turns
 
 
+def _with_text_kept(turns: list[Turn]) -> list[Turn]:
+    """The text beside a call joins the reasoning while the tool loop lasts, and is then a turn of its own."""
+    replies = (index for index, each in enumerate(turns) if each["role"] == "assistant" and "tool_calls" not in each)
+    last_reply = max(replies, default=0)
+    fitted = []
+    for index, each in enumerate(turns):
+        if "tool_calls" not in each or not each["content"]:
+            fitted.append(each)
+            continue
+        calls = turn("assistant", "", tool_calls=each["tool_calls"])
+        if index < last_reply:
+            fitted += turn("assistant", each["content"]), calls
+        else:
+            fitted.append(calls | {"content": join(each.get(REASONING_FIELDS[0], ""), each["content"])})
+    return fitted
+
+
 def _interleaved(turns: list[Turn]) -> list[Turn]:
     """Each result right behind the turn that has its call."""
     groups: list[list[Turn]] = []
     callers: defaultdict[str, deque[list[Turn]]] = defaultdict(deque)  # of the latest round's calls, by id
-    for is_assistant, run in groupby(turns, key=lambda each: each["role"] == "assistant"):
-        if is_assistant:
+    for each in turns:
+        if each["role"] == "tool" and callers[each["tool_call_id"]]:
+            callers[each["tool_call_id"]].popleft().append(each)
+            continue
+        if not groups or each["role"] != "assistant" or groups[-1][-1]["role"] != "assistant":
             callers.clear()
-        for each in run:
-            if each["role"] == "tool" and callers[each["tool_call_id"]]:
-                callers[each["tool_call_id"]].popleft().append(each)
-                continue
-            groups.append([each])
-            for call in each.get("tool_calls", ()):
-                callers[call["id"]].append(groups[-1])
+        groups.append([each])
+        for call in each.get("tool_calls", ()):
+            callers[call["id"]].append(groups[-1])
     return [each for group in groups for each in group]
 
 

@@ -4,7 +4,7 @@ Here every block is marked, and every string from the caller is *defused*, so th
 Blocks keep their order and JSON keeps its key order, so appending to a conversation only appends to its prompt.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
@@ -56,9 +56,9 @@ def defused(value: Any, tokenizer: Tokenizer, budget: Budget) -> Any:
     return value
 
 
-def describe_tools(tools: list[Located], format: CallFormat) -> str:
+def describe_tools(definitions: Iterable[str], format: CallFormat) -> str:
     """The built-in wording, for templates that have none."""
-    return _TOOLS_OPENING + "\n".join(map(marked_json, tools)) + _TOOLS_CLOSING + example_call(format)
+    return _TOOLS_OPENING + "\n".join(definitions) + _TOOLS_CLOSING + example_call(format)
 
 
 class TurnWriter:
@@ -75,6 +75,7 @@ class TurnWriter:
         for entry in outline.tools:
             assert isinstance(entry.block, Tool)
             self._tools[entry.block.name] = entry.label, entry.block
+        self._are_all_deferred = all(tool.deferred for _, tool in self._tools.values())
         self._call_names: dict[str, str] = {}  # the tool's name, by the call's id
         self._references: dict[str, str] = {}  # what a tool reference is written as, by the tool's name
 
@@ -172,7 +173,10 @@ class TurnWriter:
             return f"The tool {self._defuse(change.name)} is no longer available. Do not call it."
         if change.name not in self._tools:
             raise InvalidRequestError(f"{path}: the added tool {change.name!r} is none of `tools`; define it there")
-        return f"This tool is available from now on:\n{self._reference(change.name)}"
+        definition = self._reference(change.name)
+        if self._are_all_deferred:  # so nothing has told the model how to call one
+            return describe_tools([definition], self._dialect.calls)
+        return f"This tool is available from now on:\n{definition}"
 
     def _reference(self, name: str) -> str:
         """A definition is written once, but each reference to it counts."""
@@ -203,8 +207,9 @@ class TurnWriter:
         if thoughts:
             first |= dict.fromkeys(REASONING_FIELDS, join(*thoughts))
         if first["content"].strip() and calls and not self._dialect.has_text_with_calls:
-            yield first
-            first = turn("assistant", "")
+            is_thought_first = self._dialect.has_thought_without_call
+            yield first if is_thought_first else turn("assistant", first["content"])
+            first = turn("assistant", "") if is_thought_first else first | {"content": ""}
         per_turn = 1 if self._dialect.calls.separator is None else len(calls)
         if calls:
             first["tool_calls"] = self._tool_calls(calls[:per_turn])

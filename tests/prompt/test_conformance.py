@@ -17,7 +17,12 @@ from tests.support.templates import NAMED_TOKENS, OWN, PUBLISHED, backend_for, c
 
 REFUSED = {"google-translategemma-4b-it": "refuses a plain user message .*source_lang_code"}
 WORKING = [*OWN, *(pytest.param(name, marks=pytest.mark.slow) for name in PUBLISHED if name not in REFUSED)]
-NOT_RUN_BY_TRANSFORMERS = {"smolvlm", "fireworks-ai-llama-3-firefunction-v2"}  # they need parts, and variables
+# These need parts, variables, and a list of tools.
+NOT_RUN_BY_TRANSFORMERS = {
+    "smolvlm",
+    "fireworks-ai-llama-3-firefunction-v2",
+    "CohereForAI-c4ai-command-r-plus-tool_use",
+}
 
 MARK = Marker()
 
@@ -88,7 +93,14 @@ CHATS = {
 }
 # These leave us no choice of how to write them.
 NATIVE_CHATS = ["a question", "a dialogue", "two user messages", "the assistant last", "reasoning"]
-NATIVE_TOOL_CHATS = ["a question", "a dialogue", "a tool round", "a finished tool loop", "the id 'abcDEF123'"]
+NATIVE_TOOL_CHATS = [
+    "a question",
+    "a dialogue",
+    "a tool round",
+    "a finished tool loop",
+    "text beside a call",
+    "the id 'abcDEF123'",
+]
 PREFILLS = {
     "text": [RULES, ASKED, assistant("BEGUN")],
     "nothing else": [assistant("BEGUN")],
