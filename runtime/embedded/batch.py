@@ -1,6 +1,7 @@
 """Any number of prompts or chats as one call. This is the half that runs in the caller's thread.
 
-- Nothing of a list runs before all of it has been checked. Its replies come as a list.
+- Nothing of a list runs before all of it has been checked, though a grammar is compiled only when its item runs.
+  Its replies come as a list.
 - An iterator is read a bounded way ahead of its replies, which come as an iterator. Where an item fails, or the
   iterator itself, the replies before it come first.
 """

@@ -1,5 +1,6 @@
 """The progress of a batch, on stderr: a bar in a terminal or a notebook, and a line now and then in a pipe."""
 
+import os
 import sys
 from typing import Any, TextIO
 
@@ -28,4 +29,14 @@ def progress_bar(title: str, total: int | None, noun: str, is_shown: bool) -> "t
         settings = {"disable": True}
     elif not (stream.isatty() or type(stream).__module__.startswith("ipykernel")):
         settings = {"file": _Lines(stream), "delay": _LINE_INTERVAL_S, "mininterval": _LINE_INTERVAL_S, "ncols": 0}
+    elif _has_no_size(stream):
+        settings |= {"dynamic_ncols": False, "ncols": 80, "nrows": 24}
     return tqdm(desc=title, total=total, unit=f" {noun}s", miniters=0, smoothing=0, **settings)
+
+
+def _has_no_size(stream: TextIO) -> bool:
+    """The terminals of `script` and of some containers have 0 rows, so tqdm would find no room for the bar."""
+    try:
+        return os.get_terminal_size(stream.fileno()).lines == 0
+    except OSError:  # a notebook
+        return False

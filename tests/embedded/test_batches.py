@@ -4,6 +4,7 @@ import _thread
 import asyncio
 import io
 import itertools
+import os
 import random
 import sqlite3
 import sys
@@ -270,3 +271,12 @@ def test_progress_is_a_bar_in_a_terminal_and_lines_in_a_pipe(engine, monkeypatch
     shown = stderr.getvalue()
     assert ("Generating: 100%" in shown and "7/7" in shown) if is_wanted else not shown
     assert ("\r" in shown) == (is_terminal and is_wanted)
+
+
+def test_a_terminal_that_reports_no_size_gets_the_bar_too(monkeypatch):
+    screen, terminal = os.openpty()
+    with open(screen, "rb", buffering=0) as shown, open(terminal, "w") as stderr:
+        monkeypatch.setattr(sys, "stderr", stderr)
+        monkeypatch.setattr(progress, "_BAR_DELAY_S", 0)
+        progress.progress_bar("Generating", 7, "prompt", is_shown=True).close()
+        assert b"0/7" in shown.read(4096)
