@@ -15,7 +15,7 @@ from runtime.front.prompt_profile import PromptProfile, profile_of
 from runtime.model.config import ModelConfig
 from runtime.prompt.codec import Codec
 from runtime.prompt.constraints import with_bans
-from runtime.prompt.conversation import Prompt
+from runtime.prompt.conversation import Conversation, Prompt
 from runtime.scheduling.request import Request, SamplingParams
 
 
@@ -74,7 +74,8 @@ class Preparer:
 
     def _fit_params(self, job: Job, num_prompt_tokens: int) -> SamplingParams:
         params = job.params
-        grammar = self._codec.grammar(job.conversation, job.constraint)
+        longest_reply = min(params.max_new_tokens, self._context_length - num_prompt_tokens)
+        grammar = self._codec.grammar(_without_slack_budget(job.conversation, longest_reply), job.constraint)
         masks = with_bans(grammar, job.bad_words, job.allowed_token_ids)
         if masks and not self._has_tokenizer:
             wanted = "structured output and forced tools" if grammar else "bad_words and allowed_token_ids"
@@ -95,3 +96,10 @@ class Preparer:
             stop_token_ids=stop_token_ids,
             grammar=masks,
         )
+
+
+def _without_slack_budget(conversation: Conversation | None, longest_reply: int) -> Conversation | None:
+    """A thinking budget that the reply cannot reach is not worth a grammar."""
+    if conversation is None or (conversation.thinking_budget or 0) < longest_reply:
+        return conversation
+    return replace(conversation, thinking_budget=None)

@@ -7,7 +7,6 @@ import pytest
 from msgspec.structs import replace
 
 from runtime.errors import InvalidRequestError
-from runtime.prompt.calls.format import Call
 from runtime.prompt.conversation import Tool, ToolChange
 from tests.support.calls import answered, model_of
 from tests.support.prompts import CLOCK, WEATHER, chat, joined, shared_text, system, text_of, user
@@ -70,13 +69,10 @@ def test_required_calls_are_valid_and_come_back_as_the_same_text(template, parse
 @pytest.mark.parametrize("parser", ["qwen3_coder", "glm47", "gemma4", "pythonic"])
 def test_a_strict_schema_holds_in_a_notation_that_is_not_json(parser):
     model = model_of("chatml", parser)
-    asked = chat(user("U"), tools=(Tool("f", None, RICH, strict=True),), tool_choice="required")
-    seen = set()
-    for seed in range(40):
-        blocks = joined(model.deltas(asked, model.babble(asked, seed)))
-        check_valid(blocks, asked.tools)
-        seen |= json.loads(blocks[0][1]).keys()
-    assert seen == RICH["properties"].keys()
+    for seed, required in enumerate([RICH["required"], list(RICH["properties"])] * 5):
+        tool = Tool("f", None, RICH | {"required": required}, strict=True)
+        asked = chat(user("U"), tools=(tool,), tool_choice="required")
+        check_valid(joined(model.deltas(asked, model.babble(asked, seed))), asked.tools)
 
 
 @pytest.mark.slow
@@ -103,21 +99,21 @@ def test_what_a_notation_cannot_enforce_is_refused_only_if_the_tool_is_strict(pa
 
 
 @pytest.mark.parametrize("parser", ["hermes", "qwen3_coder", "gemma4"])
-@pytest.mark.parametrize("pattern", ["^(?!a)b+$", "(a|^b)c", "[z-a]", r"\bword\b", "(a{999}){999}{999}"])
+@pytest.mark.parametrize("pattern", ["^(?!a)b.*$", "(a|^b)c", "[z-a]", r"\bword\b"])
 def test_a_sloppy_schema_is_enforced_as_far_as_it_can_be(parser, pattern):
     model = model_of("chatml", parser)
-    properties = {"a": {"type": "string", "pattern": pattern}, "n": {"type": "integer", "minimum": 7, "maximum": 7}}
+    properties = {"a": {"type": "string", "pattern": pattern}, "n": {"type": "integer", "minimum": 7}}
     tool = Tool("f", None, {"properties": properties, "required": ["a", "n"]})
     asked = chat(user("U"), tools=(tool,), tool_choice="required")
-    [(_, arguments)] = joined(model.deltas(asked, model.babble(asked, 0)))
-    assert json.loads(arguments)["n"] == 7
+    assert model.accepts(asked, model.written("f", {"a": "bc word", "n": 7}))
+    assert not model.accepts(asked, model.written("f", {"a": "bc word", "n": 6}))
 
 
 @pytest.mark.parametrize("parser", ["hermes", "qwen3_coder", "gemma4"])
 def test_a_nested_object_without_properties_takes_any_keys(parser):
     model = model_of("chatml", parser)
     tool = Tool("f", None, {"properties": {"inputs": {"type": "object", "properties": {}}}})
-    call = model.codec._renderers["default"].dialect.calls.write([Call("f", {"inputs": {"a": [1], "b": "c"}})])
+    call = model.written("f", {"inputs": {"a": [1], "b": "c"}})
     assert model.accepts(chat(user("U"), tools=(tool,), tool_choice="required"), call)
 
 

@@ -12,6 +12,7 @@ from llguidance import LLTokenizer
 from msgspec.structs import replace
 from tokenizers import Tokenizer
 
+from runtime.prompt.calls.format import Call
 from runtime.prompt.calls.spelling import spellings
 from runtime.prompt.codec import Codec
 from runtime.prompt.conversation import CallStart, Text, Thinking, ToolCall, ToolResult
@@ -29,6 +30,9 @@ class Model(NamedTuple):
     def said(self, text):
         """The tokens of a reply, in which a control string is a control token."""
         return self.codec.tokenizer.encode(text)[1:]
+
+    def written(self, name, arguments):
+        return self.codec._renderers["default"].dialect.calls.write([Call(name, arguments)])
 
     def deltas(self, asked, tokens):
         reader = open_reader(self.codec, asked)

@@ -192,7 +192,7 @@ def _typed(text: str, types: set[str]) -> str:
     pieces: list[str] = []
     with suppress(MismatchError):
         next(ArgumentReader(cursor, pieces.append).value(), None)
-        spelt = type_of(load("".join(pieces)))
+        spelt = type_of(json.loads("".join(pieces), parse_int=len))  # only the type counts, and `int` limits digits
         is_whole = cursor.offset == len(text.strip())
         if is_whole and spelt != "string" and (spelt in types or "string" not in types):
             return "".join(pieces)
