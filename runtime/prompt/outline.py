@@ -132,7 +132,7 @@ def _outline_messages(messages: tuple[Message, ...]) -> Iterator[tuple[str, list
             label = str(num_messages)
             first_number = 0
             num_messages += 1
-        entries = []
+        entries: list[OutlineEntry] = []
         for number, block in enumerate(message.blocks, first_number):
             if not isinstance(block, _ALLOWED_BLOCKS[message.role]):
                 name = _WIRE_NAMES[type(block)]

@@ -138,9 +138,9 @@ class Weakened:
         return None if groups else "".join(kept)
 
     def _number(self, given: Node) -> Node:
-        node = {}
+        node: Node = {}
         for key, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
-            bounds = {key: given.get(key), exclusive: given.get(exclusive)}
+            bounds: Node = {key: given.get(key), exclusive: given.get(exclusive)}
             if bounds[exclusive] is True:  # draft 4
                 bounds = {exclusive: bounds[key]}
             node |= {name: bound for name, bound in bounds.items() if _is_number(bound) and abs(bound) <= _MAX_BOUND}
@@ -173,7 +173,7 @@ class Weakened:
         return node
 
     def _object(self, given: Node) -> Node:
-        node = {}
+        node: Node = {}
         listed = given.get("properties")
         if isinstance(listed, dict):
             node["properties"] = {name: self._read(child) for name, child in listed.items()}

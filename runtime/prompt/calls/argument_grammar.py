@@ -216,7 +216,8 @@ class _Arguments:
 def _constants(branch: Branch) -> list[Any]:
     if "const" in branch:
         return [branch["const"]]
-    return {"boolean": [True, False], "null": [None]}.get(branch["type"], [])
+    by_type: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
+    return by_type.get(branch["type"], [])
 
 
 def _typed(branch: Branch, keyword: str, kind: type, default: Any) -> Any:

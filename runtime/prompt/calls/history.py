@@ -61,7 +61,7 @@ class Respeller:
 
     def apply(self, text: str) -> str:
         """Calls that the template wrote in an unforeseen way stay as they are."""
-        pieces = []
+        pieces: list[str] = []
         copied = 0
         searched = 0
         for rewrite in self._rewrites:
