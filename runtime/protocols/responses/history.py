@@ -31,6 +31,12 @@ def thought_of(item: items.Reasoning) -> str:
     return content or unseal(item.encrypted_content or "") or "\n\n".join(part.text for part in item.summary or ())
 
 
+def _address(message: items.AgentMessage) -> list[chat.Text]:
+    if not (message.author and message.recipient):
+        return []
+    return [chat.Text(f"From the agent {message.author} to the agent {message.recipient}:")]
+
+
 class History:
     """Reads the items of one request. Items may change the settings, so those are read from here afterwards."""
 
@@ -56,7 +62,7 @@ class History:
             case items.Message():
                 self._add("system" if item.role == "developer" else item.role, *self._texts(item))
             case items.AgentMessage():
-                self._add("user", *self._texts(item))
+                self._add("user", *_address(item), *self._texts(item))
             case items.TimeReminder():
                 self._add("system", chat.Text(f"The current time is {item.current_time}."))
             case items.Reasoning():

@@ -62,9 +62,11 @@ class Message(_Item, tag="message"):
 
 
 class AgentMessage(_Item, tag="agent_message"):
-    """From one of Codex's agents to another. Its text names the sender."""
+    """From one agent to another."""
 
     content: list[Part]
+    author: str | None = None
+    recipient: str | None = None
 
 
 class _Thought(Struct):
@@ -144,6 +146,7 @@ class ReasoningSettings(Struct, omit_defaults=True):
 class TextFormat(Struct, omit_defaults=True):
     type: Literal["text", "json_object", "json_schema"]
     name: ShortName | None = None
+    description: str | None = None
     schema: Json | None = None
     strict: bool | None = None
 

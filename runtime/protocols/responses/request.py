@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from runtime.errors import InvalidRequestError
@@ -15,7 +15,6 @@ from runtime.protocols.bodies import (
     ShortName,
     check_conversation,
     check_count,
-    is_given,
     refuse_fields,
 )
 from runtime.protocols.call import Json
@@ -31,6 +30,16 @@ _Metadata: TypeAlias = Annotated[dict[ShortName, Annotated[str, Meta(max_length=
 # The options with which some templates show the reasoning of earlier turns.
 _KEEP_THINKING = {"preserve_thinking": True, "clear_thinking": False}
 
+# The fields of a chat completion that would change the answer, and what to do about each.
+_CHAT_FIELDS = {
+    "messages": "send them as input",
+    "continue_final_message": "send the request there",
+    "logprobs": "put message.output_text.logprobs in include",
+    "max_completion_tokens": "use max_output_tokens",
+    "prompt_logprobs": "send the request there",
+    "reasoning_effort": "use reasoning.effort",
+}
+
 
 class _CacheOptions(CacheOptions):
     prewarm: bool | None = None
@@ -40,6 +49,10 @@ class _CacheOptions(CacheOptions):
 class _ToolChoice(items.ToolSelector, omit_defaults=True):
     mode: Literal["auto", "required"] | None = None  # this and the next are for the type allowed_tools
     tools: list[items.ToolSelector] | None = None
+
+
+class _MultiAgent(Struct):
+    enabled: bool
 
 
 class ResponsesBody(ConversationBody, kw_only=True):
@@ -57,13 +70,20 @@ class ResponsesBody(ConversationBody, kw_only=True):
     metadata: _Metadata | None = None
     prompt_cache_key: Annotated[str, Meta(max_length=1024)] | None = None
     prompt_cache_options: _CacheOptions | None = None
+    multi_agent: _MultiAgent | None = None
     background: bool | None = None
     conversation: Any = None
     context_management: Any = None
     moderation: Any = None
     personality: Any = None
     prompt: Any = None
-    messages: Any = None
+    previous_input_messages: Any = None  # vLLM's
+    messages: Any = None  # this and the rest belong to chat completions
+    continue_final_message: Any = None
+    logprobs: Any = None
+    max_completion_tokens: Any = None
+    prompt_logprobs: Any = None
+    reasoning_effort: Any = None
 
     @property
     def input_items(self) -> list[Json]:
@@ -97,10 +117,7 @@ class Translation(NamedTuple):
 def translate(origin: Origin, body: ResponsesBody, inputs: Inputs, max_tokens: int | None = None) -> Translation:
     """`max_tokens` limits the output if the body does not."""
     _refuse_unsupported(body)
-    notices: list[str] = []
-    note_verbosity(body.text.verbosity if body.text else None, notices)
-    if body.reasoning and body.reasoning.mode not in (None, "standard"):
-        notices.append("reasoning.mode: this model has only one; reasoning.effort is what it takes")
+    notices = _notices(body)
     found = _read_items(inputs, notices)
     body.mark_breakpoints([part for _, item in found for part in parts_of(item)], notices)
     toolbox = Toolbox(origin, notices)
@@ -119,7 +136,7 @@ def translate(origin: Origin, body: ResponsesBody, inputs: Inputs, max_tokens: i
     conversation = body.mark_end(origin, conversation, notices)
     limits = (0 if body.only_fills_cache else None, body.max_output_tokens, body.max_tokens, max_tokens)
     has_logprobs = body.top_logprobs or body.includes("message.output_text.logprobs")
-    job = _with_format(body, history.format).to_job(
+    job = _with_format(body, history.format, notices).to_job(
         origin,
         f"resp_{origin.id}",
         conversation,
@@ -131,14 +148,27 @@ def translate(origin: Origin, body: ResponsesBody, inputs: Inputs, max_tokens: i
     return Translation(job, toolbox, tools)
 
 
+def _notices(body: ResponsesBody) -> list[str]:
+    notices: list[str] = []
+    note_verbosity(body.text.verbosity if body.text else None, notices)
+    if body.reasoning and body.reasoning.mode not in (None, "standard"):
+        notices.append("reasoning.mode: this model has only one; reasoning.effort is what it takes")
+    if body.multi_agent and body.multi_agent.enabled:
+        notices.append("multi_agent: this server runs no subagents, so the model answered alone")
+    return notices
+
+
 def _refuse_unsupported(body: ResponsesBody) -> None:
     refuse_fields(body, "background", advice="leave it out, and stream the response")
     refuse_fields(body, "conversation", advice="use previous_response_id, or send all the items")
     refuse_fields(body, "prompt", "personality", advice="send the text as instructions")
     refuse_fields(body, "context_management", advice="shorten the history yourself, or set truncation to auto")
     refuse_fields(body, "moderation")
-    if is_given(body.messages):
-        raise InvalidRequestError("messages: this route takes `input`; or send this body to /v1/chat/completions")
+    refuse_fields(body, "previous_input_messages", advice="send them as items of input")
+    for name, advice in _CHAT_FIELDS.items():
+        value = getattr(body, name)
+        if value is not None and value is not False:  # a count of 0 asks for something
+            raise InvalidRequestError(f"{name}: this is a field of /v1/chat/completions; {advice}")
     if body.n not in (None, 1):
         raise InvalidRequestError("n: a response has one output; send a request for each, which will share the prompt")
     if body.reasoning:
@@ -219,11 +249,13 @@ def _choose_tools(
     return replace(conversation, tool_choice="required", forced_tool=name)
 
 
-def _with_format(body: ResponsesBody, later_format: items.TextFormat | None) -> ResponsesBody:
+def _with_format(body: ResponsesBody, later_format: items.TextFormat | None, notices: list[str]) -> ResponsesBody:
     """Put `text.format` where a chat completion has it."""
     format = later_format or (body.text.format if body.text else None)
     if format is None:
         return body
     if format.type == "json_schema" and format.schema is None:
         raise InvalidRequestError("text.format.schema: required when the type is 'json_schema'")
+    if format.description:
+        notices.append("text.format: the schema is enforced, but the model sees neither it nor its description")
     return replace(body, response_format=ResponseFormat(format.type, Schema(format.schema, format.strict)))

@@ -1,9 +1,11 @@
 """What each field, item and tool of the SDK's Responses types does. `tests/support/sdk_fields.py` has the notation."""
 
 import pytest
-from openai.types.responses.input_token_count_params import InputTokenCountParams
-from openai.types.responses.response_create_params import ResponseCreateParamsStreaming
+from openai.types.beta import response_create_params as beta_create_params
+from openai.types.beta.responses import input_token_count_params as beta_count_params
+from openai.types.responses import input_token_count_params, response_create_params
 
+from runtime.protocols.signatures import seal
 from tests.support.chats import HELLO
 from tests.support.responses import respond
 from tests.support.sdk_fields import Api
@@ -15,7 +17,7 @@ _GROUPS = {
     "shell,mcp,programmatic_tool_calling,web_search{,_2025_08_26,_preview{,_2025_03_11}}",
     "forced_hosted": "apply_patch,code_interpreter,computer{,_use,_use_preview},file_search,image_generation,"
     "shell,mcp,programmatic_tool_calling,web_search_preview{,_2025_03_11}",
-    "hosted_items": "{apply_patch,clock,computer,local_shell,shell,video_metadata,video_read}_call{,_output},"
+    "hosted_items": "{apply_patch,clock,computer,local_shell,multi_agent,shell,video_{metadata,read}}_call{,_output},"
     "{code_interpreter,file_search,image_generation,mcp,web_search}_call,mcp_{list_tools,approval_{request,response}},"
     "program{,_output},reasoning_deadline",
     "hosted_details": "{file,web}_search_call.results,web_search_call.action.sources,code_interpreter_call.outputs,"
@@ -44,7 +46,12 @@ _SCHEMAS = {"type": "object"}, {"type": "object", "required": []}
 def _api(response_id="", item_id=""):
     return Api(
         route="/v1/responses",
-        types=[ResponseCreateParamsStreaming, InputTokenCountParams],
+        types=[
+            response_create_params.ResponseCreateParamsStreaming,
+            input_token_count_params.InputTokenCountParams,
+            beta_create_params.ResponseCreateParamsStreaming,
+            beta_count_params.InputTokenCountParams,
+        ],
         base={"input": [*_HISTORY, ..., *HELLO], "tools": [*_functions("one", "two"), *_namespaces("one", "two")]},
         served="""
             input instructions previous_response_id max_output_tokens temperature top_p top_logprobs stream store
@@ -60,7 +67,7 @@ def _api(response_id="", item_id=""):
             [{function,custom,namespace,tool_search}] .description .parameters .strict .defer_loading
             [grammar] [grammar].{definition,syntax=regex} [tool_search].execution=client .tools.replace
             tool_choice={none,required} tool_choice[allowed_tools]{,.mode=auto,.mode=required,.tools}
-            input[configuration_update].text.format[text]
+            input[configuration_update].text.format[text] input[agent_message]{,.author,.recipient} [encrypted_content]
             # These are only repeated in the response.
             metadata prompt_cache_key reasoning.{summary={auto,concise,detailed},context=auto} text.verbosity=medium
             tools{,[namespace].tools}{[{function,custom}].allowed_callers=direct,[custom].format[text]}
@@ -68,7 +75,8 @@ def _api(response_id="", item_id=""):
         noticed="""
             [{$hosted}] input[{$hosted_items}] [input_{image,file,audio,video_reference}]
             [tool_search].execution=server .allowed_callers=programmatic [grammar].syntax=lark
-            text.verbosity={low,high} reasoning.mode prompt_cache_retention=24h .ttl=12h
+            text.verbosity={low,high} reasoning.mode prompt_cache_retention=24h .ttl=12h multi_agent
+            [json_schema].description
         """,
         harmless="""
             model user safety_identifier service_tier access_programs storage_routing stream_options image
@@ -76,19 +84,23 @@ def _api(response_id="", item_id=""):
             .id .status .phase .annotations .logprobs .caller .async .output_schema reasoning.generate_summary
             [function_call_output].{name,namespace} [tool_search_{call,output}].execution [additional_tools].role
             input[tool_search_output].tools{,[namespace].tools}[{function,custom}].defer_loading
-            [json_schema].{name,description} .{reference,remove}[{$named_hosted}]
+            [json_schema].name .{reference,remove}[{$named_hosted}] .agent
+            betas  # the SDK sends it as a header
             .format[text] tool_choice=auto truncation=disabled .allowed_callers=direct  # defaults
             prompt_cache_options.mode=implicit .ttl=30m .prompt_cache_breakpoint.mode=explicit
         """,
         refused="""
             background conversation prompt personality context_management moderation .experimental
             input[compaction{,_trigger}] tool_choice[{$forced_hosted}]
+            continue_final_message logprobs max_completion_tokens previous_input_messages prompt_logprobs
+            reasoning_effort
         """,
         groups=_GROUPS,
         examples={
             "previous_response_id": response_id,
             "input[item_reference].id": (item_id, "user"),
-            ".encrypted_content": "rs1.b25l",
+            "[reasoning_text].text": ("three", "four"),  # unlike the summary, which would stand in for it
+            ".encrypted_content": (seal("three"), seal("four")),
             ".{parameters,schema}": _SCHEMAS,
             ".{tools,definition}[{function,custom,namespace}].name": ("three", "four"),
             ".add.reference[{function,custom,namespace}].name": ("five", "six"),
@@ -104,6 +116,14 @@ def _api(response_id="", item_id=""):
             ".{tools,definition}[tool_search]": _SEARCH,
             "[tool_search_call]": {"type": "tool_search_call", "call_id": "three", "arguments": {}},
             "[tool_search_output]": {"type": "tool_search_output", "call_id": "three", "tools": []},
+        },
+        extensions={
+            "continue_final_message": True,
+            "logprobs": True,
+            "max_completion_tokens": 2,
+            "previous_input_messages": HELLO,
+            "prompt_logprobs": 0,
+            "reasoning_effort": "low",
         },
     )
 
