@@ -63,8 +63,8 @@ def learn_needs(template: Template) -> None:
 
     meet(lambda: _shows_arguments(template, None), text_arguments=True)
     meet(lambda: _shows_arguments(template, ARGUMENT) and _shows_arguments(template, [ARGUMENT]), object_arguments=True)
-    thought = dict.fromkeys(REASONING_FIELDS, THOUGHT)
-    meet(showing([_QUESTION, turn("assistant", REPLY, **thought)], THOUGHT), short_reasoning_name=True)
+    meet(lambda: _shows_thought(template), short_reasoning_name=True)
+    meet(lambda: _shows_thought(template), reasoning_part=True)
     long_id = "call_0123456789"
     meet(showing([_QUESTION, calling(id=long_id), answering(id=long_id)], RESULT), short_ids=True)
     meet(lambda: shows(attempt(template, _DIALOGUE, [probe_tool()]), TOOL, REPLY), pinned_tools=True)
@@ -94,6 +94,13 @@ def waive_checks(template: Template, *, has_calls: bool) -> None:
 
 def _shows_arguments(template: Template, arguments: Any) -> bool:
     return shows(attempt(template, [_QUESTION, calling(arguments), answering()], [probe_tool()]), ARGUMENT)
+
+
+def _shows_thought(template: Template) -> bool:
+    reply = turn("assistant", REPLY, **dict.fromkeys(REASONING_FIELDS, THOUGHT))
+    rendering = rendered(template, [_QUESTION, reply])
+    is_data = f"'{THOUGHT}'" in rendering or f'"{THOUGHT}"' in rendering  # it printed a list of parts as a value
+    return shows(rendering, THOUGHT, REPLY) and not is_data
 
 
 def _check_dialogue(template: Template) -> None:

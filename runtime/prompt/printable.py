@@ -3,7 +3,7 @@
 Templates that write a tool field by field expect fields that JSON Schema leaves optional, and only simple types.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from runtime.prompt.marks import Located, label_of, plain_json
@@ -21,32 +21,11 @@ def printable(tool: Located, can_print: Callable[[Located], bool]) -> Located:
     description = function.get("description", "")
     schema = {"type": "object", "properties": {}} | function["parameters"]
     forms = [(description, schema), *(_flattened(description, schema, other) for other in _OTHER_TYPES)]
-    return next(filter(can_print, (_with(tool, *form) for form in forms)), tool)
+    return next(filter(can_print, (redefined(tool, *form) for form in forms)), tool)
 
 
-def with_hidden_told(tool: Located, hidden: frozenset[str]) -> Located:
-    """The tool, with a description that also defines the parameters which the template drops for their names."""
-    function = tool["function"]
-    notes = [
-        f"The parameter {path} has this JSON schema: {plain_json(schema)}"
-        for path, schema in _parameters_named(hidden, function["parameters"], "")
-    ]
-    return _with(tool, join(function.get("description", ""), *notes), function["parameters"]) if notes else tool
-
-
-def _parameters_named(names: frozenset[str], schema: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    if not isinstance(schema, dict):
-        return
-    yield from _parameters_named(names, schema.get("items"), prefix)
-    properties = schema.get("properties")
-    for name, each in properties.items() if isinstance(properties, dict) else ():
-        if name in names:
-            yield prefix + name, each
-        else:
-            yield from _parameters_named(names, each, f"{prefix}{name}.")
-
-
-def _with(tool: Located, description: str, schema: dict[str, Any]) -> Located:
+def redefined(tool: Located, description: str, schema: dict[str, Any]) -> Located:
+    """The tool with another description and schema."""
     label = label_of(tool)
     function = {"name": tool["function"]["name"], "description": description, "parameters": Located(schema, label)}
     return Located({"type": "function", "function": Located(function, label)}, label)

@@ -15,14 +15,15 @@ from runtime.prompt.budget import Budget
 from runtime.prompt.calls.detection import SAMPLE
 from runtime.prompt.conversation import Conversation, Text, ToolResult
 from runtime.prompt.dialect import learn_dialect
-from runtime.prompt.marks import SLOT, absent_labels, marked_json, transfer_marks, unmarked
+from runtime.prompt.marks import SLOT, Located, absent_labels, marked_json, transfer_marks, unmarked
+from runtime.prompt.omissions import with_omissions_told
 from runtime.prompt.outline import Outline
-from runtime.prompt.printable import printable, with_hidden_told
+from runtime.prompt.printable import printable
 from runtime.prompt.probes import RESULT, USER, answering, attempt, calling, probe_tool, turn
 from runtime.prompt.reasoning import THINK, find_format
 from runtime.prompt.template import Template, Variables
 from runtime.prompt.tokenizer import Tokenizer
-from runtime.prompt.tool_passage import find_late_passage, mark_ends, move_ahead
+from runtime.prompt.tool_passage import Attempt, find_late_passage, mark_ends, move_ahead
 from runtime.prompt.turns import TurnWriter, defused, describe_tools
 
 _RESERVED = frozenset({"messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"})
@@ -65,10 +66,7 @@ class Renderer:
         if tools and not self.dialect.has_tools:
             preface = describe_tools(map(marked_json, tools), self.dialect.calls)
             tools = []
-        if self.dialect.hidden_parameters:
-            tools = [with_hidden_told(tool, self.dialect.hidden_parameters) for tool in tools]
-        if tools and not probe([turn("user", USER)], tools):
-            tools = [printable(tool, lambda form: bool(probe([turn("user", USER)], [form]))) for tool in tools]
+        tools = self._fitted(tools, probe)
         if tools and conversation.tools_first:
             passage = find_late_passage(tools, probe, self._tokenizer)
             if passage and not passage.is_turn:
@@ -142,6 +140,19 @@ class Renderer:
     def printed_day(self) -> int:
         """As `Prompt.day`."""
         return self._now().toordinal() if self.dialect.prints_date else 0
+
+    def _fitted(self, tools: list[Located], probe: Attempt) -> list[Located]:
+        """The tools, each in a form that the template can print and of which it loses no text."""
+        question = [turn("user", USER)]
+
+        def render(tool: Located) -> str:
+            return probe(question, [tool])
+
+        if tools and not probe(question, tools):
+            tools = [printable(tool, lambda form: bool(render(form))) for tool in tools]
+        if self.dialect.splits_tools:
+            tools = [with_omissions_told(tool, self.dialect.hidden_parameters, render) for tool in tools]
+        return tools
 
     def _now(self) -> datetime:
         return self._date or datetime.now()

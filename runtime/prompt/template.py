@@ -44,6 +44,7 @@ class Needs:
     functions_variable: bool = False  # it reads the tools from `functions`, as JSON, and the date from `datetime`
     reasoning_field: bool = False  # in every assistant turn
     short_reasoning_name: bool = False  # it reads `reasoning`, and not `reasoning_content`
+    reasoning_part: bool = False  # it takes reasoning only as a part of the content, as Ministral 3's does
     text_arguments: bool = False  # a call's arguments as JSON text
     object_arguments: bool = False  # it refuses or drops arguments that are no object
     short_ids: bool = False  # it takes only ids of nine letters or digits, as Mistral's do
@@ -104,7 +105,9 @@ class Template:
     def _fitted(self, turn: Turn) -> Turn:
         needs = self.needs
         if turn["role"] in needs.roles_with_parts:
-            turn = turn | {"content": [{"type": "text", "text": turn["content"]}]}
+            turn = turn | {"content": _parts(turn)}
+        if needs.reasoning_part and turn.get("reasoning_content"):
+            turn = turn | {"content": [{"type": "thinking", "thinking": turn["reasoning_content"]}, *_parts(turn)]}
         if needs.reasoning_field and turn["role"] == "assistant":
             turn = {"reasoning_content": ""} | turn
         if needs.short_reasoning_name and "reasoning_content" in turn:
@@ -131,6 +134,11 @@ class Template:
         if message not in self.needs.waived_checks:
             raise jinja2.TemplateError(message)
         return ""
+
+
+def _parts(turn: Turn) -> list[dict[str, str]]:
+    content = turn["content"]
+    return content if isinstance(content, list) else [{"type": "text", "text": content}]
 
 
 def _short_id(id: str) -> str:

@@ -144,8 +144,10 @@ def test_chats_with_reasoning(codec_of, folder_of, template, options, texts):
 @given(texts=st.lists(harmless, min_size=5, max_size=5), first=st.sampled_from([0, 1]), prefill=st.booleans())
 def test_chats_with_channels(codec_of, folder_of, template, options, texts, first, prefill):
     messages, turns = both_forms(["system", "user", "assistant", "user"], texts)
-    messages[2] = assistant(Thinking(texts[4]), texts[2])
-    turns[2] |= {"reasoning_content": texts[4], "thinking": texts[4]}
+    # These two have no place for a thought. `transformers` would drop that of a prefill, which we keep.
+    if not (prefill and template in ("two_roles", "thought")):
+        messages[2] = assistant(Thinking(texts[4]), texts[2])
+        turns[2] |= {"reasoning_content": texts[4], "thinking": texts[4]}
     shown = slice(first, 3 if prefill else 4)
     ending = {"continue_final_message": True} if prefill else {}
     expected = expected_ids(folder_of(template, kind_for(template)), turns[shown], **options, **ending)

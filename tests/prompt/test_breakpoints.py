@@ -41,6 +41,9 @@ def numbered(pads, marked=(), **fields):
     def text(i):
         return f"{pads[i]}Q{i}Q and Z{i}Z{pads[-i - 1]}"
 
+    def schema(i):
+        return {"type": "object", "properties": {f"Z{i}Z": {"type": "string"}}}
+
     def marker(i):
         return MARK if i in marked else None
 
@@ -49,7 +52,7 @@ def numbered(pads, marked=(), **fields):
         user(Text(text(4), marker(4))),
         assistant(ToolCall("a", "Q5Q", {"x": "Z5Z"}, marker(5)), ToolCall("b", "Q6Q", {"x": "Z6Z"}, marker(6))),
         user(ToolResult("a", (text(7),), marker(7)), ToolResult("b", (text(8),), marker(8)), Text(text(9), marker(9))),
-        tools=tuple(Tool(f"Q{i}Q", "Does it.", {"title": f"Z{i}Z"}, marker=marker(i)) for i in (0, 1)),
+        tools=tuple(Tool(f"Q{i}Q", "Does it.", schema(i), marker=marker(i)) for i in (0, 1)),
         **fields,
     )
 
@@ -74,9 +77,11 @@ def test_a_span_covers_its_block_and_nothing_later(codec_of, template, kind, pad
     for index, span in enumerate(prompt.spans):
         text = covered(codec, prompt, span.end)
         assert all(int(number) <= index for number in re.findall(r"Q(\d)", text))
-        assert text.count("Q") <= 2 * (index + 1) + text.count("Qwen")
+        assert "Q" not in re.sub(r"Q\dQ|Qwen", "", text)  # nor a part of a later block's first word
+        # gpt-oss's has each result right behind its call, so the second call's span stops at the first result.
+        last_whole = 5 if (template, index) == ("gptoss", 6) else index
         if tools_first or index >= 3:
-            assert all(f"Z{earlier}Z" in text for earlier in range(index + 1))
+            assert all(f"Z{earlier}Z" in text for earlier in range(last_whole + 1))
 
 
 def test_paths_are_those_of_the_messages_api(codec_of):

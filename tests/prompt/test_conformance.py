@@ -12,6 +12,7 @@ from runtime.errors import ConfigError, InvalidRequestError
 from runtime.prompt.budget import Budget
 from runtime.prompt.conversation import Marker, Text, Thinking, Tool, ToolCall, ToolChange, ToolResult
 from runtime.prompt.outline import Outline
+from runtime.prompt.subschemas import walk
 from tests.support.prompts import assistant, chat, ids_of, shared_text, system, text_of, user
 from tests.support.templates import NAMED_TOKENS, OWN, PUBLISHED, backend_for, codec_for, source_of, tags_of
 
@@ -126,6 +127,17 @@ ODD_TOOLS = {
     "a tuple": tool("ODD", KEY={"type": "array", "items": [{"type": "string"}, {"type": "number"}]}),
     "a map": tool("ODD", KEY={"type": "object", "additionalProperties": True}),
     "a reference": tool("ODD", KEY={"$ref": "#"}),
+    "texts in an array": tool(
+        "ODD", KEY={"type": "array", "items": tool("", INNER={"type": "string", "description": "TOLD"}).parameters}
+    ),
+    "values in an array": tool("ODD", KEY={"type": "array", "items": {"type": "string", "enum": ["ONE", "TWO"]}}),
+    "texts in a union": tool("ODD", KEY={"anyOf": [{"const": "ONE"}, {"type": "null", "description": "TOLD"}]}),
+    "definitions": Tool(
+        "ODD",
+        None,
+        tool("", KEY={"$ref": "#/$defs/a"}).parameters
+        | {"description": "TOLD", "$defs": {"a": tool("", INNER={"enum": ["ONE", "TWO"]}).parameters}},
+    ),
     "keys named as keywords": tool(
         "ODD", **{key: {"type": "string", "description": key.upper()} for key in ("items", "type", "description")}
     ),
@@ -214,15 +226,24 @@ def github_tools():
     return tuple(Tool(each["name"], each["description"], each["inputSchema"]) for each in listed)
 
 
+def texts_of(schema):
+    """Its names, descriptions and values to choose from, at any depth."""
+    for each in walk(schema):
+        yield from (each.get("description", ""), *each.get("properties", ()), *map(str, each.get("enum", ())))
+
+
+def words_in(*texts):
+    return re.findall(r"\w+", " ".join(texts).replace("\\n", " ").replace("\\t", " "))
+
+
 @pytest.mark.slow
 def test_every_tool_of_a_real_server_is_shown(codec):
     # Tokenizing all of it would take most of the suite's time.
     conversation = chat(ASKED, tools=github_tools())
     text = codec._renderer(conversation).render(conversation, Outline(conversation), Budget())
-    shown = set(re.findall(r"\w+", text.replace("\\n", " ").replace("\\t", " ")))
+    shown = set(words_in(text))
     for each in github_tools():
-        words = re.findall(r"\w+", " ".join([each.name, each.description, *each.parameters.get("properties", ())]))
-        assert shown.issuperset(words), each.name
+        assert shown.issuperset(words_in(each.name, each.description, *texts_of(each.parameters))), each.name
 
 
 def test_results_are_paired_with_their_calls_by_id(codec):
