@@ -10,7 +10,7 @@ from runtime.prompt import conversation as chat
 from runtime.protocols.attachments import stand_in
 from runtime.protocols.bodies import check_inner_json, decode_arguments, refuse_fields
 from runtime.protocols.caller import Origin
-from runtime.protocols.markers import to_marker
+from runtime.protocols.markers import mark_last, to_marker
 from runtime.protocols.responses import items
 from runtime.protocols.responses.tools import CUSTOM_ARGUMENT, SEARCH, Toolbox, function_name
 from runtime.protocols.signatures import unseal
@@ -29,6 +29,14 @@ def thought_of(item: items.Reasoning) -> str:
     """A summary is the last resort: it comes from another server, which has kept the thought to itself."""
     content = "".join(part.text for part in item.content or ())
     return content or unseal(item.encrypted_content or "") or "\n\n".join(part.text for part in item.summary or ())
+
+
+def _message(role: _Role, *blocks: chat.ContentBlock) -> chat.Message:
+    return chat.Message(role, blocks)
+
+
+def _announcement(changes: list[chat.ToolChange]) -> chat.Message | None:
+    return _message("system", *changes) if changes else None
 
 
 def _address(message: items.AgentMessage) -> list[chat.Text]:
@@ -54,61 +62,62 @@ class History:
         arguments = [item.arguments for _, item in found if isinstance(item, items.FunctionCall)]
         check_inner_json(arguments, "the calls' arguments")
         for path, item in found:
-            self._read(item, path)
+            message = self._read(item, path)
+            if message is None:
+                continue
+            if marker := to_marker(self._origin, item.cache_control):
+                message = mark_last(message, marker) or message
+            self._add(message)
         return [chat.Message(role, tuple(blocks)) for role, blocks in self._messages]
 
-    def _read(self, item: items.Item, path: str) -> None:
+    def _read(self, item: items.Item, path: str) -> chat.Message | None:
+        """What the item shows the model, if anything."""
         match item:
             case items.Message():
-                self._add("system" if item.role == "developer" else item.role, *self._texts(item))
+                return _message("system" if item.role == "developer" else item.role, *self._texts(item))
             case items.AgentMessage():
-                self._add("user", *_address(item), *self._texts(item))
+                return _message("user", *_address(item), *self._texts(item))
             case items.TimeReminder():
-                self._add("system", chat.Text(f"The current time is {item.current_time}."))
-            case items.Reasoning():
-                if thought := thought_of(item):
-                    self._add("assistant", chat.Thinking(thought))
+                return _message("system", chat.Text(f"The current time is {item.current_time}."))
+            case items.Reasoning() if thought := thought_of(item):
+                return _message("assistant", chat.Thinking(thought))
             case items.FunctionCall():
                 name = function_name(item.name, item.namespace)
-                self._add("assistant", chat.ToolCall(item.call_id, name, decode_arguments(item.arguments)))
+                return _message("assistant", chat.ToolCall(item.call_id, name, decode_arguments(item.arguments)))
             case items.CustomCall():
                 name = function_name(item.name, item.namespace)
-                self._add("assistant", chat.ToolCall(item.call_id, name, {CUSTOM_ARGUMENT: item.input}))
+                return _message("assistant", chat.ToolCall(item.call_id, name, {CUSTOM_ARGUMENT: item.input}))
             case items.SearchCall():
-                self._add("assistant", chat.ToolCall(item.call_id or "", SEARCH, item.arguments))
+                return _message("assistant", chat.ToolCall(item.call_id or "", SEARCH, item.arguments))
             case items.CallOutput():
                 texts = self._texts(item)
                 marker = next((each.marker for each in reversed(texts) if each.marker), None)
-                self._add("user", chat.ToolResult(item.call_id or "", tuple(each.text for each in texts), marker))
+                return _message("user", chat.ToolResult(item.call_id or "", tuple(each.text for each in texts), marker))
             case items.SearchOutput():
                 references = tuple(map(chat.ToolReference, self._toolbox.add_found(item.tools, f"{path}.tools")))
-                self._add("user", chat.ToolResult(item.call_id or "", references or ("No tool was found.",)))
+                return _message("user", chat.ToolResult(item.call_id or "", references or ("No tool was found.",)))
             case items.AdditionalTools() if not (self._has_dialogue or self._toolbox.tools):
                 self._toolbox.add_to_prefix(item.tools, f"{path}.tools")  # where the model expects its first tools
             case items.AdditionalTools():
-                self._change_tools(self._toolbox.add_here(item.tools, f"{path}.tools"))
+                return _announcement(self._toolbox.add_here(item.tools, f"{path}.tools"))
             case items.ConfigurationUpdate():
-                self._configure(item, path)
+                return _announcement(self._configure(item, path))
+        return None
 
-    def _add(self, role: _Role, *blocks: chat.ContentBlock) -> None:
-        if role == "assistant" and self._has_dialogue and self._messages[-1][0] == "assistant":
-            self._messages[-1][1].extend(blocks)
+    def _add(self, message: chat.Message) -> None:
+        if message.role == "assistant" and self._has_dialogue and self._messages[-1][0] == "assistant":
+            self._messages[-1][1].extend(message.blocks)
         else:
-            self._messages.append((role, list(blocks)))
-        self._has_dialogue |= role != "system"
+            self._messages.append((message.role, list(message.blocks)))
+        self._has_dialogue |= message.role != "system"
 
-    def _change_tools(self, changes: list[chat.ToolChange]) -> None:
-        if changes:
-            self._add("system", *changes)
-
-    def _configure(self, update: items.ConfigurationUpdate, path: str) -> None:
+    def _configure(self, update: items.ConfigurationUpdate, path: str) -> list[chat.ToolChange]:
         if update.reasoning:
             refuse_fields(update.reasoning, "experimental")
             self.effort = update.reasoning.effort or self.effort
         if update.text:
             self.format = update.text.format or self.format
-        if update.tools:
-            self._change_tools(self._toolbox.update(update.tools, f"{path}.tools"))
+        return self._toolbox.update(update.tools, f"{path}.tools") if update.tools else []
 
     def _texts(self, item: items.Item) -> list[chat.Text]:
         return [chat.Text(self._text(part), to_marker(self._origin, part.cache_control)) for part in parts_of(item)]

@@ -8,6 +8,7 @@ from runtime.errors import InvalidRequestError
 from runtime.protocols.attachments import Attachment
 from runtime.protocols.bodies import ShortName, convert
 from runtime.protocols.call import Json
+from runtime.protocols.markers import CacheControl
 from runtime.protocols.openai.conversational import ContentPart
 
 
@@ -54,6 +55,7 @@ Part: TypeAlias = TextPart | _OutputText | _ChatText | _Refusal | _AgentText | A
 
 class _Item(Struct, tag_field="type", kw_only=True):
     id: str | None = None
+    cache_control: CacheControl | None = None
 
 
 class Message(_Item, tag="message"):

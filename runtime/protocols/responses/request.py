@@ -192,9 +192,10 @@ def _read_items(inputs: Inputs, notices: list[str]) -> list[tuple[str, items.Ite
 
 def _drop_own_markers(item: items.Item) -> None:
     """Those of earlier requests would add up to more than are allowed. A global one stays, as it decides the path."""
-    for part in parts_of(item):
-        if part.cache_control and part.cache_control.scope != "global":
-            part.cache_control = None
+    holders: list[items.Item | items.Part] = [item, *parts_of(item)]
+    for holder in holders:
+        if holder.cache_control and holder.cache_control.scope != "global":
+            holder.cache_control = None
 
 
 def _conversation(
@@ -245,6 +246,8 @@ def _choose_tools(
         raise InvalidRequestError(
             f"tool_choice.type: this server cannot run {choice.type[:64]}; force a function or a custom tool"
         )
+    if not choice.name:
+        raise InvalidRequestError("tool_choice.name: required; on this route it stands beside `type`")
     (name,) = toolbox.select([choice], "tool_choice.name")
     return replace(conversation, tool_choice="required", forced_tool=name)
 

@@ -178,6 +178,8 @@ class Toolbox:
         if kind not in ("function", "custom", "namespace") and (kind, value.get("execution")) != (SEARCH, "client"):
             self._notices.append(f"this server cannot run the tool {kind[:64]}, so the model was not offered it")
             return
+        if kind in value and "name" not in value:
+            raise InvalidRequestError(f"{path}.{kind}: only chat completions have this; put its fields beside `type`")
         definition: _Function | _Custom | _Search | _Namespace
         definition = convert(value, _Function | _Custom | _Search | _Namespace, path)  # type: ignore[arg-type]
         self.served.append(to_builtins(definition))

@@ -128,6 +128,7 @@ def _api(response_id="", item_id=""):
     )
 
 
+@pytest.mark.slow
 def test_every_field_has_a_decision():
     assert _api().problems() == []
 

@@ -57,6 +57,25 @@ def test_it_renders_as_the_same_chat_does(thinking_server, monkeypatch):
     assert counted == {"object": "response.input_tokens", "input_tokens": reply["usage"]["input_tokens"]}
 
 
+def test_results_are_paired_with_their_calls_by_id(server, monkeypatch):
+    calls = [{"type": "function_call", "call_id": id, "name": "run", "arguments": "{}"} for id in "ab"]
+    results = [{"type": "function_call_output", "call_id": id, "output": f"result {id}"} for id in "ba"]
+    prompt = prompt_of(server, monkeypatch, input=[*HELLO, *calls, *results])
+    assert prompt.index("result a") < prompt.index("result b")
+
+
+@pytest.mark.parametrize("context", ["current_turn", "all_turns"])
+def test_the_context_of_reasoning_decides_on_earlier_thoughts(thinking_server, monkeypatch, context):
+    def thought(text):
+        return {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": text}]}
+
+    call = {"type": "function_call", "call_id": "c", "name": "run", "arguments": "{}"}
+    result = {"type": "function_call_output", "call_id": "c", "output": "sun"}
+    items = [*HELLO, thought("earlier"), {"role": "assistant", "content": "Hi"}, *HELLO, thought("now"), call, result]
+    prompt = prompt_of(thinking_server, monkeypatch, input=items, reasoning={"context": context})
+    assert "<think>now" in prompt and ("earlier" in prompt) == (context == "all_turns")
+
+
 def test_a_hosted_tools_secret_is_not_repeated(server):
     reply = respond(server, tools=[{"type": "mcp", "server_label": "a", "authorization": "sesame"}, SHELL])
     assert reply["tools"] == [SHELL] and "sesame" not in str(reply)
@@ -162,7 +181,18 @@ def test_an_image_in_a_result_does_not_end_the_agent(server, monkeypatch):
 def test_an_error_has_the_path_of_its_item(server):
     assert refusal(server, input=[*HELLO, user(5)])["message"].startswith("input.1.content.0.text: expected `str`")
     assert refusal(server, input=[{"type": "mesage"}])["message"].startswith("input.0.type: 'mesage'")
-    assert "/v1/chat/completions" in refusal(server, input=None, messages=HELLO)["message"]
+
+
+def test_the_shapes_of_a_chat_are_refused_with_their_fix(server):
+    assert refusal(server, input=None, messages=HELLO)["message"].endswith("send them as input")
+    assert refusal(server, tools=[WEATHER_FUNCTION])["message"].startswith("tools.0.function: only chat completions")
+    forced = {"type": "function", "function": {"name": "get_weather"}}
+    assert "beside `type`" in refusal(server, tools=[WEATHER_TOOL], tool_choice=forced)["message"]
+
+
+def test_a_message_between_agents_names_them(server, monkeypatch):
+    message = {"type": "agent_message", "author": "/root", "recipient": "/root/a", "content": user("Go")["content"]}
+    assert "From the agent /root to the agent /root/a:\nGo" in prompt_of(server, monkeypatch, input=[message])
 
 
 @pytest.mark.parametrize(
@@ -170,10 +200,12 @@ def test_an_error_has_the_path_of_its_item(server):
     [
         {"input": [user(prose(1), prompt_cache_breakpoint={"mode": "explicit"})]},
         {"input": [user(prose(1), cache_control=MARK)]},
+        {"input": [{"role": "user", "content": prose(1), "cache_control": MARK}]},
+        {"input": [{"type": "function_call_output", "call_id": "c", "output": prose(1), "cache_control": MARK}]},
         {"input": prose(1), "prompt_cache_options": {"ttl": "30m"}},
         {"input": prose(1), "prompt_cache_retention": "24h"},
     ],
-    ids=["breakpoint", "cache_control", "options", "retention"],
+    ids=["breakpoint", "on a part", "on a message", "on a result", "options", "retention"],
 )
 def test_a_marker_is_billed_as_the_probe_foretells(server, marked):
     foretold = server.http.post("/cache/probe", json=marked).json()["cache_creation_input_tokens"]
@@ -182,11 +214,16 @@ def test_a_marker_is_billed_as_the_probe_foretells(server, marked):
     assert ("24h was served as 1h" in notice_of(cold)) == ("prompt_cache_retention" in marked)
 
 
-def test_a_chain_may_mark_every_turn(server):
-    previous = respond(server, input=[user(prose(0), cache_control=MARK)])
+@pytest.mark.parametrize(
+    "marked",
+    [lambda text: user(text, cache_control=MARK), lambda text: user(text) | {"cache_control": MARK}],
+    ids=["on a part", "on a message"],
+)
+def test_a_chain_may_mark_every_turn(server, marked):
+    previous = respond(server, input=[marked(prose(0))])
     for turn in range(1, 6):
-        reply = respond(server, input=[user(prose(turn), cache_control=MARK)], previous_response_id=previous["id"])
-        assert bill(reply)[0] == sum(bill(previous))
+        reply = respond(server, input=[marked(prose(turn))], previous_response_id=previous["id"])
+        assert bill(reply)[0] == sum(bill(previous)) > 0
         previous = reply
 
 

@@ -161,6 +161,14 @@ def test_responses_in_a_cache_folder_are_private_and_outlive_a_restart(tiny_mode
 
 
 @pytest.mark.slow
+def test_a_store_of_no_size_keeps_nothing_and_says_so(tiny_model, tmp_path):
+    with serving(tiny_model, cache_dir=tmp_path, response_store_mb=0) as server:
+        reply = respond(server)
+        assert reply["store"] is False and "--response-store-mb is 0" in notice_of(reply)
+        assert status_of(server, reply) == 404 and not file_in(tmp_path).exists()
+
+
+@pytest.mark.slow
 def test_a_disk_that_fails_costs_no_reply(tiny_model, tmp_path, monkeypatch):
     connect = database._connect
     unstuck = threading.Event()
