@@ -8,7 +8,9 @@ from tests.support.server import ROOT, LiveServer, ScriptedRunner
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize("page", ["README.md", "docs/prompt-caching.md", "docs/clients.md", "docs/checkpoints.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/prompt-caching.md", "docs/clients.md", "docs/checkpoints.md", "docs/responses.md"]
+)
 def test_the_examples_print_what_they_say(page, capsys):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     code = "\n".join(block for block in blocks if not re.search("litellm|langchain", block))  # not dependencies
