@@ -23,14 +23,18 @@ def up_to_cut(text: str) -> str:
     return before if after.startswith(" ") else before.rstrip()
 
 
-def loses_some(last: Turn, format: ReasoningFormat, render: Callable[[list[Turn]], str]) -> bool:
-    """Whether the template would drop part of this turn. Many drop a thought, as they do in earlier turns."""
-    probes = [(turn("assistant", REPLY), [REPLY])]
+def loses_some(turns: list[Turn], format: ReasoningFormat, render: Callable[[list[Turn]], str]) -> bool:
+    """Whether the template would drop part of the last turn. Many drop a thought, as they do in earlier turns."""
+    *history, last = turns
+    thoughtful = []
     if _thought(last):
-        probes.append((turn("assistant", REPLY, **dict.fromkeys(REASONING_FIELDS, THOUGHT)), [THOUGHT, REPLY]))
+        thoughtful.append(turn("assistant", REPLY, **dict.fromkeys(REASONING_FIELDS, THOUGHT)))
     if format.closing in last["content"]:
-        probes.append((turn("assistant", f"{format.opening}{THOUGHT}{format.closing}{REPLY}"), [THOUGHT, REPLY]))
-    return not all(shows(render([turn("user", USER), probe]), *words) for probe, words in probes)
+        thoughtful.append(turn("assistant", f"{format.opening}{THOUGHT}{format.closing}{REPLY}"))
+    # The history matters: Qwen3's keeps a thought only if a user has asked something.
+    keeps_thought = all(shows(render([*history, probe]), THOUGHT, REPLY) for probe in thoughtful)
+    keeps_text = shows(render([turn("user", USER), turn("assistant", REPLY)]), REPLY)
+    return not (keeps_thought and keeps_text)
 
 
 def appended(prompt: str, handover: str, last: Turn, format: ReasoningFormat) -> str:

@@ -78,7 +78,7 @@ class Renderer:
         if conversation.prefill:
             if conversation.messages[-1].role != "assistant" or "tool_calls" in turns[-1]:
                 raise InvalidRequestError("only a final assistant message that ends in text can be continued")
-            if prefill.loses_some(turns[-1], format, partial(probe, reply=False)):
+            if prefill.loses_some(turns, format, partial(probe, tools=tools, reply=False)):
                 ending = turns.pop()
             else:
                 turns[-1] = prefill.with_cut(turns[-1])

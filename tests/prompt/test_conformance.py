@@ -107,6 +107,7 @@ PREFILLS = {
     "nothing else": [assistant("BEGUN")],
     "behind a result": [RULES, ASKED, *ROUND, assistant("BEGUN")],
     "a thinking block": [RULES, ASKED, assistant(Thinking("THOUGHT"), "BEGUN")],
+    "a thinking block and no question": [REPLIED, *ROUND, assistant(Thinking("THOUGHT"), "BEGUN")],
     "a thought in the text": [RULES, ASKED, assistant("<think>\nTHOUGHT\n</think>\n\nBEGUN")],
     "the end of a thought": [ASKED, assistant("THOUGHT\n</think>\n\nBEGUN")],
     "an open thought": [ASKED, assistant("<think>\nBEGUN")],
