@@ -41,9 +41,9 @@ class Options:
     model: str = DEFAULT_MODEL
     before: Path | None = None
     """Another checkout of radixserve, to time as well."""
-    subjects: int = 2
+    subjects: int = 1
     """Each has its own five examples."""
-    questions: int = 8
+    questions: int = 12
     """For each subject. MMLU has 246 on average."""
     batch_size: int = 1
     concurrent: int = 1
@@ -164,6 +164,10 @@ def compare(options: Options) -> None:
 
 def main() -> None:
     options = tyro.cli(Options, description=__doc__)
+    if not options.lm_eval.is_file():
+        raise SystemExit(f"--lm-eval: there is no file {options.lm_eval}; give the path of the lm_eval program")
+    if options.before and not (options.before / "runtime").is_dir():  # the installed radixserve would run in its place
+        raise SystemExit(f"--before: {options.before} is not a checkout of radixserve")
     model = str(resolve(options.model).absolute())  # while the hub can be reached
     options = replace(options, model=model, lm_eval=options.lm_eval.absolute())
     if [name for _, name in socket.if_nameindex()] == ["lo"]:
