@@ -116,9 +116,11 @@ def check_count(path: str, count: int, limit: int, unit: str) -> None:
 
 
 def is_given(value: object) -> bool:
-    """Some clients send a field that they do not use as an object with nothing but blanks."""
+    """Some clients send a field that they do not use as an object, or a batch's list, with nothing but blanks."""
     if isinstance(value, dict):
         return any(each not in (None, "") for each in value.values())
+    if isinstance(value, list):
+        return any(each not in (None, "") for each in value)
     return bool(value)
 
 

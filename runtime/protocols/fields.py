@@ -86,7 +86,7 @@ class Sampling(Struct, kw_only=True):
             cache_salt=cache_salt or "",
             store=not no_store,
             compare_with=compare_with,
-            notices=(*notices, *_forced_tool_notices(prompt)),
+            notices=(*notices, *_forced_tool_notices(prompt), *_clash_notices(prompt, constraint)),
         )
 
     def _constraint(self, strict: bool | None) -> tuple[Constraint | None, list[str]]:
@@ -123,8 +123,25 @@ def _forced_tool_notices(prompt: Conversation | str | list[int]) -> list[str]:
     return _notices(f"the schema of the tool {tools[0].name!r}", unenforced(tools[0].parameters))
 
 
+def _clash_notices(prompt: Conversation | str | list[int], constraint: Constraint | None) -> list[str]:
+    """A JSON schema is for an answer in words, beside any calls. The other constraints are for the whole reply."""
+    if not isinstance(prompt, Conversation) or constraint is None or constraint.kind == "json_schema":
+        return []
+    if prompt.tool_choice == "required":
+        return ["tool_choice forces a call, so the regex, the choices or the grammar did not apply"]
+    if prompt.tools and prompt.tool_choice == "auto":
+        return ["no tool could be called, since the whole reply follows the regex, the choices or the grammar"]
+    return []
+
+
 def _notices(subject: str, keywords: list[str]) -> list[str]:
     return [f"in {subject}, {', '.join(keywords)} could not be enforced in full"] if keywords else []
+
+
+def joined_salt(cache_salt: str | None, extra_key: str | None) -> str:
+    """SGLang has two fields that keep requests from sharing KV."""
+    salt = cache_salt or ""
+    return f"{len(salt)}:{salt}{extra_key}" if extra_key else salt  # the length keeps ("ab", "c") from ("a", "bc")
 
 
 def texts_of(field: str | list[str] | None) -> tuple[str, ...]:

@@ -88,9 +88,12 @@ def engine_usage(job: Job, admission: Admission) -> Json:
     usage = {"cached_tokens": admission.cached_tokens, "miss": to_builtins(admission.miss)}
     if admission.loaded_tokens:
         usage["loaded_tokens"] = admission.loaded_tokens
-    if job.notices:
-        usage["notice"] = "; ".join(dict.fromkeys(job.notices))
-    return usage
+    return usage | notice_of(job)
+
+
+def notice_of(job: Job) -> Json:
+    """The field that says what was left out of a request, if anything was."""
+    return {"notice": "; ".join(dict.fromkeys(job.notices))} if job.notices else {}
 
 
 def hits_by_source(*admissions: Admission) -> dict[str, int] | None:

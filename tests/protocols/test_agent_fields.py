@@ -96,7 +96,12 @@ def test_an_attachment_becomes_a_line_that_keeps_its_marker(ask, block, word, in
 @pytest.mark.parametrize("role", ["user", "tool"])
 @pytest.mark.parametrize(
     ("kind", "word"),
-    [("image_url", "image"), ("input_audio", "audio"), ("audio_url", "audio"), ("video_url", "video"), ("file", "PDF")],
+    [
+        *((kind, "image") for kind in ("image_url", "image", "input_image")),
+        *((kind, "audio") for kind in ("input_audio", "audio_url")),
+        ("video_url", "video"),
+        ("file", "PDF"),
+    ],
 )
 def test_an_attachment_in_a_chat_does_too(ask, role, kind, word):
     part = {"type": kind, kind: {"url": "data:,AAAA"}, "prompt_cache_breakpoint": {"mode": "explicit"}}
@@ -329,6 +334,67 @@ def test_a_caller_may_choose_the_id_by_which_it_aborts(server, route):
         response.read()
     last = events_of(response)[-1]
     assert (last["id"], last["choices"][0]["finish_reason"]) == ("mine", "abort")
+
+
+def test_an_empty_rid_is_none_and_one_that_cannot_be_logged_is_refused(server, ask):
+    assert ask(CHAT, rid="")["id"].startswith("chatcmpl-")
+    assert server.http.post(CHAT, json={"messages": HELLO, "rid": "a\nb"}).json()["error"]["message"].startswith("rid:")
+
+
+def test_an_extra_key_divides_the_cache_of_a_chat(ask):
+    messages = [message("user", text(prose(1)))]
+    hits = [ask(CHAT, messages=messages, extra_key=key)["usage"]["engine"]["cached_tokens"] for key in "aba"]
+    assert hits[1] == 0 and hits[2] > 100
+
+
+def test_a_call_may_be_repeated_in_the_older_field(ask):
+    function = {"name": "get_weather", "arguments": '{"city": "Rome"}'}
+    call = {"role": "assistant", "tool_calls": [{"id": "t", "function": function}], "function_call": function}
+    result = message("tool", {"type": "input_text", "text": "Sun."}, tool_call_id="t")
+    ask(CHAT, messages=[*HELLO, call, result], tools=[WEATHER_FUNCTION])
+    assert ask.prompt.count("Rome") == 1 and "Sun." in ask.prompt
+
+
+@pytest.mark.parametrize(
+    ("fields", "same_as"),
+    [
+        ({"reasoning": {"effort": "low"}}, {"reasoning_effort": "low"}),
+        ({"reasoning": "none"}, {"reasoning_effort": "none"}),
+        ({"reasoning": {"enabled": False}}, {"chat_template_kwargs": {"enable_thinking": False}}),
+        ({"reasoning": {"max_tokens": 5, "exclude": True}}, {"thinking_token_budget": 5, "include_reasoning": False}),
+        ({"thinking": False}, {"chat_template_kwargs": {"enable_thinking": False}}),
+        ({"enable_thinking": True}, {"chat_template_kwargs": {"enable_thinking": True}}),
+        (
+            {"thinking": {"type": "enabled", "budget_tokens": 5}},
+            {"chat_template_kwargs": {"enable_thinking": True}, "thinking_token_budget": 5},
+        ),
+        (
+            {"thinking": {"type": "disabled"}, "reasoning_effort": "low"},
+            {"chat_template_kwargs": {"enable_thinking": False}, "reasoning_effort": "low"},
+        ),
+    ],
+    ids=str,
+)
+def test_a_chat_may_ask_for_reasoning_in_other_fields(thinking_server, monkeypatch, fields, same_as):
+    service = thinking_server.service
+    jobs = []
+    submit = service.submit
+    monkeypatch.setattr(service, "submit", lambda job: jobs.append(job) or submit(job))
+    monkeypatch.setattr(service.codec, "grammar", lambda *_, **__: None)  # a scripted model follows none
+    thinking_server.say("<think>one</think>two")
+    ask = asker(thinking_server, monkeypatch)
+    replies = [ask(CHAT, **each)["choices"] for each in (fields, same_as, {})]
+    assert replies[0] == replies[1]
+    assert jobs[0].prompt == jobs[1].prompt != jobs[2].prompt
+
+
+def test_a_thought_may_come_back_as_a_part(thinking_server, monkeypatch):
+    ask = asker(thinking_server, monkeypatch)
+    thought = {"type": "thinking", "thinking": "three four"}
+    ask(CHAT, messages=[*HELLO, message("assistant", thought, text("So"))], continue_final_message=True)
+    assert ask.prompt.index("three four") < ask.prompt.index("</think>") < ask.prompt.rindex("So")
+    refusal = thinking_server.http.post(CHAT, json={"messages": [message("user", thought)]})
+    assert refusal.json()["error"]["message"].startswith("messages.0.content: only the assistant's")
 
 
 def test_a_chat_gives_token_ids_and_scores_as_a_completion_does(server, ask):

@@ -32,6 +32,7 @@ def formatted(schema, **fields):
         ({"grammar": YES}, "yes"),
         ({"guided_json": json.dumps(SEVEN), "guided_whitespace_pattern": r"[\n\t ]*"}, "7"),
         ({"response_format": {"type": "json_object", "schema": SEVEN}}, "7"),
+        (formatted(SEVEN) | {"json_schema": json.dumps(SEVEN, indent=1)}, "7"),
         ({"structured_outputs": {"json": SEVEN, "disable_any_whitespace": True, "_backend": None}}, "7"),
         ({"structured_outputs": {"json_object": True}}, r"(?s)\{.*"),
         ({"structured_outputs": {"regex": "x{3}"}}, "xxx"),
@@ -53,6 +54,7 @@ def test_each_field_binds_the_reply(tiny_server, fields, pattern):
         ({"grammar": YES, "grammar_lazy": True}, "grammar_lazy: not supported"),
         ({"guided_choice": ["a"], "grammar": YES}, "give at most one"),
         ({"guided_choice": ["a"], "regex": "b"}, "choice: another field"),
+        (formatted(SEVEN) | {"guided_json": '{"enum": [8]}'}, "response_format: another field"),
         ({"allowed_token_ids": [10**6]}, "allowed_token_ids has token id 1000000"),
         ({"bad_words": ["a" * 129]}, "the length of a word in bad_words"),
         ({"stop_regex": "(?=a)"}, "stop_regex: '(?=a)' cannot be used"),
@@ -84,6 +86,24 @@ def test_an_unknown_format_is_refused_only_under_a_strict_flag(tiny_server):
     body = {"messages": HELLO, "max_tokens": 9, "output_config": {"format": {"type": "json_schema", "schema": schema}}}
     reply = tiny_server.http.post("/v1/messages", json=body).json()
     assert reply["content"][0]["text"] == '"a"' and "format" in reply["usage"]["engine"]["notice"]
+
+
+def test_a_raw_prompt_gets_the_notice_too(tiny_server):
+    reply = tiny_server.http.post("/v1/completions", json={"prompt": "a"} | formatted(SLOPPY)).json()
+    assert "uniqueItems could not be enforced" in reply["usage"]["engine"]["notice"]
+    params = {"json_schema": {"type": "string", "enum": ["a"], "format": "own"}}
+    reply = tiny_server.http.post("/generate", json={"text": "a", "sampling_params": params}).json()
+    assert "format could not be enforced" in reply["meta_info"]["notice"]
+
+
+@pytest.mark.parametrize(
+    ("choice", "words"), [("required", "did not apply"), ("auto", "no tool could be called"), ("none", None)]
+)
+def test_of_choices_and_tools_the_one_that_gives_way_gets_a_notice(tiny_server, choice, words):
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    reply = chat(tiny_server, tools=tools, tool_choice=choice, guided_choice=["yes"], max_tokens=100)
+    assert content(reply) == (None if choice == "required" else "yes")
+    assert words in reply["usage"]["engine"]["notice"] if words else "notice" not in reply["usage"]["engine"]
 
 
 def test_bans_hold_without_a_grammar(tiny_server):

@@ -154,6 +154,7 @@ _SERVED_EXTENSIONS = {
     "return_token_ids": True,
     "return_cached_tokens_details": True,
     "cache_salt": "one",
+    "extra_key": "one",
     "no_store": True,
 }
 _HARMLESS_EXTENSIONS = {
@@ -172,6 +173,7 @@ _REFUSED_EXTENSIONS = {
     "return_tokens_as_token_ids": True,
     "logits_processors": ["one"],
     "lora_path": "one",
+    "session_params": {"id": "one"},
     "structural_tag": "one",
     "truncate_prompt_tokens": 1,
     "use_beam_search": True,
@@ -196,6 +198,7 @@ CHAT = Api(
         [function] [function].id .function.{name,description,parameters,strict,arguments} parallel_tool_calls
         tool_choice={none,required} [allowed_tools] .allowed_tools.{mode=auto,mode=required,tools}
         $served_extensions chat_template_kwargs thinking_token_budget include_reasoning cache_control
+        reasoning thinking enable_thinking
     """,
     noticed="""
         [{image_url,input_audio,file}] [assistant].audio [{developer,system,user,assistant}].name
@@ -226,6 +229,9 @@ CHAT = Api(
         "chat_template_kwargs": {"enable_thinking": False},
         "thinking_token_budget": 5,
         "include_reasoning": False,
+        "reasoning": {"effort": "none"},
+        "thinking": {"type": "disabled"},
+        "enable_thinking": False,
         "separate_reasoning": False,
         "stream_reasoning": False,
         "cache_control": {"type": "ephemeral"},

@@ -120,6 +120,8 @@ def test_wrong_values_never_reach_the_model_or_a_neighbour(tiny_server):
         {"text": "a", "return_logprob": True, "top_logprobs_num": 10**6},
         {"text": "a", "rid": "line\nbreak"},
         {"text": "a", "lora_path": "adapter"},
+        {"text": "a", "max_thinking_tokens": 5},
+        {"text": "a", "return_hidden_states": True},
         {"text": ["a", "b"], "sampling_params": [{}]},
         {"text": "a", "sampling_params": {"logit_bias": {"512": 1}}},
         {"text": "a", "sampling_params": {"stop_token_ids": [512]}},
@@ -133,6 +135,11 @@ def test_wrong_values_never_reach_the_model_or_a_neighbour(tiny_server):
         assert [tiny_server.http.post("/generate", json=body).status_code for body in wrong] == [400] * len(wrong)
         generate(tiny_server, text="a", sampling_params={"top_k": 10**30, "max_new_tokens": 1, "seed": -(10**30)})
     assert neighbour.result()["output_ids"] == generate(tiny_server, **healthy)["output_ids"]
+
+
+def test_a_batch_may_list_what_it_does_not_use(server):
+    replies = generate(server, text=["a", "b"], custom_logit_processor=[None, None], lora_path=[None, None])
+    assert [reply["text"] for reply in replies] == ["Hello world!"] * 2
 
 
 def test_a_request_is_aborted_by_its_id_which_is_then_free(server):

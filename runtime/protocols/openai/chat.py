@@ -43,7 +43,7 @@ class _ChatWriter:
         self.about_prompt: Json = {}  # fields for the envelope; they are known once a choice has been written
         self._tokenizer = call.service.codec.tokenizer
         self._body = body
-        self._has_reasoning = body.include_reasoning is not False
+        self._has_reasoning = body.thinking_setting.is_shown
         self._num_calls: dict[int, int] = {}  # for each choice that has started
 
     def whole(self, choice: Choice) -> Json:

@@ -25,6 +25,22 @@ class _ImagePart(ContentPart, tag="image_url"):
     attachment: ClassVar[Attachment] = "image"
 
 
+class _BareImagePart(_ImagePart, tag="image"):  # this and the next two come from tools, through agent frameworks
+    pass
+
+
+class _InputImagePart(_ImagePart, tag="input_image"):
+    pass
+
+
+class _InputTextPart(_TextPart, tag="input_text"):
+    pass
+
+
+class _ThinkingPart(ContentPart, tag="thinking"):  # vLLM's and SGLang's
+    thinking: str
+
+
 class _AudioPart(ContentPart, tag="input_audio"):
     attachment: ClassVar[Attachment] = "audio"
 
@@ -41,7 +57,9 @@ class _FilePart(ContentPart, tag="file"):
     attachment: ClassVar[Attachment] = "file"
 
 
-_Part: TypeAlias = _TextPart | _RefusalPart | _ImagePart | _AudioPart | _LinkedAudioPart | _VideoPart | _FilePart
+_AnyImage: TypeAlias = _ImagePart | _BareImagePart | _InputImagePart
+_Attached: TypeAlias = _AnyImage | _AudioPart | _LinkedAudioPart | _VideoPart | _FilePart
+_Part: TypeAlias = _TextPart | _InputTextPart | _RefusalPart | _Attached
 
 
 class _FunctionCall(Struct):
@@ -57,7 +75,7 @@ class _ChatToolCall(Struct, kw_only=True):
 
 class ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_Part] | None = None
+    content: str | list[_Part | _ThinkingPart] | None = None
     name: Any = None
     refusal: str | None = None
     audio: Any = None  # names a spoken reply
@@ -73,10 +91,15 @@ class ChatMessage(Struct):
         if isinstance(self.content, str) and (self.content or not self.refusal):
             return [_TextPart(self.content)]
         if self.content:
-            return self.content
+            return [part for part in self.content if not isinstance(part, _ThinkingPart)]
         if self.refusal:
             return [_TextPart(self.refusal)]
         return [_AudioPart()] if is_given(self.audio) else []
+
+    @property
+    def thought_parts(self) -> list[str]:
+        parts = self.content if isinstance(self.content, list) else []
+        return [part.thinking for part in parts if isinstance(part, _ThinkingPart)]
 
 
 def read_messages(origin: Origin, messages: list[ChatMessage], notices: list[str]) -> tuple[chat.Message, ...]:
@@ -89,8 +112,10 @@ def read_messages(origin: Origin, messages: list[ChatMessage], notices: list[str
 
 
 def _message(origin: Origin, message: ChatMessage, path: str, notices: list[str]) -> chat.Message:
-    if is_given(message.function_call):
+    if is_given(message.function_call) and not message.tool_calls:  # beside those, it only repeats the first
         raise InvalidRequestError(f"{path}.function_call: not supported by this server; use tool_calls")
+    if message.thought_parts and message.role != "assistant":
+        raise InvalidRequestError(f"{path}.content: only the assistant's messages can hold thinking")
     texts = [chat.Text(_text(part, notices), to_marker(origin, part.cache_control)) for part in message.parts]
     blocks: list[chat.ContentBlock]
     role: Literal["system", "user", "assistant"]
@@ -102,7 +127,7 @@ def _message(origin: Origin, message: ChatMessage, path: str, notices: list[str]
         role = "system" if message.role == "developer" else message.role
         blocks = [*texts]
     if role == "assistant":
-        reasoning = message.reasoning_content or message.reasoning
+        reasoning = message.reasoning_content or "".join(message.thought_parts) or message.reasoning
         if reasoning and isinstance(reasoning, str):
             blocks.insert(0, chat.Thinking(reasoning))
         calls = enumerate(message.tool_calls or ())

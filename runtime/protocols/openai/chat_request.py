@@ -12,7 +12,8 @@ from runtime.protocols.bodies import MAX_MESSAGES, MAX_TOOLS, Count, ShortName, 
 from runtime.protocols.caller import Origin
 from runtime.protocols.markers import CacheControl, to_marker
 from runtime.protocols.openai.chat_messages import ChatMessage, read_messages
-from runtime.protocols.openai.conversational import ConversationBody, note_verbosity
+from runtime.protocols.openai.chat_thinking import ThinkingBody
+from runtime.protocols.openai.conversational import note_verbosity
 
 
 class _Function(Struct):
@@ -41,13 +42,12 @@ class _ToolSubset(Struct, tag_field="type", tag="allowed_tools"):
     allowed_tools: _AllowedTools
 
 
-class ChatBody(ConversationBody, kw_only=True):
+class ChatBody(ThinkingBody, kw_only=True):
     messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
     max_completion_tokens: Count | None = None
     tools: Annotated[list[_ChatTool], Meta(max_length=MAX_TOOLS)] | None = None
     tool_choice: Literal["auto", "none", "required"] | _ForcedTool | _ToolSubset | None = None
     logprobs: bool | None = None
-    reasoning_effort: str | None = None
     continue_final_message: bool | None = None
     verbosity: str | None = None
     modalities: list[str] | None = None
@@ -57,7 +57,6 @@ class ChatBody(ConversationBody, kw_only=True):
     moderation: Any = None
     web_search_options: Any = None
     add_generation_prompt: bool | None = None  # this and the rest are vLLM's or SGLang's
-    include_reasoning: bool | None = None
     separate_reasoning: bool | None = None
     return_token_ids: bool | None = None
     prompt_logprobs: Count | None = None
@@ -97,14 +96,15 @@ def _conversation(origin: Origin, body: ChatBody, notices: list[str]) -> chat.Co
     body.mark_breakpoints([part for message in body.messages for part in message.parts], notices)
     if body.continue_final_message and body.messages[-1].role != "assistant":
         raise InvalidRequestError("continue_final_message: the last message must be the assistant's")
+    thinking = body.thinking_setting
     conversation = chat.Conversation(
         messages=read_messages(origin, body.messages, notices),
         tools=tuple(_tool(origin, tool) for tool in body.tools or ()),
         prefill=bool(body.continue_final_message),
-        template_options=body.template_options(body.reasoning_effort),
-        effort=body.reasoning_effort,
+        template_options=body.template_options(thinking.effort, thinking.is_on),
+        effort=thinking.effort,
         parallel_tool_calls=body.parallel_tool_calls is not False,
-        thinking_budget=body.thinking_budget,
+        thinking_budget=thinking.budget,
     )
     check_conversation(conversation)
     return body.mark_end(origin, _with_tool_choice(conversation, body), notices)

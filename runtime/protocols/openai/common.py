@@ -14,11 +14,11 @@ from runtime.prompt.constraints import choice_regex
 from runtime.prompt.conversation import CallStart, Conversation
 from runtime.prompt.patterns import compile_linear
 from runtime.protocols.batch import Choice, SizeOf, Submission, submit, update_size
-from runtime.protocols.bodies import Count, RequestId, refuse_fields
+from runtime.protocols.bodies import Count, RequestId, convert, decode, refuse_fields
 from runtime.protocols.call import Call, Json, Stream
 from runtime.protocols.caller import Origin
-from runtime.protocols.fields import Sampling, spare_json, texts_of
-from runtime.protocols.replies import engine_usage, hits_by_source, join_deltas
+from runtime.protocols.fields import Sampling, joined_salt, spare_json, texts_of
+from runtime.protocols.replies import engine_usage, hits_by_source, join_deltas, notice_of
 
 T = TypeVar("T")
 _Spacing: TypeAlias = Annotated[str, Meta(max_length=256)]
@@ -36,6 +36,7 @@ _UNSUPPORTED = (
     "repetition_detection",
     "return_hidden_states",
     "return_tokens_as_token_ids",
+    "session_params",
     "structural_tag",
     "use_beam_search",
 )
@@ -86,7 +87,8 @@ class OpenAIBody(Sampling, kw_only=True):
     return_cached_tokens_details: bool | None = None
     cache_salt: str | None = None
     no_store: bool | None = None
-    rid: RequestId | list[str] | None = None  # SGLang's. A list is for the prompts of a batch, which share one id here
+    extra_key: str | None = None  # this and the next are SGLang's
+    rid: str | list[str] | None = None  # a list is for the prompts of a batch, which share one id here
     include_stop_str_in_output: bool | None = None  # vLLM's name for no_stop_trim
     structured_outputs: _StructuredOutputs | None = None
     guided_json: str | dict[str, Any] | None = None  # these are vLLM's older names for the constraints
@@ -107,11 +109,12 @@ class OpenAIBody(Sampling, kw_only=True):
     repetition_detection: Any = None
     return_hidden_states: Any = None
     return_tokens_as_token_ids: Any = None
+    session_params: Any = None
     structural_tag: Any = None
     use_beam_search: Any = None
 
     def reply_id(self, default: str) -> str:
-        return self.rid if isinstance(self.rid, str) else default
+        return convert(self.rid, RequestId, "rid") if self.rid and isinstance(self.rid, str) else default
 
     def to_job(self, origin: Origin, job_id: str, prompt: Conversation | str | list[int], **params: int | None) -> Job:
         refuse_fields(self, *_UNSUPPORTED)
@@ -122,7 +125,7 @@ class OpenAIBody(Sampling, kw_only=True):
             job_id,
             prompt,
             seed=self.seed,
-            cache_salt=self.cache_salt,
+            cache_salt=joined_salt(self.cache_salt, self.extra_key),
             no_store=self.no_store,
             compare_with=None,
             strict=bool(wanted.strict) if wanted else None,
@@ -179,10 +182,18 @@ def _same(**fields: T | None) -> T | None:
     """A constraint may be given in several fields, if they agree."""
     given = None
     for name, value in fields.items():
-        if given and value and value != given:
+        if given and value and _meaning(value) != _meaning(given):
             raise InvalidRequestError(f"{name}: another field gives a different constraint; give only one")
         given = given or (given if value in (None, "") else value)
     return given
+
+
+def _meaning(constraint: object) -> object:
+    """One field may have a schema as text, and another as an object."""
+    if isinstance(constraint, str):
+        with suppress(InvalidRequestError):
+            return decode(constraint.encode(), dict[str, Any])
+    return constraint
 
 
 def _check_spacing(name: str, pattern: str | None) -> None:
@@ -250,6 +261,8 @@ class Completion:
         details = {"cached_tokens": sum(first.admission.cached_tokens for first in firsts)}
         if isinstance(firsts[0].job.prompt, Conversation):
             usage["engine"] = engine_usage(firsts[0].job, firsts[0].admission)
+        elif notice := notice_of(firsts[0].job):
+            usage["engine"] = notice
         if firsts[0].generation.prompt.breakpoints:
             # A caller who sets markers is shown the bill, in place of the engine's hit.
             bill = firsts[0].admission.usage

@@ -50,8 +50,10 @@ class ConversationBody(OpenAIBody, kw_only=True):
         budget = self.thinking_token_budget
         return None if budget is None or budget < 0 else budget
 
-    def template_options(self, effort: str | None) -> dict[str, Any]:
-        thinking = {} if effort is None else {"enable_thinking": effort != "none"}
+    def template_options(self, effort: str | None, thinks: bool | None = None) -> dict[str, Any]:
+        if thinks is None and effort is not None:
+            thinks = effort != "none"
+        thinking = {} if thinks is None else {"enable_thinking": thinks}
         return thinking | (self.chat_template_kwargs or {})
 
     def mark_breakpoints(self, parts: Iterable[ContentPart], notices: list[str]) -> None:

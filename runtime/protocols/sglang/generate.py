@@ -12,9 +12,9 @@ from runtime.front.job import Job, Output
 from runtime.protocols.batch import Choice, submit
 from runtime.protocols.bodies import Count, RequestId, refuse_fields
 from runtime.protocols.call import Call, Json, Stream
-from runtime.protocols.fields import Sampling
+from runtime.protocols.fields import Sampling, joined_salt
 from runtime.protocols.prompts import collect_jobs, count_prompts, is_batch, split_prompts
-from runtime.protocols.replies import encoded, hits_by_source, text_of, token_text
+from runtime.protocols.replies import encoded, hits_by_source, notice_of, text_of, token_text
 from runtime.scheduling.request import Logprob
 
 _LARGE_CHUNK_VALUES = 4096
@@ -52,6 +52,8 @@ class _GenerateBody(Struct, kw_only=True):
     token_ids_logprob: Any = None
     custom_logit_processor: Any = None
     session_params: Any = None
+    max_thinking_tokens: Any = None
+    return_hidden_states: Any = None
     lora_path: Any = None
     input_embeds: Any = None
     image_data: Any = None
@@ -80,7 +82,7 @@ async def _read(call: Call) -> tuple[_GenerateBody, list[Job], bool]:
     """Also says whether the reply is a list."""
     body = await call.read(_GenerateBody)
     refuse_fields(body, "token_ids_logprob", "lora_path", "input_embeds", "image_data", "audio_data", "video_data")
-    refuse_fields(body, "custom_logit_processor", "session_params")
+    refuse_fields(body, "custom_logit_processor", "session_params", "max_thinking_tokens", "return_hidden_states")
     given = body.input_ids if body.text is None else body.text
     if given is None or (body.text is not None and body.input_ids is not None):
         raise InvalidRequestError("give either text or input_ids")
@@ -107,9 +109,7 @@ def _job(call: Call, body: _GenerateBody, prompt: str | list[int], index: int, s
         job_id = f"{job_id}_{index}"
     has_logprobs = own("return_logprob", body.return_logprob)
     start = own("logprob_start_len", body.logprob_start_len)
-    salt = own("cache_salt", body.cache_salt) or ""
-    if extra_key := own("extra_key", body.extra_key):
-        salt = f"{len(salt)}:{salt}{extra_key}"  # the length keeps ("ab", "c") apart from ("a", "bc")
+    salt = joined_salt(own("cache_salt", body.cache_salt), own("extra_key", body.extra_key))
     top_logprobs = None
     score_from = None
     if has_logprobs:
@@ -181,6 +181,7 @@ class _GenerateWriter:
             meta_info["finish_reason"] = _finish_reason(choice)
             meta_info["num_retractions"] = choice.finish.num_retractions
             meta_info["e2e_latency"] = time.monotonic() - self._start_s
+            meta_info |= notice_of(choice.job)
         if choice.job.params.top_logprobs is not None:
             meta_info |= self._logprobs(choice)
         reply: Json = {"text": text, "output_ids": choice.tokens.copy(), "meta_info": meta_info}
