@@ -32,8 +32,9 @@ def _meaning(row: Alias | Needless | Lacking) -> str:
             return f"--{setting.replace('_', '-')}" + (f": {remark}" if remark else "")
         case Needless(reason):
             return reason
-        case Lacking(advice, _, unless):
-            return advice + (f" (accepted: {', '.join(unless.split())})" if unless else "")
+        case Lacking(advice, _, unless, harmless_keys):
+            accepted = [*unless.split(), *(f".{key}" for key in harmless_keys.split())]
+            return advice + (f" (accepted: {', '.join(accepted)})" if accepted else "")
 
 
 def _print_wrapped(text: str, indent: int) -> None:

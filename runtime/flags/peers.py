@@ -28,11 +28,15 @@ class Needless(NamedTuple):
 
 
 class Lacking(NamedTuple):
-    """It is refused, unless it is switched off, or has one of the values that ask for what we do anyway."""
+    """It is refused, unless it is switched off, or has one of the values that ask for what we do anyway.
+
+    A JSON object is not refused either if it has only `harmless_keys`.
+    """
 
     advice: str
     names: str
     unless: str = ""
+    harmless_keys: str = ""
 
 
 Row: TypeAlias = Alias | Needless | Lacking
@@ -122,6 +126,7 @@ TABLE: tuple[Row, ...] = (
     ),
     Lacking("only text is read; leave it out", "enable-multimodal enable-prompt-embeds enable-mm-embeds"),
     Lacking(_MACHINES, "nnodes -n", unless="1"),
+    Lacking(_MACHINES, "data-parallel-backend -dpb", unless="mp"),
     Lacking(_MACHINES, "node-rank -r headless use-ray data-parallel-* -dp?", unless="0"),
     Lacking(
         "attention is split by head, and a replica holds the whole model; leave it out, and make --tp-size times "
@@ -148,8 +153,9 @@ TABLE: tuple[Row, ...] = (
     ),
     Lacking(
         "all weights stay on the device; use --quantization, --tp-size or --device cpu",
-        "cpu-offload-gb cpu-offload-params offload-* kt-* enable-sleep-mode enable-memory-saver",
-        unless="0",
+        "cpu-offload-gb cpu-offload-params offload-* kt-* enable-sleep-mode enable-memory-saver "
+        "enable-weights-cpu-backup",
+        unless="0 0.0",
     ),
     Lacking(
         "size the pool with --max-total-tokens or --mem-fraction-static",
@@ -176,7 +182,8 @@ TABLE: tuple[Row, ...] = (
     ),
     Lacking(
         "leave it out; --reasoning-parser names the format of reasoning, and a request sets its own constraints",
-        "structured-outputs-config reasoning-config constrained-json-*",
+        "structured-outputs-config reasoning-config constrained-json-* enable-strict-thinking tool-strict-level",
+        harmless_keys="backend disable_fallback disable_any_whitespace disable_additional_properties",
     ),
     Lacking("no prompt is cut, and one that is too long gets a 400; leave it out", "allow-auto-truncate"),
     Lacking("logprobs are those of the model's own distribution; leave it out", "logprobs-mode", unless="raw_logprobs"),
@@ -185,6 +192,8 @@ TABLE: tuple[Row, ...] = (
         "replies cannot carry that; leave it out",
         "enable-return-* return-tokens-as-token-ids return-input-ids return-output-ids enable-watermark watermark-*",
     ),
+    Lacking("a reply is always the assistant's; leave it out", "response-role", unless="assistant"),
+    Lacking("each chunk of /generate holds all the output so far; leave it out", "incremental-streaming-output"),
     Lacking(
         "have the client set stream_options.include_usage",
         "enable-force-include-usage stream-response-default-include-usage",
@@ -192,7 +201,12 @@ TABLE: tuple[Row, ...] = (
     Lacking(
         "put a proxy in front for that",
         "uds root-path fastapi-root-path ssl-ca-certs ssl-cert-reqs ssl-ciphers ssl-keyfile-password "
-        "enable-ssl-refresh allow-credentials allowed-methods allowed-headers enable-http2 grpc-*",
+        "enable-ssl-refresh allow-credentials enable-http2 grpc grpc-*",
+    ),
+    Lacking(
+        "an allowed origin may use every method and header; leave it out",
+        "allowed-methods allowed-headers",
+        unless='["*"]',
     ),
     Lacking(
         "there are no traces; use /metrics and --request-log",
@@ -202,8 +216,10 @@ TABLE: tuple[Row, ...] = (
     Needless("tool calls and reasoning are always parsed", "enable-auto-tool-choice enable-reasoning"),
     Needless(
         "/metrics and /v1/loads are always served",
-        "enable-metrics enable-metrics-* enable-server-load-tracking enable-mfu-metrics kv-cache-metrics",
+        "enable-metrics enable-metrics-* enable-server-load-tracking enable-mfu-metrics kv-cache-metrics "
+        "kv-cache-metrics-sample cudagraph-metrics show-hidden-metrics-for-version",
     ),
+    Needless("the buckets of the histograms are fixed", "bucket-* *-buckets"),
     Needless("usage always has the cached tokens", "enable-prompt-tokens-details enable-cache-report"),
     Needless("every reply has a request id", "enable-request-id-headers"),
     Needless("a request may always ask for its response to be stored", "enable-response-store"),
@@ -213,9 +229,11 @@ TABLE: tuple[Row, ...] = (
         "each request gets one line in the log, without its text, unless --log-level is warning",
         "disable-log-requests enable-log-requests log-requests log-requests-* enable-log-outputs disable-log-stats "
         "max-log-len uvicorn-log-level log-level-http disable-uvicorn-access-log decode-log-interval show-time-cost "
-        "disable-access-log-for-endpoints",
+        "disable-access-log-for-endpoints uvicorn-access-log-exclude-prefixes enable-log-deltas log-error-stack "
+        "aggregate-engine-logging enable-request-time-stats-logging enable-logging-iteration-details crash-dump-folder",
     ),
-    Needless("there are no pages of API docs", "disable-fastapi-docs"),
+    Needless("no process is bound to a NUMA node; start the server under numactl", "numa-*"),
+    Needless("there are no pages of API docs", "disable-fastapi-docs enable-offline-docs"),
     Needless(
         "there are no drafts, which change only speed",
         "speculative-config speculative-* -sc spec-method spec-model spec-tokens num-speculative-tokens ngram-* "
@@ -224,18 +242,20 @@ TABLE: tuple[Row, ...] = (
     Needless(
         "--tp-size splits every expert over the ranks, and each replica holds all experts",
         "enable-expert-parallel -ep ep ep-size expert-parallel-size enable-ep-* enable-eplb eplb-* ep-* moe-* deepep-* "
-        "all2all-backend enable-deepep-moe disable-shared-experts-fusion",
+        "all2all-backend enable-deepep-moe disable-shared-experts-fusion enforce-shared-experts-fusion "
+        "expert-placement-strategy init-expert-location",
     ),
     Needless(
         "prompts always run in chunks, beside the running replies; --chunked-prefill-size bounds a step",
         "enable-chunked-prefill enable-mixed-chunk max-prefill-tokens long-prefill-token-threshold "
-        "max-num-partial-prefills max-long-partial-prefills",
+        "max-num-partial-prefills max-long-partial-prefills enable-dynamic-chunking prefill-max-requests",
     ),
     Needless(
         "the scheduler needs no tuning",
         "async-scheduling disable-overlap-schedule num-scheduler-steps num-continuous-decode-steps "
         "schedule-conservativeness scheduler-recv-interval stream-interval enable-dbo enable-*-batch-overlap "
-        "load-balance-method performance-mode sleep-on-idle disable-async-output-proc disable-chunked-prefix-cache",
+        "load-balance-method performance-mode sleep-on-idle disable-async-output-proc disable-chunked-prefix-cache "
+        "dbo-* enable-prefill-delayer prefill-delayer-* pp-max-micro-batch-size pp-async-batch-depth",
     ),
     Needless(
         "the cache is a tree of single tokens, with no blocks",
@@ -244,14 +264,16 @@ TABLE: tuple[Row, ...] = (
     Needless("nothing is swapped; --host-cache-tokens keeps KV in host memory", "swap-space"),
     Needless(
         "KV, windows and float32 states share one pool, with no ratio to tune",
-        "mamba-* max-mamba-cache-size swa-full-tokens-ratio disable-hybrid-swa-memory disable-hybrid-kv-cache-manager",
+        "mamba-* max-mamba-cache-size swa-full-tokens-ratio disable-hybrid-swa-memory disable-hybrid-kv-cache-manager "
+        "enable-mamba-*",
     ),
     Needless("quantized KV always finds its own scales", "calculate-kv-scales"),
     Needless(
         "only the text model is loaded, and a line of text stands in for an image",
         "language-model-only limit-mm-per-prompt limit-mm-data-per-request mm-* skip-mm-profiling disable-multimodal "
         "disable-chunked-mm-input disable-mm-preprocessor-cache media-io-kwargs allowed-local-media-path "
-        "allowed-media-domains keep-mm-feature-on-device",
+        "allowed-media-domains keep-mm-feature-on-device language-only disable-fast-image-processor "
+        "interleave-mm-strings video-pruning-*",
     ),
     Needless(
         "the config, the tokenizer and the chat template are read from the files for transformers",
@@ -264,25 +286,28 @@ TABLE: tuple[Row, ...] = (
     ),
     Needless(
         "one process serves HTTP, and tokenizes in threads",
-        "api-server-count -asc tokenizer-worker-num enable-tokenizer-batch-encode disable-frontend-multiprocessing",
+        "api-server-count -asc tokenizer-worker-num enable-tokenizer-batch-encode disable-frontend-multiprocessing "
+        "detokenizer-worker-num renderer-num-workers enable-dynamic-batch-tokenizer dynamic-batch-tokenizer-* gc-*",
     ),
     Needless(
         "ranks are local processes, or torchrun's, and use the collectives of torch",
         "distributed-executor-backend disable-custom-all-reduce enable-p2p-check enable-symm-mem enable-nccl-nvls "
         "nccl-port dist-timeout distributed-timeout-seconds enable-*-allreduce-fusion dist-init-addr nccl-init-addr "
-        "master-addr master-port",
+        "master-addr master-port enable-torch-symm-mem enable-mscclpp pre-warm-nccl",
     ),
     Needless(
         "torch.compile is not used, and the sizes of CUDA graphs are chosen at start-up",
         "compilation-config -cc -O* optimization-level enable-torch-compile torch-compile-max-bs cuda-graph-* "
         "cudagraph-capture-sizes max-cudagraph-capture-size max-seq-len-to-capture disable-cuda-graph-padding "
-        "*-piecewise-cuda-graph disable-prefill-cuda-graph",
+        "*-piecewise-cuda-graph disable-prefill-cuda-graph enable-cudagraph-gc",
     ),
-    Needless("grammars always run on llguidance", "grammar-backend guided-decoding-backend"),
+    Needless(
+        "grammars always run on llguidance", "grammar-backend guided-decoding-backend disable-outlines-disk-cache"
+    ),
     Needless(
         "the kernels here are our own, and --attention-backend chooses among them",
         "*-backend attention-config -ac kernel-config *-flashinfer-* flashinfer-* triton-attention-* "
-        "disable-cascade-attn enable-flashinfer disable-flashinfer",
+        "disable-cascade-attn enable-flashinfer disable-flashinfer enable-fused-* kv-sharing-fast-prefill",
     ),
 )
 
@@ -290,4 +315,6 @@ TABLE: tuple[Row, ...] = (
 SWITCH = re.compile(
     r"(.*-)?(enable|disable|use)-.*|(skip|allow|trust|is|return|exclude)-.*|.*-only|async-scheduling|log-requests"
     r"|calculate-kv-scales|kv-cache-metrics|show-time-cost|sleep-on-idle|speculative-adaptive|headless|omni|-ep|-O.+"
+    r"|incremental-streaming-output|cudagraph-metrics|log-error-stack|aggregate-engine-logging|interleave-mm-strings"
+    r"|enforce-shared-experts-fusion|pre-warm-nccl|kv-sharing-fast-prefill|numa-bind|grpc"
 )

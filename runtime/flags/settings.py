@@ -10,7 +10,7 @@ import msgspec
 from runtime.config import Config
 from runtime.errors import ConfigError, suggest
 from runtime.flags.peers import SWITCH, TABLE, Alias, Lacking, Needless, Row
-from runtime.flags.values import Instead
+from runtime.flags.values import Instead, json_text, read_object
 
 _BOOLEANS = {"true": True, "false": False}
 
@@ -92,9 +92,11 @@ class FlagReader:
                         notices.append(f"{label}: {notice}")
                 case Needless(reason):
                     needless.setdefault(reason, []).append(label)
-                case Lacking(advice, _, unless):
+                case Lacking(advice, _, unless, harmless_keys):
                     if value is None or value is False or str(value) in unless.split():
                         needless.setdefault("that is the default here", []).append(label)
+                    elif _has_only(value, harmless_keys.split()):
+                        needless.setdefault("those keys change no answer here", []).append(label)
                     else:
                         refusals.setdefault(advice, []).append(label)
         if refusals:  # all at once, so that one edit of a launch line is enough
@@ -139,6 +141,14 @@ def _parsed(label: str, text: str, kind: Any) -> Any:
             except ValueError:
                 raise ConfigError(f"{label} takes {expected}, not {text[:80]!r}") from None
     return text
+
+
+def _has_only(value: Any, keys: list[str]) -> bool:
+    """Whether it is a JSON object with no other keys than these."""
+    try:
+        return bool(keys) and read_object(str(json_text(value))).keys() <= set(keys)
+    except ValueError:
+        return False
 
 
 def _listed(labels: list[str], singular: str, plural: str) -> str:
