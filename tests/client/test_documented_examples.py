@@ -13,7 +13,8 @@ from tests.support.server import ROOT, LiveServer, ScriptedRunner
 )
 def test_the_examples_print_what_they_say(page, capsys):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-    code = "\n".join(block for block in blocks if not re.search("litellm|langchain", block))  # not dependencies
+    not_dependencies = re.compile("litellm|langchain|from agents ")
+    code = "\n".join(block for block in blocks if not not_dependencies.search(block))
     expected = re.findall(r"^print\(.*\)  # (.*)$", code, re.MULTILINE)
     with LiveServer(ScriptedRunner()) as server:
         server.say("An apple.")
