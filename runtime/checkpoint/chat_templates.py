@@ -1,5 +1,6 @@
 """Finds the source of a model's chat templates, in the places and the order of `transformers`."""
 
+import os
 import re
 from pathlib import Path
 
@@ -39,7 +40,7 @@ def find_templates(folder: Path, override: str | None) -> dict[str, str]:
 
 def _from_flag(flag: str) -> dict[str, str]:
     path = Path(flag).expanduser()
-    if not path.exists():
+    if not os.path.exists(path):  # unlike path.exists(), it takes a name that is too long, such as a template itself
         raise ConfigError(
             f"--chat-template {flag}: there is no such file. Give the path of a Jinja file; "
             "the names of SGLang's built-in templates are not supported"

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from runtime.checkpoint.chat_templates import find_templates
 from runtime.cli import peer_flags
 from runtime.cli.arguments import read_arguments
 from runtime.cli.flags import parse
@@ -153,6 +154,11 @@ def test_a_refusal_is_one_line_with_the_status_2_and_quotes_no_key(flags, capsys
         parse(Config, ["a/b", *flags.split()], prog="", description="")
     [line] = capsys.readouterr().err.splitlines()
     assert line.startswith("radixserve: error: ") and "sesame" not in line
+
+
+def test_a_template_in_place_of_its_path_is_refused_with_the_fix(tmp_path):
+    with pytest.raises(ConfigError, match="Give the path of a Jinja file"):
+        find_templates(tmp_path, "{{ messages[0].content }}" * 20)
 
 
 def test_dotted_flags_add_to_a_json_object():
