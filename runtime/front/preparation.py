@@ -14,7 +14,7 @@ from runtime.front.job import Job
 from runtime.front.prompt_profile import PromptProfile, profile_of
 from runtime.model.config import ModelConfig
 from runtime.prompt.codec import Codec
-from runtime.prompt.constraints import with_bans
+from runtime.prompt.constraints import with_bans, with_endings
 from runtime.prompt.conversation import Conversation, Prompt
 from runtime.scheduling.request import Request, SamplingParams
 
@@ -34,6 +34,7 @@ class Preparer:
         self._context_length = context_length
         self._min_cacheable_tokens = min_cacheable_tokens
         self._has_tokenizer = has_tokenizer
+        self._config_eos_ids = model.eos_token_ids
         eos_token_ids = model.eos_token_ids | codec.tokenizer.eos_token_ids
         self._eos_token_ids = frozenset(token for token in eos_token_ids if token < model.vocab_size)
 
@@ -76,14 +77,16 @@ class Preparer:
         params = job.params
         longest_reply = min(params.max_new_tokens, self._context_length - num_prompt_tokens)
         grammar = self._codec.grammar(_without_slack_budget(job.conversation, longest_reply), job.constraint)
+        endings = self._eos_token_ids | {id for id in self._codec.ending_ids(job.conversation) if id < self._vocab_size}
+        special_stops = params.stop_token_ids & self._codec.tokenizer.special_ids
+        grammar = with_endings(grammar, (endings | special_stops) - self._config_eos_ids)
         masks = with_bans(grammar, job.bad_words, job.allowed_token_ids)
         if masks and not self._has_tokenizer:
             wanted = "structured output and forced tools" if grammar else "bad_words and allowed_token_ids"
             raise InvalidRequestError(f"{wanted} need a tokenizer.json in the model's folder")
         stop_token_ids = params.stop_token_ids
-        if grammar or not job.ignore_eos:  # a grammar that is complete allows nothing but EOS
-            endings = self._codec.ending_ids(job.conversation)
-            stop_token_ids |= self._eos_token_ids | {token for token in endings if token < self._vocab_size}
+        if (grammar and _may_complete(job)) or not job.ignore_eos:  # a grammar that is complete allows nothing but EOS
+            stop_token_ids |= endings
         score_from = params.score_from
         if score_from is not None:
             score_from = min(max(score_from, 1), num_prompt_tokens)
@@ -96,6 +99,12 @@ class Preparer:
             stop_token_ids=stop_token_ids,
             grammar=masks,
         )
+
+
+def _may_complete(job: Job) -> bool:
+    """Whether its grammar has more than free text in it, which could go on for ever."""
+    chat = job.conversation
+    return bool(job.constraint or (chat and chat.tools and chat.tool_choice != "none"))
 
 
 def _without_slack_budget(conversation: Conversation | None, longest_reply: int) -> Conversation | None:

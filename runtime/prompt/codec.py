@@ -168,7 +168,13 @@ class Codec:
             if tools:
                 own = renderer.dialect.calls
                 is_vouched = constrained or binds_calls(conversation, tools)
-                calls = CallParser(own, schemas, vouched=is_vouched, after_text=not constrained)
+                calls = CallParser(
+                    own,
+                    schemas,
+                    vouched=is_vouched,
+                    after_text=not constrained,
+                    after_empty_thought=bool(format and self._ends_with(prompt, format.closing)),
+                )
                 _, framing_ids = self.tokenizer.split(" ".join(format.framing for format in spellings(own)))
                 skipped -= set(framing_ids)
         tail = unpack(prompt.tokens[-3 * WIDTH :]).tolist()  # an unfinished character has at most 3 bytes
@@ -207,6 +213,11 @@ class Codec:
     def _require_tokenizer(self, what: str) -> None:
         if self.tokenizer.is_empty:
             raise InvalidRequestError(f"{what} needs a tokenizer.json in the model's folder; add one, or use token ids")
+
+    def _ends_with(self, prompt: Prompt, tag: str) -> bool:
+        """White space may follow it."""
+        tail = unpack(prompt.tokens[-2 * len(tag) * WIDTH :]).tolist()
+        return b"".join(map(self.tokenizer.piece, tail)).rstrip().endswith(tag.encode())
 
     def _ids(self, *tags: str) -> set[int]:
         return {self.tokenizer.control_ids[tag] for tag in tags if tag in self.tokenizer.control_ids}

@@ -53,3 +53,9 @@ def with_bans(grammar: str | None, bad_words: Iterable[str], allowed_token_ids: 
     if not any(bans.values()):
         return grammar
     return json.dumps(json.loads(grammar or "{}") | {name: ban for name, ban in bans.items() if ban})
+
+
+def with_endings(grammar: str | None, token_ids: Iterable[int]) -> str | None:
+    """llguidance knows only the config's EOS. These tokens may end the reply too, wherever that may."""
+    endings = sorted(token_ids)
+    return json.dumps(json.loads(grammar) | {"endings": endings}) if grammar and endings else grammar

@@ -43,11 +43,13 @@ class ReplyGrammar:
         self._renderer = renderer
         self._conversation = conversation
         self._lark = Lark(tokenizer)
-        self._calls = CallGrammar(self._lark, renderer.dialect.calls)
         self._in_thinking = renderer.opens_thinking(conversation)
         # A prefill that is not reasoning is the start of the answer.
         self._reasoning = renderer.reasoning if self._in_thinking or not conversation.prefill else None
         self._budget = conversation.thinking_budget if self._reasoning else None
+        # Under a budget, the answer must not open reasoning that the budget would not see.
+        barred_start = self._reasoning.header_starts[0] if self._reasoning and self._budget is not None else ""
+        self._calls = CallGrammar(self._lark, renderer.dialect.calls, barred_start)
 
     def build(self, constraint: Constraint | None) -> str | None:
         """Returns None if the reply is free."""
@@ -68,7 +70,10 @@ class ReplyGrammar:
 
         choices = []
         if not required:
-            answer = self._lark.part(constraint_grammar(constraint)) if constraint else f"{self._prose()}?"
+            if constraint:
+                answer = self._lark.part(constraint_grammar(constraint))
+            else:
+                answer = f"{self._calls.prose(None if tools else conversation.tools)}?"
             choices.append(f"{header} {answer}")
         if tools:
             calls = self._call_choices(tools, required=required, after_text=not (required or constraint))
@@ -81,12 +86,6 @@ class ReplyGrammar:
         knows_when_to_stop = self._renderer.dialect.has_calls or not required
         many = conversation.parallel_tool_calls and conversation.forced_tool is None and knows_when_to_stop
         return self._calls.calls(tools, required=required, many=many, after_text=after_text)
-
-    def _prose(self) -> str:
-        """Under a budget, it must not open reasoning that the budget would not see."""
-        if self._budget is None or not self._reasoning:
-            return self._calls.prose()
-        return self._calls.prose(rf" & ~(/\s*/ {text(self._reasoning.header_starts[0])} {ANY_TEXT})")
 
     def _lead(self, *, is_free: bool) -> str:
         """What precedes the answer: the rest of open reasoning, or all of it if that is allowed."""

@@ -90,7 +90,7 @@ class Renderer:
         if with_marks := probe(turns, tools, reply=reply):  # else the template checks something that they changed
             shown = with_marks + (ending["content"] if ending else "")
             _check_nothing_is_dropped(writer.required_labels, shown, outline)
-            text = writer.respeller.apply(transfer_marks(with_marks, text))
+            text = writer.respeller.apply(transfer_marks(with_marks, text), partial(self._dropped_thought, variables))
         if passage:
             text = move_ahead(passage, text, self._tokenizer)
         if tools and self.dialect.splits_tools:
@@ -116,20 +116,11 @@ class Renderer:
 
     def ahead_of_calls(self, conversation: Conversation) -> str:
         """What the template will write between this prompt, or the reasoning that it opens, and a reply's calls."""
-        variables = self._variables(conversation, Budget())
-        written = self.dialect.calls.write([SAMPLE])
-        question = turn("user", USER)
-        if self.dialect.has_calls:
-            reply = [calling(SAMPLE.arguments, name=SAMPLE.name), answering(name=SAMPLE.name)]
-        else:
-            reply = [turn("assistant", written)]
-        asked = attempt(self._template, [question], [probe_tool()], variables).rpartition(USER)[2]
-        answered = attempt(self._template, [question, *reply], [probe_tool()], variables).rpartition(USER)[2]
-        ahead, has_call, _ = answered.partition(written)
+        asked, ahead = self._up_to_calls(self._variables(conversation, Budget()))
         if self.reasoning and self.opens_thinking(conversation):
             _, has_closing, gap = ahead.rpartition(self.reasoning.closing)
-            return gap if has_call and has_closing else self.reasoning.gap
-        return ahead.removeprefix(asked) if has_call and ahead.startswith(asked) and not conversation.prefill else ""
+            return gap if has_closing else self.reasoning.gap
+        return ahead.removeprefix(asked) if ahead.startswith(asked) and not conversation.prefill else ""
 
     def expects_thinking(self, conversation: Conversation) -> bool:
         """Whether the model is all but sure to open a channel for reasoning. If the answer has one, it always does."""
@@ -168,6 +159,25 @@ class Renderer:
                 raise InvalidRequestError(f"the reasoning effort must be one of {', '.join(_EFFORTS)}")
             options.setdefault("reasoning_effort", _EFFORTS[conversation.effort])
         return options | {"strftime_now": lambda format: now.strftime(format)}
+
+    def _up_to_calls(self, variables: Variables) -> tuple[str, str]:
+        """What follows a user's text: in a prompt that ends there, and in a history, up to the reply's calls."""
+        written = self.dialect.calls.write([SAMPLE])
+        question = turn("user", USER)
+        if self.dialect.has_calls:
+            reply = [calling(SAMPLE.arguments, name=SAMPLE.name), answering(name=SAMPLE.name)]
+        else:
+            reply = [turn("assistant", written)]
+        asked = attempt(self._template, [question], [probe_tool()], variables).rpartition(USER)[2]
+        answered = attempt(self._template, [question, *reply], [probe_tool()], variables).rpartition(USER)[2]
+        ahead, has_call, _ = answered.partition(written)
+        return asked, ahead if has_call else ""
+
+    def _dropped_thought(self, variables: Variables) -> str:
+        """With thinking off, Qwen3's template ends a prompt with an empty thought that it leaves out of a history."""
+        asked, ahead = self._up_to_calls(variables)
+        rest = asked.removeprefix(ahead) if ahead and asked.startswith(ahead) else ""
+        return rest if self.reasoning and self.reasoning.closing in rest else ""
 
     def _handover(self, variables: Variables, budget: Budget, *, after_result: bool = False) -> str:
         """What the template writes between a user's text, or a tool's result, and the reply."""

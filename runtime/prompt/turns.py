@@ -13,7 +13,7 @@ import msgspec
 from runtime.errors import InvalidRequestError
 from runtime.prompt.budget import Budget
 from runtime.prompt.calls.format import Call, CallFormat
-from runtime.prompt.calls.history import PastCall, Respeller, example_call, marked_calls
+from runtime.prompt.calls.history import Lead, PastCall, Respeller, example_call, marked_calls
 from runtime.prompt.conversation import Text, Thinking, Tool, ToolCall, ToolChange, ToolResult
 from runtime.prompt.dialect import Dialect
 from runtime.prompt.marks import Located, marked, marked_json, well_formed
@@ -193,6 +193,7 @@ class TurnWriter:
         texts = []
         thoughts = []
         calls: list[PastCall] = []
+        opener = entries[0].label if entries else None
         for kind, run in groupby(entries, key=lambda entry: type(entry.block)):
             blocks: list[tuple[str, Any]] = [(entry.label, entry.block) for entry in run]
             if kind is Text:
@@ -202,20 +203,27 @@ class TurnWriter:
             elif self._dialect.has_calls:
                 calls += [self._past_call(block, label) for label, block in blocks]
             else:
-                texts.append(self._calls_as_text([self._past_call(block, label) for label, block in blocks]))
+                texts.append(
+                    self._calls_as_text([self._past_call(block, label) for label, block in blocks], Lead(opener))
+                )
+                opener = None
         first = turn("assistant", join(*texts))
         if thoughts:
             first |= dict.fromkeys(REASONING_FIELDS, join(*thoughts))
+        split_text = None
         if first["content"].strip() and calls and not self._dialect.has_text_with_calls:
+            split_text = [each.label for each in entries if isinstance(each.block, Text) and each.block.text.strip()][
+                -1
+            ]
             is_thought_first = self._dialect.has_thought_without_call
             yield first if is_thought_first else turn("assistant", first["content"])
             first = turn("assistant", "") if is_thought_first else first | {"content": ""}
         per_turn = 1 if self._dialect.calls.separator is None else len(calls)
         if calls:
-            first["tool_calls"] = self._tool_calls(calls[:per_turn])
+            first["tool_calls"] = self._tool_calls(calls[:per_turn], Lead(None if thoughts else opener, split_text))
         yield first
         for call in calls[per_turn:]:
-            yield turn("assistant", "", tool_calls=self._tool_calls([call]))
+            yield turn("assistant", "", tool_calls=self._tool_calls([call], Lead()))
 
     def _past_call(self, call: ToolCall, label: str) -> PastCall:
         id, name, arguments = defused((call.id, call.name, call.arguments), self._tokenizer, self._budget)
@@ -223,13 +231,13 @@ class TurnWriter:
         self._required(name, label)
         return PastCall(label, Call(name, arguments, id))
 
-    def _calls_as_text(self, calls: list[PastCall]) -> str:
-        self.respeller.add_turn(calls)
+    def _calls_as_text(self, calls: list[PastCall], lead: Lead) -> str:
+        self.respeller.add_turn(calls, lead)
         return marked_calls(self._dialect.calls, calls)
 
-    def _tool_calls(self, calls: list[PastCall]) -> list[dict[str, Any]]:
+    def _tool_calls(self, calls: list[PastCall], lead: Lead) -> list[dict[str, Any]]:
         """Those of one turn, as a template takes them."""
-        self.respeller.add_turn(calls)
+        self.respeller.add_turn(calls, lead)
         written = []
         for label, (name, arguments, id) in calls:
             if isinstance(arguments, dict):

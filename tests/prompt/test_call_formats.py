@@ -34,7 +34,7 @@ GEMMA = '<|tool_call>call:f{n:1,s:<|"|>2<|"|>}<tool_call|>'
 ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 EVERY_FORMAT = sorted({format for row in FORMATS.values() for format in row if not format.in_header}, key=repr)
 
-# Written by hand, from the models' documentation.
+# Spelt out as the models' documentation has them, and not by the code under test.
 BY_PARSER = {
     "hermes": HERMES_CALL,
     "qwen3_coder": XML,
@@ -53,6 +53,13 @@ PUBLISHED = [
     ("chat-templates/qwen2_5", ASKED, f"{HERMES_CALL}\n{HERMES_CALL}"),
     ("chat-templates/qwen2_5", ASKED, f"Sure.\n\n{HERMES_CALL}"),
     ("chat-templates/qwen3", ASKED, f"<think>\nHm.\n</think>\n\nSure.\n{HERMES_CALL}"),
+    ("chat-templates/qwen3", UNTHINKING, f"{HERMES_CALL}\n{HERMES_CALL}"),
+    ("chat-templates/qwen3", UNTHINKING, f"Sure.\n{HERMES_CALL}"),
+    ("chat-templates/gemma4_v10", ASKED, GEMMA),
+    ("more-templates/google-gemma-4-31B-it", ASKED, GEMMA),
+    ("more-templates/google-gemma-4-31B-it", ASKED, f"Sure.{GEMMA}"),
+    ("chat-templates/llama3_1", ASKED, f"<function=f>{ARGUMENTS}</function>"),
+    ("chat-templates/gptoss", ASKED, f"<|channel|>commentary to=functions.f<|constrain|>json<|message|>{ARGUMENTS}"),
     ("chat-templates/qwen3_coder", ASKED, f"Sure.\n\n{XML}\n{XML}"),
     ("chat-templates/qwen3_5_think", THINKING, f"Hm.\n</think>\n\n{XML}"),
     ("chat-templates/qwen3_6_v2", UNTHINKING, XML),
@@ -115,7 +122,10 @@ def test_a_published_templates_format_is_found_and_comes_back_as_it_was_written(
         f"<tools>\n{OBJECT}\n</tools>",
         HERMES_CALL.replace(ARGUMENTS, ARGUMENTS.replace(" ", "")),
         FUNCTION,
+        f"Sure.\n\n{FUNCTION}\n</tool_call>",
         '[f(n=1, s="2")]',
+        'f(n=1, s="2")',
+        '```tool_code\nf(n=1, s="2")\n```',
         f"f\n{ARGUMENTS}",
     ],
 )
@@ -131,6 +141,7 @@ def test_a_near_miss_is_a_call_and_comes_back_as_it_was_written(template, text):
         f'<tool_call>{{"function": "f", "parameters": {ARGUMENTS}}}',
         "<tool_call>{'name': 'f', 'arguments': {'n': 1, 's': '2',}}</tool_call>",
         f"```json\n{json.dumps([json.loads(OBJECT)], indent=2)}\n```\n",
+        f'<tool_call>{{"thought": "Why not?", {OBJECT[1:-1]}, "reason": [1]}}</tool_call>',
         XML.replace("\n", ""),
         XML.replace("</function>", ""),
     ],
@@ -148,6 +159,10 @@ def test_looser_spellings_are_calls_too(text):
         '{"name": "f"}',
         "f is a tool, and f(n=1) calls it",
         "[f](link)",
+        f"f {ARGUMENTS} is how to call it",
+        f'[f(s="{"x" * 99}")] is a list',
+        f"One writes <function=f>{ARGUMENTS}</function>, for example.",
+        f"<tools>\n{json.dumps({'function': {'name': 'f', 'parameters': TOOLS[0].parameters}})}\n</tools>",
         XML.replace("=f>", "=fh>"),
         XML[:50],
     ],
@@ -173,6 +188,8 @@ def test_what_only_looks_like_a_call_is_text(text):
         ({"$ref": "#/$defs/Id"}, "1", "1"),
         ({"allOf": [{"$ref": "#/$defs/Loop"}]}, "1", 1),
         ({"type": "array"}, "['a', None]", ["a", None]),
+        ({"type": ["string", "array"], "items": {"type": "string"}}, '["a"]', ["a"]),
+        ({"type": ["string", "array"], "items": {"type": "string"}}, "[1, 2]", "[1, 2]"),
         ({}, '{"a": [1]}', {"a": [1]}),
         ({}, "1 apple", "1 apple"),
     ],
@@ -183,6 +200,22 @@ def test_a_bare_value_takes_its_type_from_the_schema(schema, text, expected):
     reply = f"<tool_call>\n<function=f>\n<parameter=v>\n{text}\n</parameter>\n</function>\n</tool_call>"
     [(_, arguments)] = model_of("chatml", "qwen3_coder").blocks(asked, reply)
     assert arguments == json.dumps({"v": expected})
+
+
+def test_a_key_that_is_not_listed_takes_the_type_of_the_others():
+    asked = chat(user("U"), tools=(Tool("f", None, {"additionalProperties": {"type": "string"}}),))
+    assert model_of("chatml", "qwen3_coder").blocks(asked, XML) == [("f", '{"n": "1", "s": "2"}')]
+
+
+def test_an_unknown_escape_keeps_its_backslash():
+    [(_, arguments)] = model_of("hermes").blocks(ASKED, HERMES_CALL.replace("2", r"\d+\.\n"))
+    assert json.loads(arguments)["s"] == "\\d+\\.\n"
+
+
+def test_a_near_miss_in_an_answers_channel_comes_back_with_a_header():
+    model = model_of("chat-templates/gptoss")
+    deltas = model.deltas(ASKED, model.said(f"<|channel|>final<|message|>{OBJECT}"))
+    assert f"json<|message|>{ARGUMENTS}<|call|>" in text_of(model.codec, answered(ASKED, deltas))
 
 
 def parsed(format, text, cuts=(), *, vouched=False):

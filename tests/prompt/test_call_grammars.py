@@ -117,6 +117,22 @@ def test_a_nested_object_without_properties_takes_any_keys(parser):
     assert model.accepts(chat(user("U"), tools=(tool,), tool_choice="required"), call)
 
 
+@pytest.mark.parametrize("parser", ["qwen3_coder", "gemma4"])
+def test_a_tool_that_is_not_strict_may_have_any_keys(parser):
+    model = model_of("chatml", parser)
+    asked = chat(user("U"), tools=(WEATHER,), parallel_tool_calls=False)
+    arguments = {"a b": 1, "f[0]": 2, "größe": 3}
+    assert model.accepts(asked, model.written("weather", arguments))
+    assert model.blocks(asked, model.written("weather", arguments)) == [
+        ("weather", json.dumps(arguments, ensure_ascii=False))
+    ]
+
+
+@pytest.mark.parametrize(("parser", "text"), [("llama3", '{"name": "Bob"}'), ("pythonic", "[weather](link)")])
+def test_text_may_start_as_a_barred_call_does(parser, text):
+    assert model_of("chatml", parser).accepts(chat(user("U"), tools=(WEATHER,), tool_choice="none"), text)
+
+
 def calls_of(model):
     """A call to the weather and one to the clock, as this model writes them."""
     forced = [chat(user("U"), tools=(tool,), tool_choice="required", **UNTHINKING) for tool in (WEATHER, CLOCK)]
@@ -152,6 +168,7 @@ def test_a_near_miss_does_not_get_around_a_limit():
         model.codec.grammar(replace(asked, allowed_tools=frozenset({"gone"})), None)
 
 
+@pytest.mark.parametrize("tools", [(), (WEATHER,)])
 @pytest.mark.parametrize("has_tokens", [True, False])
 @pytest.mark.parametrize(
     ("template", "options", "opening", "closing"),
@@ -167,9 +184,9 @@ def test_a_near_miss_does_not_get_around_a_limit():
         ),
     ],
 )
-def test_reasoning_is_closed_when_its_budget_is_spent(template, options, opening, closing, has_tokens):
+def test_reasoning_is_closed_when_its_budget_is_spent(template, options, opening, closing, has_tokens, tools):
     model = model_of(template, has_tokens=has_tokens)
-    asked = chat(user("U"), template_options=options, thinking_budget=20)
+    asked = chat(user("U"), tools=tools, template_options=options, thinking_budget=20)
 
     def accepts(num_tokens, end):
         return model.accepts(asked, opening + "q" * num_tokens + end)

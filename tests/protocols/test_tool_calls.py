@@ -85,3 +85,17 @@ def test_the_answer_starts_once_the_thinking_budget_is_spent(server, budget, kin
 
     chat = server.http.post("/v1/chat/completions", json=fields | {"thinking_token_budget": budget})
     assert bool(chat.json()["choices"][0]["message"]["content"]) == ("text" in kinds)
+
+
+def test_a_bar_on_calls_leaves_the_ways_to_end_as_they_are(server):
+    tools = [{"type": "function", "function": FUNCTION}]
+    barred = {"messages": HELLO, "max_tokens": 5, "tools": tools, "tool_choice": "none", **UNTHINKING}
+    ids = server.service.codec.tokenizer.control_ids
+
+    def count(favourite, **fields):
+        reply = server.http.post("/v1/chat/completions", json=barred | {"logit_bias": {favourite: 100}} | fields)
+        return reply.json()["usage"]["completion_tokens"]
+
+    assert count(ids["</s>"]) == 1
+    assert count(ids["</s>"], ignore_eos=True) == 5
+    assert count(ids["<|im_end|>"], stop_token_ids=[ids["<|im_end|>"]]) == 1

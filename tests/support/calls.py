@@ -49,7 +49,9 @@ class Model(NamedTuple):
         """Random tokens among those that the grammar allows. The longer it gets, the more it prefers closing signs."""
         matcher = compile_grammar(self.codec.grammar(asked, None), self.vocabulary)
         rng, tokens = np.random.default_rng(seed), []
-        closers = [self.said(text) for text in ('"', "]", "}", ")", ",", '<|"|>', "</arg_value>", "\n</parameter>\n")]
+        closers = [
+            self.said(text) for text in ('"', "]", "}", ")", ",", ":", '<|"|>', "</arg_value>", "\n</parameter>\n")
+        ]
         plan = []
         for _ in range(5000):
             mask = next_mask(matcher, self.vocabulary, tokens[-1] if tokens else None)

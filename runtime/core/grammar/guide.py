@@ -30,10 +30,14 @@ class Rules:
         self.tokenizer = vocabulary.tokenizer
         self.model_ids = vocabulary.model_ids
         self.eos_ids = mask_of(self.tokenizer.eos_tokens)
+        self.other_endings = mask_of(given.get("endings", ()))
         self.matcher = compile_grammar(text, self.tokenizer) if "grammars" in given else None
         self.bans = " and ".join(name for name in ("bad_words", "allowed_token_ids") if name in given)
         self._words = BadWords(given["bad_words"], self.tokenizer) if "bad_words" in given else None
         self._ids = mask_of(given["allowed_token_ids"]) if "allowed_token_ids" in given else self.model_ids
+
+    def is_ending(self, token: int) -> bool:
+        return bool((self.eos_ids | self.other_endings) >> token & 1)
 
     def after(self, begun: Begun, token: int) -> Begun:
         return self._words.after(begun, token) if self._words else begun
@@ -53,12 +57,15 @@ class Guide:
         rules = self._rules
         offered = rules.model_ids
         if self._matcher:
-            mask = next_mask(self._matcher, rules.tokenizer, token)
-            offered &= int.from_bytes(mask, "little")
+            # A reply goes on after such a token only under `ignore_eos`, and the grammar is then where it was.
+            stays = token is not None and rules.is_ending(token) and self._matcher.is_accepting()
+            offered &= int.from_bytes(next_mask(self._matcher, rules.tokenizer, None if stays else token), "little")
+            if self._matcher.is_accepting():
+                offered |= rules.other_endings
             if not offered:
                 raise InvalidRequestError("the grammar needs a token that this model cannot generate")
             if not rules.bans:
-                return mask
+                return self._packed(offered)
         if token is not None:
             self._begun = rules.after(self._begun, token)
         allowed = offered & rules.unbanned(self._begun)
@@ -69,7 +76,10 @@ class Guide:
         if not allowed:
             within = " within its format" if self._matcher else ""
             raise InvalidRequestError(f"{rules.bans}: no token is left to go on with the reply{within}; ban less")
-        return allowed.to_bytes(4 * math.ceil(rules.tokenizer.vocab_size / 32), "little")  # as long as llguidance's
+        return self._packed(allowed)
+
+    def _packed(self, mask: int) -> bytes:
+        return mask.to_bytes(4 * math.ceil(self._rules.tokenizer.vocab_size / 32), "little")  # as long as llguidance's
 
 
 class _Lookahead:
@@ -84,7 +94,7 @@ class _Lookahead:
         return mask_of(token for token in _tokens_of(allowed) if self._may_take(token, begun))
 
     def _may_take(self, token: int, begun: Begun, depth: int = 0) -> bool:
-        if self._probes_left <= 0 or depth == _MAX_DEPTH or token in self._rules.tokenizer.eos_tokens:
+        if self._probes_left <= 0 or depth == _MAX_DEPTH or self._rules.is_ending(token):
             return True
         self._probes_left -= 1
         self._matcher.consume_token(token)

@@ -15,7 +15,7 @@ from runtime.prompt.constraints import json_grammar
 from runtime.prompt.lark import ANY_TEXT, Lark, either, regex, text, without
 from runtime.prompt.schemas import enforceable
 
-_KEY = r"/[A-Za-z0-9_$@.-]+/"  # of a member that the schema does not list
+_KEY = r"/[\w$@.\[\]-]+( [\w$@.\[\]-]+)*/"  # of a member that the schema does not list
 
 _DAY = r"(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
 _LEAP_DAY = r"[12][0-9](0[48]|[2468][048]|[13579][26])-02-29"

@@ -11,11 +11,12 @@ from typing import Any
 
 from runtime.prompt.calls.cursor import Cursor, MismatchError, Reading, Sink
 from runtime.prompt.calls.format import Listing, Notation, words_of
-from runtime.prompt.calls.schema import SchemaReader, type_of
+from runtime.prompt.calls.schema import Branch, SchemaReader
 
 _MAX_DEPTH = 100
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_ESCAPED = '"\\/bfnrtu'
 _TELLING_CHARACTERS = 8
 _MAY_BE_NO_STRING = re.compile(r"[\s\d\[{-]|true|false|null|none", re.IGNORECASE)
 _WORD = re.compile(r"[\w.+-]+")
@@ -88,7 +89,7 @@ class ArgumentReader:
                 continue
             yield from cursor.take(before_value[len(before_value.rstrip()) :])
             followers = words_of(before_key)[:1] + words_of(after)
-            yield from self._bare_value(after_value.rstrip(), followers, reader.types_of(key.strip()))
+            yield from self._bare_value(after_value.rstrip(), followers, reader, reader.of_argument(key.strip()))
         self._sink("}")
 
     def _container(self, opening: str, depth: int) -> Reading[None]:
@@ -134,6 +135,9 @@ class ArgumentReader:
         if (yield from cursor.take("\\'")):
             return "'"
         escape = yield from cursor.peek(2)
+        if len(escape) == 2 and escape[1] not in _ESCAPED:  # as in a regex or a path; Python keeps such a backslash too
+            yield from cursor.take("\\")
+            return "\\"
         if escape == "\\u":
             escape = yield from cursor.peek(6)
             if "\\ud800" <= escape.lower() < "\\udc00":  # the first half of a pair
@@ -144,8 +148,11 @@ class ArgumentReader:
         yield from cursor.take(escape)
         return character
 
-    def _bare_value(self, closing: str, followers: tuple[str, ...], types: set[str]) -> Reading[None]:
+    def _bare_value(
+        self, closing: str, followers: tuple[str, ...], reader: SchemaReader, branches: list[Branch]
+    ) -> Reading[None]:
         """A string streams. What may be another value is held, since only its whole text tells its type."""
+        types = {branch["type"] for branch in branches}
         start = "" if types == {"string"} else (yield from self._cursor.peek(_TELLING_CHARACTERS))
         if types == {"string"} or ("string" in types and not _MAY_BE_NO_STRING.match(start)):
             self._sink('"')
@@ -154,7 +161,7 @@ class ArgumentReader:
         else:
             pieces: list[str] = []
             yield from self._bare_text(closing, followers, pieces.append)
-            self._sink(_typed("".join(pieces), types))
+            self._sink(_typed("".join(pieces), reader, branches))
 
     def _bare_text(self, closing: str, followers: tuple[str, ...], sink: Sink) -> Reading[None]:
         """There are no escapes, so a closing tag is part of the text unless the call goes on properly after it."""
@@ -184,7 +191,7 @@ def read_arguments(
         raise MismatchError
 
 
-def _typed(text: str, types: set[str]) -> str:
+def _typed(text: str, reader: SchemaReader, branches: list[Branch]) -> str:
     """The JSON of a bare value: what it spells, if the schema allows that type or no string, and else its text."""
     cursor = Cursor()
     cursor.feed(text.strip())
@@ -192,8 +199,9 @@ def _typed(text: str, types: set[str]) -> str:
     pieces: list[str] = []
     with suppress(MismatchError):
         next(ArgumentReader(cursor, pieces.append).value(), None)
-        spelt = type_of(json.loads("".join(pieces), parse_int=len))  # only the type counts, and `int` limits digits
-        is_whole = cursor.offset == len(text.strip())
-        if is_whole and spelt != "string" and (spelt in types or "string" not in types):
+        spelt = json.loads("".join(pieces), parse_int=len)  # only types count, and `int` limits digits
+        is_whole = cursor.offset == len(text.strip()) and not isinstance(spelt, str)
+        may_be_text = any(branch["type"] == "string" for branch in branches)
+        if is_whole and (not may_be_text or any(reader.fits(spelt, branch) for branch in branches)):
             return "".join(pieces)
     return quoted(text)

@@ -24,8 +24,8 @@ LLAMA_3 = replace(_LLAMA_OBJECT, variants=(replace(_LLAMA_OBJECT, opening="<|pyt
 _FUNCTION_TAG = CallFormat("<function=NAME>ARGUMENTS</function>", separator="")
 
 _QWEN_ARGUMENTS = Listing("<parameter=KEY>\nVALUE\n</parameter>\n")
-_QWEN_FUNCTION = CallFormat("<function=NAME>\nARGUMENTS</function>", _QWEN_ARGUMENTS)
-QWEN_XML = CallFormat(f"<tool_call>\n{_QWEN_FUNCTION.call}\n</tool_call>", _QWEN_ARGUMENTS)
+_UNOPENED_XML = CallFormat("<function=NAME>\nARGUMENTS</function>\n</tool_call>", _QWEN_ARGUMENTS)
+QWEN_XML = CallFormat(f"<tool_call>\n{_UNOPENED_XML.call}", _QWEN_ARGUMENTS)
 _QWEN_CODER = replace(QWEN_XML, arguments=replace(_QWEN_ARGUMENTS, notation=_PYTHON))
 
 _GLM_4_5 = CallFormat(
@@ -52,6 +52,7 @@ def _addressed(header: str, *variants: CallFormat) -> CallFormat:
 HARMONY = _addressed(
     " to=functions.NAME<|channel|>commentary json",
     _addressed("<|channel|>commentary to=functions.NAME <|constrain|>json"),
+    _addressed("<|channel|>commentary to=functions.NAME<|constrain|>json"),
     _addressed("<|channel|>commentary to=functions.NAME json"),
     _addressed("<|channel|>commentary to=functions.NAME"),
     _addressed(" to=functions.NAME<|channel|>commentary <|constrain|>json"),
@@ -110,8 +111,10 @@ NEAR_MISSES = (
     *(CallFormat(f"<{tag}>\n{_OBJECT}\n</{tag}>") for tag in ("tools", "function_call", "tool_calls")),
     _list("<tool_calls>", "</tool_calls>"),
     QWEN_XML,
-    _QWEN_FUNCTION,
+    _UNOPENED_XML,
     _FUNCTION_TAG,
     PYTHONIC,
+    CallFormat("NAME(ARGUMENTS)", _KEYWORDS),
+    CallFormat("NAME(ARGUMENTS)", _KEYWORDS, opening="```tool_code\n", closing="\n```"),
     CallFormat("NAME\nARGUMENTS"),
 )

@@ -1,5 +1,6 @@
 """The grammar of calls in a format. It allows only the format's own spacing, so a call comes back as the same text."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from runtime.prompt.calls.argument_grammar import arguments_grammar
@@ -9,8 +10,10 @@ from runtime.prompt.lark import ANY_TEXT, Lark, either, text, without
 
 
 class CallGrammar:
-    def __init__(self, lark: Lark, own: CallFormat) -> None:
+    def __init__(self, lark: Lark, own: CallFormat, barred_start: str = "") -> None:
+        """No text may begin with `barred_start`."""
         self._lark = lark
+        self._unbarred = ANY_TEXT + (_not_starting(text(barred_start)) if barred_start else "")
         # A variant is the model's only if the model has its tokens.
         variants = [each for each in own.variants if lark.is_token(words_of(each.head)[0])]
         self._formats = [own, *(replace(each, separator=own.separator) for each in variants)]
@@ -26,15 +29,22 @@ class CallGrammar:
             arguments[tool.name] = arguments_grammar(lark, notation, schema, subject, lenient=not tool.strict)
         return either(*(self._calls_in(each, arguments, many=many, after_text=after_text) for each in self._formats))
 
-    def prose(self, excluded: str = "") -> str:
-        """Any text that would not be taken for a call. `excluded` is more of a terminal's expression."""
+    def prose(self, tools: Sequence[Tool] | None = None) -> str:
+        """Any text that would not be taken for a call, or for one to these `tools`.
+
+        Give them only if there is no call in the grammar: llguidance never takes back what it has read as text.
+        """
+        expression = self._unbarred
         for format in self._formats:
+            words = list(map(text, words_of(format.head)))
             if format.tag:
-                excluded += without(format.tag)
-            elif not format.in_header:
-                spaced_head = " ".join(rf"/\s*/ {text(word)}" for word in words_of(format.head))
-                excluded += f" & ~({spaced_head} {ANY_TEXT})"
-        return self._lark.terminal(ANY_TEXT + excluded)
+                expression += without(format.tag)
+            elif tools is None and not format.in_header:
+                expression += _not_starting(*words)
+            elif tools and not format.in_header:
+                names = either(*(text(tool.name) for tool in tools))
+                expression += _not_starting(*words, names, text(words_of(format.pieces[2])[0]))
+        return self._lark.terminal(expression)
 
     def _calls_in(self, format: CallFormat, arguments: dict[str, str], *, many: bool, after_text: bool) -> str:
         lark = self._lark
@@ -55,4 +65,10 @@ class CallGrammar:
     def _text_and_tag(self, tag: str) -> str:
         if self._lark.is_token(tag):
             return f"{self.prose()}? {self._lark.framing(tag)}"
-        return self._lark.rule(f"{ANY_TEXT} {text(tag)}", "lazy")
+        return self._lark.rule(f"({self._unbarred}) {text(tag)}", "lazy")
+
+
+def _not_starting(*words: str) -> str:
+    """More of a terminal's expression. Any space may precede each word."""
+    spaced = " ".join(rf"/\s*/ {word}" for word in words)
+    return f" & ~({spaced} {ANY_TEXT})"

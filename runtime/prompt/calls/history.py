@@ -1,6 +1,6 @@
 """Writes earlier calls into a prompt, where the template cannot, or where the model spelt them otherwise."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from runtime.prompt.calls.format import ARGUMENTS, ID, ID_LENGTH, JSON, NAME, Call, CallFormat, Listing
@@ -13,12 +13,20 @@ class PastCall(NamedTuple):
     call: Call  # defused, with its whole id
 
 
+class Lead(NamedTuple):
+    """What precedes calls in their reply, by the labels of its blocks."""
+
+    opener: str | None = None  # the block with which the reply began, unless it had reasoning or calls before
+    split_text: str | None = None  # text that the template takes only as a turn of its own
+
+
 class _Rewrite(NamedTuple):
     label: str  # of the first call
-    lead: int  # the characters of `rendered` ahead of that call's name
+    head_length: int  # the characters of `rendered` ahead of that call's name
     rendered: str  # the calls of one turn as the template writes them, without marks
     spelt: str  # what is to stand in their place, with marks
     gap: str | None
+    lead: Lead  # it has an opener only if an empty thought stood ahead of that
 
 
 def example_call(format: CallFormat) -> str:
@@ -47,20 +55,26 @@ class Respeller:
         self._own = own
         self._rewrites: list[_Rewrite] = []
 
-    def add_turn(self, calls: Sequence[PastCall]) -> None:
+    def add_turn(self, calls: Sequence[PastCall], lead: Lead) -> None:
         own = self._own
         label, first = calls[0]
         spelling = Spelling.of(first.id, own)
-        if spelling is None and own.arguments == JSON:
-            return
+        format, gap, after_empty_thought = spelling or Spelling(own, None)
+        # A call without a tag is only known at the start of a turn, so text ahead of it stays apart.
+        lead = Lead(lead.opener if after_empty_thought else None, lead.split_text if format.tag else None)
         # Only `tojson` marks the end of the arguments, so calls in another notation are rewritten for their marks.
-        format, gap = spelling or (own, None)
-        rendered = marked_calls(own, calls)
-        lead = rendered.find(start_mark(label))
-        self._rewrites.append(_Rewrite(label, lead, MARK.sub("", rendered), marked_calls(format, calls), gap))
+        if spelling or lead.split_text or own.arguments != JSON:
+            rendered = marked_calls(own, calls)
+            head_length = rendered.find(start_mark(label))
+            spelt = marked_calls(format, calls)
+            self._rewrites.append(_Rewrite(label, head_length, MARK.sub("", rendered), spelt, gap, lead))
 
-    def apply(self, text: str) -> str:
-        """Calls that the template wrote in an unforeseen way stay as they are."""
+    def apply(self, text: str, dropped_thought: Callable[[], str]) -> str:
+        """Calls that the template wrote in an unforeseen way stay as they are.
+
+        `dropped_thought` gives the empty thought that the template has at the end of a prompt, but not in a history.
+        """
+        thought = dropped_thought() if any(rewrite.lead.opener for rewrite in self._rewrites) else ""
         pieces: list[str] = []
         copied = 0
         searched = 0
@@ -68,12 +82,21 @@ class Respeller:
             searched = text.find(start_mark(rewrite.label), searched)
             if searched < 0:
                 break
-            start = searched - rewrite.lead
+            start = searched - rewrite.head_length
             end = _end_of(rewrite.rendered, text, start) if start >= copied else None
             if end is not None:
-                pieces += _with_gap(text[copied:start], rewrite.gap), rewrite.spelt
+                before = _with_gap(_rejoined(text[copied:start], rewrite.lead.split_text), rewrite.gap)
+                pieces += _with_thought(before, rewrite.lead.opener, thought), rewrite.spelt
                 copied = end
         return "".join(pieces) + text[copied:]
+
+
+def _rejoined(before: str, split_text: str | None) -> str:
+    """Without the end of a turn between the text and the calls, unless a block such as reasoning stands there too."""
+    if split_text is None:
+        return before
+    text, mark, between = before.partition(end_mark(split_text))
+    return before if MARK.search(between) else text + mark
 
 
 def _with_gap(before: str, gap: str | None) -> str:
@@ -81,6 +104,14 @@ def _with_gap(before: str, gap: str | None) -> str:
     body = before.rstrip()
     ends_in_block = MARK.fullmatch(body, max(body.rfind(END), 0))
     return body + gap if gap is not None and ends_in_block else before
+
+
+def _with_thought(before: str, opener: str | None, thought: str) -> str:
+    """It goes ahead of the reply's text, or if there is none, ahead of the calls."""
+    if opener is None:
+        return before
+    header, mark, text = before.partition(start_mark(opener))
+    return header.removesuffix(thought) + thought + mark + text
 
 
 def _end_of(plain: str, text: str, start: int) -> int | None:

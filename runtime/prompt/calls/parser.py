@@ -3,6 +3,9 @@
 A call that has been announced cannot be taken back. So one is held while its arguments are short, and is given back as
 text if it is malformed, cut short, or names no tool. Longer arguments stream. If they go wrong after that, they stay
 unfinished JSON, which no client runs, and the rest of the call is text. The time is linear in the reply's length.
+
+A near miss without the usual tag is *doubtful*, since prose could quote it. It is held to its end, and counts only if
+its line ends there.
 """
 
 import re
@@ -14,7 +17,8 @@ from typing import Any
 from runtime.prompt.calls.arguments import ArgumentReader, load, read_arguments
 from runtime.prompt.calls.cursor import Cursor, MismatchError, Reading
 from runtime.prompt.calls.format import ARGUMENTS, ID, JSON, NAME, Call, CallFormat, Listing, Notation, words_of
-from runtime.prompt.calls.spelling import id_suffix, spellings
+from runtime.prompt.calls.formats import HERMES
+from runtime.prompt.calls.spelling import Written, id_suffix, spellings
 from runtime.prompt.conversation import CallDelta, CallStart, Delta, TextDelta
 from runtime.prompt.scanner import Trimmer
 
@@ -32,6 +36,7 @@ class _Call:
     name: str = ""
     id: str = ""
     arguments_start: int | None = None  # an offset in the reply
+    notation: Notation | Listing = JSON  # of the arguments
     held: list[str] = field(default_factory=list)  # the JSON of the arguments, until the call is announced
     num_characters: int = 0  # of that JSON
     is_announced: bool = False
@@ -42,7 +47,7 @@ class CallParser:
     """`tools` has the schema of each tool that may be called.
 
     `vouched` says that a grammar keeps the model to its own format. With `after_text`, a call may also follow text.
-    With `in_reasoning`, calls count only if the reply ends with them.
+    With `in_reasoning`, calls count only if the reply ends with them. `after_empty_thought` says how the prompt ended.
     """
 
     def __init__(
@@ -53,12 +58,14 @@ class CallParser:
         vouched: bool,
         after_text: bool,
         in_reasoning: bool = False,
+        after_empty_thought: bool = False,
     ) -> None:
         self._own = own
         self._tools = tools
         self._names = sorted(tools, key=len, reverse=True)
         self._vouched = vouched
         self._in_reasoning = in_reasoning
+        self._after_empty_thought = after_empty_thought
         formats = (own, *own.variants) if vouched else spellings(own)
         self._formats = [format for format in formats if not format.in_header and (format.tag or not in_reasoning)]
         self._tags = {format.tag for format in self._formats if format.tag and after_text}
@@ -74,7 +81,8 @@ class CallParser:
         self._text_offset = 0  # of the next text
 
         self._call = _Call()
-        self._trailing: list[Delta] = []  # calls that wait for the end of the reply
+        self._is_doubtful = False  # the format that is being tried
+        self._waiting: list[Delta] = []  # calls that count only if the right thing follows them
         self._is_closed = False  # the reasoning has been closed, so the reply did not end with them
         self._start = 0  # of the calls that are being read
         self._header = ""  # that they had in a channel
@@ -131,6 +139,7 @@ class CallParser:
     def _addressed(self, name: str, header: str) -> Reading[None]:
         self._call = _Call(name)
         self._header = header
+        self._is_doubtful = False
         self._start = self._cursor.offset
         with suppress(MismatchError):  # the header has left no doubt that this is a call
             yield from self._arguments(JSON, "")
@@ -156,7 +165,8 @@ class CallParser:
         cursor = self._cursor
         if self._vouched and not format.tag and not (yield from cursor.sees(format.head)):
             raise MismatchError  # the grammar took this for prose
-        self._trailing = []
+        self._is_doubtful = format not in (self._own, *self._own.variants) and format.tag != HERMES.tag
+        self._waiting = []
         yield from cursor.expect(format.opening)
         goes_on = yield from self._one_call(format)
         while goes_on:
@@ -172,7 +182,12 @@ class CallParser:
             yield from cursor.skip_space()
             if (yield from cursor.peek()) or self._is_closed:
                 raise MismatchError
-            self._out += self._trailing
+        elif self._is_doubtful:
+            end = cursor.offset
+            if "\n" not in (yield from cursor.skip_space()) and (yield from cursor.peek()):
+                raise MismatchError
+            cursor.seek(end)
+        self._out += self._waiting
 
     def _one_call(self, format: CallFormat) -> Reading[bool]:
         """Returns False if the call went wrong after it was announced."""
@@ -217,14 +232,21 @@ class CallParser:
         assert format.around_object
         before, after = format.around_object
         yield from self._cursor.expect(before)
-        yield from self._object(0)
+        yield from self._object(0, skips_other_keys=bool(format.tag) and not self._is_doubtful)
         if not self._call.name or not (self._call.has_arguments or format.tag):
             raise MismatchError
         if not self._call.has_arguments:  # inside tags, a name alone is a call without arguments
             self._add_json("{}")
+        elif self._is_doubtful and self._is_definition():
+            raise MismatchError
         return after
 
-    def _object(self, nesting: int) -> Reading[None]:
+    def _is_definition(self) -> bool:
+        """Whether the model has only repeated the tool's own entry in the prompt."""
+        schema = self._tools[self._call.name]
+        return bool(schema) and load("".join(self._call.held)) == schema
+
+    def _object(self, nesting: int, *, skips_other_keys: bool) -> Reading[None]:
         cursor = self._cursor
         call = self._call
         yield from cursor.expect("{")
@@ -233,10 +255,10 @@ class CallParser:
             yield from cursor.expect(":")
             holds_object = yield from cursor.sees("{")
             if key == "function" and holds_object and nesting < _MAX_NESTING:
-                yield from self._object(nesting + 1)
+                yield from self._object(nesting + 1, skips_other_keys=skips_other_keys)
             elif key in _ARGUMENT_KEYS and holds_object and not call.has_arguments:
                 yield from self._arguments(JSON, "")
-            elif key in (*_ARGUMENT_KEYS, "name", "function", "id", "type"):
+            elif skips_other_keys or key in (*_ARGUMENT_KEYS, "name", "function", "id", "type"):
                 pieces: list[str] = []
                 yield from ArgumentReader(cursor, pieces.append).value()
                 self._take_member(key, load("".join(pieces)))
@@ -263,6 +285,7 @@ class CallParser:
     def _arguments(self, notation: Notation | Listing, after: str) -> Reading[None]:
         call = self._call
         call.arguments_start = self._cursor.offset
+        call.notation = notation
         yield from read_arguments(self._cursor, self._add_json, notation, after, self._tools.get(call.name, {}))
         call.has_arguments = True
 
@@ -277,6 +300,10 @@ class CallParser:
                 if not (word.startswith(rest) and (yield from cursor.take(rest))):
                     cursor.seek(start)
 
+    @property
+    def _must_wait(self) -> bool:
+        return self._in_reasoning or self._is_doubtful
+
     def _add_json(self, text: str) -> None:
         call = self._call
         if call.is_announced:
@@ -284,7 +311,7 @@ class CallParser:
             return
         call.held.append(text)
         call.num_characters += len(text)
-        if call.name and call.num_characters > self._held_characters and not self._in_reasoning:
+        if call.name and call.num_characters > self._held_characters and not self._must_wait:
             self._announce()
 
     def _announce(self) -> None:
@@ -292,11 +319,13 @@ class CallParser:
         if call.is_announced:
             return
         call.is_announced = True
-        written = self._cursor.since(self._start)
-        split = len(written) if call.arguments_start is None else call.arguments_start - self._start
-        head = self._header + written[:split]
-        suffix = id_suffix(self._own, Call(call.name, None, call.id), head, written[split:], self._gap)
-        out = self._trailing if self._in_reasoning else self._out
+        text = self._cursor.since(self._start)
+        split = len(text) if call.arguments_start is None else call.arguments_start - self._start
+        written = Written(
+            self._header + text[:split], text[split:], call.notation, self._gap, self._after_empty_thought
+        )
+        suffix = id_suffix(self._own, Call(call.name, None, call.id), written)
+        out = self._waiting if self._must_wait else self._out
         out += CallStart(call.name, suffix), CallDelta("".join(call.held))
 
     def _pass_text(self, text: str) -> None:

@@ -37,16 +37,27 @@ class SchemaReader:
         self._steps = 0
         return self._branches(schema, 0)
 
-    def types_of(self, key: str) -> set[str]:
-        """The types that an argument may have. One that the schema says nothing about may have any."""
-        types = set()
+    def of_argument(self, key: str) -> list[Branch]:
+        """One that the schema says nothing about may be anything."""
+        found = []
         with suppress(TooComplexError):
             for whole in self.branches(self._root):
-                properties = whole.get("properties")
-                if whole["type"] == "object" and isinstance(properties, dict) and key in properties:
-                    types |= {branch["type"] for branch in self._branches(properties[key], 0)}
-        types = types or set(_TYPES)
-        return types | {"integer"} if "number" in types else types
+                if whole["type"] == "object":
+                    found += self._branches(_member(whole, key), 0)
+        return found or _own_branches({})
+
+    def fits(self, value: Any, branch: Branch) -> bool:
+        """By its type, and by that of each of its items."""
+        kind = type_of(value)
+        if kind != branch["type"]:
+            return (kind, branch["type"]) == ("integer", "number")
+        if kind != "array":
+            return True
+        try:
+            choices = self._branches(branch.get("items"), 0)
+        except TooComplexError:
+            return True
+        return all(any(self.fits(item, choice) for choice in choices) for item in value)
 
     def _branches(self, schema: Any, depth: int) -> list[Branch]:
         if schema is False:
@@ -115,6 +126,13 @@ def _own_branches(schema: dict[str, Any]) -> list[Branch]:
         return [rest | {"type": name} for name in types]
     allowed = [*types, "integer"] if "number" in types else types
     return [{"type": type_of(value), "const": value} for value in values if type_of(value) in allowed]
+
+
+def _member(whole: Branch, key: str) -> Any:
+    properties = whole.get("properties")
+    if isinstance(properties, dict) and key in properties:
+        return properties[key]
+    return whole.get("additionalProperties")
 
 
 def _as_list(value: Any) -> list[Any]:

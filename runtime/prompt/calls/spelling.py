@@ -9,13 +9,13 @@ import re
 from dataclasses import replace
 from typing import NamedTuple, Self
 
-from runtime.prompt.calls.format import ARGUMENTS, ID_LENGTH, JSON, NAME, Call, CallFormat, Notation
+from runtime.prompt.calls.format import ARGUMENTS, ID_LENGTH, JSON, NAME, Call, CallFormat, Listing, Notation
 from runtime.prompt.calls.formats import NEAR_MISSES
 
 _COMPACT_JSON = Notation(comma=",", colon=":")
 _COMPACT_START = re.compile(r'\s*\{"[^"]*":[^ ]')
 _GAPS = {"": "n", " ": "s", "\n": "l", "\n\n": "p"}
-_SUFFIX = re.compile(r"_w([0-9]{1,2})(c?)([nslp]?)\Z")
+_SUFFIX = re.compile(r"_w([0-9]{1,2})(c?)([nslp]?)(e?)\Z")
 _MODEL_ID = re.compile(f"[A-Za-z0-9]{{{ID_LENGTH}}}")
 
 
@@ -27,6 +27,7 @@ def spellings(own: CallFormat) -> tuple[CallFormat, ...]:
 class Spelling(NamedTuple):
     format: CallFormat
     gap: str | None  # between the text ahead of the calls and the first of them; None leaves it to the template
+    after_empty_thought: bool = False  # the prompt ended with one, which templates leave out of the history
 
     @classmethod
     def of(cls, call_id: str, own: CallFormat) -> Self | None:
@@ -37,18 +38,34 @@ class Spelling(NamedTuple):
         format = spellings(own)[int(match[1])]
         if match[2] and format.arguments == JSON:
             format = replace(format, arguments=_COMPACT_JSON)
-        return cls(format, next((gap for gap, letter in _GAPS.items() if letter == match[3]), None))
+        gap = next((gap for gap, letter in _GAPS.items() if letter == match[3]), None)
+        return cls(format, gap, bool(match[4]))
 
 
-def id_suffix(own: CallFormat, call: Call, head: str, arguments: str, gap: str | None) -> str:
-    """`head` is all that the model wrote ahead of the arguments, and `arguments` is their start."""
+class Written(NamedTuple):
+    """What is known of a call's text when it gets its id."""
+
+    head: str  # all that precedes the arguments
+    arguments: str  # their start
+    notation: Notation | Listing  # in which they were read
+    gap: str | None
+    after_empty_thought: bool
+
+
+def id_suffix(own: CallFormat, call: Call, written: Written) -> str:
     if own.has_id:  # the template prints the end of the id
         return f"_{call.id}" if _MODEL_ID.fullmatch(call.id) else ""
-    heads = [
-        (format.opening + format.call.partition(ARGUMENTS)[0]).replace(NAME, call.name).strip()
-        for format in spellings(own)
-    ]
-    index = heads.index(head.strip()) if head.strip() in heads else 0
-    is_compact = spellings(own)[index].arguments == JSON and _COMPACT_START.match(arguments)
-    code = f"{index}{'c' if is_compact else ''}{'' if gap is None else _GAPS.get(gap, '')}"
+
+    def fits(format: CallFormat) -> bool:
+        head = (format.opening + format.call.partition(ARGUMENTS)[0]).replace(NAME, call.name)
+        is_same_kind = format.in_header == own.in_header and format.arguments == written.notation
+        return is_same_kind and head.strip() == written.head.strip()
+
+    code = str(next((index for index, format in enumerate(spellings(own)) if fits(format)), 0))
+    if written.notation == JSON and _COMPACT_START.match(written.arguments):
+        code += "c"
+    if written.gap is not None:
+        code += _GAPS.get(written.gap, "")
+    if written.after_empty_thought:
+        code += "e"
     return "" if code == "0" else f"_w{code}"

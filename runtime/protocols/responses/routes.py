@@ -113,7 +113,8 @@ class _Response:
         items = self._writer.items
         is_cut = choice.finish.reason in ("length", "context") and not self._body.only_fills_cache
         response = self._start | {"output": items, "usage": _usage(self._job, choice)}
-        if is_cut or any(item["status"] == "incomplete" for item in items):
+        # An agent tells the model of a function's broken arguments, and goes on. It never gets a broken custom call.
+        if is_cut or any((item["type"], item["status"]) == ("custom_tool_call", "incomplete") for item in items):
             response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         else:
             response |= {"status": "completed", "completed_at": int(time.time())}
