@@ -9,7 +9,6 @@ and an empty home. They may only read, and their sandboxes and permission checks
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -21,7 +20,7 @@ from typing import Any, NamedTuple
 
 import tyro
 
-from bench.serving.servers import serving, without_network
+from bench.serving.servers import keep_to_loopback, serving
 from runtime.model.config import resolve
 
 _ROOT = Path(__file__).parent.parent
@@ -209,14 +208,8 @@ def main() -> None:
         if not shutil.which(program.absolute()):
             raise SystemExit(f"{program} is not a program; give the path of its file")
     model = str(resolve(options.model).absolute())  # while the hub can be reached
-    if [name for _, name in socket.if_nameindex()] == ["lo"]:
-        check(options, model)
-        return
-    if not (ip := shutil.which("ip")):
-        raise SystemExit("`ip` is needed to bring up loopback in a network namespace; install iproute2")
-    with_loopback = ["sh", "-c", '"$0" link set lo up && exec "$@"', ip]
-    again = [sys.executable, "-m", "bench.agents", *sys.argv[1:], "--model", model]
-    sys.exit(subprocess.run([*without_network(), *with_loopback, *again]).returncode)
+    keep_to_loopback([sys.executable, "-m", "bench.agents", *sys.argv[1:], "--model", model])
+    check(options, model)
 
 
 if __name__ == "__main__":

@@ -9,8 +9,6 @@ with only loopback, an empty environment and an empty home.
 import json
 import os
 import random
-import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -21,7 +19,7 @@ from typing import Any, NamedTuple
 
 import tyro
 
-from bench.serving.servers import serving, without_network
+from bench.serving.servers import keep_to_loopback, serving
 from runtime.config import DEFAULT_MODEL
 from runtime.model.config import resolve
 
@@ -170,14 +168,8 @@ def main() -> None:
         raise SystemExit(f"--before: {options.before} is not a checkout of radixserve")
     model = str(resolve(options.model).absolute())  # while the hub can be reached
     options = replace(options, model=model, lm_eval=options.lm_eval.absolute())
-    if [name for _, name in socket.if_nameindex()] == ["lo"]:
-        compare(options)
-        return
-    if not (ip := shutil.which("ip")):
-        raise SystemExit("`ip` is needed to bring up loopback in a network namespace; install iproute2")
-    with_loopback = ["sh", "-c", '"$0" link set lo up && exec "$@"', ip]
-    again = [sys.executable, "-m", "bench.scoring", *sys.argv[1:], "--model", model]
-    sys.exit(subprocess.run([*without_network(), *with_loopback, *again]).returncode)
+    keep_to_loopback([sys.executable, "-m", "bench.scoring", *sys.argv[1:], "--model", model])
+    compare(options)
 
 
 if __name__ == "__main__":

@@ -87,12 +87,26 @@ def without_network() -> list[str]:
         prefix = [unshare, "--map-root-user", "--net"]
         if subprocess.run([*prefix, "true"], capture_output=True).returncode == 0:
             return prefix
-    if [name for _, name in socket.if_nameindex()] == ["lo"]:
+    if _has_only_loopback():
         return []
     raise SystemExit(
         "`unshare --map-root-user --net` does not work here, so a peer cannot be cut off from the network; "
         "run the whole benchmark where there is only loopback, as in `docker run --network none`"
     )
+
+
+def keep_to_loopback(this_program: list[str]) -> None:
+    """Returns only where there is no other network. Elsewhere it runs the program again in such a place, and exits."""
+    if _has_only_loopback():
+        return
+    if not (ip := shutil.which("ip")):
+        raise SystemExit("`ip` is needed to bring up loopback in a network namespace; install iproute2")
+    with_loopback = ["sh", "-c", '"$0" link set lo up && exec "$@"', ip]
+    raise SystemExit(subprocess.run([*without_network(), *with_loopback, *this_program]).returncode)
+
+
+def _has_only_loopback() -> bool:
+    return [name for _, name in socket.if_nameindex()] == ["lo"]
 
 
 @contextmanager

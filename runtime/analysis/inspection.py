@@ -18,6 +18,7 @@ from runtime.errors import ConfigError
 from runtime.execution import placement, sizing
 from runtime.execution.machine import Memory
 from runtime.front.defaults import Defaults
+from runtime.front.preparation import load_codec
 from runtime.model.config import ModelConfig
 from runtime.model.loader import check_cuts
 from runtime.model.place import WHOLE, Place
@@ -78,6 +79,9 @@ def inspect_model(config: Config, memory_gb: float | None = None) -> Inspection:
         budget.report_sizes(result)
         model.check_context(config.context_length)
         model.check_tokenizer(folder, config.tokenizer_path)
+        has_prompt_flags = config.chat_template or config.tool_call_parser or config.reasoning_parser
+        if has_prompt_flags and (folder / "tokenizer.json").exists():
+            load_codec(config, folder)  # only for its refusals; it is too slow to load for every model
         defaults = Defaults(config, model, folder)
         check_layout(config, model)
         check_cuts(model.decoder, weights, config.tp_size)

@@ -3,11 +3,13 @@
 This work grows with the prompt, so the service runs it in worker threads.
 """
 
+from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from radix.tokens import pack, unpack
+from runtime.config import Config
 from runtime.errors import InvalidRequestError, PromptTooLongError
 from runtime.front.checks import check_job, check_token_ids
 from runtime.front.job import Job
@@ -17,6 +19,19 @@ from runtime.prompt.codec import Codec
 from runtime.prompt.constraints import with_bans, with_endings
 from runtime.prompt.conversation import Conversation, Prompt
 from runtime.scheduling.request import Request, SamplingParams
+
+
+def load_codec(config: Config, folder: Path) -> Codec:
+    return Codec.load(
+        folder,
+        config.chat_template,
+        config.lookback_blocks,
+        config.template_date,
+        random_weights=config.load_format == "dummy",
+        tokenizer_path=config.tokenizer_path,
+        tool_call_parser=config.tool_call_parser,
+        reasoning_parser=config.reasoning_parser,
+    )
 
 
 class PreparedJob(NamedTuple):

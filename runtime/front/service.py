@@ -23,7 +23,7 @@ from runtime.front.generation import ChoiceState, Generation, Record
 from runtime.front.job import Admission, Job
 from runtime.front.link import Connect, Link, ThreadCore
 from runtime.front.misses import MissFinder
-from runtime.front.preparation import Preparer
+from runtime.front.preparation import Preparer, load_codec
 from runtime.front.prompt_profile import PromptProfile
 from runtime.front.request_log import RequestLog
 from runtime.front.throughput import Throughput
@@ -127,17 +127,7 @@ class Service:
             log.warning("%s", self.defaults.notice)
         ready, self.codec = await asyncio.gather(
             self._link.call(wire.Start(config, str(folder), dict(quotas)), wire.Ready, ConfigError),
-            asyncio.to_thread(
-                Codec.load,
-                folder,
-                config.chat_template,
-                config.lookback_blocks,
-                config.template_date,
-                random_weights=config.load_format == "dummy",
-                tokenizer_path=config.tokenizer_path,
-                tool_call_parser=config.tool_call_parser,
-                reasoning_parser=config.reasoning_parser,
-            ),
+            asyncio.to_thread(load_codec, config, folder),
         )
         self.defaults.check_template_options(self.codec)
         self.info = ready.info

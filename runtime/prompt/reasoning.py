@@ -15,6 +15,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from runtime.errors import ConfigError
 from runtime.prompt.alignment import Passage
 from runtime.prompt.conversation import ThinkingDelta
+from runtime.prompt.parser_names import is_peers_name
 from runtime.prompt.scanner import Scanner, Trimmer
 
 log = logging.getLogger("radixserve")
@@ -74,8 +75,6 @@ _FORMATS = {
     "mistral": BRACKETS,
     "think qwen3 qwen3_thinking deepseek_r1 deepseek_v3 deepseek_v4 glm45 glm47 olmo3 nemotron_v3 nemotron_3": THINK,
 }
-# vLLM's and SGLang's names for formats that are not known here, or that are <think> under another name.
-_OTHER_NAMES = "cohere ernie45 granite holo2 hunyuan hy_v3 intern kimi mimo minimax nano_v3 poolside seed_oss step3"
 
 
 def find_format(template_source: str, control_ids: Container[str], name: str | None = None) -> ReasoningFormat | None:
@@ -87,7 +86,7 @@ def find_format(template_source: str, control_ids: Container[str], name: str | N
     for names, format in _FORMATS.items():
         if key in names.split():
             return format
-    if key.startswith(tuple(_OTHER_NAMES.split())):
+    if is_peers_name(key):
         log.warning("--reasoning-parser %s is not known here, so the format is found from the chat template", name)
     elif key != "auto":
         choices = ", ".join(names.split()[0] for names in _FORMATS)

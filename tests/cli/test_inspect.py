@@ -213,3 +213,9 @@ def test_it_takes_a_peers_flags_and_tells_the_sampling_defaults(inspect, tmp_pat
     result = inspect(tmp_path, *flags, "--override-generation-config.top_p", "0.5")
     assert result["context_length"] == 1024 and result["sampling"].startswith("top_k 20, top_p 0.5")
     assert result["notes"][-1].startswith("--trust-remote-code has no effect")
+
+
+def test_a_parser_that_the_server_would_refuse_is_refused(inspect, tmp_path):
+    folder = make_checkpoint(tmp_path)
+    assert inspect(folder, "--tool-call-parser", "qwen4")["supported"]
+    assert "'hermse'" in inspect(folder, "--tool-call-parser", "hermse")["reason"]

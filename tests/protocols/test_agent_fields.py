@@ -336,9 +336,13 @@ def test_a_caller_may_choose_the_id_by_which_it_aborts(server, route):
     assert (last["id"], last["choices"][0]["finish_reason"]) == ("mine", "abort")
 
 
-def test_an_empty_rid_is_none_and_one_that_cannot_be_logged_is_refused(server, ask):
-    assert ask(CHAT, rid="")["id"].startswith("chatcmpl-")
-    assert server.http.post(CHAT, json={"messages": HELLO, "rid": "a\nb"}).json()["error"]["message"].startswith("rid:")
+@pytest.mark.parametrize("rid", ["", "a\nb", "a b"])
+def test_a_rid_that_cannot_be_logged_gives_way_to_the_servers_id(ask, rid):
+    assert ask(CHAT, rid=rid)["id"].startswith("chatcmpl-")
+
+
+def test_a_thinking_budget_may_be_a_computed_fraction(ask):
+    assert ask(thinking={"type": "enabled", "budget_tokens": 1638.4})["type"] == "message"
 
 
 def test_an_extra_key_divides_the_cache_of_a_chat(ask):

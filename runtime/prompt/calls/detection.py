@@ -6,17 +6,12 @@ from dataclasses import replace
 from runtime.errors import ConfigError
 from runtime.prompt.calls.format import Call, CallFormat
 from runtime.prompt.calls.formats import FORMATS
+from runtime.prompt.parser_names import is_peers_name
 
 log = logging.getLogger("radixserve")
 
 # It has a value of each type, and its keys are not sorted.
 SAMPLE = Call("ProbeCall", {"s": 'a "b"', "n": 1, "t": True, "z": None, "o": {"k": ["v", False]}}, "call00001")
-
-# vLLM's and SGLang's names for formats that are not known here.
-_OTHER_NAMES = (
-    "apertus cohere deepseek_v3 deepseek_v4 deepseekv3 deepseekv4 ernie45 functiongemma gigachat granite_20b hunyuan "
-    "hy_v3 intern jamba kimi lfm2 ling longcat mimo minicpm minimax poolside seed_oss step3 trinity"
-)
 
 _KNOWN = [format for row in FORMATS.values() for format in row]
 
@@ -43,7 +38,7 @@ def named_format(name: str | None, own: CallFormat | None) -> CallFormat | None:
         return own
     key = name.lower().replace("-", "_")
     row = next((row for names, row in FORMATS.items() if key in names), None)
-    if row is None and key.startswith(tuple(_OTHER_NAMES.split())):
+    if row is None and is_peers_name(key):
         log.warning("--tool-call-parser %s is not known here, so the format is found from the chat template", name)
         return own
     if row is None:

@@ -38,13 +38,14 @@ class _ToolChoice(Struct):
 
 class _ThinkingMode(Struct):
     type: str
-    budget_tokens: int | None = None
+    budget_tokens: float | None = None  # clients compute it from `max_tokens`
     display: str | None = None
 
     @property
     def budget(self) -> int | None:
         """Gateways pass on other APIs' -1 for no limit."""
-        return self.budget_tokens if self.is_on and (self.budget_tokens or 0) >= 0 else None
+        budget = self.budget_tokens
+        return int(budget) if self.is_on and budget is not None and budget >= 0 else None
 
     @property
     def is_on(self) -> bool:

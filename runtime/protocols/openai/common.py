@@ -114,7 +114,10 @@ class OpenAIBody(Sampling, kw_only=True):
     use_beam_search: Any = None
 
     def reply_id(self, default: str) -> str:
-        return convert(self.rid, RequestId, "rid") if self.rid and isinstance(self.rid, str) else default
+        """A `rid` that cannot serve as an id changes no answer, so it is no reason to refuse the request."""
+        with suppress(InvalidRequestError):
+            return convert(self.rid, RequestId, "rid")
+        return default
 
     def to_job(self, origin: Origin, job_id: str, prompt: Conversation | str | list[int], **params: int | None) -> Job:
         refuse_fields(self, *_UNSUPPORTED)

@@ -144,6 +144,12 @@ def test_a_limit_leaves_the_response_incomplete(server, ask):
     assert (reply["output"][0]["status"], reply["usage"]["output_tokens"]) == ("incomplete", 2)
 
 
+def test_broken_arguments_do_not_fail_an_agents_turn(server, ask):
+    server.say(call_text("patch", {"input": prose(1) + "END"}).replace("END", '"oops'))
+    reply = ask(server, tools=[{"type": "function", "name": "patch", "parameters": {}}])
+    assert (reply["status"], reply["output"][0]["status"]) == ("completed", "incomplete")
+
+
 @pytest.mark.parametrize(
     "tool", [PATCH, {"type": "function", "name": "patch", "parameters": {}}], ids=["custom", "json"]
 )
