@@ -135,15 +135,11 @@ def _rewrites_tool_rounds(probe: Callable[..., TokenizedChat]) -> bool:
 
 
 def _drops_thinking(probe: Callable[..., TokenizedChat], reply: Message, following: Message) -> bool:
+    without = Message(reply.role, reply.blocks[1:])
     try:
-        asked = probe(_QUESTION).tokens
-        with_thought = probe(_QUESTION, reply, following).tokens
-        without = probe(_QUESTION, Message(reply.role, reply.blocks[1:]), following).tokens
+        return probe(_QUESTION, reply, following).tokens == probe(_QUESTION, without, following).tokens
     except InvalidRequestError:
         return False
-    # With thinking off, a prompt may end in an empty thought that no later prompt has.
-    keeps_opening = with_thought.startswith(asked) or without.startswith(asked)
-    return with_thought == without or not keeps_opening
 
 
 def _after_lead_in(chat: TokenizedChat, message: int, lead_in: bytes) -> int:

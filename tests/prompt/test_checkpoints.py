@@ -152,8 +152,8 @@ def test_a_reply_is_known_not_to_come_back_if_the_template_drops_its_opening(cod
 def test_nor_does_one_that_opens_a_channel_which_the_template_drops(codec_of, template, tools, thinks):
     now = chat(*HISTORY, QUESTION, tools=tools, template_options={"enable_thinking": thinks})
     recurs = template == "two_roles" or (template == "gemma4_v5" and not thinks)
-    if tools and template in PUBLISHED_WINDOWS:  # they keep a tool loop's reasoning, but not an empty thought
-        recurs = thinks or template != "gemma4_v10"
+    if tools and template in PUBLISHED_WINDOWS:  # they keep a tool loop's reasoning, and a call's id an empty thought
+        recurs = True
     assert codec_of(template, kind_for(template)).encode(now, "tenant").output_recurs is recurs
 
 
