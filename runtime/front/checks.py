@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from runtime.errors import InvalidRequestError
 from runtime.front.job import Job
-from runtime.prompt.stops import compile_stops
+from runtime.prompt.replies.stops import compile_stops
 
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 128

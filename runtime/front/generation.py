@@ -16,7 +16,7 @@ from radix.tokens import WIDTH
 from runtime.errors import EngineError, InvalidRequestError, NonFiniteError, OverloadedError, RadixserveError
 from runtime.front.job import Admission, Finish, Job, Output
 from runtime.prompt.conversation import Delta, Prompt, ThinkingDelta
-from runtime.prompt.reply import ReplyReader
+from runtime.prompt.replies.reader import ReplyReader
 from runtime.scheduling.request import Event, Finished, Logprob, Sampled, Scored
 
 _FAILURES: dict[str, type[RadixserveError]] = {

@@ -16,8 +16,8 @@ from runtime.front.job import Job
 from runtime.front.prompt_profile import PromptProfile, profile_of
 from runtime.model.config import ModelConfig
 from runtime.prompt.codec import Codec
-from runtime.prompt.constraints import with_bans, with_endings
 from runtime.prompt.conversation import Conversation, Prompt
+from runtime.prompt.grammars.constraints import with_bans, with_endings
 from runtime.scheduling.request import Request, SamplingParams
 
 

@@ -31,7 +31,7 @@ from runtime.front.turns import Turns
 from runtime.model.config import ModelConfig, resolve
 from runtime.prompt.codec import Codec
 from runtime.prompt.conversation import Prompt
-from runtime.prompt.reply import ReplyReader
+from runtime.prompt.replies.reader import ReplyReader
 from runtime.scheduling.request import Admitted, Event, Finished, Sampled
 from runtime.scheduling.step import RunnerInfo
 

@@ -20,16 +20,16 @@ from runtime.prompt.budget import Budget
 from runtime.prompt.calls.parser import CallParser
 from runtime.prompt.calls.spelling import spellings
 from runtime.prompt.checkpoints import CheckpointFinder, TokenizedChat
-from runtime.prompt.constraints import constraint_grammar
 from runtime.prompt.conversation import Constraint, Conversation, Prompt
-from runtime.prompt.grammar import ReplyGrammar, binds_calls, callable_tools
+from runtime.prompt.grammars.constraints import constraint_grammar
+from runtime.prompt.grammars.reply import ReplyGrammar, binds_calls, callable_tools
 from runtime.prompt.marks import BREAK, unmarked, well_formed
 from runtime.prompt.outline import Outline
-from runtime.prompt.reasoning import ReplyStart, ThinkingSplitter
-from runtime.prompt.render import Parsers, Renderer
-from runtime.prompt.reply import Detokenizer, ReplyReader
+from runtime.prompt.replies.reader import Detokenizer, ReplyReader
+from runtime.prompt.replies.reasoning import ReplyStart, ThinkingSplitter
 from runtime.prompt.runs import RunCache
-from runtime.prompt.template import CHATML
+from runtime.prompt.templates.render import Parsers, Renderer
+from runtime.prompt.templates.template import CHATML
 from runtime.prompt.tokenizer import Tokenizer
 
 log = logging.getLogger("radixserve")

@@ -12,8 +12,8 @@ from runtime.errors import InvalidRequestError
 from runtime.front.generation import ChoiceState, Generation
 from runtime.front.job import Admission, Finish, Job, Output
 from runtime.front.service import Service
-from runtime.prompt.alignment import Aligner
 from runtime.prompt.conversation import Delta
+from runtime.prompt.replies.alignment import Aligner
 from runtime.protocols.bodies import MAX_BATCH, check_count
 from runtime.protocols.call import Json
 from runtime.protocols.logprob_budget import LogprobBudget

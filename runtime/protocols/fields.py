@@ -9,8 +9,8 @@ from runtime.errors import InvalidRequestError
 from runtime.front.checks import MAX_STOP_IDS
 from runtime.front.job import Job
 from runtime.prompt.conversation import Constraint, Conversation
+from runtime.prompt.grammars.schemas import remove_unknown_formats, unenforced
 from runtime.prompt.marks import well_formed
-from runtime.prompt.schemas import remove_unknown_formats, unenforced
 from runtime.protocols.bodies import MAX_SCHEMA_BYTES, check_count, decode, schema_text
 from runtime.protocols.caller import Origin
 from runtime.scheduling.request import SamplingParams

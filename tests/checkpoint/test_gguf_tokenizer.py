@@ -14,7 +14,7 @@ from runtime.config import DEFAULT_MODEL
 from runtime.errors import ConfigError
 from runtime.model.config import resolve
 from runtime.prompt.codec import Codec
-from runtime.prompt.matching import compile_grammar
+from runtime.prompt.grammars.matching import compile_grammar
 from tests.support.driver import grammar_of
 from tests.support.prompts import TEMPLATES, chat, ids_of, joined, open_reader, tokenizer_json, user
 

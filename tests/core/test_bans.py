@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from runtime.core.grammar.guide import Guide, Rules, Vocabulary
 from runtime.errors import InvalidRequestError
-from runtime.prompt.constraints import choice_regex, with_bans
+from runtime.prompt.grammars.constraints import choice_regex, with_bans
 from tests.support.driver import grammar_of
 
 CORPUS = "cat category bobcat cat. big cat (cat) at dog, small dog кот который 猫猫 café end " * 20

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from runtime.config import Config
 from runtime.execution.loading import load_runner
-from runtime.prompt.constraints import with_bans
+from runtime.prompt.grammars.constraints import with_bans
 from tests.support.driver import Driver, grammar_of, random_prompt
 from tests.support.models import EOS, VOCAB_SIZE, make_checkpoint, make_config
 

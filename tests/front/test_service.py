@@ -10,7 +10,7 @@ import pytest
 from radix import Breakpoint
 from runtime import wire
 from runtime.errors import EngineError, InvalidRequestError, OverloadedError
-from runtime.prompt.reply import ReplyReader
+from runtime.prompt.replies.reader import ReplyReader
 from runtime.scheduling.request import SamplingParams
 from tests.support.engine import running
 from tests.support.fake_runner import FakeRunner, expected_output

@@ -12,7 +12,7 @@ from runtime.errors import InvalidRequestError, PromptTooLongError
 from runtime.prompt import budget, splitter
 from runtime.prompt.codec import Codec
 from runtime.prompt.conversation import Thinking, ThinkingDelta, Tool, ToolCall, ToolReference, ToolResult
-from runtime.prompt.template import Template
+from runtime.prompt.templates.template import Template
 from runtime.prompt.tokenizer import Tokenizer
 from tests.support.prompts import CLOCK, TEMPLATES, assistant, chat, text_of, user, write_tokenizer
 

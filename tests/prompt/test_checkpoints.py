@@ -8,7 +8,7 @@ import pytest
 from radix.tokens import unpack
 from runtime.prompt.codec import Codec
 from runtime.prompt.conversation import Marker, Text, Thinking, ToolCall, ToolResult
-from runtime.prompt.render import Renderer
+from runtime.prompt.templates.render import Renderer
 from tests.support.prompts import (
     CLOCK,
     HYBRID_TEMPLATES,

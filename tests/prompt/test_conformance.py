@@ -11,8 +11,8 @@ from radix.tokens import WIDTH, unpack
 from runtime.errors import ConfigError, InvalidRequestError
 from runtime.prompt.budget import Budget
 from runtime.prompt.conversation import Marker, Text, Thinking, Tool, ToolCall, ToolChange, ToolResult
+from runtime.prompt.grammars.subschemas import walk
 from runtime.prompt.outline import Outline
-from runtime.prompt.subschemas import walk
 from tests.support.prompts import assistant, chat, ids_of, shared_text, system, text_of, user
 from tests.support.templates import NAMED_TOKENS, OWN, PUBLISHED, backend_for, codec_for, source_of, tags_of
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from runtime.errors import InvalidRequestError
 from runtime.prompt.conversation import Constraint, Tool
-from runtime.prompt.matching import compile_grammar
+from runtime.prompt.grammars.matching import compile_grammar
 from tests.support.grammars import accepts, babble, vocabulary
 from tests.support.prompts import (
     CLOCK,

@@ -13,8 +13,8 @@ from runtime.prompt.calls.formats import HERMES, LLAMA_3
 from runtime.prompt.calls.parser import CallParser
 from runtime.prompt.codec import Codec
 from runtime.prompt.conversation import CallDelta, CallStart, Prompt, TextDelta
-from runtime.prompt.reasoning import THINK, ThinkingSplitter
-from runtime.prompt.reply import Detokenizer, ReplyReader
+from runtime.prompt.replies.reader import Detokenizer, ReplyReader
+from runtime.prompt.replies.reasoning import THINK, ThinkingSplitter
 from tests.support.prompts import CLOCK, WEATHER, assistant, chat, joined, open_reader, read, user
 
 BARE = LLAMA_3

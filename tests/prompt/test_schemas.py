@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from runtime.errors import InvalidRequestError
-from runtime.prompt.constraints import constraint_grammar, json_grammar
 from runtime.prompt.conversation import Constraint
-from runtime.prompt.matching import compile_grammar, next_mask
-from runtime.prompt.schemas import enforceable, unenforced
+from runtime.prompt.grammars.constraints import constraint_grammar, json_grammar
+from runtime.prompt.grammars.matching import compile_grammar, next_mask
+from runtime.prompt.grammars.schemas import enforceable, unenforced
 from tests.support.grammars import vocabulary
 from tests.support.prompts import shared_text
 

@@ -6,8 +6,8 @@ import re
 import pytest
 
 from runtime.errors import InvalidRequestError
-from runtime.prompt import stops as stops_module
-from runtime.prompt.stops import stops_of
+from runtime.prompt.replies import stops as stops_module
+from runtime.prompt.replies.stops import stops_of
 
 PATTERNS = [
     r"ab|bé",

@@ -16,7 +16,7 @@ from runtime.prompt.calls.format import Call
 from runtime.prompt.calls.spelling import spellings
 from runtime.prompt.codec import Codec
 from runtime.prompt.conversation import CallStart, Text, Thinking, ToolCall, ToolResult
-from runtime.prompt.matching import compile_grammar, next_mask
+from runtime.prompt.grammars.matching import compile_grammar, next_mask
 from runtime.protocols.replies import call_id
 from tests.support.prompts import TEMPLATES, assistant, joined, open_reader, shared_text, tokenizer_json, user
 

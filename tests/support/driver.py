@@ -13,8 +13,8 @@ import torch
 from radix.tokens import pack
 from runtime.config import Config
 from runtime.core.grammar.pool import GrammarPool
-from runtime.prompt.constraints import constraint_grammar
 from runtime.prompt.conversation import Constraint
+from runtime.prompt.grammars.constraints import constraint_grammar
 from runtime.scheduling.request import Admitted, Finished, Request, Sampled, SamplingParams, Scored
 from runtime.scheduling.scheduler import Scheduler
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from llguidance import LLTokenizer
 
-from runtime.prompt.matching import compile_grammar, next_mask
+from runtime.prompt.grammars.matching import compile_grammar, next_mask
 from tests.support.prompts import tokenizer_json
 
 

@@ -9,7 +9,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from runtime.core.grammar.words import BadWords, Begun, mask_of
 from runtime.errors import InvalidRequestError
-from runtime.prompt.matching import compile_grammar, next_mask
+from runtime.prompt.grammars.matching import compile_grammar, next_mask
 
 # Where a grammar leaves this few tokens, each is checked for whether the grammar then forces a banned one.
 _FEW_TOKENS = 256

@@ -11,9 +11,9 @@ from typing import Any
 from runtime.errors import InvalidRequestError
 from runtime.prompt.calls.format import JSON, Listing, Notation
 from runtime.prompt.calls.schema import Branch, SchemaReader, TooComplexError
-from runtime.prompt.constraints import json_grammar
-from runtime.prompt.lark import ANY_TEXT, Lark, either, regex, text, without
-from runtime.prompt.schemas import enforceable
+from runtime.prompt.grammars.constraints import json_grammar
+from runtime.prompt.grammars.lark import ANY_TEXT, Lark, either, regex, text, without
+from runtime.prompt.grammars.schemas import enforceable
 
 _KEY = r"/[\w$@.\[\]-]+( [\w$@.\[\]-]+)*/"  # of a member that the schema does not list
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from runtime.prompt.calls.argument_grammar import arguments_grammar
 from runtime.prompt.calls.format import ARGUMENTS, ID, ID_LENGTH, NAME, CallFormat, words_of
 from runtime.prompt.conversation import Tool
-from runtime.prompt.lark import ANY_TEXT, Lark, either, text, without
+from runtime.prompt.grammars.lark import ANY_TEXT, Lark, either, text, without
 
 
 class CallGrammar:

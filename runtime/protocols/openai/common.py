@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from runtime.errors import InvalidRequestError
 from runtime.front.job import Job, Output
-from runtime.prompt.constraints import choice_regex
 from runtime.prompt.conversation import CallStart, Conversation
+from runtime.prompt.grammars.constraints import choice_regex
 from runtime.prompt.patterns import compile_linear
 from runtime.protocols.batch import Choice, SizeOf, Submission, submit, update_size
 from runtime.protocols.bodies import Count, RequestId, convert, decode, refuse_fields

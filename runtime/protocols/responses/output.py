@@ -9,8 +9,8 @@ from itertools import groupby
 from msgspec import Raw
 
 from runtime.front.job import Output
-from runtime.prompt.alignment import TextToken
 from runtime.prompt.conversation import CallDelta, CallStart, Delta, TextDelta, ThinkingDelta
+from runtime.prompt.replies.alignment import TextToken
 from runtime.prompt.tokenizer import Tokenizer
 from runtime.protocols.batch import Choice
 from runtime.protocols.bodies import decode_arguments

@@ -5,8 +5,8 @@ from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 from runtime.prompt.marks import MARK, SLOT, Located, common_ends, end_mark, label_of, start_mark, unmarked
-from runtime.prompt.probes import SYSTEM, USER, probe_tool, turn
-from runtime.prompt.template import Turn
+from runtime.prompt.templates.probes import SYSTEM, USER, probe_tool, turn
+from runtime.prompt.templates.template import Turn
 from runtime.prompt.tokenizer import Tokenizer
 
 Attempt: TypeAlias = Callable[[list[Turn], list[Any] | None], str]  # renders turns and tools, or gives ""

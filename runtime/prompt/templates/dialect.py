@@ -8,8 +8,8 @@ from runtime.prompt.calls.detection import SAMPLE, mentioned_format, named_forma
 from runtime.prompt.calls.format import CallFormat
 from runtime.prompt.calls.formats import HERMES
 from runtime.prompt.marks import Located, end_mark
-from runtime.prompt.needs import learn_needs, waive_checks
-from runtime.prompt.probes import (
+from runtime.prompt.templates.needs import learn_needs, waive_checks
+from runtime.prompt.templates.probes import (
     LATER,
     PARAMETER,
     REPLY,
@@ -26,7 +26,7 @@ from runtime.prompt.probes import (
     shows,
     turn,
 )
-from runtime.prompt.template import REASONING_FIELDS, Template, Turn
+from runtime.prompt.templates.template import REASONING_FIELDS, Template, Turn
 
 _EFFORT = "ProbeEffort"
 _DATE = "ProbeDate"

@@ -15,13 +15,13 @@ from runtime.prompt.budget import Budget
 from runtime.prompt.calls.format import Call, CallFormat
 from runtime.prompt.calls.history import Lead, PastCall, Respeller, example_call, marked_calls
 from runtime.prompt.conversation import Text, Thinking, Tool, ToolCall, ToolChange, ToolResult
-from runtime.prompt.dialect import Dialect
 from runtime.prompt.marks import Located, marked, marked_json, well_formed
 from runtime.prompt.outline import Outline, OutlineEntry
-from runtime.prompt.pairing import in_call_order
-from runtime.prompt.probes import turn
-from runtime.prompt.roles import fit_roles, join, result_as_text
-from runtime.prompt.template import REASONING_FIELDS, Turn
+from runtime.prompt.templates.dialect import Dialect
+from runtime.prompt.templates.pairing import in_call_order
+from runtime.prompt.templates.probes import turn
+from runtime.prompt.templates.roles import fit_roles, join, result_as_text
+from runtime.prompt.templates.template import REASONING_FIELDS, Turn
 from runtime.prompt.tokenizer import Tokenizer
 
 _TOOLS_OPENING = "# Tools\n\nYou can call these functions, each described by a JSON schema:\n<tools>\n"

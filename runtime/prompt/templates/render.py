@@ -10,21 +10,21 @@ from functools import partial
 from typing import NamedTuple
 
 from runtime.errors import InvalidRequestError
-from runtime.prompt import prefill
 from runtime.prompt.budget import Budget
 from runtime.prompt.calls.detection import SAMPLE
 from runtime.prompt.conversation import Conversation, Text, ToolResult
-from runtime.prompt.dialect import learn_dialect
 from runtime.prompt.marks import SLOT, Located, absent_labels, marked_json, transfer_marks, unmarked
-from runtime.prompt.omissions import with_omissions_told
 from runtime.prompt.outline import Outline
-from runtime.prompt.printable import printable
-from runtime.prompt.probes import RESULT, USER, answering, attempt, calling, probe_tool, turn
-from runtime.prompt.reasoning import THINK, find_format
-from runtime.prompt.template import Template, Variables
+from runtime.prompt.replies.reasoning import THINK, find_format
+from runtime.prompt.templates import prefill
+from runtime.prompt.templates.dialect import learn_dialect
+from runtime.prompt.templates.omissions import with_omissions_told
+from runtime.prompt.templates.printable import printable
+from runtime.prompt.templates.probes import RESULT, USER, answering, attempt, calling, probe_tool, turn
+from runtime.prompt.templates.template import Template, Variables
+from runtime.prompt.templates.tool_passage import Attempt, find_late_passage, mark_ends, move_ahead
+from runtime.prompt.templates.turns import TurnWriter, defused, describe_tools
 from runtime.prompt.tokenizer import Tokenizer
-from runtime.prompt.tool_passage import Attempt, find_late_passage, mark_ends, move_ahead
-from runtime.prompt.turns import TurnWriter, defused, describe_tools
 
 _RESERVED = frozenset({"messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now"})
 

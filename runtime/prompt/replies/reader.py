@@ -7,11 +7,11 @@ deltas depend only on the reply's bytes and channel markers, and not on how the 
 import codecs
 from collections.abc import Container, Mapping, Sequence
 
-from runtime.prompt.alignment import Aligner, Passage
 from runtime.prompt.calls.parser import CallParser
 from runtime.prompt.conversation import Delta, TextDelta, ThinkingDelta
-from runtime.prompt.reasoning import Address, ThinkingSplitter
-from runtime.prompt.stops import stops_of
+from runtime.prompt.replies.alignment import Aligner, Passage
+from runtime.prompt.replies.reasoning import Address, ThinkingSplitter
+from runtime.prompt.replies.stops import stops_of
 from runtime.prompt.tokenizer import Tokenizer
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")

@@ -12,8 +12,8 @@ from typing import Any
 
 from runtime.errors import InvalidRequestError
 from runtime.prompt.conversation import Constraint
+from runtime.prompt.grammars.schemas import enforceable
 from runtime.prompt.marks import well_formed
-from runtime.prompt.schemas import enforceable
 
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _SIGN = re.compile(r"[\x00-/:-@\[-`{-\x7f]")

@@ -11,7 +11,7 @@ from typing import Any
 
 from runtime.errors import ConfigError
 from runtime.prompt.budget import Budget
-from runtime.prompt.probes import (
+from runtime.prompt.templates.probes import (
     ARGUMENT,
     LATER,
     REPLY,
@@ -28,7 +28,7 @@ from runtime.prompt.probes import (
     shows,
     turn,
 )
-from runtime.prompt.template import REASONING_FIELDS, Template, TemplateRefusalError, Turn
+from runtime.prompt.templates.template import REASONING_FIELDS, Template, TemplateRefusalError, Turn
 
 log = logging.getLogger("radixserve")
 

@@ -7,10 +7,10 @@ and all of `$defs`. The texts that count are names, descriptions and the values 
 from collections.abc import Callable
 from typing import Any
 
+from runtime.prompt.grammars.subschemas import mapped
 from runtime.prompt.marks import Located, absent_labels, marked, plain_json
-from runtime.prompt.printable import redefined
-from runtime.prompt.roles import join
-from runtime.prompt.subschemas import mapped
+from runtime.prompt.templates.printable import redefined
+from runtime.prompt.templates.roles import join
 
 _FRAME = ("type", "properties", "required")  # what holds a tool's parameters together
 

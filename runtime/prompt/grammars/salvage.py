@@ -6,8 +6,8 @@ Only llguidance can tell that a pattern is beyond it, or that two keywords leave
 from collections.abc import Callable
 from typing import Any
 
-from runtime.prompt.subschemas import mapped
-from runtime.prompt.weakening import Node
+from runtime.prompt.grammars.subschemas import mapped
+from runtime.prompt.grammars.weakening import Node
 
 # The keywords that are given up together, from the least missed to the most.
 _EXPENDABLE = (

@@ -4,10 +4,10 @@ import json
 
 from runtime.errors import InvalidRequestError
 from runtime.prompt.calls.grammar import CallGrammar
-from runtime.prompt.constraints import constraint_grammar
 from runtime.prompt.conversation import Constraint, Conversation, Tool, ToolChange
-from runtime.prompt.lark import ANY_TEXT, Lark, either, text, without
-from runtime.prompt.render import Renderer
+from runtime.prompt.grammars.constraints import constraint_grammar
+from runtime.prompt.grammars.lark import ANY_TEXT, Lark, either, text, without
+from runtime.prompt.templates.render import Renderer
 from runtime.prompt.tokenizer import Tokenizer
 
 

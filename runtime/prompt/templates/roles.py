@@ -2,9 +2,9 @@
 
 from collections import defaultdict, deque
 
-from runtime.prompt.dialect import Dialect
-from runtime.prompt.probes import turn
-from runtime.prompt.template import REASONING_FIELDS, Turn
+from runtime.prompt.templates.dialect import Dialect
+from runtime.prompt.templates.probes import turn
+from runtime.prompt.templates.template import REASONING_FIELDS, Turn
 
 
 def join(*texts: str, separator: str = "\n") -> str:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from runtime.prompt.subschemas import mapped, walk
-from runtime.prompt.weakening import FORMATS, Weakened
+from runtime.prompt.grammars.subschemas import mapped, walk
+from runtime.prompt.grammars.weakening import FORMATS, Weakened
 
 _COMBINERS = ("allOf", "anyOf", "oneOf", "$ref")
 

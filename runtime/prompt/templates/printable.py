@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from runtime.prompt.marks import Located, label_of, plain_json
-from runtime.prompt.roles import join
+from runtime.prompt.templates.roles import join
 
 _SIMPLE_TYPES = ("string", "number", "integer", "boolean")
 _OTHER_TYPES: tuple[dict[str, str], ...] = ({"type": "any"}, {})  # ways to declare a value of another type

@@ -10,8 +10,8 @@ import re
 from typing import Any, Literal, TypeAlias
 from urllib.parse import unquote
 
+from runtime.prompt.grammars.subschemas import walk
 from runtime.prompt.patterns import pieces
-from runtime.prompt.subschemas import walk
 
 Node: TypeAlias = dict[str, Any]
 

@@ -13,9 +13,9 @@ from operator import attrgetter
 from typing import Literal, NamedTuple, TypeAlias
 
 from runtime.errors import ConfigError
-from runtime.prompt.alignment import Passage
 from runtime.prompt.conversation import ThinkingDelta
 from runtime.prompt.parser_names import is_peers_name
+from runtime.prompt.replies.alignment import Passage
 from runtime.prompt.scanner import Scanner, Trimmer
 
 log = logging.getLogger("radixserve")

@@ -10,7 +10,7 @@ import jinja2
 from runtime.errors import ConfigError, InvalidRequestError
 from runtime.prompt.budget import Budget
 from runtime.prompt.marks import BREAK, marked_json, unmarked, well_formed
-from runtime.prompt.sandbox import Program
+from runtime.prompt.templates.sandbox import Program
 
 Turn: TypeAlias = dict[str, Any]  # a message as templates know it
 Variables: TypeAlias = dict[str, Any]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from runtime.prompt.budget import Budget
-from runtime.prompt.template import Template, TemplateRefusalError, Turn, Variables
+from runtime.prompt.templates.template import Template, TemplateRefusalError, Turn, Variables
 
 SYSTEM = "ProbeSystem"
 USER = "ProbeUser"

@@ -1,4 +1,4 @@
-"""Runs llguidance on the grammars that `constraints` and `grammar` write.
+"""Runs llguidance on the grammars that `constraints` and `reply` write.
 
 These calls can take very long on a user's grammar, or crash. The server makes them only in `runtime.core.grammar`.
 """
@@ -11,8 +11,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from runtime.errors import InvalidRequestError
+from runtime.prompt.grammars.salvage import salvage
 from runtime.prompt.marks import well_formed
-from runtime.prompt.salvage import salvage
 
 # llguidance's defaults suit a server that computes masks inside its steps. They fail an object with 500 optional
 # properties, and only halfway through the reply. These allow about a second for one mask.

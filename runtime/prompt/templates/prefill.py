@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from runtime.errors import InvalidRequestError
 from runtime.prompt.marks import CUT, unmarked
-from runtime.prompt.probes import REPLY, THOUGHT, USER, shows, turn
-from runtime.prompt.reasoning import ReasoningFormat
-from runtime.prompt.template import REASONING_FIELDS, Turn
+from runtime.prompt.replies.reasoning import ReasoningFormat
+from runtime.prompt.templates.probes import REPLY, THOUGHT, USER, shows, turn
+from runtime.prompt.templates.template import REASONING_FIELDS, Turn
 
 
 def with_cut(last: Turn) -> Turn:

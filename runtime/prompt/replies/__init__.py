@@ -1,0 +1,1 @@
+"""From sampled tokens to deltas of text, reasoning and calls."""
