@@ -186,6 +186,7 @@ def test_a_published_hybrid_is_understood(tmp_path, inspect, size, token_kib, ch
     assert report["checkpoint_bytes"] == checkpoint_tokens * token_kib * 1024
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not REAL_CONFIGS.is_dir(), reason="needs the folder of published configs")
 @pytest.mark.parametrize(
     ("name", "window", "token_kib", "checkpoint_mib"),

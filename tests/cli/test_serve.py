@@ -80,6 +80,7 @@ def test_a_port_in_use_is_one_line_before_any_model_is_looked_for():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("key", "warns"), [([], True), (["--api-key", "k"], False)])
 def test_an_exposed_server_with_no_key_warns(key, warns):
     # The model is missing, so the port is bound but never listens.
@@ -127,6 +128,7 @@ def test_sigterm_lets_open_requests_finish(serving):
     assert "output=200" in process.stderr.read()
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_everything(serving):
     process, _, lines = serving
     os.killpg(process.pid, signal.SIGINT)
@@ -134,6 +136,7 @@ def test_ctrl_c_ends_everything(serving):
     assert process.wait() == 0 and "Traceback" not in process.stderr.read()
 
 
+@pytest.mark.slow
 def test_the_server_fails_when_its_core_dies(serving):
     process, core, lines = serving
     core.kill()

@@ -101,6 +101,7 @@ def chain_of_arrays(depth):
     return {"$defs": links | {f"d{depth}": {"type": "string"}}, "$ref": "#/$defs/d0"}
 
 
+@pytest.mark.slow
 def test_a_grammar_that_fails_or_crashes_llguidance_ends_only_its_own_request_with_the_cause(driver, text):
     cases = {
         "cannot be enforced": grammar_of("ebnf", "start: undefined"),

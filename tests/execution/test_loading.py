@@ -51,6 +51,7 @@ def test_the_smallest_sizes_still_run(tiny_model):
     assert (len(outcome.tokens), outcome.reason) == (1, "context")
 
 
+@pytest.mark.slow
 def test_a_model_larger_than_the_memory_is_refused_before_it_is_loaded(tmp_path, monkeypatch):
     make_config(tmp_path, num_hidden_layers=10_000)
     monkeypatch.setattr(placement, "host_memory", lambda: Memory(2 * 10**9, 10**9))

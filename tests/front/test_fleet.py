@@ -85,6 +85,7 @@ def test_the_routes_about_the_cache_cover_all_replicas(serve, tmp_path):
     wait_until(lambda: len((tmp_path / "log").read_text().splitlines()) == 8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [1, 4])
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_disconnect_ends_requests_in_the_queue_in_prefill_and_in_decode(serve, n, stream):

@@ -181,6 +181,7 @@ def test_a_bug_of_ours_is_logged_by_its_place_and_not_by_its_words(server, monke
     assert response.headers["request-id"] in caplog.text and "in server_info" in caplog.text
 
 
+@pytest.mark.slow
 def test_no_body_waits_for_the_garbage_collector(narrow):
     """The server collects rarely, so a body in a reference cycle would keep its megabytes for long."""
 

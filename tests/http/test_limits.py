@@ -198,6 +198,7 @@ KEYS = st.sampled_from(["type", "messages", "$ref", "properties", "-1", "5"])
 VALUES = SCALARS | st.lists(SCALARS, max_size=2) | st.dictionaries(KEYS, SCALARS, max_size=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", VALID)
 def test_a_mutated_request_is_served_or_refused(tiny_server, route):
     assert tiny_server.http.post(route, json=VALID[route] | COMMON).status_code == 200
@@ -214,6 +215,7 @@ def test_a_mutated_request_is_served_or_refused(tiny_server, route):
     check()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "route", ["/v1/messages", "/v1/chat/completions", "/v1/responses", "/v1/completions", "/generate"]
 )

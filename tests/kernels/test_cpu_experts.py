@@ -60,6 +60,7 @@ def test_the_lower_expert_and_the_lower_group_win_a_tie_fp16(count, routing):
     assert_close(ours, theirs)
 
 
+@pytest.mark.slow
 @each_routing
 def test_a_row_of_nan_or_infinity_goes_to_real_experts_and_harms_no_other(count, routing):
     ops = backend(2)

@@ -115,6 +115,7 @@ def test_a_product_can_have_a_single_column(dtype, deterministic):
     assert_close(backend.linear(x, backend.pack(weight)), REFERENCE.linear(x.float(), REFERENCE.pack(weight)), dtype)
 
 
+@pytest.mark.slow
 @both_modes
 @pytest.mark.parametrize("activation", get_args(Activation))
 @every_dtype
@@ -239,6 +240,7 @@ def test_slots_beyond_two_to_the_31_elements_give_the_same_result(slot_major):
     assert torch.equal(low.pool[:, :, low.table[0, :20]], pool[:, :, high.table[0, :20]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setting",
     [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 40, 1, 0), (1.3, 0, 0.8, 0), (1, 0, 1, 0.05), (2, 300, 0.9, 0.01), (1, 0, 0, 1)],

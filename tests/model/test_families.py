@@ -120,6 +120,7 @@ def test_a_key_that_is_left_out_has_the_default_of_transformers(tmp_path, model_
     assert ours == ModelConfig.load(tmp_path).decoder
 
 
+@pytest.mark.slow
 def test_tensor_and_pipeline_ranks_compute_what_one_rank_does(folder):
     check_layout(Config(tp_size=2, pp_size=2), ModelConfig.load(folder))
     with ThreadPoolExecutor(4) as threads:

@@ -52,6 +52,7 @@ def check_valid(blocks, tools):
         jsonschema.validate(json.loads(arguments), schemas[name], format_checker=jsonschema.FormatChecker())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("template", "parser"), MODELS)
 @pytest.mark.parametrize("has_tokens", [True, False])
 def test_required_calls_are_valid_and_come_back_as_the_same_text(template, parser, has_tokens):

@@ -54,6 +54,7 @@ def text_before(codec, conversation, position):
     return codec.tokenizer.decode(ids_of(codec, conversation)[:position])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "template", [*HYBRID_TEMPLATES, *WINDOW_TEMPLATES, "chatml", "hermes", "bare_json", "strict", "reasoner"]
 )

@@ -43,6 +43,7 @@ def test_with_fcfs_only_other_tenants_pass():
     harness.drain()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tenants", [["b"], ["b", "c", "d"], ["large"]])
 @pytest.mark.parametrize("reply", [5, 150])
 @pytest.mark.parametrize("leased", [False, True])

@@ -31,6 +31,7 @@ def lease_all(server, prompts=PROMPTS, **flags):
             first.settle()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["shared prefix", "end of a lease"])
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_leases_outlive_a_damaged_chunk_which_is_recomputed_once(server, files, damage, place):

@@ -86,6 +86,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when", ["stopped", "running"])
 @pytest.mark.parametrize("damage", [*DAMAGE, "swapped"])
 def test_a_damaged_file_costs_a_warning_and_a_miss(server, files, caplog, when, damage):
