@@ -2,7 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 # One worker for each core. A file's tests stay together, because they share models and servers.
-WORKERS := --numprocesses auto --maxprocesses 8 --dist loadfile
+# Files keep their order: sorted by their number of tests, the slowest would come last and run alone.
+WORKERS := --numprocesses auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
+# The tests start hundreds of processes, and each would compile the sources anew.
+unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/python -m pytest $(WORKERS)
 
 .PHONY: run quick test lowest lint notebooks

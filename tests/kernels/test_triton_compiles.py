@@ -36,7 +36,8 @@ def compile_for(capability):
 
 
 # One test for each card, so that no two of pytest's workers compile the same kernels.
-@pytest.mark.parametrize("capability", [80, 86, 89, 90])
+# Each takes minutes, and sm_89 has the memory and the tiles of sm_86.
+@pytest.mark.parametrize("capability", [80, 86, 89, 90] if os.environ.get("ALL_CARDS") else [80, 86, 90])
 def test_every_kernel_fits_the_card_and_uses_what_it_offers(capability):
     kernels = compile_for(capability)
 

@@ -104,7 +104,7 @@ def test_both_apis_set_the_effort(server):
 
 
 @pytest.mark.slow
-def test_a_call_in_the_built_in_format_follows_the_reasoning(server):
+def test_a_call_follows_the_reasoning(server):
     arguments = {"city": "Paris", "metric": True}
     say(server, server.reply.format(call_text("get_weather", arguments)))
     assert message(server, tools=[WEATHER]) == (("thinking", "Hm."), ("tool_use", arguments), "tool_use")

@@ -28,7 +28,7 @@ from tests.support.server import LiveServer, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]  # the SDK says so of /v1/completions
 
-POOL = {"max_total_tokens": 4096, "context_length": 1536, "threads": 1}
+POOL = {"max_total_tokens": 4096, "context_length": 1920, "threads": 1}
 SYSTEM = prose("rules", 150)
 THINKING = {"type": "enabled", "budget_tokens": 1024}
 WORDS = "one two three four five six seven eight nine ten tree fox dog"

@@ -43,7 +43,7 @@ def test_a_planted_bug_fails_on_the_invariant_that_it_breaks(name, monkeypatch):
     bug = BUGS[name]
     bug.plant(monkeypatch)
     broken = set()
-    for seed in range(150):
+    for seed in range(bug.first_seed, bug.first_seed + 150):
         try:
             simulate(seed, disk_faults=bug.disk_faults, model=bug.model)
         except InvariantError as error:

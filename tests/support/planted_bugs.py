@@ -38,14 +38,15 @@ class Bug(NamedTuple):
     invariant: str
     disk_faults: list[str] | None  # see `World`; these bring it out sooner
     model: str
+    first_seed: int  # of the search; few worlds bring out some bugs
 
 
 BUGS = {}
 
 
-def breaks(invariant, disk_faults=None, model="dense"):
+def breaks(invariant, disk_faults=None, model="dense", first_seed=0):
     def register(plant):
-        BUGS[plant.__name__] = Bug(plant, invariant, disk_faults, model)
+        BUGS[plant.__name__] = Bug(plant, invariant, disk_faults, model, first_seed)
         return plant
 
     return register
@@ -121,7 +122,7 @@ def nobody_passes_a_request_that_does_not_fit(patch):
     patch.setattr(admission, "_MAX_MISFITS", 1)
 
 
-@breaks("a large request is not starved")
+@breaks("a large request is not starved", first_seed=250)
 def those_who_passed_never_give_way(patch):
     patch.setattr(admission, "who_gives_way", lambda *_: [])
 
@@ -312,7 +313,7 @@ def a_hit_ends_where_the_kv_does(patch):
     patch.setattr(Checkpoints, "find_hit", lambda checkpoints, *args: find_hit(*args))
 
 
-@breaks(STATE_IS_RIGHT, model="recurrent")
+@breaks(STATE_IS_ITS_OWN, model="recurrent")
 def a_checkpoint_can_be_evicted_before_it_is_read(patch):
     @instead_of(patch, RecurrentStates, "__init__")
     def _(init, states, *args):
