@@ -13,6 +13,7 @@ from typing import Any
 BREAK = "\ud800"  # put inside a control string that a caller sent, so that it is tokenized as plain text
 CUT = "\ud801"  # where a prefilled reply ends
 SLOT = "\ud802"  # where the tools go in the system text
+OWN_SYSTEM = "\ud805"  # where the system text goes that the template writes if the caller gives none
 
 # A mark is START or END, then a block's label, then _CLOSE.
 # START and END have the same first character, because `re` finds one fixed character far faster than either of two.

@@ -60,6 +60,7 @@ PUBLISHED = [
     ("more-templates/google-gemma-4-31B-it", ASKED, f"Sure.{GEMMA}"),
     ("chat-templates/llama3_1", ASKED, f"<function=f>{ARGUMENTS}</function>"),
     ("chat-templates/gptoss", ASKED, f"<|channel|>commentary to=functions.f<|constrain|>json<|message|>{ARGUMENTS}"),
+    ("more-templates/HuggingFaceTB-SmolLM3-3B", THINKING, f"<think>\nHm.\n</think>\n\n{HERMES_CALL}"),
     ("chat-templates/qwen3_coder", ASKED, f"Sure.\n\n{XML}\n{XML}"),
     ("chat-templates/qwen3_5_think", THINKING, f"Hm.\n</think>\n\n{XML}"),
     ("chat-templates/qwen3_6_v2", UNTHINKING, XML),

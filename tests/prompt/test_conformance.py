@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from functools import cache
 
 import pytest
@@ -189,6 +190,15 @@ def test_a_template_that_cannot_serve_is_refused_with_the_reason_and_the_fix(ref
     shared_text(f"more-templates/{refused}.jinja")
     with pytest.raises(ConfigError, match=f"{reason}.*--chat-template"):
         codec_for(refused)
+
+
+@pytest.mark.parametrize("thinks", [True, False])
+def test_tools_first_loses_no_word_of_the_template(name, codec, thinks):
+    if name == "unsloth-Apriel-1.5":
+        pytest.skip("it says how to write a call only if there is no system message, and tools first make one")
+    asked = chat(ASKED, tools=TOOLS, template_options={"enable_thinking": thinks})
+    native, moved = (re.findall(r"\w+", text_of(codec, replace(asked, tools_first=each))) for each in (False, True))
+    assert not Counter(native) - Counter(moved)
 
 
 def test_ordinary_conversations_lose_no_text(codec):

@@ -1,12 +1,13 @@
 """What exactly the model reads where a published template would lose or refuse something."""
 
 import pytest
+from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from runtime.prompt.conversation import Thinking, Tool, ToolCall, ToolResult
 from tests.support.chats import anthropic_client, openai_client
 from tests.support.models import make_config
-from tests.support.prompts import SHARED, assistant, chat, text_of, user, write_tokenizer
+from tests.support.prompts import CLOCK, SHARED, assistant, chat, text_of, user, write_tokenizer
 from tests.support.server import LiveServer
 from tests.support.templates import codec_for, source_of
 
@@ -72,3 +73,13 @@ def test_nemo_reads_a_marked_system_prompt_on_the_next_turn_of_either_api(tmp_pa
             as_developer = client.chat.completions.create(messages=messages, **fields).usage
     assert read.cache_read_input_tokens == written.cache_creation_input_tokens > 1024
     assert as_developer.prompt_tokens_details.cached_tokens == as_developer.prompt_tokens - 1
+
+
+@pytest.mark.parametrize(("thinks", "mode"), [(True, "/think"), (False, "/no_think")])
+def test_tools_leave_smollm3_the_system_text_of_its_mode(thinks, mode):
+    codec = codec_for("HuggingFaceTB-SmolLM3-3B")
+    asked = chat(user("U"), template_options={"enable_thinking": thinks})
+    head, _, rest = text_of(codec, asked).partition("You are a helpful")
+    with_tools = text_of(codec, replace(asked, tools=(CLOCK,), tools_first=True))
+    assert f"Reasoning Mode: {mode}" in head
+    assert with_tools.startswith(head) and with_tools.endswith(rest)

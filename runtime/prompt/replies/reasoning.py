@@ -41,6 +41,10 @@ class ReasoningFormat:
     def answer_opening(self) -> str:
         return self.answer_channel + self.header_end if self.answer_channel else ""
 
+    def written(self, thought: str) -> str:
+        """With the newlines that models of the <think> kind put around it."""
+        return f"{self.opening}\n{thought}\n{self.closing}{self.gap}"
+
     def signs(self, control_ids: Container[str]) -> dict[str, str]:
         """For each marker that is a token, the character that stands for that token in the splitter's input."""
         tokens = [marker for marker in self.markers if marker in control_ids]

@@ -8,6 +8,7 @@ from runtime.prompt.calls.detection import SAMPLE, mentioned_format, named_forma
 from runtime.prompt.calls.format import CallFormat
 from runtime.prompt.calls.formats import HERMES
 from runtime.prompt.marks import Located, end_mark
+from runtime.prompt.replies.reasoning import THINK
 from runtime.prompt.templates.needs import learn_needs, waive_checks
 from runtime.prompt.templates.probes import (
     LATER,
@@ -45,12 +46,12 @@ class Dialect:
     alternates: bool  # refuses, or cannot show, two user messages in a row
     # How the turns behind the system prompt must not begin: by which role or by "nobody", and whether with tools.
     unfit_openers: frozenset[tuple[str, bool]]
-    default_system: str  # what it says when there is no system message
     has_tools: bool  # renders tool definitions, and asks for calls in a format that we can parse
     has_calls: bool  # renders past calls and their results
     has_text_with_calls: bool  # renders the text of an assistant turn ahead of its calls
     takes_text_for_thought: bool  # renders that text as reasoning, and so drops it once the tool loop is over
     has_thought_without_call: bool  # in a tool loop, renders the reasoning of a turn that has only text
+    takes_thought_in_text: bool  # has no field for reasoning, but keeps a <think> block in a turn's text
     has_lone_results: bool  # renders a result that follows no call
     has_errors: bool  # renders a result's `is_error`
     answers_last_call: bool  # takes every result for that of the latest call
@@ -89,12 +90,12 @@ def learn_dialect(template: Template, tool_call_parser: str | None = None) -> Di
         has_late_system=_has_late_system(template),
         alternates=not (shows(two_questions, USER) and shows(two_questions, LATER)),
         unfit_openers=_unfit_openers(template, [_RULES] if has_system else []),
-        default_system=_default_system(template),
         has_tools=prints_tools and not asks_for_other_calls,
         has_calls=written is not None and calls == written,
         has_text_with_calls=has_text_with_calls,
         takes_text_for_thought=has_text_with_calls and not keeps_text,
         has_thought_without_call=THOUGHT in _with_tools(template, _QUESTION, thoughtful, calling(), answering()),
+        takes_thought_in_text=_takes_thought_in_text(template),
         has_lone_results=_has_lone_results(template),
         has_errors=_has_errors(template),
         answers_last_call=_answers_last_call(template),
@@ -133,14 +134,6 @@ def _has_late_system(template: Template) -> bool:
     return SYSTEM in last and last.find(LATER) > last.rfind(USER) and bool(between)
 
 
-def _default_system(template: Template) -> str:
-    """Whatever stands in the system message's place when there is none."""
-    bare = rendered(template, [_QUESTION])
-    before, found, after = rendered(template, [_RULES, _QUESTION]).partition(SYSTEM)
-    is_same_around = found and bare.startswith(before) and bare.endswith(after)
-    return bare[len(before) : len(bare) - len(after)] if is_same_around else ""
-
-
 def _unfit_openers(template: Template, system: list[Turn]) -> frozenset[tuple[str, bool]]:
     return frozenset(
         (opener, bool(tools))
@@ -165,6 +158,13 @@ def _refused_openers(render: Callable[[list[Turn]], str], system: list[Turn]) ->
         yield "tool"
     if not keeps(render(system), SYSTEM):
         yield "nobody"
+
+
+def _takes_thought_in_text(template: Template) -> bool:
+    in_field = _with_tools(template, _QUESTION, calling() | dict.fromkeys(REASONING_FIELDS, THOUGHT), answering())
+    text = THINK.written(THOUGHT) + REPLY
+    in_text = rendered(template, [_QUESTION, turn("assistant", text), _QUESTION])
+    return THINK.opening in template.source and THOUGHT not in in_field and text in in_text
 
 
 def _has_lone_results(template: Template) -> bool:

@@ -13,14 +13,14 @@ from runtime.errors import InvalidRequestError
 from runtime.prompt.budget import Budget
 from runtime.prompt.calls.detection import SAMPLE
 from runtime.prompt.conversation import Conversation, Text, ToolResult
-from runtime.prompt.marks import SLOT, Located, absent_labels, marked_json, transfer_marks, unmarked
+from runtime.prompt.marks import OWN_SYSTEM, SLOT, Located, absent_labels, marked_json, transfer_marks, unmarked
 from runtime.prompt.outline import Outline
 from runtime.prompt.replies.reasoning import THINK, find_format
 from runtime.prompt.templates import prefill
 from runtime.prompt.templates.dialect import learn_dialect
 from runtime.prompt.templates.omissions import with_omissions_told
 from runtime.prompt.templates.printable import printable
-from runtime.prompt.templates.probes import RESULT, USER, answering, attempt, calling, probe_tool, turn
+from runtime.prompt.templates.probes import RESULT, SYSTEM, USER, answering, attempt, calling, probe_tool, turn
 from runtime.prompt.templates.template import Template, Variables
 from runtime.prompt.templates.tool_passage import Attempt, find_late_passage, mark_ends, move_ahead
 from runtime.prompt.templates.turns import TurnWriter, defused, describe_tools
@@ -91,6 +91,8 @@ class Renderer:
             shown = with_marks + (ending["content"] if ending else "")
             _check_nothing_is_dropped(writer.required_labels, shown, outline)
             text = writer.respeller.apply(transfer_marks(with_marks, text), partial(self._dropped_thought, variables))
+        if preface and OWN_SYSTEM in text:
+            text = _with_own_system(text, probe, has_tools=bool(tools))
         if passage:
             text = move_ahead(passage, text, self._tokenizer)
         if tools and self.dialect.splits_tools:
@@ -185,6 +187,18 @@ class Renderer:
             turns = [turn("user", USER), calling(), answering()]
             return attempt(self._template, turns, [probe_tool()], variables, budget).rpartition(RESULT)[2]
         return attempt(self._template, [turn("user", USER)], None, variables, budget).rpartition(USER)[2]
+
+
+def _with_own_system(text: str, probe: Attempt, *, has_tools: bool) -> str:
+    """This text may depend on the request's options. It goes in last, or SmolLM3's template would act on it."""
+    question = turn("user", USER)
+    for tools in [[probe_tool()], None] if has_tools else [None]:
+        bare = probe([question], tools)
+        before, found, after = probe([turn("system", SYSTEM), question], tools).partition(SYSTEM)
+        is_same_around = found and bare.startswith(before) and bare.endswith(after)
+        if is_same_around and (own := bare[len(before) : len(bare) - len(after)]):
+            return text.replace(OWN_SYSTEM, own)
+    return text.replace(f"\n\n{OWN_SYSTEM}", "")
 
 
 def _check_nothing_is_dropped(labels: list[str], text: str, outline: Outline) -> None:

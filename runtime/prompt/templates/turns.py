@@ -15,8 +15,9 @@ from runtime.prompt.budget import Budget
 from runtime.prompt.calls.format import Call, CallFormat
 from runtime.prompt.calls.history import Lead, PastCall, Respeller, example_call, marked_calls
 from runtime.prompt.conversation import Text, Thinking, Tool, ToolCall, ToolChange, ToolResult
-from runtime.prompt.marks import Located, marked, marked_json, well_formed
+from runtime.prompt.marks import OWN_SYSTEM, Located, marked, marked_json, well_formed
 from runtime.prompt.outline import Outline, OutlineEntry
+from runtime.prompt.replies.reasoning import THINK
 from runtime.prompt.templates.dialect import Dialect
 from runtime.prompt.templates.pairing import in_call_order
 from runtime.prompt.templates.probes import turn
@@ -104,7 +105,7 @@ class TurnWriter:
                 turns += self._user_or_system(role, entries)
         if preface:
             if turns[0]["role"] != "system":
-                turns.insert(0, turn("system", self._dialect.default_system))
+                turns.insert(0, turn("system", OWN_SYSTEM))
             turns[0]["content"] = join(preface, turns[0]["content"], separator="\n\n")
         return fit_roles(turns, self._dialect, has_tools=has_tools)
 
@@ -208,7 +209,10 @@ class TurnWriter:
                 )
                 opener = None
         first = turn("assistant", join(*texts))
-        if thoughts:
+        has_called = any(isinstance(entry.block, ToolCall) for entry in entries)
+        if thoughts and has_called and self._dialect.takes_thought_in_text:
+            first["content"] = THINK.written(join(*thoughts)) + first["content"]
+        elif thoughts:
             first |= dict.fromkeys(REASONING_FIELDS, join(*thoughts))
         split_text = None
         if first["content"].strip() and calls and not self._dialect.has_text_with_calls:
