@@ -37,6 +37,7 @@ def test_help_lists_every_flag_and_imports_nothing_heavy():
     assert all(flag in done.stdout for flag in flags())
 
 
+@pytest.mark.slow
 def test_the_model_may_follow_serve_but_only_one_may_be_named():
     for args in ["serve", "/no/such/folder", "--port", "0"], ["serve", "--port", "0", "/no/such/folder"]:
         assert run("-m", "runtime", *args).stderr.startswith("radixserve: error: /no/such/folder is not a folder")

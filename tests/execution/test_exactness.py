@@ -106,6 +106,7 @@ def test_the_number_of_threads_changes_no_bit(runner, tiny_model):
     assert Driver(single).batch(mixed_jobs()) == Driver(runner).batch(mixed_jobs())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps_in_flight", [1, 2])
 def test_a_retraction_early_or_late_leaves_the_stream_as_it_was(runner, steps_in_flight):
     jobs = [(random_prompt(10, seed), {**SEEDED, "max_new_tokens": 30}) for seed in (1, 2)]

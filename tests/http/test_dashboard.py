@@ -192,6 +192,7 @@ def test_the_page_follows_a_server_from_empty_to_stopped(page, tiny_model):
     expect(page.get_by_role("alert")).to_contain_text("does not answer")
 
 
+@pytest.mark.slow
 def test_the_page_splits_hits_by_tier(page, server):
     observers, records = server.service.observers[:], []
     server.service.observers[:] = [records.append]

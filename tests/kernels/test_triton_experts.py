@@ -52,6 +52,7 @@ def run_experts(backend, x, experts, chosen, weights, activation="silu", biases=
     return backend.run_experts(x.to(backend.activation_dtype), packed, chosen, weights)
 
 
+@pytest.mark.slow
 @every_dtype
 @every_router
 @pytest.mark.parametrize("wide_weight", [False, True], ids=["same-type", "float32-weight"])

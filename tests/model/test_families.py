@@ -68,6 +68,7 @@ def test_logprobs_match_transformers(folder, kernels):
     assert error < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kernels", [pytest.param(NUMBA, id="numba"), pytest.param(TRITON, id="triton", marks=ON_A_CARD)]
 )

@@ -76,6 +76,7 @@ def definitions(*tools):
     return [{"type": "function", "function": {"name": t.name, **d, "parameters": t.parameters}} for t, d in described]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", ALL_TEMPLATES)
 @pytest.mark.parametrize("kind", ["bytes", "metaspace", "prepend"])
 @settings(max_examples=15)

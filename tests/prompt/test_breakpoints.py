@@ -57,6 +57,7 @@ def numbered(pads, marked=(), **fields):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("template", "kind"),
     [*product(ALL_TEMPLATES, ["bytes", "metaspace"]), *[(name, kind_for(name)) for name in WINDOW_TEMPLATES]],

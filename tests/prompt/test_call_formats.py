@@ -105,6 +105,7 @@ def test_a_named_format_is_parsed_and_comes_back_as_it_was_written(parser, has_t
     check_round_trip(model_of("chatml", parser, has_tokens=has_tokens), ASKED, BY_PARSER[parser])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("template", "asked", "text"), PUBLISHED)
 def test_a_published_templates_format_is_found_and_comes_back_as_it_was_written(template, asked, text):
     check_round_trip(model_of(template), asked, text)
@@ -243,6 +244,7 @@ LEAVES = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, 
 VALUES = st.recursive(LEAVES | STRINGS, lambda inner: st.lists(inner) | st.dictionaries(KEYS, inner), max_leaves=5)
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(
     format=st.sampled_from([*EVERY_FORMAT, *NEAR_MISSES]),

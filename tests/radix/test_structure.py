@@ -63,6 +63,7 @@ def imports_the_tree(tree):
     return any(module.startswith("radix.tree") for module in modules)
 
 
+@pytest.mark.slow
 def test_two_modules_alone_have_code_that_changes_a_node(sources):
     writers = set()
     for path, tree in sources.items():

@@ -39,6 +39,7 @@ def assert_same_answers(replies, recorded, setup):
     assert logprobs == pytest.approx([float.fromhex(text) for text in expected[0]["logprobs"]], abs=TOLERANCE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setup", SETUPS)
 def test_seeded_requests_get_the_released_answers(release, recorded, setup):
     with record.start(release, setup) as engine:

@@ -47,6 +47,7 @@ def test_a_prompt_that_is_sent_again_hits_on_either_side_of_the_windows_edge(len
     assert harness.run(text(0, length), 30).cached == length - 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step_tokens", [1, W - 1, W + 1, 200])
 def test_while_memory_is_free_a_fork_hits_at_any_token_of_the_prompt_and_the_output(step_tokens):
     harness = windowed(step_tokens=step_tokens, capacity=8000)
