@@ -19,7 +19,7 @@ from tests.support.triton_cases import (
 )
 
 pytest.importorskip("triton")
-pytestmark = TRITON_MARKS
+pytestmark = [*TRITON_MARKS, pytest.mark.slow]
 
 # (the recurrent heads, the size of a cell)
 SMALL = DeltaHeads(1, 2, 8, 8, 4), 16
@@ -122,7 +122,6 @@ def test_mixed_steps_match_the_reference_and_write_only_their_states(shape, pool
         assert torch.equal(inputs, expected_inputs)
 
 
-@pytest.mark.slow
 @every_dtype
 def test_the_bits_are_the_same_whatever_the_chunks_the_batch_and_the_checkpoints(dtype):
     backend = triton_backend(dtype)
@@ -149,7 +148,6 @@ def test_the_bits_are_the_same_whatever_the_chunks_the_batch_and_the_checkpoints
     assert same_state(whole.state(1), checkpoint)
 
 
-@pytest.mark.slow
 def test_programs_take_several_entries_on_a_chip_with_no_room_for_all(monkeypatch):
     entries = [(row, -1, row, 0, 1 + row % 3) for row in range(5)]
     roomy = Layer(USUAL)
@@ -162,7 +160,6 @@ def test_programs_take_several_entries_on_a_chip_with_no_room_for_all(monkeypatc
     assert all(same_state(cramped.state(row), roomy.state(row)) for row in range(5))
 
 
-@pytest.mark.slow
 def test_a_launch_serves_any_later_plan_with_as_many_tokens():
     """This is what a CUDA graph needs. Without a card, the first plan's launches are made again."""
     backend = triton_backend(torch.float32)
@@ -187,7 +184,6 @@ def test_a_launch_serves_any_later_plan_with_as_many_tokens():
     assert all(same_state(layer.state(row), eager.state(row)) for row in (0, 1, 2, 5))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("part", "pool_dtype", "value"),
     [("q", torch.float16, -1e5), ("v", torch.float16, 1e5), ("k", torch.float32, 1e25), ("v", torch.float32, 1e25)],
@@ -219,7 +215,6 @@ def test_a_slow_decay_keeps_its_digits():
     assert_close(layer.run(triton_backend(torch.float32), entries), layer.run(REFERENCE, entries), torch.float32)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("far", ["planes", "slots"])
 def test_states_beyond_two_to_the_31_elements_give_the_same_result(far):
     """Only the pages that are touched take memory, so this runs without a card too."""

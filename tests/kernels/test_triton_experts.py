@@ -18,7 +18,7 @@ from tests.support.triton_cases import (
 )
 
 mixture = pytest.importorskip("radix_kernels.gpu.mixture")
-pytestmark = TRITON_MARKS
+pytestmark = [*TRITON_MARKS, pytest.mark.slow]
 
 # name -> (number of experts, routing)
 ROUTERS = {
@@ -52,7 +52,6 @@ def run_experts(backend, x, experts, chosen, weights, activation="silu", biases=
     return backend.run_experts(x.to(backend.activation_dtype), packed, chosen, weights)
 
 
-@pytest.mark.slow
 @every_dtype
 @every_router
 @pytest.mark.parametrize("wide_weight", [False, True], ids=["same-type", "float32-weight"])
@@ -128,7 +127,6 @@ def test_choices_are_sorted_by_expert_and_then_by_token(num_tokens):
     assert choices.bounds.diff().flatten().tolist() == counts.tolist()
 
 
-@pytest.mark.slow
 @every_dtype
 @pytest.mark.parametrize("num_tokens", [1, 5, 100, 3000] if ON_CARD else [1, 100])
 @pytest.mark.parametrize(("num_experts", "top_k", "activation"), [(12, 3, "silu"), (5, 1, "gelu")])
@@ -163,7 +161,6 @@ def test_a_clamp_does_not_hide_an_overflow(half, value, dtype):
     assert out.isfinite().all(1).tolist() == [True, False]
 
 
-@pytest.mark.slow
 @every_dtype
 @pytest.mark.parametrize("counts", [(129, 1, 1, 1), (0, 0, 0, 128), (65, 65, 65, 65), (1, 0, 70, 63)], ids=str)
 def test_the_launch_covers_the_most_uneven_routings(counts, dtype):
@@ -177,7 +174,6 @@ def test_the_launch_covers_the_most_uneven_routings(counts, dtype):
     )
 
 
-@pytest.mark.slow
 @every_dtype
 def test_a_token_gets_the_same_bits_in_every_batch(dtype, monkeypatch):
     order_products(monkeypatch)

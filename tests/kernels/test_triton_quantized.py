@@ -25,7 +25,7 @@ from tests.support.triton_cases import (
 )
 
 pytest.importorskip("triton")
-pytestmark = TRITON_MARKS
+pytestmark = [*TRITON_MARKS, pytest.mark.slow]
 
 # No format has these: spans that no tile divides, and 8-bit factors in other places.
 ODD_LAYOUTS = {
@@ -65,7 +65,6 @@ def random_choices(num_tokens, num_experts):
     return best.indices.int(), best.values.sigmoid()
 
 
-@pytest.mark.slow
 @every_dtype
 @pytest.mark.parametrize("name", EVERY_LAYOUT)
 def test_a_product_matches_the_plain_matrix(name, dtype):
@@ -78,7 +77,6 @@ def test_a_product_matches_the_plain_matrix(name, dtype):
         assert_close(backend.linear(x, matrix), linear(REFERENCE, x, plain(weight), bias), dtype)
 
 
-@pytest.mark.slow
 @every_dtype
 @pytest.mark.parametrize("name", EVERY_LAYOUT)
 def test_embedding_gives_the_rows_of_the_plain_matrix(name, dtype):
@@ -154,7 +152,6 @@ def test_a_gated_product_matches_the_plain_matrices(activation, deterministic, d
         assert_close(backend.gated_linear(x, matrix), REFERENCE.gated_linear(x.float(), expected_matrix), dtype)
 
 
-@pytest.mark.slow
 @every_dtype
 def test_gates_and_ups_may_be_of_different_types(dtype):
     ups = [up for _, up, _ in random_experts("q8_0", 4, 160, 96, shuffled=[2])]
@@ -172,7 +169,6 @@ def test_gates_and_ups_may_be_of_different_types(dtype):
         assert_close(got, expected, dtype)
 
 
-@pytest.mark.slow
 @every_dtype
 @pytest.mark.parametrize(
     ("name", "activation", "shuffled"),
@@ -193,7 +189,6 @@ def test_experts_match_the_plain_matrices(name, activation, shuffled, dtype):
         assert_close(backend.run_experts(x, packed, *choices), expected, dtype)
 
 
-@pytest.mark.slow
 @every_dtype
 @pytest.mark.parametrize("name", ["q4_k", "q8_0", "mxfp4"] if ON_CARD else ["q4_k"])
 def test_in_deterministic_mode_a_token_gets_the_same_bits_in_every_batch(name, dtype, monkeypatch):

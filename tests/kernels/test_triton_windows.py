@@ -24,7 +24,7 @@ from tests.support.triton_cases import (
 )
 
 pytest.importorskip("triton")
-pytestmark = TRITON_MARKS
+pytestmark = [*TRITON_MARKS, pytest.mark.slow]
 
 RING = 1024
 HEADS_PER_SLOT = 3
@@ -103,7 +103,6 @@ class Contexts:
         return torch.tensor(pairs, dtype=torch.int32, device=DEVICE).T.contiguous()
 
 
-@pytest.mark.slow
 @both_modes
 @every_layer
 @every_dtype
@@ -117,14 +116,12 @@ def test_a_mixed_step_matches_the_reference(layer, dtype, deterministic):
     Contexts(layer, len(entries), dtype).check(triton_backend(dtype, deterministic), entries)
 
 
-@pytest.mark.slow
 @every_dtype
 def test_a_prefill_of_several_windows_matches_the_reference(dtype):
     layer = AttentionLayer(heads=Heads(2, 1, 32, window=100), first_head=1)
     Contexts(layer, 1, dtype).check(triton_backend(dtype), [(0, 0, RING if ON_CARD else 330)])
 
 
-@pytest.mark.slow
 @both_modes
 @pytest.mark.parametrize("name", ["gpt-oss-full", "own-slots"])
 @every_dtype
@@ -145,7 +142,6 @@ def test_a_sink_far_above_all_scores_leaves_nothing_and_hides_no_overflow(dtype)
     assert not actual[0, :16].any() and actual[1].isnan().all()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("window", "cut"), [(600, 2048), (40, 9216)])
 @every_dtype
 def test_a_deterministic_window_gives_the_same_bits_however_a_token_is_reached(window, cut, dtype, monkeypatch):
