@@ -191,8 +191,8 @@ def test_the_shapes_of_a_chat_are_refused_with_their_fix(server):
 
 
 def test_a_message_between_agents_names_them(server, monkeypatch):
-    message = {"type": "agent_message", "author": "/root", "recipient": "/root/a", "content": user("Go")["content"]}
-    assert "From the agent /root to the agent /root/a:\nGo" in prompt_of(server, monkeypatch, input=[message])
+    message = {"type": "agent_message", "author": "planner", "recipient": "reader", "content": user("Go")["content"]}
+    assert "From the agent planner to the agent reader:\nGo" in prompt_of(server, monkeypatch, input=[message])
 
 
 @pytest.mark.parametrize(
