@@ -57,7 +57,7 @@ class Guide:
         rules = self._rules
         offered = rules.model_ids
         if self._matcher:
-            # A reply goes on after such a token only under `ignore_eos`, and the grammar is then where it was.
+            # A reply goes on after an ending token only under `ignore_eos`, and the grammar is then where it was.
             stays = token is not None and rules.is_ending(token) and self._matcher.is_accepting()
             offered &= int.from_bytes(next_mask(self._matcher, rules.tokenizer, None if stays else token), "little")
             if self._matcher.is_accepting():

@@ -60,8 +60,10 @@ class Respeller:
         label, first = calls[0]
         spelling = Spelling.of(first.id, own)
         format, gap, after_empty_thought = spelling or Spelling(own, None)
-        # A call without a tag is only known at the start of a turn, so text ahead of it stays apart.
-        lead = Lead(lead.opener if after_empty_thought else None, lead.split_text if format.tag else None)
+        if not after_empty_thought:  # so there is none to put back
+            lead = lead._replace(opener=None)
+        if not format.tag:  # such a call is only known at the start of a turn, so text ahead of it stays apart
+            lead = lead._replace(split_text=None)
         # Only `tojson` marks the end of the arguments, so calls in another notation are rewritten for their marks.
         if spelling or lead.split_text or own.arguments != JSON:
             rendered = marked_calls(own, calls)

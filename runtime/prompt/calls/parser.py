@@ -25,7 +25,7 @@ from runtime.prompt.scanner import Trimmer
 HELD_CHARACTERS = 64  # of arguments
 
 _ID = re.compile(r"[\w-]+")
-_ARGUMENT_KEYS = ("arguments", "parameters")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input", "params")
 _MAX_NESTING = 2  # of objects under "function"
 
 
@@ -41,6 +41,7 @@ class _Call:
     num_characters: int = 0  # of that JSON
     is_announced: bool = False
     has_arguments: bool = False  # they are complete
+    has_other_keys: bool = False  # its object has members that were skipped
 
 
 class CallParser:
@@ -81,12 +82,12 @@ class CallParser:
         self._text_offset = 0  # of the next text
 
         self._call = _Call()
-        self._is_doubtful = False  # the format that is being tried
+        self._is_doubtful = False  # whether the format being tried is a doubtful near miss
         self._waiting: list[Delta] = []  # calls that count only if the right thing follows them
         self._is_closed = False  # the reasoning has been closed, so the reply did not end with them
-        self._start = 0  # of the calls that are being read
-        self._header = ""  # that they had in a channel
-        self._gap: str | None = None  # between text and them
+        self._start = 0  # the offset at which the current run of calls starts
+        self._header = ""  # the channel header ahead of that run, if any
+        self._gap: str | None = None  # the white space between the reply's text and that run, if text came first
 
     def for_reasoning(self) -> "CallParser":
         """Another one, for the calls with which reasoning may end."""
@@ -233,9 +234,11 @@ class CallParser:
         before, after = format.around_object
         yield from self._cursor.expect(before)
         yield from self._object(0, skips_other_keys=bool(format.tag) and not self._is_doubtful)
-        if not self._call.name or not (self._call.has_arguments or format.tag):
+        # Inside tags, a name alone is a call without arguments. Beside other keys it is not, as they may be meant so.
+        may_lack_arguments = format.tag and not self._call.has_other_keys
+        if not self._call.name or not (self._call.has_arguments or may_lack_arguments):
             raise MismatchError
-        if not self._call.has_arguments:  # inside tags, a name alone is a call without arguments
+        if not self._call.has_arguments:
             self._add_json("{}")
         elif self._is_doubtful and self._is_definition():
             raise MismatchError
@@ -281,6 +284,8 @@ class CallParser:
             call.has_arguments = True
         elif key == "id" and isinstance(value, str):
             call.id = value
+        elif (key, value) != ("type", "function"):
+            call.has_other_keys = True
 
     def _arguments(self, notation: Notation | Listing, after: str) -> Reading[None]:
         call = self._call

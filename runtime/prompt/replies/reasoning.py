@@ -41,9 +41,14 @@ class ReasoningFormat:
     def answer_opening(self) -> str:
         return self.answer_channel + self.header_end if self.answer_channel else ""
 
+    @property
+    def padding(self) -> str:
+        """What models put between the tags and the thought."""
+        return "\n" if self.gap.isspace() else ""
+
     def written(self, thought: str) -> str:
-        """With the newlines that models of the <think> kind put around it."""
-        return f"{self.opening}\n{thought}\n{self.closing}{self.gap}"
+        """A reply up to its answer, as the model usually writes it."""
+        return f"{self.opening}{self.padding}{thought}{self.padding}{self.closing}{self.gap}{self.answer_opening}"
 
     def signs(self, control_ids: Container[str]) -> dict[str, str]:
         """For each marker that is a token, the character that stands for that token in the splitter's input."""

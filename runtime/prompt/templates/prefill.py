@@ -43,14 +43,12 @@ def appended(prompt: str, handover: str, last: Turn, format: ReasoningFormat) ->
     `handover` is what the template writes between a user's text and the reply.
     """
     content = last["content"]
-    padding = "\n" if format.gap.isspace() else ""
     if thought := _thought(last):
-        header = format.opening + padding
-        content = f"{header}{thought}{padding}{format.closing}{format.gap}{format.answer_opening}{content}"
+        content = format.written(thought) + content
     elif format.closing not in content:
         return prompt + content
     elif not unmarked(content).lstrip().startswith(format.opening):  # it counts on the template to open the thought
-        content = format.opening + padding + content
+        content = format.opening + format.padding + content
     # The template may have opened a thought too, or have written an empty one.
     start = handover.rfind(format.opening.strip())
     own_thought = handover[start:] if start >= 0 else format.closing + handover.rpartition(format.closing)[2]

@@ -1,8 +1,9 @@
 """Renders a conversation through a chat template, as text with a mark around each block.
 
-Without its marks, the text is what the template makes of the conversation. Only `tools_first` changes it, by moving
-the template's own passage about tools. The whole conversation is rendered at once, because templates rewrite history:
-the rendering of fewer messages says nothing about positions in this one.
+Without its marks, the text is what the template makes of the conversation, with three exceptions: `tools_first` moves
+the tools, past calls are written as the model spelt them, and a prefill that the template would cut is appended.
+The whole conversation is rendered at once, because templates rewrite history: the rendering of fewer messages says
+nothing about positions in this one.
 """
 
 from datetime import datetime
@@ -190,7 +191,10 @@ class Renderer:
 
 
 def _with_own_system(text: str, probe: Attempt, *, has_tools: bool) -> str:
-    """This text may depend on the request's options. It goes in last, or SmolLM3's template would act on it."""
+    """Replace `OWN_SYSTEM` with the system text that the template writes, under this request's options, if given none.
+
+    It cannot go in as a message: SmolLM3's template would take the "/think" in it for an order.
+    """
     question = turn("user", USER)
     for tools in [[probe_tool()], None] if has_tools else [None]:
         bare = probe([question], tools)
