@@ -119,6 +119,8 @@ class Config:
     adaptive for a model with checkpoints."""
     disable_radix_cache: bool = False
     """Reuse nothing between requests."""
+    disable_prewarm: bool = False
+    """Do not use idle time to compute a chat's history in the form that its template will give it next turn."""
 
     host_cache_tokens: int = 0
     """Keep copies of KV in so many tokens of host memory, below the pool."""
@@ -146,6 +148,8 @@ class Config:
     admin_api_key: str | None = None
     """The key for routes that see or change the whole cache."""
 
+    auto_cache: Literal["5m", "1h"] | None = None
+    """Treat a chat with no marker as if it had one of this TTL at its end. A tenant's own setting wins."""
     min_cacheable_tokens: int = 1024
     """Breakpoints on shorter prefixes are ignored."""
     lease_budget_tokens: int | None = None

@@ -12,7 +12,7 @@ from typing import Self
 from msgspec import Struct
 
 from radix.contract.billing import Usage
-from radix.tokens import WIDTH
+from radix.tokens import WIDTH, pack
 from runtime.errors import EngineError, InvalidRequestError, NonFiniteError, OverloadedError, RadixserveError
 from runtime.front.job import Admission, Finish, Job, Output
 from runtime.prompt.conversation import Delta, Prompt, ThinkingDelta
@@ -27,6 +27,13 @@ _FAILURES: dict[str, type[RadixserveError]] = {
 }
 
 
+class Reply(Struct, frozen=True):
+    """What one choice wrote, as far as the caller was shown it."""
+
+    tokens: bytes  # packed, with the stop token. The last one has no KV
+    deltas: list[Delta]
+
+
 class Record(Struct, frozen=True, kw_only=True):
     """A job that has ended, for logs and metrics."""
 
@@ -37,6 +44,7 @@ class Record(Struct, frozen=True, kw_only=True):
     ttft_s: float | None
     duration_s: float
     output_tokens: int
+    replies: tuple[Reply, ...] = ()  # by choice
     finish: str  # the first choice's reason, or "error" or "overloaded"
 
 
@@ -45,24 +53,30 @@ class ChoiceState:
 
     __slots__ = (
         "_num_read",
+        "deltas",
         "finish",
         "id",
         "index",
         "num_reasoning_tokens",
-        "num_tokens",
         "prompt_logprobs",
         "reader",
+        "tokens",
     )
 
     def __init__(self, id: int, index: int, reader: ReplyReader) -> None:
         self.id = id  # of its request in the core
         self.index = index
         self.reader = reader
-        self.num_tokens = 0
+        self.tokens: list[int] = []
+        self.deltas: list[Delta] = []
         self.num_reasoning_tokens = 0
         self.prompt_logprobs: list[Logprob] = []
         self.finish: Finish | None = None
         self._num_read = 0  # the tokens whose text has been given out
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.tokens)
 
     def counted(self, deltas: list[Delta]) -> list[Delta]:
         """A token whose text is held back, or is a tag, counts with the next text that is given out."""
@@ -70,6 +84,7 @@ class ChoiceState:
             if type(deltas[0]) is ThinkingDelta:
                 self.num_reasoning_tokens += self.num_tokens - self._num_read
             self._num_read = self.num_tokens
+            self.deltas += deltas
         return deltas
 
 
@@ -168,6 +183,7 @@ class Generation:
             ttft_s=self._ttft_s,
             duration_s=duration_s,
             output_tokens=sum(choice.num_tokens for choice in self.choices),
+            replies=tuple(Reply(pack(choice.tokens), choice.deltas) for choice in self.choices),
             finish=self._ending(),
         )
 
@@ -188,7 +204,7 @@ class Generation:
         if self._ttft_s is None:
             self._ttft_s = time.monotonic() - self._started
         output = self._output(choice)
-        choice.num_tokens += 1
+        choice.tokens.append(event.token)
         output.tokens.append(event.token)
         if event.logprob:
             output.logprobs.append(event.logprob)

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from radix.contract.billing import Usage
 from radix.hashing import namespace
+from runtime.diagnosis.loss import Loss
 from runtime.prompt.conversation import Constraint, Conversation, Delta
 from runtime.scheduling.request import Logprob, SamplingParams
 
@@ -30,6 +31,7 @@ class Job(Struct, frozen=True, kw_only=True):
     allowed_token_ids: tuple[int, ...] = ()  # empty: all
     betas: frozenset[str] = frozenset()
     cache_salt: str = ""
+    conversation_key: str = ""  # the caller's `prompt_cache_key`: a hint of which conversation this is
     store: bool = True
     compare_with: str | None = None  # the id of an earlier job, for `Admission.comparison`
     truncate_at: int | None = None  # the caller wants a longer prompt cut; it is refused instead
@@ -86,7 +88,8 @@ class Admission(Struct, frozen=True, kw_only=True):
     usage: Usage
     cached_tokens: int  # the engine's token-granular hit
     loaded_tokens: dict[str, int] = {}  # of those, the ones that were loaded, by tier: host or disk
-    miss: Miss | None
+    miss: Miss | None  # about the bill
+    loss: Loss | None = None  # about the work
     comparison: Comparison | None = None  # None: not asked, or no difference
 
 

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from radix.contract.billing import Breakpoint, Usage, public_length
 from radix.hashing import block_hashes, namespace, window_hashes
 from radix.tokens import WIDTH, pad_to_block, unpack
+from runtime.diagnosis.loss import Loss
 from runtime.front.generation import Record
 from runtime.front.job import Miss
 
@@ -36,6 +37,7 @@ class LogLine(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cached_tokens: int = 0
     usage: Usage | None = None  # None if it never left the queue
     miss: Miss | None = None
+    loss: Loss | None = None
     store: bool = True
     min_cacheable_tokens: int
     markers: tuple[Breakpoint, ...] = ()  # those that took effect
@@ -69,6 +71,7 @@ def to_line(record: Record, key: bytes, min_cacheable_tokens: int, phrase_tokens
         cached_tokens=admission.cached_tokens if admission else 0,
         usage=admission.usage if admission else None,
         miss=replace(miss, detail="") if miss else None,
+        loss=admission.loss if admission else None,
         store=job.store,
         min_cacheable_tokens=min_cacheable_tokens,
         markers=markers,

@@ -84,8 +84,12 @@ def cache_usage(prompt: Prompt, admission: Admission) -> Json:
 
 
 def engine_usage(job: Job, admission: Admission) -> Json:
-    """`usage.engine`: the token-granular hit, and why the bill shows no more of it."""
-    usage = {"cached_tokens": admission.cached_tokens, "miss": to_builtins(admission.miss)}
+    """`usage.engine`: the token-granular hit, why the bill shows no more of it, and what was computed again."""
+    usage = {
+        "cached_tokens": admission.cached_tokens,
+        "miss": to_builtins(admission.miss),
+        "loss": to_builtins(admission.loss),
+    }
     if admission.loaded_tokens:
         usage["loaded_tokens"] = admission.loaded_tokens
     return usage | notice_of(job)

@@ -65,6 +65,7 @@ class Admitted(_TaggedEvent, frozen=True):
     cached_tokens: int
     usage: Usage
     loaded_tokens: dict[str, int] = {}  # of the cached tokens, those that were not on the device, by tier
+    replica: int = 0  # tells the cores of a fleet apart, and a replacement from the one before it; the fleet sets it
 
 
 class Scored(_TaggedEvent, frozen=True):
