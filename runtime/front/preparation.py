@@ -81,6 +81,7 @@ class Preparer:
             params=self._fit_params(job, len(tokens)),
             tenant=job.tenant,
             namespace=job.namespace,
+            conversation_key=job.conversation_key,
             breakpoints=prompt.effective_breakpoints(self._min_cacheable_tokens),
             checkpoints=prompt.checkpoints or (),
             output_recurs=prompt.output_recurs,

@@ -37,6 +37,7 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     params: SamplingParams
     tenant: str
     namespace: str
+    conversation_key: str = ""  # a hint for the router, and nothing to the cache
     breakpoints: tuple[Breakpoint, ...] = ()
     # Where later prompts are likely to leave this one, ascending, from 1 to its length - 1. The last is where its last
     # message ends. Only a model that resumes from checkpoints uses them; with none given, it takes its length - 1.

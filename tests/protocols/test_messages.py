@@ -50,7 +50,7 @@ def test_the_buckets_add_up_to_the_count(claude, ask):
     assert (cold.cache_read_input_tokens, cold.cache_creation_input_tokens + cold.input_tokens) == (0, total)
     assert (warm.cache_creation_input_tokens, warm.cache_read_input_tokens + warm.input_tokens) == (0, total)
     assert warm.cache_read_input_tokens == cold.cache_creation_input_tokens
-    assert warm.engine == {"cached_tokens": total - 1, "miss": None}
+    assert warm.engine == {"cached_tokens": total - 1, "miss": None, "loss": None}
 
 
 def test_both_ends_of_a_stream_have_the_whole_usage(server):

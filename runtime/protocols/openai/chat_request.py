@@ -83,7 +83,7 @@ def to_job(origin: Origin, body: ChatBody, context_length: int) -> Job:
         top_logprobs=max((count for count in num_tops if count is not None), default=None),
         score_from=None if body.prompt_logprobs is None else 1,
     )
-    return replace(job, notices=(*job.notices, *dict.fromkeys(notices)))
+    return replace(job, conversation_key=body.conversation_key, notices=(*job.notices, *dict.fromkeys(notices)))
 
 
 def to_conversation(origin: Origin, body: ChatBody) -> chat.Conversation:

@@ -18,7 +18,7 @@ from runtime.protocols.bodies import Count, RequestId, convert, decode, refuse_f
 from runtime.protocols.call import Call, Json, Stream
 from runtime.protocols.caller import Origin
 from runtime.protocols.fields import Sampling, joined_salt, spare_json, texts_of
-from runtime.protocols.replies import engine_usage, hits_by_source, join_deltas, notice_of
+from runtime.protocols.replies import cache_usage, engine_usage, hits_by_source, join_deltas, notice_of
 
 T = TypeVar("T")
 _Spacing: TypeAlias = Annotated[str, Meta(max_length=256)]
@@ -261,18 +261,14 @@ class Completion:
         if not batch.finished:
             return usage
         firsts = [group[0] for group in batch.groups]
-        details = {"cached_tokens": sum(first.admission.cached_tokens for first in firsts)}
-        if isinstance(firsts[0].job.prompt, Conversation):
-            usage["engine"] = engine_usage(firsts[0].job, firsts[0].admission)
-        elif notice := notice_of(firsts[0].job):
-            usage["engine"] = notice
-        if firsts[0].generation.prompt.breakpoints:
-            # A caller who sets markers is shown the bill, in place of the engine's hit.
-            bill = firsts[0].admission.usage
-            details = {
-                "cached_tokens": bill.cache_read_input_tokens,
-                "cache_write_tokens": bill.cache_creation_input_tokens,
-            }
+        first = firsts[0]
+        if isinstance(first.job.prompt, Conversation):
+            details = cache_usage(first.generation.prompt, first.admission)
+            usage["engine"] = engine_usage(first.job, first.admission)
+        else:
+            details = {"cached_tokens": sum(each.admission.cached_tokens for each in firsts)}
+            if notice := notice_of(first.job):
+                usage["engine"] = notice
         return usage | {"prompt_tokens_details": details}
 
     def _extension(self, batch: Submission) -> Json:

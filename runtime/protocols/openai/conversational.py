@@ -5,6 +5,7 @@ are served as one hour.
 """
 
 from collections.abc import Iterable
+from hashlib import sha256
 from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
@@ -17,6 +18,8 @@ from runtime.protocols.markers import CacheControl, mark_end, mark_end_if_possib
 from runtime.protocols.openai.common import OpenAIBody
 
 _OpenAITTL: TypeAlias = Literal["30m", "12h"]
+
+MAX_KEY_CHARS = 1024
 
 _ONE_HOUR = CacheControl("ephemeral", "1h")
 _LONGEST = "1h, which is the longest that this server keeps; a read renews it"
@@ -40,10 +43,19 @@ class ConversationBody(OpenAIBody, kw_only=True):
     parallel_tool_calls: bool | None = None
     top_logprobs: Count | None = None
     cache_control: CacheControl | None = None
+    prompt_cache_key: Any = None
     prompt_cache_options: CacheOptions | None = None
     prompt_cache_retention: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None  # this and the next are vLLM's
     thinking_token_budget: int | None = None  # -1 is no limit
+
+    @property
+    def conversation_key(self) -> str:
+        """`prompt_cache_key` changes no answer, so an odd one is no reason to refuse the request."""
+        key = self.prompt_cache_key
+        if not isinstance(key, str):
+            return ""
+        return key if len(key) <= MAX_KEY_CHARS else sha256(key.encode()).hexdigest()
 
     @property
     def thinking_budget(self) -> int | None:

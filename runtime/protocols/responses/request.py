@@ -20,7 +20,7 @@ from runtime.protocols.bodies import (
 from runtime.protocols.call import Json
 from runtime.protocols.caller import Origin
 from runtime.protocols.openai.common import ResponseFormat, Schema
-from runtime.protocols.openai.conversational import CacheOptions, ConversationBody, note_verbosity
+from runtime.protocols.openai.conversational import MAX_KEY_CHARS, CacheOptions, ConversationBody, note_verbosity
 from runtime.protocols.responses import items
 from runtime.protocols.responses.history import History, parts_of
 from runtime.protocols.responses.tools import Toolbox
@@ -68,7 +68,7 @@ class ResponsesBody(ConversationBody, kw_only=True):
     include: list[str] | None = None
     truncation: Literal["auto", "disabled"] | None = None
     metadata: _Metadata | None = None
-    prompt_cache_key: Annotated[str, Meta(max_length=1024)] | None = None
+    prompt_cache_key: Annotated[str, Meta(max_length=MAX_KEY_CHARS)] | None = None
     prompt_cache_options: _CacheOptions | None = None
     multi_agent: _MultiAgent | None = None
     background: bool | None = None
@@ -144,7 +144,12 @@ def translate(origin: Origin, body: ResponsesBody, inputs: Inputs, max_tokens: i
         top_logprobs=(body.top_logprobs or 0) if has_logprobs else None,
     )
     compare_with = body.prompt_cache_options.comparison_response_id if body.prompt_cache_options else None
-    job = replace(job, compare_with=compare_with, notices=tuple(dict.fromkeys([*job.notices, *notices])))
+    job = replace(
+        job,
+        conversation_key=body.conversation_key,
+        compare_with=compare_with,
+        notices=tuple(dict.fromkeys([*job.notices, *notices])),
+    )
     return Translation(job, toolbox, tools)
 
 
