@@ -44,6 +44,7 @@ class Record(Struct, frozen=True, kw_only=True):
     ttft_s: float | None
     duration_s: float
     output_tokens: int
+    unreached_tokens: int = 0  # the end of the prompt, neither hit nor computed because the job ended first
     replies: tuple[Reply, ...] = ()  # by choice
     finish: str  # the first choice's reason, or "error" or "overloaded"
 
@@ -110,6 +111,7 @@ class Generation:
         self._abort = abort
         self._started = started
         self._ttft_s: float | None = None
+        self._num_prefilled = 0
         self._outputs: dict[int, Output] = {}  # by choice: what the caller has not fetched yet
         self._changed = asyncio.Event()
 
@@ -155,6 +157,8 @@ class Generation:
         self._changed.set()
 
     def take(self, choice: ChoiceState, event: Event) -> None:
+        if isinstance(event, Finished):
+            self._num_prefilled = max(self._num_prefilled, event.num_prefilled)
         if choice.finish:
             return
         if isinstance(event, Sampled):
@@ -183,9 +187,17 @@ class Generation:
             ttft_s=self._ttft_s,
             duration_s=duration_s,
             output_tokens=sum(choice.num_tokens for choice in self.choices),
+            unreached_tokens=self._count_unreached(),
             replies=tuple(Reply(pack(choice.tokens), choice.deltas) for choice in self.choices),
             finish=self._ending(),
         )
+
+    def _count_unreached(self) -> int:
+        """A core that is lost cannot say how far it got. Then only a hit or a first token shows that."""
+        if self._ttft_s is not None:
+            return 0
+        hit = self.admitted.cached_tokens if self.admitted else 0
+        return self.num_prompt_tokens - max(self._num_prefilled, hit)
 
     def _ending(self) -> str:
         if isinstance(self.error, OverloadedError):

@@ -93,6 +93,7 @@ class Finished(_TaggedEvent, frozen=True):
     message: str = ""
     num_retractions: int = 0
     token: int | None = None  # the stop token
+    num_prefilled: int = 0  # how far into its prompt it got, its hit included
 
 
 Event: TypeAlias = Admitted | Scored | Sampled | Finished

@@ -449,10 +449,11 @@ class Scheduler:
         self.contract.close(ticket.claim)
         self.masks.finished(ticket)
         del self._tickets[id]
-        self._events.append(Finished(id, reason, message, ticket.num_retractions, token))
+        self._events.append(Finished(id, reason, message, ticket.num_retractions, token, ticket.num_prefilled))
 
     def _end_run(self, run: RunningRequest) -> None:
         """Cache what it has computed, and give back its row and its other slots."""
+        run.ticket.num_prefilled = max(run.ticket.num_prefilled, min(run.computed, run.ticket.num_prompt))
         if run.ticket.stores:
             if self.limits.checkpoint_slots and run.sequence.hit < run.computed:
                 states_of(run.sequence).stop_at(run.computed, len(run.sequence))

@@ -27,6 +27,7 @@ class Ticket:
         "max_length",
         "num_kept_scores",
         "num_loads",
+        "num_prefilled",
         "num_prompt",
         "num_retractions",
         "owed",
@@ -55,6 +56,7 @@ class Ticket:
         self.skips_loads = False  # a load for it took too long, so it recomputes
         self.admitted = False  # it has had a row before, so its bill is fixed
         self.num_retractions = 0
+        self.num_prefilled = 0  # the furthest that any of its ended runs got into its prompt
         self.mask: bytes | None = None  # which ids its grammar allows for the next token, once that is known
         self.turn = math.inf  # how many requests had been considered for admission before it first was
         self.was_passed = False  # it did not fit, and a later request of its tenant was let past
