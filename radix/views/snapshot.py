@@ -1,29 +1,25 @@
 """Takes a `TreeView` of the tree.
 
-- Taking one changes nothing, and counts at most `MAX_COUNTED` nodes, however large the tree is.
+- Taking one changes nothing, and its census has a bounded cost.
 - The heaviest subtrees are shown. The rest are folded into counts, which add up to the whole.
 - A checkpoint is a mark on the node that it hangs on. It counts in the slots, but neither as a node nor as tokens.
 """
 
 import heapq
 from collections import Counter
-from itertools import islice
 from operator import add
 
 from radix.tokens import WIDTH, unpack
-from radix.tree.checkpoints import ends_a_checkpoint
-from radix.tree.nodes import Node, descendants
+from radix.tree.nodes import Node
 from radix.tree.panes import Panes
+from radix.views.census import ROOT, Census
 from radix.views.occupancy import count_nodes, count_own_windows, count_windows
 from radix.views.tenant import SeenNode, as_seen_by
 from radix.views.view import CheckpointView, NodeView, TreeView
 
 MAX_NODES = 32  # shown by default
 MAX_DEPTH = 12
-MAX_COUNTED = 12_000
 PREVIEW_TOKENS = 32
-
-_ROOT = 0  # its number in a census
 
 
 def snapshot(
@@ -35,12 +31,12 @@ def snapshot(
     """
     if max_nodes < 0:
         raise ValueError(f"max_nodes cannot be negative, but it is {max_nodes}")
-    census = _Census(root if tenant is None else as_seen_by(tenant, root, sequence_ends))
-    shown = census.heaviest(max_nodes)
+    census = Census(root if tenant is None else as_seen_by(tenant, root, sequence_ends))
+    shown = _heaviest(census, max_nodes)
 
     views = []
     namespaces: dict[str, int] = {}
-    stack = [(number, 0) for number in reversed(shown[_ROOT])]
+    stack = [(number, 0) for number in reversed(shown[ROOT])]
     while stack:
         number, depth = stack.pop()
         stack += [(child, depth + 1) for child in reversed(shown[number])]
@@ -54,13 +50,13 @@ def snapshot(
         in_states = count_windows(panes) if tenant is None else count_own_windows(panes, census.checkpoint_nodes)
     in_checkpoints = panes.checkpoint_slots if panes and tenant is None else sum(in_states)
     evictable, leased, in_use = map(add, count_nodes(census.nodes), in_states)
-    folded_nodes, folded_tokens = census.folded(_ROOT, shown[_ROOT])
+    folded_nodes, folded_tokens = _folded(census, ROOT, shown[ROOT])
     return TreeView(
         nodes=tuple(views),
         capacity=capacity,
         tenant=tenant,
-        num_nodes=census.subtree_nodes[_ROOT] - 1,
-        num_tokens=census.subtree_tokens[_ROOT],
+        num_nodes=census.subtree_nodes[ROOT] - 1,
+        num_tokens=census.subtree_tokens[ROOT],
         evictable_tokens=evictable,
         leased_tokens=leased,
         in_use_tokens=in_use,
@@ -73,109 +69,54 @@ def snapshot(
     )
 
 
-class _Census:
-    """Numbers the top of a tree breadth first, and counts the nodes and the tokens of each subtree."""
-
-    def __init__(self, root: SeenNode) -> None:
-        self.nodes = [root]
-        self.complete = True
-        self.checkpoint_nodes: list[SeenNode] = []  # those of checkpoints that are not whole too
-        self.checkpoints: dict[int, SeenNode] = {}  # the last node of each whole one, by the number of its hook
-        self._hooks: set[int] = set()
-        self._children: dict[int, range] = {}  # by the number of their parent
-        for number, node in enumerate(self.nodes):
-            if not node.children:
-                continue
-            first = len(self.nodes)
-            below = node.children.values() if isinstance(node, Node) else node.children
-            room = max(MAX_COUNTED + 1 - first - len(self.checkpoint_nodes), 0)
-            for child in islice(below, room):
-                if child.is_checkpoint:
-                    self._add_checkpoint(number, child)
-                else:
-                    self.nodes.append(child)
-            self._children[number] = range(first, len(self.nodes))
-            if room < len(node.children):
-                self.complete = False
-                break
-
-        self.subtree_nodes = [1] * len(self.nodes)
-        self.subtree_tokens = [len(node.key) // WIDTH for node in self.nodes]
-        for number, children in reversed(self._children.items()):
-            self.subtree_nodes[number] += sum(self.subtree_nodes[children.start : children.stop])
-            self.subtree_tokens[number] += sum(self.subtree_tokens[children.start : children.stop])
-
-    def _add_checkpoint(self, hook: int, first: SeenNode) -> None:
-        self._hooks.add(hook)
-        if not isinstance(first, Node):
-            self.checkpoint_nodes.append(first)
-            self.checkpoints[hook] = first
-            return
-        chain = [first, *descendants(first)]
-        self.checkpoint_nodes += chain
-        if ends_a_checkpoint(chain[-1]):
-            self.checkpoints[hook] = chain[-1]
-
-    def branches(self, number: int) -> int:
-        return len(self.nodes[number].children) - (number in self._hooks)
-
-    def num_sequences(self, number: int) -> int:
-        """How many run through a node. One that also holds the checkpoint that it resumes from has two refs on it."""
-        ref_count = self.nodes[number].ref_count
-        if ref_count < 2 or not self.checkpoints:
-            return ref_count
-        held_below = [number]
-        for each in held_below:
-            held_below += [child for child in self._children.get(each, ()) if self.nodes[child].ref_count]
-        on_checkpoints = sum(self.checkpoints[each].ref_count for each in held_below if each in self.checkpoints)
-        return max(ref_count - on_checkpoints, 1)
-
-    def row(self, number: int) -> list[int]:
-        """The nodes that are shown as one. Tiers cut an edge wherever a chunk ends, which is of no interest here."""
-        row = [number]
-        while self._children.get(row[-1]) and _only_ends_a_chunk(self.nodes[row[-1]]):
-            row.append(self._children[row[-1]][0])
-        return row
-
-    def heaviest(self, count: int) -> dict[int, list[int]]:
-        """Choose `count` nodes that hang together. Returns the chosen children of each, and of the root."""
-        shown: dict[int, list[int]] = {}
-        frontier = [(0.0, _ROOT, _ROOT, 0)]  # priority, node, parent, depth
-        while frontier and len(shown) <= count:
-            _, number, parent, depth = heapq.heappop(frontier)
-            shown[number] = []
-            if number != _ROOT:
-                shown[parent].append(number)
-            if depth == MAX_DEPTH:
-                continue
-            children = self._children.get(self.row(number)[-1], ())
-            ranked = heapq.nlargest(count, children, key=self.subtree_tokens.__getitem__)
-            for rank, child in enumerate(ranked, 1):
-                # Later siblings count for less, so that one wide fan does not crowd out the rest of the tree.
-                weight = self.subtree_tokens[child] / rank
-                heapq.heappush(frontier, (-weight, child, number, depth + 1))
-        return shown
-
-    def folded(self, number: int, shown_children: list[int]) -> tuple[int, int]:
-        """The nodes and the tokens that lie below a row, but not below one of its shown children."""
-        last = self.row(number)[-1]
-        num_nodes = self.subtree_nodes[last] - 1
-        num_tokens = self.subtree_tokens[last] - len(self.nodes[last].key) // WIDTH
-        for child in shown_children:
-            num_nodes -= self.subtree_nodes[child]
-            num_tokens -= self.subtree_tokens[child]
-        return num_nodes, num_tokens
+def _row(census: Census, number: int) -> list[int]:
+    """The nodes that are shown as one. Tiers cut an edge wherever a chunk ends, which is of no interest here."""
+    row = [number]
+    while census.children(row[-1]) and _only_ends_a_chunk(census.nodes[row[-1]]):
+        row.append(census.children(row[-1])[0])
+    return row
 
 
-def _node_view(census: _Census, number: int, shown_children: list[int], depth: int, namespace: int) -> NodeView:
-    row = census.row(number)
+def _heaviest(census: Census, count: int) -> dict[int, list[int]]:
+    """Choose `count` nodes that hang together. Returns the chosen children of each, and of the root."""
+    shown: dict[int, list[int]] = {}
+    frontier = [(0.0, ROOT, ROOT, 0)]  # priority, node, parent, depth
+    while frontier and len(shown) <= count:
+        _, number, parent, depth = heapq.heappop(frontier)
+        shown[number] = []
+        if number != ROOT:
+            shown[parent].append(number)
+        if depth == MAX_DEPTH:
+            continue
+        children = census.children(_row(census, number)[-1])
+        ranked = heapq.nlargest(count, children, key=census.subtree_tokens.__getitem__)
+        for rank, child in enumerate(ranked, 1):
+            # Later siblings count for less, so that one wide fan does not crowd out the rest of the tree.
+            weight = census.subtree_tokens[child] / rank
+            heapq.heappush(frontier, (-weight, child, number, depth + 1))
+    return shown
+
+
+def _folded(census: Census, number: int, shown_children: list[int]) -> tuple[int, int]:
+    """The nodes and the tokens that lie below a row, but not below one of its shown children."""
+    last = _row(census, number)[-1]
+    num_nodes = census.subtree_nodes[last] - 1
+    num_tokens = census.subtree_tokens[last] - len(census.nodes[last].key) // WIDTH
+    for child in shown_children:
+        num_nodes -= census.subtree_nodes[child]
+        num_tokens -= census.subtree_tokens[child]
+    return num_nodes, num_tokens
+
+
+def _node_view(census: Census, number: int, shown_children: list[int], depth: int, namespace: int) -> NodeView:
+    row = _row(census, number)
     last = census.nodes[row[-1]]
     checkpoint = census.checkpoints.get(row[-1])
     key = b"".join([census.nodes[member].key for member in row])
     length = len(key) // WIDTH
     _, tenant = last.owner
     num_leases = Counter(ttl for _, ttl in (checkpoint or last).entries or ())
-    folded_nodes, folded_tokens = census.folded(number, shown_children)
+    folded_nodes, folded_tokens = _folded(census, number, shown_children)
     return NodeView(
         depth=depth,
         start=last.end - length,

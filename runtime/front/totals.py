@@ -1,11 +1,14 @@
 """Adds up what several replicas say about their caches."""
 
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
+from radix.views.memory import MemoryView
+from radix.views.prefixes import MAX_PREFIXES
 from radix.views.view import TreeView
-from runtime.wire import CheckpointStats, Stats, TierStats
+from runtime.wire import CheckpointStats, Memory, Stats, TierStats
 
 COUNTERS = "computed_tokens", "evicted_tokens", "retractions"
 
@@ -55,6 +58,23 @@ def forest(replicas: dict[int, TreeView]) -> TreeView:
     nodes = tuple(replace(node, replica=number) for number, view in replicas.items() for node in view.nodes)
     complete = all(view.complete for view in views)
     return replace(next(iter(views)), nodes=nodes, complete=complete, **sums)
+
+
+def total_memory(replicas: dict[int, Memory]) -> Memory:
+    """A tenant has a holding on each replica, and a prefix that two replicas have shows twice."""
+    views = {number: memory.view for number, memory in replicas.items()}
+    prefixes = [replace(prefix, replica=number) for number, view in views.items() for prefix in view.prefixes]
+    prefixes.sort(key=lambda prefix: -prefix.num_tokens)
+    view = MemoryView(
+        holdings=tuple(holding for view in views.values() for holding in view.holdings),
+        prefixes=tuple(prefixes[:MAX_PREFIXES]),
+        num_tokens=_sum(views.values(), "num_tokens"),
+        complete=all(view.complete for view in views.values()),
+    )
+    leased_by: Counter[str] = Counter()
+    for memory in replicas.values():
+        leased_by.update(memory.leased_by)
+    return Memory(view, _sum(replicas.values(), "leased"), dict(leased_by))
 
 
 def _sum(records: Collection[object], name: str) -> Any:

@@ -9,6 +9,7 @@ from typing import TypeAlias
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
+from radix.views.memory import MemoryView
 from runtime.config import Config
 from runtime.scheduling.request import Event, Request
 from runtime.scheduling.step import RunnerInfo
@@ -61,6 +62,13 @@ class GetTree(_TaggedCommand, frozen=True):
     tenant: str | None
 
 
+class GetMemory(_TaggedCommand, frozen=True):
+    """Ask who holds the memory, as far as a tenant may see that, or with None for all. The reply is `Memory`."""
+
+    tenant: str | None
+    reply_opener: bytes  # the tokens between a user's message and the reply, by which chats are told apart
+
+
 class GetHoldings(_TaggedCommand, frozen=True):
     """Ask which prefixes and leases the cache holds, for the router."""
 
@@ -100,6 +108,7 @@ Command: TypeAlias = (
     | Probe
     | GetStats
     | GetTree
+    | GetMemory
     | GetHoldings
     | Flush
     | GetFlushState
@@ -126,6 +135,12 @@ class Pong(Struct, frozen=True, tag=True):
 class Ready(Struct, frozen=True):
     info: RunnerInfo
     budget_tokens: int
+
+
+class Memory(Struct, frozen=True):
+    view: MemoryView
+    leased: int  # what leases take of the budget; 0 in a tenant's answer
+    leased_by: dict[str, int]  # what they take of each tenant's quota
 
 
 class TierStats(Struct, frozen=True):

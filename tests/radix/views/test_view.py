@@ -10,7 +10,8 @@ from radix import Breakpoint, PromptCache, RadixCache, Scope, pack
 from radix.tiers.bookkeeping import Tiers
 from radix.tiers.copies import TierSpec
 from radix.tree.shape import add_child
-from radix.views.snapshot import MAX_COUNTED, MAX_DEPTH, MAX_NODES
+from radix.views.census import MAX_COUNTED
+from radix.views.snapshot import MAX_DEPTH, MAX_NODES
 from radix.views.view import TreeView
 
 
