@@ -10,7 +10,7 @@ from radix.views.prefixes import MAX_PREFIXES
 from radix.views.view import TreeView
 from runtime.wire import CheckpointStats, Memory, Stats, TierStats
 
-COUNTERS = "computed_tokens", "evicted_tokens", "retractions"
+COUNTERS = "computed_tokens", "evicted_tokens", "retractions", "prewarmed_tokens"
 
 _TREE_SUMS = (
     "capacity",

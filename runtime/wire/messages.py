@@ -175,6 +175,7 @@ class Stats(Struct, frozen=True, kw_only=True):
     evicted_tokens: int
     retractions: int
     scored_tokens: int = 0  # in the prompts whose logprobs are kept
+    prewarmed_tokens: int = 0  # computed while idle, for turns yet to come; these are not among `computed_tokens`
     tiers: list[TierStats] = []
     checkpoints: CheckpointStats = CheckpointStats()
 
