@@ -32,6 +32,7 @@ class Reply(Struct, frozen=True):
 
     tokens: bytes  # packed, with the stop token. The last one has no KV
     deltas: list[Delta]
+    was_cut: bool = False  # by a stop string or an abort, of which the core hears only after it has gone on
 
 
 class Record(Struct, frozen=True, kw_only=True):
@@ -78,6 +79,10 @@ class ChoiceState:
     @property
     def num_tokens(self) -> int:
         return len(self.tokens)
+
+    @property
+    def was_cut(self) -> bool:
+        return self.finish is not None and self.finish.reason in ("stop_string", "abort")
 
     def counted(self, deltas: list[Delta]) -> list[Delta]:
         """A token whose text is held back, or is a tag, counts with the next text that is given out."""
@@ -188,7 +193,7 @@ class Generation:
             duration_s=duration_s,
             output_tokens=sum(choice.num_tokens for choice in self.choices),
             unreached_tokens=self._count_unreached(),
-            replies=tuple(Reply(pack(choice.tokens), choice.deltas) for choice in self.choices),
+            replies=tuple(Reply(pack(choice.tokens), choice.deltas, choice.was_cut) for choice in self.choices),
             finish=self._ending(),
         )
 
