@@ -5,22 +5,64 @@
 """
 
 from hashlib import blake2b
+from typing import Annotated, Literal
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from radix.contract.billing import Breakpoint, Usage, public_length
-from radix.hashing import block_hashes, namespace, window_hashes
-from radix.tokens import WIDTH, pad_to_block, unpack
+from radix.hashing import namespace, window_hashes
+from radix.tokens import WIDTH, Scope, common_length, unpack
 from runtime.diagnosis.loss import Loss
-from runtime.front.generation import Record
+from runtime.front.generation import Record, Reply
 from runtime.front.job import Miss
+from runtime.front.log_tokens import HashedTokens
 
 VERSION = 1
 
 _PHRASE_TOKENS = 64  # on average
 _WINDOW_TOKENS = 4  # the tokens that decide whether a phrase ends
+
+_Count = Annotated[int, Meta(ge=0, lt=2**31)]
+_Positive = Annotated[int, Meta(gt=0, lt=2**31)]
+
+
+class LoggedServer(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a replay must know of the server. The sizes are those of one replica, and in tokens."""
+
+    empty_at: float = 0  # when it started or was last flushed; 0 if its cache folder has kept what came before
+    token_bytes: _Positive
+    checkpoint_slots: _Count = 0
+    window: _Count = 0
+    capacity: _Positive
+    context_length: _Positive
+    budget_tokens: Annotated[int, Meta(ge=0)]  # for leases
+    step_tokens: _Positive
+    max_rows: _Positive
+    policy: Literal["lru", "adaptive"]
+    ttl_scale: Annotated[float, Meta(gt=0, lt=1e9)] = 1.0
+    replicas: _Positive = 1
+    has_tiers: bool = False
+
+
+class LoggedReply(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One choice's output. Its hashes go on from the prompt's last whole block."""
+
+    tokens: _Count
+    was_cut: bool = False
+    blocks: bytes = b""
+    digits: bytes = b""
+
+
+class LoggedPrewarm(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A history that the server computed while it was idle, as far as it got."""
+
+    after: tuple[float, int]  # the time and the prompt tokens of the request whose next turn it is for
+    choice: _Count = 0
+    tokens: _Positive
+    blocks: bytes
+    digits: bytes
 
 
 class LogLine(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -39,12 +81,19 @@ class LogLine(Struct, frozen=True, kw_only=True, omit_defaults=True):
     miss: Miss | None = None
     loss: Loss | None = None
     store: bool = True
+    unreached_tokens: int = 0  # the end of the prompt, which an aborted request never computed
+    score_from: int | None = None  # the first prompt token whose logprob it asked for
+    output_recurs: bool = True  # False if the template is sure to rewrite the reply
     min_cacheable_tokens: int
     markers: tuple[Breakpoint, ...] = ()  # those that took effect
     checkpoints: tuple[int, ...] | None = None  # where its chat asked for them; None if the model has none
     spans: dict[str, int] = {}  # where each block of the conversation ends
     blocks: bytes  # a chained 32-bit hash for each 16 tokens, and one for the rest
     phrases: bytes  # little-endian uint32 pairs: a phrase's end, and a hash of that phrase alone
+    digits: bytes = b""  # a byte of hash for each of the prompt's last tokens; see `log_tokens`
+    replies: tuple[LoggedReply, ...] = ()  # by choice; empty if the outputs are unknown
+    prewarms: tuple[LoggedPrewarm, ...] = ()  # those since the line before, whichever request they followed
+    server: LoggedServer | None = None
 
 
 def to_line(record: Record, key: bytes, min_cacheable_tokens: int, phrase_tokens: int = _PHRASE_TOKENS) -> LogLine:
@@ -52,33 +101,72 @@ def to_line(record: Record, key: bytes, min_cacheable_tokens: int, phrase_tokens
     tokens = record.prompt.tokens
     admission = record.admission
     markers = record.prompt.effective_breakpoints(min_cacheable_tokens)
-    secret = job.keyed_namespace(key.hex())
-    padded = pad_to_block(tokens)
-    chain = block_hashes(padded, tenant=job.tenant, namespace=secret, public_length=public_length(markers))
+    scope = _secret_scope(record, key, min_cacheable_tokens)
+    hashed = HashedTokens(tokens, scope)
+    cached_tokens = admission.cached_tokens if admission else 0
     phrase_key = bytes.fromhex(namespace("phrases", key.hex(), job.tenant))
     miss = admission.miss if admission else None
     return LogLine(
         v=VERSION,
-        time=round(record.time, 4),
+        time=_logged_time(record),
         tenant=job.tenant,
         key=namespace("key", key.hex())[:8],
-        namespace=namespace("namespace", secret)[:8],
+        namespace=namespace("namespace", scope.namespace)[:8],
         prompt_tokens=len(tokens) // WIDTH,
         output_tokens=record.output_tokens,
         finish=record.finish,
         duration_s=round(record.duration_s, 4),
         ttft_s=record.ttft_s and round(record.ttft_s, 4),
-        cached_tokens=admission.cached_tokens if admission else 0,
+        cached_tokens=cached_tokens,
         usage=admission.usage if admission else None,
         miss=replace(miss, detail="") if miss else None,
         loss=admission.loss if admission else None,
         store=job.store,
+        unreached_tokens=record.unreached_tokens,
+        score_from=job.params.score_from,
+        output_recurs=record.prompt.output_recurs,
         min_cacheable_tokens=min_cacheable_tokens,
         markers=markers,
         checkpoints=record.prompt.checkpoints,
         spans={span.path: span.end for span in record.prompt.spans},
-        blocks=b"".join(digest[:WIDTH] for digest in chain),
+        blocks=hashed.blocks(),
         phrases=_phrases(tokens, phrase_key, phrase_tokens),
+        digits=hashed.digits(cached_tokens) if record.replies else b"",
+        replies=tuple(_to_reply(hashed, reply) for reply in record.replies),
+    )
+
+
+def to_prewarm(record: Record, written: bytes, history: bytes, key: bytes, min_cacheable_tokens: int) -> LoggedPrewarm:
+    """`written` is the prompt with one of its replies, and `history` what was computed in place of that."""
+    prompt = record.prompt.tokens
+    outputs = [reply.tokens for reply in record.replies]
+    choice = max(range(len(outputs)), key=lambda index: common_length(outputs[index], written, len(prompt)))
+    hashed = HashedTokens(history, _secret_scope(record, key, min_cacheable_tokens))
+    return LoggedPrewarm(
+        after=(_logged_time(record), len(prompt) // WIDTH),
+        choice=choice,
+        tokens=len(history) // WIDTH,
+        blocks=hashed.blocks(),
+        digits=hashed.digits(common_length(history, prompt)),
+    )
+
+
+def _logged_time(record: Record) -> float:
+    return round(record.time, 4)
+
+
+def _secret_scope(record: Record, key: bytes, min_cacheable_tokens: int) -> Scope:
+    markers = record.prompt.effective_breakpoints(min_cacheable_tokens)
+    return Scope(record.job.tenant, record.job.keyed_namespace(key.hex()), public_length(markers))
+
+
+def _to_reply(prompt: HashedTokens, reply: Reply) -> LoggedReply:
+    hashed = prompt.followed_by(reply.tokens)
+    return LoggedReply(
+        tokens=len(reply.tokens) // WIDTH,
+        was_cut=reply.was_cut,
+        blocks=hashed.blocks(prompt.length),
+        digits=hashed.digits(prompt.length),
     )
 
 

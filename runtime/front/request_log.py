@@ -10,15 +10,22 @@ import os
 import secrets
 import string
 import threading
+import time
 from concurrent.futures import Future
 from pathlib import Path
 from queue import SimpleQueue
+from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
+from radix.cache import auto_policy
+from radix.tokens import WIDTH
+from runtime import wire
+from runtime.config import Config
 from runtime.errors import ConfigError
 from runtime.front.generation import Record
-from runtime.front.log_format import to_line
+from runtime.front.log_format import LoggedPrewarm, LoggedServer, to_line, to_prewarm
 
 log = logging.getLogger("radixserve")
 
@@ -27,13 +34,25 @@ _MAX_BACKLOG_BYTES = 256 << 20
 _OPEN_S = 5.0
 
 
+class _Ended(NamedTuple):
+    record: Record
+    server: LoggedServer | None
+
+
+class _Prewarmed(NamedTuple):
+    record: Record
+    written: bytes
+    history: bytes
+
+
 class RequestLog:
     """An observer of the service. The file is opened anew for each line, so it may be rotated at any time."""
 
     def __init__(self, path: str, min_cacheable_tokens: int) -> None:
         self._path = Path(path).expanduser().absolute()
         self._min_cacheable_tokens = min_cacheable_tokens
-        self._queue: SimpleQueue[Record | None] = SimpleQueue()
+        self._queue: SimpleQueue[_Ended | _Prewarmed | None] = SimpleQueue()
+        self._server: LoggedServer | None = None
         # The backlog is the difference of two counts. Each is written by one thread only, so they need no lock.
         self._queued_bytes = 0
         self._done_bytes = 0
@@ -49,15 +68,46 @@ class RequestLog:
             log.warning("%s has not opened within %g s; its lines wait in memory until it does", self._path, _OPEN_S)
             self._key.add_done_callback(self._report_late_failure)
 
+    def serves(self, config: Config, ready: wire.Ready) -> None:
+        """Say in each line from now on what server this is."""
+        limits = ready.info.limits
+        policy = config.radix_eviction_policy
+        self._server = LoggedServer(
+            empty_at=0 if config.cache_dir else _now(),
+            token_bytes=ready.info.kv_bytes_per_token,
+            checkpoint_slots=limits.checkpoint_slots,
+            window=limits.window,
+            capacity=limits.capacity,
+            context_length=limits.context_length,
+            budget_tokens=ready.budget_tokens,
+            step_tokens=limits.step_tokens,
+            max_rows=limits.max_rows,
+            policy=auto_policy(limits.checkpoint_slots) if policy == "auto" else policy,
+            ttl_scale=config.ttl_scale,
+            replicas=config.dp_size,
+            has_tiers=bool(config.host_cache_tokens or config.cache_dir),
+        )
+
+    def flushed(self) -> None:
+        if self._server:
+            self._server = replace(self._server, empty_at=_now())
+
+    def prewarmed(self, record: Record, prewarm: Any, reached: int) -> None:
+        """The next line says so, since that of `record` may be written already."""
+        self._enqueue(_Prewarmed(record, prewarm.written, prewarm.history[: reached * WIDTH]))
+
     def __call__(self, record: Record) -> None:
         self._num_records += 1
+        self._enqueue(_Ended(record, self._server))
+
+    def _enqueue(self, entry: _Ended | _Prewarmed) -> None:
         was_behind = self._behind
         # Once behind, it takes nothing until half is written. Otherwise a slow disk would warn for each line.
         limit = _MAX_BACKLOG_BYTES // 2 if was_behind else _MAX_BACKLOG_BYTES
         self._behind = self._queued_bytes - self._done_bytes > limit
         if not self._behind:
-            self._queued_bytes += _memory_bytes(record)
-            self._queue.put(record)
+            self._queued_bytes += _memory_bytes(entry.record)
+            self._queue.put(entry)
         elif not was_behind:
             log.warning("%s is written too slowly, so requests are missing from it", self._path)
 
@@ -91,17 +141,24 @@ class RequestLog:
             self._key.set_exception(error)
             return
         failing = False
-        while record := self._queue.get():
+        key = self._key.result()
+        prewarms: list[LoggedPrewarm] = []
+        while entry := self._queue.get():
             try:
-                line = to_line(record, self._key.result(), self._min_cacheable_tokens)
-                self._append(msgspec.json.encode(line) + b"\n")
-                self._num_written += 1
-                failing = False
+                if isinstance(entry, _Prewarmed):
+                    prewarms.append(to_prewarm(*entry, key, self._min_cacheable_tokens))
+                else:
+                    line = to_line(entry.record, key, self._min_cacheable_tokens)
+                    line = replace(line, prewarms=tuple(prewarms), server=entry.server)
+                    prewarms.clear()
+                    self._append(msgspec.json.encode(line) + b"\n")
+                    self._num_written += 1
+                    failing = False
             except Exception as error:
                 if not failing:
                     log.warning("cannot write %s, so requests are missing from it: %s", self._path, error)
                 failing = True
-            self._done_bytes += _memory_bytes(record)
+            self._done_bytes += _memory_bytes(entry.record)
 
     def _append(self, line: bytes) -> None:
         with open(self._path, "ab", opener=lambda path, flags: os.open(path, flags, 0o640)) as file:
@@ -109,6 +166,10 @@ class RequestLog:
             if line and self._path.is_file() and file.tell() and _last_byte(self._path) != b"\n":
                 line = b"\n" + line
             file.write(line)
+
+
+def _now() -> float:
+    return round(time.time(), 4)
 
 
 def _last_byte(path: Path) -> bytes:
@@ -119,7 +180,7 @@ def _last_byte(path: Path) -> bytes:
 
 def _memory_bytes(record: Record) -> int:
     """Roughly the memory that a queued record holds, with its text."""
-    return 4096 + 3 * len(record.prompt.tokens)
+    return 4096 + 3 * (len(record.prompt.tokens) + WIDTH * record.output_tokens)
 
 
 def _load_key(path: Path) -> bytes:
