@@ -33,4 +33,8 @@ def _cache_parts(admission: Admission, num_prompt_tokens: int, *, is_marked: boo
         parts.append(f"miss={miss.reason}")
         place = {"block": miss.block, "offset": miss.token_offset, "lost": miss.tokens_lost}
         parts += [f"{name}={value}" for name, value in place.items() if value is not None]
+    if loss := admission.loss:
+        parts.append(f"loss={loss.reason} loss_tokens={loss.tokens_lost}")
+        parts += [f"loss_block={loss.block}"] if loss.block else []
+        parts.append(f"loss_offset={loss.token_offset}")
     return parts

@@ -23,10 +23,10 @@ from runtime import wire
 from runtime.config import Config
 from runtime.errors import ConfigError, EngineError, RadixserveError
 from runtime.front.link import Link, ThreadCore
-from runtime.front.totals import COUNTERS, forest, total_stats
+from runtime.front.totals import COUNTERS, forest, total_memory, total_stats
 from runtime.routing.paths import Holdings
 from runtime.routing.router import ReplicaRouter, path_of
-from runtime.scheduling.request import Event, Finished, Request
+from runtime.scheduling.request import Admitted, Event, Finished, Request
 
 log = logging.getLogger("radixserve")
 
@@ -48,6 +48,7 @@ class Fleet(ABC):
         self._tasks: set[asyncio.Task[object]] = set()
 
         self._links: dict[int, Link] = {}  # includes the replicas that are still loading
+        self._serials: dict[int, int] = {}  # by number; unlike the number, a replacement gets a new one
         self._up: dict[int, wire.Ready] = {}
         self._leaving: set[int] = set()
         # What each replica missed while it was down. Its cache folder would bring back what these commands ended.
@@ -76,13 +77,16 @@ class Fleet(ABC):
                 number = self.router.route(requests, time.monotonic())
                 return await self._call_one(number, command, kind)
             case wire.Probe(request):
-                return await self._call_one(self._choose(request), command, kind)
+                number = self._choose(request)
+                return self._with_replica(await self._call_one(number, command, kind), number)
             case wire.GetStats():
                 answers = await self._call_all(command, kind)
                 self._last_stats.update(answers)
                 return total_stats(answers, self._lost_counts)
             case wire.GetTree():
                 return forest(await self._call_all(command, kind))
+            case wire.GetMemory():
+                return total_memory(await self._call_all(command, kind))
             case wire.Flush():
                 self.router.flush()
                 self._note_missed(command)
@@ -119,6 +123,7 @@ class Fleet(ABC):
     def add_link(self, number: int) -> Link:
         """Make the link for a new core. The caller connects it, and then calls `bring_up`."""
         assert number not in self._links
+        self._serials[number] = max(self._serials.values(), default=0) + 1
         self._links[number] = Link(partial(self._dispatch, number), lambda _: self._drop(number), f"replica {number}")
         return self._links[number]
 
@@ -255,8 +260,11 @@ class Fleet(ABC):
         now = time.monotonic()
         for event in events:
             self.router.observe(event, now)
-        self._on_events(events)
+        self._on_events([self._with_replica(event, number) for event in events])
         self._dismiss_if_idle(number)
+
+    def _with_replica(self, event: Event, number: int) -> Event:
+        return replace(event, replica=self._serials[number]) if isinstance(event, Admitted) else event
 
     def _dismiss_if_idle(self, number: int) -> None:
         if number in self._leaving and self.router.is_idle(number):

@@ -86,8 +86,11 @@ class MissFinder:
         else:
             self._histories.pop(tenant, None)
 
-    def explain(self, profile: PromptProfile, usage: Usage, now: float) -> Miss | None:
-        """Why this bill has a write or plain input where it might have had a read. It changes nothing."""
+    def explain(self, profile: PromptProfile, usage: Usage, now: float, *, only_appends: bool = False) -> Miss | None:
+        """Why this bill has a write or plain input where it might have had a read. It changes nothing.
+
+        A chat that only appends to its last turn has changed nothing, however like another chat it is.
+        """
         if miss := _evident_miss(profile, usage):
             return miss
         read = usage.cache_read_input_tokens
@@ -97,7 +100,7 @@ class MissFinder:
         newest_first = list(reversed(history.requests.values()))
         if miss := self._unread_entry(profile, newest_first, read, now):
             return miss
-        if miss := _changed_prompt(profile, newest_first, read):
+        if not only_appends and (miss := _changed_prompt(profile, newest_first, read)):
             return miss
         return None if read else Miss("first_write", "no recent request has written this prefix")
 
@@ -245,6 +248,8 @@ def _changed_prompt(new: PromptProfile, recent: list[_PastRequest], read: int) -
         if not is_mostly_equal and not are_alike(new, [best.prompt], only_messages=True)[0]:
             return None
     detail = f"{block or 'the prompt'} differs from the closest recent request, from about token {offset}"
+    if new.is_first_turn and section == "messages":
+        detail += "; if this is a new conversation, a marker on the system prompt lets it read that"
     if new.day != best.prompt.day:
         detail += "; the chat template prints the date, which has changed since (--template-date fixes it)"
     if new.options != best.prompt.options:

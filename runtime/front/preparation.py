@@ -13,7 +13,6 @@ from runtime.config import Config
 from runtime.errors import InvalidRequestError, PromptTooLongError
 from runtime.front.checks import check_job, check_token_ids
 from runtime.front.job import Job
-from runtime.front.prompt_profile import PromptProfile, profile_of
 from runtime.model.config import ModelConfig
 from runtime.prompt.codec import Codec
 from runtime.prompt.conversation import Conversation, Prompt
@@ -37,7 +36,6 @@ def load_codec(config: Config, folder: Path) -> Codec:
 class PreparedJob(NamedTuple):
     prompt: Prompt
     request: Request  # each choice gets a copy, with its own id and seed
-    profile: PromptProfile
 
 
 class Preparer:
@@ -87,7 +85,7 @@ class Preparer:
             output_recurs=prompt.output_recurs,
             store=job.store,
         )
-        return PreparedJob(prompt, request, profile_of(job, prompt, self._min_cacheable_tokens))
+        return PreparedJob(prompt, request)
 
     def _fit_params(self, job: Job, num_prompt_tokens: int) -> SamplingParams:
         params = job.params

@@ -19,12 +19,11 @@ from runtime.config import Config, kv_dtype_notice
 from runtime.errors import ConfigError, EngineError, InvalidRequestError
 from runtime.front.console_log import log_request
 from runtime.front.defaults import Defaults
+from runtime.front.diagnostics import Case, Diagnostics
 from runtime.front.generation import ChoiceState, Generation, Record
 from runtime.front.job import Admission, Job
 from runtime.front.link import Connect, Link, ThreadCore
-from runtime.front.misses import MissFinder
 from runtime.front.preparation import Preparer, load_codec
-from runtime.front.prompt_profile import PromptProfile
 from runtime.front.request_log import RequestLog
 from runtime.front.throughput import Throughput
 from runtime.front.turns import Turns
@@ -32,7 +31,7 @@ from runtime.model.config import ModelConfig, resolve
 from runtime.prompt.codec import Codec
 from runtime.prompt.conversation import Prompt
 from runtime.prompt.replies.reader import ReplyReader
-from runtime.scheduling.request import Admitted, Event, Finished, Sampled
+from runtime.scheduling.request import Admitted, Event, Finished, Request, Sampled
 from runtime.scheduling.step import RunnerInfo
 
 log = logging.getLogger("radixserve")
@@ -48,7 +47,7 @@ _SEED_STRIDE = 0x9E3779B97F4A7C15  # sets the seeds of a job's choices far apart
 
 class _ActiveJob(NamedTuple):
     generation: Generation
-    profile: PromptProfile
+    case: Case
     in_core: set[int]  # the requests whose `Finished` is still to come
 
 
@@ -61,6 +60,7 @@ class Service:
     info: RunnerInfo
     budget_tokens: int
     _preparer: Preparer
+    _diagnostics: Diagnostics
 
     def __init__(self, config: Config, connect: Connect) -> None:
         self.config = config
@@ -76,7 +76,6 @@ class Service:
         # The core visits the tree or the queue for these, and takes no step until it has answered all that have come.
         self._tree_turns = Turns(total=1, per_tenant=1)
         self._stats_turns = Turns(total=_STATS_AT_ONCE, per_tenant=_STATS_AT_ONCE)
-        self._misses = MissFinder(config.ttl_scale)
         self._ids = itertools.count()
         self._requests: dict[int, tuple[_ActiveJob, ChoiceState]] = {}
         self._jobs: dict[tuple[str, str], _ActiveJob] = {}  # by tenant and id
@@ -134,6 +133,7 @@ class Service:
         self.budget_tokens = ready.budget_tokens
         if self.info.limits.checkpoint_slots:
             self.codec.enable_checkpoints()
+        self._diagnostics = Diagnostics(config, self.codec)
         self._preparer = Preparer(
             self.codec,
             self.model,
@@ -177,7 +177,7 @@ class Service:
         started = time.monotonic()
         job = self.defaults.for_job(job)
         first_seed = self.defaults.next_seed(job.tenant) if job.seed is None else job.seed
-        prompt, request, profile = await self.in_worker(job.tenant, self._preparer.prepare, job)
+        prompt, request, case = await self.in_worker(job.tenant, self._prepare, job)
         if self.waits_for_room:
             await self._wait_for_room(job.n)
         name = job.tenant, job.id
@@ -187,7 +187,7 @@ class Service:
         choices = [ChoiceState(next(self._ids), index, self._reader(job, prompt)) for index in range(job.n)]
         ids_and_seeds = [(choice.id, (first_seed + choice.index * _SEED_STRIDE) % 2**63) for choice in choices]
         generation = Generation(job, prompt, choices, request.params.stop_token_ids, self._abort, started)
-        active = _ActiveJob(generation, profile, {choice.id for choice in choices})
+        active = _ActiveJob(generation, case, {choice.id for choice in choices})
         self._jobs[name] = active
         for choice in choices:
             self._requests[choice.id] = active, choice
@@ -215,9 +215,9 @@ class Service:
     async def probe(self, job: Job) -> Admission:
         """The admission that this job would get now, with no effect."""
         job = self.defaults.for_job(job)
-        prepared = await self.in_worker(job.tenant, self._preparer.prepare, job)
-        admitted = await self._link.call(wire.Probe(prepared.request), Admitted)
-        return self._admission(job, prepared.profile, admitted)
+        _, request, case = await self.in_worker(job.tenant, self._prepare, job)
+        admitted = await self._link.call(wire.Probe(request), Admitted)
+        return self._diagnostics.explain(case, admitted, time.monotonic())
 
     def abort(self, tenant: str | None, id: str | None) -> None:
         """Abort a tenant's job. None means every tenant, or every job."""
@@ -232,10 +232,15 @@ class Service:
         view: TreeView = await self._tree_turns.run(tenant, partial(self._link.call, wire.GetTree(tenant), TreeView))
         return view.with_text(self.codec.tokenizer.decode)
 
+    async def memory(self, tenant: str | None, reply_opener: bytes) -> wire.Memory:
+        command = wire.GetMemory(tenant, reply_opener)
+        memory: wire.Memory = await self._tree_turns.run(tenant, partial(self._link.call, command, wire.Memory))
+        return memory
+
     async def flush(self) -> None:
         """Returns once what was flushed cannot come back, even after a crash."""
         await self._link.call(wire.Flush())
-        self._misses.forget(None)
+        self._diagnostics.flush()
         while (state := await self._link.call(wire.GetFlushState(), str)) == "pending":
             await asyncio.sleep(_FLUSH_POLL_S)
         if state == "failed":
@@ -246,7 +251,7 @@ class Service:
 
     async def release(self, tenant: str) -> int:
         count: int = await self._link.call(wire.Release(tenant), int)
-        self._misses.forget(tenant)
+        self._diagnostics.release(tenant)
         return count
 
     async def set_quotas(self, quotas: Mapping[str, int]) -> None:
@@ -264,6 +269,10 @@ class Service:
             return asyncio.get_running_loop().run_in_executor(self._workers, work, *args)
 
         return await self._worker_turns.run(tenant, start)
+
+    def _prepare(self, job: Job) -> tuple[Prompt, Request, Case]:
+        prompt, request = self._preparer.prepare(job)
+        return prompt, request, self._diagnostics.open(job, prompt)
 
     def _check_size(self, job: Job) -> None:
         if job.n > self.max_requests_at_once:  # not an overload, since no retry could succeed
@@ -289,15 +298,6 @@ class Service:
             stop_regex=job.stop_regex,
         )
 
-    def _admission(self, job: Job, profile: PromptProfile, admitted: Admitted) -> Admission:
-        return Admission(
-            usage=admitted.usage,
-            cached_tokens=admitted.cached_tokens,
-            loaded_tokens=admitted.loaded_tokens,
-            miss=self._misses.explain(profile, admitted.usage, time.monotonic()),
-            comparison=None if job.compare_with is None else self._misses.compare(profile, job.compare_with),
-        )
-
     def _abort(self, choice: ChoiceState) -> None:
         self._link.send(wire.Abort(choice.id, choice.num_tokens))
 
@@ -310,8 +310,7 @@ class Service:
                 if not isinstance(event, Admitted):
                     generation.take(choice, event)
                 elif choice.index == 0:  # the other choices share its prompt, and its bill
-                    generation.admit(self._admission(generation.job, active.profile, event))
-                    self._misses.remember(active.profile, event.usage, time.monotonic())
+                    generation.admit(self._diagnostics.admit(active.case, event, time.monotonic()))
             except InvalidRequestError as error:
                 generation.fail(error)
             except Exception:
@@ -331,11 +330,16 @@ class Service:
         name = record.job.tenant, record.job.id
         if self._jobs.get(name) is active:  # a newer job may have taken the id
             del self._jobs[name]
-        for observer in self.observers:
+        remember: Callable[[Record], None] = partial(self._remember, active.case)
+        for observer in [remember, *self.observers]:
             try:
                 observer(record)
             except Exception:
                 log.exception("an observer failed")
+
+    def _remember(self, case: Case, record: Record) -> None:
+        if not record.unreached_tokens and record.finish != "error":
+            self._diagnostics.close(case, record.replies[0])
 
     def _lost(self, error: EngineError) -> None:
         for id, (active, _) in list(self._requests.items()):

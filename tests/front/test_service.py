@@ -80,7 +80,7 @@ def test_an_engine_that_can_no_longer_compute_stops(tiny_model, caplog, steps_in
 @pytest.mark.parametrize("part", ["explain", "flush"])
 def test_a_bug_in_reading_one_job_fails_only_that_job(server, monkeypatch, part):
     with monkeypatch.context() as patch:
-        patch.setattr(ReplyReader if part == "flush" else server.service._misses, part, None)
+        patch.setattr(ReplyReader if part == "flush" else server.service._diagnostics._misses, part, None)
         with pytest.raises(EngineError, match="reading the reply failed"):
             server.ask([1, 2, 3])
     assert len(server.ask([1, 2, 3])[1]) == 3

@@ -1,0 +1,124 @@
+"""A chat as a list of hashed parts: each tool, the system prompt, each message, and the reply.
+
+The hashes are Python's own, which are keyed anew in each process. They are never stored or shown.
+"""
+
+import json
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from runtime.prompt.conversation import (
+    CallDelta,
+    CallStart,
+    ContentBlock,
+    Conversation,
+    Delta,
+    Span,
+    Text,
+    TextDelta,
+    Thinking,
+    ThinkingDelta,
+    ToolCall,
+    ToolChange,
+    ToolResult,
+)
+
+
+class ToolPart(NamedTuple):
+    number: int  # among all tools, deferred ones too
+    name: int
+    definition: int
+
+
+class Part(NamedTuple):
+    """The system prompt, or one message."""
+
+    role: str
+    content: int  # leaves out what may differ when a reply is sent back: reasoning, ids and outer white space
+    spelling: int  # has the ids and the white space too; 0 for a reply, where those are not known
+    thinking: int  # 0 if it has none
+    start: int  # in the prompt's tokens; the template's text ahead of a part counts as its own
+    end: int
+
+    @property
+    def num_tokens(self) -> int:
+        return self.end - self.start
+
+
+def tool_parts(chat: Conversation) -> tuple[ToolPart, ...]:
+    return tuple(
+        ToolPart(index, hash(tool.name), hash((tool.name, tool.description, repr(tool.parameters))))
+        for index, tool in enumerate(chat.tools)
+        if not tool.deferred
+    )
+
+
+def message_parts(chat: Conversation, spans: tuple[Span, ...]) -> tuple[Part, tuple[Part, ...]]:
+    """The system prompt, whose tokens include those of the tools ahead of it, and the messages."""
+    ends = {group_of(span.path): span.end for span in spans}
+    num_leading = next((n for n, message in enumerate(chat.messages) if message.role != "system"), len(chat.messages))
+    system_blocks = [block for message in chat.messages[:num_leading] for block in message.blocks]
+    system = _part("system", system_blocks, 0, ends.get("system", ends.get("tools", 0)))
+    parts = []
+    start = system.end
+    for index, message in enumerate(chat.messages[num_leading:]):
+        end = ends.get(f"messages.{index}.content", start)
+        parts.append(_part(message.role, message.blocks, start, end))
+        start = end
+    return system, tuple(parts)
+
+
+def reply_part(deltas: Iterable[Delta], start: int, end: int) -> Part:
+    """The part that this reply is, if it comes back unchanged."""
+    text = []
+    thinking = []
+    calls: list[tuple[str, list[str]]] = []
+    for delta in deltas:
+        match delta:
+            case TextDelta():
+                text.append(delta.text)
+            case ThinkingDelta():
+                thinking.append(delta.text)
+            case CallStart():
+                calls.append((delta.name, []))
+            case CallDelta():
+                calls[-1][1].append(delta.json)
+    blocks: list[ContentBlock] = [Thinking("".join(thinking)), Text("".join(text))]
+    blocks += [ToolCall("", name, _arguments("".join(pieces))) for name, pieces in calls]
+    return _part("assistant", blocks, start, end)._replace(spelling=0)
+
+
+def group_of(path: str) -> str:
+    """The path of a block without its number: tools, system or messages.4.content."""
+    return path.rpartition(".")[0]
+
+
+def _arguments(text: str) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):  # the reply was cut short
+        return text
+
+
+def _part(role: str, blocks: Iterable[ContentBlock], start: int, end: int) -> Part:
+    texts = []
+    thoughts = []
+    others: list[object] = []
+    ids = []
+    for block in blocks:
+        match block:
+            case Text():
+                texts.append(block.text)
+            case Thinking():
+                thoughts.append(block.text)
+            case ToolCall():
+                others.append((block.name, repr(block.arguments)))
+                ids.append(block.id)
+            case ToolResult():
+                others.append((block.content, block.is_error))
+                ids.append(block.call_id)
+            case ToolChange():
+                others.append((block.name, block.is_removal))
+    content = hash((role, "".join(texts).strip(), *others))
+    thinking = "".join(thoughts).strip()
+    return Part(role, content, hash((content, *texts, *ids)), hash(thinking) if thinking else 0, start, end)
