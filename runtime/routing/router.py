@@ -10,12 +10,16 @@
 A prefix is *hot* once `HOT_FORKS` prompts have branched off it for each replica that has it. Another copy then pays
 for itself, so what it saves counts for little, and new conversations go where there is room. A prefix that is not hot
 is taken for one conversation's history, and the replicas that have it are that conversation's *home*.
+
+A request's conversation key is a weaker sign, since a client may give one key to all its conversations. The replica
+that last had the key gets a small head start, unless another has more of the prompt.
 """
 
 from typing import NamedTuple
 
 from radix.contract.billing import Usage, public_length
 from radix.tokens import Scope
+from runtime.routing.keys import KeyIndex
 from runtime.routing.leases import LeasedPrefix, LeaseIndex
 from runtime.routing.paths import Holdings, PromptPath
 from runtime.routing.prefixes import PrefixIndex, ReplicaMatch, ReplicaSet, contains, members
@@ -27,6 +31,7 @@ BUSY_SEQUENCES = 4
 _SAVING_WEIGHT = 16.0  # a token that is computed again also delays other requests, and evicts another token
 _HOME_TOKENS = 8192  # keeps a conversation at home as loads go up and down, however little its own history saves
 _SEQUENCE_TOKENS = 256  # one more sequence in the batch costs as much as this many prefill tokens
+_KEY_TOKENS = BUSY_SEQUENCES * _SEQUENCE_TOKENS  # the head start that a key gives; it is gone once the replica is busy
 _MEMORY_REQUESTS = 64  # `recent` looks back over about this many requests for each replica
 _TOLERANCE = 1.1  # a replica's `recent` may be this multiple of the mean before it counts against the replica
 _EXCESS_WEIGHT = 0.5  # the cost of each token beyond that
@@ -74,6 +79,7 @@ class ReplicaRouter:
     def __init__(self, ttl_scale: float = 1.0) -> None:
         self.prefixes = PrefixIndex()
         self.leases = LeaseIndex(ttl_scale)
+        self.keys = KeyIndex()
         self._loads: dict[int, _ReplicaLoad] = {}
         self._routed: dict[int, _Routed] = {}  # by request id
 
@@ -102,6 +108,7 @@ class ReplicaRouter:
         """Forget all about a replica. Returns the ids of the requests that were on it."""
         del self._loads[replica]
         self.prefixes.remove_replica(replica)
+        self.keys.remove_replica(replica)
         self.leases.release(replica=replica)
         lost = [id for id, routed in self._routed.items() if routed.replica == replica]
         for id in lost:
@@ -111,6 +118,7 @@ class ReplicaRouter:
     def flush(self) -> None:
         """Call this when every replica's cache is flushed."""
         self.prefixes = PrefixIndex()
+        self.keys = KeyIndex()
         self.leases.release()
         for replica, load in self._loads.items():
             self.prefixes.add_replica(replica, load.capacity)
@@ -132,6 +140,7 @@ class ReplicaRouter:
         hits = {replica: match.position for match in matches for replica in members(match.holders)}
         deepest = matches[0] if matches else None
         hit_weight, home = self._worth_of(deepest)
+        hinted = self._hinted(request, hits)
         working_sets = self.prefixes.working_sets(matches)
         fair_share = _TOLERANCE * sum([load.recent for load in self._loads.values()]) / len(self._loads)
 
@@ -143,11 +152,14 @@ class ReplicaRouter:
             # The fuller a replica is, the warmer are the tokens that this prompt would evict.
             fullness = (working_sets[replica] + path.num_tokens / 2) / load.capacity
             tokens += _SAVING_WEIGHT * path.num_tokens * fullness**2
-            is_idle_home = is_home and not load.sequences  # no conversation is sent away from there
+            is_hinted = replica == hinted
+            is_idle_home = (is_home or is_hinted) and not load.sequences  # no conversation is sent away from there
             if load.recent > fair_share and not is_idle_home:
                 tokens += _EXCESS_WEIGHT * (load.recent - fair_share)
             if is_home:
                 tokens -= _HOME_TOKENS
+            if is_hinted:
+                tokens -= _KEY_TOKENS
             return tokens, load.recent
 
         replica = min(candidates, key=cost)
@@ -164,6 +176,7 @@ class ReplicaRouter:
             lease.reads += 1
         if first.store:
             self.prefixes.insert(path.stops_with(first.checkpoints), replica)
+            self.keys.insert(first, replica)
 
         fading = 1 - 1 / (_MEMORY_REQUESTS * len(self._loads))
         for load in self._loads.values():
@@ -204,6 +217,13 @@ class ReplicaRouter:
         if is_hot and all(self._loads[replica].sequences >= BUSY_SEQUENCES for replica in bound):
             return candidates
         return bound or candidates
+
+    def _hinted(self, request: Request, hits: dict[int, int]) -> int | None:
+        """The replica that last had the request's key, unless another has more of its prompt."""
+        replica = self.keys.find(request)
+        if replica is None or hits.get(replica, 0) < max(hits.values(), default=0):
+            return None
+        return replica
 
     def _worth_of(self, deepest: ReplicaMatch | None) -> tuple[float, ReplicaSet]:
         """What each cached token of a prompt with this match saves, and the prompt's home."""

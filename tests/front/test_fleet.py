@@ -103,6 +103,14 @@ def test_a_disconnect_ends_requests_in_the_queue_in_prefill_and_in_decode(serve,
     assert server.stats().computed_tokens < 7000
 
 
+def test_a_prompt_cache_key_keeps_chats_on_one_replica_where_their_prefixes_tell_nothing(serve):
+    server = serve()
+    for seed in range(4):
+        body = {"messages": [{"role": "user", "content": prose(seed, 100)}], "max_tokens": 1, "prompt_cache_key": "k"}
+        assert server.http.post("/v1/chat/completions", json=body).is_success
+    assert sorted(bool(each["computed_tokens"]) for each in stats_of(server.http)["replicas"].values()) == [False, True]
+
+
 def test_abort_finds_the_replica(serve):
     server = serve()
     server.slow_down(0.01)

@@ -13,8 +13,9 @@ from radix.hashing import SEGMENT_TOKENS
 from runtime import simulate
 from runtime.analysis import simulated_replica
 from runtime.errors import ConfigError
+from runtime.routing import keys
 from runtime.routing.paths import holdings_of
-from runtime.routing.router import BUSY_SEQUENCES, ReplicaRouter, path_of
+from runtime.routing.router import BUSY_SEQUENCES, HOT_FORKS, ReplicaRouter, path_of
 from runtime.scheduling.request import Admitted, Finished, Request, SamplingParams
 
 IDS = itertools.count()
@@ -73,8 +74,8 @@ def test_owners_and_namespaces_share_what_the_tree_shares():
 
 def test_a_request_that_stores_nothing_is_not_remembered():
     router = Cluster().router
-    router.route([request(text(0, 500), store=False)], 0)
-    assert not len(router.prefixes)
+    router.route([request(text(0, 500), store=False, conversation_key="k")], 0)
+    assert not (len(router.prefixes) or len(router.keys))
 
 
 def test_the_indexes_are_bounded_and_keep_what_was_used_last():
@@ -148,6 +149,46 @@ def test_a_hot_lease_is_written_again_only_under_load_and_once_for_each_replica(
 def test_a_lone_conversation_never_moves():
     cluster, tokens = Cluster(), text(0, 30_000)
     assert len({cluster.send(request(tokens[:end])) for end in range(100, 30_000, 100)}) == 1
+
+
+def test_a_key_keeps_prompts_together_that_share_nothing_and_only_within_its_tenant():
+    cluster = Cluster()
+    homes = {key: cluster.send(request(text(key, 3000), conversation_key=key)) for key in "abcd"}
+    assert len(set(homes.values())) == 4
+    for seed, key in enumerate("bbbbbbdcaab"):
+        assert cluster.send(request(text(seed, 3000), conversation_key=key)) == homes[key]
+    assert cluster.choose(request(text(99, 3000), conversation_key="b", tenant="other")).replica != homes["b"]
+
+
+def test_a_longer_prefix_elsewhere_wins_over_a_key_even_by_one_block():
+    cluster, system = Cluster(size=2), text(0, 16)
+    holder = cluster.send(request(system))
+    for _ in range(HOT_FORKS):  # the prefix then saves less than a key's head start
+        cluster.send(request(system))
+    assert cluster.send(request(text(1, 100), conversation_key="k")) != holder
+    assert cluster.choose(request(system, conversation_key="k")).replica == holder
+
+
+@pytest.mark.parametrize(("capacity", "finish"), [(10**6, False), (20_000, True)], ids=["busy", "full"])
+def test_conversations_that_share_a_key_spread_with_the_load_and_each_stays_at_home(capacity, finish):
+    cluster, system = Cluster(capacity=capacity), text(0, 512)
+    prompts = [system + text(seed, 1000) for seed in range(1, 41)]
+    homes = [cluster.send(request(each, conversation_key="k"), finish=finish) for each in prompts]
+    assert all(7 <= homes.count(replica) <= 13 for replica in range(4))
+    assert [cluster.choose(request([*each, 1], conversation_key="k")).replica for each in prompts] == homes
+
+
+def test_keys_are_bounded_and_go_with_their_replica_or_a_flush(monkeypatch):
+    monkeypatch.setattr(keys, "MAX_KEYS", 3)
+    router = Cluster().router
+    asked = {key: request([1], conversation_key=key) for key in "abcd"}
+    for replica, key in [(0, "a"), (1, "b"), (2, "c"), (3, "a"), (2, "d")]:
+        router.keys.insert(asked[key], replica)
+    assert [router.keys.find(each) for each in asked.values()] == [3, None, 2, 2]
+    router.remove(2)
+    assert [router.keys.find(each) for each in asked.values()] == [3, None, None, None]
+    router.flush()
+    assert not len(router.keys)
 
 
 def test_a_new_router_adopts_what_a_replica_holds():
