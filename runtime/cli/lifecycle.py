@@ -104,7 +104,7 @@ async def _serve(config: Config, tenants: Tenants, listener: socket.socket, conn
         server = Server(create_app(service, tenants, store), listener, config)
         gc.freeze()  # the objects made so far live on, so the collector need not visit them again
         gc.set_threshold(_GC_THRESHOLD)
-        print(_summary(service, server.url), flush=True)
+        print(_summary(service, tenants, server.url), flush=True)
         chores = keep_reloading(signals.reload, tenants, service), keep_trimming(), store.keep_sweeping()
         await first_of(signals.stop.wait(), service.stopped.wait(), *chores)
         if signals.stop.is_set():
@@ -122,7 +122,7 @@ async def _serve(config: Config, tenants: Tenants, listener: socket.socket, conn
     return None
 
 
-def _summary(service: Service, url: str) -> str:
+def _summary(service: Service, tenants: Tenants, url: str) -> str:
     config = service.config
     info = service.info
     capacity = info.limits.capacity
@@ -149,5 +149,20 @@ def _summary(service: Service, url: str) -> str:
         lines.append(f"rope     {info.rope_choice}")
     lines.append(f"sampling {service.defaults}")
     lines.append(f"budget   {service.budget_tokens:,} tokens for leases")
+    if auto_cache := _auto_cache_summary(config, tenants):
+        lines.append(f"markers  {auto_cache}")
     lines.append(f"ready on {url}")
     return "\n".join(lines)
+
+
+def _auto_cache_summary(config: Config, tenants: Tenants) -> str:
+    """Empty if no chat gets a marker from the server."""
+    num_own = tenants.count_own_auto_cache()
+    if not (config.auto_cache or num_own):
+        return ""
+    if config.disable_radix_cache:
+        return "auto-cache has no effect, as --disable-radix-cache keeps nothing"
+    summary = f"auto-cache {config.auto_cache or 'off'}"
+    if num_own:
+        summary += f" ({num_own:,} of the tenants set their own)"
+    return f"{summary}, for chats that have no marker and at least {config.min_cacheable_tokens:,} tokens"

@@ -3,7 +3,7 @@
 import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, TypeAlias, get_args
 
 import msgspec
 from msgspec import Meta, Struct
@@ -13,12 +13,15 @@ from runtime.errors import ConfigError, suggest
 _UTF16_MARKS = b"\xff\xfe", b"\xfe\xff"
 _QUOTED_NAME = re.compile(r"(?<=declare |mespace |ble key ).*(?= \(at )")  # in the few errors of tomllib that have one
 
+_AutoCache: TypeAlias = Literal["5m", "1h", "off"]
+
 
 class TenantEntry(Struct, frozen=True):
     name: str
     keys: Annotated[list[str], Meta(min_length=1)]
     lease_quota_tokens: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
     share_global: bool = True
+    auto_cache: _AutoCache | None = None  # None leaves it to --auto-cache
 
 
 _SETTINGS = TenantEntry.__struct_fields__
@@ -61,6 +64,8 @@ def _parse_tenant(number: int, table: object) -> TenantEntry:
             if name not in _SETTINGS:
                 hint = suggest(name, _SETTINGS) or f"; it may have {', '.join(_SETTINGS)}"
                 raise ConfigError(f"tenant {number} has an unknown setting{hint}")
+        if table.get("auto_cache", "off") not in get_args(_AutoCache):  # msgspec would quote the value
+            raise ConfigError(f'tenant {number}: auto_cache must be "5m", "1h" or "off"')
     try:
         tenant = msgspec.convert(table, TenantEntry)
     except msgspec.ValidationError as error:

@@ -4,6 +4,8 @@ import secrets
 
 from msgspec import Struct, field
 
+from radix.ttl import TTL
+
 DEFAULT_TENANT = "default"
 
 
@@ -11,6 +13,7 @@ class Caller(Struct, frozen=True):
     tenant: str = DEFAULT_TENANT
     is_admin: bool = False
     share_global: bool = True
+    auto_cache: TTL | None = None  # its chats with no marker get one of this TTL at their end
 
     @property
     def visible_tenant(self) -> str | None:

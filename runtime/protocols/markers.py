@@ -20,6 +20,10 @@ class CacheControl(Struct, frozen=True):
     scope: Literal["org", "global"] | None = None
 
 
+class _AutoMarker(Marker, frozen=True):
+    """One that the server set, and that the caller may know nothing of."""
+
+
 def to_marker(origin: Origin, control: CacheControl | None) -> Marker | None:
     """The global scope needs both the beta and a tenant that may share; without them it means org."""
     if control is None:
@@ -68,6 +72,18 @@ def mark_end_if_possible(conversation: Conversation, notices: list[str]) -> Conv
         notices.append(f"the end of the prompt was not marked, because it has {MAX_BREAKPOINTS} markers already")
         return conversation
     return marked
+
+
+def mark_end_by_default(origin: Origin, conversation: Conversation) -> Conversation:
+    """Apply `--auto-cache`, or the tenant's setting. It never fails, since a lone marker breaks no rule."""
+    ttl = origin.caller.auto_cache
+    if ttl is None or _markers(conversation):
+        return conversation
+    return mark_end(conversation, _AutoMarker(ttl))
+
+
+def is_auto_marked(conversation: Conversation) -> bool:
+    return any(isinstance(marker, _AutoMarker) for marker in _markers(conversation))
 
 
 def _markers(conversation: Conversation) -> list[Marker]:

@@ -10,6 +10,7 @@ from runtime.prompt.conversation import CallDelta, CallStart, Delta, Prompt, Tex
 from runtime.prompt.tokenizer import Tokenizer
 from runtime.protocols.call import Json
 from runtime.protocols.caller import new_id
+from runtime.protocols.markers import is_auto_marked
 from runtime.scheduling.request import Logprob
 
 
@@ -75,11 +76,15 @@ def refuse_if_aborted(finish: Finish | None) -> None:
         raise InvalidRequestError("the request was aborted through /abort_request before its reply was complete")
 
 
-def cache_usage(prompt: Prompt, admission: Admission) -> Json:
-    """OpenAI's details of a prompt's tokens. A caller who sets markers is shown the bill, in place of the hit."""
-    if not prompt.breakpoints:
-        return {"cached_tokens": admission.cached_tokens}
+def cache_usage(job: Job, prompt: Prompt, admission: Admission) -> Json:
+    """OpenAI's details of a prompt's tokens. A chat with markers is shown the bill, in place of the hit.
+
+    A marker that the server set counts only if it took effect. Otherwise every short chat would seem to hit nothing.
+    """
     bill = admission.usage
+    is_all_plain = bill.input_tokens == bill.prompt_tokens
+    if not prompt.breakpoints or (is_all_plain and job.conversation and is_auto_marked(job.conversation)):
+        return {"cached_tokens": admission.cached_tokens}
     return {"cached_tokens": bill.cache_read_input_tokens, "cache_write_tokens": bill.cache_creation_input_tokens}
 
 

@@ -72,6 +72,19 @@ def test_keys_and_quotas_change_and_leases_stay(server, caplog):
     assert "added ['c']; changed ['a', 'b']" in caplog.text and "sesame" not in caplog.text
 
 
+def test_auto_cache_is_turned_on_and_off_by_a_reload(server):
+    def written(seed):
+        body = {"max_tokens": 1, "messages": HELLO, "system": prose(seed)}
+        reply = server.http.post("/v1/messages", json=body, headers={"x-api-key": "sesame-a"})
+        return reply.json()["usage"]["cache_creation"]["ephemeral_1h_input_tokens"]
+
+    assert not written(1)
+    server.reload(tenant("a", "sesame-a") + 'auto_cache = "1h"')
+    assert written(2)
+    server.reload(tenant("a", "sesame-a"))
+    assert not written(3)
+
+
 def test_a_removed_tenant_finishes_its_requests_and_finds_its_leases_if_it_returns(server):
     _, leased = ask(server.http, "sesame-a")
     server.runner.step_s = 0.01

@@ -107,6 +107,7 @@ def test_ctrl_c_does_not_wait_for_a_download(tmp_path):
 def serving(tiny_model):
     """A server, its core process, and a stream from it that has begun."""
     args = ["--model", tiny_model, "--max-total-tokens", 2048, "--attention-backend", "torch", "--threads", 1]
+    args += ["--auto-cache", "1h"]
     body = {"text": "a", "stream": True, "sampling_params": {"max_new_tokens": 200, "ignore_eos": True}}
     with server_process(*args, stderr=subprocess.PIPE, process_group=0) as (process, url):
         (core,) = psutil.Process(process.pid).children()
@@ -126,6 +127,7 @@ def test_sigterm_lets_open_requests_finish(serving):
     assert '"completion_tokens":200' in "".join(lines)
     assert process.wait() == 0
     assert all(line in process.banner for line in ("pool     2,048", "context  1,024", "budget   1,024"))
+    assert "markers  auto-cache 1h, for chats" in process.banner
     assert "output=200" in process.stderr.read()
 
 

@@ -177,6 +177,7 @@ def test_a_quota_refuses_a_lease_and_not_the_request(keyed):
     [
         ({}, "any", Caller(is_admin=True)),
         ({"admin_api_key": "x"}, "any", Caller()),
+        ({"auto_cache": "1h"}, "any", Caller(is_admin=True, auto_cache="1h")),
         ({"api_key": "k"}, "", None),
         ({"api_key": "k"}, "k", Caller()),
         ({"api_key": "k", "admin_api_key": "k"}, "k", Caller(is_admin=True)),
@@ -184,6 +185,13 @@ def test_a_quota_refuses_a_lease_and_not_the_request(keyed):
 )
 def test_the_flags_decide_who_a_key_is(flags, key, caller):
     assert Tenants(Config(**flags)).identify([key]) == caller
+
+
+def test_a_tenant_that_an_engine_names_has_its_own_auto_cache_or_else_the_flags(tmp_path):
+    (tmp_path / "t.toml").write_text(FILE + 'auto_cache = "off"', encoding="utf-8")
+    tenants = Tenants(Config(tenants=str(tmp_path / "t.toml"), auto_cache="5m"))
+    assert [tenants.named(name).auto_cache for name in ("a", "loner", "stranger")] == ["5m", None, "5m"]
+    assert tenants.count_own_auto_cache() == 1
 
 
 def test_an_empty_key_does_not_open_the_server():
@@ -227,6 +235,8 @@ def test_a_tenants_file_may_come_from_any_editor(tmp_path, data):
         ('"ab"', '"a"', "two tenants are named 'a'"),
         ('"ab"', '""', "tenant 2 needs a name"),
         ("256", "-1", "tenant 3: Expected `int` >= 0"),
+        ("share_global = false", 'auto_cache = "key-a"', 'tenant 3: auto_cache must be "5m", "1h" or "off"'),
+        ("share_global = false", "auto_cache = true", "tenant 3: auto_cache must be"),
         ("false", '"no"', "tenant 3: Expected `bool`"),
     ],
 )

@@ -402,6 +402,17 @@ def test_the_planners_markers_are_read_on_every_turn_and_a_probe_foretells_it(st
             history.append(assistant("I see."))
 
 
+def test_auto_cache_keeps_a_checkpoint_through_a_flood(start):
+    history = [user(SYSTEM)]
+    with start("forgetful", auto_cache="5m") as me:
+        written = me.message(history).usage.cache_creation_input_tokens
+        flood = [[3 + number] + [7] * 1023 for number in range(6)]
+        me.gpt.completions.create(model="any", prompt=flood, max_tokens=1)
+        assert me.server.stats().evicted_tokens
+        reply = me.message([*history, assistant("I see."), user("Why?")])
+        assert hit(reply) >= reply.usage.cache_read_input_tokens == written > 0
+
+
 def test_two_replicas_send_each_chat_to_its_checkpoint_also_after_a_restart(model, new_runner, tmp_path):
     class HybridFleet(ThreadFleet):
         def new_runner(self):

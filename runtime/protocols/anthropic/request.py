@@ -20,7 +20,7 @@ from runtime.protocols.anthropic.tools import Toolbox, ToolParam
 from runtime.protocols.bodies import MAX_MESSAGES, MAX_TOOLS, Count, ShortName, check_conversation, refuse_fields
 from runtime.protocols.caller import Origin
 from runtime.protocols.fields import Sampling, spare_json
-from runtime.protocols.markers import CacheControl, mark_end, to_marker
+from runtime.protocols.markers import CacheControl, mark_end, mark_end_by_default, to_marker
 
 _TOOL_CHOICES: dict[str, Literal["auto", "none", "required"]] = {
     "auto": "auto",
@@ -169,4 +169,5 @@ def _conversation(origin: Origin, body: MessagesBody, tools_first: bool, notices
         thinking_budget=thinking.budget,
     )
     check_conversation(conversation)
-    return mark_end(conversation, to_marker(origin, body.cache_control))
+    conversation = mark_end(conversation, to_marker(origin, body.cache_control))
+    return conversation if body.no_store else mark_end_by_default(origin, conversation)

@@ -263,7 +263,7 @@ class Completion:
         firsts = [group[0] for group in batch.groups]
         first = firsts[0]
         if isinstance(first.job.prompt, Conversation):
-            details = cache_usage(first.generation.prompt, first.admission)
+            details = cache_usage(first.job, first.generation.prompt, first.admission)
             usage["engine"] = engine_usage(first.job, first.admission)
         else:
             details = {"cached_tokens": sum(each.admission.cached_tokens for each in firsts)}

@@ -14,7 +14,7 @@ from radix.contract.billing import MAX_BREAKPOINTS
 from runtime.prompt.conversation import Conversation
 from runtime.protocols.bodies import Count
 from runtime.protocols.caller import Origin
-from runtime.protocols.markers import CacheControl, mark_end, mark_end_if_possible, to_marker
+from runtime.protocols.markers import CacheControl, mark_end, mark_end_by_default, mark_end_if_possible, to_marker
 from runtime.protocols.openai.common import OpenAIBody
 
 _OpenAITTL: TypeAlias = Literal["30m", "12h"]
@@ -82,14 +82,21 @@ class ConversationBody(OpenAIBody, kw_only=True):
         if self.prompt_cache_retention == "24h":
             notices.append(f"a prompt_cache_retention of 24h was served as {_LONGEST}")
         conversation = mark_end(conversation, to_marker(origin, self.cache_control))
-        return mark_end_if_possible(conversation, notices) if self._marks_end else conversation
+        if self._marks_end:
+            return mark_end_if_possible(conversation, notices)
+        opts_out = self.no_store or self._is_explicit
+        return conversation if opts_out else mark_end_by_default(origin, conversation)
+
+    @property
+    def _is_explicit(self) -> bool:
+        """Whether the caller wants no breakpoints but its own."""
+        return self.prompt_cache_options is not None and self.prompt_cache_options.mode == "explicit"
 
     @property
     def _marks_end(self) -> bool:
         """Whether OpenAI's cache fields make the prompt's end a breakpoint."""
-        if self.prompt_cache_options is not None:
-            return self.prompt_cache_options.mode != "explicit"
-        return bool(self.prompt_cache_retention)
+        is_asked = self.prompt_cache_options is not None or bool(self.prompt_cache_retention)
+        return is_asked and not self._is_explicit
 
 
 def note_verbosity(verbosity: str | None, notices: list[str]) -> None:

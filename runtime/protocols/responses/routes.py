@@ -166,9 +166,10 @@ def _envelope(call: Call, body: ResponsesBody, translation: Translation) -> Json
 
 def _usage(job: Job, choice: Choice) -> Json:
     num_input_tokens = choice.generation.num_prompt_tokens
+    details = cache_usage(job, choice.generation.prompt, choice.admission)
     return {
         "input_tokens": num_input_tokens,
-        "input_tokens_details": {"cache_write_tokens": 0} | cache_usage(choice.generation.prompt, choice.admission),
+        "input_tokens_details": {"cache_write_tokens": 0} | details,
         "output_tokens": len(choice.tokens),
         "output_tokens_details": {"reasoning_tokens": choice.generation.choices[0].num_reasoning_tokens},
         "total_tokens": num_input_tokens + len(choice.tokens),
