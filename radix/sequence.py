@@ -318,3 +318,11 @@ def close_unused(sequence: Sequence) -> None:
     """Close a sequence, but keep the eviction policy from learning of it: it only prefetched tokens for another."""
     sequence._is_use = False
     sequence.close()
+
+
+def close_ahead_of_use(sequence: Sequence) -> None:
+    """Close a sequence that has computed tokens for a turn to come. They are as likely to be used as its hit is."""
+    index = sequence._cache.index
+    if index.learner and not sequence.flushed:
+        index.pass_on_forecast(sequence._node)
+    close_unused(sequence)

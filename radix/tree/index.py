@@ -37,6 +37,8 @@ from radix.tree.slots import SlotAllocator
 from radix.tree.worth import ByWorth
 from radix.ttl import TTL
 
+_STALE_AGE = 0.75  # as a share of the age at which leaves are being evicted
+
 
 class Listener(Protocol):
     """Is told which prefixes are on the device."""
@@ -64,6 +66,7 @@ class Index:
         self.leases_in_tier = False  # some tier keeps the leases, instead of the device or for the next run
         self.borrowed: Counter[Node] = Counter()  # where the paths end that copies hold
         self._clock = 0
+        self._stale_stamp = 0  # a leaf that was last used no later than this is about to be evicted
 
         # Counts of tokens, kept current so that nothing has to walk the tree. A checkpoint counts as all its slots.
         self.resident = 0
@@ -138,11 +141,7 @@ class Index:
                 remaining.pop().forecast = forecast
             if remaining and remaining[-1].start < end:
                 split(remaining[-1], end).forecast = forecast
-        for _, checkpoint in self.checkpoints.above(last) if self.checkpoints else ():
-            if not checkpoint.is_left_behind:
-                self._unlist(checkpoint)
-                checkpoint.forecast = hook_of(checkpoint).forecast
-                self._list(checkpoint)
+        self._forecast_checkpoints(last)
 
     def use_checkpoint(self, checkpoint: Node) -> None:
         """Stamp a resident checkpoint, and the path to it, as used."""
@@ -301,6 +300,8 @@ class Index:
                 freed += self.panes.evict_spare(count - freed)
                 continue
             leaf = self.policy.victim()
+            if not self._is_abandoned(leaf):
+                self._stale_stamp = leaf.stamp + int((self._clock - leaf.stamp) * (1 - _STALE_AGE))
             # A leaf cannot be shortened if something refers to its end.
             must_go_whole = leaf.boundary or leaf.children or leaf.copies or leaf.pins or leaf.is_checkpoint
             length = leaf.length
@@ -312,6 +313,25 @@ class Index:
                 freed += 0 if self.panes and leaf.is_checkpoint else length  # panes that it had alone are spare now
         self.evicted += freed
         return freed
+
+    def evict_end(self, leaf: Node, count: int) -> None:
+        """Evict up to `count` last tokens of an evictable leaf, whatever its place in the order."""
+        free_before = self.allocator.num_free
+        if count < leaf.length:
+            split(leaf, leaf.end - count)
+        self._evict_whole(leaf)
+        self.evicted += self.allocator.num_free - free_before
+
+    def is_stale(self, leaf: Node) -> bool:
+        """Has it been unused for nearly as long as the last leaf that `evict` took, or has it been abandoned?"""
+        return leaf.stamp <= self._stale_stamp or self._is_abandoned(leaf)
+
+    def pass_on_forecast(self, last: Node) -> None:
+        """Give the new end of a held path the forecast of the node that it hangs on, without telling the learner."""
+        for node in path_to(last):
+            if node.parent and not node.forecast:
+                node.forecast = node.parent.forecast
+        self._forecast_checkpoints(last)
 
     def flush(self) -> None:
         """Start again from an empty root. What is in use stays under the old root, until its last holder lets go."""
@@ -336,6 +356,19 @@ class Index:
             node = prune(node)
             self.flushed_roots = [root for root in self.flushed_roots if root.children]
         merge_path(prune(node))
+
+    def _forecast_checkpoints(self, last: Node) -> None:
+        for _, checkpoint in self.checkpoints.above(last) if self.checkpoints else ():
+            if not checkpoint.is_left_behind:
+                self._unlist(checkpoint)
+                checkpoint.forecast = hook_of(checkpoint).forecast
+                self._list(checkpoint)
+
+    def _is_abandoned(self, leaf: Node) -> bool:
+        """Nobody can resume from it, or it is a checkpoint that its conversation has moved on from."""
+        if not isinstance(leaf, CheckpointNode):
+            return self.checkpoints is not None
+        return leaf.is_left_behind or not ends_a_checkpoint(leaf)
 
     def _is_flushed(self, node: Node) -> bool:
         if not self.flushed_roots or not node.parent:

@@ -35,6 +35,8 @@ def carry_out(
         case wire.Abort(id, num_output_tokens):
             scheduler.abort(id, num_output_tokens)
             send_events(channel, scheduler)  # so that they arrive ahead of the reply to any later command
+        case wire.QueuePrewarm(prewarm):
+            scheduler.prewarms.add(prewarm)
         case wire.Ping():
             roll_call()  # waits for the ranks, so that one that is stuck while idle is found too
             channel.send(wire.Pong())
@@ -59,6 +61,7 @@ def carry_out(
         case wire.GetFlushState():
             reply(channel, scheduler.tiers.flush_state)
         case wire.Release(tenant):
+            scheduler.prewarms.drop(tenant)
             reply(channel, scheduler.contract.release(tenant))
         case wire.SetQuotas(quotas):
             set_quotas(scheduler.contract, quotas)
@@ -81,7 +84,7 @@ def _memory(scheduler: Scheduler, tenant: str | None, reply_opener: bytes) -> wi
     leases = scheduler.contract.leases
     payers = [payer for payer, count in index.pinned_by.items() if payer and count and tenant in (payer, None)]
     return wire.Memory(
-        view=memory_view(index.root, index.panes, tenant, reply_opener),
+        view=memory_view(index.root, index.panes, scheduler.cache.capacity, tenant, reply_opener),
         leased=leases.charged() if tenant is None else 0,
         leased_by={payer: leases.charged(payer) for payer in payers},
     )
@@ -102,6 +105,7 @@ def _stats(scheduler: Scheduler) -> wire.Stats:
         evicted_tokens=scheduler.cache.evicted_tokens,
         retractions=scheduler.num_retractions,
         scored_tokens=scheduler.num_scored_tokens,
+        prewarmed_tokens=scheduler.prewarms.computed_tokens,
         tiers=[wire.TierStats(*tier) for tier in scheduler.tiers.stats()],
         checkpoints=wire.CheckpointStats(num_checkpoints, count_checkpoint_slots(scheduler.cache)),
     )

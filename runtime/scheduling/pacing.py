@@ -13,9 +13,11 @@ _DECAY = 0.5  # what is left of a measurement's weight after the next
 
 
 class Pace:
-    def __init__(self, doubling_position: int) -> None:
+    def __init__(self, doubling_position: int, target_s: float = TARGET_S, least_work: int = MIN_BATCH) -> None:
         """At `doubling_position` a token is twice the work. With 0, steps are left as they are."""
         self._doubling_position = doubling_position
+        self._target_s = target_s
+        self._least_work = least_work  # of a step's prompts
         self._work = 0.0
         self._seconds = 0.0
 
@@ -49,7 +51,16 @@ class Pace:
             return chunks
         # Prompts get half of a step, or a token for each decode, however slow those are.
         step_work = self._work_of_a_step
-        allowed = max(step_work - self.work(decodes, []), step_work / 2, len(decodes), MIN_BATCH)
+        allowed = max(step_work - self.work(decodes, []), step_work / 2, len(decodes), self._least_work)
+        return self._within(allowed, chunks)
+
+    def chunk_alone(self, run: RunningRequest, most: int) -> int:
+        """How many tokens of a prompt make a step of their own. Until a step has been measured, the fewest."""
+        allowed = max(self._work_of_a_step if self._is_measured else 0, self._least_work)
+        [(_, length)] = self._within(allowed, [(run, most)])
+        return length
+
+    def _within(self, allowed: float, chunks: Chunks) -> Chunks:
         runs = [run for run, _ in chunks]
         while True:
             num_tokens = sum(length for _, length in chunks)
@@ -64,4 +75,4 @@ class Pace:
 
     @property
     def _work_of_a_step(self) -> float:
-        return TARGET_S * self._work / self._seconds
+        return self._target_s * self._work / self._seconds

@@ -47,6 +47,19 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     billed: bool = True  # False for all but a job's first choice: they have no bill, so they may lease nothing
 
 
+class Prewarm(Struct, frozen=True, kw_only=True):
+    """The start of a chat's next prompt, to be computed while there is nothing else to do."""
+
+    history: bytes  # packed: that prompt, up to its new message's text
+    written: bytes  # packed: the last prompt and its reply, part of which the template has rewritten in `history`
+    num_prompt: int  # how many of those tokens are the prompt
+    tenant: str
+    namespace: str
+    public_length: int = 0  # this and the next are the last request's
+    checkpoints: tuple[int, ...] = ()
+    id: int | None = None  # with one, its end is reported
+
+
 class Logprob(Struct, frozen=True, array_like=True):
     """A token's logprob in the model's own distribution: before penalties, bias, grammar and temperature."""
 
@@ -96,4 +109,10 @@ class Finished(_TaggedEvent, frozen=True):
     num_prefilled: int = 0  # how far into its prompt it got, its hit included
 
 
-Event: TypeAlias = Admitted | Scored | Sampled | Finished
+class Prewarmed(_TaggedEvent, frozen=True):
+    """A prewarm has ended. The id is its own, and no request's."""
+
+    reached: int  # how far into its history it got; 0 if it computed nothing
+
+
+Event: TypeAlias = Admitted | Scored | Sampled | Finished | Prewarmed

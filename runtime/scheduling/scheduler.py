@@ -9,6 +9,7 @@ A request has a `Ticket` from its submission to its end. While it has a row in t
 - Every request gets exactly one `Finished`, and every run leaves through `_end_run`.
 - A run's state becomes a checkpoint when it leaves, unless a step that has not completed may have changed it.
 - A run's window follows its computed tokens, so the steps in flight keep all the window slots that they read.
+- A prewarm runs only while there is no ticket and no other step, and is paused before anyone is admitted.
 """
 
 import math
@@ -33,6 +34,7 @@ from runtime.scheduling.checkpoints import Placement
 from runtime.scheduling.lease_budget import lease_budget
 from runtime.scheduling.masks import Masks
 from runtime.scheduling.pacing import MIN_BATCH, Pace
+from runtime.scheduling.prewarm import Prewarms
 from runtime.scheduling.request import Admitted, Event, Finished, FinishReason, Request, Sampled, Scored
 from runtime.scheduling.running import Running
 from runtime.scheduling.scores import ScoreCache
@@ -75,6 +77,7 @@ class Scheduler:
         wanted_budget = None if config.disable_radix_cache else config.lease_budget_tokens
         self.contract.budget_tokens = lease_budget(wanted_budget, limits, self.tiers.lease_capacity)
         self.masks = Masks()
+        self.prewarms = Prewarms(self.cache, limits, report=lambda event: self._events.append(event))
         self.computed_tokens = 0
         self.num_retractions = 0
         self._config = config
@@ -140,6 +143,8 @@ class Scheduler:
         self._waiting.add(ticket)
         if refused:
             self._finish(refused, "overloaded", "the queue is full; retry later, or raise --max-queued-requests")
+        if ticket.stores and refused is not ticket:
+            self.prewarms.drop_overtaken(request)
 
     def probe(self, request: Request, now: float) -> Admitted:
         """The hit and the bill that a request would get now, with no effect."""
@@ -174,17 +179,24 @@ class Scheduler:
         self._finish(ticket, "abort")
 
     def abort_all(self) -> None:
+        self.prewarms.drop()
         for id in list(self._tickets):
             self.abort(id)
 
     def flush(self) -> None:
         """Forget all KV, leases and scores. Running requests go on."""
+        self.prewarms.drop()
         self.tiers.flush()
         self._scores = None
 
     def plan(self, now: float) -> Step | None:
         """The next step, or None if nothing can run until a step, a copy or a mask completes, or a request arrives."""
         self.contract.expire(now)
+        if self.prewarms.step:
+            return None
+        if not self._tickets and not self._in_flight:
+            return self.prewarms.plan(now, is_copying=self._is_copying()) if self.prewarms else None
+        self.prewarms.pause()
         if self.num_waiting:
             self._admission.admit(now)
         ready = self._make_room(now)
@@ -211,6 +223,9 @@ class Scheduler:
 
     def complete(self, step: Step, result: StepResult | Exception, now: float) -> None:
         """Take in the result of the oldest step in flight. What it has for runs that have ended since is dropped."""
+        if step is self.prewarms.step:
+            self.prewarms.complete(result, now)
+            return
         planned, runs, planned_at, work = self._in_flight.popleft()
         assert planned is step
         started_at = max(planned_at, self._last_completed_at)  # it could not start before the step ahead of it ended
@@ -280,10 +295,11 @@ class Scheduler:
         self.tiers.check()
         self._running.check()
         claims = {ticket.claim for ticket in self._tickets.values()}
-        is_idle = not self.num_running and not self._is_copying()
+        is_idle = not self.num_running and not self._is_copying() and not self.prewarms.holds_slots
         require(self.num_waiting == len(self._waiting), "a request either waits or runs")
         require(claims.issuperset(self.contract.open_claims), "a request that has ended holds no entry or budget")
         require(not (is_idle and self.cache.stats().in_use), "only runs and copies have slots in use")
+        require(not (self.num_running and self.prewarms.holds_slots), "a prewarm runs alone")
 
     def _stores(self, request: Request) -> bool:
         return request.store and not self._config.disable_radix_cache
@@ -364,14 +380,8 @@ class Scheduler:
             self._events.append(Scored(run.ticket.request.id, logprobs))
 
     def _take_prefill(self, run: RunningRequest, length: int, now: float) -> None:
-        run.computed += length
-        if self.limits.checkpoint_slots:
-            states_of(run.sequence).release_held()
+        run.take_prefill(length)
         if run.ticket.stores:
-            committed_before = run.sequence.committed
-            slots_changed = run.sequence.commit(run.computed)
-            if slots_changed and run.stale_from is None:
-                run.stale_from = committed_before
             self._publish(run, now)
             self._waiting.rerank()
         elif self.limits.window:
@@ -455,9 +465,7 @@ class Scheduler:
         """Cache what it has computed, and give back its row and its other slots."""
         run.ticket.num_prefilled = max(run.ticket.num_prefilled, min(run.computed, run.ticket.num_prompt))
         if run.ticket.stores:
-            if self.limits.checkpoint_slots and run.sequence.hit < run.computed:
-                states_of(run.sequence).stop_at(run.computed, len(run.sequence))
-            run.sequence.commit(run.computed)
+            run.commit_last()
             self.tiers.save(run.sequence)
             self._waiting.rerank()
         run.sequence.close()

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 
 from radix.contract.claims import Claim, OwedCheckpoints
-from radix.sequence import Sequence
+from radix.sequence import Sequence, pending_checkpoints, states_of
 from radix.tiers.copies import ChunkPart
 from radix.tokens import WIDTH
 from runtime.scheduling.request import KEPT_TOP_LOGPROBS, Request
@@ -169,6 +169,27 @@ class RunningRequest:
         if self.params.grammar is not None:
             return not self.num_pending and self.ticket.mask is not None
         return len(self.sequence.tokens) + self.num_pending < self.ticket.max_length and self.stop_token is None
+
+    def take_prefill(self, length: int) -> None:
+        """A step has written the KV of so many more of its known tokens. Publish them, if it stores any."""
+        self.computed += length
+        if self._has_states:
+            states_of(self.sequence).release_held()
+        if self.ticket.stores:
+            committed_before = self.sequence.committed
+            slots_changed = self.sequence.commit(self.computed)
+            if slots_changed and self.stale_from is None:
+                self.stale_from = committed_before
+
+    def commit_last(self) -> None:
+        """As it leaves: publish all that it has computed, with a checkpoint there if it can leave one."""
+        if self._has_states and self.sequence.hit < self.computed:
+            states_of(self.sequence).stop_at(self.computed, len(self.sequence))
+        self.sequence.commit(self.computed)
+
+    @property
+    def _has_states(self) -> bool:
+        return pending_checkpoints(self.sequence) is not None
 
 
 def in_turns(tickets: list[Ticket]) -> list[Ticket]:

@@ -1,7 +1,7 @@
 """The messages between the front and the core.
 
-The front sends commands. The core answers each but `Abort` and `Ping` with a `Reply`, in order, and sends `Events` at
-any time.
+The front sends commands. The core answers each but `Abort`, `QueuePrewarm` and `Ping` with a `Reply`, in order, and
+sends `Events` at any time.
 """
 
 from typing import TypeAlias
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from radix.views.memory import MemoryView
 from runtime.config import Config
-from runtime.scheduling.request import Event, Request
+from runtime.scheduling.request import Event, Prewarm, Request
 from runtime.scheduling.step import RunnerInfo
 
 
@@ -48,6 +48,11 @@ class Abort(_TaggedCommand, frozen=True):
     num_output_tokens: int  # how many the caller saw; later ones are not cached
 
 
+class QueuePrewarm(_TaggedCommand, frozen=True):
+    prewarm: Prewarm
+    replica: int  # as in the `Admitted` of the request whose chat this is
+
+
 class Probe(_TaggedCommand, frozen=True):
     """Ask how a request would be admitted now, without running it."""
 
@@ -82,7 +87,7 @@ class GetFlushState(_TaggedCommand, frozen=True):
 
 
 class Release(_TaggedCommand, frozen=True):
-    """End all leases of a tenant."""
+    """End all leases of a tenant, and drop its prewarms."""
 
     tenant: str
 
@@ -105,6 +110,7 @@ Command: TypeAlias = (
     Start
     | Submit
     | Abort
+    | QueuePrewarm
     | Probe
     | GetStats
     | GetTree

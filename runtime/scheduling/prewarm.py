@@ -1,0 +1,221 @@
+"""Computes the histories of turns that are yet to come, while no request runs or waits. See docs/prewarm.md.
+
+- A prewarm is no request. It has no bill, no lease and no place in the queue, and writes to no tier.
+- One runs at a time, with one short step in flight. So a request that arrives waits for that step at most.
+- It is paused by closing its sequence, which leaves what it has computed in the tree, with a checkpoint if the model
+  needs one. It goes on from there as any hit would.
+- It takes unused slots, then those of the old reply, then stale ones, and last those of the prompt's rewritten end.
+  When none is left, it ends where it is.
+"""
+
+from collections.abc import Callable
+
+from radix.cache import RadixCache, count_unused_slots
+from radix.contract.claims import Claim
+from radix.sequence import close_ahead_of_use, recurrent_states_of, states_of
+from radix.surplus import evict_branch, evict_stale, resident_length
+from radix.tokens import WIDTH, Scope, common_length
+from runtime.scheduling.batching import StepBuilder
+from runtime.scheduling.deferral import WORTH_WAITING_TOKENS
+from runtime.scheduling.fair_queue import FairQueue
+from runtime.scheduling.pacing import Pace
+from runtime.scheduling.request import Prewarm, Prewarmed, Request, SamplingParams
+from runtime.scheduling.state import RunningRequest, Ticket
+from runtime.scheduling.step import Limits, Step, StepResult
+
+MAX_QUEUED = 64
+STEP_S = 0.05
+LEAST_STEP_TOKENS = 16  # at position 0. A step with fewer is hardly quicker, since it must read the weights
+STEPS_IN_A_TURN = 32  # then the others that are queued go first
+
+_ROW = 0  # no request has a row while a prewarm runs
+_FAR = 2**31  # as a doubling position: a token costs the same everywhere
+
+
+class _Task:
+    """A prewarm, with what follows from it."""
+
+    def __init__(self, prewarm: Prewarm) -> None:
+        self.prewarm = prewarm
+        self.scope = Scope(prewarm.tenant, prewarm.namespace, prewarm.public_length)
+        self.length = len(prewarm.history) // WIDTH
+        self.fork = common_length(prewarm.history, prewarm.written)  # where the rewrite starts
+        self.reached = 0  # where its last step ended
+        self.is_dropped = False  # it only waits for its step in flight
+
+    def is_overtaken_by(self, request: Request) -> bool:
+        """Is that its conversation's next turn? It is if it has the start of the rewrite, whatever follows."""
+        start = self.prewarm.history[: (self.fork + WORTH_WAITING_TOKENS) * WIDTH]
+        is_same_owner = (request.tenant, request.namespace) == (self.scope.tenant, self.scope.namespace)
+        return is_same_owner and request.prompt.startswith(start)
+
+
+class Prewarms:
+    """The scheduler calls `plan` while it is idle, and `pause` before it admits anyone."""
+
+    def __init__(self, cache: RadixCache, limits: Limits, report: Callable[[Prewarmed], None]) -> None:
+        self.computed_tokens = 0
+        self.step: Step | None = None  # in flight
+        self._cache = cache
+        self._limits = limits
+        self._report = report
+        self._builder = StepBuilder(cache)
+        self._pace = Pace(limits.doubling_position or _FAR, STEP_S, LEAST_STEP_TOKENS)
+        self._queue: FairQueue[_Task] = FairQueue(MAX_QUEUED)
+        self._task: _Task | None = None  # the one whose turn it is
+        self._steps_left = 0  # of that turn
+        self._run: RunningRequest | None = None  # its open sequence, unless it is paused
+        self._planned_at = 0.0
+        self._work = 0.0  # of the step in flight, as `Pace` counts it
+
+    def __len__(self) -> int:
+        return len(self._queue) + bool(self._task)
+
+    @property
+    def holds_slots(self) -> bool:
+        return self._run is not None
+
+    def add(self, prewarm: Prewarm) -> None:
+        task = _Task(prewarm)
+        is_private = prewarm.public_length <= task.fork  # or it would write where other tenants read
+        fits = task.length < self._limits.context_length
+        # A prompt that is not there has been flushed.
+        if is_private and fits and self._is_cached(prewarm.written, task.scope, prewarm.num_prompt):
+            self._enqueue(task)
+        else:
+            self._report_end(task)
+
+    def drop_overtaken(self, request: Request) -> None:
+        """Call this for a request that will store its prompt."""
+        self._drop(request.tenant, lambda task: task.is_overtaken_by(request))
+
+    def drop(self, tenant: str | None = None) -> None:
+        """Give up a tenant's prewarms, or with None all."""
+        self._drop(tenant, lambda task: tenant in (task.scope.tenant, None))
+
+    def plan(self, now: float, *, is_copying: bool) -> Step | None:
+        """While the tiers are copying, they may hold the old reply. So a lack of room is then a reason to wait."""
+        while task := self._next_task():
+            if not self._run and not self._open(task):
+                self._end(task)
+            elif step := self._plan_step(task, now):
+                return step
+            elif is_copying:
+                self.pause()
+                return None
+            else:
+                self._end(task)
+        return None
+
+    def complete(self, result: StepResult | Exception, now: float) -> None:
+        step, task, run = self.step, self._task, self._run
+        assert step and task and run
+        self.step = None
+        if isinstance(result, Exception) or result.failures:
+            self._end(task)
+            return
+        self.computed_tokens += len(step.tokens)
+        self._pace.measured(self._work, now - self._planned_at)
+        run.take_prefill(len(step.tokens))
+        task.reached = run.computed
+        if task.is_dropped or task.reached == task.length:
+            self._end(task)
+
+    def pause(self) -> None:
+        """Leave what has been computed in the tree, and give back all other slots. No step may be in flight."""
+        assert not self.step
+        if self._run:
+            self._run.commit_last()
+            close_ahead_of_use(self._run.sequence)
+            self._run = None
+
+    def _enqueue(self, task: _Task) -> None:
+        if dropped := self._queue.add(task.scope.tenant, task):
+            self._report_end(dropped)
+
+    def _drop(self, tenant: str | None, is_unwanted: Callable[[_Task], bool]) -> None:
+        for task in self._queue.remove(tenant, is_unwanted):
+            self._report_end(task)
+        if self._task and is_unwanted(self._task):
+            self._task.is_dropped = True
+            if not self.step:
+                self._end(self._task)
+
+    def _end(self, task: _Task) -> None:
+        """End the one whose turn it is."""
+        self.pause()
+        self._task = None
+        self._report_end(task)
+
+    def _report_end(self, task: _Task) -> None:
+        if task.prewarm.id is not None:
+            self._report(Prewarmed(task.prewarm.id, task.reached))
+
+    def _next_task(self) -> _Task | None:
+        if self._task and self._steps_left <= 0 and self._queue:
+            self.pause()
+            unfinished, self._task = self._task, self._queue.pop()
+            self._enqueue(unfinished)
+            self._steps_left = STEPS_IN_A_TURN
+        elif not self._task and self._queue:
+            self._task = self._queue.pop()
+            self._steps_left = STEPS_IN_A_TURN
+        return self._task
+
+    def _is_cached(self, key: bytes, scope: Scope, length: int) -> bool:
+        """Are about so many tokens on the device? The last few may have gone, if no checkpoint lies beyond them."""
+        return resident_length(self._cache, key, scope) >= max(length - WORTH_WAITING_TOKENS, min(length, 1))
+
+    def _open(self, task: _Task) -> bool:
+        """False if there is nothing to do, or if the conversation has been evicted since, and so is worth little."""
+        prewarm, scope = task.prewarm, task.scope
+        is_done = resident_length(self._cache, prewarm.history, scope) == task.length
+        if is_done or not self._is_cached(prewarm.history, scope, min(task.fork, prewarm.num_prompt)):
+            return False
+        if self._cache.peek(prewarm.history, scope).length < scope.public_length:
+            return False
+
+        params = SamplingParams(max_new_tokens=0)
+        request = Request(id=-1, prompt=prewarm.history, params=params, tenant=scope.tenant, namespace=scope.namespace)
+        ticket = Ticket(request, Claim(prewarm.history, (), scope), 0.0, self._limits.context_length, stores=True)
+        sequence = self._cache.open(prewarm.history, scope)
+        self._run = RunningRequest(ticket, sequence, _ROW)
+        if self._limits.checkpoint_slots:
+            states = states_of(sequence)
+            states.prompt_end = task.length
+            states.expected = {*prewarm.checkpoints, scope.public_length}  # a retry or an edit may still want those
+        return True
+
+    def _plan_step(self, task: _Task, now: float) -> Step | None:
+        """None if there is no room for even one token."""
+        run = self._run
+        assert run
+        state_slots = 0 if run.bound else self._limits.state_slots
+        token_slots = 1 + self._limits.window_slots
+        length = self._pace.chunk_alone(run, min(run.num_unplanned, self._limits.step_tokens))
+        room = self._make_room(task, state_slots + length * token_slots)
+        length = min(length, (room - state_slots) // token_slots)
+        if length <= 0:
+            return None
+        if state_slots:
+            recurrent_states_of(run.sequence).take_working()
+        self._steps_left -= 1
+        self._planned_at = now
+        self._work = self._pace.work([], [(run, length)])
+        self.step = self._builder.build([], [(run, length)])
+        return self.step
+
+    def _make_room(self, task: _Task, wanted: int) -> int:
+        """Evict what is worth less, until `wanted` slots are unused. Returns how many are."""
+        cache = self._cache
+        written = task.prewarm.written
+        reply_start = max(task.fork, task.prewarm.num_prompt)
+        while (missing := wanted - count_unused_slots(cache)) > 0:
+            has_evicted = (
+                evict_branch(cache, written, task.scope, reply_start, missing)
+                or evict_stale(cache, missing)
+                or evict_branch(cache, written, task.scope, task.fork, missing)  # only a retry would hit this part
+            )
+            if not has_evicted:
+                break
+        return count_unused_slots(cache)
