@@ -19,11 +19,13 @@ from runtime.errors import ConfigError, InvalidRequestError
 from runtime.prompt.budget import Budget
 from runtime.prompt.calls.parser import CallParser
 from runtime.prompt.calls.spelling import spellings
-from runtime.prompt.checkpoints import CheckpointFinder, TokenizedChat
+from runtime.prompt.checkpoints import find_checkpoints
 from runtime.prompt.conversation import Constraint, Conversation, Prompt
 from runtime.prompt.grammars.constraints import constraint_grammar
 from runtime.prompt.grammars.reply import ReplyGrammar, binds_calls, callable_tools
+from runtime.prompt.habits import HabitFinder, TokenizedChat
 from runtime.prompt.marks import BREAK, unmarked, well_formed
+from runtime.prompt.next_turn import NextTurnFinder
 from runtime.prompt.outline import Outline
 from runtime.prompt.replies.reader import Detokenizer, ReplyReader
 from runtime.prompt.replies.reasoning import ReplyStart, ThinkingSplitter
@@ -51,7 +53,9 @@ class Codec:
         self.tokenizer = tokenizer
         self._lookback_blocks = lookback_blocks
         self._runs = RunCache(tokenizer)
-        self._checkpoints: CheckpointFinder | None = None
+        self._habits = HabitFinder(self._tokenize, tokenizer)
+        self.next_turns = NextTurnFinder(self._tokenize, tokenizer, self._habits)
+        self._has_checkpoints = False
         self._renderers = {
             name: Renderer(templates[name], tokenizer, date, parsers)
             for name in ("default", "tool_use")
@@ -93,11 +97,11 @@ class Codec:
 
     def enable_checkpoints(self) -> None:
         """Call this for a model that resumes only from checkpoints. Each prompt then says where it wants them."""
-        self._checkpoints = CheckpointFinder(self._tokenize)
+        self._has_checkpoints = True
 
     def raw_prompt(self, tokens: bytes) -> Prompt:
         """Tokens that come with no conversation, so that nothing is known of their parts."""
-        return Prompt(tokens, checkpoints=() if self._checkpoints else None)
+        return Prompt(tokens, checkpoints=() if self._has_checkpoints else None)
 
     def encode(self, prompt: Conversation | str, tenant: str, max_tokens: int | None = None) -> Prompt:
         """Control strings become control tokens in a raw string, but stay text in a conversation.
@@ -190,13 +194,14 @@ class Codec:
         prompt = Prompt(
             chat.tokens, spans, breakpoints, renderer.opens_thinking(conversation), day=renderer.printed_day()
         )
-        if not self._checkpoints:
+        if not self._has_checkpoints:
             return prompt
-        checkpoints = self._checkpoints.find(conversation, chat, tenant)
+        habits = self._habits.find(conversation, tenant)
+        checkpoints = find_checkpoints(conversation, chat, habits)
         # The reasoning starts in the prompt's end or in the reply. If the next prompt drops it, no output can be hit.
         drops_end = bool(checkpoints) and checkpoints[-1] < num_tokens - 1
         has_reasoning = drops_end or renderer.expects_thinking(conversation)
-        output_recurs = not (has_reasoning and self._checkpoints.drops_thinking(conversation, tenant))
+        output_recurs = not (has_reasoning and habits.drops_thinking)
         return replace(prompt, checkpoints=checkpoints, output_recurs=output_recurs)
 
     def _tokenize(self, conversation: Conversation, tenant: str, budget: Budget) -> TokenizedChat:
