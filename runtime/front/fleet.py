@@ -1,6 +1,7 @@
 """Makes several cores look like one to the service. To the fleet a replica is just a `Link`, wherever it runs.
 
 - A job goes to the replica that the router picks. Commands about the cache go to all, and the answers are added up.
+- A prewarm goes to the replica that had its chat, and adds nothing to that one's load.
 - Every request gets one `Finished`. If its replica is lost, or none is up, that is an error which is worth a retry.
 - A replica's number names its cache folder and its port for KV events, so a replacement takes the number over.
 """
@@ -24,9 +25,9 @@ from runtime.config import Config
 from runtime.errors import ConfigError, EngineError, RadixserveError
 from runtime.front.link import Link, ThreadCore
 from runtime.front.totals import COUNTERS, forest, total_memory, total_stats
-from runtime.routing.paths import Holdings
+from runtime.routing.paths import Holdings, PromptPath
 from runtime.routing.router import ReplicaRouter, path_of
-from runtime.scheduling.request import Admitted, Event, Finished, Request
+from runtime.scheduling.request import Admitted, Event, Finished, Prewarmed, Request
 
 log = logging.getLogger("radixserve")
 
@@ -106,8 +107,8 @@ class Fleet(ABC):
                 await self._call_all(command, kind)
         return None
 
-    def send(self, command: wire.Abort) -> None:
-        number = self.router.replica_of(command.id)
+    def send(self, command: wire.Abort | wire.QueuePrewarm) -> None:
+        number = self.router.replica_of(command.id) if isinstance(command, wire.Abort) else self._home_of(command)
         if number is not None:
             self._links[number].send(command)
 
@@ -230,6 +231,15 @@ class Fleet(ABC):
             raise EngineError(_NONE_UP)
         return self.router.choose(request, path_of(request), time.monotonic()).replica
 
+    def _home_of(self, command: wire.QueuePrewarm) -> int | None:
+        """The replica that had the chat, unless it is gone or leaving. The router will send the next turn there."""
+        for number in self._up.keys() - self._leaving:
+            if self._serials[number] == command.replica:
+                prewarm = command.prewarm
+                self.router.prefixes.insert(PromptPath(prewarm.history, prewarm.scope).stops, number)
+                return number
+        return None
+
     async def _call_one(self, number: int, command: wire.Command, kind: Any) -> Any:
         try:
             return await self._links[number].call(command, kind)
@@ -259,7 +269,8 @@ class Fleet(ABC):
     def _dispatch(self, number: int, events: list[Event]) -> None:
         now = time.monotonic()
         for event in events:
-            self.router.observe(event, now)
+            if not isinstance(event, Prewarmed):
+                self.router.observe(event, now)
         self._on_events([self._with_replica(event, number) for event in events])
         self._dismiss_if_idle(number)
 

@@ -24,6 +24,7 @@ from runtime.front.generation import ChoiceState, Generation, Record
 from runtime.front.job import Admission, Job
 from runtime.front.link import Connect, Link, ThreadCore
 from runtime.front.preparation import Preparer, load_codec
+from runtime.front.prewarm import Prewarmer
 from runtime.front.request_log import RequestLog
 from runtime.front.throughput import Throughput
 from runtime.front.turns import Turns
@@ -31,7 +32,7 @@ from runtime.model.config import ModelConfig, resolve
 from runtime.prompt.codec import Codec
 from runtime.prompt.conversation import Prompt
 from runtime.prompt.replies.reader import ReplyReader
-from runtime.scheduling.request import Admitted, Event, Finished, Request, Sampled
+from runtime.scheduling.request import Admitted, Event, Finished, Prewarmed, Request, Sampled
 from runtime.scheduling.step import RunnerInfo
 
 log = logging.getLogger("radixserve")
@@ -59,6 +60,7 @@ class Service:
     defaults: Defaults
     info: RunnerInfo
     budget_tokens: int
+    prewarmer: Prewarmer
     _preparer: Preparer
     _diagnostics: Diagnostics
 
@@ -141,8 +143,13 @@ class Service:
             config.min_cacheable_tokens,
             has_tokenizer=config.tokenizer_path is not None or (folder / "tokenizer.json").exists(),
         )
+        self.prewarmer = Prewarmer(config, self.codec.next_turns, self.info.limits.context_length, self._link.send)
+        if self._request_log:
+            self._request_log.serves(config, ready)
+            self.prewarmer.observers.append(self._request_log.prewarmed)
 
     async def close(self) -> None:
+        self.prewarmer.close()
         try:
             await self._link.close()
         finally:
@@ -240,6 +247,9 @@ class Service:
     async def flush(self) -> None:
         """Returns once what was flushed cannot come back, even after a crash."""
         await self._link.call(wire.Flush())
+        self.prewarmer.flushed()
+        if self._request_log:
+            self._request_log.flushed()
         self._diagnostics.flush()
         while (state := await self._link.call(wire.GetFlushState(), str)) == "pending":
             await asyncio.sleep(_FLUSH_POLL_S)
@@ -250,6 +260,7 @@ class Service:
             )
 
     async def release(self, tenant: str) -> int:
+        self.prewarmer.drop(tenant)
         count: int = await self._link.call(wire.Release(tenant), int)
         self._diagnostics.release(tenant)
         return count
@@ -304,6 +315,9 @@ class Service:
     def _dispatch(self, events: list[Event]) -> None:
         self.throughput.add([type(event) for event in events].count(Sampled), time.monotonic())
         for event in events:
+            if isinstance(event, Prewarmed):
+                self.prewarmer.ended(event)
+                continue
             active, choice = self._requests[event.id]
             generation = active.generation
             try:
@@ -340,6 +354,8 @@ class Service:
     def _remember(self, case: Case, record: Record) -> None:
         if not record.unreached_tokens and record.finish != "error":
             self._diagnostics.close(case, record.replies[0])
+        if case.outcome:
+            self.prewarmer.consider(record, case.outcome.replica)
 
     def _lost(self, error: EngineError) -> None:
         for id, (active, _) in list(self._requests.items()):

@@ -37,7 +37,7 @@ class _Task:
 
     def __init__(self, prewarm: Prewarm) -> None:
         self.prewarm = prewarm
-        self.scope = Scope(prewarm.tenant, prewarm.namespace, prewarm.public_length)
+        self.scope = prewarm.scope
         self.length = len(prewarm.history) // WIDTH
         self.fork = common_length(prewarm.history, prewarm.written)  # where the rewrite starts
         self.reached = 0  # where its last step ended
@@ -77,7 +77,7 @@ class Prewarms:
 
     def add(self, prewarm: Prewarm) -> None:
         task = _Task(prewarm)
-        is_private = prewarm.public_length <= task.fork  # or it would write where other tenants read
+        is_private = task.scope.public_length <= task.fork  # or it would write where other tenants read
         fits = task.length < self._limits.context_length
         # A prompt that is not there has been flushed.
         if is_private and fits and self._is_cached(prewarm.written, task.scope, prewarm.num_prompt):

@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 from radix.contract.billing import Breakpoint, Usage
+from radix.tokens import Scope
 
 KEPT_TOP_LOGPROBS = 20  # the cache keeps prompt logprobs with up to so many alternatives, the most that OpenAI gives
 
@@ -53,9 +54,7 @@ class Prewarm(Struct, frozen=True, kw_only=True):
     history: bytes  # packed: that prompt, up to its new message's text
     written: bytes  # packed: the last prompt and its reply, part of which the template has rewritten in `history`
     num_prompt: int  # how many of those tokens are the prompt
-    tenant: str
-    namespace: str
-    public_length: int = 0  # this and the next are the last request's
+    scope: Scope  # this and the next are the last request's
     checkpoints: tuple[int, ...] = ()
     id: int | None = None  # with one, its end is reported
 

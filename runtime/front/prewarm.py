@@ -1,0 +1,136 @@
+"""When a chat's reply has ended, has the core compute the history that its next turn will send. See docs/prewarm.md.
+
+One thread of its own finds out whether the template rewrites a reply, so that never takes a request's worker.
+Whatever goes wrong here costs the next turn a miss, and nothing else.
+"""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from radix.contract.billing import public_length
+from radix.tokens import WIDTH, Scope
+from runtime import wire
+from runtime.config import Config
+from runtime.front.generation import Record, Reply
+from runtime.prompt.next_turn import Exchange, NextTurnFinder
+from runtime.scheduling.fair_queue import FairQueue
+from runtime.scheduling.prewarm import MAX_QUEUED
+from runtime.scheduling.request import Prewarm, Prewarmed
+
+log = logging.getLogger("radixserve")
+
+MAX_CHOICES = 4  # of a job with `n` of them; any may be the one that the chat goes on with
+
+_WHOLE_ENDINGS = "stop", "stop_string", "length"  # a reply that fills the context leaves no room for another turn
+_MAX_UNREPORTED = 16 * MAX_QUEUED  # a replica that is lost never reports its prewarms
+
+
+class _Ended(NamedTuple):
+    record: Record
+    replica: int
+
+
+class Prewarmer:
+    """It belongs to the service's event loop."""
+
+    def __init__(
+        self, config: Config, finder: NextTurnFinder, context_length: int, send: Callable[[wire.QueuePrewarm], None]
+    ) -> None:
+        # Each is called when a prewarm that computed something has ended, with how far into its history it got.
+        self.observers: list[Callable[[Record, Prewarm, int], None]] = []
+        self._is_on = not (config.disable_prewarm or config.disable_radix_cache)
+        self._min_cacheable_tokens = config.min_cacheable_tokens
+        self._finder = finder
+        self._max_prompt_tokens = context_length - 1
+        self._send = send
+        self._thread = ThreadPoolExecutor(1, "prewarm")
+        self._backlog: FairQueue[_Ended] = FairQueue(MAX_QUEUED)
+        self._in_thread: _Ended | None = None  # None again if it is no longer wanted
+        self._task: asyncio.Task[None] | None = None
+        self._ids = itertools.count()
+        self._unreported: dict[int, tuple[Record, Prewarm]] = {}  # only kept for observers
+
+    @property
+    def is_busy(self) -> bool:
+        return self._task is not None
+
+    def consider(self, record: Record, replica: int) -> None:
+        """Call this for every job that ends, with the replica that had it."""
+        job = record.job
+        if self._is_on and job.conversation and job.store and record.finish in _WHOLE_ENDINGS and record.output_tokens:
+            self._backlog.add(job.tenant, _Ended(record, replica))
+            self._task = self._task or asyncio.create_task(self._work())
+
+    def ended(self, event: Prewarmed) -> None:
+        sent = self._unreported.pop(event.id, None)
+        if sent and event.reached:
+            for observer in self.observers:
+                try:
+                    observer(*sent, event.reached)
+                except Exception:
+                    log.exception("an observer failed")
+
+    def drop(self, tenant: str | None = None) -> None:
+        """Send nothing for the replies that have ended so far: a tenant's, or with None all."""
+        self._backlog.remove(tenant)
+        if self._in_thread and tenant in (self._in_thread.record.job.tenant, None):
+            self._in_thread = None
+
+    def flushed(self) -> None:
+        self.drop()
+        self._unreported.clear()
+
+    def close(self) -> None:
+        self._is_on = False
+        if self._task:
+            self._task.cancel()
+        self._thread.shutdown(wait=False)
+
+    async def _work(self) -> None:
+        loop = asyncio.get_running_loop()
+        while self._backlog:
+            ended = self._in_thread = self._backlog.pop()
+            try:
+                prewarms = await loop.run_in_executor(self._thread, self._prewarms_of, ended.record)
+                for prewarm in prewarms if self._in_thread else ():
+                    self._send(wire.QueuePrewarm(self._numbered(ended.record, prewarm), ended.replica))
+            except Exception:
+                log.exception("a chat's next turn could not be prewarmed")
+        self._in_thread = None
+        self._task = None
+
+    def _numbered(self, record: Record, prewarm: Prewarm) -> Prewarm:
+        """With an id, if anybody wants to hear of its end."""
+        if not self.observers:
+            return prewarm
+        id = next(self._ids)
+        self._unreported[id] = record, prewarm
+        if len(self._unreported) > _MAX_UNREPORTED:
+            del self._unreported[next(iter(self._unreported))]
+        return replace(prewarm, id=id)
+
+    def _prewarms_of(self, record: Record) -> list[Prewarm]:
+        distinct = {reply.tokens: reply for reply in record.replies[:MAX_CHOICES]}
+        return [prewarm for reply in distinct.values() if (prewarm := self._prewarm_of(record, reply))]
+
+    def _prewarm_of(self, record: Record, reply: Reply) -> Prewarm | None:
+        job, prompt = record.job, record.prompt
+        assert job.conversation
+        exchange = Exchange(job.conversation, job.tenant, prompt.tokens, reply.tokens, reply.deltas)
+        history = self._finder.rewritten_history(exchange, self._max_prompt_tokens)
+        if history is None:
+            return None
+        breakpoints = prompt.effective_breakpoints(self._min_cacheable_tokens)
+        return Prewarm(
+            history=history,
+            written=prompt.tokens + reply.tokens,
+            num_prompt=len(prompt.tokens) // WIDTH,
+            scope=Scope(job.tenant, job.namespace, public_length(breakpoints)),
+            checkpoints=prompt.checkpoints or (),
+        )
