@@ -10,7 +10,7 @@ from operator import add
 
 from radix.tree.nodes import Node
 from radix.tree.panes import Panes
-from radix.views.census import ROOT, Census
+from radix.views.census import Census
 from radix.views.occupancy import count_nodes, count_own_windows
 from radix.views.prefixes import PrefixView, largest_prefixes
 from radix.views.tenant import SeenNode, as_seen_by
@@ -31,17 +31,18 @@ class Holding:
 class MemoryView:
     holdings: tuple[Holding, ...]
     prefixes: tuple[PrefixView, ...]  # the largest first
-    num_tokens: int  # in the tree, on the device or not
+    capacity: int
     complete: bool  # if not, the tree was too large to count, and sums are lower bounds
+    num_replicas: int = 1
 
 
-def memory_view(root: Node, panes: Panes | None, tenant: str | None, reply_opener: bytes) -> MemoryView:
+def memory_view(root: Node, panes: Panes | None, capacity: int, tenant: str | None, reply_opener: bytes) -> MemoryView:
     """Of the whole tree, or of what `tenant` may see of it. `largest_prefixes` explains `reply_opener`."""
     census = Census(root if tenant is None else as_seen_by(tenant, root, []))
     return MemoryView(
         holdings=_holdings(census, panes),
         prefixes=largest_prefixes(census, reply_opener),
-        num_tokens=census.subtree_tokens[ROOT],
+        capacity=capacity,
         complete=census.complete,
     )
 

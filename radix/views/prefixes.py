@@ -20,15 +20,16 @@ PREVIEW_TOKENS = 40
 MIN_SHARED_TOKENS = 32
 
 # A branch is a near-copy of another if these of its tokens come anywhere in the other's first ones.
-_SAMPLE = slice(24 * WIDTH, 48 * WIDTH)
-_SEARCHED_TOKENS = 96
+_SAMPLE = slice(24 * WIDTH, 72 * WIDTH)
+_MIN_SAMPLE_TOKENS = 24
+_SEARCHED_TOKENS = 128
 _MAX_COMPARED = 512  # the largest branches, each of which is compared with the first few rows
 _MAX_ORIGINALS = 16
 
 
 @dataclass(frozen=True, slots=True)
 class PrefixView:
-    tokens: tuple[int, ...]  # the first few of its largest path; for a part, from where it leaves the shared prefix
+    tokens: tuple[int, ...]  # the first few of one of its paths; for a part, from where it leaves the shared prefix
     is_cut: bool  # more tokens follow those
     owner: str | None  # a tenant, or None for the public
     num_tokens: int  # of the prefix and all below it. The next four add up to this
@@ -88,10 +89,11 @@ class _Finder:
         groups: list[tuple[bytes, list[int]]] = []
         for number in heapq.nlargest(_MAX_COMPARED, numbers, key=sizes.__getitem__):
             opening = self._opening(number, _SEARCHED_TOKENS)
-            sample = opening[_SAMPLE] if len(opening) >= _SAMPLE.stop else None
+            sample = opening[_SAMPLE]
+            is_telling = len(sample) >= _MIN_SAMPLE_TOKENS * WIDTH
             owner = self._nodes[number].owner
             for original, group in groups[:_MAX_ORIGINALS]:
-                if sample and sample in original and self._nodes[group[0]].owner == owner:
+                if is_telling and sample in original and self._nodes[group[0]].owner == owner:
                     group.append(number)
                     break
             else:
@@ -153,8 +155,9 @@ class _Finder:
         leases = Counter(ttl for node in nodes + checkpoints if node.entries for _, ttl in node.entries)
         num_tokens = sum(len(node.key) for node in nodes) // WIDTH
         on_device = count_nodes(nodes)
-        way = b"".join(self._nodes[number].key for number in self._between(below, group[0]))
-        preview = unpack(way + self._opening(group[0], PREVIEW_TOKENS + 1)).tolist()
+        typical = group[len(group) // 2]  # the largest may be the one original among many copies
+        way = b"".join(self._nodes[number].key for number in self._between(below, typical))
+        preview = unpack(way + self._opening(typical, PREVIEW_TOKENS + 1)).tolist()
         return PrefixView(
             tokens=tuple(preview[:PREVIEW_TOKENS]),
             is_cut=len(preview) > PREVIEW_TOKENS,

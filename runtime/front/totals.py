@@ -68,8 +68,9 @@ def total_memory(replicas: dict[int, Memory]) -> Memory:
     view = MemoryView(
         holdings=tuple(holding for view in views.values() for holding in view.holdings),
         prefixes=tuple(prefixes[:MAX_PREFIXES]),
-        num_tokens=_sum(views.values(), "num_tokens"),
+        capacity=_sum(views.values(), "capacity"),
         complete=all(view.complete for view in views.values()),
+        num_replicas=len(views),
     )
     leased_by: Counter[str] = Counter()
     for memory in replicas.values():

@@ -38,7 +38,7 @@ def create_app(service: Service, tenants: Tenants, store: ResponseStore | None =
     gate = Gate(tenants, service.config.host, origins)
     budget = BodyBudget(service.config.dp_size)
     metrics = Metrics(service)
-    dashboard = Dashboard(service)
+    dashboard = Dashboard(service, tenants)
 
     def route(
         methods: str, path: str, handler: Handler, access: Access = Access.TENANT, conventions: Conventions = OPENAI

@@ -11,7 +11,7 @@ from runtime.protocols.batch import submit
 from runtime.protocols.call import Call
 from runtime.scheduling.request import SamplingParams
 
-_HEALTH_TENANT = "(health)"
+HEALTH_TENANT = "(health)"
 
 
 async def health(call: Call) -> Response:
@@ -24,7 +24,7 @@ async def health(call: Call) -> Response:
 async def health_generate(lock: asyncio.Lock, call: Call) -> Response:
     """Generates one token. Anybody may call this, so the checks take turns and add only one request to the queue."""
     params = SamplingParams(max_new_tokens=1, temperature=0.0)
-    job = Job(id=f"health-{call.id}", tenant=_HEALTH_TENANT, prompt=[0], params=params, store=False)
+    job = Job(id=f"health-{call.id}", tenant=HEALTH_TENANT, prompt=[0], params=params, store=False)
     with suppress(OverloadedError):  # a busy server is healthy
         async with lock:
             with await submit(call.service, [job]) as batch:

@@ -8,7 +8,7 @@ import time
 from collections import deque
 from datetime import UTC, datetime
 from importlib.metadata import version
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -16,9 +16,11 @@ from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 from starlette.responses import Response
 
+from runtime.diagnosis.loss import Reason
 from runtime.errors import InvalidRequestError
 from runtime.front.generation import Record
 from runtime.front.service import Service
+from runtime.http.work import lost_tokens
 from runtime.protocols.call import Call, Json
 from runtime.protocols.replies import hits_by_source
 from runtime.wire import Stats
@@ -69,6 +71,11 @@ class Metrics:
         self._requests = counter("radixserve:requests", "Requests that have ended.", "tenant", "finish")
         self._billed = counter("radixserve:billed_tokens", "Tokens, by the line of the bill.", "tenant", "kind")
         self._misses = counter("radixserve:cache_misses", "Requests that read less than they might.", "reason")
+        self._losses = counter("radixserve:cache_losses", "Requests that computed their history again.", "reason")
+        self._lost = counter("radixserve:lost_tokens", "Tokens that a conversation computed again.", "reason")
+        for reason in get_args(Reason):  # so that `increase` sees the first loss of each kind
+            self._losses.labels(reason)
+            self._lost.labels(reason)
         self._ttft = histogram("sglang:time_to_first_token_seconds", "From arrival to the first token.")
         self._itl = histogram("sglang:inter_token_latency_seconds", "Each request's mean time between tokens.")
         self._latency = histogram("sglang:e2e_request_latency_seconds", "From arrival to the last token.")
@@ -96,6 +103,7 @@ class Metrics:
         counters = [
             ("sglang:evicted_tokens", "Slots that were evicted.", stats.evicted_tokens),
             ("radixserve:computed_tokens", "Tokens that ran through the model.", stats.computed_tokens),
+            ("radixserve:prewarmed_tokens", "Tokens computed while idle, for turns to come.", stats.prewarmed_tokens),
             ("radixserve:retractions", "Times that a sequence was requeued for lack of memory.", stats.retractions),
         ]
         metrics = list(self._registry.collect())
@@ -178,6 +186,9 @@ class Metrics:
             self._billed.labels(tenant, kind).inc(count)
         if miss := record.admission.miss:
             self._misses.labels(miss.reason).inc()
+        if (loss := record.admission.loss) and (num_lost := lost_tokens(record)):
+            self._losses.labels(loss.reason).inc()
+            self._lost.labels(loss.reason).inc(num_lost)
         self._latency.observe(record.duration_s)
         if record.ttft_s is not None:
             self._ttft.observe(record.ttft_s)

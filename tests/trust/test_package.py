@@ -16,7 +16,8 @@ def test_the_wheel_holds_the_packages_and_runs_from_anywhere(tmp_path):
         wheel.extractall(tmp_path)
         shipped = {name for name in wheel.namelist() if ".dist-info/" not in name}
     sources = {path.relative_to(each.parent).as_posix() for each in PACKAGES for path in each.rglob("*.py")}
-    assert shipped - sources == {"runtime/http/dashboard.html", *(f"{each.name}/py.typed" for each in PACKAGES)}
+    page = {path.relative_to(ROOT).as_posix() for path in (ROOT / "runtime/http/dashboard/static").iterdir()}
+    assert shipped - sources == {*page, *(f"{each.name}/py.typed" for each in PACKAGES)}
     assert sources <= shipped
 
     code = "import sys, radix, runtime; print(radix.__file__, runtime.__file__); assert 'torch' not in sys.modules"

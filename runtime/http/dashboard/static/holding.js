@@ -1,0 +1,119 @@
+// Who holds the memory? The pool, the leases, the tenants, and the largest prefixes.
+
+const STATES = { in_use: "In use by requests", leased: "Leased", evictable: "Cached, evictable" };
+const NEARLY_FULL = 0.9;
+
+const byState = (holder) => Object.keys(STATES).map((state) => [state, holder[state]]);
+const heldBy = (holder) => sum(byState(holder).map(([, slots]) => slots));
+const ownerName = (name) => name ?? "(public)";
+
+function holdingAnswer(data) {
+  const { pool, owners, tenant, complete } = data;
+  const held = heldBy(pool);
+  const share = h("strong", `${tenant === null || complete ? "" : "over "}${percent(held, pool.capacity)}`);
+  if (tenant !== null) return ["Your prompts hold ", share, " of the pool."];
+  const [largest] = owners;
+  const holder = largest?.name ? `the tenant ${largest.name} holds` : "public prefixes hold";
+  return [
+    "The pool is ", share, " full",
+    seesTenants(data) && largest?.slots && `, and ${holder} the most`,
+    `. New requests can take ${percent(pool.available, pool.capacity)} of it, by evicting if they must.`,
+  ];
+}
+
+function pool({ pool, tenant, slot_bytes }) {
+  const isWhole = tenant === null;
+  const row = (kind, label, slots, whole = pool.capacity) => [kind, label, count(slots), percent(slots, whole)];
+  const rows = byState(pool).map(([state, slots]) => row(state, STATES[state], slots));
+  if (isWhole) rows.push(row("free", "Free", pool.free));
+  for (const tier of pool.tiers ?? []) rows.push(row(tier.name, `Tokens in the ${tier.name} tier`, tier.tokens, tier.capacity));
+  const checkpoints = pool.checkpoints?.count ?? pool.num_checkpoints;
+  const notes = [
+    "A slot holds one token.",
+    checkpoints && isWhole && `Of the slots, ${count(pool.checkpoints.slots)} are in ${plural(checkpoints, "checkpoint")}.`,
+    checkpoints && !isWhole && `The slots include those of ${plural(checkpoints, "checkpoint")}.`,
+    isWhole && `${count(pool.evicted_tokens)} were evicted since the start.`,
+  ];
+  return [
+    h("h3", isWhole ? "KV pool" : "Your part of the KV pool"),
+    headline(count(heldBy(pool)), `of ${count(pool.capacity)} slots (${bytes(pool.capacity * slot_bytes)})`),
+    bar(byState(pool), pool.capacity),
+    legend(rows),
+    h("p.note", notes.filter(Boolean).join(" ")),
+  ];
+}
+
+function leases({ pool, charged, owners, tenant }) {
+  const own = owners.find((owner) => owner.name === tenant);
+  const [title, used, limit, name, fix] = tenant === null
+    ? ["Lease budget", charged, pool.budget_tokens, "budget", "Release leases, or raise --lease-budget-tokens."]
+    : ["Your lease quota", own?.charged ?? 0, own?.quota ?? null, "quota", "Release leases, or ask for a larger quota."];
+  const meaning = h("p.note", "A lease keeps a marked prefix until its TTL ends. Past the limit, new markers are billed as plain input.");
+  if (limit === null) return [h("h3", "Your leases"), headline(count(used), "slots, with no quota"), meaning];
+  const left = Math.max(limit - used, 0);
+  return [
+    h("h3", title),
+    headline(count(used), `of ${count(limit)} slots`),
+    bar([["leased", used]], limit),
+    legend([["leased", "Leased", count(used), percent(used, limit)], ["free", "Left", count(left), percent(left, limit)]]),
+    meaning,
+    used && used >= NEARLY_FULL * limit && h("p.note.alarm", `The ${name} is ${left ? "nearly " : ""}used up. ${fix}`),
+  ];
+}
+
+function quota({ name, charged, quota }) {
+  if (name === null) return null;
+  if (quota === null) return h("div", count(charged), h("span.faint", ", no quota"));
+  const isTight = charged && charged >= NEARLY_FULL * quota;
+  const note = isTight && h("span.alarm", charged < quota ? " · nearly used up" : " · used up");
+  return h("div", count(charged), h("span.faint", ` of ${count(quota)}`), note, bar([["leased", charged]], quota));
+}
+
+function owners(data) {
+  if (!seesTenants(data) || !data.owners.length) return [];
+  const { capacity } = data.pool;
+  const slots = (owner) =>
+    h("div", count(owner.slots), h("span.faint", ` · ${percent(owner.slots, capacity)}`), bar(byState(owner), capacity));
+  const columns = [
+    ["Tenant", "name", (owner) => ownerName(owner.name)],
+    ["Slots held", "gauge", slots],
+    ["Leased", "gauge", quota],
+    ["Hit rate", "number", ({ recent }) => recent && percent(recent.cached, recent.prompt)],
+    ["Tokens lost", "number", ({ recent }) => recent && count(recent.lost)],
+  ];
+  const others = data.num_owners - data.owners.length;
+  return [h("h3", "Tenants"), table(columns, data.owners), others && h("p.note", `And ${plural(others, "smaller tenant")}.`)];
+}
+
+function prefixNotes(prefix, data) {
+  const { num_chats, has_copies, shared_tokens, leases_1h, leases_5m, num_checkpoints, off_device, replica } = prefix;
+  const chats = plural(num_chats, data.takes_chats ? "chat" : "prompt");
+  const showsOwner = (seesTenants(data) || prefix.owner === null) && prefix.owner !== prefix.parent?.owner;
+  return listed(
+    showsOwner && ownerName(prefix.owner),
+    has_copies ? `${count(num_chats)} near-copies, which share nothing after their first difference` : chats,
+    shared_tokens && `${plural(shared_tokens, "token")} shared`,
+    leases_1h && `${plural(leases_1h, "lease")} of 1h`,
+    leases_5m && `${plural(leases_5m, "lease")} of 5m`,
+    num_checkpoints && plural(num_checkpoints, "checkpoint"),
+    off_device && `${plural(off_device, "token")} off the device`,
+    replica !== null && `replica ${replica}`,
+  );
+}
+
+function prefixes(data) {
+  if (!data.prefixes.length) return [];
+  const most = Math.max(...data.prefixes.map((prefix) => prefix.num_tokens));
+  const text = (prefix) => titled(h("p.text", `${prefix.parent ? "…" : ""}${prefix.text}`), prefix.text);
+  const size = (prefix) => h("div", count(prefix.num_tokens), bar([...byState(prefix), ["off_device", prefix.off_device]], most));
+  const columns = [
+    ["How it starts", "wide", (prefix) => h("div", text(prefix), h("p.note", prefixNotes(prefix, data)))],
+    ["Tokens", "gauge", size],
+  ];
+  const rows = data.prefixes.flatMap((parent) => [parent, ...parent.parts.map((part) => ({ ...part, parent }))]);
+  return [
+    h("h3", "Largest prefixes"),
+    table(columns, rows, (prefix) => (prefix.parent ? ".part" : "")),
+    !data.complete && h("p.note", "The tree is too large to count in full, so prefixes and tenants hold at least this much."),
+  ];
+}
