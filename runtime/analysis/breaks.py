@@ -49,7 +49,7 @@ def find_breaks(items: list[TraceItem], grain: int) -> list[list[Occurrence]]:
             if start >= hit and phrase in seen
         ]
         lost = sum(each.num_tokens for each in repeated)
-        if lost >= _MIN_LOST_TOKENS:
+        if lost >= _MIN_LOST_TOKENS and not _is_healthy_turn(item):
             earlier = items[_main_sender(repeated)]
             offset = min(common_length(item.symbols, earlier.symbols) * grain, hit)
             # If the earlier prompt ends about there, this one continues it, and merely repeats some of its text.
@@ -60,6 +60,19 @@ def find_breaks(items: list[TraceItem], grain: int) -> list[list[Occurrence]]:
             first, _ = seen.get(phrase, (index, index))
             seen[phrase] = first, index
     return sorted(places.values(), key=lambda place: -sum(each.lost for each in place))
+
+
+def is_diagnosed(item: TraceItem) -> bool:
+    """Whether a line with no loss means that there was none. Older releases logged neither losses nor replies."""
+    assert item.logged
+    return bool(item.body or item.logged.replies or not item.logged.output_tokens)
+
+
+def _is_healthy_turn(item: TraceItem) -> bool:
+    """A later turn of a chat that lost nothing breaks no prefix, whatever text it shares with other chats."""
+    assert item.logged
+    is_later_turn = "messages.2.content.0" in item.logged.spans
+    return is_later_turn and is_diagnosed(item) and not item.logged.loss
 
 
 def _main_sender(repeated: list[_RepeatedPhrase]) -> int:

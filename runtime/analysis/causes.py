@@ -2,37 +2,14 @@
 
 import json
 import re
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from radix.tokens import common_length, unpack
 from runtime.analysis.trace_item import TokenizedBody
+from runtime.diagnosis.advice import BreakCause, cause_in_text, cause_in_tools
 from runtime.prompt.conversation import Tool
 from runtime.prompt.marks import common_ends
 from runtime.prompt.tokenizer import Tokenizer
-
-BreakCause: TypeAlias = Literal[
-    "timestamp",
-    "id",
-    "tool_order",
-    "tool_set",
-    "key_order",
-    "white_space",
-    "special_token",
-    "namespace",
-    "edit",
-]
-
-ADVICE: dict[BreakCause, str] = {
-    "timestamp": "A date or time changes here. Move it behind the text that stays, or into the last message.",
-    "id": "An id or a counter changes here. Move it behind the text that stays, or into the last message.",
-    "tool_order": "The same tools come in another order. Sort them by name.",
-    "tool_set": "Tools come and go. Always send all of them, or defer those that vary.",
-    "key_order": "The same JSON has its keys in another order. Serialize it with sorted keys.",
-    "white_space": "Only white space differs. Strip the text, and use one kind of line ending.",
-    "special_token": "A special token is in one prompt and not in the other. Leave those to the chat template.",
-    "namespace": "The text is the same, but the betas, the cache salt or the global marker differ. Keep them fixed.",
-    "edit": "The text changes here. Move what varies behind what stays, and only ever append to a conversation.",
-}
 
 _LOOK_TOKENS = 2048  # how far beyond the break the two texts are compared
 _LEAD_TOKENS = 64  # and how far ahead of it
@@ -40,12 +17,6 @@ _ANCHOR_CHARACTERS = 24  # so many equal characters mean that the texts are the 
 _CONTEXT_CHARACTERS = 32
 _MAX_SHOWN_CHARACTERS = 80
 
-_MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*\.?"
-_TIME = re.compile(
-    r"\b\d{4}[-/]\d\d?[-/]\d\d?(?:T[\d:.]+)?|\b\d\d?[/.]\d\d?[/.]\d{2,4}\b|\b\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?"
-    rf"|\b1\d{{9}}(?:\d{{3}}|\.\d+)?\b|\b{_MONTH} \d\d?\b|\b\d\d? {_MONTH}|\b(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day"
-)
-_ID = re.compile(r"[\w-]*\d[\w-]*")
 _SPECIAL = r"<[|\uff5c][^<>\s]+[|\uff5c]>|</?s>|\[/?INST\]"
 
 
@@ -69,7 +40,7 @@ def compare(old: TokenizedBody, new: TokenizedBody) -> Difference:
     # The texts differ in was[start:was_end] and now[start:now_end].
     start, _ = common_ends(was, now)
     was_end, now_end = _rejoin(was, now, start)
-    cause = _tool_cause(old, new) or _text_cause(was, now, start, was_end, now_end, new.tokenizer)
+    cause = _tool_cause(old, new) or _text_cause(was, now, start, was_end, now_end, new.codec.tokenizer)
     if cause not in ("white_space", "special_token"):  # show whole words
         start -= _word_length(now[:start][::-1])
         rest_of_word = _word_length(now[now_end:])
@@ -86,7 +57,7 @@ def compare(old: TokenizedBody, new: TokenizedBody) -> Difference:
 
 def _text_around(body: TokenizedBody, offset: int) -> str:
     tokens = unpack(body.prompt.tokens)[max(offset - _LEAD_TOKENS, 0) : offset + _LOOK_TOKENS]
-    return body.tokenizer.decode(tokens.tolist())
+    return body.codec.tokenizer.decode(tokens.tolist())
 
 
 def _shortened(text: str) -> str:
@@ -118,10 +89,8 @@ def _rendered_tools(body: TokenizedBody) -> list[Tool]:
 def _tool_cause(old: TokenizedBody, new: TokenizedBody) -> BreakCause | None:
     old_tools = _rendered_tools(old)
     new_tools = _rendered_tools(new)
-    old_names = [tool.name for tool in old_tools]
-    new_names = [tool.name for tool in new_tools]
-    if old_names != new_names:
-        return "tool_order" if sorted(old_names) == sorted(new_names) else "tool_set"
+    if cause := cause_in_tools([tool.name for tool in old_tools], [tool.name for tool in new_tools]):
+        return cause
     for one, other in zip(old_tools, new_tools, strict=True):
         if one.parameters == other.parameters and json.dumps(one.parameters) != json.dumps(other.parameters):
             return "key_order"
@@ -141,18 +110,8 @@ def _text_cause(was: str, now: str, start: int, was_end: int, now_end: int, toke
     if old_words == new_words:
         return "special_token"
 
-    if _starts_in(_TIME, was, start, was_end) and _starts_in(_TIME, now, start, now_end):
-        return "timestamp"
-    if _starts_in(_ID, was, start, was_end) and _starts_in(_ID, now, start, now_end):
-        return "id"
-    return "edit"
-
-
-def _starts_in(pattern: re.Pattern[str], text: str, start: int, end: int) -> bool:
-    """Whether the change in text[start:end] starts inside a match of the pattern, or just ahead of one."""
-    first = max(start - _CONTEXT_CHARACTERS, 0)
-    last = min(end, start + _MAX_SHOWN_CHARACTERS) + _CONTEXT_CHARACTERS
-    return any(match.start() <= start + 1 and match.end() > start for match in pattern.finditer(text, first, last))
+    cause = cause_in_text(now, start, start)
+    return cause if cause == cause_in_text(was, start, start) else "edit"
 
 
 def _same_json(was: str, now: str, start: int) -> bool:

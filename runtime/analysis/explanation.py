@@ -1,4 +1,4 @@
-"""`explain`: what each tenant hit and paid, why the rest missed, and where prompts break."""
+"""`explain`: what each tenant hit and paid, what it computed twice and why, and where its prompts break."""
 
 import math
 from collections import Counter
@@ -7,21 +7,22 @@ from radix.cache import RadixCache
 from radix.contract.billing import READ_PRICE, Usage
 from radix.contract.prompt_cache import PromptCache
 from runtime.analysis.bodies import checkpoint_shape_of
-from runtime.analysis.breaks import Occurrence, find_breaks
-from runtime.analysis.causes import BreakCause, Difference, compare
-from runtime.analysis.explanation_report import Break, Explanation, ReasonRow, TenantRow
+from runtime.analysis.breaks import Occurrence, find_breaks, is_diagnosed
+from runtime.analysis.causes import Difference, compare
+from runtime.analysis.explanation_report import Break, Explanation, LossRow, ReasonRow, TenantRow
 from runtime.analysis.model_costs import CheckpointShape
 from runtime.analysis.replay import bill
 from runtime.analysis.sources import TraceLike, read_source
 from runtime.analysis.trace import Trace
 from runtime.analysis.trace_item import Source, TraceItem, by_time
 from runtime.config import Config
+from runtime.diagnosis.advice import BreakCause
+from runtime.diagnosis.loss import Loss
 from runtime.errors import ConfigError, TraceError
+from runtime.front.diagnostics import Diagnostics
 from runtime.front.generation import Record
-from runtime.front.job import Admission
 from runtime.front.log_format import to_line
-from runtime.front.misses import MissFinder
-from runtime.front.prompt_profile import profile_of
+from runtime.scheduling.request import Admitted
 from runtime.scheduling.step import MAX_SAVES
 
 _FINE_PHRASE_TOKENS = 16  # bodies are not logged, so their phrases can be short
@@ -51,11 +52,15 @@ def explain(
     if unserved:
         source.notes.append(f"left out, because they never left the queue: {unserved:,} of {total:,} requests")
 
+    if not all(map(is_diagnosed, source.items)):
+        source.notes.append("some lines are from a release that logged no losses; the breaks cover those too")
+
     known = Trace(source).known()
     tenants = _tenant_rows(source.items, known)
     costs = {row.tenant: row.cost for row in tenants}
     return Explanation(
         tenants=tenants,
+        losses=_loss_rows(source.items),
         reasons=_reason_rows(source.items, known),
         breaks=[_to_break(place, costs) for place in find_breaks(source.items, source.grain)[:top]],
         notes=source.notes,
@@ -72,7 +77,8 @@ def _log_as_a_server(source: Source, shape: CheckpointShape) -> None:
     room += (len(source.items) + 1) * MAX_SAVES * checkpoint_slots
     cache = RadixCache(room, checkpoint_slots=checkpoint_slots, window=shape.window)
     contract = PromptCache(cache, budget_tokens=room)
-    finder = MissFinder(ttl_scale=1)
+    assert source.items[0].body
+    diagnostics = Diagnostics(Config(), source.items[0].body.codec)
     for item in source.items:
         assert item.body
         job = item.body.job
@@ -82,9 +88,9 @@ def _log_as_a_server(source: Source, shape: CheckpointShape) -> None:
         usage = bill(contract, item, prompt.tokens, item.markers)
         if item.store and item.checkpoints:
             contract.cache.insert(prompt.tokens, item.scope, checkpoints=item.checkpoints)
-        hashed = profile_of(job, prompt, min_tokens)
-        admission = Admission(usage=usage, cached_tokens=hit, miss=finder.explain(hashed, usage, now))
-        finder.remember(hashed, usage, now)
+        case = diagnostics.open(job, prompt)
+        admission = diagnostics.admit(case, Admitted(item.line, hit, usage), now)
+        diagnostics.close(case, reply=None)
         record = Record(
             job=job, prompt=prompt, admission=admission, time=now, ttft_s=None, duration_s=0, output_tokens=0, finish=""
         )
@@ -128,25 +134,52 @@ def _tenant_rows(items: list[TraceItem], known: list[int]) -> list[TenantRow]:
     return sorted(rows, key=lambda row: -row.cost)
 
 
+def _loss_rows(items: list[TraceItem]) -> list[LossRow]:
+    groups: dict[tuple[str, str, str], list[tuple[Loss, int]]] = {}  # each loss with its line
+    for item in items:
+        assert item.logged
+        if loss := item.logged.loss:
+            groups.setdefault((item.scope.tenant, loss.reason, loss.advice), []).append((loss, item.line))
+    rows = []
+    for (tenant, reason, advice), group in groups.items():
+        worst, line = max(group, key=lambda pair: pair[0].tokens_lost)
+        row = LossRow(
+            tenant=tenant,
+            reason=reason,
+            requests=len(group),
+            tokens_lost=sum(loss.tokens_lost for loss, _ in group),
+            block=worst.block,
+            token_offset=worst.token_offset,
+            line=line,
+            advice=advice,
+        )
+        rows.append(row)
+    return sorted(rows, key=lambda row: -row.tokens_lost)
+
+
 def _reason_rows(items: list[TraceItem], known: list[int]) -> list[ReasonRow]:
     requests: Counter[str] = Counter()
     lost: Counter[str] = Counter()
+    unread: Counter[str] = Counter()
     for item, known_tokens in zip(items, known, strict=True):
         assert item.logged
         miss = item.logged.miss
         if miss is None:
             continue
         if miss.tokens_lost is not None:
-            tokens_lost = miss.tokens_lost
+            num_unread = miss.tokens_lost
         elif miss.reason == "first_write":
-            tokens_lost = 0
+            num_unread = 0
         else:
-            # The server named no loss, so count the part of the prompt that was sent before and yet not read.
-            tokens_lost = max(known_tokens - _usage(item).cache_read_input_tokens, 0)
+            # The server named no count, so take the part of the prompt that was sent before and yet not read.
+            num_unread = max(known_tokens - _usage(item).cache_read_input_tokens, 0)
         requests[miss.reason] += 1
-        lost[miss.reason] += tokens_lost
+        unread[miss.reason] += num_unread
+        if miss.reason not in ("no_marker", "too_short"):  # those had no entry to lose
+            lost[miss.reason] += num_unread
     return [
-        ReasonRow(reason=reason, requests=requests[reason], tokens_lost=count) for reason, count in lost.most_common()
+        ReasonRow(reason=reason, requests=requests[reason], tokens_lost=lost[reason], tokens_unread=count)
+        for reason, count in unread.most_common()
     ]
 
 

@@ -1,14 +1,14 @@
 """The result of `explain`, and how it shows itself."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rich.console import RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from runtime.analysis.causes import ADVICE, BreakCause
 from runtime.analysis.report import Report, printable, table
+from runtime.diagnosis.advice import ADVICE, BreakCause
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,10 +24,25 @@ class TenantRow:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LossRow:
+    """The requests of a tenant that had the same `usage.engine.loss`, apart from its count and place."""
+
+    tenant: str
+    reason: str
+    requests: int
+    tokens_lost: int
+    block: str | None  # this and the next two are of the worst of them
+    token_offset: int
+    line: int
+    advice: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class ReasonRow:
     reason: str
     requests: int
-    tokens_lost: int  # billed as writes or as plain input, where a read was within reach
+    tokens_lost: int  # billed as writes or as plain input, although an entry was kept for them
+    tokens_unread: int = 0  # those, and the ones that a marker would have turned into reads
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +64,7 @@ class Break:
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Explanation(Report):
     tenants: list[TenantRow]
+    losses: list[LossRow] = field(default_factory=list)  # worst first
     reasons: list[ReasonRow]
     breaks: list[Break]  # worst first
     notes: list[str]
@@ -56,9 +72,13 @@ class Explanation(Report):
     def parts(self) -> Iterator[RenderableType]:
         header = ["tenant", "requests", "prompt tokens", "hit", "possible", "read", "written", "cost", "of uncached"]
         yield table(header, map(_tenant_cells, self.tenants), text_columns=1)
+        yield Text("Computed twice in a conversation:" if self.losses else "No conversation lost a token.", "bold")
+        for rank, row in enumerate(self.losses, 1):
+            yield from _loss_parts(rank, row)
+        yield Text()
         if self.reasons:
-            rows = ([row.reason, f"{row.requests:,}", f"{row.tokens_lost:,}"] for row in self.reasons)
-            yield table(["missed because", "requests", "tokens lost"], rows, text_columns=1)
+            rows = ([row.reason, f"{row.requests:,}", f"{row.tokens_unread:,}"] for row in self.reasons)
+            yield table(["not billed as a read because", "requests", "tokens in reach"], rows, text_columns=1)
         yield Text("Where prefixes break, worst first:" if self.breaks else "No long prefix breaks.", "bold")
         for rank, place in enumerate(self.breaks, 1):
             yield from _break_parts(rank, place)
@@ -79,6 +99,13 @@ def _tenant_cells(row: TenantRow) -> list[str]:
         f"{row.cost:,.0f}",
         f"{row.cost / row.prompt_tokens:.1%}",
     ]
+
+
+def _loss_parts(rank: int, row: LossRow) -> Iterator[RenderableType]:
+    count = f"{row.tokens_lost:,} tokens lost in {row.requests:,} of its requests"
+    yield Text(f"\n{rank}. {printable(row.tenant)}, {row.reason}: {count}", "bold")
+    where = f"The worst is line {row.line}, at {printable(row.block or 'the prompt')}, token {row.token_offset:,}."
+    yield Padding(Text(f"{where}\n{printable(row.advice)}"), (0, 0, 0, 3), expand=False)
 
 
 def _break_parts(rank: int, place: Break) -> Iterator[RenderableType]:

@@ -1,6 +1,7 @@
-"""Notices when a turn reads less from the cache than the turn before it left there, and names the cause.
+"""Notices when a turn gets less from the cache than the turn before it left there, and names the cause.
 
-It keeps digests of one request, never its text. It needs only the standard usage fields, so it works with any server.
+Where the server has diagnosed a loss, in `usage.engine.loss`, that is the answer. Other servers give only the bill, so
+for them it compares the marked blocks of two requests. It keeps digests of one request, never its text.
 """
 
 import time
@@ -12,15 +13,21 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from runtime.client.blocks import Json, as_blocks, as_messages, betas_of, digest, plain, rendered, take_marker
 
 Section: TypeAlias = Literal["tools", "system", "messages"]
-DropCause: TypeAlias = Literal["model", "betas", "tools", "system", "messages", "scope", "expiry", "server"]
+DropCause: TypeAlias = Literal["model", "betas", "tools", "system", "messages", "template", "scope", "expiry", "server"]
 
 _SECTIONS: tuple[Section, ...] = ("tools", "system", "messages")
 _TTL_S = {"5m": 300, "1h": 3600}
+_CHANGES: dict[str, DropCause] = {
+    "tools_changed": "tools",
+    "system_changed": "system",
+    "messages_changed": "messages",
+    "template_rewrote": "template",
+}
 
 
 @dataclass(frozen=True, slots=True)
 class Drop:
-    """`server` means that nothing on the caller's side explains it: a restart, a flush or a refused lease."""
+    """`server` means that nothing on the caller's side explains it: an eviction, a restart or a refused lease."""
 
     cause: DropCause
     tokens_lost: int
@@ -59,11 +66,17 @@ class Watcher:
         self._last: _ObservedTurn | None = None
 
     def observe(self, request: Mapping[str, Any], reply: Any) -> Drop | None:
-        """`request` is the keywords of `messages.create`, and `reply` the message, as an SDK object or a dict."""
+        """`request` is the keywords of the SDK's `create`, and `reply` its result, as an SDK object or a dict."""
         message = plain(reply)
         usage = message.get("usage") if isinstance(message, dict) else None
         if not isinstance(usage, dict):
             raise TypeError("reply must be a message with usage; for a stream, pass stream.get_final_message()")
+        loss = (usage.get("engine") or {}).get("loss")
+        is_from_openai_api = "total_tokens" in usage
+        drop = None if is_from_openai_api else self._drop_in_the_bill(request, usage)
+        return drop or (_as_drop(loss) if loss else None)
+
+    def _drop_in_the_bill(self, request: Mapping[str, Any], usage: Json) -> Drop | None:
         read = usage.get("cache_read_input_tokens") or 0
         written = usage.get("cache_creation_input_tokens") or 0
         betas = betas_of(request.get("betas") or (), request.get("extra_headers") or {})
@@ -77,8 +90,21 @@ class Watcher:
         if read and not written and len(new.blocks) < len(old.blocks):
             return None  # it went back to an earlier turn, and read all of that
         engine_usage = usage.get("engine") or {}
-        cause, detail = _cause(old, new, read, engine_usage.get("miss") or {})
+        loss = engine_usage.get("loss") or {}
+        cause = _CHANGES.get(loss.get("reason", ""))
+        if cause is None:
+            cause, detail = _cause(old, new, read, engine_usage.get("miss") or {})
+        elif cause == "template":
+            detail = loss["advice"]
+        else:
+            detail = f"{loss['block']} was changed, added or removed"
         return Drop(cause, old.kept - read, detail)
+
+
+def _as_drop(loss: Json) -> Drop:
+    reason = loss["reason"]
+    cause = "betas" if reason == "namespace_changed" else _CHANGES.get(reason, "server")
+    return Drop(cause, loss["tokens_lost"], f"{reason} at {loss['block'] or 'the end'}. {loss['advice']}")
 
 
 def _marked_prefix(request: Mapping[str, Any]) -> list[_SentBlock]:

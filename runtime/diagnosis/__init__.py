@@ -1,1 +1,1 @@
-"""Why a conversation's tokens were computed again. The server, `explain` and the client's watcher all ask here."""
+"""Why a conversation's tokens were computed again: `usage.engine.loss`. Start at `finder`."""

@@ -1,6 +1,7 @@
 """What to change, for each cause of a loss, and how a clock or an id is told from other text."""
 
 import re
+from collections.abc import Hashable, Sequence
 from typing import Literal, TypeAlias
 
 # What can be wrong with a prompt's text.
@@ -93,7 +94,9 @@ def cause_in_text(text: str, start: int, end: int) -> Literal["timestamp", "id",
     return "id" if touches(_ID) else "edit"
 
 
-def cause_in_tools(old_names: list[object], new_names: list[object]) -> Literal["tool_order", "tool_set"] | None:
+def cause_in_tools(
+    old_names: Sequence[Hashable], new_names: Sequence[Hashable]
+) -> Literal["tool_order", "tool_set"] | None:
     """None if the same tools come in the same order."""
     if old_names == new_names:
         return None

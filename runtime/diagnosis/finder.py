@@ -13,8 +13,10 @@ from runtime.diagnosis.advice import ADVICE
 from runtime.diagnosis.changes import Decode, Finding, block_at, find_change
 from runtime.diagnosis.history import History
 from runtime.diagnosis.loss import Loss
-from runtime.diagnosis.matching import Match, find_match, known_tokens
+from runtime.diagnosis.matching import Match, find_match, has_its_reply, known_tokens
 from runtime.diagnosis.turns import Divergence, NewTurn, PastTurn
+
+_OPENING_TOKENS = 2 * BLOCK_TOKENS
 
 
 class Diagnosis(NamedTuple):
@@ -33,10 +35,11 @@ class LossFinder:
         """It changes nothing."""
         match = self._find(self._histories, new)
         is_flushed = False
-        if not match and new.last_reply is not None:  # a first turn after a flush is a fresh start
+        if not match:
             match = self._find(self._flushed, new)
             is_flushed = True
-        if not match:
+        # After a flush, all is a fresh start but a chat that really goes on from before it.
+        if not match or (is_flushed and not has_its_reply(new, match)):
             return Diagnosis()
         old = match.old
         loss = self._loss(new, match, hit, replica, is_flushed=is_flushed)
@@ -95,9 +98,8 @@ def _reach(new: NewTurn, match: Match, fork: Divergence) -> int:
     if new.prompt.checkpoints is None or fork.common == match.old.num_cached:
         return reach
     # No checkpoint is expected in the template's text, or in the first words of a new message that happen to be equal.
-    changed = new.messages[match.num_equal : match.num_equal + 1]
-    is_edit = known_tokens(new, match, fork.common) > 0
-    return reach if is_edit else min(reach, changed[0].start if changed else new.messages[-1].end)
+    equal_end = new.messages[match.num_equal - 1].end if match.num_equal else new.system.end
+    return equal_end if equal_end < reach < equal_end + _OPENING_TOKENS else reach
 
 
 def _resumable(new: NewTurn, old: PastTurn, fork: Divergence, hit: int) -> int:

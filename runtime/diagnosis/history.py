@@ -20,6 +20,7 @@ class History:
         # These dicts serve as sets that keep their order, oldest first.
         self._turns: dict[PastTurn, None] = {}
         self._by_clue: dict[Hashable, dict[PastTurn, None]] = {}
+        self._openings: set[PastTurn] = set()  # first turns that have not gone on, so that they may be retried
         self._num_bytes = 0
 
     def candidates(self, new: NewTurn) -> list[PastTurn]:
@@ -27,16 +28,21 @@ class History:
         # An earlier prompt ended ahead of the last reply, or is this very one.
         ends = [len(new.messages)] if new.last_reply is None else [new.last_reply, len(new.messages)]
         clues = _clues(new, ends, _SOUGHT_MESSAGES)
-        return [turn for turn, _ in Counter(self._lookup(clues)).most_common()]
+        turns = [turn for turn, _ in Counter(self._lookup(clues)).most_common()]
+        return [turn for turn in turns if new.last_reply is not None or turn in self._openings]
 
     def add(self, turn: PastTurn, previous: PastTurn | None) -> None:
         """A turn replaces the previous one if it has all of that, so a conversation mostly takes the room of one."""
-        if previous in self._turns and previous and _contains(turn, previous):
+        if previous and turn.last_reply is not None:
+            self._openings.discard(previous)
+        if previous and previous in self._turns and _contains(turn, previous):
             self._drop(previous)
             turn = replace(turn, checkpoints=turn.checkpoints | previous.checkpoints)
         if turn.num_bytes > MAX_BYTES:
             return
         self._turns[turn] = None
+        if turn.last_reply is None:
+            self._openings.add(turn)
         self._num_bytes += turn.num_bytes
         for clue in _clues(turn, [turn.num_sent], _FILED_MESSAGES):
             self._by_clue.setdefault(clue, {})[turn] = None
@@ -49,6 +55,7 @@ class History:
 
     def _drop(self, turn: PastTurn) -> None:
         del self._turns[turn]
+        self._openings.discard(turn)
         self._num_bytes -= turn.num_bytes
         for clue in _clues(turn, [turn.num_sent], _FILED_MESSAGES):
             del self._by_clue[clue][turn]

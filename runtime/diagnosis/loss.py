@@ -1,4 +1,4 @@
-"""The answer of a diagnosis. It needs only the standard library, since the client uses it too."""
+"""The answer of a diagnosis: `usage.engine.loss`."""
 
 from dataclasses import dataclass
 from typing import Literal, TypeAlias

@@ -5,18 +5,20 @@ Requests do not say which conversation they are of, so this goes by their messag
 1. A turn whose messages lead up to the new turn's last reply is the one. This is how chats that only append, retries
    and branches are found, and why chats side by side are never compared with each other.
 2. If there is none, the history was edited, and the turn is the one that has most of it, given enough evidence.
-3. A first turn begins a new conversation, unless it is an earlier one sent again.
+3. A first turn begins a new conversation, unless it repeats one that has not gone on yet: then it is a retry.
 """
 
 from collections import Counter
 from typing import NamedTuple
 
+from radix.tokens import BLOCK_TOKENS
 from runtime.diagnosis.parts import Part
 from runtime.diagnosis.turns import NewTurn, PastTurn
 
 _ALIKE = 0.5  # a text with this share of known phrases is an edit of an old one; with less, it is new
 _MAX_COMPARED = 4  # of the candidates for an edited history
-_TELLING_TOKENS = 8  # a shorter reply, with the template's text ahead of it, may be anybody's
+_TELLING_QUESTION_TOKENS = 24
+_TELLING_REPLY_TOKENS = 8  # a shorter reply, with the template's text ahead of it, may be anybody's
 
 
 class Match(NamedTuple):
@@ -54,13 +56,24 @@ def known_tokens(new: NewTurn, match: Match, start: int) -> int:
     is_appended = match.num_equal >= old.num_sent
     last = match.num_equal if is_appended else new.last_reply or 0
     for index, part in enumerate(new.messages[match.num_equal : last + 1], match.num_equal):
-        if index in match.moved or not beyond(part) or match.num_equal == len(old.messages):
+        if index in match.moved or beyond(part) < BLOCK_TOKENS or match.num_equal == len(old.messages):
             continue
         is_reply = is_appended or (index == new.last_reply and len(new.messages) > old.num_sent)
         share = new.share_known(max(part.start, start), part.end, old.reply_phrases if is_reply else old.phrases)
         if share >= _ALIKE and new.last_reply is not None:
             count += share * beyond(part)
     return round(count)
+
+
+def has_its_reply(new: NewTurn, match: Match) -> bool:
+    """Whether the new turn holds what the model really answered in the old one."""
+    old = match.old
+    if len(old.messages) == old.num_sent:
+        return False
+    if match.num_equal == len(old.messages):
+        return True
+    moved = (new.messages[index] for index in match.moved)
+    return any(part.content == old.messages[-1].content and part.num_tokens >= _TELLING_REPLY_TOKENS for part in moved)
 
 
 def _match(new: NewTurn, old: PastTurn, num_equal: int) -> Match:
@@ -81,8 +94,13 @@ def _leads_up_to(new: NewTurn, old: PastTurn, num_equal: int) -> bool:
     is_sent_again = num_equal >= max(min(len(new.messages), old.num_sent), 1)
     if not is_sent_again or _has_other_key(new, old):
         return False
-    # Two agents may be given the same first message.
-    return new.system.content == old.system.content or _has_same_key(new, old) or _is_system_alike(new, old)
+    if _has_same_key(new, old):
+        return True
+    # Two agents may be given the same first message, above all if it is "Hi".
+    is_telling = new.messages[-1].num_tokens >= _TELLING_QUESTION_TOKENS if new.messages else False
+    has_like_tools = new.tools == old.tools or {tool.name for tool in new.tools} & {tool.name for tool in old.tools}
+    has_like_system = new.system.content == old.system.content or _is_system_alike(new, old)
+    return has_like_system and (is_telling or bool(has_like_tools))
 
 
 def _is_system_alike(new: NewTurn, old: PastTurn) -> bool:
@@ -93,7 +111,7 @@ def _is_system_alike(new: NewTurn, old: PastTurn) -> bool:
 def _is_edit(new: NewTurn, match: Match) -> bool:
     """Whether two turns have more in common than unrelated chats do, such as "Go on" and "OK"."""
     old = match.old
-    if _has_same_key(new, old) or _has_its_reply(new, match):
+    if _has_same_key(new, old) or has_its_reply(new, match):
         return True
     if _has_other_key(new, old):
         return False
@@ -109,19 +127,9 @@ def _is_edit(new: NewTurn, match: Match) -> bool:
     return 2 * (match.num_equal + len(match.moved)) > len(expected) or 2 * num_known > num_tokens
 
 
-def _has_its_reply(new: NewTurn, match: Match) -> bool:
-    old = match.old
-    if len(old.messages) == old.num_sent:
-        return False
-    if match.num_equal == len(old.messages):
-        return True
-    moved = (new.messages[index] for index in match.moved)
-    return any(part.content == old.messages[-1].content and part.num_tokens >= _TELLING_TOKENS for part in moved)
-
-
 def _may_know(new: NewTurn, match: Match) -> bool:
     """A salt keeps a tenant's users apart. One must not learn what another has asked, unless it has the answer too."""
-    return new.setting.salt == match.old.setting.salt or _has_its_reply(new, match)
+    return new.setting.salt == match.old.setting.salt or has_its_reply(new, match)
 
 
 def _closeness(new: NewTurn, match: Match) -> tuple[int, ...]:

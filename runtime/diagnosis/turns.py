@@ -51,6 +51,7 @@ class Turn:
     head: int  # a hash of the tools and the system prompt
     messages: tuple[Part, ...]
     chain: tuple[int, ...]  # item i is a hash of the content of the first i messages
+    last_reply: int | None  # the index of the prompt's last answer; None in the first turn of a conversation
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
@@ -85,7 +86,6 @@ class Divergence(NamedTuple):
 class NewTurn(Turn):
     prompt: Prompt
     markers: tuple[Breakpoint, ...]  # those that take effect
-    last_reply: int | None  # the index of the assistant's last answer; None in the first turn of a conversation
     shows_thinking_from: int  # the template leaves out the reasoning of the messages ahead of this one
     prefix_hashes: Hashes  # item i is of the first i tokens
     phrase_starts: NDArray[np.intp]
@@ -143,6 +143,7 @@ class NewTurn(Turn):
             head=self.head,
             messages=messages,
             chain=self.chain + _chain(messages[len(self.messages) :], self.chain[-1])[1:],
+            last_reply=self.last_reply,
             num_sent=len(self.messages),
             num_prompt_tokens=self.num_tokens,
             num_cached=num_cached,
@@ -206,7 +207,7 @@ def _last_reply(messages: tuple[Part, ...]) -> int | None:
 def _prefix_hashes(tokens: IntArray, start: int) -> Hashes:
     """Running sums of a hash of each token with its position. They need no loop, and can be continued."""
     positions = np.arange(start, start + len(tokens), dtype=np.int32)
-    mixed = window_hashes(positions, 1, seed=1) * window_hashes(tokens, 1, seed=1 << 40)
+    mixed = window_hashes(positions, 1, seed=1 << 41) * window_hashes(tokens, 1, seed=1 << 40)
     sums = np.zeros(len(tokens) + 1, np.uint32)
     np.cumsum(mixed >> np.uint64(32), dtype=np.uint32, out=sums[1:])
     return sums

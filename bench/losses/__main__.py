@@ -1,0 +1,30 @@
+"""Precision and recall of `usage.engine.loss` by cause, on generated traffic: `python -m bench.losses`."""
+
+import asyncio
+import tempfile
+from pathlib import Path
+
+import tyro
+
+from bench.losses.scores import score
+from bench.losses.trial import WORLDS, run
+from runtime.config import DEFAULT_MODEL
+
+
+def main(model: str = DEFAULT_MODEL, chats: int = 600, seed: int = 0) -> None:
+    """Only the model's tokenizer and template are used. Each of the five servers gets `chats` conversations."""
+    verdicts = []
+    with tempfile.TemporaryDirectory() as folder:
+        for number, world in enumerate(WORLDS):
+            verdicts += asyncio.run(run(world, model, Path(folder), chats, seed * len(WORLDS) + number))
+    print("| Traffic | Right answer | Requests | Precision | Recall | Error of `tokens_lost` |")
+    print("|---|---|--:|--:|--:|--:|")
+    for row in score(verdicts):
+        answer = f"`{row.truth}`" if row.truth else "null"
+        error = "" if row.count_error is None else f"{row.count_error:.1%}"
+        figures = f"{row.requests:,} | {row.precision:.1%} | {row.recall:.1%} | {error}"
+        print(f"| {row.scenario.replace('_', ' ').capitalize()} | {answer} | {figures} |")
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
