@@ -110,7 +110,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--gigabytes", type=float, default=40)
     args = parser.parse_args()
-    token_bytes, shape = model_costs(args.model)
+    token_bytes, shape, _ = model_costs(args.model)
     if not shape.window:
         parser.error(f"{args.model} has no window layers")
 

@@ -1,26 +1,40 @@
 """Reads a request log as a trace. A log may have been edited or damaged, so every count in it is checked."""
 
+import math
+
 from radix.contract.billing import effective, public_length
 from radix.tokens import BLOCK_TOKENS, WIDTH, Scope
+from radix.tree.checkpoints import MAX_CHECKPOINT_SLOTS
 from runtime.analysis.files import Numbered
+from runtime.analysis.spelling import Hashes, of_line
+from runtime.analysis.times import Times
 from runtime.analysis.trace_item import MAX_LENGTH, TraceItem, convert
 from runtime.errors import TraceError
-from runtime.front.log_format import VERSION, LogLine
+from runtime.front.log_format import VERSION, LoggedServer, LogLine
 
-_YEAR_5000_S = 1e11
 _PHRASE_BYTES = 8
 
 
-def read_log(values: Numbered, notes: list[str]) -> list[TraceItem]:
+def read_log(values: Numbered, times: Times, notes: list[str]) -> list[TraceItem]:
     items = []
     first_lines: dict[str, int] = {}  # by hash key
+    repliers: dict[bytes, tuple[TraceItem, int]] = {}  # by the hash of a reply's last block: its request and choice
     for line, value in values:
         if value["v"] != VERSION:
             raise TraceError(f"line {line} has version {value['v']!a}, but this radixserve reads {VERSION}; upgrade it")
-        logged = convert(line, value, LogLine)
+        is_date = isinstance(value.get("time"), str)
+        logged = convert(line, value | {"time": 0} if is_date else value, LogLine)
         _check(line, logged)
-        items.append(_to_item(line, logged))
+        item = _to_item(line, logged)
+        times.add(item, value["time"] if is_date else logged.time, "s")
+        items.append(item)
         first_lines.setdefault(logged.key, line)
+        for prewarm in logged.prewarms:
+            if prewarm.after in repliers:  # or else that request is in an earlier file
+                earlier, choice = repliers[prewarm.after]
+                earlier.prewarms += ((choice, prewarm),)
+        for choice, reply in enumerate(logged.replies):
+            repliers[reply.blocks[-WIDTH:]] = item, choice
     if len(first_lines) > 1:
         second_key_line = list(first_lines.values())[1]
         notes.append(f"line {second_key_line} has another hash key, so its prompts match no earlier ones")
@@ -28,23 +42,40 @@ def read_log(values: Numbered, notes: list[str]) -> list[TraceItem]:
 
 
 def _check(line: int, logged: LogLine) -> None:
-    num_blocks = (logged.prompt_tokens + BLOCK_TOKENS - 1) // BLOCK_TOKENS
     has_whole_phrases = logged.phrases and len(logged.phrases) % _PHRASE_BYTES == 0
-    if len(logged.blocks) != num_blocks * WIDTH or not has_whole_phrases:
-        raise TraceError(f"line {line}: its hashes do not fit a prompt of {logged.prompt_tokens} tokens")
+    if not all(map(_fits, of_line(logged))) or not has_whole_phrases:
+        raise TraceError(
+            f"line {line}: its hashes do not fit a prompt of {logged.prompt_tokens} tokens and its replies"
+        )
     if not all(0 <= count <= MAX_LENGTH for count in _token_counts(logged)):
         raise TraceError(f"line {line}: a count of tokens is negative, or above {MAX_LENGTH:,}")
-    if logged.time >= _YEAR_5000_S:
-        raise TraceError(f"line {line}: the time {logged.time:.0f} looks like ms, but a log's times are in seconds")
+    if not all(0 <= seconds < math.inf for seconds in (logged.duration_s, logged.ttft_s or 0)):
+        raise TraceError(f"line {line}: duration_s and ttft_s must be finite, and not negative")
+    if logged.server and not _is_possible(logged.server):
+        raise TraceError(f"line {line}: its server's checkpoint_slots and window are not those of any model")
+
+
+def _fits(hashes: Hashes) -> bool:
+    without_digits = hashes.num_tokens - len(hashes.digits)
+    digits_fit = not hashes.digits or (without_digits >= 0 and without_digits % BLOCK_TOKENS == 0)
+    return digits_fit and len(hashes.blocks) == (hashes.num_tokens + BLOCK_TOKENS - 1) // BLOCK_TOKENS * WIDTH
+
+
+def _is_possible(server: LoggedServer) -> bool:
+    slots = server.checkpoint_slots
+    return slots <= MAX_CHECKPOINT_SLOTS and (not server.window or (slots > 0 and slots % server.window == 0))
 
 
 def _token_counts(logged: LogLine) -> list[int]:
     counts = [logged.output_tokens, logged.cached_tokens, logged.min_cacheable_tokens]
+    counts += [logged.unreached_tokens, logged.prompt_tokens - logged.unreached_tokens, logged.score_from or 0]
     if usage := logged.usage:
         counts += [usage.cache_read_input_tokens, usage.input_tokens]
         counts += [usage.ephemeral_1h_input_tokens, usage.ephemeral_5m_input_tokens]
     if logged.miss:
         counts.append(logged.miss.tokens_lost or 0)
+    if logged.loss:
+        counts += [logged.loss.tokens_lost, logged.loss.token_offset]
     return counts
 
 
@@ -55,7 +86,7 @@ def _to_item(line: int, logged: LogLine) -> TraceItem:
         raise TraceError(f"line {line}: {error}") from None
     return TraceItem(
         line=line,
-        time_s=logged.time,
+        time_s=None,
         symbols=logged.blocks,
         num_tokens=logged.prompt_tokens,
         output_tokens=logged.output_tokens,

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from radix.tokens import WIDTH
 from runtime.analysis.files import Numbered
+from runtime.analysis.times import Times
 from runtime.analysis.trace_item import Length, TraceItem, convert
 from runtime.errors import TraceError
 
@@ -18,11 +19,11 @@ _BLOCK_SIZES = [512, *(2**power for power in range(14, -1, -1))]  # Mooncake's o
 class _MooncakeRecord(Struct):
     input_length: Length
     hash_ids: list[int | str]
-    timestamp: float | None = None  # in ms
+    timestamp: float | str | None = None
     output_length: Length = 0
 
 
-def read_mooncake(values: Numbered) -> tuple[list[TraceItem], int]:
+def read_mooncake(values: Numbered, times: Times) -> tuple[list[TraceItem], int]:
     """Returns the requests, and the number of tokens in a block."""
     symbols: dict[Hashable, int] = {}
 
@@ -34,11 +35,12 @@ def read_mooncake(values: Numbered) -> tuple[list[TraceItem], int]:
         record = convert(line, value, _MooncakeRecord)
         item = TraceItem(
             line=line,
-            time_s=None if record.timestamp is None else record.timestamp / 1000,
+            time_s=None,
             symbols=intern(record.hash_ids),
             num_tokens=record.input_length,
             output_tokens=record.output_length,
         )
+        times.add(item, record.timestamp, "ms")
         items.append(item)
 
     block_size = _infer_block_size(items)

@@ -49,7 +49,7 @@ def simulate(
     """
     if kv_cache_dtype != "auto" and not model:
         raise ConfigError("--kv-cache-dtype needs --model, which gives the size of a token")
-    token_bytes, shape = model_costs(model, kv_cache_dtype) if model else (None, DENSE)
+    token_bytes, shape = model_costs(model, kv_cache_dtype)[:2] if model else (None, DENSE)
     policies = _policies([policy] if isinstance(policy, str) else list(policy), timed, shape.slots)
     is_several = isinstance(capacity, Iterable) and not isinstance(capacity, str)
     wanted: Any = capacity if is_several else [capacity]

@@ -1,9 +1,9 @@
 """Finds out what kind of trace a file holds, and has it read.
 
-A file holds one kind of record. Whatever is wrong with it is a `TraceError` that names the line.
+A file holds one kind of record. A request body that cannot be read is skipped and counted. Whatever else is wrong
+with a file is a `TraceError` that names the line.
 """
 
-import math
 import os
 from collections.abc import Iterable
 from itertools import chain
@@ -13,17 +13,24 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from radix.tokens import BLOCK_TOKENS, WIDTH, pack
+from runtime.analysis.cause_counter import CauseCounter
 from runtime.analysis.files import Numbered, read_values
 from runtime.analysis.mooncake import read_mooncake
+from runtime.analysis.times import Times, TimeUnit
 from runtime.analysis.trace_item import RecordKind, Source, TraceItem, by_time, unwrap
 from runtime.errors import TraceError
 
 TraceLike: TypeAlias = str | os.PathLike[str] | Iterable[Any]
 
+_MOST_UNKNOWN_AT_FIRST = 10_000
 
-def read_source(trace: TraceLike, model: str | None, tokenizer_path: str | None = None) -> Source:
+
+def read_source(
+    trace: TraceLike, model: str | None, tokenizer_path: str | None = None, time_unit: TimeUnit | None = None
+) -> Source:
     """`model` has the tokenizer and the chat template for request bodies, unless `tokenizer_path` is given."""
     notes: list[str] = []
+    times = Times(time_unit)
     if isinstance(trace, str | os.PathLike):
         name = os.fspath(trace)
         values = read_values(Path(trace).expanduser(), notes)
@@ -31,74 +38,111 @@ def read_source(trace: TraceLike, model: str | None, tokenizer_path: str | None 
         name = "the trace"
         values = enumerate(trace, 1)
     try:
-        first = next(values, None)
-        if first is None:
-            raise TraceError("; ".join(["holds no requests", *notes]))
-        kind = _kind(*first)
-        items, grain = _read(kind, _all_of_kind(kind, chain([first], values)), model, tokenizer_path, notes)
-        items = [item for item in items if item.num_tokens]
-        if not items:
+        kind, values = _find_kind(values, notes)
+        source = Source(name=name, kind=kind, items=[], grain=1, notes=notes)
+        _read(source, values, times, model, tokenizer_path)
+        source.items = [item for item in source.items if item.num_tokens]
+        if not source.items:
             raise TraceError("holds only empty prompts")
-        _check_times(items)
+        times.settle(notes, format_has_unit=kind != "request body")
+        _check_times(source.items)
     except TraceError as error:
         raise TraceError(f"{name}: {error}") from None
     if kind == "log line":  # a line is written when its request ends, not when it arrives
-        items = by_time(items)
-    return Source(name=name, kind=kind, items=items, grain=grain, notes=notes)
+        source.items = by_time(source.items)
+    return source
 
 
-def _read(
-    kind: RecordKind, values: Numbered, model: str | None, tokenizer_path: str | None, notes: list[str]
-) -> tuple[list[TraceItem], int]:
-    """Returns the requests and their grain. Two of the readers import much of the server, so they are imported late."""
-    match kind:
+def _read(source: Source, values: Numbered, times: Times, model: str | None, tokenizer_path: str | None) -> None:
+    """Two of the readers import much of the server, so they are imported late."""
+    skipped = CauseCounter()
+    values = _all_of_kind(source.kind, values, skipped)
+    match source.kind:
         case "Mooncake record":
-            return read_mooncake(values)
+            source.items, source.grain = read_mooncake(values, times)
         case "log line":
             from runtime.analysis.logs import read_log
+            from runtime.analysis.spelling import Speller
 
-            return read_log(values, notes), BLOCK_TOKENS
+            source.items = read_log(values, times, source.notes)
+            source.grain = BLOCK_TOKENS
+            if any(item.has_replies for item in source.items):
+                source.speller = Speller(source.items)
         case "request body":
             from runtime.analysis.bodies import read_bodies
 
-            return read_bodies(values, model, tokenizer_path), 1
+            source.items = read_bodies(values, times, skipped, model, tokenizer_path)
         case "list of token ids":
-            return [_from_tokens(line, tokens) for line, tokens in values], 1
+            source.items = [_from_tokens(line, tokens) for line, tokens in values]
+    if not source.items:
+        raise TraceError(f"no request body can be read: {'; '.join(skipped.causes())}")
+    if skipped.count:
+        total = skipped.count + len(source.items)
+        source.notes.append(f"skipped {skipped.count:,} of {total:,} request bodies, which cannot be read")
+        source.notes += [f"skipped {cause}" for cause in skipped.causes()]
+    source.notes += _changes(source.items)
 
 
-def _kind(line: int, value: Any) -> RecordKind:
+def _changes(items: list[TraceItem]) -> list[str]:
+    """A note for each way in which the server would have changed some bodies, such as by leaving out an image."""
+    changed = CauseCounter()
+    for item in items:
+        for notice in item.body.job.notices if item.body else ():
+            changed.add(item.line, notice)
+    return [f"changed, as the server would, {cause}" for cause in changed.causes()]
+
+
+def _find_kind(values: Numbered, notes: list[str]) -> tuple[RecordKind, Numbered]:
+    """That of the first record that has one. Returns it with all the records."""
+    head = []
+    for line, value in values:
+        head.append((line, value))
+        if kind := _kind(value):
+            return kind, chain(head, values)
+        if len(head) == _MOST_UNKNOWN_AT_FIRST:
+            break
+    if not head:
+        raise TraceError("; ".join(["holds no requests", *notes]))
+    raise _unknown_kind(*head[0])
+
+
+def _kind(value: Any) -> RecordKind | None:
     if isinstance(value, list | tuple | np.ndarray):
         return "list of token ids"
-    if isinstance(value, dict):
-        if "hash_ids" in value:
-            return "Mooncake record"
-        if "v" in value:
-            return "log line"
-        if not {"messages", "input"}.isdisjoint(unwrap(value)):
-            return "request body"
-        found = f"has the keys {', '.join(map(ascii, list(value)[:8]))}"
-    else:
-        found = "is no object"
-    raise TraceError(
+    if not isinstance(value, dict):
+        return None
+    if "hash_ids" in value:
+        return "Mooncake record"
+    if "v" in value:
+        return "log line"
+    return None if {"messages", "input"}.isdisjoint(unwrap(value)) else "request body"
+
+
+def _unknown_kind(line: int, value: Any) -> TraceError:
+    found = f"has the keys {', '.join(map(ascii, list(value)[:8]))}" if isinstance(value, dict) else "is no object"
+    return TraceError(
         f"line {line} {found}; expected a line of a request log (with 'v'), a Mooncake record (with 'hash_ids') "
         "or a request body (with 'messages' or 'input')"
     )
 
 
-def _all_of_kind(kind: RecordKind, values: Iterable[tuple[int, Any]]) -> Numbered:
+def _all_of_kind(kind: RecordKind, values: Numbered, skipped: CauseCounter) -> Numbered:
     for line, value in values:
-        other = _kind(line, value)
-        if other != kind:
+        other = _kind(value)
+        if other == kind:
+            yield line, value
+        elif other:
             raise TraceError(f"line {line} is a {other}, but the first record is a {kind}; keep one kind to a file")
-        yield line, value
+        elif kind == "request body":  # a gateway's log also has the bodies of other routes
+            skipped.add(line, "it has neither 'messages' nor 'input'")
+        else:
+            raise _unknown_kind(line, value)
 
 
 def _check_times(items: list[TraceItem]) -> None:
     for item in items:
         if (item.time_s is None) != (items[0].time_s is None):
             raise TraceError(f"only one of lines {items[0].line} and {item.line} has a time; give all a time, or none")
-        if not math.isfinite(item.time_s or 0):
-            raise TraceError(f"line {item.line}: the time is {item.time_s}, but must be a finite number")
 
 
 def _from_tokens(line: int, tokens: Any) -> TraceItem:

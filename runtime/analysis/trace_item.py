@@ -10,10 +10,11 @@ from radix.tokens import DEFAULT_SCOPE, Scope
 from runtime.errors import TraceError
 
 if TYPE_CHECKING:
+    from runtime.analysis.spelling import Speller
     from runtime.front.job import Job
-    from runtime.front.log_format import LogLine
+    from runtime.front.log_format import LoggedPrewarm, LogLine
+    from runtime.prompt.codec import Codec
     from runtime.prompt.conversation import Prompt
-    from runtime.prompt.tokenizer import Tokenizer
 
 RecordKind: TypeAlias = Literal["Mooncake record", "log line", "request body", "list of token ids"]
 T = TypeVar("T")
@@ -25,7 +26,7 @@ Length: TypeAlias = Annotated[int, Meta(ge=0, le=MAX_LENGTH)]
 class TokenizedBody(Struct, frozen=True):
     job: "Job"
     prompt: "Prompt"
-    tokenizer: "Tokenizer"
+    codec: "Codec"
 
 
 class TraceItem(Struct, kw_only=True, gc=False):
@@ -41,7 +42,13 @@ class TraceItem(Struct, kw_only=True, gc=False):
     checkpoints: tuple[int, ...] = ()  # where its chat asks for them, if that is known
     store: bool = True
     logged: "LogLine | None" = None
+    prewarms: "tuple[tuple[int, LoggedPrewarm], ...]" = ()  # those that followed it, each with its choice
     body: TokenizedBody | None = None
+
+    @property
+    def has_replies(self) -> bool:
+        """Whether the trace tells which later prompts hold its outputs."""
+        return bool(self.logged and self.logged.replies)
 
 
 class Source(Struct, kw_only=True):
@@ -52,6 +59,7 @@ class Source(Struct, kw_only=True):
     items: list[TraceItem]
     grain: int  # the number of tokens that a symbol stands for
     notes: list[str]  # what the user should know about the file
+    speller: "Speller | None" = None  # for a log that is exact to the token, although its symbols are blocks
 
 
 def by_time(items: list[TraceItem]) -> list[TraceItem]:

@@ -31,7 +31,7 @@ _Positive = Annotated[int, Meta(gt=0, lt=2**31)]
 class LoggedServer(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What a replay must know of the server. The sizes are those of one replica, and in tokens."""
 
-    empty_at: float = 0  # when it started or was last flushed; 0 if its cache folder has kept what came before
+    cache: str = ""  # a name that changes when the cache is emptied: at a flush, or a start with no cache folder
     token_bytes: _Positive
     checkpoint_slots: _Count = 0
     window: _Count = 0
@@ -58,8 +58,7 @@ class LoggedReply(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class LoggedPrewarm(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A history that the server computed while it was idle, as far as it got."""
 
-    after: tuple[float, int]  # the time and the prompt tokens of the request whose next turn it is for
-    choice: _Count = 0
+    after: bytes  # the last block's hash of the reply whose next turn it is for
     tokens: _Positive
     blocks: bytes
     digits: bytes
@@ -108,7 +107,7 @@ def to_line(record: Record, key: bytes, min_cacheable_tokens: int, phrase_tokens
     miss = admission.miss if admission else None
     return LogLine(
         v=VERSION,
-        time=_logged_time(record),
+        time=round(record.time, 4),
         tenant=job.tenant,
         key=namespace("key", key.hex())[:8],
         namespace=namespace("namespace", scope.namespace)[:8],
@@ -140,19 +139,15 @@ def to_prewarm(record: Record, written: bytes, history: bytes, key: bytes, min_c
     """`written` is the prompt with one of its replies, and `history` what was computed in place of that."""
     prompt = record.prompt.tokens
     outputs = [reply.tokens for reply in record.replies]
-    choice = max(range(len(outputs)), key=lambda index: common_length(outputs[index], written, len(prompt)))
-    hashed = HashedTokens(history, _secret_scope(record, key, min_cacheable_tokens))
+    output = max(outputs, key=lambda tokens: common_length(tokens, written, len(prompt)))
+    scope = _secret_scope(record, key, min_cacheable_tokens)
+    hashed = HashedTokens(history, scope)
     return LoggedPrewarm(
-        after=(_logged_time(record), len(prompt) // WIDTH),
-        choice=choice,
+        after=HashedTokens(prompt + output, scope).blocks()[-WIDTH:],
         tokens=len(history) // WIDTH,
         blocks=hashed.blocks(),
         digits=hashed.digits(common_length(history, prompt)),
     )
-
-
-def _logged_time(record: Record) -> float:
-    return round(record.time, 4)
 
 
 def _secret_scope(record: Record, key: bytes, min_cacheable_tokens: int) -> Scope:

@@ -1,8 +1,8 @@
 """How the request log names tokens without showing them.
 
-A chained hash for each block of 16 tokens tells in which block two sequences part. One *digit*, a byte of hash, for each
-token tells where in that block. A line has digits only from the block in which its hit ended: the line that computed
-the earlier blocks has theirs.
+A chained hash for each block of 16 tokens tells in which block two sequences part. One *digit*, a byte of hash, for
+each token tells where in that block. A line has digits only from the block in which its hit ended: the lines that
+computed the earlier blocks have theirs.
 """
 
 from hashlib import blake2b

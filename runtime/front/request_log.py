@@ -14,7 +14,7 @@ import time
 from concurrent.futures import Future
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -26,6 +26,7 @@ from runtime.config import Config
 from runtime.errors import ConfigError
 from runtime.front.generation import Record
 from runtime.front.log_format import LoggedPrewarm, LoggedServer, to_line, to_prewarm
+from runtime.scheduling.request import Prewarm
 
 log = logging.getLogger("radixserve")
 
@@ -53,6 +54,7 @@ class RequestLog:
         self._min_cacheable_tokens = min_cacheable_tokens
         self._queue: SimpleQueue[_Ended | _Prewarmed | None] = SimpleQueue()
         self._server: LoggedServer | None = None
+        self._before_flush: tuple[float, LoggedServer | None] = 0, None  # for the requests that arrived until then
         # The backlog is the difference of two counts. Each is written by one thread only, so they need no lock.
         self._queued_bytes = 0
         self._done_bytes = 0
@@ -73,7 +75,7 @@ class RequestLog:
         limits = ready.info.limits
         policy = config.radix_eviction_policy
         self._server = LoggedServer(
-            empty_at=0 if config.cache_dir else _now(),
+            cache="" if config.cache_dir else _new_name(),
             token_bytes=ready.info.kv_bytes_per_token,
             checkpoint_slots=limits.checkpoint_slots,
             window=limits.window,
@@ -90,15 +92,17 @@ class RequestLog:
 
     def flushed(self) -> None:
         if self._server:
-            self._server = replace(self._server, empty_at=_now())
+            self._before_flush = time.time(), self._server
+            self._server = replace(self._server, cache=_new_name())
 
-    def prewarmed(self, record: Record, prewarm: Any, reached: int) -> None:
+    def prewarmed(self, record: Record, prewarm: Prewarm, reached: int) -> None:
         """The next line says so, since that of `record` may be written already."""
         self._enqueue(_Prewarmed(record, prewarm.written, prewarm.history[: reached * WIDTH]))
 
     def __call__(self, record: Record) -> None:
         self._num_records += 1
-        self._enqueue(_Ended(record, self._server))
+        flushed_at, earlier_server = self._before_flush
+        self._enqueue(_Ended(record, earlier_server if record.time < flushed_at else self._server))
 
     def _enqueue(self, entry: _Ended | _Prewarmed) -> None:
         was_behind = self._behind
@@ -168,8 +172,8 @@ class RequestLog:
             file.write(line)
 
 
-def _now() -> float:
-    return round(time.time(), 4)
+def _new_name() -> str:
+    return secrets.token_hex(4)
 
 
 def _last_byte(path: Path) -> bytes:

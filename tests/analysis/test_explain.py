@@ -11,7 +11,7 @@ import msgspec
 import pytest
 
 from radix import Breakpoint, Usage, pack
-from runtime import ConfigError, TraceError, explain, simulate
+from runtime import ConfigError, explain, simulate
 from runtime.cli.main import main
 from runtime.front import request_log
 from runtime.front.generation import Record
@@ -193,11 +193,6 @@ def test_chat_bodies_in_a_batch_file_are_read_with_their_times(model):
     assert [(row.reason, row.requests) for row in reasons] == [("expired", 1), ("first_write", 1)]
 
 
-def test_a_body_that_the_server_would_refuse_is_named(model):
-    with pytest.raises(TraceError, match=r"line 2: messages\.0\.role"):
-        explain([body("a"), body("a", messages=[{"role": "robot", "content": "Hi"}])], model=model)
-
-
 def test_users_text_stays_text_in_the_report(model, tmp_path, monkeypatch, capsys):
     bodies = [around(text) | {"tenant": "[red]<b>\x1b[2J"} for text in (" [bold]<i>one\x1b[0m ", " [/bold]<i>two ")]
     assert "<i>" not in (html := explain(bodies, model=model)._repr_html_()) and "&lt;i&gt;" in html
@@ -226,11 +221,6 @@ def test_a_line_cut_by_a_crash_and_a_lost_key_are_noted(tmp_path):
     result = simulate(path, 1000)
     assert result.rows[0].hit_rate == 1 / 3
     assert "line 2 is cut short" in result.notes[0] and "line 4 has another hash key" in result.notes[1]
-
-
-def test_a_log_whose_times_were_turned_into_ms_is_refused():
-    with pytest.raises(TraceError, match=r"line 1: .* looks like ms"):
-        explain([json.loads(line) | {"time": 1.7e12} for line in SAMPLE.read_text().splitlines()])
 
 
 def test_a_log_that_cannot_be_written_harms_no_request(model, tmp_path, caplog):
