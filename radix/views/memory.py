@@ -25,6 +25,7 @@ class Holding:
     leased: int
     in_use: int
     num_checkpoints: int
+    num_checkpoint_slots: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +56,7 @@ def _holdings(census: Census, panes: Panes | None) -> tuple[Holding, ...]:
         parts = checkpoint_parts[owner]
         in_checkpoints = count_own_windows(panes, parts) if panes else count_nodes(parts)
         evictable, leased, in_use = map(add, count_nodes(nodes), in_checkpoints)
-        holdings.append(Holding(owner, evictable, leased, in_use, len(whole_checkpoints[owner])))
+        holdings.append(Holding(owner, evictable, leased, in_use, len(whole_checkpoints[owner]), sum(in_checkpoints)))
     return tuple(holdings)
 
 

@@ -24,7 +24,7 @@ _SAMPLE = slice(24 * WIDTH, 72 * WIDTH)
 _MIN_SAMPLE_TOKENS = 24
 _SEARCHED_TOKENS = 128
 _MAX_COMPARED = 512  # the largest branches, each of which is compared with the first few rows
-_MAX_ORIGINALS = 16
+_MAX_ORIGINALS = 8
 
 
 @dataclass(frozen=True, slots=True)

@@ -71,7 +71,9 @@ def test_the_routes_about_the_cache_cover_all_replicas(serve, tmp_path):
     assert stats["leased"] == sum(each["leased"] for each in stats["replicas"].values())
     assert http.get("/cache/tree").json()["leased_tokens"] == stats["leased"]
     assert all(f"replica {number}" in http.get("/cache/tree?format=text").text for number in (0, 1))
-    assert http.get("/cache/dashboard").json()["pool"]["leased"] == stats["leased"]
+    dashboard = http.get("/cache/dashboard").json()
+    assert dashboard["pool"]["leased"] == dashboard["owners"][0]["charged"] == dashboard["charged"] == stats["leased"]
+    assert sorted(prefix["replica"] for prefix in dashboard["prefixes"]) == [0, 0, 1, 1]
     assert [load["dp_rank"] for load in http.get("/v1/loads").json()["loads"]] == [0, 1]
     assert re.search(rf"^radixserve:kv_leased_tokens\S* {stats['leased']}\.0$", http.get("/metrics").text, re.MULTILINE)
     for chat in chats:

@@ -1,6 +1,6 @@
 """Turns what the core says of its memory into what the page shows: the pool, its owners, and the largest prefixes."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TypeAlias
 
 import msgspec
@@ -18,7 +18,9 @@ _Decode: TypeAlias = Callable[[Iterable[int]], str]
 
 def own_pool(memory: wire.Memory) -> Json:
     """A tenant's slots, with those of the public prefixes that lead to its own."""
-    return _slots(memory.view.holdings)
+    holdings = memory.view.holdings
+    checkpoints = wire.CheckpointStats(_sum(holdings, "num_checkpoints"), _sum(holdings, "num_checkpoint_slots"))
+    return _slots(holdings) | {"capacity": memory.view.capacity, "checkpoints": checkpoints}
 
 
 def owners(memory: wire.Memory, quotas: Mapping[str, int], num_replicas: int) -> list[Json]:
@@ -46,6 +48,10 @@ def prefixes(views: Iterable[PrefixView], decode: _Decode) -> list[Json]:
     return rows
 
 
-def _slots(holdings: Iterable[Holding]) -> Json:
-    counts = {name: sum(getattr(each, name) for each in holdings) for name in ("in_use", "leased", "evictable")}
-    return counts | {"slots": sum(counts.values()), "num_checkpoints": sum(each.num_checkpoints for each in holdings)}
+def _slots(holdings: Collection[Holding]) -> Json:
+    counts = {state: _sum(holdings, state) for state in ("in_use", "leased", "evictable")}
+    return counts | {"slots": sum(counts.values())}
+
+
+def _sum(holdings: Collection[Holding], name: str) -> int:
+    return sum(getattr(holding, name) for holding in holdings)

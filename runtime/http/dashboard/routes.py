@@ -71,7 +71,7 @@ class Dashboard:
             if owner["name"] is not None and owner["name"] in self._traffic:
                 owner["recent"] = self._traffic[owner["name"]].counts(span, now)
         return {
-            "pool": answer.stats or memory.own_pool(answer.memory) | {"capacity": view.capacity},
+            "pool": answer.stats or memory.own_pool(answer.memory),
             "charged": answer.memory.leased,
             "owners": owners[:NUM_OWNERS],
             "num_owners": len(owners),

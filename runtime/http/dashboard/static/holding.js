@@ -27,11 +27,10 @@ function pool({ pool, tenant, slot_bytes }) {
   const rows = byState(pool).map(([state, slots]) => row(state, STATES[state], slots));
   if (isWhole) rows.push(row("free", "Free", pool.free));
   for (const tier of pool.tiers ?? []) rows.push(row(tier.name, `Tokens in the ${tier.name} tier`, tier.tokens, tier.capacity));
-  const checkpoints = pool.checkpoints?.count ?? pool.num_checkpoints;
+  const checkpoints = pool.checkpoints.count;
   const notes = [
     "A slot holds one token.",
-    checkpoints && isWhole && `Of the slots, ${count(pool.checkpoints.slots)} are in ${plural(checkpoints, "checkpoint")}.`,
-    checkpoints && !isWhole && `The slots include those of ${plural(checkpoints, "checkpoint")}.`,
+    checkpoints && `Of the slots, ${count(pool.checkpoints.slots)} are in ${plural(checkpoints, "checkpoint")}.`,
     isWhole && `${count(pool.evicted_tokens)} were evicted since the start.`,
   ];
   return [
