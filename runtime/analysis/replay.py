@@ -1,4 +1,5 @@
-"""Replays prompts one at a time, with no outputs. Each function yields one number for each prompt.
+"""Replays prompts one at a time, each followed by the replies that the trace knows. Each function yields one number
+for each prompt.
 
 Here the capacity is what may be kept *between* prompts. The prompt at hand has room of its own, and is then a candidate
 for eviction like any other. That is the usual way to count, and the one for which Belady's rule is the optimum.
@@ -32,7 +33,7 @@ class Belady:
     """Evicts the leaf whose next use is furthest away. A leaf's forecast is the index of the next prompt with it."""
 
     def __init__(self, trace: Trace) -> None:
-        self.now = 0  # the index of the prompt at hand, which the replay sets
+        self.now = 0  # the index of the visit at hand, which the replay sets
         self.weigh: Callable[[Node], float] | None = None  # never set: the optimum is that for tokens alone
         self._trace = trace
         self._next_uses = trace.next_uses()
@@ -52,7 +53,7 @@ class Belady:
 
     def observe(self, key: bytes, scope: Scope, since: int) -> list[tuple[int, int]]:
         """The forecasts along the current prompt: the end of each stretch that has one next use, and that use."""
-        ends = np.minimum(self._trace.ends[self._trace.pieces[self.now]], len(key) // WIDTH)
+        ends = np.minimum(self._trace.ends[self._trace.visits[self.now].pieces], len(key) // WIDTH)
         last_ends = dict(zip(self._next_uses[self.now].tolist(), ends.tolist(), strict=True))
         return [(end, use) for use, end in last_ends.items()]
 
@@ -66,14 +67,16 @@ def radix_hits(trace: Trace, capacity: int, policy: str) -> Iterator[int]:
         cache = RadixCache(room, policy=Adaptive(capacity))
     else:
         cache = RadixCache(room)
-    for index, item in enumerate(trace.items):
+    for index, visit in enumerate(trace.visits):
         if oracle:
             oracle.now = index
-        tokens = trace.tokens(index)
-        if item.store:
-            yield cache.insert(tokens, item.scope)
+        tokens = trace.spell(visit.pieces)
+        if trace.items[visit.request].store:
+            hit = cache.insert(tokens, trace.scope(visit))
         else:
-            yield cache.match_prefix(tokens, item.scope).length
+            hit = cache.match_prefix(tokens, trace.scope(visit)).length
+        if visit.is_prompt:
+            yield hit
         cache.evict(cache.stats().evictable - capacity)
 
 
@@ -83,21 +86,23 @@ def checkpoint_hits(
     """Each prompt leaves checkpoints where a server would, or else at every multiple of `grid`."""
     most_new = trace.longest // grid if grid else MAX_SAVES
     room = trace.longest + (most_new + STATES_PER_SEQUENCE) * shape.slots
-    everything = trace.distinct_tokens * (1 + shape.window_slots) + len(trace.items) * most_new * shape.slots
+    everything = trace.distinct_tokens * (1 + shape.window_slots) + len(trace.visits) * most_new * shape.slots
     order: Learner | Literal["lru"] = Adaptive(capacity) if policy == "adaptive" else "lru"
     cache = RadixCache(min(capacity, everything) + room + 1, order, checkpoint_slots=shape.slots, window=shape.window)
-    for index, item in enumerate(trace.items):
-        public_length = item.scope.public_length
-        with cache.open(trace.tokens(index), item.scope) as sequence:
+    for visit in trace.visits:
+        item = trace.items[visit.request]
+        scope = trace.scope(visit)
+        with cache.open(trace.spell(visit.pieces), scope) as sequence:
             if grid:
-                positions = list(range(grid, item.num_tokens + 1, grid))
+                positions = list(range(grid, len(sequence.tokens) + 1, grid))
             else:
-                positions = [public_length, sequence.fork, *trace.likely_forks(item)][:most_new]
+                positions = [scope.public_length, sequence.fork, *trace.likely_forks(item)][:most_new]
             if item.store:
-                earliest = max(states_of(sequence).earliest_checkpoint, public_length)
+                earliest = max(states_of(sequence).earliest_checkpoint, scope.public_length)
                 fill(sequence, [position for position in positions if position >= earliest])
                 sequence.commit()
-        yield sequence.hit
+        if visit.is_prompt:
+            yield sequence.hit
         cache.evict(cache.stats().evictable - capacity)
 
 
@@ -109,13 +114,15 @@ def block_hits(trace: Trace, capacity: int, block_size: int, shape: CheckpointSh
     counts = trace.ends // block_size - trace.starts // block_size
     lasts = counts.cumsum()
     names = [range(last - count, last) for last, count in zip(lasts.tolist(), counts.tolist(), strict=True)]
-    for item, pieces in zip(trace.items, trace.pieces, strict=True):
+    for request, pieces, is_prompt in trace.visits:
         hashes: list[int] = []
         for piece in pieces.tolist():
             hashes += names[piece]
-        if not item.store:
+        if not trace.items[request].store:
             hashes = list(takewhile(cache.__contains__, hashes))
-        yield cache.acquire(hashes) * block_size
+        num_hit = cache.acquire(hashes)
+        if is_prompt:
+            yield num_hit * block_size
         cache.release(hashes)
 
 
@@ -126,7 +133,8 @@ def place_markers(trace: Trace, ttl: TTL) -> list[tuple[Breakpoint, ...]]:
     The client does not know whether anything comes back in time, so it always pays for the whole write.
     """
     markers = []
-    for item, pieces, known, uses in zip(trace.items, trace.pieces, trace.known(), trace.next_uses(), strict=True):
+    next_uses = (uses for uses, visit in zip(trace.next_uses(), trace.visits, strict=True) if visit.is_prompt)
+    for item, pieces, known, uses in zip(trace.items, trace.pieces, trace.known(), next_uses, strict=True):
         is_used_again = uses < len(trace.items)
         shared = int(trace.sizes[pieces] @ is_used_again)
         public = item.scope.public_length

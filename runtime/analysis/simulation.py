@@ -1,22 +1,22 @@
 """`simulate`: the hit rate of a trace against the capacity of the cache."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import pairwise, product
-from typing import Any, Literal
+from typing import Any
 
 from rich.console import Console
 from rich.progress import Progress
 
 from radix.cache import auto_policy
-from radix.ttl import TTL_S
-from runtime.analysis.deployment import Deployment
-from runtime.analysis.model_costs import DENSE, CheckpointShape, model_costs
-from runtime.analysis.replay import block_hits, checkpoint_hits, costs, radix_hits
+from runtime.analysis import logged_server, sweep
+from runtime.analysis.deployment import Deployment, Routing
+from runtime.analysis.model_costs import DENSE, ModelCosts, model_costs
+from runtime.analysis.replayer import MAX_CAPACITY, Replayer
 from runtime.analysis.simulation_report import Simulation
 from runtime.analysis.simulation_row import SimulationRow
 from runtime.analysis.sources import TraceLike, read_source
-from runtime.analysis.timed import replay_timed
+from runtime.analysis.times import TimeUnit
 from runtime.analysis.trace import Trace
 from runtime.analysis.trace_item import Source, by_time
 from runtime.config import KvDType, kv_dtype_notice
@@ -25,13 +25,12 @@ from runtime.errors import ConfigError, TraceError
 _ONLINE = ("lru", "adaptive")  # the policies that a server can run
 _ALL = (*_ONLINE, "belady", "block16", "block32", "block64")
 _ALL_WITH_CHECKPOINTS = (*_ONLINE, "free-lru", "free-adaptive", "block512", "block2048")
-_MAX_CAPACITY = 2**30
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "gb": 10**9, "gib": 2**30}
 
 
 def simulate(
     trace: TraceLike,
-    capacity: int | str | Iterable[int | str],
+    capacity: int | str | Iterable[int | str] | None = None,
     policy: str | Iterable[str] = "auto",
     *,
     timed: bool = False,
@@ -40,95 +39,110 @@ def simulate(
     model: str | None = None,
     tokenizer_path: str | None = None,
     kv_cache_dtype: KvDType = "auto",
+    time_unit: TimeUnit | None = None,
     progress: bool = False,
     **deployment: Any,
 ) -> Simulation:
     """Replay a request log, a Mooncake trace or request bodies: a file, or its records, or lists of token ids.
 
     The keywords are the flags of `python -m runtime simulate`. There is one row for each capacity and policy.
+    With no capacity it sweeps, and finds the one that gives 95% of the possible hits.
     """
     if kv_cache_dtype != "auto" and not model:
         raise ConfigError("--kv-cache-dtype needs --model, which gives the size of a token")
-    token_bytes, shape = model_costs(model, kv_cache_dtype)[:2] if model else (None, DENSE)
-    policies = _policies([policy] if isinstance(policy, str) else list(policy), timed, shape.slots)
-    is_several = isinstance(capacity, Iterable) and not isinstance(capacity, str)
-    wanted: Any = capacity if is_several else [capacity]
-    capacities = list(dict.fromkeys(_capacity(each, token_bytes) for each in wanted))
-    if not capacities or not policies:
-        raise ConfigError("give at least one capacity and one policy")
-    server = Deployment(**deployment)
+    costs = model_costs(model, kv_cache_dtype) if model else None
+    settings = Deployment(**deployment)
     if not timed:
-        _refuse_timed_flags(server)
-    source = _ordered(read_source(trace, model, tokenizer_path), needs_time=timed or bills, sort=sort)
-    prompts = Trace(source)
+        _refuse_timed_flags(settings)
+    source = read_source(trace, model, tokenizer_path, time_unit)
+    _leave_out_unserved(source)
 
-    rows = []
+    server = logged_server.server_of(source.items)
+    if server and not costs:
+        costs = logged_server.costs_of(server)
+    shape = costs.shape if costs else DENSE
+    is_same_kind = server and bool(server.checkpoint_slots) == bool(shape.slots)
+    auto = server.policy if server and is_same_kind else auto_policy(shape.slots)
+    policies = _policies([policy] if isinstance(policy, str) else list(policy), timed, shape.slots, auto)
+    capacities = None if capacity is None else _capacities(capacity, costs)
+    if capacities == [] or not policies:
+        raise ConfigError("give at least one capacity and one policy")
+
+    prompts = Trace(_ordered(source, needs_time=timed or bills, sort=sort))
+    logged_speeds = logged_server.speeds_of(prompts.items) if timed else None
+    completed = settings.completed(server, logged_speeds)
+    observed = logged_server.observed(prompts)
+
     with Progress(console=Console(stderr=True), transient=True, disable=not progress) as bar:
-        replays_per_capacity = len(policies) * len(server.routings) + (len(TTL_S) if bills else 0)
-        task = bar.add_task("replaying", total=len(capacities) * replays_per_capacity * len(prompts.items))
+        replayer = Replayer(prompts, shape, completed if timed else None, bar)
+        main = auto if auto in policies else policies[0], settings.routings[0]
+        is_ceiling_replayed = prompts.is_exact or capacities is None
+        ceiling = replayer.unlimited(*main) if is_ceiling_replayed else sum(prompts.known()) / prompts.num_tokens
+        enough = None
+        if capacities is None:
+            enough, capacities = _sweep(replayer, ceiling, *main)
+            if observed and observed.capacity and replayer.least_capacity <= observed.capacity <= MAX_CAPACITY:
+                capacities = sorted({*capacities, observed.capacity})
 
-        def tick() -> None:
-            bar.advance(task)
-
+        rows = []
         for size in capacities:
-            bill = _bills(prompts, size, shape, tick) if bills else None
-            for name, routing in product(policies, server.routings):
-                if timed:
-                    online: Literal["lru", "adaptive"] = "lru" if name == "lru" else "adaptive"
-                    hit_rate, timing = replay_timed(prompts, size, online, server, tick, routing, shape)
-                else:
-                    hit_rate = _hit_rate(prompts, size, name, shape, tick)
-                    timing = None
+            bill = replayer.bills(size) if bills else None
+            for name, routing in product(policies, settings.routings):
+                hit_rate, timing = replayer.run(size, name, routing)
                 row = SimulationRow(
                     capacity=size,
                     policy=name,
                     hit_rate=hit_rate,
-                    capacity_gb=size * token_bytes / 1e9 if token_bytes else None,
+                    capacity_gb=size * costs.token_bytes / 1e9 if costs else None,
                     bill=bill,
                     timing=timing,
                     routing=routing,
+                    suggested=(size, (name, routing)) == (enough, main) or None,
                 )
                 rows.append(row)
-    notice = kv_dtype_notice(kv_cache_dtype)
+
+    notes = [*source.notes, *logged_server.notes_on(prompts, settings), kv_dtype_notice(kv_cache_dtype)]
+    notes.append(costs.estimate if costs else "")
+    times = [item.time_s for item in prompts.items if item.time_s is not None]
+    is_fitted = logged_speeds and not (settings.step_ms and settings.tokens_per_s)
     return Simulation(
         rows=rows,
-        ceiling=sum(prompts.known()) / prompts.num_tokens,
+        ceiling=ceiling,
         num_requests=len(prompts.items),
         num_tokens=prompts.num_tokens,
         distinct_tokens=prompts.distinct_tokens,
-        notes=[*source.notes, notice] if notice else source.notes,
+        span_s=max(times) - min(times) if times else None,
+        is_sweep=capacity is None,
+        server=observed,
+        speeds=completed.speeds if is_fitted else None,
+        notes=[note for note in notes if note],
     )
 
 
-def _hit_rate(prompts: Trace, capacity: int, policy: str, shape: CheckpointShape, tick: Callable[[], None]) -> float:
-    if policy.startswith("block"):
-        hits = block_hits(prompts, capacity, int(policy.removeprefix("block")), shape)
-    elif policy.startswith("grid"):
-        grid = int(policy.removeprefix("grid"))
-        hits = checkpoint_hits(prompts, capacity, shape, auto_policy(shape.slots), grid)
-    elif policy.startswith("free-"):
-        hits = radix_hits(prompts, capacity, policy.removeprefix("free-"))
-    elif shape.slots:
-        hits = checkpoint_hits(prompts, capacity, shape, policy)
-    else:
-        hits = radix_hits(prompts, capacity, policy)
-    return _total(hits, tick) / prompts.num_tokens
+def _sweep(replayer: Replayer, possible: float, policy: str, routing: Routing | None) -> tuple[int | None, list[int]]:
+    """The capacity that is enough, if anything can be hit; and the capacities to show."""
+    least = replayer.least_capacity
+    if not possible:
+        return None, [min(max(replayer.trace.distinct_tokens, least), MAX_CAPACITY)]
+
+    def hit_rate(capacity: int) -> float:
+        return replayer.run(capacity, policy, routing)[0]
+
+    enough = sweep.find_enough(hit_rate, possible, replayer.curve, least, MAX_CAPACITY)
+    return enough, sweep.around(enough, least, MAX_CAPACITY)
 
 
-def _bills(prompts: Trace, capacity: int, shape: CheckpointShape, tick: Callable[[], None]) -> dict[str, float]:
-    """The bill with each kind of markers, as a share of the bill with none."""
-    bills = {"none": 1.0}
-    for ttl in "5m", "1h":
-        bills[ttl] = _total(costs(prompts, capacity, ttl, shape), tick) / prompts.num_tokens
-    return bills
-
-
-def _total(values: Iterable[float], tick: Callable[[], None]) -> float:
-    total = 0.0
-    for value in values:
-        total += value
-        tick()
-    return total
+def _leave_out_unserved(source: Source) -> None:
+    """A log that has replies is replayed as it ran, and a request that never left the queue did not run."""
+    served = [item for item in source.items if not item.has_replies or (item.logged and item.logged.usage)]
+    total = len(source.items)
+    if not served:
+        raise TraceError(f"{source.name}: none of its {total} requests ever left the queue")
+    if len(served) < total:
+        source.notes.append(
+            f"left out, because they never left the queue: {total - len(served):,} of {total:,} requests"
+        )
+    source.items = served
 
 
 def _refuse_timed_flags(deployment: Deployment) -> None:
@@ -137,7 +151,7 @@ def _refuse_timed_flags(deployment: Deployment) -> None:
             raise ConfigError(f"--{name.replace('_', '-')} has an effect only with --timed")
 
 
-def _policies(names: list[str], timed: bool, checkpoint_slots: int) -> list[str]:
+def _policies(names: list[str], timed: bool, checkpoint_slots: int, auto: str) -> list[str]:
     known: tuple[str, ...] = _ONLINE if timed else _ALL
     if checkpoint_slots and not timed:
         known = _ALL_WITH_CHECKPOINTS
@@ -148,7 +162,7 @@ def _policies(names: list[str], timed: bool, checkpoint_slots: int) -> list[str]
         if name == "all":
             policies += known
         elif name == "auto":
-            policies.append(auto_policy(checkpoint_slots))
+            policies.append(auto)
         elif name in known or has_a_size:
             policies.append(name)
         else:
@@ -156,6 +170,11 @@ def _policies(names: list[str], timed: bool, checkpoint_slots: int) -> list[str]
             condition += " for a model with checkpoints" if checkpoint_slots else ""
             raise ConfigError(f"--policy must be {', '.join(known)} or all{condition}, not {name!r}")
     return list(dict.fromkeys(policies))
+
+
+def _capacities(given: int | str | Iterable[int | str], costs: ModelCosts | None) -> list[int]:
+    several = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    return list(dict.fromkeys(_capacity(each, costs.token_bytes if costs else None) for each in several))
 
 
 def _capacity(given: object, token_bytes: int | None) -> int:
@@ -169,8 +188,8 @@ def _capacity(given: object, token_bytes: int | None) -> int:
         if not token_bytes:
             raise ConfigError(f"--capacity {given} needs --model, which tells how large a token is")
         amount /= token_bytes
-    if not 1 <= amount <= _MAX_CAPACITY:
-        raise ConfigError(f"--capacity must be between 1 and {_MAX_CAPACITY:,} tokens, not {given}")
+    if not 1 <= amount <= MAX_CAPACITY:
+        raise ConfigError(f"--capacity must be between 1 and {MAX_CAPACITY:,} tokens, not {given}")
     return round(amount)
 
 

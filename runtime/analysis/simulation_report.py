@@ -1,5 +1,6 @@
 """The result of `simulate`, and how it shows itself."""
 
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,9 +10,12 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from runtime.analysis.logged_server import Observed
 from runtime.analysis.report import Report, table
 from runtime.analysis.simulation_row import SimulationRow
+from runtime.analysis.sweep import ENOUGH_SHARE
 from runtime.analysis.timed import Timing
+from runtime.analysis.times import describe_span
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -25,6 +29,15 @@ class Simulation(Report):
     num_tokens: int
     distinct_tokens: int  # the capacity that holds every prompt
     notes: list[str]  # what was odd about the file
+    span_s: float | None = None  # from the first request to the last
+    is_sweep: bool = False
+    server: Observed | None = None  # of a log
+    speeds: tuple[float, float] | None = None  # a step's ms and the tokens in a second, if a log's times gave either
+
+    @property
+    def suggested(self) -> SimulationRow | None:
+        """In a sweep, the least capacity that gives 95% of the possible hits."""
+        return next((row for row in self.rows if row.suggested), None)
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """Hit rate against capacity. With a path, it is also saved there."""
@@ -33,8 +46,9 @@ class Simulation(Report):
         return plot(self.rows, self.ceiling, path)
 
     def parts(self) -> Iterator[RenderableType]:
+        span = f", over {describe_span(self.span_s)}" if self.span_s else ""
         yield Text(
-            f"{self.num_requests:,} requests with {self.num_tokens:,} prompt tokens. "
+            f"{self.num_requests:,} requests with {self.num_tokens:,} prompt tokens{span}. "
             f"A cache of all {self.distinct_tokens:,} distinct ones would hit {self.ceiling:.1%}."
         )
         yield self._hit_rates()
@@ -43,7 +57,26 @@ class Simulation(Report):
             yield Text("The bill for the prompts, with half the capacity for leases:")
             rows = ([f"{capacity:,}", *(f"{cost:.1%}" for cost in bill.values())] for capacity, bill in bills.items())
             yield table(["capacity", "no markers", "5m markers", "1h markers"], rows)
+        yield from map(Text, self.sentences())
         yield from (Text(f"Note: {note}.") for note in self.notes)
+
+    def sentences(self) -> Iterator[str]:
+        """What the rows do not say."""
+        if self.speeds:
+            step_ms, tokens_per_s = self.speeds
+            yield f"By the log's times, a step takes {step_ms:.3g} ms, plus its tokens at {tokens_per_s:,.0f} a second."
+        if server := self.server:
+            setting = f", with {server.capacity:,} tokens and {server.policy}" if server.capacity else ""
+            flushes = f" Restarts and flushes that emptied it: {server.num_flushes:,}." if server.num_flushes else ""
+            yield f"The server's own cache hit {server.hit_rate:.1%}{setting}.{flushes}"
+        if row := self.suggested:
+            size = f"{row.capacity:,} tokens"
+            if row.capacity_gb is not None:
+                size = f"{_gigabytes(row.capacity_gb)} GB ({size})"
+            rates = f"{row.hit_rate:.1%} of the prompt tokens with {row.policy}, against {self.ceiling:.1%}"
+            yield f"{size} give {ENOUGH_SHARE:.0%} of the possible hits: {rates}."
+        elif self.is_sweep:
+            yield "No capacity gives a hit, because no prompt starts with anything that the cache could have kept."
 
     def _hit_rates(self) -> Table:
         """A timed row is a line of its own. Otherwise a capacity is a line, with a column for each policy."""
@@ -52,13 +85,18 @@ class Simulation(Report):
             key = (row.capacity, row.policy, row.routing) if row.timing else row.capacity
             cells = lines.setdefault(key, {"capacity": f"{row.capacity:,}"})
             if row.capacity_gb is not None:
-                cells["GB"] = f"{row.capacity_gb:,.2f}"
+                cells["GB"] = _gigabytes(row.capacity_gb)
             if row.timing:
                 cells |= _timed_cells(row, row.timing)
             else:
                 cells[row.policy] = f"{row.hit_rate:.1%}"
         header = list(next(iter(lines.values())))
         return table(header, (list(cells.values()) for cells in lines.values()))
+
+
+def _gigabytes(amount: float) -> str:
+    """With three significant digits at least."""
+    return f"{amount:,.{max(2 - math.floor(math.log10(amount)), 2)}f}"
 
 
 def _timed_cells(row: SimulationRow, timing: Timing) -> dict[str, str]:

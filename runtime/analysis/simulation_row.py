@@ -14,3 +14,4 @@ class SimulationRow:
     bill: dict[str, float] | None = None  # by markers (none, 5m, 1h), as a share of the bill with none
     timing: Timing | None = None
     routing: str | None = None  # with replicas: prefix, round-robin or pooled
+    suggested: bool | None = None  # True in the row of a sweep that gives 95% of the possible hits

@@ -71,11 +71,10 @@ class Speller:
         assert item.logged
         return self.spell(of_prompt(item.logged))
 
-    def spell_replies(self, item: TraceItem) -> list[bytes]:
+    def spell_replies(self, item: TraceItem, prompt: bytes) -> list[bytes]:
         """For each choice, the tokens that got KV: the prompt, and all of the output but its last token."""
         logged = item.logged
         assert logged
-        prompt = self.spell_prompt(item)
         return [prompt + self.spell(of_reply(logged, reply))[len(prompt) : -WIDTH] for reply in logged.replies]
 
     def spell_prewarms(self, item: TraceItem) -> list[bytes]:

@@ -1,7 +1,7 @@
 """Replays a trace on its own clock through the real scheduler, with outputs, leases and tiers.
 
-Only the passing of time is made up: steps and copies take what a `Deployment` says. Outputs take memory,
-but are never hit, because no trace tells whether a later prompt holds them.
+Only the passing of time is made up: steps and copies take what a `Deployment` says. Outputs take memory.
+Later prompts hit them only if the trace is a log, which tells what they were.
 
 Replicas divide the capacity and the tiers between them, and a server's router chooses among them. The *pooled* cache
 that they are compared with is one scheduler with all of their memory and all of their speed.
@@ -11,21 +11,22 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
-from radix.contract.billing import Breakpoint, effective
+from radix.contract.billing import Breakpoint
 from radix.tree.checkpoints import STATES_PER_SEQUENCE
+from runtime.analysis.arrivals import Arrivals
 from runtime.analysis.deployment import Deployment, Routing
+from runtime.analysis.logged_server import emptied_before, scheduler_config, server_of
 from runtime.analysis.model_costs import DENSE, CheckpointShape
 from runtime.analysis.replay import place_markers
-from runtime.analysis.simulated_replica import SimulatedReplica, Tally
+from runtime.analysis.simulated_core import Tally, job_of
+from runtime.analysis.simulated_replica import SimulatedReplica
 from runtime.analysis.trace import Trace
-from runtime.config import Config
+from runtime.analysis.trace_item import OnlinePolicy
 from runtime.errors import ConfigError
 from runtime.routing.router import ReplicaRouter
-from runtime.scheduling.request import Request, SamplingParams
 from runtime.scheduling.step import Limits
 
 
@@ -43,7 +44,7 @@ class Timing:
 def replay_timed(
     trace: Trace,
     capacity: int,
-    policy: Literal["lru", "adaptive"],
+    policy: OnlinePolicy,
     deployment: Deployment,
     tick: Callable[[], None],
     routing: Routing | None = None,
@@ -51,53 +52,37 @@ def replay_timed(
 ) -> tuple[float, Timing]:
     """Returns the hit rate and the timing. The prompts must be in order of time. `tick` is called for each."""
     deployment = deployment.pooled() if routing == "pooled" else deployment.divided()
-    capacity = max(capacity // deployment.replicas, 1)
-    longest_sequence = max(item.num_tokens + max(item.output_tokens, 1) for item in trace.items)
-    context_length = min(longest_sequence, capacity - STATES_PER_SEQUENCE * shape.slots)
-    if context_length <= min(item.num_tokens for item in trace.items):
-        raise ConfigError(f"no prompt of the trace fits into a capacity of {capacity:,} tokens; use a larger one")
-    limits = Limits(
-        capacity=capacity,
-        context_length=context_length,
-        max_rows=deployment.max_running_requests,
-        step_tokens=deployment.chunked_prefill_size,
-        checkpoint_slots=shape.slots,
-        window=shape.window,
-    )
-    config = Config(radix_eviction_policy=policy, min_cacheable_tokens=trace.min_cacheable_tokens)
+    limits = _limits(trace, max(capacity // deployment.replicas, 1), deployment, shape)
+    config = scheduler_config(trace, limits, policy)
     tally = Tally()
-    router = ReplicaRouter() if routing == "prefix" else None
+    arrivals = Arrivals(trace, deployment.load)
+    router = ReplicaRouter(config.ttl_scale) if routing == "prefix" else None
     observe = router.observe if router else None
-    replicas = [SimulatedReplica(deployment, config, limits, tally, observe) for _ in range(deployment.replicas)]
+    replicas = [
+        SimulatedReplica(deployment, config, limits, tally, arrivals.finished, observe)
+        for _ in range(deployment.replicas)
+    ]
     if router:
-        largest_tier = max(capacity, deployment.host_cache_tokens, deployment.disk_cache_tokens)
+        largest_tier = max(limits.capacity, deployment.host_cache_tokens, deployment.disk_cache_tokens)
         for number in range(len(replicas)):
             max_sequences = limits.max_rows + config.max_queued_requests
             router.add(number, largest_tier, max_sequences, has_checkpoints=bool(shape.slots))
 
-    start_s = trace.items[0].time_s or 0
-    for index, (item, markers) in enumerate(zip(trace.items, _markers(trace, deployment), strict=True)):
+    markers = _markers(trace, deployment)
+    flushes = emptied_before(trace)
+    while arrivals:
+        _advance_to_next_arrival(replicas, arrivals)
+        now, index = arrivals.pop()
         tick()
-        if item.num_tokens >= context_length:
+        if index in flushes:
+            _flush(replicas, router)
+        if trace.items[index].num_tokens >= limits.context_length:
             tally.refused += 1
+            arrivals.finished(index, now)
             continue
-        at_most = item.num_tokens - 1 if shape.slots else None
-        likely_forks = {min(end, at_most) for end in trace.likely_forks(item)} if at_most else set()
-        request = Request(
-            id=index,
-            prompt=trace.tokens(index),
-            params=SamplingParams(max_new_tokens=max(item.output_tokens, 1)),
-            tenant=item.scope.tenant,
-            namespace=item.scope.namespace,
-            breakpoints=effective(markers, item.num_tokens, trace.min_cacheable_tokens, at_most=at_most),
-            checkpoints=tuple(sorted(likely_forks)),
-            store=item.store,
-        )
-        now = ((item.time_s or 0) - start_s) / deployment.load
-        for replica in replicas:
-            replica.advance(now)
-        number = router.route([request], now) if router else index % len(replicas)
-        replicas[number].submit(request, now)
+        job = job_of(trace, index, markers[index], limits)
+        number = router.route([choice.request for choice in job.choices], now) if router else index % len(replicas)
+        replicas[number].submit(job, now)
 
     for replica in replicas:
         replica.advance(math.inf)
@@ -105,8 +90,43 @@ def replay_timed(
     return tally.cached_tokens / trace.num_tokens, _timing(replicas, tally, trace.num_tokens)
 
 
+def _limits(trace: Trace, capacity: int, deployment: Deployment, shape: CheckpointShape) -> Limits:
+    server = server_of(trace.items)
+    longest = max(server.context_length, trace.longest_sequence) if server else trace.longest_sequence
+    context_length = min(longest, capacity - STATES_PER_SEQUENCE * shape.slots)
+    if context_length <= min(item.num_tokens for item in trace.items):
+        raise ConfigError(f"no prompt of the trace fits into a capacity of {capacity:,} tokens; use a larger one")
+    assert deployment.max_running_requests and deployment.chunked_prefill_size
+    return Limits(
+        capacity=capacity,
+        context_length=context_length,
+        max_rows=deployment.max_running_requests,
+        step_tokens=deployment.chunked_prefill_size,
+        checkpoint_slots=shape.slots,
+        window=shape.window,
+    )
+
+
+def _advance_to_next_arrival(replicas: list[SimulatedReplica], arrivals: Arrivals) -> None:
+    # A reply that ends may bring an arrival forward. So while one is awaited, no replica gets ahead of the others.
+    while arrivals.num_waiting:
+        first, *others = sorted(replicas, key=lambda replica: replica.next_time)
+        if first.next_time >= arrivals.next_time:
+            return
+        first.take_next(min([arrivals.next_time, *(other.next_time for other in others[:1])]))
+    for replica in replicas:
+        replica.advance(arrivals.next_time)
+
+
+def _flush(replicas: list[SimulatedReplica], router: ReplicaRouter | None) -> None:
+    for replica in replicas:
+        replica.scheduler.flush()
+    if router:
+        router.flush()
+
+
 def _timing(replicas: list[SimulatedReplica], tally: Tally, num_tokens: int) -> Timing:
-    p50, p99 = np.percentile(tally.ttfts_s, [50, 99]).tolist()
+    p50, p99 = np.percentile(tally.ttfts_s or [0], [50, 99]).tolist()
     totals = sum((replica.served for replica in replicas), Counter[str]())
     busiest = {}
     for name, total in totals.items():

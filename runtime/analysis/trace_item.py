@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from runtime.prompt.conversation import Prompt
 
 RecordKind: TypeAlias = Literal["Mooncake record", "log line", "request body", "list of token ids"]
+OnlinePolicy: TypeAlias = Literal["lru", "adaptive"]  # those that a server can run
 T = TypeVar("T")
 
 MAX_LENGTH = 2**27  # of a prompt or an output, in tokens
@@ -49,6 +50,12 @@ class TraceItem(Struct, kw_only=True, gc=False):
     def has_replies(self) -> bool:
         """Whether the trace tells which later prompts hold its outputs."""
         return bool(self.logged and self.logged.replies)
+
+    @property
+    def longest_output(self) -> int:
+        """Among its choices, if the trace tells them apart."""
+        replies = self.logged.replies if self.logged else ()
+        return max((reply.tokens for reply in replies), default=self.output_tokens)
 
 
 class Source(Struct, kw_only=True):

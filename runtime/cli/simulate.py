@@ -10,6 +10,7 @@ from rich.console import Console
 
 from runtime.analysis.deployment import Deployment
 from runtime.analysis.simulation import simulate
+from runtime.analysis.times import TimeUnit
 from runtime.cli.flags import at_revision
 from runtime.config import KvDType
 
@@ -20,27 +21,33 @@ class Simulate:
 
     trace: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="TRACE")]
     """A request log, a Mooncake trace, or Messages or chat request bodies."""
-    capacity: Annotated[list[str], tyro.conf.arg(metavar="TOKENS [TOKENS ...]")]
-    """Such as 500000, 500k or 3M; with --model, also 40GB."""
+    capacity: Annotated[list[str] | None, tyro.conf.arg(metavar="TOKENS [TOKENS ...]")] = None
+    """Such as 500000, 500k or 3M; for a log or with --model, also 40GB. Default: sweep, and find the capacity that
+    gives 95% of the possible hits.
+    """
     policy: Annotated[tuple[str, ...], tyro.conf.arg(metavar="NAME [NAME ...]")] = ("auto",)
     """auto (as a server would), lru, adaptive, belady (the optimum), block16, block32, block64 (whole blocks, as in
     vLLM), or all. If --model has checkpoints: free-lru and free-adaptive (as if they cost nothing and lay everywhere),
     block512 (one in every block of that size), grid512 (the same, but thinned out as a server would).
     """
     timed: bool = False
-    """Run the scheduler on the trace's clock, with outputs and leases. Default: prompts only, one at a time."""
+    """Run the scheduler on the trace's clock, with queues, tiers and the time to the first token."""
     bills: bool = False
     """Compare the bills with no markers, 5m markers and 1h markers."""
     sort: bool = False
     """Replay in order of time. Default: in file order."""
     model: Annotated[str | None, tyro.conf.arg(aliases=["--model-path"])] = None
-    """A model's name or folder: shows capacities in GB, charges for its checkpoints, and tokenizes request bodies."""
+    """A model's name, folder or config.json: shows capacities in GB, charges for its checkpoints, and tokenizes
+    request bodies. It need not be one that runs here. Default: a log's own.
+    """
     revision: str | None = None
     """The branch, tag or commit of --model on Hugging Face."""
     tokenizer_path: Annotated[str | None, tyro.conf.arg(aliases=["--tokenizer"])] = None
     """A name or folder whose tokenizer and template request bodies go through, in place of the model's."""
     kv_cache_dtype: KvDType = "auto"
     """The type of --model's KV, as for a server. Default: 16 bits."""
+    time_unit: TimeUnit | None = None
+    """The unit of the times that are numbers. Default: found from their size."""
     json: bool = False
     """Print a list of {capacity, policy, hit_rate}."""
     plot: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None
@@ -61,6 +68,7 @@ def main(args: list[str]) -> None:
         model=at_revision(flags.model, flags.revision),
         tokenizer_path=flags.tokenizer_path,
         kv_cache_dtype=flags.kv_cache_dtype,
+        time_unit=flags.time_unit,
         progress=sys.stderr.isatty(),
         **vars(flags.timed_server),
     )
@@ -69,6 +77,8 @@ def main(args: list[str]) -> None:
     if flags.json:
         rows = [{k: v for k, v in dataclasses.asdict(row).items() if v is not None} for row in result.rows]
         print(json.dumps(rows, indent=2))
+        for sentence in result.sentences():
+            print(f"radixserve: {sentence}", file=sys.stderr)
     else:
         Console(width=None if sys.stdout.isatty() else 120).print(dataclasses.replace(result, notes=[]))
     if flags.plot:

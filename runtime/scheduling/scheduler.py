@@ -14,7 +14,7 @@ A request has a `Ticket` from its submission to its end. While it has a row in t
 
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from radix.cache import RadixCache, count_unused_slots
@@ -185,7 +185,7 @@ class Scheduler:
 
     def flush(self) -> None:
         """Forget all KV, leases and scores. Running requests go on."""
-        self.prewarms.drop()
+        self.prewarms.flush()
         self.tiers.flush()
         self._scores = None
 
@@ -253,10 +253,10 @@ class Scheduler:
                     self._take_prefill(run, length, now)
         self._take_samples(step, result, runs)
 
-    def coast(self, most: int, token: int) -> int:
+    def coast(self, most: int, output: Callable[[int, int, int], list[int]]) -> int:
         """For simulators: skip up to `most` decode steps in which nothing would happen. Returns how many.
 
-        Each run gets that many of `token`, and no event.
+        `output` gives a run's next tokens, from its id, the position of the first, and their number. There is no event.
         """
         runs = self._running.runs.values()
         if self.num_waiting or self._running.prefilling or self._in_flight or not runs:
@@ -267,7 +267,7 @@ class Scheduler:
             return 0
         self.cache.grow_each([run.sequence for run in runs] * count)
         for run in runs:
-            run.sequence.tokens.extend([token] * count)
+            run.sequence.tokens.extend(output(run.ticket.request.id, len(run.sequence.tokens), count))
             run.computed += count
         self._running.trail_windows(runs)
         self.computed_tokens += count * len(runs)

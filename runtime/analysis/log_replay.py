@@ -1,0 +1,136 @@
+"""Replays a log through the real scheduler, in the order in which things happened on its server.
+
+No speeds are needed. Whenever the log has a request's first token or its end, the scheduler takes steps until it has
+that too. So requests overlap as they did, and outputs, leases, checkpoints and prewarms are those of a server.
+A sequence that is longer than the capacity has room of its own, as in `replay`.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from enum import IntEnum
+
+from radix.tree.checkpoints import STATES_PER_SEQUENCE
+from runtime.analysis.logged_server import emptied_before, scheduler_config, server_of
+from runtime.analysis.model_costs import CheckpointShape
+from runtime.analysis.simulated_core import SimulatedCore, SimulatedJob, Tally, job_of
+from runtime.analysis.trace import Trace
+from runtime.analysis.trace_item import OnlinePolicy, TraceItem
+from runtime.config import Config
+from runtime.scheduling.step import Limits
+
+_ANY_NUMBER = 2**30
+
+
+class _Moment(IntEnum):
+    ARRIVAL = 0
+    FIRST_TOKEN = 1
+    END = 2
+
+
+def replay_log(
+    trace: Trace, capacity: int, policy: OnlinePolicy, shape: CheckpointShape, tick: Callable[[], None]
+) -> int:
+    """Returns the tokens that were hit. The requests must be in order of time. `tick` is called for each."""
+    limits = _limits(trace, capacity, shape)
+    config = replace(scheduler_config(trace, limits, policy), max_queued_requests=_ANY_NUMBER)
+    replay = _Replay(trace, config, limits, capacity)
+    for now, moment, index in sorted(_moments(trace.items)):
+        replay.now = now
+        if moment == _Moment.ARRIVAL:
+            replay.arrive(index)
+            tick()
+        elif moment == _Moment.FIRST_TOKEN:
+            replay.run_to_first_token(index)
+        else:
+            replay.run_to_end(index)
+    return replay.tally.cached_tokens
+
+
+def _limits(trace: Trace, capacity: int, shape: CheckpointShape) -> Limits:
+    server = server_of(trace.items)
+    state_slots = STATES_PER_SEQUENCE * shape.slots
+    longest = trace.longest_sequence + 1  # a reply that was cut takes one more step
+    pool = max(capacity, longest + state_slots)
+    return Limits(
+        capacity=pool,
+        context_length=max(min(server.context_length, pool - state_slots), longest) if server else longest,
+        max_rows=server.max_rows * server.replicas if server else 256,
+        step_tokens=server.step_tokens if server else 8192,
+        checkpoint_slots=shape.slots,
+        window=shape.window,
+    )
+
+
+def _moments(items: list[TraceItem]) -> Iterator[tuple[float, _Moment, int]]:
+    for index, item in enumerate(items):
+        first_token, end = _times_of(item)
+        yield item.time_s or 0, _Moment.ARRIVAL, index
+        yield first_token, _Moment.FIRST_TOKEN, index
+        yield end, _Moment.END, index
+
+
+def _times_of(item: TraceItem) -> tuple[float, float]:
+    """Of its first token and of its end."""
+    assert item.logged and item.time_s is not None
+    duration_s = item.logged.duration_s
+    return item.time_s + min(item.logged.ttft_s or duration_s, duration_s), item.time_s + duration_s
+
+
+class _Replay:
+    def __init__(self, trace: Trace, config: Config, limits: Limits, capacity: int) -> None:
+        self.now = 0.0
+        self.tally = Tally()
+        self._trace = trace
+        self._capacity = capacity
+        self._core = SimulatedCore(config, limits, self.tally)
+        self._scheduler = self._core.scheduler
+        self._answered_by = trace.answered_by()
+        self._emptied_before = emptied_before(trace)
+        self._jobs: dict[int, SimulatedJob] = {}  # those that have not finished
+
+    def arrive(self, index: int) -> None:
+        # A reply that was cut is logged as ended a little after its caller had it.
+        if (earlier := self._answered_by[index]) is not None:
+            self.run_to_end(earlier)
+        self._keep_pace()
+        if index in self._emptied_before:
+            self._scheduler.flush()
+        job = job_of(self._trace, index, self._trace.items[index].markers, self._scheduler.limits)
+        self._jobs[index] = job
+        self._core.submit(job, self.now)
+
+    def run_to_first_token(self, index: int) -> None:
+        while index in self._jobs and not self._jobs[index].num_sampled and self._step():
+            pass
+
+    def run_to_end(self, index: int) -> None:
+        while index in self._jobs:
+            self._core.coast(_ANY_NUMBER)
+            has_stepped = self._step()
+            assert has_stepped
+        while not self._jobs and self._step():  # prewarms
+            pass
+        cache = self._scheduler.cache
+        if cache.capacity > self._capacity:
+            stats = cache.stats()
+            cache.evict(stats.evictable + stats.leased - self._capacity)
+
+    def _keep_pace(self) -> None:
+        """Decode for as long as every reply is behind where it was at this time."""
+        lags = [self._tokens_due(index) - job.num_sampled for index, job in self._jobs.items() if job.num_sampled]
+        self._core.coast(min(lags, default=0))
+
+    def _tokens_due(self, index: int) -> int:
+        item = self._trace.items[index]
+        first_token, end = _times_of(item)
+        if self.now <= first_token:
+            return 0
+        return int(item.longest_output * (self.now - first_token) / (max(end, self.now) - first_token))
+
+    def _step(self) -> bool:
+        step = self._scheduler.plan(self.now)
+        if step:
+            self._core.complete(step, self.now)
+        for job in self._core.take_events(self.now):
+            del self._jobs[job.index]
+        return step is not None
