@@ -37,8 +37,6 @@ from radix.tree.slots import SlotAllocator
 from radix.tree.worth import ByWorth
 from radix.ttl import TTL
 
-_STALE_AGE = 0.75  # as a share of the age at which leaves are being evicted
-
 
 class Listener(Protocol):
     """Is told which prefixes are on the device."""
@@ -66,7 +64,6 @@ class Index:
         self.leases_in_tier = False  # some tier keeps the leases, instead of the device or for the next run
         self.borrowed: Counter[Node] = Counter()  # where the paths end that copies hold
         self._clock = 0
-        self._stale_stamp = 0  # a leaf that was last used no later than this is about to be evicted
 
         # Counts of tokens, kept current so that nothing has to walk the tree. A checkpoint counts as all its slots.
         self.resident = 0
@@ -78,6 +75,7 @@ class Index:
         self.anchored_idle = 0  # anchored, and not in use
         self.leased_copies = LeasedCopies()
         self.evicted = 0  # since the start
+        self.evicted_useful = 0  # the lengths of what `evict` took that somebody might still have hit
         self.num_checkpoints = 0  # whole, and resident
 
     @property
@@ -97,6 +95,12 @@ class Index:
         if not node.slots or node.num_resident or node.ref_count:
             return False
         return not self.is_kept_by_lease(node)
+
+    def is_abandoned(self, leaf: Node) -> bool:
+        """Nobody can resume from this leaf, or it is a checkpoint that its conversation has moved on from."""
+        if isinstance(leaf, CheckpointNode):
+            return leaf.is_left_behind or not ends_a_checkpoint(leaf)
+        return self.checkpoints is not None
 
     def is_kept_by_lease(self, node: Node) -> bool:
         return bool(node.pins) and (node.anchored or not self.leases_spill)
@@ -300,11 +304,11 @@ class Index:
                 freed += self.panes.evict_spare(count - freed)
                 continue
             leaf = self.policy.victim()
-            if not self._is_abandoned(leaf):
-                self._stale_stamp = leaf.stamp + int((self._clock - leaf.stamp) * (1 - _STALE_AGE))
             # A leaf cannot be shortened if something refers to its end.
             must_go_whole = leaf.boundary or leaf.children or leaf.copies or leaf.pins or leaf.is_checkpoint
             length = leaf.length
+            if not self.is_abandoned(leaf):
+                self.evicted_useful += length if must_go_whole else min(length, count - freed)
             if length > count - freed and not must_go_whole:
                 self._trim(leaf, count - freed)
                 freed = count
@@ -315,16 +319,12 @@ class Index:
         return freed
 
     def evict_end(self, leaf: Node, count: int) -> None:
-        """Evict up to `count` last tokens of an evictable leaf, whatever its place in the order."""
+        """Evict the last `count` tokens of an evictable leaf, out of turn."""
         free_before = self.allocator.num_free
         if count < leaf.length:
             split(leaf, leaf.end - count)
         self._evict_whole(leaf)
         self.evicted += self.allocator.num_free - free_before
-
-    def is_stale(self, leaf: Node) -> bool:
-        """Has it been unused for nearly as long as the last leaf that `evict` took, or has it been abandoned?"""
-        return leaf.stamp <= self._stale_stamp or self._is_abandoned(leaf)
 
     def pass_on_forecast(self, last: Node) -> None:
         """Give the new end of a held path the forecast of the node that it hangs on, without telling the learner."""
@@ -363,12 +363,6 @@ class Index:
                 self._unlist(checkpoint)
                 checkpoint.forecast = hook_of(checkpoint).forecast
                 self._list(checkpoint)
-
-    def _is_abandoned(self, leaf: Node) -> bool:
-        """Nobody can resume from it, or it is a checkpoint that its conversation has moved on from."""
-        if not isinstance(leaf, CheckpointNode):
-            return self.checkpoints is not None
-        return leaf.is_left_behind or not ends_a_checkpoint(leaf)
 
     def _is_flushed(self, node: Node) -> bool:
         if not self.flushed_roots or not node.parent:

@@ -30,6 +30,7 @@ _STARTS = "The end", "a", "1", "{}", " So", "\nSo", "\n\nSo"
 _QUESTIONS = [Message("user", (Text(start),)) for start in _STARTS]
 _REPLIES = [Message("assistant", (Text(start),)) for start in _STARTS]
 _EARLIER_TURNS = _SYSTEM, QUESTION, _THOUGHTFUL_REPLY, QUESTION
+_TOOL_LOOP = *_EARLIER_TURNS, _CALL, _RESULT
 
 
 class TokenizedChat(NamedTuple):
@@ -62,6 +63,7 @@ class Habits(NamedTuple):
     drops_thinking: bool  # of a reply, already in the next prompt. With tools, that is the next round of a tool loop
     keeps_text: bool  # a prompt and a reply of nothing but text are the start of the next prompt
     keeps_padding: bool  # even if that text starts or ends with white space
+    keeps_tool_loops: bool  # even if that reply ends a tool loop
 
 
 class HabitFinder:
@@ -88,20 +90,19 @@ class HabitFinder:
             handover=_kept_handover(probe),
             rewrites_tool_rounds=_rewrites_tool_rounds(probe),
             drops_thinking=_drops_thinking(probe, *thought_and_next),
-            keeps_text=self._keeps(probe, "So"),
-            keeps_padding=self._keeps(probe, "\n So \n"),
+            keeps_text=self._keeps(probe, _EARLIER_TURNS, "So"),
+            keeps_padding=self._keeps(probe, _EARLIER_TURNS, "\n So \n"),
+            keeps_tool_loops=self._keeps(probe, _TOOL_LOOP, "So"),
         )
         if len(self._habits) >= _MAX_REMEMBERED:
             self._habits.clear()
         self._habits[key] = habits
         return habits
 
-    def _keeps(self, probe: _Probe, reply: str) -> bool:
+    def _keeps(self, probe: _Probe, messages: tuple[Message, ...], reply: str) -> bool:
         try:
-            now = spelt(self._tokenizer, probe(*_EARLIER_TURNS).tokens)
-            later = spelt(
-                self._tokenizer, probe(*_EARLIER_TURNS, Message("assistant", (Text(reply),)), QUESTION).tokens
-            )
+            now = spelt(self._tokenizer, probe(*messages).tokens)
+            later = spelt(self._tokenizer, probe(*messages, Message("assistant", (Text(reply),)), QUESTION).tokens)
         except InvalidRequestError:
             return False
         space = " " if self._tokenizer.pads_first_word else ""  # the model writes it, but it is not part of the text
@@ -111,7 +112,7 @@ class HabitFinder:
 def miniature(conversation: Conversation) -> Conversation:
     """A small chat that a template treats as it does this one: with its options, and in a tool loop if this is."""
     return Conversation(
-        messages=(*_EARLIER_TURNS, _CALL, _RESULT) if is_in_tool_loop(conversation) else _EARLIER_TURNS,
+        messages=_TOOL_LOOP if is_in_tool_loop(conversation) else _EARLIER_TURNS,
         tools=(_TOOL,) if conversation.tools else (),  # a model may have another template for tools
         template_options=conversation.template_options,
     )

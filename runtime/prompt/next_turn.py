@@ -58,7 +58,7 @@ class NextTurnFinder:
         habits = self._habits.find(conversation, exchange.tenant)
         if any(part.kind is not TextDelta for part in parts):
             return False
-        if habits.rewrites_tool_rounds and is_in_tool_loop(conversation):
+        if not habits.keeps_tool_loops and is_in_tool_loop(conversation):
             return False
         text = "".join(part.text for part in parts)
         if not (habits.keeps_text if text == text.strip() and not conversation.prefill else habits.keeps_padding):

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from radix.cache import RadixCache, count_unused_slots
 from radix.contract.claims import Claim
 from radix.sequence import close_ahead_of_use, recurrent_states_of, states_of
-from radix.surplus import evict_branch, evict_stale, resident_length
+from radix.surplus import Surplus, resident_length
 from radix.tokens import WIDTH, Scope, common_length
 from runtime.scheduling.batching import StepBuilder
 from runtime.scheduling.deferral import WORTH_WAITING_TOKENS
@@ -59,6 +59,7 @@ class Prewarms:
         self._cache = cache
         self._limits = limits
         self._report = report
+        self._surplus = Surplus(cache)
         self._builder = StepBuilder(cache)
         self._pace = Pace(limits.doubling_position or _FAR, STEP_S, LEAST_STEP_TOKENS)
         self._queue: FairQueue[_Task] = FairQueue(MAX_QUEUED)
@@ -92,6 +93,10 @@ class Prewarms:
     def drop(self, tenant: str | None = None) -> None:
         """Give up a tenant's prewarms, or with None all."""
         self._drop(tenant, lambda task: tenant in (task.scope.tenant, None))
+
+    def flush(self) -> None:
+        self.drop()
+        self._surplus.reset()
 
     def plan(self, now: float, *, is_copying: bool) -> Step | None:
         """While the tiers are copying, they may hold the old reply. So a lack of room is then a reason to wait."""
@@ -207,14 +212,14 @@ class Prewarms:
 
     def _make_room(self, task: _Task, wanted: int) -> int:
         """Evict what is worth less, until `wanted` slots are unused. Returns how many are."""
-        cache = self._cache
+        cache, surplus = self._cache, self._surplus
         written = task.prewarm.written
         reply_start = max(task.fork, task.prewarm.num_prompt)
         while (missing := wanted - count_unused_slots(cache)) > 0:
             has_evicted = (
-                evict_branch(cache, written, task.scope, reply_start, missing)
-                or evict_stale(cache, missing)
-                or evict_branch(cache, written, task.scope, task.fork, missing)  # only a retry would hit this part
+                surplus.evict_branch(written, task.scope, reply_start, missing)
+                or surplus.evict_stale(missing)
+                or surplus.evict_branch(written, task.scope, task.fork, missing)  # only a retry would hit this part
             )
             if not has_evicted:
                 break

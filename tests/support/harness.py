@@ -3,11 +3,11 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from radix import Usage, pack
-from radix.contract.billing import effective
+from radix import Scope, Usage, pack
+from radix.contract.billing import effective, public_length
 from radix.invariants import InvariantError, require
 from runtime.config import Config
-from runtime.scheduling.request import Admitted, Finished, Request, Sampled, SamplingParams, Scored
+from runtime.scheduling.request import Admitted, Finished, Prewarm, Prewarmed, Request, Sampled, SamplingParams, Scored
 from runtime.scheduling.scheduler import Scheduler
 from runtime.storage.store import Outcome as Copied
 from tests.support.fake_grammars import FakeGrammars
@@ -71,6 +71,7 @@ class Harness:
         self.num_steps = 0
         self.num_requests = 0
         self.unfinished = {}
+        self.prewarmed = {}  # how far each prewarm with an id has got, once it has ended
         self.in_flight = deque()
         self.on_event = lambda outcome, event: None
         self.on_plan = lambda: None
@@ -109,6 +110,20 @@ class Harness:
         self.scheduler.submit(request, self.now)
         self._take_events()
         return outcome
+
+    def prewarm(self, outcome, history, id=None):
+        """Queue the history of a request's next turn."""
+        request = outcome.request
+        prewarm = Prewarm(
+            history=pack(history),
+            written=pack(outcome.prompt + outcome.tokens),
+            num_prompt=len(outcome.prompt),
+            scope=Scope(request.tenant, request.namespace, public_length(request.breakpoints)),
+            checkpoints=request.checkpoints,
+            id=id,
+        )
+        self.scheduler.prewarms.add(prewarm)
+        self._take_events()
 
     def abort(self, outcome, num_output_tokens=None):
         self.scheduler.abort(outcome.request.id, num_output_tokens)
@@ -199,11 +214,11 @@ class Harness:
             self.complete()
 
     def drain(self, max_steps=20_000):
-        """Run until every request has ended, then make the idle check."""
+        """Run until every request and prewarm has ended, then make the idle check."""
         for _ in range(max_steps):
             self.copy_all()
             self.answer_masks()
-            if not self.unfinished and not self.in_flight:
+            if not self.unfinished and not self.in_flight and not self.scheduler.prewarms:
                 break
             self.step()
         require(not self.unfinished, "every request ends")
@@ -219,6 +234,10 @@ class Harness:
 
     def _take_events(self):
         for event in self.scheduler.take_events():
+            if isinstance(event, Prewarmed):
+                require(event.id not in self.prewarmed, "a prewarm ends once")
+                self.prewarmed[event.id] = event.reached
+                continue
             require(event.id in self.unfinished, "nothing follows a request's last event")
             outcome = self.unfinished[event.id]
             outcome.take(event)

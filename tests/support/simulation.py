@@ -482,15 +482,16 @@ ACTIONS = {
 }
 
 
-def simulate(seed, num_steps=1000, disk_faults=None, model="dense"):
+def simulate(seed, num_steps=1000, disk_faults=None, model="dense", kind=World):
     """A step is one of the actions. Returns the number of forward passes."""
-    world = World(random.Random(seed), disk_faults, model)
+    world = kind(random.Random(seed), disk_faults, model)
     try:
         for _ in range(num_steps):
             world.act()
         return world.finish()
     except Exception as error:
-        error.add_note(f"replay with tests.support.simulation.simulate({seed}, {num_steps}, {disk_faults}, {model!r})")
+        arguments = f"{seed}, {num_steps}, {disk_faults}, {model!r}, {kind.__name__}"
+        error.add_note(f"replay with tests.support.simulation.simulate({arguments})")
         raise
 
 
