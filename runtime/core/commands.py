@@ -7,8 +7,8 @@ from collections.abc import Callable
 from msgspec import Raw, msgpack
 
 from radix.cache import count_checkpoint_slots, count_checkpoints
+from radix.contract.memory import memory_of
 from radix.contract.prompt_cache import set_quotas
-from radix.views.memory import memory_view
 from runtime import wire
 from runtime.routing.paths import holdings_of
 from runtime.scheduling.scheduler import Scheduler
@@ -52,7 +52,7 @@ def carry_out(
         case wire.GetTree(tenant):
             reply(channel, scheduler.cache.view(tenant))
         case wire.GetMemory(tenant, reply_opener):
-            reply(channel, _memory(scheduler, tenant, reply_opener))
+            reply(channel, memory_of(scheduler.contract, tenant, reply_opener))
         case wire.GetHoldings():
             reply(channel, holdings_of(scheduler.contract, now))
         case wire.Flush():
@@ -77,17 +77,6 @@ def _broken_invariant(scheduler: Scheduler) -> str | None:
         log.exception("an invariant is broken")
         return f"an invariant is broken: {error}"
     return None
-
-
-def _memory(scheduler: Scheduler, tenant: str | None, reply_opener: bytes) -> wire.Memory:
-    index = scheduler.cache.index
-    leases = scheduler.contract.leases
-    payers = [payer for payer, count in index.pinned_by.items() if payer and count and tenant in (payer, None)]
-    return wire.Memory(
-        view=memory_view(index.root, index.panes, scheduler.cache.capacity, tenant, reply_opener),
-        leased=leases.charged() if tenant is None else 0,
-        leased_by={payer: leases.charged(payer) for payer in payers},
-    )
 
 
 def _stats(scheduler: Scheduler) -> wire.Stats:

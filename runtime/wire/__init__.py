@@ -4,6 +4,7 @@
 `process` starts a child that lives as long as its socket. Callers write `wire.Submit` or `wire.frame`.
 """
 
+from radix.contract.memory import Memory
 from runtime.wire.framing import Channel, Unframer, frame
 from runtime.wire.messages import (
     Abort,
@@ -17,7 +18,6 @@ from runtime.wire.messages import (
     GetMemory,
     GetStats,
     GetTree,
-    Memory,
     Ping,
     Pong,
     Probe,

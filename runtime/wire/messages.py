@@ -9,7 +9,6 @@ from typing import TypeAlias
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from radix.views.memory import MemoryView
 from runtime.config import Config
 from runtime.scheduling.request import Event, Prewarm, Request
 from runtime.scheduling.step import RunnerInfo
@@ -141,12 +140,6 @@ class Pong(Struct, frozen=True, tag=True):
 class Ready(Struct, frozen=True):
     info: RunnerInfo
     budget_tokens: int
-
-
-class Memory(Struct, frozen=True):
-    view: MemoryView
-    leased: int  # what leases take of the budget; 0 in a tenant's answer
-    leased_by: dict[str, int]  # what they take of each tenant's quota
 
 
 class TierStats(Struct, frozen=True):
