@@ -56,10 +56,6 @@ class Prewarmer:
         self._ids = itertools.count()
         self._unreported: dict[int, tuple[Record, Prewarm]] = {}  # only kept for observers
 
-    @property
-    def is_busy(self) -> bool:
-        return self._task is not None
-
     def consider(self, record: Record, replica: int) -> None:
         """Call this for every job that ends, with the replica that had it."""
         job = record.job
