@@ -50,7 +50,7 @@ def find_breaks(items: list[TraceItem], grain: int) -> list[list[Occurrence]]:
         ]
         lost = sum(each.num_tokens for each in repeated)
         if lost >= _MIN_LOST_TOKENS and not _is_healthy_turn(item):
-            earlier = items[_main_sender(repeated)]
+            earlier = items[_main_sender(item, repeated, items)]
             offset = min(common_length(item.symbols, earlier.symbols) * grain, hit)
             # If the earlier prompt ends about there, this one continues it, and merely repeats some of its text.
             if earlier.num_tokens - offset >= _MIN_LOST_TOKENS:
@@ -75,12 +75,19 @@ def _is_healthy_turn(item: TraceItem) -> bool:
     return is_later_turn and is_diagnosed(item) and not item.logged.loss
 
 
-def _main_sender(repeated: list[_RepeatedPhrase]) -> int:
-    """The request that was the latest to send the most of these tokens."""
+def _main_sender(item: TraceItem, repeated: list[_RepeatedPhrase], items: list[TraceItem]) -> int:
+    """The request that was the latest to send the most of these tokens.
+
+    A turn with a loss is set beside its own conversation instead: the sender that starts most like it.
+    """
+    assert item.logged
     tokens: Counter[int] = Counter()
     for each in repeated:
         tokens[each.latest] += each.num_tokens
-    return max(tokens, key=lambda request: (tokens[request], request))
+    senders = sorted(tokens, key=lambda request: (tokens[request], request), reverse=True)
+    if not item.logged.loss:
+        return senders[0]
+    return max(senders, key=lambda request: common_length(item.symbols, items[request].symbols))
 
 
 def _block_at(logged: LogLine, offset: int) -> str | None:

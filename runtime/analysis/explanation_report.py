@@ -72,7 +72,9 @@ class Explanation(Report):
     def parts(self) -> Iterator[RenderableType]:
         header = ["tenant", "requests", "prompt tokens", "hit", "possible", "read", "written", "cost", "of uncached"]
         yield table(header, map(_tenant_cells, self.tenants), text_columns=1)
-        yield Text("Computed twice in a conversation:" if self.losses else "No conversation lost a token.", "bold")
+        yield Text(
+            "Computed twice in a conversation:" if self.losses else "No loss was found in any conversation.", "bold"
+        )
         for rank, row in enumerate(self.losses, 1):
             yield from _loss_parts(rank, row)
         yield Text()

@@ -7,6 +7,7 @@ prompt, so the server does it in a worker thread.
 from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
@@ -14,14 +15,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from radix.contract.billing import Breakpoint, public_length
-from radix.hashing import window_hashes
 from radix.tokens import BLOCK_TOKENS, IntArray, unpack
 from runtime.diagnosis.parts import Part, ToolPart, message_parts, reply_part, tool_parts
 from runtime.prompt.conversation import Conversation, Delta, Prompt
 
 Hashes: TypeAlias = NDArray[np.uint32]
 
-_PHRASE_TOKENS = 8
+_MIXER = np.uint32(0x9E3779B1)
+_PHRASE_TOKENS = 8  # a power of two
 _PHRASE_SAMPLING = 4  # one phrase in so many is kept
 _PART_BYTES = 320  # roughly what a part takes in memory
 _TURN_BYTES = 2500  # and a turn with no tokens, with its entries in the history
@@ -125,7 +126,7 @@ class NewTurn(Turn):
         num_cached = self.num_tokens + len(written)
         later_hashes = _prefix_hashes(written, self.num_tokens)[1:] + self.prefix_hashes[-1]
         ends = [0, *(span.end for span in prompt.spans), *(prompt.checkpoints or ()), self.num_tokens, num_cached]
-        positions = np.union1d(np.arange(0, num_cached, BLOCK_TOKENS), ends).astype(np.int32)
+        positions = np.sort(np.concatenate([np.arange(0, num_cached, BLOCK_TOKENS), ends])).astype(np.int32)
         _, reply_phrases = _phrases(written)
 
         messages = self.messages
@@ -205,16 +206,27 @@ def _last_reply(messages: tuple[Part, ...]) -> int | None:
 
 
 def _prefix_hashes(tokens: IntArray, start: int) -> Hashes:
-    """Running sums of a hash of each token with its position. They need no loop, and can be continued."""
-    positions = np.arange(start, start + len(tokens), dtype=np.int32)
-    mixed = window_hashes(positions, 1, seed=1 << 41) * window_hashes(tokens, 1, seed=1 << 40)
+    """Running sums of each token times a random factor for its position. They need no loop, and can be continued."""
+    end = start + len(tokens)
+    factors = _position_factors(1 << end.bit_length())[start:end]
     sums = np.zeros(len(tokens) + 1, np.uint32)
-    np.cumsum(mixed >> np.uint64(32), dtype=np.uint32, out=sums[1:])
+    np.cumsum(tokens.view(np.uint32) * factors, dtype=np.uint32, out=sums[1:])
     return sums
+
+
+@cache
+def _position_factors(count: int) -> Hashes:
+    """A longer table starts with the shorter ones. The factors are odd, so one changed token always changes a sum."""
+    return np.random.default_rng(0).integers(2**32, size=count, dtype=np.uint32) | np.uint32(1)
 
 
 def _phrases(tokens: IntArray) -> tuple[NDArray[np.intp], Hashes]:
     """Where the sampled phrases start, and their hashes. The hash decides, so equal text has the same sample."""
-    hashes = window_hashes(tokens, _PHRASE_TOKENS, seed=0)
-    starts = np.flatnonzero(hashes % np.uint64(_PHRASE_SAMPLING) == 0)
-    return starts, (hashes[starts] >> np.uint64(32)).astype(np.uint32)
+    hashes = tokens.view(np.uint32)
+    width = 1
+    while width < _PHRASE_TOKENS:  # each round joins the hashes of two neighbouring runs
+        hashes = (hashes[:-width] * _MIXER ^ hashes[width:]) * _MIXER
+        hashes ^= hashes >> np.uint32(15)
+        width *= 2
+    starts = np.flatnonzero(hashes < 2**32 // _PHRASE_SAMPLING)
+    return starts, hashes[starts]

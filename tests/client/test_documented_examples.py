@@ -9,7 +9,8 @@ from tests.support.server import ROOT, LiveServer, ScriptedRunner
 
 @pytest.mark.real_model
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/prompt-caching.md", "docs/clients.md", "docs/checkpoints.md", "docs/responses.md"]
+    "page",
+    ["README.md", *(f"docs/{name}.md" for name in ("prompt-caching", "losses", "clients", "checkpoints", "responses"))],
 )
 def test_the_examples_print_what_they_say(page, capsys):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)

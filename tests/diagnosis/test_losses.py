@@ -333,9 +333,13 @@ def test_the_server_its_logs_explain_and_the_watcher_give_one_answer(tiny_model,
     (from_bodies,) = explain(bodies, model=str(tiny_model)).losses  # bodies do not tell what the model wrote
     assert (from_bodies.advice, from_bodies.token_offset, from_bodies.line) == (loss["advice"], chat.hit, 5)
 
+    assert [(place.cause, place.lines) for place in explain(bodies, model=str(tiny_model)).breaks] == [
+        ("timestamp", (3, 5))
+    ]
+
     perfect = explain(bodies[1::2], model=str(tiny_model))
     assert (perfect.losses, perfect.breaks, [row.tokens_lost for row in perfect.reasons]) == ([], [], [0])
-    assert "No conversation lost a token." in repr(perfect) and perfect.reasons[0].tokens_unread > 400
+    assert "No loss was found" in repr(perfect) and perfect.reasons[0].tokens_unread > 400
 
 
 def histories(server):
