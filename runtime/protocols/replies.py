@@ -2,44 +2,17 @@
 
 from collections.abc import Iterable
 
-from msgspec import Raw, Struct, json, to_builtins
+from msgspec import Raw, json, to_builtins
 
 from runtime.errors import InvalidRequestError
 from runtime.front.job import Admission, Finish, Job
-from runtime.prompt.conversation import CallDelta, CallStart, Delta, Prompt, TextDelta, ThinkingDelta
+from runtime.prompt.conversation import CallStart, Delta, Prompt, TextDelta
+from runtime.prompt.replies.parts import ReplyPart
 from runtime.prompt.tokenizer import Tokenizer
 from runtime.protocols.call import Json
 from runtime.protocols.caller import new_id
 from runtime.protocols.markers import is_auto_marked
 from runtime.scheduling.request import Logprob
-
-
-class ReplyPart(Struct):
-    """A run of text or thinking, or one tool call, whose text is then its arguments."""
-
-    kind: type[TextDelta | ThinkingDelta | CallStart]
-    pieces: list[str]
-    name: str = ""
-    id_suffix: str = ""
-
-    @property
-    def text(self) -> str:
-        return "".join(self.pieces)
-
-
-def join_deltas(deltas: Iterable[Delta]) -> list[ReplyPart]:
-    """Join the deltas of a stream into the parts of a whole reply."""
-    parts: list[ReplyPart] = []
-    for delta in deltas:
-        if isinstance(delta, CallStart):
-            parts.append(ReplyPart(CallStart, [], delta.name, delta.id_suffix))
-        elif isinstance(delta, CallDelta):
-            parts[-1].pieces.append(delta.json)
-        elif parts and parts[-1].kind is type(delta):
-            parts[-1].pieces.append(delta.text)
-        elif delta.text:
-            parts.append(ReplyPart(type(delta), [delta.text]))
-    return parts
 
 
 def call_id(prefix: str, call: CallStart | ReplyPart) -> str:

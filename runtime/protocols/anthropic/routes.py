@@ -7,12 +7,13 @@ import msgspec
 from runtime.errors import InvalidRequestError
 from runtime.front.job import Admission, Job
 from runtime.prompt.conversation import CallDelta, CallStart, Delta, TextDelta, ThinkingDelta
+from runtime.prompt.replies.parts import ReplyPart, join_deltas
 from runtime.protocols.anthropic.edits import apply_edits
 from runtime.protocols.anthropic.request import MessagesBody, to_job
 from runtime.protocols.batch import Choice, submit
 from runtime.protocols.bodies import decode
 from runtime.protocols.call import Call, Json, Stream
-from runtime.protocols.replies import ReplyPart, call_id, engine_usage, join_deltas, refuse_if_aborted
+from runtime.protocols.replies import call_id, engine_usage, refuse_if_aborted
 from runtime.protocols.signatures import seal
 
 _STOP_REASONS = {

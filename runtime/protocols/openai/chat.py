@@ -5,13 +5,14 @@ from contextlib import aclosing
 from radix.tokens import unpack
 from runtime.front.job import Output
 from runtime.prompt.conversation import CallDelta, CallStart, Delta, TextDelta, ThinkingDelta
+from runtime.prompt.replies.parts import ReplyPart, join_deltas
 from runtime.protocols.batch import Choice
 from runtime.protocols.bodies import refuse_fields
 from runtime.protocols.call import Call, Json, Stream
 from runtime.protocols.openai.chat_request import ChatBody, to_job
 from runtime.protocols.openai.common import Completion, finish_reason
 from runtime.protocols.openai.completions import prompt_logprobs
-from runtime.protocols.replies import ReplyPart, call_id, join_deltas, logprob_entry, text_of
+from runtime.protocols.replies import call_id, logprob_entry, text_of
 
 
 async def chat_completions(call: Call) -> Json | Stream:

@@ -13,12 +13,13 @@ from runtime.front.job import Job, Output
 from runtime.prompt.conversation import CallStart, Conversation
 from runtime.prompt.grammars.constraints import choice_regex
 from runtime.prompt.patterns import compile_linear
+from runtime.prompt.replies.parts import join_deltas
 from runtime.protocols.batch import Choice, SizeOf, Submission, submit, update_size
 from runtime.protocols.bodies import Count, RequestId, convert, decode, refuse_fields
 from runtime.protocols.call import Call, Json, Stream
 from runtime.protocols.caller import Origin
 from runtime.protocols.fields import Sampling, joined_salt, spare_json, texts_of
-from runtime.protocols.replies import cache_usage, engine_usage, hits_by_source, join_deltas, notice_of
+from runtime.protocols.replies import cache_usage, engine_usage, hits_by_source, notice_of
 
 T = TypeVar("T")
 _Spacing: TypeAlias = Annotated[str, Meta(max_length=256)]
