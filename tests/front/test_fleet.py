@@ -53,6 +53,7 @@ def test_chats_with_one_system_prompt_stick_and_spread_and_a_restart_is_forgotte
     router = server.fleet.router
     names, leases = len(router.prefixes), len(router.leases)
     server.run(server.fleet.kill(sorted(computed, key=computed.get)[1]))  # with no load, one may have had no chat
+    assert server.http.get("/cache/dashboard").json()["replicas_down"] == 1
     server.run(server.fleet.grow())
     assert 0.6 * names < len(router.prefixes) < 0.9 * names and 0.6 * leases <= len(router.leases) <= 0.9 * leases
     converse(server.http, chats, 2, at_once)

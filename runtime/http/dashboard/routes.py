@@ -77,6 +77,7 @@ class Dashboard:
             "num_owners": len(owners),
             "prefixes": memory.prefixes(view.prefixes, self._service.codec.tokenizer.decode),
             "complete": view.complete,
+            "replicas_down": max(self._service.config.dp_size - view.num_replicas, 0),
         }
 
     def _observe(self, record: Record) -> None:

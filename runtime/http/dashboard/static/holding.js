@@ -31,7 +31,7 @@ function pool({ pool, tenant, slot_bytes }) {
   const notes = [
     "A slot holds one token.",
     checkpoints && `Of the slots, ${count(pool.checkpoints.slots)} are in ${plural(checkpoints, "checkpoint")}.`,
-    isWhole && `${count(pool.evicted_tokens)} were evicted since the start.`,
+    pool.evicted_tokens && `${count(pool.evicted_tokens)} have been evicted since the start.`,
   ];
   return [
     h("h3", isWhole ? "KV pool" : "Your part of the KV pool"),

@@ -1,7 +1,7 @@
 // What am I losing, and why? Work that was done twice, by cause; and apart from that, the misses of the bill.
 
 const CAUSES = {
-  evicted: "The history was evicted",
+  evicted: "The history had left the cache",
   tools_changed: "The tools changed",
   system_changed: "The system prompt changed",
   messages_changed: "Earlier messages changed",

@@ -12,6 +12,7 @@ let key = storage((items) => items.getItem(KEY_ITEM)) ?? "";
 let span = null; // until one is chosen, the server picks it
 let isPaused = false;
 let latest = null; // the last data that came
+let answeredAt = 0;
 let polling = new AbortController();
 
 // The tab's own storage outlives a reload, and ends with the tab. A browser may forbid it.
@@ -103,12 +104,12 @@ function take(data) {
     setKey("");
   }
   latest = data;
+  answeredAt = Date.now();
   showState(...health(data));
   drawUnlessHeld();
 }
 
 async function poll(signal) {
-  let answeredAt = Date.now();
   while (!signal.aborted) {
     if (!document.hidden) { // a hidden tab costs the server nothing
       const answer = await ask(signal);
@@ -116,7 +117,6 @@ async function poll(signal) {
       if (answer?.status === 401) return askForKey();
       if (answer?.status === 200) {
         take(answer.body);
-        answeredAt = Date.now();
       } else if (answer?.body?.error?.message) {
         showState("bad", "The server reports an error", answer.body.error.message);
       } else {

@@ -6,13 +6,14 @@ const FIRST_PROMPT = "You are the guide of a small harbour museum. It opens at t
   + "Tickets cost eight euros, and children go free. Answer in one short sentence. When does the museum open?";
 
 // Returns [level, verdict, detail].
-function health({ silent_s, watchdog_s, has_cache, pool, recent, requests, span, slot_bytes }) {
+function health({ silent_s, watchdog_s, has_cache, pool, recent, requests, span, slot_bytes, replicas_down }) {
   if (silent_s >= LONG_SILENCE_S) {
     const detail = `It has been silent for ${roughly(silent_s)}: it is stuck, or in a very long step. `
       + `The server gives it up after ${roughly(watchdog_s)} (--watchdog-timeout).`;
     return ["bad", "The engine does not answer", detail];
   }
   if (silent_s) return ["warn", "The engine is slow to answer", `It has been silent for ${roughly(silent_s)}, as in a long step.`];
+  if (replicas_down) return ["warn", `Serving, with ${plural(replicas_down, "replica")} down`, "The log has the cause."];
   const load = pool.running !== undefined && `${count(pool.running)} running, ${count(pool.waiting)} waiting`;
   const ofAll = `of ${plural(recent.requests, "request")} in the last ${SPAN_NAMES[span]}`;
   if (recent.failed) return ["warn", "Serving, with failures", `${count(recent.failed)} ${ofAll} failed. The log has the cause.`];
@@ -94,7 +95,7 @@ function latency({ latencies, ttft_s }) {
   const labels = {
     unit: "Each request, from its arrival (log scale)",
     summary: `The times of the last ${plural(points.length, "request")}; their medians follow`,
-    xLabels: [`${plural(points.length, "request")} ago`, "latest"],
+    xLabels: [`oldest of ${plural(points.length, "request")}`, "latest"],
   };
   return [
     title,
