@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from radix.contract.billing import public_length
+from radix.contract.billing import floor_to_block, public_length
 from radix.tokens import WIDTH, Scope
 from runtime import wire
 from runtime.config import Config
 from runtime.front.generation import Record, Reply
-from runtime.prompt.next_turn import Exchange, NextTurnFinder
+from runtime.prompt.next_turn import Exchange, History, NextTurnFinder
 from runtime.scheduling.fair_queue import FairQueue
 from runtime.scheduling.prewarm import MAX_QUEUED
 from runtime.scheduling.request import Prewarm, Prewarmed
@@ -124,9 +124,15 @@ class Prewarmer:
             return None
         breakpoints = prompt.effective_breakpoints(self._min_cacheable_tokens)
         return Prewarm(
-            history=history,
+            history=history.tokens,
             written=prompt.tokens + reply.tokens,
             num_prompt=len(prompt.tokens) // WIDTH,
             scope=Scope(job.tenant, job.namespace, public_length(breakpoints)),
             checkpoints=prompt.checkpoints or (),
+            breakpoints=self._likely_breakpoints(history) if prompt.breakpoints else (),
         )
+
+    def _likely_breakpoints(self, history: History) -> tuple[int, ...]:
+        """A caller may keep its markers. And one on a short new message is rounded down into the history."""
+        positions = {floor_to_block(position) for position in (*history.markers, len(history.tokens) // WIDTH)}
+        return tuple(sorted(position for position in positions if position >= self._min_cacheable_tokens))

@@ -30,6 +30,13 @@ class Exchange(NamedTuple):
     deltas: list[Delta]
 
 
+class History(NamedTuple):
+    """The next prompt, up to its new message's text."""
+
+    tokens: bytes  # packed
+    markers: tuple[int, ...]  # where the last request's markers lie in it
+
+
 class NextTurnFinder:
     """Safe to use from several threads."""
 
@@ -38,11 +45,8 @@ class NextTurnFinder:
         self._tokenizer = tokenizer
         self._habits = habits
 
-    def rewritten_history(self, exchange: Exchange, max_tokens: int) -> bytes | None:
-        """The next prompt, up to its new message's text.
-
-        None if that starts with the text of this prompt and its reply, or if the server would refuse it.
-        """
+    def rewritten_history(self, exchange: Exchange, max_tokens: int) -> History | None:
+        """None if it starts with the text of this prompt and its reply, or if the server would refuse it."""
         parts = join_deltas(exchange.deltas)
         if self._is_kept_by_habit(exchange, parts) or self._is_kept_in_miniature(exchange, parts, max_tokens):
             return None
@@ -50,7 +54,8 @@ class NextTurnFinder:
             history = self._history(exchange, parts, max_tokens)
         except InvalidRequestError:
             return None
-        return history if 0 < len(history) // WIDTH < max_tokens and self._is_rewritten(exchange, history) else None
+        fits = 0 < len(history.tokens) // WIDTH < max_tokens
+        return history if fits and self._is_rewritten(exchange, history) else None
 
     def _is_kept_by_habit(self, exchange: Exchange, parts: list[ReplyPart]) -> bool:
         """For a reply that is nothing but its text."""
@@ -81,23 +86,24 @@ class NextTurnFinder:
         except InvalidRequestError:
             return False
 
-    def _is_rewritten(self, exchange: Exchange, history: bytes) -> bool:
+    def _is_rewritten(self, exchange: Exchange, history: History) -> bool:
         """The same text in other tokens does not count."""
         computed = exchange.prompt + exchange.reply[:-WIDTH]  # the last token has no KV
-        fork = common_length(computed, history) * WIDTH
-        return not spelt(self._tokenizer, history[fork:]).startswith(spelt(self._tokenizer, computed[fork:]))
+        fork = common_length(computed, history.tokens) * WIDTH
+        return not spelt(self._tokenizer, history.tokens[fork:]).startswith(spelt(self._tokenizer, computed[fork:]))
 
-    def _history(self, exchange: Exchange, parts: list[ReplyPart], max_tokens: int, guesses: int = 2) -> bytes:
+    def _history(self, exchange: Exchange, parts: list[ReplyPart], max_tokens: int, guesses: int = 2) -> History:
         has_calls = any(part.kind is CallStart for part in parts)
-        lead_in = self._habits.find(exchange.conversation, exchange.tenant).lead_in
-        prompts = []
-        ends = []
+        chats = []
         for id_stem, result in _GUESSES[: guesses if has_calls else 1]:
             conversation = _continued(exchange.conversation, as_message(parts, id_stem), result)
-            chat = self._tokenize(conversation, exchange.tenant, Budget(max_tokens))
-            prompts.append(chat.tokens)
-            ends.append(chat.after_lead_in(len(conversation.messages) - 1, lead_in))
-        return prompts[0][: min(ends[0], common_length(prompts[0], prompts[-1])) * WIDTH]
+            chats.append(self._tokenize(conversation, exchange.tenant, Budget(max_tokens)))
+        chat = chats[0]
+        lead_in = self._habits.find(exchange.conversation, exchange.tenant).lead_in
+        new_text = chat.after_lead_in(len(chat.outline.messages) - 1, lead_in)
+        length = min(new_text, common_length(chat.tokens, chats[-1].tokens))
+        _, breakpoints = chat.outline.locate(chat.positions, length, None)
+        return History(chat.tokens[: length * WIDTH], tuple(point.position for point in breakpoints))
 
 
 def _is_plain(message: Message) -> bool:

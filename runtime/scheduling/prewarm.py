@@ -35,11 +35,12 @@ _FAR = 2**31  # as a doubling position: a token costs the same everywhere
 class _Task:
     """A prewarm, with what follows from it."""
 
-    def __init__(self, prewarm: Prewarm) -> None:
+    def __init__(self, prewarm: Prewarm, *, has_checkpoints: bool) -> None:
         self.prewarm = prewarm
         self.scope = prewarm.scope
         self.length = len(prewarm.history) // WIDTH
         self.fork = common_length(prewarm.history, prewarm.written)  # where the rewrite starts
+        self.stops = prewarm.breakpoints if has_checkpoints else ()  # it pauses at each, which leaves a checkpoint
         self.reached = 0  # where its last step ended
         self.is_dropped = False  # it only waits for its step in flight
 
@@ -77,7 +78,7 @@ class Prewarms:
         return self._run is not None
 
     def add(self, prewarm: Prewarm) -> None:
-        task = _Task(prewarm)
+        task = _Task(prewarm, has_checkpoints=bool(self._limits.checkpoint_slots))
         is_private = task.scope.public_length <= task.fork  # or it would write where other tenants read
         fits = task.length < self._limits.context_length
         # A prompt that is not there has been flushed.
@@ -125,6 +126,8 @@ class Prewarms:
         task.reached = run.computed
         if task.is_dropped or task.reached == task.length:
             self._end(task)
+        elif task.reached in task.stops:
+            self.pause()
 
     def pause(self) -> None:
         """Leave what has been computed in the tree, and give back all other slots. No step may be in flight."""
@@ -188,7 +191,8 @@ class Prewarms:
         if self._limits.checkpoint_slots:
             states = states_of(sequence)
             states.prompt_end = task.length
-            states.expected = {*prewarm.checkpoints, scope.public_length}  # a retry or an edit may still want those
+            # Going on does not leave these behind: the next turn, a retry or an edit may want them.
+            states.expected = {*task.stops, *prewarm.checkpoints, scope.public_length}
         return True
 
     def _plan_step(self, task: _Task, now: float) -> Step | None:
@@ -197,7 +201,8 @@ class Prewarms:
         assert run
         state_slots = 0 if run.bound else self._limits.state_slots
         token_slots = 1 + self._limits.window_slots
-        length = self._pace.chunk_alone(run, min(run.num_unplanned, self._limits.step_tokens))
+        end = next((stop for stop in task.stops if stop > run.computed), task.length)
+        length = self._pace.chunk_alone(run, min(end - run.computed, self._limits.step_tokens))
         room = self._make_room(task, state_slots + length * token_slots)
         length = min(length, (room - state_slots) // token_slots)
         if length <= 0:

@@ -56,6 +56,8 @@ class Prewarm(Struct, frozen=True, kw_only=True):
     num_prompt: int  # how many of those tokens are the prompt
     scope: Scope  # this and the next are the last request's
     checkpoints: tuple[int, ...] = ()
+    # Where the next turn's are likely to lie. It cannot resume beyond one that has no checkpoint, so each gets one.
+    breakpoints: tuple[int, ...] = ()
     id: int | None = None  # with one, its end is reported
 
 

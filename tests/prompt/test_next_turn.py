@@ -23,7 +23,6 @@ ARGUMENTS = {"zone": "north", "days": 2}
 HISTORY = system("Be brief."), user("Which city?"), assistant(Thinking("Hm."), "Paris."), user("And the weather?")
 CALL = ToolCall("call_123456789", "weather", ARGUMENTS)
 ROUND = assistant(Thinking("Look."), CALL), user(ToolResult(CALL.id, ("Dry.",)))
-CONTEXT = 10_000
 
 
 def reply_to(codec, conversation, text, *, thought=None, calls=False):
@@ -57,6 +56,11 @@ def next_prompt(codec, exchange, text="NEW"):
     return pack(ids_of(codec, replace(exchange.conversation, messages=messages)))
 
 
+def foreseen(codec, exchange, max_tokens=10_000):
+    history = codec.next_turns.rewritten_history(exchange, max_tokens)
+    return history and history.tokens
+
+
 def decoded(codec, tokens):
     return codec.tokenizer.decode(memoryview(tokens).cast("i"))
 
@@ -77,7 +81,7 @@ def exchanges(codec):
 def test_a_history_is_foreseen_just_where_text_is_rewritten_and_it_ends_at_the_new_message(template):
     codec = codec_for(template)
     for exchange in exchanges(codec):
-        history = codec.next_turns.rewritten_history(exchange, CONTEXT)
+        history = foreseen(codec, exchange)
         real = next_prompt(codec, exchange)
         is_kept = decoded(codec, real).startswith(decoded(codec, exchange.prompt + exchange.reply[:-WIDTH]))
         assert (history is None) == is_kept
@@ -105,9 +109,9 @@ def rendered(monkeypatch):
 def test_a_reply_that_is_kept_costs_no_rendering_of_its_chat(rendered, calls):
     codec = codec_for("chatml")
     exchange = reply_to(codec, chat(*HISTORY, *ROUND, tools=(WEATHER,)), "" if calls else " So \n", calls=calls)
-    codec.next_turns.rewritten_history(exchange, CONTEXT)  # this learns the habits
+    foreseen(codec, exchange)  # this learns the habits
     rendered.clear()
-    assert codec.next_turns.rewritten_history(exchange, CONTEXT) is None
+    assert foreseen(codec, exchange) is None
     assert len(rendered) == 2 * calls and not any(HISTORY[1] in each.messages for each in rendered)
 
 
@@ -118,20 +122,20 @@ def test_the_same_text_in_other_tokens_is_no_rewrite(template):
     letters = [token for letter in decoded(codec, exchange.reply[:-WIDTH]) for token in ids_of(codec, letter)[1:]]
     assert len(letters) > len(exchange.reply) // WIDTH
     respelt = exchange._replace(reply=pack(letters) + exchange.reply[-WIDTH:])
-    assert codec.next_turns.rewritten_history(respelt, CONTEXT) is None
+    assert foreseen(codec, respelt) is None
 
 
 def test_a_call_that_the_template_spells_otherwise_is_a_rewrite():
     codec = codec_for("hermes")
     written = '<tool_call>\n{"name": "weather", "arguments": {"zone" : "north",  "days":2}}\n</tool_call>'
     exchange = reply_to(codec, chat(*HISTORY, tools=(WEATHER,)), written)
-    assert next_prompt(codec, exchange).startswith(codec.next_turns.rewritten_history(exchange, CONTEXT))
+    assert next_prompt(codec, exchange).startswith(foreseen(codec, exchange))
 
 
 def test_a_prefill_and_its_reply_come_back_as_one_message():
     codec = codec_for("forgetful")
     begun = chat(*HISTORY, assistant(Text("It is", Marker())), prefill=True)
-    history = codec.next_turns.rewritten_history(reply_to(codec, begun, " dry."), CONTEXT)
+    history = foreseen(codec, reply_to(codec, begun, " dry."))
     real = pack(ids_of(codec, chat(*HISTORY, assistant("It is dry."), user("NEW"))))
     assert real.startswith(history) and decoded(codec, real[len(history) :]).startswith("NEW")
 
@@ -139,6 +143,6 @@ def test_a_prefill_and_its_reply_come_back_as_one_message():
 def test_a_history_that_leaves_no_room_for_a_new_message_is_not_foreseen():
     codec = codec_for("forgetful")
     exchange = reply_to(codec, chat(*HISTORY), "It is dry.", thought="Hm.")
-    length = len(codec.next_turns.rewritten_history(exchange, CONTEXT)) // WIDTH
-    assert codec.next_turns.rewritten_history(exchange, length + 1)
-    assert codec.next_turns.rewritten_history(exchange, length) is None
+    length = len(foreseen(codec, exchange)) // WIDTH
+    assert foreseen(codec, exchange, length + 1)
+    assert foreseen(codec, exchange, length) is None

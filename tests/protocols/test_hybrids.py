@@ -241,6 +241,38 @@ def test_with_windows_a_turn_hits_every_token_that_the_template_keeps_of_the_las
             history.append(assistant(reply.choices[0].message.content))
 
 
+def test_a_prewarmed_turn_hits_all_but_its_new_message_and_has_the_bits_of_a_miss(start, model):
+    fields = {"max_tokens": 40, "extra_body": {"chat_template_kwargs": {"enable_thinking": False}, "min_tokens": 40}}
+    with start("forgetful") as me:
+        history = [user(prose("first", 20))]
+        history += [assistant(me.complete(history, **fields).choices[0].message.content), user("NEW")]
+        foreseen = shared(model, history, [*history[:-1], user("other")], template="forgetful")
+        body = {"model": "any", "messages": history, **fields["extra_body"]}
+        wait_until(lambda: me.server.http.post("/cache/probe", json=body).json()["engine"]["cached_tokens"] >= foreseen)
+        warm = me.complete(history, **fields)
+        me.server.run(me.server.service.flush())
+        cold = me.complete(history, **fields)
+        assert (hit(warm), hit(cold)) == (foreseen, 0) and warm.choices == cold.choices
+
+
+@only("qwen3_5")
+def test_a_prewarm_leaves_checkpoints_for_a_marker_that_is_kept_and_for_one_on_a_short_question(start):
+    thought = {"type": "thinking", "thinking": prose("thought", 30), "signature": "any"}
+    call = {"type": "tool_use", "id": "call_1", "name": "get_weather", "input": {"city": "Paris"}}
+    result = {"type": "tool_result", "tool_use_id": "call_1", "content": prose("result", 60), "cache_control": MARK}
+    history = [user("Why?"), assistant([thought, call]), user([result])]
+    begun = prose("answer", 34)
+    with start("forgetful") as me:
+        ended = []
+        me.server.service.prewarmer.observers.append(lambda record, prewarm, reached: ended.append(reached))
+        reply = me.message([*history, assistant(begun)], tools=[WEATHER], max_tokens=1)
+        wait_until(lambda: ended)
+        history += [assistant(begun + "".join(block.text for block in reply.content)), user([text("a", **MARK)])]
+        following = me.message(history, tools=[WEATHER])
+        leased = following.usage.cache_creation_input_tokens + following.usage.cache_read_input_tokens
+        assert ended[0] - 16 < leased < hit(following) == ended[0]
+
+
 @only("qwen3_5")
 @pytest.mark.parametrize("template", HYBRID_TEMPLATES)
 def test_a_tool_loop_hits_its_last_round_and_the_next_question_hits_the_one_before_it(start, model, template):

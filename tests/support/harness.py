@@ -111,7 +111,7 @@ class Harness:
         self._take_events()
         return outcome
 
-    def prewarm(self, outcome, history, id=None):
+    def prewarm(self, outcome, history, id=None, breakpoints=()):
         """Queue the history of a request's next turn."""
         request = outcome.request
         prewarm = Prewarm(
@@ -120,6 +120,7 @@ class Harness:
             num_prompt=len(outcome.prompt),
             scope=Scope(request.tenant, request.namespace, public_length(request.breakpoints)),
             checkpoints=request.checkpoints,
+            breakpoints=tuple(breakpoints),
             id=id,
         )
         self.scheduler.prewarms.add(prewarm)

@@ -78,7 +78,8 @@ class PrewarmingWorld(World):
         public = public_length(outcome.request.breakpoints)
         if history[:public] == written[:public]:
             self.sources.append(replace(outcome, prompt=history, expected_output=[], scores=[]))
-        self.harness.prewarm(outcome, history, id=outcome.request.id)
+        breakpoints = range(16, len(history) + 1, 16) if outcome.request.breakpoints else ()
+        self.harness.prewarm(outcome, history, outcome.request.id, breakpoints)
 
     def _leased_on_the_device(self):
         return sum(node.length for node in descendants(self.harness.cache.index.root) if node.pins and node.slots)
