@@ -16,7 +16,7 @@ class Arrivals:
         self._due: list[tuple[float, int]] = []  # a heap of times and indices
         self._followers: dict[int, list[tuple[int, float, float]]] = {}  # by request: an index, its time, its pause
         start_s = trace.items[0].time_s or 0
-        for index, (item, earlier) in enumerate(zip(trace.items, trace.answered_by(), strict=True)):
+        for index, (item, earlier) in enumerate(zip(trace.items, trace.answered_by, strict=True)):
             time_s = ((item.time_s or 0) - start_s) / load
             if earlier is None:
                 self._due.append((time_s, index))

@@ -12,6 +12,7 @@ from runtime.analysis.files import Numbered
 from runtime.analysis.model_costs import DENSE, CheckpointShape, is_config_file, model_costs
 from runtime.analysis.times import Times
 from runtime.analysis.trace_item import MAX_LENGTH, TokenizedBody, TraceItem, convert, unwrap
+from runtime.checkpoint.gguf.folder import RefusedFileError
 from runtime.checkpoint.hub import find_folder, find_tokenizer
 from runtime.config import DEFAULT_MODEL, Config
 from runtime.errors import ConfigError, InvalidRequestError, TraceError
@@ -65,12 +66,14 @@ def checkpoint_shape_of(model: str | None) -> CheckpointShape:
 
 
 def _load_codec(model: str | None, tokenizer_path: str | None) -> Codec:
-    if not model or not is_config_file(model):
+    try:
+        if model and is_config_file(model):
+            raise RefusedFileError(f"{model} is only a config")
         folder = find_folder(model or DEFAULT_MODEL, with_weights=False)
-    elif tokenizer_path:
+    except RefusedFileError as refusal:
+        if not tokenizer_path:
+            raise ConfigError(f"request bodies need a tokenizer, so add --tokenizer-path: {refusal}") from None
         folder = find_tokenizer(tokenizer_path)
-    else:
-        raise ConfigError(f"request bodies need a tokenizer, but {model} is only a config; add --tokenizer-path")
     codec = Codec.load(folder, None, None, tokenizer_path=tokenizer_path)
     if checkpoint_shape_of(model).slots:
         codec.enable_checkpoints()

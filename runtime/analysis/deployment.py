@@ -75,6 +75,11 @@ class Deployment:
         )
 
     @property
+    def has_logged_pace(self) -> bool:
+        """Whether it leaves the speeds and the load as they were on a log's server."""
+        return self.step_ms is None and self.tokens_per_s is None and self.load == 1
+
+    @property
     def speeds(self) -> tuple[float, float]:
         assert self.step_ms and self.tokens_per_s
         return self.step_ms, self.tokens_per_s

@@ -4,16 +4,19 @@ It asks the same functions that a starting server asks. Weights that are already
 """
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from runtime.analysis.model_costs import costs_of_config
 from runtime.checkpoint.files import missing_weight_files, read_json
 from runtime.checkpoint.gguf.folder import RefusedFileError
 from runtime.checkpoint.gguf.index import is_derived
 from runtime.checkpoint.hub import find_folder, require_weights
-from runtime.config import Config, kv_dtype_notice
+from runtime.config import Config, kv_dtype_notice, named_kv_dtype
 from runtime.errors import ConfigError
 from runtime.execution import placement, sizing
 from runtime.execution.machine import Memory
@@ -70,8 +73,8 @@ def inspect_model(config: Config, memory_gb: float | None = None) -> Inspection:
     try:
         folder = find_folder(config.model_path, with_weights=False, revision=config.revision)
     except RefusedFileError as refusal:
-        return replace(result, reason=str(refusal))
-    read_json(folder / "config.json")  # with no config to read there is no verdict, only an error
+        return _refused(result, refusal, refusal.config, config)
+    values = read_json(folder / "config.json")  # with no config to read there is no verdict, only an error
     try:
         model = ModelConfig.load(folder).for_context(config.context_length)
         weights = _open_weights(config, model, folder)
@@ -89,8 +92,7 @@ def inspect_model(config: Config, memory_gb: float | None = None) -> Inspection:
         if config.load_format != "dummy":
             _check_weight_files(config.model_path, model, folder)
     except ConfigError as refusal:
-        result.reason = str(refusal)
-        return result
+        return _refused(result, refusal, values, config)
     result.supported = True
     result.sampling = str(defaults)
     budget.report_fit(result, memory)
@@ -118,6 +120,24 @@ def inspect_model(config: Config, memory_gb: float | None = None) -> Inspection:
             result.shortfall = f"once their pools have filled, the replicas need {sizing.gigabytes(all_bytes)} in all"
     if result.fits and device.startswith("cuda"):
         result.notes.append("the pool may be smaller, if the largest step needs more memory than is left beside it")
+    return result
+
+
+def _refused(result: Inspection, refusal: ConfigError, values: dict[str, Any] | None, config: Config) -> Inspection:
+    """A model that does not run still has the sizes that `simulate` would plan with, if its config tells them."""
+    result.reason = str(refusal)
+    if result.kv_bytes_per_token or not values:
+        return result
+    dtype = named_kv_dtype(config.kv_cache_dtype, "float16")
+    with suppress(ConfigError):
+        costs = costs_of_config(values, dtype, config.context_length)
+        result.kv_dtype = dtype
+        result.kv_bytes_per_token = costs.token_bytes
+        result.checkpoint_tokens = costs.shape.slots
+        result.checkpoint_bytes = costs.shape.slots * costs.token_bytes
+        result.window = costs.shape.window
+        if costs.estimate:
+            result.notes.append(costs.estimate)
     return result
 
 

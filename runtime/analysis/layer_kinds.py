@@ -17,7 +17,7 @@ _BY_NAME: dict[str, Kind] = {
     "hybrid": "both",
 }
 # Families whose configs may not say that only every n-th layer has full attention.
-_UNSTATED_PERIODS = {"gemma2": 2, "gpt_oss": 2, "cohere2": 4, "gemma3_text": 6, "gemma3n_text": 5}
+_UNSTATED_PERIODS = {"gemma2": 2, "gpt_oss": 2, "cohere2": 4, "exaone4": 4, "gemma3": 6, "gemma3n": 5}
 
 
 def window_of(sizes: ConfigSizes) -> int:
@@ -82,7 +82,7 @@ def _with_states(sizes: ConfigSizes) -> list[Kind]:
 def _with_windows(sizes: ConfigSizes) -> list[Kind]:
     layers = range(sizes.num_layers)
     period = sizes.count("sliding_window_pattern", "_sliding_window_pattern", "global_attn_every_n_layers")
-    period = period or _UNSTATED_PERIODS.get(sizes.model_type, 0)
+    period = period or _UNSTATED_PERIODS.get(sizes.model_type.removesuffix("_text"), 0)
     if sizes.count("attention_chunk_size"):  # Llama 4 attends to everything in the layers that have no RoPE
         slides = sizes.items("no_rope_layers")
         period = sizes.count("no_rope_layer_interval") or 4

@@ -49,7 +49,7 @@ def replay_log(
 def _limits(trace: Trace, capacity: int, shape: CheckpointShape) -> Limits:
     server = server_of(trace.items)
     state_slots = STATES_PER_SEQUENCE * shape.slots
-    longest = trace.longest_sequence + 1  # a reply that was cut takes one more step
+    longest = trace.longest_sequence + 1  # a reply that was cut may take one more step
     pool = max(capacity, longest + state_slots)
     return Limits(
         capacity=pool,
@@ -76,6 +76,10 @@ def _times_of(item: TraceItem) -> tuple[float, float]:
     return item.time_s + min(item.logged.ttft_s or duration_s, duration_s), item.time_s + duration_s
 
 
+def _was_cut(item: TraceItem) -> bool:
+    return bool(item.logged and item.logged.finish in ("stop_string", "abort"))
+
+
 class _Replay:
     def __init__(self, trace: Trace, config: Config, limits: Limits, capacity: int) -> None:
         self.now = 0.0
@@ -84,14 +88,20 @@ class _Replay:
         self._capacity = capacity
         self._core = SimulatedCore(config, limits, self.tally)
         self._scheduler = self._core.scheduler
-        self._answered_by = trace.answered_by()
         self._emptied_before = emptied_before(trace)
         self._jobs: dict[int, SimulatedJob] = {}  # those that have not finished
 
     def arrive(self, index: int) -> None:
-        # A reply that was cut is logged as ended a little after its caller had it.
-        if (earlier := self._answered_by[index]) is not None:
+        # The core may have ended a reply that was cut well before the log says so.
+        first_token, _ = _times_of(self._trace.items[index])
+        for running, job in list(self._jobs.items()):
+            if job.num_sampled and _was_cut(item := self._trace.items[running]) and _times_of(item)[1] < first_token:
+                self.run_to_end(running)
+        if (earlier := self._trace.answered_by[index]) is not None:
             self.run_to_end(earlier)
+            for prewarm in self._core.force_prewarms(earlier, self.now):
+                while not prewarm.is_finished and self._step():
+                    pass
         self._keep_pace()
         if index in self._emptied_before:
             self._scheduler.flush()
@@ -131,6 +141,6 @@ class _Replay:
         step = self._scheduler.plan(self.now)
         if step:
             self._core.complete(step, self.now)
-        for job in self._core.take_events(self.now):
-            del self._jobs[job.index]
+        for index in self._core.take_events(self.now):
+            del self._jobs[index]
         return step is not None

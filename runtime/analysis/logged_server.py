@@ -17,8 +17,9 @@ from runtime.scheduling.step import Limits
 if TYPE_CHECKING:
     from runtime.front.log_format import LoggedServer
 
-# Times also hold waits for other requests, which a replay adds by itself. So the quicker ones tell the speed.
-_QUICK_PERCENTILE = 25
+# Times also hold waits for other requests, which a replay adds by itself. So the quickest tell the speed.
+# That also keeps requests apart that did not overlap on the server.
+_QUICK_PERCENTILE = 5
 _LEAST_S = 1e-7
 
 

@@ -11,6 +11,7 @@ from runtime.analysis.times import Times
 from runtime.analysis.trace_item import MAX_LENGTH, TraceItem, convert
 from runtime.errors import TraceError
 from runtime.front.log_format import VERSION, LoggedServer, LogLine
+from runtime.front.log_tokens import DIGIT_BYTES
 
 _PHRASE_BYTES = 8
 
@@ -56,8 +57,8 @@ def _check(line: int, logged: LogLine) -> None:
 
 
 def _fits(hashes: Hashes) -> bool:
-    without_digits = hashes.num_tokens - len(hashes.digits)
-    digits_fit = not hashes.digits or (without_digits >= 0 and without_digits % BLOCK_TOKENS == 0)
+    without_digits = hashes.num_tokens * DIGIT_BYTES - len(hashes.digits)  # the bytes that theirs would take
+    digits_fit = not hashes.digits or (without_digits >= 0 and without_digits % (BLOCK_TOKENS * DIGIT_BYTES) == 0)
     return digits_fit and len(hashes.blocks) == (hashes.num_tokens + BLOCK_TOKENS - 1) // BLOCK_TOKENS * WIDTH
 
 

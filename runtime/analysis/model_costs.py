@@ -44,12 +44,21 @@ def is_config_file(model: str) -> bool:
 def model_costs(model: str, kv_cache_dtype: KvDType = "auto") -> ModelCosts:
     """With the default context. `auto` is 16-bit KV."""
     from runtime.checkpoint.files import read_json
+    from runtime.checkpoint.gguf.folder import RefusedFileError
     from runtime.checkpoint.hub import find_folder
 
     if kv_cache_dtype not in get_args(KvDType):
         raise ConfigError(f"--kv-cache-dtype must be one of {', '.join(get_args(KvDType))}, not {kv_cache_dtype!r}")
-    path = Path(model).expanduser() if is_config_file(model) else find_folder(model, with_weights=False) / "config.json"
-    return costs_of_config(read_json(path), named_kv_dtype(kv_cache_dtype, "float16"))
+    dtype = named_kv_dtype(kv_cache_dtype, "float16")
+    if is_config_file(model):
+        return costs_of_config(read_json(Path(model).expanduser()), dtype)
+    try:
+        folder = find_folder(model, with_weights=False)
+    except RefusedFileError as refusal:
+        if not refusal.config:
+            raise
+        return costs_of_config(refusal.config, dtype)
+    return costs_of_config(read_json(folder / "config.json"), dtype)
 
 
 def costs_of_config(values: dict[str, Any], dtype: str, context_length: int | None = None) -> ModelCosts:

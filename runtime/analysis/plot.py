@@ -1,10 +1,10 @@
 """Draws a simulation. It uses no pyplot, so it needs no display and leaves no global state."""
 
 import io
-import math
 import os
 
 from runtime.analysis.simulation_row import SimulationRow
+from runtime.analysis.sweep import ENOUGH_SHARE
 from runtime.errors import ConfigError
 
 try:
@@ -13,13 +13,14 @@ try:
 except ImportError:
     raise ConfigError("plots need matplotlib: pip install 'radixserve[notebook]'") from None
 
-_MAX_TICKS = 9
+_MAX_TICKS = 10
 
 
 def plot(rows: list[SimulationRow], ceiling: float, path: str | os.PathLike[str] | None) -> Figure:
     rows = sorted(rows, key=lambda row: row.capacity)
     capacities = list(dict.fromkeys(row.capacity for row in rows))
-    ticks = capacities[:: math.ceil(len(capacities) / _MAX_TICKS)]
+    suggested = next((row for row in rows if row.suggested), None)
+    ticks = _ticks(capacities, suggested.capacity if suggested else None)
     bills = {row.capacity: row.bill for row in rows if row.bill}
     figure = _NotebookFigure(figsize=(10.5 if bills else 6.5, 4), layout="constrained")
     panels = figure.subplots(1, 2 if bills else 1, squeeze=False)[0]
@@ -30,6 +31,9 @@ def plot(rows: list[SimulationRow], ceiling: float, path: str | os.PathLike[str]
         style = "x:" if policy.startswith("block") else "o-"
         panels[0].plot(capacities, rates, style, label=label)
     panels[0].axhline(ceiling, color="grey", linestyle="--", label="unlimited memory")
+    if suggested:
+        label = f"{ENOUGH_SHARE:.0%} of the possible hits"
+        panels[0].plot(suggested.capacity, suggested.hit_rate, "k*", markersize=13, label=label)
     panels[0].set_ylabel("hit rate, by prompt tokens")
     if bills:
         for markers, label in ("none", "no markers"), ("5m", "5m markers"), ("1h", "1h markers"):
@@ -45,15 +49,29 @@ def plot(rows: list[SimulationRow], ceiling: float, path: str | os.PathLike[str]
         axes.legend(fontsize="small", framealpha=0.9)
         if gb := rows[0].capacity_gb:
             top = axes.secondary_xaxis("top")
-            top.set_xticks(ticks, [f"{tick * gb / rows[0].capacity:,.1f}" for tick in ticks])
+            top.set_xticks(ticks, [_three_digits(tick * gb / rows[0].capacity) for tick in ticks])
             top.xaxis.set_minor_formatter(NullFormatter())
-            top.set_xlabel("GB of 16-bit KV")
+            top.set_xlabel("GB of KV")
     if path is not None:
         try:
             figure.savefig(path, dpi=150)
         except (OSError, ValueError) as error:
             raise ConfigError(f"cannot save the plot as {os.fspath(path)}: {error}") from None
     return figure
+
+
+def _ticks(capacities: list[int], first_choice: int | None) -> list[int]:
+    """Those that are far enough apart for their labels."""
+    least_factor = (capacities[-1] / capacities[0]) ** (1 / _MAX_TICKS)
+    ticks = [first_choice] if first_choice else []
+    for capacity in capacities:
+        if all(max(capacity / tick, tick / capacity) > least_factor for tick in ticks):
+            ticks.append(capacity)
+    return sorted(ticks)
+
+
+def _three_digits(number: float) -> str:
+    return f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
 
 
 class _NotebookFigure(Figure):

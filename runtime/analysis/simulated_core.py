@@ -13,12 +13,23 @@ from radix.tiers.copies import TierSpec
 from radix.tokens import WIDTH
 from runtime.analysis.trace import Trace
 from runtime.config import Config
-from runtime.scheduling.request import Admitted, Event, Finished, Logprob, Prewarm, Request, Sampled, SamplingParams
+from runtime.scheduling.request import (
+    Admitted,
+    Event,
+    Finished,
+    Logprob,
+    Prewarm,
+    Prewarmed,
+    Request,
+    Sampled,
+    SamplingParams,
+)
 from runtime.scheduling.scheduler import Scheduler
 from runtime.scheduling.step import Limits, Step, StepResult
 
 # An output that the trace does not tell is negative, so that no prompt hits it. -1 means "pending" to the scheduler.
 _FIRST_UNKNOWN_TOKEN = -2
+_COAST_EVICTION_SHARE = 1 / 1024  # of the pool
 
 
 @dataclass
@@ -36,16 +47,16 @@ class Tally:
 class Choice(NamedTuple):
     request: Request
     output: Sequence[int]  # as far as the trace tells it
-    cut_at: int | None = None  # the front aborts it after so many tokens, while the next step runs
+    cut_at: int | None = None  # it is aborted during its last step, and only so many tokens were seen
 
 
 @dataclass(eq=False)
 class SimulatedJob:
     """One request of a trace."""
 
-    index: int
+    index: int | None  # None for a prewarm that was forced
     choices: list[Choice]
-    prewarms: list[Prewarm]
+    prewarms: list[Prewarm]  # those that the log's server computed after it
     arrived_at: float = 0.0
     num_sampled: int = 0  # by its longest choice
     num_finished: int = 0
@@ -85,22 +96,38 @@ def job_of(trace: Trace, index: int, markers: tuple[Breakpoint, ...], limits: Li
     choices = []
     for number, (reply, tokens) in enumerate(zip(logged.replies, written, strict=True)):
         id = index + number * len(trace.items)
-        is_cut = reply.was_cut and reply.tokens > 0
-        params = SamplingParams(max_new_tokens=reply.tokens + is_cut, seed=id, score_from=score_from)
+        is_step_lost = reply.was_cut and reply.tokens > 0 and bool(logged.server and logged.server.overlaps_steps)
+        num_sampled = reply.tokens + reply.unseen_tokens + is_step_lost
+        is_cut = reply.was_cut and num_sampled > reply.tokens
+        params = SamplingParams(max_new_tokens=num_sampled, seed=id, score_from=score_from)
         own = replace(request, id=id, params=params, billed=number == 0)
         choices.append(Choice(own, array("i", tokens[item.num_tokens * WIDTH :]), reply.tokens if is_cut else None))
     scope = item.scope._replace(public_length=public_length(request.breakpoints))
     prewarms = [
         Prewarm(
+            id=index + number * len(trace.items),
             history=trace.spell(pieces),
             written=written[choice],
             num_prompt=num_tokens,
             scope=scope,
             checkpoints=request.checkpoints,
         )
-        for (choice, _), pieces in zip(item.prewarms, trace.prewarms[index], strict=True)
+        for number, ((choice, _), pieces) in enumerate(zip(item.prewarms, trace.prewarms[index], strict=True))
     ]
     return SimulatedJob(index, choices, prewarms)
+
+
+def _as_request(prewarm: Prewarm, id: int) -> Request:
+    tenant, namespace, public = prewarm.scope
+    return Request(
+        id=id,
+        prompt=prewarm.history,
+        params=SamplingParams(max_new_tokens=0, seed=id),
+        tenant=tenant,
+        namespace=namespace,
+        breakpoints=(Breakpoint(public, scope="global"),) if public else (),
+        billed=False,
+    )
 
 
 class SimulatedCore:
@@ -118,13 +145,29 @@ class SimulatedCore:
         self._tally = tally
         self._observe = observe
         self._requests: dict[int, tuple[SimulatedJob, Choice]] = {}
+        self._follows_a_log = False  # then every eviction should be its server's
         self._ids: dict[int, int] = {}  # by row
+        self._prewarms: dict[int, tuple[int, Prewarm]] = {}  # those that have not ended, by id, each with its request
 
     def submit(self, job: SimulatedJob, now: float) -> None:
         job.arrived_at = now
         for choice in job.choices:
             self._requests[choice.request.id] = job, choice
+            self._follows_a_log |= bool(choice.output)
             self.scheduler.submit(choice.request, now)
+
+    def force_prewarms(self, index: int, now: float) -> list[SimulatedJob]:
+        """Submit as unbilled requests the prewarms that have not ended since this request did.
+
+        The log's server found the time for them, in pauses that may be too short for a replay to have them too.
+        """
+        jobs = []
+        for id, (request_index, prewarm) in list(self._prewarms.items()):
+            if request_index == index:
+                del self._prewarms[id]
+                jobs.append(SimulatedJob(None, [Choice(_as_request(prewarm, id=-1 - id), ())], []))
+                self.submit(jobs[-1], now)
+        return jobs
 
     def complete(self, step: Step, now: float) -> None:
         for binding in step.bindings:
@@ -136,23 +179,32 @@ class SimulatedCore:
             id = self._ids[rows[entry]]
             tokens += self._output(id, ends[entry], 1)
             _, choice = self._requests[id]
-            if ends[entry] - len(choice.request.prompt) // WIDTH == choice.cut_at:
+            is_last = ends[entry] + 1 == len(choice.request.prompt) // WIDTH + choice.request.params.max_new_tokens
+            if is_last and choice.cut_at is not None:
                 self.scheduler.abort(id, choice.cut_at)
         scores = [[Logprob(token, 0.0, []) for token in scoring.targets.tolist()] for scoring in step.scorings]
         self.scheduler.complete(step, StepResult(tokens, scores=scores), now)
 
     def coast(self, most: int) -> int:
         """Take up to `most` decode steps in which nothing happens at once, which is much quicker. Returns how many."""
+        limits = self.scheduler.limits
+        if limits.window and self._follows_a_log:
+            # Step by step, a window would reuse the slots that it leaves. So coasting may evict only a little.
+            room = self.scheduler.cache.stats().free + int(limits.capacity * _COAST_EVICTION_SHARE)
+            most = min(most, room // (1 + limits.window_slots) // max(self.scheduler.num_running, 1))
         return self.scheduler.coast(most, self._output)
 
-    def take_events(self, now: float) -> list[SimulatedJob]:
-        """Count what has happened. Returns the jobs that have finished."""
+    def take_events(self, now: float) -> list[int]:
+        """Count what has happened. Returns the indices of the requests that have finished."""
         tally = self._tally
         finished = []
         for event in self.scheduler.take_events():
-            if self._observe:
-                self._observe(event, now)
+            if isinstance(event, Prewarmed):
+                self._prewarms.pop(event.id, None)
+                continue
             job, choice = self._requests[event.id]
+            if self._observe and job.index is not None:
+                self._observe(event, now)
             if type(event) is Sampled:
                 if not job.num_sampled:
                     job.num_sampled = 1
@@ -166,9 +218,11 @@ class SimulatedCore:
                 tally.refused += event.reason == "overloaded" and choice.request.billed
                 del self._requests[event.id]
                 job.num_finished += 1
-                if job.is_finished:
-                    finished.append(job)
+                if job.is_finished and job.index is not None:
+                    finished.append(job.index)
                     for prewarm in job.prewarms:
+                        assert prewarm.id is not None
+                        self._prewarms[prewarm.id] = job.index, prewarm
                         self.scheduler.prewarms.add(prewarm)
         return finished
 

@@ -54,6 +54,10 @@ class SimulatedReplica:
         self._core.submit(job, now)
         self._at(now, lambda _: None)  # plan later, so that the requests of one instant are planned together
 
+    def force_prewarms(self, index: int, now: float) -> None:
+        if self._core.force_prewarms(index, now):
+            self._at(now, lambda _: None)
+
     def advance(self, until: float) -> None:
         while self.next_time < until:
             self.take_next(until)
@@ -77,8 +81,8 @@ class SimulatedReplica:
     def _take_events(self, now: float) -> bool:
         """Returns whether a job has finished."""
         finished = self._core.take_events(now)
-        for job in finished:
-            self._on_finish(job.index, now)
+        for index in finished:
+            self._on_finish(index, now)
         return bool(finished)
 
     def _coast(self, now: float, until: float) -> None:

@@ -70,11 +70,10 @@ def simulate(
 
     prompts = Trace(_ordered(source, needs_time=timed or bills, sort=sort))
     logged_speeds = logged_server.speeds_of(prompts.items) if timed else None
-    completed = settings.completed(server, logged_speeds)
     observed = logged_server.observed(prompts)
 
     with Progress(console=Console(stderr=True), transient=True, disable=not progress) as bar:
-        replayer = Replayer(prompts, shape, completed if timed else None, bar)
+        replayer = Replayer(prompts, shape, settings if timed else None, bar)
         main = auto if auto in policies else policies[0], settings.routings[0]
         is_ceiling_replayed = prompts.is_exact or capacities is None
         ceiling = replayer.unlimited(*main) if is_ceiling_replayed else sum(prompts.known()) / prompts.num_tokens
@@ -114,7 +113,7 @@ def simulate(
         span_s=max(times) - min(times) if times else None,
         is_sweep=capacity is None,
         server=observed,
-        speeds=completed.speeds if is_fitted else None,
+        speeds=settings.completed(server, logged_speeds).speeds if is_fitted else None,
         notes=[note for note in notes if note],
     )
 

@@ -47,10 +47,8 @@ class Simulation(Report):
 
     def parts(self) -> Iterator[RenderableType]:
         span = f", over {describe_span(self.span_s)}" if self.span_s else ""
-        yield Text(
-            f"{self.num_requests:,} requests with {self.num_tokens:,} prompt tokens{span}. "
-            f"A cache of all {self.distinct_tokens:,} distinct ones would hit {self.ceiling:.1%}."
-        )
+        yield Text(f"{self.num_requests:,} requests with {self.num_tokens:,} prompt tokens{span}.")
+        yield Text(f"A cache of all {self.distinct_tokens:,} distinct ones would hit {self.ceiling:.1%}.")
         yield self._hit_rates()
         bills = {row.capacity: row.bill for row in self.rows if row.bill}
         if bills:
@@ -72,7 +70,7 @@ class Simulation(Report):
         if row := self.suggested:
             size = f"{row.capacity:,} tokens"
             if row.capacity_gb is not None:
-                size = f"{_gigabytes(row.capacity_gb)} GB ({size})"
+                size = f"{_gigabytes(row.capacity_gb, 0)} GB ({size})"
             rates = f"{row.hit_rate:.1%} of the prompt tokens with {row.policy}, against {self.ceiling:.1%}"
             yield f"{size} give {ENOUGH_SHARE:.0%} of the possible hits: {rates}."
         elif self.is_sweep:
@@ -85,7 +83,7 @@ class Simulation(Report):
             key = (row.capacity, row.policy, row.routing) if row.timing else row.capacity
             cells = lines.setdefault(key, {"capacity": f"{row.capacity:,}"})
             if row.capacity_gb is not None:
-                cells["GB"] = _gigabytes(row.capacity_gb)
+                cells["GB"] = _gigabytes(row.capacity_gb, 2)
             if row.timing:
                 cells |= _timed_cells(row, row.timing)
             else:
@@ -94,9 +92,9 @@ class Simulation(Report):
         return table(header, (list(cells.values()) for cells in lines.values()))
 
 
-def _gigabytes(amount: float) -> str:
+def _gigabytes(amount: float, least_decimals: int) -> str:
     """With three significant digits at least."""
-    return f"{amount:,.{max(2 - math.floor(math.log10(amount)), 2)}f}"
+    return f"{amount:,.{max(2 - math.floor(math.log10(amount)), least_decimals)}f}"
 
 
 def _timed_cells(row: SimulationRow, timing: Timing) -> dict[str, str]:

@@ -12,6 +12,9 @@ import numpy as np
 from radix.tokens import BLOCK_TOKENS, WIDTH, unpack
 from runtime.analysis.trace_item import TraceItem
 from runtime.front.log_format import LoggedPrewarm, LoggedReply, LogLine
+from runtime.front.log_tokens import DIGIT_BYTES
+
+_DIGIT = "<u2"
 
 
 class Hashes(NamedTuple):
@@ -20,6 +23,10 @@ class Hashes(NamedTuple):
     num_tokens: int
     blocks: bytes
     digits: bytes  # for its last tokens, from the start of a block
+
+    @property
+    def num_digits(self) -> int:
+        return len(self.digits) // DIGIT_BYTES
 
 
 def of_prompt(logged: LogLine) -> Hashes:
@@ -45,16 +52,16 @@ def of_line(logged: LogLine) -> Iterator[Hashes]:
 class Speller:
     def __init__(self, items: list[TraceItem]) -> None:
         names = [bytes(WIDTH)]  # so that the table is never empty
-        digits = [bytes(BLOCK_TOKENS)]
+        digits = [bytes(BLOCK_TOKENS * DIGIT_BYTES)]
         for item in items:
             assert item.logged
             for hashes in of_line(item.logged):
-                first = (hashes.num_tokens - len(hashes.digits)) // BLOCK_TOKENS
-                count = len(hashes.digits) // BLOCK_TOKENS
+                first = (hashes.num_tokens - hashes.num_digits) // BLOCK_TOKENS
+                count = hashes.num_digits // BLOCK_TOKENS
                 names.append(hashes.blocks[first * WIDTH : (first + count) * WIDTH])
-                digits.append(hashes.digits[: count * BLOCK_TOKENS])
+                digits.append(hashes.digits[: count * BLOCK_TOKENS * DIGIT_BYTES])
         self._names, firsts = np.unique(unpack(b"".join(names)), return_index=True)
-        self._digits = np.frombuffer(b"".join(digits), np.uint8).reshape(-1, BLOCK_TOKENS)[firsts]
+        self._digits = np.frombuffer(b"".join(digits), _DIGIT).reshape(-1, BLOCK_TOKENS)[firsts]
 
     def spell(self, hashes: Hashes) -> bytes:
         names = unpack(hashes.blocks)
@@ -64,7 +71,7 @@ class Speller:
         symbols[:, -1] = names
         num_partial = hashes.num_tokens % BLOCK_TOKENS
         if num_partial and hashes.digits:
-            symbols[-1, :num_partial] = np.frombuffer(hashes.digits[-num_partial:], np.uint8)
+            symbols[-1, :num_partial] = np.frombuffer(hashes.digits, _DIGIT)[-num_partial:]
         return symbols.ravel()[: hashes.num_tokens].tobytes()
 
     def spell_prompt(self, item: TraceItem) -> bytes:

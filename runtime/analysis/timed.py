@@ -18,7 +18,7 @@ from radix.contract.billing import Breakpoint
 from radix.tree.checkpoints import STATES_PER_SEQUENCE
 from runtime.analysis.arrivals import Arrivals
 from runtime.analysis.deployment import Deployment, Routing
-from runtime.analysis.logged_server import emptied_before, scheduler_config, server_of
+from runtime.analysis.logged_server import emptied_before, scheduler_config, server_of, speeds_of
 from runtime.analysis.model_costs import DENSE, CheckpointShape
 from runtime.analysis.replay import place_markers
 from runtime.analysis.simulated_core import Tally, job_of
@@ -51,6 +51,8 @@ def replay_timed(
     shape: CheckpointShape = DENSE,
 ) -> tuple[float, Timing]:
     """Returns the hit rate and the timing. The prompts must be in order of time. `tick` is called for each."""
+    has_logged_pace = deployment.has_logged_pace
+    deployment = deployment.completed(server_of(trace.items), speeds_of(trace.items))
     deployment = deployment.pooled() if routing == "pooled" else deployment.divided()
     limits = _limits(trace, max(capacity // deployment.replicas, 1), deployment, shape)
     config = scheduler_config(trace, limits, policy)
@@ -80,6 +82,9 @@ def replay_timed(
             tally.refused += 1
             arrivals.finished(index, now)
             continue
+        if has_logged_pace and (earlier := trace.answered_by[index]) is not None:
+            for replica in replicas:
+                replica.force_prewarms(earlier, now)
         job = job_of(trace, index, markers[index], limits)
         number = router.route([choice.request for choice in job.choices], now) if router else index % len(replicas)
         replicas[number].submit(job, now)

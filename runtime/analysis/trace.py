@@ -6,6 +6,7 @@ The replies and the prewarms of a log are in the same tree, so later prompts can
 """
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -95,6 +96,7 @@ class Trace:
                 upcoming[pieces] = request
         return uses[::-1]
 
+    @cached_property
     def answered_by(self) -> list[int | None]:
         """For each prompt, the request whose reply it goes on from, and so cannot have been sent without."""
         authors = np.full(len(self.sizes), -1)  # of the pieces that were first seen in a reply or a prewarm

@@ -55,7 +55,7 @@ class TraceItem(Struct, kw_only=True, gc=False):
     def longest_output(self) -> int:
         """Among its choices, if the trace tells them apart."""
         replies = self.logged.replies if self.logged else ()
-        return max((reply.tokens for reply in replies), default=self.output_tokens)
+        return max((reply.tokens + reply.unseen_tokens for reply in replies), default=self.output_tokens)
 
 
 class Source(Struct, kw_only=True):

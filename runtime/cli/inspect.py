@@ -43,8 +43,9 @@ def _rows(result: Inspection) -> list[tuple[str, str]]:
         rows += [
             ("family", f"{result.architecture}, with {result.model_context_length:,} positions"),
             ("weights", f"{_size(result.weight_bytes)} ({_parameters(result)})"),
-            ("token", f"{result.kv_bytes_per_token:,} bytes of {result.kv_dtype} KV"),
         ]
+    if result.kv_bytes_per_token:
+        rows.append(("token", f"{result.kv_bytes_per_token:,} bytes of {result.kv_dtype} KV"))
     if result.sampling:
         rows.append(("sampling", result.sampling))
     if result.checkpoint_bytes:

@@ -32,7 +32,8 @@ class Reply(Struct, frozen=True):
 
     tokens: bytes  # packed, with the stop token. The last one has no KV
     deltas: list[Delta]
-    was_cut: bool = False  # by a stop string or an abort, of which the core hears only after it has gone on
+    was_cut: bool = False  # the core ended it because it was told to: at a stop string, or for an abort
+    unseen_tokens: int = 0  # what the core had sampled beyond `tokens` until it was told
 
 
 class Record(Struct, frozen=True, kw_only=True):
@@ -60,9 +61,11 @@ class ChoiceState:
         "id",
         "index",
         "num_reasoning_tokens",
+        "num_unseen",
         "prompt_logprobs",
         "reader",
         "tokens",
+        "was_cut",
     )
 
     def __init__(self, id: int, index: int, reader: ReplyReader) -> None:
@@ -74,15 +77,16 @@ class ChoiceState:
         self.num_reasoning_tokens = 0
         self.prompt_logprobs: list[Logprob] = []
         self.finish: Finish | None = None
+        self.was_cut = False  # this and the next are as in `Reply`
+        self.num_unseen = 0
         self._num_read = 0  # the tokens whose text has been given out
 
     @property
     def num_tokens(self) -> int:
         return len(self.tokens)
 
-    @property
-    def was_cut(self) -> bool:
-        return self.finish is not None and self.finish.reason in ("stop_string", "abort")
+    def reply(self) -> Reply:
+        return Reply(pack(self.tokens), self.deltas, self.was_cut, self.num_unseen)
 
     def counted(self, deltas: list[Delta]) -> list[Delta]:
         """A token whose text is held back, or is a tag, counts with the next text that is given out."""
@@ -164,7 +168,9 @@ class Generation:
     def take(self, choice: ChoiceState, event: Event) -> None:
         if isinstance(event, Finished):
             self._num_prefilled = max(self._num_prefilled, event.num_prefilled)
+            choice.was_cut = event.reason == "abort"
         if choice.finish:
+            choice.num_unseen += isinstance(event, Sampled)
             return
         if isinstance(event, Sampled):
             self._sampled(choice, event)
@@ -193,7 +199,7 @@ class Generation:
             duration_s=duration_s,
             output_tokens=sum(choice.num_tokens for choice in self.choices),
             unreached_tokens=self._count_unreached(),
-            replies=tuple(Reply(pack(choice.tokens), choice.deltas, choice.was_cut) for choice in self.choices),
+            replies=tuple(choice.reply() for choice in self.choices),
             finish=self._ending(),
         )
 

@@ -40,6 +40,7 @@ class LoggedServer(Struct, frozen=True, kw_only=True, omit_defaults=True):
     budget_tokens: Annotated[int, Meta(ge=0)]  # for leases
     step_tokens: _Positive
     max_rows: _Positive
+    overlaps_steps: bool = False  # it plans a step while another runs, so one is always under way
     policy: Literal["lru", "adaptive"]
     ttl_scale: Annotated[float, Meta(gt=0, lt=1e9)] = 1.0
     replicas: _Positive = 1
@@ -50,7 +51,8 @@ class LoggedReply(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One choice's output. Its hashes go on from the prompt's last whole block."""
 
     tokens: _Count
-    was_cut: bool = False
+    was_cut: bool = False  # this and the next are as in `Reply`
+    unseen_tokens: Annotated[int, Meta(ge=0, lt=2**20)] = 0
     blocks: bytes = b""
     digits: bytes = b""
 
@@ -89,7 +91,7 @@ class LogLine(Struct, frozen=True, kw_only=True, omit_defaults=True):
     spans: dict[str, int] = {}  # where each block of the conversation ends
     blocks: bytes  # a chained 32-bit hash for each 16 tokens, and one for the rest
     phrases: bytes  # little-endian uint32 pairs: a phrase's end, and a hash of that phrase alone
-    digits: bytes = b""  # a byte of hash for each of the prompt's last tokens; see `log_tokens`
+    digits: bytes = b""  # 16 bits of hash for each of the prompt's last tokens; see `log_tokens`
     replies: tuple[LoggedReply, ...] = ()  # by choice; empty if the outputs are unknown
     prewarms: tuple[LoggedPrewarm, ...] = ()  # those since the line before, whichever request they followed
     server: LoggedServer | None = None
@@ -160,6 +162,7 @@ def _to_reply(prompt: HashedTokens, reply: Reply) -> LoggedReply:
     return LoggedReply(
         tokens=len(reply.tokens) // WIDTH,
         was_cut=reply.was_cut,
+        unseen_tokens=reply.unseen_tokens,
         blocks=hashed.blocks(prompt.length),
         digits=hashed.digits(prompt.length),
     )

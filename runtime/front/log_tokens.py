@@ -1,6 +1,6 @@
 """How the request log names tokens without showing them.
 
-A chained hash for each block of 16 tokens tells in which block two sequences part. One *digit*, a byte of hash, for
+A chained hash for each block of 16 tokens tells in which block two sequences part. One *digit*, 16 bits of hash, for
 each token tells where in that block. A line has digits only from the block in which its hit ended: the lines that
 computed the earlier blocks have theirs.
 """
@@ -9,6 +9,8 @@ from hashlib import blake2b
 
 from radix.hashing import BlockHasher, namespace
 from radix.tokens import BLOCK_TOKENS, WIDTH, Scope, pad_to_block
+
+DIGIT_BYTES = 2
 
 _BLOCK_BYTES = BLOCK_TOKENS * WIDTH
 
@@ -37,7 +39,7 @@ class HashedTokens:
         digits = []
         for block in range(start // BLOCK_TOKENS, len(self._chain)):
             before = self._chain[block - 1] if block else b""
-            running = blake2b(self._digit_key + before, digest_size=1)
+            running = blake2b(self._digit_key + before, digest_size=DIGIT_BYTES)
             tokens = self._tokens[block * _BLOCK_BYTES : (block + 1) * _BLOCK_BYTES]
             for offset in range(0, len(tokens), WIDTH):
                 running.update(tokens[offset : offset + WIDTH])

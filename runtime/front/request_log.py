@@ -84,6 +84,7 @@ class RequestLog:
             budget_tokens=ready.budget_tokens,
             step_tokens=limits.step_tokens,
             max_rows=limits.max_rows,
+            overlaps_steps=limits.steps_in_flight > 1,
             policy=auto_policy(limits.checkpoint_slots) if policy == "auto" else policy,
             ttl_scale=config.ttl_scale,
             replicas=config.dp_size,

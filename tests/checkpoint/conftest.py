@@ -14,6 +14,8 @@ def derivations(tmp_path_factory, monkeypatch):
         made.append(folder)
         try:
             write_folder(folder, paths, heads_only=extent == "heads")
+        except folders.RefusedFileError:
+            raise
         except ConfigError as error:
             raise folders.RefusedFileError(str(error)) from None
 

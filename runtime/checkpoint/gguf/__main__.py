@@ -1,12 +1,13 @@
 """The process that reads a GGUF file's metadata. See `folder.py` for why there is one."""
 
+import json
 import resource
 import sys
 from contextlib import suppress
 from pathlib import Path
 
 from runtime.checkpoint.gguf.derive import write_folder
-from runtime.checkpoint.gguf.folder import REFUSED
+from runtime.checkpoint.gguf.folder import REFUSED, RefusedFileError
 from runtime.errors import ConfigError
 
 # A damaged length makes the reader take all that follows for one array. The largest vocabulary needs half of this.
@@ -19,5 +20,5 @@ if __name__ == "__main__":
     try:
         write_folder(Path(folder), [Path(path) for path in paths], heads_only=extent == "heads")
     except ConfigError as error:
-        print(error)
+        print(json.dumps([str(error), error.config if isinstance(error, RefusedFileError) else None]))
         sys.exit(REFUSED)

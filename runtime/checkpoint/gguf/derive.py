@@ -11,8 +11,10 @@ from typing import Any
 import msgspec
 
 from runtime.checkpoint.gguf.config import make_config
+from runtime.checkpoint.gguf.folder import RefusedFileError
 from runtime.checkpoint.gguf.header import check_types, read_header
 from runtime.checkpoint.gguf.index import INDEX, Index, Part, stamp_of
+from runtime.checkpoint.gguf.sizes import sizes_as_config
 from runtime.checkpoint.gguf.tensors import map_tensors
 from runtime.checkpoint.gguf.tokenizer import generation_files, tokenizer_files
 from runtime.checkpoint.tokenizer_files import REFUSAL
@@ -25,13 +27,17 @@ def write_folder(folder: Path, paths: Sequence[Path], *, heads_only: bool = Fals
     header = read_header(paths)
     if heads_only:
         header = header._replace(rope_factors={name: [1.0] * len(each) for name, each in header.rope_factors.items()})
-    config = make_config(header)
-    architecture = header.metadata["general.architecture"]
-    # Further blocks predict tokens beyond the next, which plain decoding does not need.
-    extra_blocks = range(config["num_hidden_layers"], header.metadata[f"{architecture}.block_count"])
-    used = [tensor for name, tensor in header.tensors.items() if _block(name) not in extra_blocks]
-    check_types(used)
-    tensors = map_tensors(architecture, config, used)
+    architecture = header.metadata.get("general.architecture")
+    config = sizes_as_config(header.metadata)  # stands in if there is no whole one
+    try:
+        config = make_config(header)
+        # Further blocks predict tokens beyond the next, which plain decoding does not need.
+        extra_blocks = range(config["num_hidden_layers"], header.metadata[f"{architecture}.block_count"])
+        used = [tensor for name, tensor in header.tensors.items() if _block(name) not in extra_blocks]
+        check_types(used)
+        tensors = map_tensors(str(architecture), config, used)
+    except ConfigError as refusal:
+        raise RefusedFileError(str(refusal), config) from None
 
     texts = _tokenizer_files(header.metadata) | {"config.json": json.dumps(config, indent=2)}
     files = {name: text.encode() for name, text in texts.items()}

@@ -5,6 +5,7 @@ It is made by another process, as reading a large vocabulary takes seconds and l
 
 import atexit
 import hashlib
+import json
 import logging
 import os
 import shutil
@@ -15,6 +16,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from runtime import __version__
 from runtime.checkpoint.gguf import names
@@ -23,11 +25,15 @@ from runtime.errors import ConfigError
 
 log = logging.getLogger("radixserve")
 
-REFUSED = 3  # the exit status of a process that has printed why
+REFUSED = 3  # the exit status of a process that has printed the arguments of a `RefusedFileError`, as JSON
 
 
 class RefusedFileError(ConfigError):
     """The file was read, and does not hold a model that we can run."""
+
+    def __init__(self, message: str, config: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.config = config  # as much of a config.json as the file tells, for those who need only its sizes
 
 
 def folder_for(file: Path) -> Path:
@@ -86,7 +92,7 @@ def _derive(folder: Path, paths: Sequence[Path], extent: str) -> None:
     env = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
     done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
     if done.returncode == REFUSED:
-        raise RefusedFileError(done.stdout.strip())
+        raise RefusedFileError(*json.loads(done.stdout))
     if done.returncode:
         cause = done.stderr.strip().rpartition("\n")[2] or f"its reader ended with the status {done.returncode}"
         raise ConfigError(f"cannot read {paths[0]} ({cause}); it may be damaged, so download it again")

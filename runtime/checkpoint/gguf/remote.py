@@ -37,7 +37,7 @@ class Repository(NamedTuple):
             try:
                 return folder_for_heads(paths)
             except RefusedFileError as error:
-                raise RefusedFileError(str(error).replace(scratch, self.name)) from None
+                raise RefusedFileError(str(error).replace(scratch, self.name), error.config) from None
 
     def download(self, tag: str) -> Path:
         paths = [hf_hub_download(self.name, file, revision=self.revision) for file in self._parts(tag)]

@@ -1,0 +1,137 @@
+"""`simulate` on the log of a real server, against what that server told its callers."""
+
+import base64
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from runtime import TraceError, simulate
+from tests.support.logged_traffic import Traffic, serve
+from tests.support.models import make_config
+from tests.support.server import LiveServer, ScriptedRunner
+
+OLD_LOGS = [Path(__file__).with_name("log_v1.jsonl"), Path(__file__).parents[1] / "release/3267e90/requests.jsonl"]
+SMALL = Traffic(chats=4, turns=4, system=100, reply=40)
+SHORT = replace(SMALL, system=6, question=6, reply=8)
+
+
+def read(log):
+    """Without the server's own hits, which a replay must not need."""
+    return [json.loads(line) | {"cached_tokens": 0} for line in log.read_text().splitlines()]
+
+
+@pytest.fixture(scope="module")
+def chats(tmp_path_factory):
+    return serve(tmp_path_factory.mktemp("chats"), SHORT)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("traffic", "shape", "capacity"),
+    [
+        (replace(SMALL, tools=True, n=2, retries=0.3), "dense", 2500),
+        (replace(SMALL, ending="mixed", n=2), "recurrent", 100_000),
+        (replace(SMALL, marked=True), "window", 1900),
+        (replace(SMALL, rewrites=True), "recurrent", 1300),
+        (replace(SMALL, rewrites=True, prewarm=False), "dense", 100_000),
+    ],
+    ids=["tools and choices", "cut replies", "leases and windows", "prewarms", "no prewarms"],
+)
+def test_a_replay_hits_what_the_server_hit(tmp_path, traffic, shape, capacity):
+    log, served = serve(tmp_path, traffic, capacity, shape)
+    result = simulate(read(log), capacity)
+    assert result.rows[0].hit_rate == pytest.approx(served, abs=0.002)
+    assert (result.ceiling > served + 0.02) == (capacity < 100_000)
+    quick = simulate(read(log), capacity, timed=True, step_ms=0.001, tokens_per_s=1e9)
+    assert quick.rows[0].hit_rate == pytest.approx(served, abs=0.002)
+
+
+def test_short_chats_agree_to_the_token_in_every_replay(chats):
+    log, served = chats
+    for options in {}, {"timed": True}, {"policy": "belady"}, {"timed": True, "replicas": 2, "routing": "pooled"}:
+        assert simulate(read(log), 10_000, **options).rows[0].hit_rate == served
+    assert simulate(log, 10_000, "block16").rows[0].hit_rate < served - 0.05
+
+
+def test_a_turn_waits_for_the_reply_that_it_holds_however_slow_the_server(chats):
+    log, served = chats
+    (row,) = simulate(log, 10_000, timed=True, step_ms=1000, load=50).rows
+    assert row.hit_rate > served - 0.05  # the first turns now overlap, and share a little less
+    assert row.timing.ttft_p99_s < 2.1
+
+
+def test_a_log_needs_no_model_and_shows_its_servers_own_rate(chats):
+    log, served = chats
+    result = simulate(log)
+    assert result.server.hit_rate == result.ceiling == served and result.notes == []
+    assert f"The server's own cache hit {served:.1%}, with 200,000 tokens and lru." in repr(result)
+    assert result.suggested.capacity_gb == 4 * result.suggested.capacity / 1e9  # the scripted runner's token
+    assert simulate(log, result.suggested.capacity * 0.98).rows[0].hit_rate < 0.95 * served <= result.suggested.hit_rate
+    assert (result.rows[-1].capacity, result.rows[-1].hit_rate) == (200_000, served)
+    assert simulate(log, "0.00004GB").rows[0].capacity == 10_000
+
+
+def test_a_line_has_digits_only_from_the_block_where_its_hit_ended(chats):
+    for line in map(json.loads, chats[0].read_text().splitlines()):
+        assert len(base64.b64decode(line["digits"])) == 2 * (
+            line["prompt_tokens"] - line.get("cached_tokens", 0) // 16 * 16
+        )
+
+
+def test_the_later_part_of_a_log_and_one_that_an_older_version_began_still_open(chats):
+    lines = read(chats[0])
+    assert 0.2 < simulate(lines[8:], 10_000).ceiling < chats[1]
+    new_fields = "digits", "replies", "prewarms", "server"
+    old = [{name: value for name, value in line.items() if name not in new_fields} for line in lines]
+    as_old, mixed = simulate(old, 10_000), simulate(old[:8] + [line | {"server": None} for line in lines[8:]], 10_000)
+    assert as_old.ceiling < mixed.ceiling < chats[1] and "outputs of 8 of its 16 requests are unknown" in mixed.notes[0]
+
+
+@pytest.mark.parametrize("log", OLD_LOGS, ids=["sample", "released"])
+def test_an_old_log_opens_with_a_note(log):
+    result = simulate(log)
+    assert "requests are unknown, as an older version logged them" in result.notes[0]
+    assert result.suggested.capacity_gb is None and "tokens give 95%" in repr(result)
+
+
+def test_a_flush_an_abort_and_prompt_logprobs_are_replayed(tmp_path):
+    make_config(tmp_path)
+    flags = {"model_path": str(tmp_path), "load_format": "dummy", "request_log": str(log := tmp_path / "log")}
+    with LiveServer(ScriptedRunner(), **flags) as server:
+        for flushes in False, False, True, False:
+            if flushes:
+                server.run(server.service.flush())
+            server.http.post(
+                "/generate", json={"input_ids": list(range(100)), "sampling_params": {"max_new_tokens": 2}}
+            )
+    lines = read(log)
+    for timed in False, True:
+        assert simulate(lines, 1000, timed=timed).rows[0].hit_rate == 2 * 99 / 400
+    assert "flushes that emptied it: 1" in repr(simulate(log, 1000))
+
+    aborted = lines[0] | {"unreached_tokens": 70, "output_tokens": 0, "ttft_s": None}
+    aborted["replies"] = [{"tokens": 0, "was_cut": True, "blocks": lines[0]["replies"][0]["blocks"]}]
+    assert simulate([aborted, lines[1]], 1000).rows[0].hit_rate == pytest.approx(30 / 200, abs=0.006)
+    assert simulate([lines[0], lines[1] | {"score_from": 41}], 1000).rows[0].hit_rate == 40 / 200
+    unserved = simulate([lines[0] | {"usage": None}, lines[1]], 1000)
+    assert unserved.ceiling == 0 and "never left the queue: 1 of 2" in unserved.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"digits": "AAAA"}, "its hashes do not fit"),
+        ({"replies": [{"tokens": 500}]}, "its hashes do not fit"),
+        ({"prewarms": [{"after": "", "tokens": 5, "blocks": "", "digits": ""}]}, "its hashes do not fit"),
+        ({"loss": {"reason": "evicted", "tokens_lost": -1, "block": None, "token_offset": 0}}, "a count of tokens"),
+        ({"loss": {"reason": "evicted", "tokens_lost": 1, "block": None, "token_offset": 2**40}}, "a count of tokens"),
+        ({"unreached_tokens": 10**6}, "a count of tokens"),
+        ({"duration_s": -1}, "duration_s and ttft_s"),
+    ],
+)
+def test_a_damaged_line_is_named(chats, fields, message):
+    lines = read(chats[0])
+    with pytest.raises(TraceError, match=f"line 2: {message}"):
+        simulate([lines[0], lines[1] | fields], 1000)
