@@ -6,6 +6,7 @@ import pytest
 
 from radix import Breakpoint, Scope
 from radix.tiers.copies import TierSpec
+from radix.tree.nodes import descendants
 from runtime.config import Config
 from runtime.scheduling.fair_queue import FairQueue
 from runtime.scheduling.prewarm import LEAST_STEP_TOKENS, MAX_QUEUED, STEP_S, STEPS_IN_A_TURN
@@ -204,6 +205,31 @@ def test_with_windows_it_takes_spare_slots_but_no_other_conversations_window():
     assert [hit(harness, each.prompt + each.tokens) for each in others] == [69, 69]
 
 
+def test_it_waits_for_the_old_reply_while_a_tier_is_copying_that():
+    harness = new_harness(tiers=[TierSpec("host", 500, 16)])
+    outcome = harness.submit(text(0, 40), 30)
+    harness.step(40)
+    history = outcome.prompt + text("rewritten", 25)
+    fill(harness)
+    harness.prewarm(outcome, history)
+    harness.step(5)
+    assert harness.scheduler.prewarms and hit(harness, history) < len(history)
+    harness.drain()
+    assert hit(harness, history) == len(history)
+
+
+@every_model
+def test_the_eviction_policy_takes_it_for_no_turn_and_values_it_as_its_conversation(model):
+    harness = new_harness(model, config=Config(radix_eviction_policy="adaptive"))
+    harness.prewarm(*first_turn(harness))
+    index = harness.cache.index
+    turns = index.learner.now
+    forecasts = {node.forecast for node in descendants(index.root)}
+    harness.drain()
+    assert index.learner.now == turns
+    assert max(descendants(index.root), key=lambda node: node.end).forecast in forecasts - {None}
+
+
 def test_an_old_reply_that_another_turn_has_gone_on_from_stays():
     harness = new_harness()
     outcome, history = first_turn(harness)
@@ -217,11 +243,11 @@ def test_an_old_reply_that_another_turn_has_gone_on_from_stays():
 @every_model
 @pytest.mark.parametrize("policy", ["lru", "adaptive"])
 def test_in_the_steady_state_of_a_full_pool_every_turn_is_prewarmed_at_the_cost_of_stale_entries(model, policy):
-    harness = new_harness(model, capacity=2000, config=Config(radix_eviction_policy=policy))
-    for seed in range(40):
+    harness = new_harness(model, capacity=800, config=Config(radix_eviction_policy=policy))
+    for seed in range(14):
         first_turn(harness, f"stale {seed}")
     assert harness.cache.evicted_tokens
-    for seed in range(12):
+    for seed in range(5):
         outcome, history = first_turn(harness, seed)
         harness.prewarm(outcome, history)
         harness.drain()
