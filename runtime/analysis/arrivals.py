@@ -17,13 +17,13 @@ class Arrivals:
         self._followers: dict[int, list[tuple[int, float, float]]] = {}  # by request: an index, its time, its pause
         start_s = trace.items[0].time_s or 0
         for index, (item, earlier) in enumerate(zip(trace.items, trace.answered_by, strict=True)):
-            time_s = ((item.time_s or 0) - start_s) / load
+            time_s = (item.queued_at_s - start_s) / load
             if earlier is None:
                 self._due.append((time_s, index))
                 continue
             answer = trace.items[earlier]
             assert answer.logged
-            pause_s = max((item.time_s or 0) - (answer.time_s or 0) - answer.logged.duration_s, 0) / load
+            pause_s = max(item.queued_at_s - (answer.time_s or 0) - answer.logged.duration_s, 0) / load
             self._followers.setdefault(earlier, []).append((index, time_s, pause_s))
             self.num_waiting += 1
         heapq.heapify(self._due)

@@ -10,7 +10,8 @@ from dataclasses import replace
 from enum import IntEnum
 
 from radix.tree.checkpoints import STATES_PER_SEQUENCE
-from runtime.analysis.logged_server import emptied_before, scheduler_config, server_of
+from runtime.analysis.deployment import Deployment
+from runtime.analysis.logged_server import emptied_before, scheduler_config, server_of, speeds_of
 from runtime.analysis.model_costs import CheckpointShape
 from runtime.analysis.simulated_core import SimulatedCore, SimulatedJob, Tally, job_of
 from runtime.analysis.trace import Trace
@@ -64,7 +65,7 @@ def _limits(trace: Trace, capacity: int, shape: CheckpointShape) -> Limits:
 def _moments(items: list[TraceItem]) -> Iterator[tuple[float, _Moment, int]]:
     for index, item in enumerate(items):
         first_token, end = _times_of(item)
-        yield item.time_s or 0, _Moment.ARRIVAL, index
+        yield item.queued_at_s, _Moment.ARRIVAL, index
         yield first_token, _Moment.FIRST_TOKEN, index
         yield end, _Moment.END, index
 
@@ -72,8 +73,9 @@ def _moments(items: list[TraceItem]) -> Iterator[tuple[float, _Moment, int]]:
 def _times_of(item: TraceItem) -> tuple[float, float]:
     """Of its first token and of its end."""
     assert item.logged and item.time_s is not None
-    duration_s = item.logged.duration_s
-    return item.time_s + min(item.logged.ttft_s or duration_s, duration_s), item.time_s + duration_s
+    end = item.time_s + item.logged.duration_s
+    first_token = item.time_s + item.logged.ttft_s if item.logged.ttft_s else end
+    return min(max(first_token, item.queued_at_s), end), end
 
 
 def _was_cut(item: TraceItem) -> bool:
@@ -86,6 +88,7 @@ class _Replay:
         self.tally = Tally()
         self._trace = trace
         self._capacity = capacity
+        self._server = Deployment().completed(None, speeds_of(trace.items))
         self._core = SimulatedCore(config, limits, self.tally)
         self._scheduler = self._core.scheduler
         self._emptied_before = emptied_before(trace)
@@ -140,7 +143,9 @@ class _Replay:
     def _step(self) -> bool:
         step = self._scheduler.plan(self.now)
         if step:
-            self._core.complete(step, self.now)
+            # A prewarm sizes its steps by their time.
+            is_prewarm = step is self._scheduler.prewarms.step
+            self._core.complete(step, self.now + is_prewarm * self._server.step_s(len(step.tokens)))
         for index in self._core.take_events(self.now):
             del self._jobs[index]
         return step is not None

@@ -90,7 +90,7 @@ def speeds_of(items: list[TraceItem]) -> tuple[float, float] | None:
     for item in items:
         line = item.logged
         if line and line.replies and line.ttft_s:
-            ttfts_s.append(line.ttft_s)
+            ttfts_s.append(line.ttft_s - line.prepare_s)
             num_computed.append(max(line.prompt_tokens - line.cached_tokens, 1))
             if item.longest_output > 1:
                 decode_s.append((line.duration_s - line.ttft_s) / (item.longest_output - 1))

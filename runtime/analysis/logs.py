@@ -50,8 +50,8 @@ def _check(line: int, logged: LogLine) -> None:
         )
     if not all(0 <= count <= MAX_LENGTH for count in _token_counts(logged)):
         raise TraceError(f"line {line}: a count of tokens is negative, or above {MAX_LENGTH:,}")
-    if not all(0 <= seconds < math.inf for seconds in (logged.duration_s, logged.ttft_s or 0)):
-        raise TraceError(f"line {line}: duration_s and ttft_s must be finite, and not negative")
+    if not all(0 <= seconds < math.inf for seconds in (logged.duration_s, logged.ttft_s or 0, logged.prepare_s)):
+        raise TraceError(f"line {line}: duration_s, ttft_s and prepare_s must be finite, and not negative")
     if logged.server and not _is_possible(logged.server):
         raise TraceError(f"line {line}: its server's checkpoint_slots and window are not those of any model")
 

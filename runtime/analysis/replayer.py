@@ -15,12 +15,12 @@ from runtime.analysis.model_costs import CheckpointShape
 from runtime.analysis.replay import block_hits, checkpoint_hits, costs, radix_hits
 from runtime.analysis.timed import Timing, replay_timed
 from runtime.analysis.trace import Trace
-from runtime.analysis.trace_item import OnlinePolicy
+from runtime.analysis.trace_item import OnlinePolicy, TraceItem
 from runtime.scheduling.step import MAX_SAVES
 
 MAX_CAPACITY = 2**30
 
-_AFFORDABLE_SLOTS = 2**24  # each takes about 13 bytes of a replay's memory
+_AFFORDABLE_SLOTS = 2**25  # each takes about 13 bytes of a replay's memory
 
 
 class Replayer:
@@ -59,7 +59,9 @@ class Replayer:
         if self._room_for_all(shape) > _AFFORDABLE_SLOTS:
             shape = CheckpointShape(shape.window or min(shape.slots, 1), shape.window)
         policy = policy.replace("adaptive", "lru")
-        return self._replay(MAX_CAPACITY, policy, routing, shape)[0]
+        # Replicas get no more than this in all, although each may hold the same prefixes again.
+        capacity = max(2 * self._room_for_all(shape), 4 * _AFFORDABLE_SLOTS) if routing else MAX_CAPACITY
+        return self._replay(min(capacity, MAX_CAPACITY), policy, routing, shape)[0]
 
     def bills(self, capacity: int) -> dict[str, float]:
         """The bill with each kind of markers, as a share of the bill with none."""
@@ -104,7 +106,7 @@ class Replayer:
         """A pool in which the scheduler evicts nothing and refuses no lease. A larger one would only cost memory."""
         trace = self.trace
         tokens = trace.distinct_tokens + sum(item.output_tokens + 1 for item in trace.items)
-        num_states = 0 if shape.window else len(trace.visits) * (MAX_SAVES + STATES_PER_SEQUENCE)
+        num_states = 0 if shape.window else len(trace.visits) + sum(_most_states(each, shape) for each in trace.items)
         room = tokens * (1 + shape.window_slots) + num_states * shape.slots
         adds_markers = self._deployment and self._deployment.markers in ("5m", "1h")
         if adds_markers or any(item.markers for item in trace.items):
@@ -123,3 +125,9 @@ class Replayer:
             total += value
             self._tick()
         return total / self.trace.num_tokens
+
+
+def _most_states(item: TraceItem, shape: CheckpointShape) -> int:
+    """The checkpoints in its prompt: where it asks, at markers, at a fork, and on the way through a long one."""
+    num_on_the_way = item.num_tokens // max(4 * shape.slots, 1)
+    return min(max(len(item.checkpoints), 1) + max(len(item.markers), 2) + 1 + num_on_the_way, MAX_SAVES)

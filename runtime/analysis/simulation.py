@@ -75,13 +75,13 @@ def simulate(
     with Progress(console=Console(stderr=True), transient=True, disable=not progress) as bar:
         replayer = Replayer(prompts, shape, settings if timed else None, bar)
         main = auto if auto in policies else policies[0], settings.routings[0]
-        is_ceiling_replayed = prompts.is_exact or capacities is None
-        ceiling = replayer.unlimited(*main) if is_ceiling_replayed else sum(prompts.known()) / prompts.num_tokens
         enough = None
         if capacities is None:
-            enough, capacities = _sweep(replayer, ceiling, *main)
-            if observed and observed.capacity and replayer.least_capacity <= observed.capacity <= MAX_CAPACITY:
-                capacities = sorted({*capacities, observed.capacity})
+            ceiling, enough, capacities = _sweep(replayer, *main, observed)
+        elif prompts.is_exact:
+            ceiling = replayer.unlimited(auto, main[1])
+        else:
+            ceiling = sum(prompts.known()) / prompts.num_tokens
 
         rows = []
         for size in capacities:
@@ -118,17 +118,26 @@ def simulate(
     )
 
 
-def _sweep(replayer: Replayer, possible: float, policy: str, routing: Routing | None) -> tuple[int | None, list[int]]:
-    """The capacity that is enough, if anything can be hit; and the capacities to show."""
-    least = replayer.least_capacity
-    if not possible:
-        return None, [min(max(replayer.trace.distinct_tokens, least), MAX_CAPACITY)]
+def _sweep(
+    replayer: Replayer, policy: str, routing: Routing | None, observed: logged_server.Observed | None
+) -> tuple[float, int | None, list[int]]:
+    """The hit rate with unlimited memory; the capacity that is enough, if anything is hit; and those to show."""
 
     def hit_rate(capacity: int) -> float:
         return replayer.run(capacity, policy, routing)[0]
 
+    least = replayer.least_capacity
+    possible = replayer.unlimited(policy, routing)
+    if not possible:
+        return 0.0, None, [min(max(replayer.trace.distinct_tokens, least), MAX_CAPACITY)]
     enough = sweep.find_enough(hit_rate, possible, replayer.curve, least, MAX_CAPACITY)
-    return enough, sweep.around(enough, least, MAX_CAPACITY)
+    if enough == MAX_CAPACITY and 0 < hit_rate(enough) < possible:  # that was only an estimate, and too high
+        possible = hit_rate(enough)
+        enough = sweep.find_enough(hit_rate, possible, replayer.curve, least, MAX_CAPACITY)
+    capacities = sweep.around(enough, least, MAX_CAPACITY)
+    if observed and observed.capacity and least <= observed.capacity <= MAX_CAPACITY:
+        capacities = sorted({*capacities, observed.capacity})
+    return possible, enough, capacities
 
 
 def _leave_out_unserved(source: Source) -> None:

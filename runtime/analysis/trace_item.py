@@ -52,6 +52,11 @@ class TraceItem(Struct, kw_only=True, gc=False):
         return bool(self.logged and self.logged.replies)
 
     @property
+    def queued_at_s(self) -> float:
+        """When it reached the scheduler."""
+        return (self.time_s or 0) + (min(self.logged.prepare_s, self.logged.duration_s) if self.logged else 0)
+
+    @property
     def longest_output(self) -> int:
         """Among its choices, if the trace tells them apart."""
         replies = self.logged.replies if self.logged else ()

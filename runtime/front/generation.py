@@ -43,6 +43,7 @@ class Record(Struct, frozen=True, kw_only=True):
     prompt: Prompt
     admission: Admission | None  # None if it never left the queue
     time: float  # of its arrival, since the epoch
+    prepare_s: float = 0.0  # until it was sent to the core
     ttft_s: float | None
     duration_s: float
     output_tokens: int
@@ -119,6 +120,7 @@ class Generation:
         self._stop_token_ids = stop_token_ids
         self._abort = abort
         self._started = started
+        self._prepare_s = time.monotonic() - started
         self._ttft_s: float | None = None
         self._num_prefilled = 0
         self._outputs: dict[int, Output] = {}  # by choice: what the caller has not fetched yet
@@ -195,6 +197,7 @@ class Generation:
             prompt=self.prompt,
             admission=self.admitted,
             time=time.time() - duration_s,
+            prepare_s=self._prepare_s,
             ttft_s=self._ttft_s,
             duration_s=duration_s,
             output_tokens=sum(choice.num_tokens for choice in self.choices),

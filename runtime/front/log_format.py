@@ -76,6 +76,7 @@ class LogLine(Struct, frozen=True, kw_only=True, omit_defaults=True):
     output_tokens: int
     finish: str
     duration_s: float
+    prepare_s: float = 0.0  # until it was tokenized, and sent to the scheduler
     ttft_s: float | None = None
     cached_tokens: int = 0
     usage: Usage | None = None  # None if it never left the queue
@@ -117,6 +118,7 @@ def to_line(record: Record, key: bytes, min_cacheable_tokens: int, phrase_tokens
         output_tokens=record.output_tokens,
         finish=record.finish,
         duration_s=round(record.duration_s, 4),
+        prepare_s=round(record.prepare_s, 4),
         ttft_s=record.ttft_s and round(record.ttft_s, 4),
         cached_tokens=cached_tokens,
         usage=admission.usage if admission else None,

@@ -128,7 +128,7 @@ def test_a_flush_an_abort_and_prompt_logprobs_are_replayed(tmp_path):
         ({"loss": {"reason": "evicted", "tokens_lost": -1, "block": None, "token_offset": 0}}, "a count of tokens"),
         ({"loss": {"reason": "evicted", "tokens_lost": 1, "block": None, "token_offset": 2**40}}, "a count of tokens"),
         ({"unreached_tokens": 10**6}, "a count of tokens"),
-        ({"duration_s": -1}, "duration_s and ttft_s"),
+        ({"duration_s": -1}, "duration_s, ttft_s and prepare_s"),
     ],
 )
 def test_a_damaged_line_is_named(chats, fields, message):
