@@ -58,7 +58,7 @@ def _api(response_id="", item_id=""):
             parallel_tool_calls truncation=auto include={reasoning.encrypted_content,message.output_text.logprobs}
             .effort={none,minimal,low,medium,high,xhigh,max} reasoning.context={current_turn,all_turns}
             .format[json_{object,schema}] [json_schema].{schema,strict}
-            .prompt_cache_breakpoint prompt_cache_retention=in_memory
+            .prompt_cache_breakpoint prompt_cache_retention=in_memory prompt_cache_key
             prompt_cache_options{,.mode=explicit,.prewarm,.comparison_response_id}
             input[{message,reasoning,$calls,$results,additional_tools,configuration_update,current_time_reminder}]
             input[item_reference]{,.id} [message].role={user,assistant,system,developer} .content .output
@@ -69,7 +69,7 @@ def _api(response_id="", item_id=""):
             tool_choice={none,required} tool_choice[allowed_tools]{,.mode=auto,.mode=required,.tools}
             input[configuration_update].text.format[text] input[agent_message]{,.author,.recipient} [encrypted_content]
             # These are only repeated in the response.
-            metadata prompt_cache_key reasoning.{summary={auto,concise,detailed},context=auto} text.verbosity=medium
+            metadata reasoning.{summary={auto,concise,detailed},context=auto} text.verbosity=medium
             tools{,[namespace].tools}{[{function,custom}].allowed_callers=direct,[custom].format[text]}
         """,
         noticed="""
