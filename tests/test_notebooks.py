@@ -21,7 +21,7 @@ CLAIMS = {
     ],
     "2-model": ["0 of 297 tokens reused", "289 of 297 tokens reused", '"system_changed"', "last message: null"],
     "3-contract": ["written 224", "(expired)", "(system_changed)", "globex: read 80, written 0"],
-    "4-capacity": ["--max-total-tokens 200000"],
+    "4-capacity": ["--max-total-tokens 181000", "tokens) give 95% of the possible hits"],
 }
 
 

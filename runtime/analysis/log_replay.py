@@ -20,6 +20,7 @@ from runtime.config import Config
 from runtime.scheduling.step import Limits
 
 _ANY_NUMBER = 2**30
+_MOST_ROWS = 2**16
 
 
 class _Moment(IntEnum):
@@ -55,7 +56,7 @@ def _limits(trace: Trace, capacity: int, shape: CheckpointShape) -> Limits:
     return Limits(
         capacity=pool,
         context_length=max(min(server.context_length, pool - state_slots), longest) if server else longest,
-        max_rows=server.max_rows * server.replicas if server else 256,
+        max_rows=min(server.max_rows * server.replicas, _MOST_ROWS) if server else 256,
         step_tokens=server.step_tokens if server else 8192,
         checkpoint_slots=shape.slots,
         window=shape.window,

@@ -109,11 +109,13 @@ class Replayer:
         num_states = 0 if shape.window else len(trace.visits) + sum(_most_states(each, shape) for each in trace.items)
         room = tokens * (1 + shape.window_slots) + num_states * shape.slots
         adds_markers = self._deployment and self._deployment.markers in ("5m", "1h")
+        context_length = trace.longest_sequence
         if adds_markers or any(item.markers for item in trace.items):
-            room *= 2  # leases get half of it
-        server = server_of(trace.items)
-        room += (server.context_length if server else trace.longest_sequence) + STATES_PER_SEQUENCE * shape.slots
-        return max(room, server.capacity) if server else room
+            # Leases get half of the pool, and must leave room for a whole context.
+            room *= 2
+            server = server_of(trace.items)
+            context_length = max(context_length, min(server.context_length, _AFFORDABLE_SLOTS) if server else 0)
+        return room + context_length + STATES_PER_SEQUENCE * shape.slots
 
     def _tick(self) -> None:
         self._bar.advance(self._task)

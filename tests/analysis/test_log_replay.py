@@ -96,6 +96,12 @@ def test_an_old_log_opens_with_a_note(log):
     assert result.suggested.capacity_gb is None and "tokens give 95%" in repr(result)
 
 
+def test_a_stored_log_with_replies_and_prewarms_is_still_replayed():
+    log = Path(__file__).with_name("log_v1_replies.jsonl")
+    assert simulate(read(log)).ceiling == simulate(log).server.hit_rate
+    assert simulate([line | {"prewarms": []} for line in read(log)]).ceiling < simulate(log).server.hit_rate - 0.05
+
+
 def test_a_flush_an_abort_and_prompt_logprobs_are_replayed(tmp_path):
     make_config(tmp_path)
     flags = {"model_path": str(tmp_path), "load_format": "dummy", "request_log": str(log := tmp_path / "log")}

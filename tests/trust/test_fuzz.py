@@ -33,6 +33,7 @@ pytestmark = pytest.mark.slow
 TESTS = Path(__file__).parents[1]
 STORED = TESTS / "storage" / "format1" / SUBFOLDER
 LOG = [json.loads(line) for line in (TESTS / "analysis" / "log_v1.jsonl").read_text().splitlines()]
+REPLIES = [json.loads(line) for line in (TESTS / "analysis" / "log_v1_replies.jsonl").read_text().splitlines()]
 MOONCAKE = [{"timestamp": i, "input_length": 600, "output_length": 2, "hash_ids": [1, 2 + i]} for i in range(2)]
 BODY = {"max_tokens": 2, "tools": [WEATHER], "messages": [{"role": "user", "content": "a"}], "cache_control": MARK}
 BODIES = [{"timestamp": 1, "body": BODY}, {"timestamp": 2, "body": copy.deepcopy(BODY) | {"system": "b"}}]
@@ -43,6 +44,7 @@ ITEMS = [
 ]
 RESPONSES = [{"input": ITEMS[:length], "tools": [{"type": "custom", "name": "f"}]} for length in (1, 3)]
 TRACES = {"log": LOG, "mooncake": MOONCAKE, "bodies": BODIES, "responses": RESPONSES, "tokens": [[1, 2, 3], [1, 2, 4]]}
+TRACES["log with replies"] = REPLIES
 TENANTS = b'[[tenant]]\nname = "acme"\nkeys = ["sesame"]\nlease_quota_tokens = 9\nshare_global = true\n'
 
 
