@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tyro
 
-from bench.losses.scores import score
+from bench.losses.scores import is_slight, score
 from bench.losses.trial import WORLDS, run
 from runtime.config import DEFAULT_MODEL
 
@@ -24,6 +24,9 @@ def main(model: str = DEFAULT_MODEL, chats: int = 600, seed: int = 0) -> None:
         error = "" if row.count_error is None else f"{row.count_error:.1%}"
         figures = f"{row.requests:,} | {row.precision:.1%} | {row.recall:.1%} | {error}"
         print(f"| {row.scenario.replace('_', ' ').capitalize()} | {answer} | {figures} |")
+    slight = [verdict for verdict in verdicts if is_slight(verdict)]
+    num_named = sum(verdict.reason == verdict.truth for verdict in slight)
+    print(f"\nLeft out: {len(slight):,} requests that lost under 16 tokens. Of those, {num_named:,} got their reason.")
 
 
 if __name__ == "__main__":

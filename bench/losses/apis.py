@@ -37,6 +37,7 @@ async def post_chat(http: httpx.AsyncClient, ask: Ask) -> tuple[Said, Json]:
 
 async def _post(http: httpx.AsyncClient, route: str, ask: Ask, body: Json) -> Json:
     body |= {"model": "any", "max_tokens": _MAX_TOKENS} | ({"cache_salt": ask.salt} if ask.salt else {})
+    body |= {"cache_control": {"type": "ephemeral"}} if ask.is_marked else {}
     response = await http.post(route, json=body, headers={"anthropic-beta": ask.beta} if ask.beta else {})
     assert response.is_success, response.text
     reply: Json = response.json()

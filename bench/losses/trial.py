@@ -17,9 +17,10 @@ import httpx
 
 from bench.losses.apis import post_chat, post_messages
 from bench.losses.stand_in import Script, serving
-from bench.losses.traffic import FAULTY, HEALTHY, STOCK_REPLIES, Ask, Chat, Json, Said, Traffic
+from bench.losses.traffic import EDITING, FAULTY, HEALTHY, STOCK_REPLIES, Ask, Chat, Json, Said, Traffic
 from radix.tokens import WIDTH, common_length, unpack
 from runtime.config import Config
+from runtime.diagnosis.advice import ADVICE
 from runtime.front.generation import Record
 from runtime.scheduling.step import Limits
 
@@ -47,10 +48,10 @@ class World(NamedTuple):
 
 
 WORLDS = (
-    World("roomy", HEALTHY + FAULTY),
-    World("thinking", HEALTHY[:-1], thinks=True),
-    World("tight", HEALTHY, capacity=16384),
-    World("checkpoints", HEALTHY + FAULTY, checkpoint_slots=64),
+    World("roomy", HEALTHY + EDITING + FAULTY),
+    World("thinking", HEALTHY, thinks=True),
+    World("tight", HEALTHY + EDITING, capacity=16384),
+    World("checkpoints", HEALTHY + EDITING + FAULTY, checkpoint_slots=64),
     World("replicas", HEALTHY, replicas=2),
 )
 
@@ -60,6 +61,7 @@ class Verdict(NamedTuple):
     truth: str | None
     answer: Json | None
     true_tokens: int
+    is_placed: bool = True  # the answer has the planted block and advice
 
     @property
     def reason(self) -> str | None:
@@ -83,6 +85,7 @@ async def run(world: World, model: str, folder: Path, num_chats: int, seed: int,
         chat_template=str(template) if world.thinks else None,
         dp_size=world.replicas,
         disable_prewarm=True,
+        min_cacheable_tokens=64,
     )
     limits = Limits(
         capacity=world.capacity,
@@ -130,7 +133,7 @@ def _judge(world: World, one: _Running, record: Record, usage: Json) -> Verdict:
     hit = usage["cached_tokens"]
     before = one.left.get(ask.is_aside, b"")
     one.left[ask.is_aside] = prompt + record.replies[0].tokens[:-WIDTH]
-    if len(ask.history) == 1 and ask.scenario != "retries":
+    if not before or (len(ask.history) == 1 and ask.scenario != "retries"):
         return Verdict(ask.scenario or "parallel_chats", None, usage["loss"], 0)
 
     common = min(common_length(prompt, before), len(prompt) // WIDTH - 1)
@@ -142,12 +145,20 @@ def _judge(world: World, one: _Running, record: Record, usage: Json) -> Verdict:
     elif world.checkpoint_slots:
         if scenario == "interruptions":
             truth = "no_checkpoint"
+        elif not truth and hit < common == len(before) // WIDTH:  # a marker was rounded down into the last reply
+            truth, scenario = "no_checkpoint", "late_markers"
     elif hit < common and not truth:
         truth, scenario = ("other_replica", "moved_chats") if world.replicas > 1 else ("evicted", "evictions")
     # The last message is new, unless this is a retry.
     end = len(prompt) // WIDTH if ask.scenario == "retries" else max(record.prompt.spans[-2].end, common)
     true_tokens = _count_copied(before, prompt, common, hit, end) if truth else 0
-    return Verdict(scenario or "parallel_chats", truth, usage["loss"], true_tokens)
+    return Verdict(scenario or "parallel_chats", truth, usage["loss"], true_tokens, _is_placed(ask, usage["loss"]))
+
+
+def _is_placed(ask: Ask, loss: Json | None) -> bool:
+    if not loss or not ask.planted:
+        return True
+    return (loss["block"] or "").startswith(ask.block) and (not ask.cause or loss["advice"] == ADVICE[ask.cause])
 
 
 def _count_copied(before: bytes, prompt: bytes, common: int, hit: int, end: int) -> int:

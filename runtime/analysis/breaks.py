@@ -71,7 +71,7 @@ def is_diagnosed(item: TraceItem) -> bool:
 def _is_healthy_turn(item: TraceItem) -> bool:
     """A later turn of a chat that lost nothing breaks no prefix, whatever text it shares with other chats."""
     assert item.logged
-    is_later_turn = "messages.2.content.0" in item.logged.spans
+    is_later_turn = "messages.2.content.0" in item.logged.spans  # a question, a reply, and more
     return is_later_turn and is_diagnosed(item) and not item.logged.loss
 
 

@@ -13,7 +13,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from runtime.client.blocks import Json, as_blocks, as_messages, betas_of, digest, plain, rendered, take_marker
 
 Section: TypeAlias = Literal["tools", "system", "messages"]
-DropCause: TypeAlias = Literal["model", "betas", "tools", "system", "messages", "template", "scope", "expiry", "server"]
+DropCause: TypeAlias = Literal[
+    "model", "betas", "tools", "system", "messages", "template", "scope", "namespace", "expiry", "server"
+]
 
 _SECTIONS: tuple[Section, ...] = ("tools", "system", "messages")
 _TTL_S = {"5m": 300, "1h": 3600}
@@ -103,7 +105,7 @@ class Watcher:
 
 def _as_drop(loss: Json) -> Drop:
     reason = loss["reason"]
-    cause = "betas" if reason == "namespace_changed" else _CHANGES.get(reason, "server")
+    cause = "namespace" if reason == "namespace_changed" else _CHANGES.get(reason, "server")
     return Drop(cause, loss["tokens_lost"], f"{reason} at {loss['block'] or 'the end'}. {loss['advice']}")
 
 

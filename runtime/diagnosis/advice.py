@@ -30,13 +30,14 @@ Cause: TypeAlias = (
         "evicted",
         "flushed",
         "no_checkpoint",
+        "new_marker",
         "other_replica",
     ]
 )
 
 ADVICE: dict[Cause, str] = {
-    "timestamp": "A date or time changes here. Move it behind the text that stays, or into the last message.",
-    "id": "An id or a counter changes here. Move it behind the text that stays, or into the last message.",
+    "timestamp": "A date or time changes here. Put it in the newest message instead, and leave older ones as sent.",
+    "id": "An id or a counter changes here. Put it in the newest message instead, and leave older ones as sent.",
     "tool_order": "The same tools come in another order. Sort them by name.",
     "tool_set": "Tools come and go. Always send all of them, or defer those that vary.",
     "key_order": "The same JSON has its keys in another order. Serialize it with sorted keys.",
@@ -45,7 +46,7 @@ ADVICE: dict[Cause, str] = {
     "namespace": "The text is the same, but the betas, the cache salt or the global marker differ. Keep them fixed.",
     "edit": "The text changes here. Move what varies behind what stays, and only ever append to a conversation.",
     "tool_edit": "A tool's description or schema changed, or the order of its keys. Never vary a tool.",
-    "trimmed": "Messages were removed here, which moves all later ones. Trim seldom, and much at a time.",
+    "trimmed": "A message is gone from here, which moves all later ones. Keep each, or trim seldom and much at once.",
     "thinking_left_out": "A reply came back without its reasoning, which this template keeps. Send that back too.",
     "rewritten": (
         "The chat template writes earlier turns anew, for example without their reasoning. Leave prewarm on, which "
@@ -65,6 +66,10 @@ ADVICE: dict[Cause, str] = {
     "no_checkpoint": (
         "This model resumes only from a checkpoint, and had none this far in. Put a cache_control marker, from the "
         "first turn on, where later requests branch off."
+    ),
+    "new_marker": (
+        "A marker needs a checkpoint, and this one, rounded down to 16 tokens, lies inside text that was computed "
+        "without one. Put markers in place from the first turn on, and not on a message shorter than 16 tokens."
     ),
     "other_replica": (
         "The last turn ran on another replica, which was busy, full or has stopped. A cache_control marker or "

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from itertools import zip_longest
 from typing import NamedTuple, TypeAlias
 
+from radix.contract.billing import floor_to_block
 from radix.tokens import BLOCK_TOKENS, unpack
 from runtime.diagnosis.advice import Cause, cause_in_text, cause_in_tools
 from runtime.diagnosis.loss import Reason
@@ -20,7 +21,8 @@ class Finding(NamedTuple):
     block: str | None
 
 
-def find_change(new: NewTurn, match: Match, fork: Divergence, decode: Decode) -> Finding:
+def find_change(match: Match, fork: Divergence, decode: Decode) -> Finding:
+    new = match.new
     old = match.old
     if finding := _changed_tool(new, old):
         return finding
@@ -29,7 +31,7 @@ def find_change(new: NewTurn, match: Match, fork: Divergence, decode: Decode) ->
         return Finding("system_changed", cause, _block_in(new, "system", fork.common))
 
     for index, (now, was) in enumerate(zip(new.messages, old.messages, strict=False)):
-        if now.start >= fork.limit:
+        if now.start >= fork.limit or (index == old.num_sent and _rewrites_reply(new, old, fork)):
             break
         is_shown = index >= new.shows_thinking_from
         if _differs(now, was, fork):
@@ -41,6 +43,15 @@ def find_change(new: NewTurn, match: Match, fork: Divergence, decode: Decode) ->
             continue
         return Finding("messages_changed", cause, _block_in(new, f"messages.{index}.content", fork.common))
     return Finding("template_rewrote", _cause_in_template(new, old, fork), block_at(new, fork.common))
+
+
+def cause_at(new: NewTurn, fork: Divergence, decode: Decode) -> Cause:
+    """A clock, an id or other text? The old text is gone, so this goes by what the new one has at the place."""
+    tokens = unpack(new.prompt.tokens)
+    before = decode(tokens[max(fork.common - 2 * BLOCK_TOKENS, 0) : fork.common].tolist())
+    within = decode(tokens[fork.common : fork.limit - 1].tolist())
+    after = decode(tokens[fork.limit - 1 : fork.limit + 2 * BLOCK_TOKENS].tolist())
+    return cause_in_text(before + within + after, len(before), len(before) + len(within))
 
 
 def block_at(new: NewTurn, position: int) -> str | None:
@@ -69,13 +80,20 @@ def _is_trimmed(match: Match, index: int, num_messages: int) -> bool:
 
 
 def _cause_in(new: NewTurn, now: Part, was: Part, fork: Divergence, decode: Decode) -> Cause:
-    """The old text is gone, so this goes by what the new one has at the place."""
-    tokens = unpack(new.prompt.tokens)
-    before = decode(tokens[max(fork.common - 2 * BLOCK_TOKENS, 0) : fork.common].tolist())
-    within = decode(tokens[fork.common : fork.limit - 1].tolist())
-    after = decode(tokens[fork.limit - 1 : fork.limit + 2 * BLOCK_TOKENS].tolist())
-    cause = cause_in_text(before + within + after, len(before), len(before) + len(within))
-    return "white_space" if cause == "edit" and now.content == was.content else cause
+    cause = cause_at(new, fork, decode)
+    if cause != "edit":
+        return cause
+    if now.content == was.content:
+        return "white_space"
+    # Another chat with the same time may have carried the hit a little past the clock.
+    wider = Divergence(max(floor_to_block(fork.common), now.start), fork.limit)
+    return "timestamp" if cause_at(new, wider, decode) == "timestamp" else "edit"
+
+
+def _rewrites_reply(new: NewTurn, old: PastTurn, fork: Divergence) -> bool:
+    """Whether the template has changed how the last reply starts, so that nothing that the client did to it matters."""
+    drops_thinking = bool(old.messages[-1].thinking) and old.num_sent < new.shows_thinking_from
+    return fork.limit <= old.num_prompt_tokens or drops_thinking
 
 
 def _cause_in_template(new: NewTurn, old: PastTurn, fork: Divergence) -> Cause:
@@ -84,8 +102,7 @@ def _cause_in_template(new: NewTurn, old: PastTurn, fork: Divergence) -> Cause:
         return "date"
     if new.setting.options != old.setting.options and is_ahead_of_replies:
         return "options"
-    drops_thinking = old.messages[-1].thinking and old.num_sent < new.shows_thinking_from
-    return "rewritten" if fork.common < old.num_prompt_tokens or drops_thinking else "respelt"
+    return "rewritten" if _rewrites_reply(new, old, fork) else "respelt"
 
 
 def _block_in(new: NewTurn, group: str, position: int) -> str:

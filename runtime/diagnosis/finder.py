@@ -9,11 +9,11 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from radix.tokens import BLOCK_TOKENS
-from runtime.diagnosis.advice import ADVICE
-from runtime.diagnosis.changes import Decode, Finding, block_at, find_change
+from runtime.diagnosis.advice import ADVICE, Cause
+from runtime.diagnosis.changes import Decode, block_at, cause_at, find_change
 from runtime.diagnosis.history import History
-from runtime.diagnosis.loss import Loss
-from runtime.diagnosis.matching import Match, find_match, has_its_reply, known_tokens
+from runtime.diagnosis.loss import Loss, Reason
+from runtime.diagnosis.matching import Match, find_match
 from runtime.diagnosis.turns import Divergence, NewTurn, PastTurn
 
 _OPENING_TOKENS = 2 * BLOCK_TOKENS
@@ -38,11 +38,15 @@ class LossFinder:
         if not match:
             match = self._find(self._flushed, new)
             is_flushed = True
-        # After a flush, all is a fresh start but a chat that really goes on from before it.
-        if not match or (is_flushed and not has_its_reply(new, match)):
+        if not match:
             return Diagnosis()
         old = match.old
-        loss = self._loss(new, match, hit, replica, is_flushed=is_flushed)
+        goes_on = match.appends and new.last_reply is not None and new.last_reply >= old.num_sent
+        if is_flushed and not goes_on:  # all else is a fresh start
+            return Diagnosis()
+        if new.last_reply is None and not _is_retry(match, self._decode):
+            return Diagnosis()
+        loss = self._loss(match, hit, replica, is_flushed=is_flushed)
         last_message = old.messages[old.num_sent - 1] if old.num_sent else old.system
         return Diagnosis(loss, old, only_appends=new.divergence(old).common >= last_message.end)
 
@@ -59,46 +63,63 @@ class LossFinder:
         history = histories.get(new.tenant)
         return find_match(new, history.candidates(new)) if history else None
 
-    def _loss(self, new: NewTurn, match: Match, hit: int, replica: int, *, is_flushed: bool) -> Loss | None:
+    def _loss(self, match: Match, hit: int, replica: int, *, is_flushed: bool) -> Loss | None:
         """A loss has two parts: the same tokens in the same place that were not hit, and known text behind a change."""
+        new = match.new
         old = match.old
         fork = new.divergence(old)
         if new.prompt.checkpoints is None and fork.common <= hit < fork.limit:  # the hit tells the very token
             fork = Divergence(hit, hit + 1)
-        not_hit = max(_reach(new, match, fork) - hit, 0)
+        not_hit = max(_reach(match, fork) - hit, 0)
         displaced = 0
         if fork.common < old.num_cached:
-            displaced = min(known_tokens(new, match, max(fork.common, hit)), old.num_cached - fork.common)
+            displaced = min(match.known_tokens(max(fork.common, hit)), old.num_cached - fork.common)
         if not not_hit + displaced:
             return None
 
-        offset = hit
+        def at_hit(reason: Reason, cause: Cause) -> Loss:
+            return Loss(reason, not_hit + displaced, block_at(new, hit), hit, ADVICE[cause])
+
         if _is_in_other_namespace(new, old, fork):
-            finding = Finding("namespace_changed", "namespace", block_at(new, hit))
-        else:
-            gone = max(_resumable(new, old, fork, hit) - hit, 0)
-            if gone and gone >= displaced and replica != old.replica:
-                finding = Finding("other_replica", "other_replica", block_at(new, hit))
-            elif gone and gone >= displaced:
-                finding = Finding("evicted", "flushed" if is_flushed else "evicted", block_at(new, hit))
-            elif displaced:
-                finding = find_change(new, match, fork, self._decode)
-                offset = fork.common
-            else:
-                finding = Finding("no_checkpoint", "no_checkpoint", block_at(new, hit))
-        # Models often split a word otherwise than their tokenizer. A few tokens for that are no news.
-        if finding.cause == "respelt" and not_hit + displaced < BLOCK_TOKENS:
-            return None
-        return Loss(finding.reason, not_hit + displaced, finding.block, offset, ADVICE[finding.cause])
+            return at_hit("namespace_changed", "namespace")
+        gone = _resumable(new, old, fork, hit) - hit  # the part of `not_hit` that the old turn had left usable
+        if gone > 0 and gone >= displaced:
+            if replica != old.replica:
+                return at_hit("other_replica", "other_replica")
+            return at_hit("evicted", "flushed" if is_flushed else "evicted")
+        if not displaced:
+            is_marked_inside = any(hit < marker.position <= fork.common for marker in new.markers)
+            return at_hit("no_checkpoint", "new_marker" if is_marked_inside else "no_checkpoint")
+
+        change = find_change(match, fork, self._decode)
+        if change.cause == "respelt":
+            # Models often split a word otherwise than their tokenizer. A few tokens for that are no news.
+            if not_hit + displaced < BLOCK_TOKENS:
+                return None
+            if not_hit > displaced:
+                return at_hit("no_checkpoint", "no_checkpoint")
+        return Loss(change.reason, not_hit + displaced, change.block, fork.common, ADVICE[change.cause])
 
 
-def _reach(new: NewTurn, match: Match, fork: Divergence) -> int:
+def _is_retry(match: Match, decode: Decode) -> bool:
+    """For a first turn. Agents with other tools or another system prompt may well be given the same first message."""
+    new = match.new
+    old = match.old
+    if new.head == old.head or match.has_same_key:
+        return True
+    if {tool.name for tool in new.tools} != {tool.name for tool in old.tools}:
+        return False
+    return new.system.content == old.system.content or cause_at(new, new.divergence(old), decode) == "timestamp"
+
+
+def _reach(match: Match, fork: Divergence) -> int:
     """How far the prompt would have hit in a cache that forgets nothing, and can resume anywhere."""
+    new = match.new
     reach = min(fork.common, new.num_tokens - 1)
     if new.prompt.checkpoints is None or fork.common == match.old.num_cached:
         return reach
     # No checkpoint is expected in the template's text, or in the first words of a new message that happen to be equal.
-    equal_end = new.messages[match.num_equal - 1].end if match.num_equal else new.system.end
+    equal_end = int(new.bounds[match.num_equal])
     return equal_end if equal_end < reach < equal_end + _OPENING_TOKENS else reach
 
 

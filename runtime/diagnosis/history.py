@@ -1,7 +1,7 @@
 """One tenant's recent turns, bounded in number and in bytes. A lookup looks at a few dozen, however many there are."""
 
-from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import replace
 from itertools import islice
 
@@ -24,12 +24,16 @@ class History:
         self._num_bytes = 0
 
     def candidates(self, new: NewTurn) -> list[PastTurn]:
-        """The turns that may be of the same conversation. The more clues point to one, the earlier it comes."""
+        """The turns that may be of the same conversation, the likeliest first. A rare clue counts for more."""
         # An earlier prompt ended ahead of the last reply, or is this very one.
         ends = [len(new.messages)] if new.last_reply is None else [new.last_reply, len(new.messages)]
-        clues = _clues(new, ends, _SOUGHT_MESSAGES)
-        turns = [turn for turn, _ in Counter(self._lookup(clues)).most_common()]
-        return [turn for turn in turns if new.last_reply is not None or turn in self._openings]
+        weights: defaultdict[PastTurn, float] = defaultdict(float)
+        for clue in _clues(new, ends, _SOUGHT_MESSAGES):
+            turns = self._by_clue.get(clue, {})
+            for turn in islice(reversed(turns), _NEWEST_PER_CLUE):
+                if new.last_reply is not None or turn in self._openings:
+                    weights[turn] += 1 / len(turns)
+        return sorted(weights, key=lambda turn: -weights[turn])
 
     def add(self, turn: PastTurn, previous: PastTurn | None) -> None:
         """A turn replaces the previous one if it has all of that, so a conversation mostly takes the room of one."""
@@ -49,10 +53,6 @@ class History:
         while len(self._turns) > MAX_TURNS or self._num_bytes > MAX_BYTES:
             self._drop(next(iter(self._turns)))
 
-    def _lookup(self, clues: Iterable[Hashable]) -> Iterable[PastTurn]:
-        for clue in clues:
-            yield from islice(reversed(self._by_clue.get(clue, {})), _NEWEST_PER_CLUE)
-
     def _drop(self, turn: PastTurn) -> None:
         del self._turns[turn]
         self._openings.discard(turn)
@@ -64,12 +64,12 @@ class History:
 
 
 def _clues(turn: Turn, prompt_ends: list[int], num_last: int) -> list[Hashable]:
-    """What two turns of a conversation may have in common, the most telling first. `prompt_ends` counts messages."""
+    """What two turns of a conversation may have in common. `prompt_ends` counts messages."""
     clues: list[Hashable] = []
     for end in prompt_ends:
         clues += [turn.chain[end + 1 : end + 2], (turn.chain[end], turn.head, turn.setting.namespace), turn.chain[end]]
     clues += [message.content for message in (*reversed(turn.messages[-num_last:]), *turn.messages[:1])]
-    clues.append(turn.key)
+    clues += [turn.key, turn.head, turn.system.content, *turn.likenesses]
     return [clue for clue in dict.fromkeys(clues) if clue]
 
 

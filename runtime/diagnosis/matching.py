@@ -1,151 +1,195 @@
-"""Finds the earlier turn of a new turn's conversation, and which of the new turn's messages that one had computed.
+"""Finds the earlier turn of a new turn's conversation, and which of the new turn's tokens that one had computed.
 
 Requests do not say which conversation they are of, so this goes by their messages:
 
 1. A turn whose messages lead up to the new turn's last reply is the one. This is how chats that only append, retries
    and branches are found, and why chats side by side are never compared with each other.
-2. If there is none, the history was edited, and the turn is the one that has most of it, given enough evidence.
+2. Otherwise the history may have been edited, and the turn is the one that has most of it, given enough evidence.
 3. A first turn begins a new conversation, unless it repeats one that has not gone on yet: then it is a retry.
 """
 
 from collections import Counter
-from typing import NamedTuple
+from functools import cached_property
+
+import numpy as np
 
 from radix.tokens import BLOCK_TOKENS
-from runtime.diagnosis.parts import Part
+from runtime.diagnosis.hashes import KnownText
 from runtime.diagnosis.turns import NewTurn, PastTurn
 
 _ALIKE = 0.5  # a text with this share of known phrases is an edit of an old one; with less, it is new
-_MAX_COMPARED = 4  # of the candidates for an edited history
-_TELLING_QUESTION_TOKENS = 24
-_TELLING_REPLY_TOKENS = 8  # a shorter reply, with the template's text ahead of it, may be anybody's
+_MAX_COMPARED = 6  # candidates of each of the first two kinds
+
+# Any two chats may have so much in common: "Hi", "OK", "Go on", and the template's text around those.
+_STOCK_TOKENS = 32
+_STOCK_REPLY_TOKENS = 14
+_GUESSABLE_REPLY_TOKENS = 3
 
 
-class Match(NamedTuple):
-    old: PastTurn
-    num_equal: int  # leading messages
-    moved: frozenset[int]  # the new turn's later messages that the old one has too
+class Match:
+    """A new turn beside an old one. Whatever takes longer than a lookup is worked out when it is first asked for."""
 
+    def __init__(self, new: NewTurn, old: PastTurn) -> None:
+        self.new = new
+        self.old = old
+        self.num_equal = new.equal_messages(old)  # leading ones
+        self.has_same_key = new.key == old.key != 0
+        self.has_other_key = bool(new.key and old.key and new.key != old.key)
+        self.appends = self.num_equal >= old.num_sent  # it has all messages of the old prompt
+        self.has_whole_reply = self.num_equal == len(old.messages) > old.num_sent  # and what the model answered
 
-def find_match(new: NewTurn, candidates: list[PastTurn]) -> Match | None:
-    counted = [(old, new.equal_messages(old)) for old in candidates]
-    direct = [_match(new, old, count) for old, count in counted if _leads_up_to(new, old, count)]
-    if direct := [match for match in direct if _may_know(new, match)]:
-        return max(direct, key=lambda match: _closeness(new, match))
-    if new.last_reply is None:
-        return None
-    edited = [_match(new, old, count) for old, count in counted[:_MAX_COMPARED]]
-    edited = [match for match in edited if _is_edit(new, match) and _may_know(new, match)]
-    return max(edited, key=lambda match: (known_tokens(new, match, 0), *_closeness(new, match)), default=None)
-
-
-def known_tokens(new: NewTurn, match: Match, start: int) -> int:
-    """How many of the new turn's tokens from `start` on the old turn had computed, in whatever place."""
-    old = match.old
-
-    def beyond(part: Part) -> int:
-        return max(part.end - max(part.start, start), 0)
-
-    same = [*new.messages[: match.num_equal], *(new.messages[index] for index in match.moved)]
-    count = float(sum(map(beyond, same)))
-    if beyond(new.system):
-        is_same = (new.system.content, new.tools) == (old.system.content, old.tools)
-        count += beyond(new.system) * (1 if is_same else new.share_known(start, new.system.end, old.phrases))
-
-    # What follows the last reply is new. Ahead of it, a message may be an edit of one that the old turn had.
-    is_appended = match.num_equal >= old.num_sent
-    last = match.num_equal if is_appended else new.last_reply or 0
-    for index, part in enumerate(new.messages[match.num_equal : last + 1], match.num_equal):
-        if index in match.moved or beyond(part) < BLOCK_TOKENS or match.num_equal == len(old.messages):
-            continue
-        is_reply = is_appended or (index == new.last_reply and len(new.messages) > old.num_sent)
-        share = new.share_known(max(part.start, start), part.end, old.reply_phrases if is_reply else old.phrases)
-        if share >= _ALIKE and new.last_reply is not None:
-            count += share * beyond(part)
-    return round(count)
-
-
-def has_its_reply(new: NewTurn, match: Match) -> bool:
-    """Whether the new turn holds what the model really answered in the old one."""
-    old = match.old
-    if len(old.messages) == old.num_sent:
-        return False
-    if match.num_equal == len(old.messages):
-        return True
-    moved = (new.messages[index] for index in match.moved)
-    return any(part.content == old.messages[-1].content and part.num_tokens >= _TELLING_REPLY_TOKENS for part in moved)
-
-
-def _match(new: NewTurn, old: PastTurn, num_equal: int) -> Match:
-    moved = set()
-    is_history_intact = new.last_reply is None or num_equal > new.last_reply
-    if not is_history_intact and num_equal < old.num_sent:
-        left = Counter(part.content for part in old.messages[num_equal:])
-        for index, part in enumerate(new.messages[num_equal:], num_equal):
+    @cached_property
+    def moved(self) -> frozenset[int]:
+        """The new turn's messages behind an edit that the old turn has too."""
+        new = self.new
+        if self.appends or new.last_reply is None or self.num_equal > new.last_reply:
+            return frozenset()
+        left = Counter(part.content for part in self.old.messages[self.num_equal :])
+        moved = set()
+        for index, part in enumerate(new.messages[self.num_equal :], self.num_equal):
             if left[part.content]:
                 left[part.content] -= 1
                 moved.add(index)
-    return Match(old, num_equal, frozenset(moved))
+        return frozenset(moved)
+
+    @cached_property
+    def system_likeness(self) -> float:
+        """From 0 to 1, without the tools."""
+        new = self.new
+        if new.system.content == self.old.system.content:
+            return 1.0
+        return float(self._in_all.share(new.tools_end, new.system.end))
+
+    def known_tokens(self, start: int) -> int:
+        """How many of the new turn's tokens from `start` on the old turn had computed, in whatever place."""
+        new = self.new
+        count = self._known_in_messages(start)
+        if start < new.system.end:
+            is_same = (new.system.content, new.tools) == (self.old.system.content, self.old.tools)
+            share = 1.0 if is_same else float(self._in_all.share(start, new.system.end))
+            count += share * (new.system.end - start)
+        return round(count)
+
+    @cached_property
+    def _in_all(self) -> KnownText:
+        return KnownText(self.new.phrases, self.old.phrases)
+
+    def _known_in_messages(self, start: int) -> float:
+        new = self.new
+        starts, ends = np.maximum(new.bounds[:-1], start), np.maximum(new.bounds[1:], start)
+        lengths = ends - starts
+        shares = np.zeros(len(lengths))
+
+        # A message ahead of the last reply may be an edit of an old one, and the reply an edit of the model's.
+        # What follows it is new, however like older text it is.
+        first = self.num_equal
+        if new.last_reply is not None and first <= new.last_reply and first < len(self.old.messages):
+            reply = first if self.appends else new.last_reply
+            if first < reply:
+                shares[first:reply] = self._in_all.share(starts[first:reply], ends[first:reply])
+            is_resent = not self.appends and len(new.messages) == self.old.num_sent
+            known = self._in_all if is_resent else KnownText(new.phrases, self.old.reply_phrases)
+            shares[reply] = known.share(starts[reply], ends[reply])
+            shares[(shares < _ALIKE) | (lengths < BLOCK_TOKENS)] = 0
+
+        shares[:first] = 1
+        shares[list(self.moved)] = 1
+        return float(shares @ lengths)
 
 
-def _leads_up_to(new: NewTurn, old: PastTurn, num_equal: int) -> bool:
-    if new.last_reply is not None:
-        return num_equal > new.last_reply or (num_equal == new.last_reply and not _has_other_key(new, old))
-    is_sent_again = num_equal >= max(min(len(new.messages), old.num_sent), 1)
-    if not is_sent_again or _has_other_key(new, old):
-        return False
-    if _has_same_key(new, old):
+def find_match(new: NewTurn, candidates: list[PastTurn]) -> Match | None:
+    """The likeliest candidates must come first."""
+    direct: list[Match] = []
+    others: list[Match] = []
+    for old in candidates:
+        match = Match(new, old)
+        if _may_know(match):
+            (direct if _leads_up_to(match) else others).append(match)
+
+    matches = [match for match in direct if match.old.head == new.head]
+    if not matches:
+        matches = [match for match in direct[:_MAX_COMPARED] if _is_same_chat_under_other_head(match)]
+    elif any(match.old.setting == new.setting for match in matches):
+        return max(matches, key=_closeness)
+    best = max(matches, key=_closeness, default=None)
+    if new.last_reply is None:
+        return best
+
+    # The same messages under another head may be another chat's, while this chat's own history was edited.
+    edited = [match for match in others if not (best and match.appends)][:_MAX_COMPARED]
+    least_tokens = best.known_tokens(new.system.end) if best else 0
+    edited = [match for match in edited if _is_edit(match) and match.known_tokens(new.system.end) >= least_tokens]
+    rivals = [best, *edited] if best else edited
+    return max(rivals, key=lambda match: (*_setting_closeness(match), match.known_tokens(0)), default=None)
+
+
+def _may_know(match: Match) -> bool:
+    """A salt keeps a tenant's users apart. One must not learn what another has asked, unless it has the answer too."""
+    if match.new.setting.salt == match.old.setting.salt:
         return True
-    # Two agents may be given the same first message, above all if it is "Hi".
-    is_telling = new.messages[-1].num_tokens >= _TELLING_QUESTION_TOKENS if new.messages else False
-    has_like_tools = new.tools == old.tools or {tool.name for tool in new.tools} & {tool.name for tool in old.tools}
-    has_like_system = new.system.content == old.system.content or _is_system_alike(new, old)
-    return has_like_system and (is_telling or bool(has_like_tools))
+    return match.has_whole_reply and match.old.num_reply_tokens >= _GUESSABLE_REPLY_TOKENS
 
 
-def _is_system_alike(new: NewTurn, old: PastTurn) -> bool:
-    start = max((span.end for span in new.prompt.spans[: len(new.tools)]), default=0)
-    return new.share_known(start, new.system.end, old.phrases) >= _ALIKE
+def _leads_up_to(match: Match) -> bool:
+    new = match.new
+    if new.last_reply is None:
+        is_sent_again = match.num_equal >= max(min(len(new.messages), match.old.num_sent), 1)
+        return is_sent_again and not match.has_other_key
+    return match.num_equal > new.last_reply or (match.num_equal == new.last_reply and not match.has_other_key)
 
 
-def _is_edit(new: NewTurn, match: Match) -> bool:
-    """Whether two turns have more in common than unrelated chats do, such as "Go on" and "OK"."""
-    old = match.old
-    if _has_same_key(new, old) or has_its_reply(new, match):
+def _is_same_chat_under_other_head(match: Match) -> bool:
+    """Equal messages under other tools or another system prompt: has a chat changed those, or is this another chat?"""
+    new = match.new
+    is_short = new.system.end - new.tools_end < _STOCK_TOKENS  # too short to tell
+    if match.has_same_key or is_short or match.system_likeness >= _ALIKE:
         return True
-    if _has_other_key(new, old):
+    if new.last_reply is None:
         return False
-    if match.num_equal >= min(old.num_sent, 2):
-        return True
-    if not match.moved:
-        return False
+    return match.has_whole_reply or new.bounds[match.num_equal] - new.system.end >= _STOCK_TOKENS
+
+
+def _is_edit(match: Match) -> bool:
+    new = match.new
     assert new.last_reply is not None
+    if match.has_same_key or _has_moved_reply(match):
+        return True
+    if match.has_other_key:
+        return False
+    if match.num_equal >= min(match.old.num_sent, 2):
+        return match.old.head == new.head or _is_same_chat_under_other_head(match)
+
     # The last reply and what follows it are not expected in the old turn, but count if they are there.
     expected = match.moved.union(range(new.last_reply))
-    num_tokens = sum(new.messages[index].num_tokens for index in expected)
-    num_known = known_tokens(new, match, new.system.end)
-    return 2 * (match.num_equal + len(match.moved)) > len(expected) or 2 * num_known > num_tokens
+    num_known = match.known_tokens(new.system.end)
+    has_most_tokens = 2 * num_known > sum(new.messages[index].num_tokens for index in expected)
+    has_most_messages = 2 * (match.num_equal + len(match.moved)) > len(expected)
+    if has_most_tokens and has_most_messages:
+        return num_known >= _STOCK_TOKENS // 2
+    return (has_most_tokens or has_most_messages) and num_known >= 2 * _STOCK_TOKENS
 
 
-def _may_know(new: NewTurn, match: Match) -> bool:
-    """A salt keeps a tenant's users apart. One must not learn what another has asked, unless it has the answer too."""
-    return new.setting.salt == match.old.setting.salt or has_its_reply(new, match)
+def _has_moved_reply(match: Match) -> bool:
+    """Whether the new turn holds what the model answered in the old one, behind an edit."""
+    old = match.old
+    if len(old.messages) == old.num_sent:
+        return False
+    moved = (match.new.messages[index] for index in match.moved)
+    return any(part.content == old.messages[-1].content and part.num_tokens >= _STOCK_REPLY_TOKENS for part in moved)
 
 
-def _closeness(new: NewTurn, match: Match) -> tuple[int, ...]:
+def _setting_closeness(match: Match) -> tuple[float, ...]:
+    """Many chats may have the same messages, each under its own system prompt or in its own namespace."""
+    new = match.new
     old = match.old
     return (
         new.setting.namespace == old.setting.namespace,
-        (new.head, new.setting) == (old.head, old.setting),
-        match.num_equal,
-        match.num_equal >= old.num_sent,
-        new.divergence(old).common,
+        new.head == old.head,
+        round(match.system_likeness, 1),
+        new.setting == old.setting,
     )
 
 
-def _has_same_key(new: NewTurn, old: PastTurn) -> bool:
-    return new.key == old.key != 0
-
-
-def _has_other_key(new: NewTurn, old: PastTurn) -> bool:
-    return bool(new.key and old.key and new.key != old.key)
+def _closeness(match: Match) -> tuple[float, ...]:
+    """The setting comes first. Among its turns, the best has the most messages, and none that the new turn lacks."""
+    return *_setting_closeness(match), match.num_equal, match.appends, match.new.divergence(match.old).common

@@ -68,7 +68,7 @@ def message_parts(chat: Conversation, spans: tuple[Span, ...]) -> tuple[Part, tu
     return system, tuple(parts)
 
 
-def reply_part(deltas: Iterable[Delta], start: int, end: int) -> Part:
+def reply_part(prefill: Iterable[ContentBlock], deltas: Iterable[Delta], start: int, end: int) -> Part:
     """The part that this reply is, if it comes back unchanged."""
     text = []
     thinking = []
@@ -83,7 +83,7 @@ def reply_part(deltas: Iterable[Delta], start: int, end: int) -> Part:
                 calls.append((delta.name, []))
             case CallDelta():
                 calls[-1][1].append(delta.json)
-    blocks: list[ContentBlock] = [Thinking("".join(thinking)), Text("".join(text))]
+    blocks: list[ContentBlock] = [*prefill, Thinking("".join(thinking)), Text("".join(text))]
     blocks += [ToolCall("", name, _arguments("".join(pieces))) for name, pieces in calls]
     return _part("assistant", blocks, start, end)._replace(spelling=0)
 

@@ -7,23 +7,17 @@ prompt, so the server does it in a worker thread.
 from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
 from itertools import accumulate
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from radix.contract.billing import Breakpoint, public_length
 from radix.tokens import BLOCK_TOKENS, IntArray, unpack
+from runtime.diagnosis.hashes import Hashes, distinct, least_phrase, phrase_hashes, prefix_hashes
 from runtime.diagnosis.parts import Part, ToolPart, message_parts, reply_part, tool_parts
-from runtime.prompt.conversation import Conversation, Delta, Prompt
+from runtime.prompt.conversation import ContentBlock, Conversation, Delta, Prompt
 
-Hashes: TypeAlias = NDArray[np.uint32]
-
-_MIXER = np.uint32(0x9E3779B1)
-_PHRASE_TOKENS = 8  # a power of two
-_PHRASE_SAMPLING = 4  # one phrase in so many is kept
 _PART_BYTES = 320  # roughly what a part takes in memory
 _TURN_BYTES = 2500  # and a turn with no tokens, with its entries in the history
 
@@ -50,7 +44,8 @@ class Turn:
     tools: tuple[ToolPart, ...]
     system: Part
     head: int  # a hash of the tools and the system prompt
-    messages: tuple[Part, ...]
+    messages: tuple[Part, ...]  # without a prefill, which is the start of the reply
+    likenesses: tuple[int, int]  # the `least_phrase` of the system prompt, and of the first message
     chain: tuple[int, ...]  # item i is a hash of the content of the first i messages
     last_reply: int | None  # the index of the prompt's last answer; None in the first turn of a conversation
 
@@ -64,10 +59,14 @@ class PastTurn(Turn):
     num_cached: int  # the tokens that it left in the cache
     positions: IntArray  # ascending from 0: every 16th token, and where each block ends
     prefix_hashes: Hashes  # of the tokens ahead of each of those
-    phrases: Hashes  # sorted: a sample of its runs of tokens, to recognise text that has moved or changed a little
+    phrases: Hashes  # the distinct ones, to recognise text that has moved or changed a little
     reply_phrases: Hashes
     checkpoints: frozenset[int]  # those that it is sure to have left
     replica: int
+
+    @property
+    def num_reply_tokens(self) -> int:
+        return self.num_cached - self.num_prompt_tokens
 
     @property
     def num_bytes(self) -> int:
@@ -89,8 +88,10 @@ class NewTurn(Turn):
     markers: tuple[Breakpoint, ...]  # those that take effect
     shows_thinking_from: int  # the template leaves out the reasoning of the messages ahead of this one
     prefix_hashes: Hashes  # item i is of the first i tokens
-    phrase_starts: NDArray[np.intp]
-    phrases: Hashes
+    phrases: Hashes  # item i starts at token i
+    bounds: IntArray  # where each message starts, and the last one ends
+    tools_end: int
+    prefill: tuple[ContentBlock, ...]
 
     @property
     def num_tokens(self) -> int:
@@ -110,30 +111,24 @@ class NewTurn(Turn):
         common = int(old.positions[first - 1])
         return Divergence(common, int(old.positions[first]) if first < len(old.positions) else common + 1)
 
-    def share_known(self, start: int, end: int, known: Hashes) -> float:
-        """About how much of the text between two positions is among these phrases."""
-        first, last = np.searchsorted(self.phrase_starts, [start, end - _PHRASE_TOKENS + 1])
-        phrases = self.phrases[first:last]
-        if not len(phrases) or not len(known):
-            return 0.0
-        places = np.searchsorted(known, phrases).clip(max=len(known) - 1)
-        return float(np.mean(known[places] == phrases))
+    def ended(self, output: bytes, deltas: Iterable[Delta] | None, replica: int, *, was_cut: bool) -> PastTurn:
+        """What to remember, once the reply is there. `deltas` is None if it is not known.
 
-    def ended(self, output: bytes, deltas: Iterable[Delta] | None, replica: int) -> PastTurn:
-        """What to remember, once the reply is there. `deltas` is None if it is not known."""
+        A reply that was cut by an abort or a stop string ran on a little in the core, so no checkpoint is at its end.
+        """
         prompt = self.prompt
         written = unpack(output)[:-1]  # the last token has no KV
         num_cached = self.num_tokens + len(written)
-        later_hashes = _prefix_hashes(written, self.num_tokens)[1:] + self.prefix_hashes[-1]
+        later_hashes = prefix_hashes(written, self.num_tokens)[1:] + self.prefix_hashes[-1]
         ends = [0, *(span.end for span in prompt.spans), *(prompt.checkpoints or ()), self.num_tokens, num_cached]
         positions = np.sort(np.concatenate([np.arange(0, num_cached, BLOCK_TOKENS), ends])).astype(np.int32)
-        _, reply_phrases = _phrases(written)
+        reply_phrases = phrase_hashes(written)
 
         messages = self.messages
         if deltas is not None:
-            messages += (reply_part(deltas, self.num_tokens, num_cached),)
+            messages += (reply_part(self.prefill, deltas, self.num_tokens, num_cached),)
         checkpoints = {marker.position for marker in self.markers}.union((prompt.checkpoints or ())[-1:])
-        if prompt.output_recurs:
+        if prompt.output_recurs and not was_cut:
             checkpoints.add(num_cached)
         return PastTurn(
             tenant=self.tenant,
@@ -144,14 +139,15 @@ class NewTurn(Turn):
             head=self.head,
             messages=messages,
             chain=self.chain + _chain(messages[len(self.messages) :], self.chain[-1])[1:],
+            likenesses=self.likenesses,
             last_reply=self.last_reply,
             num_sent=len(self.messages),
             num_prompt_tokens=self.num_tokens,
             num_cached=num_cached,
             positions=positions,
             prefix_hashes=np.concatenate([self.prefix_hashes, later_hashes])[positions],
-            phrases=np.sort(np.concatenate([self.phrases, reply_phrases])),
-            reply_phrases=np.sort(reply_phrases),
+            phrases=distinct(np.concatenate([self.phrases, reply_phrases])),
+            reply_phrases=distinct(reply_phrases),
             checkpoints=frozenset(() if prompt.checkpoints is None else checkpoints),
             replica=replica,
         )
@@ -172,8 +168,13 @@ def new_turn(
     markers = prompt.effective_breakpoints(min_cacheable_tokens)
     tools = tool_parts(chat)
     system, messages = message_parts(chat, prompt.spans)
+    num_system_messages = len(chat.messages) - len(messages)
+    if chat.prefill:
+        messages = messages[:-1]
     options = hash(repr((sorted(chat.template_options.items()), chat.effort, chat.tools_first)))
-    phrase_starts, phrases = _phrases(tokens)
+    phrases = phrase_hashes(tokens)
+    tools_end = max((span.end for span in prompt.spans[: len(tools)]), default=0)
+    first_end = messages[0].end if messages else system.end
     return NewTurn(
         tenant=tenant,
         key=hash(key) if key else 0,
@@ -182,14 +183,17 @@ def new_turn(
         system=system,
         head=hash((system.spelling, *(tool.definition for tool in tools))),
         messages=messages,
+        likenesses=(least_phrase(phrases, tools_end, system.end), least_phrase(phrases, system.end, first_end)),
         chain=_chain(messages, 0),
         prompt=prompt,
         markers=markers,
-        last_reply=_last_reply(messages[:-1] if chat.prefill else messages),
-        shows_thinking_from=shows_thinking_from - (len(chat.messages) - len(messages)),
-        prefix_hashes=_prefix_hashes(tokens, 0),
-        phrase_starts=phrase_starts,
+        last_reply=_last_reply(messages),
+        shows_thinking_from=shows_thinking_from - num_system_messages,
+        prefix_hashes=prefix_hashes(tokens),
         phrases=phrases,
+        bounds=np.array([system.end, *(part.end for part in messages)], np.int32),
+        tools_end=tools_end,
+        prefill=chat.messages[-1].blocks if chat.prefill else (),
     )
 
 
@@ -203,30 +207,3 @@ def _last_reply(messages: tuple[Part, ...]) -> int | None:
         if messages[index].role == "assistant" and messages[index - 1].role != "assistant":
             return index
     return None
-
-
-def _prefix_hashes(tokens: IntArray, start: int) -> Hashes:
-    """Running sums of each token times a random factor for its position. They need no loop, and can be continued."""
-    end = start + len(tokens)
-    factors = _position_factors(1 << end.bit_length())[start:end]
-    sums = np.zeros(len(tokens) + 1, np.uint32)
-    np.cumsum(tokens.view(np.uint32) * factors, dtype=np.uint32, out=sums[1:])
-    return sums
-
-
-@cache
-def _position_factors(count: int) -> Hashes:
-    """A longer table starts with the shorter ones. The factors are odd, so one changed token always changes a sum."""
-    return np.random.default_rng(0).integers(2**32, size=count, dtype=np.uint32) | np.uint32(1)
-
-
-def _phrases(tokens: IntArray) -> tuple[NDArray[np.intp], Hashes]:
-    """Where the sampled phrases start, and their hashes. The hash decides, so equal text has the same sample."""
-    hashes = tokens.view(np.uint32)
-    width = 1
-    while width < _PHRASE_TOKENS:  # each round joins the hashes of two neighbouring runs
-        hashes = (hashes[:-width] * _MIXER ^ hashes[width:]) * _MIXER
-        hashes ^= hashes >> np.uint32(15)
-        width *= 2
-    starts = np.flatnonzero(hashes < 2**32 // _PHRASE_SAMPLING)
-    return starts, hashes[starts]

@@ -81,11 +81,12 @@ class Diagnostics:
         self._misses.remember(case.profile, admitted.usage, now)
         return admission
 
-    def close(self, case: Case, reply: Reply | None) -> None:
+    def close(self, case: Case, reply: Reply | None, *, was_cut: bool = False) -> None:
         """Call this for a job whose whole prompt was computed. `reply` is its first choice's, if that is known."""
         if case.turn and case.outcome and case.job.store:
             tokens, deltas = (reply.tokens, reply.deltas) if reply else (b"", None)
-            self._losses.remember(case.turn.ended(tokens, deltas, case.outcome.replica), case.outcome.diagnosis)
+            turn = case.turn.ended(tokens, deltas, case.outcome.replica, was_cut=was_cut)
+            self._losses.remember(turn, case.outcome.diagnosis)
 
     def flush(self) -> None:
         self._misses.forget(None)

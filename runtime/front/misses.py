@@ -242,14 +242,14 @@ def _changed_prompt(new: PromptProfile, recent: list[_PastRequest], read: int) -
 
     section, block, offset = first_changed_block(new, best.prompt)
     lost = end - read
-    if read and new.is_first_turn and section == "messages":
-        # A different first message behind the same system prompt is a new conversation, and no miss.
-        is_mostly_equal = common - read >= max(lost / 2, ALIKE_TOKENS)
-        if not is_mostly_equal and not are_alike(new, [best.prompt], only_messages=True)[0]:
-            return None
-    detail = f"{block or 'the prompt'} differs from the closest recent request, from about token {offset}"
     if new.is_first_turn and section == "messages":
-        detail += "; if this is a new conversation, a marker on the system prompt lets it read that"
+        # A different first message behind the same system prompt is a new conversation.
+        start = read or new.sizes[0]
+        is_mostly_equal = common - start >= max((end - start) / 2, ALIKE_TOKENS)
+        if not is_mostly_equal and not are_alike(new, [best.prompt], only_messages=True)[0]:
+            hint = f"a new conversation; with a marker on the {offset} tokens that it shares, it would read those"
+            return None if read else Miss("first_write", hint)
+    detail = f"{block or 'the prompt'} differs from the closest recent request, from about token {offset}"
     if new.day != best.prompt.day:
         detail += "; the chat template prints the date, which has changed since (--template-date fixes it)"
     if new.options != best.prompt.options:

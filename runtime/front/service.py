@@ -353,7 +353,7 @@ class Service:
 
     def _remember(self, case: Case, record: Record) -> None:
         if not record.unreached_tokens and record.finish != "error":
-            self._diagnostics.close(case, record.replies[0])
+            self._diagnostics.close(case, record.replies[0], was_cut=record.finish in ("abort", "stop_string"))
         if case.outcome:
             self.prewarmer.consider(record, case.outcome.replica)
 

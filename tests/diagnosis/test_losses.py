@@ -87,7 +87,8 @@ def forgetful(tiny_model, tmp_path_factory):
 @pytest.mark.parametrize("question", [None, "Go on."])
 def test_interleaved_chats_that_only_append_lose_nothing(server, marker, question):
     chats = [Talk(server, name, **marker) for name in "abc"]
-    assert [chat.turn(chat.name) for chat in chats] == [None] * 3
+    assert [chat.turn(question and chat.name) for chat in chats] == [None] * 3
+    assert not any("changed" in str(chat.usage["engine"]["miss"]) for chat in chats)
     for chat in [*chats, chats[0], chats[0], chats[1], chats[2], chats[1]]:
         assert chat.turn(question) is None and chat.hit == chat.computed
         assert chat.usage["engine"]["miss"] is None or not marker
@@ -130,6 +131,44 @@ def test_a_first_turn_is_a_new_conversation_unless_it_is_a_retry(server):
     assert Talk(server, "b", system=f"It is 10:02. {RULES}").turn() is None
     assert Talk(server, "b", system=prose("poet", 9) + " Write a short story about rivers." * 9).turn() is None
     assert verdict(Talk(server, "b", system=f"It is 10:03. {RULES}").turn())[:2] == ("system_changed", "timestamp")
+
+
+def test_agents_that_are_given_one_first_message_are_not_one_conversation(server):
+    task = prose("task", 40)
+    for number, tools in enumerate([[WEATHER, CLOCK], [WEATHER, CLOCK], [WEATHER]]):
+        assert Talk(server, system=f"You are agent {number}. {RULES}", tools=tools).turn(task) is None
+    assert Talk(server, system=f"You are agent 2. {RULES}", tools=[CLOCK]).turn(task) is None
+
+
+@pytest.mark.parametrize("filler", ["Follow the rules. ", "word ", "blah "])
+def test_text_that_repeats_itself_is_counted_too(server, filler):
+    chat = Talk(server)
+    chat.turn(system="10:01 " + filler * 100)
+    assert chat.turn(system="10:02 " + filler * 100)["tokens_lost"] == pytest.approx(chat.computed, abs=24)
+
+
+def test_chats_with_the_same_messages_are_each_set_beside_their_own_turn(server):
+    chats = [Talk(server, system=prose(f"own {number}", 100), tools=[WEATHER, CLOCK]) for number in range(6)]
+    assert [chat.turn() for chat in chats] == [None] * 6
+    assert {verdict(chat.turn(tools=[CLOCK, WEATHER]))[1] for chat in chats} == {"tool_order"}
+
+
+def test_a_stock_reply_does_not_hide_a_sliding_window(server):
+    chats = [Talk(server, str(number)) for number in range(8)]
+    for number in range(3):
+        for chat in chats:
+            del chat.messages[:-2]
+            loss = chat.turn(prose(f"{chat.name} {number}", 60), says="OK.")
+            assert (loss and loss["reason"]) == ("messages_changed" if number == 2 else None)
+
+
+def test_a_prefill_is_the_start_of_its_reply(server):
+    chat = Talk(server)
+    chat.messages = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": prose("start", 30)}]
+    server.say(" " + prose("rest", 30))
+    chat.send()
+    chat.messages[-1]["content"] += chat.reply["content"][0]["text"]
+    assert chat.turn(system="Other rules.")["tokens_lost"] > 60
 
 
 @pytest.mark.parametrize(
@@ -208,6 +247,9 @@ def test_a_salt_tells_nothing_of_what_another_has_asked(server):
     prober.messages = [victim.messages[0], {"role": "assistant", "content": "A guess."}]
     assert prober.turn() is None
     assert Talk(server, cache_salt="other").turn("My secret is seven.") is None
+    victim = Talk(server, cache_salt="victim")
+    victim.turn("My secret is nine. Only say so.", says="O")
+    assert victim.turn(cache_salt="prober") is None  # anybody could guess that reply
 
 
 def test_tenants_see_only_their_own_traffic(tiny_model, tmp_path):

@@ -151,9 +151,10 @@ def test_a_clock_in_the_first_line_is_found_whatever_the_question(send):
     assert place(miss) == ("system_changed", "system.0", 0, 608)
 
 
-def test_a_marker_on_the_varying_question_is_pointed_out(send):
+def test_a_new_conversation_with_only_its_end_marked_is_a_first_write_with_a_hint(send):
     send(messages=HISTORY[:1], marked=["last"])
-    assert place(send(messages=HISTORY[1:2], marked=["last"])) == ("messages_changed", "messages.0.content.0", 850, 944)
+    miss = send(messages=HISTORY[1:2], marked=["last"])
+    assert place(miss) == ("first_write", None, None, None) and "a marker on the 850 tokens" in miss.detail
 
 
 def test_an_edited_document_in_the_first_message_is_a_change(send):
