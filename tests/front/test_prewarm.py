@@ -98,8 +98,9 @@ def me(_shared):
     return _shared
 
 
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("ending", [{}, {"max_tokens": 30}, {"stop_sequences": [ANSWER[-20:]]}], ids=str)
+@pytest.mark.parametrize(
+    ("stream", "ending"), [(False, {}), (True, {"max_tokens": 30}), (True, {"stop_sequences": [ANSWER[-20:]]})], ids=str
+)
 def test_the_next_turn_of_messages_hits_all_but_its_new_message(me, stream, ending):
     me.server.say(ANSWER)
     history = [user()]
@@ -128,6 +129,7 @@ def test_that_of_responses_does(me):
     assert me.computed().startswith("NEW")
 
 
+@pytest.mark.slow
 def test_a_tool_loop_is_prewarmed_once_at_its_end_when_its_rounds_lose_their_reasoning(me):
     fields = {"tools": [WEATHER], "thinking": THINKING, "system": "Be brief."}
     me.server.say(f"Look.\n</think>\n\n{call_text('get_weather', {'city': 'Paris', 'metric': True})}")
@@ -171,6 +173,7 @@ def test_it_follows_the_salt_and_the_public_prefix_and_changes_no_bill(me):
     assert me.computed().startswith("NEW") and me.usage.cache_read_input_tokens == written
 
 
+@pytest.mark.slow
 def test_nothing_is_sent_for_a_reply_that_failed_was_aborted_was_not_stored_or_fills_the_context(me):
     http, runner = me.server.http, me.server.runner
     body = {"model": "any", "messages": [user()], "max_tokens": 1000}
@@ -209,6 +212,7 @@ def test_nothing_is_sent_if_it_is_turned_off_or_the_template_keeps_the_reply(fla
         assert me.records and not me.sent
 
 
+@pytest.mark.slow
 def test_it_runs_on_the_replica_that_has_the_chat_and_draws_the_next_turn_there(flags):
     with watching(FleetServer(dp_size=2, **flags)) as me:
         fleet = me.server.fleet

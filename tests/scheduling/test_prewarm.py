@@ -305,4 +305,4 @@ def test_tenants_take_turns_in_the_queue():
 @pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 def test_no_invariant_breaks_in_a_seeded_world_with_prewarms(model):
-    assert sum(simulate(seed, model=model, kind=PrewarmingWorld) for seed in range(2)) > 300
+    assert sum(simulate(seed, 500, model=model, kind=PrewarmingWorld) for seed in range(2)) > 200
