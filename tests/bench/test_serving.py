@@ -103,6 +103,7 @@ def test_another_checkout_runs_its_own_code_in_every_process(tiny_model, tmp_pat
     witness = tmp_path / "the-kernels-were-imported"
     with (tmp_path / "kernels/radix_kernels/__init__.py").open("a") as source:
         source.write(f"\nimport os\nopen({str(witness)!r}, 'a').write(f'{{os.getppid()}} ')\n")
+        source.write(f"__path__[:] = [{str(ROOT / 'kernels/radix_kernels')!r}]\n")  # a copy would be compiled anew
     with closing(Checkout("other", tmp_path, tiny_model, 1, 100)) as checkout:
         assert checkout.generate_s([checkout.tokens(5)], 3, cached=0) > 0
         assert str(checkout._worker.pid) in witness.read_text().split()  # the core is the worker's child

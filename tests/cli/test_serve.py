@@ -91,6 +91,7 @@ def test_an_exposed_server_with_no_key_warns(key, warns):
     assert done.returncode == 1 and error.startswith("radixserve: error: /no/such/folder")
 
 
+@pytest.mark.slow
 def test_ctrl_c_does_not_wait_for_a_download(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as hub:  # it never answers
         hub.settimeout(60)
@@ -118,6 +119,7 @@ def serving(tiny_model):
         assert process.poll() is not None and not core.is_running()
 
 
+@pytest.mark.slow
 def test_sigterm_lets_open_requests_finish(serving):
     process, core, lines = serving
     core.suspend()

@@ -63,6 +63,7 @@ def test_forced_text_that_spells_a_control_token_stays_text(driver, text, contro
     assert (text(by_regex), json.loads(text(by_schema))) == (f"{control}a{control}", control)
 
 
+@pytest.mark.slow
 def test_a_retracted_request_resumes_its_grammar_where_it_was(driver):
     jobs = [job(grammar_of("regex", PATTERN), seed) for seed in (1, 2)]
     undisturbed = driver().batch(jobs)
@@ -140,6 +141,7 @@ def test_a_tokenizer_with_more_ids_than_the_model_still_constrains(tmp_path, tex
     assert impossible.reason == "invalid" and "cannot generate" in impossible.message
 
 
+@pytest.mark.slow
 def test_bad_words_hold_with_steps_in_flight(driver, text):
     grammar = with_bans(grammar_of("regex", "[xy ]{40}"), ["xx", "y y"], [])
     jobs = [job(each, seed) for seed in range(3) for each in (grammar, None)]

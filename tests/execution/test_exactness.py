@@ -19,6 +19,7 @@ def runner(tiny_model):
     return load_runner(Config(device="cpu", max_total_tokens=2048, threads=2), tiny_model)
 
 
+@pytest.mark.slow
 def test_every_hit_length_gives_the_bits_of_a_miss(runner):
     cold = Driver(runner).generate(PROMPT, max_new_tokens=2)
     assert cold != Driver(runner).generate([PROMPT[0] + 1, *PROMPT[1:]], max_new_tokens=2)

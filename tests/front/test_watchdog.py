@@ -91,8 +91,10 @@ def watched(model, folder, *flags):
     ):
         family = psutil.Process(server.pid).children(recursive=True)
 
-        def last_words():
+        def last_words(hurry=True):
             wait_until(lambda: http.get("/health").status_code == 503)
+            if hurry:  # or it goes on failing health checks for some seconds
+                server.terminate()
             assert server.wait(60) == 1
             wait_until(lambda: all(map(has_ended, family)))
             log = (folder / "log").read_text()
@@ -137,7 +139,7 @@ def test_a_stopped_rank_is_told_from_the_one_that_waits_for_it(tiny_model, tmp_p
 def test_a_rank_that_freezes_while_idle_is_found_too(tiny_model, tmp_path):
     with watched(tiny_model, tmp_path, "--pp-size", 2) as (_, (_, first, _), last_words):
         freeze(first)
-        reports = last_words().split("ERROR core: rank ")
+        reports = last_words(hurry=False).split("ERROR core: rank ")
     assert [report[0] for report in reports if "deadlock_in_native_code" in report] == ["0"]
 
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import tracemalloc
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import Raw
@@ -16,6 +17,7 @@ LEAVES = st.none() | st.integers(-9, 9) | st.text('"\\é[],', max_size=3) | st.j
 KEYS = st.text('"a', max_size=2) | st.integers(0, 3)
 
 
+@pytest.mark.slow
 @given(st.recursive(LEAVES, lambda inner: st.lists(inner) | st.dictionaries(KEYS, inner), max_leaves=10))
 def test_the_pieces_add_up_to_the_json(value):
     assert b"".join(json_pieces(value, 7)).decode() == json.dumps(value, separators=(",", ":"), ensure_ascii=False)

@@ -19,8 +19,15 @@ pytestmark = pytest.mark.slow
 
 PACKAGE = Path(radix_kernels.__file__).parent
 
-# `generic` also has no fused multiply-add and no float16 instructions on x86.
-OTHER_CPUS = [{"RADIXSERVE_CPU_TILE": "avx512"}, {"NUMBA_CPU_NAME": "generic"}, {"RADIXSERVE_CPU_TILE": "neon"}]
+WIDE = {"RADIXSERVE_CPU_TILE": "avx512", "RADIXSERVE_CPU_DOT": "generic"}
+EVERY_KERNEL = "fp16 or add_norm or rowwise or (bf16 and not attention and not pool)"
+# The settings of each CPU, and the tests to run for it.
+OTHER_CPUS = [
+    (WIDE, EVERY_KERNEL),
+    ({"NUMBA_CPU_NAME": "generic"}, EVERY_KERNEL),  # on x86 it has no fused multiply-add and no float16 instructions
+    # This differs from `avx2` only in the rows of its tile, which the recurrence and the rowwise kernels do not use.
+    ({"RADIXSERVE_CPU_TILE": "neon"}, "fp16 and not test_cpu_delta"),
+]
 
 # Loaded without the package's own __init__, which would import torch.
 PROBE = """
@@ -50,10 +57,10 @@ def test_the_kernels_pass_their_tests_as_built_for_other_cpus():
     names = "kernels", "experts", "delta", "windows"
     files = [str(Path(__file__).with_name(f"test_cpu_{name}.py")) for name in names]
     tests = "-m", "pytest", "-q", "-p", "no:cacheprovider", *files
-    selection = "fp16 or add_norm or rowwise or (bf16 and not attention and not pool)"
     with ThreadPoolExecutor() as pool:
-        results = pool.map(lambda cpu: python(*tests, "-k", selection, **cpu), OTHER_CPUS)
-    for cpu, (status, output) in zip(OTHER_CPUS, results, strict=True):
+        runs = [(cpu, pool.submit(python, *tests, "-k", selection, **cpu)) for cpu, selection in OTHER_CPUS]
+    for cpu, run in runs:
+        status, output = run.result()
         assert status == 0, f"{cpu}\n{output}"
 
 
@@ -75,7 +82,7 @@ def test_every_integer_instruction_gives_the_same_bits():
     """The generic dot has the operands, the zeros and the sums of VNNI, so this covers all of that but one line."""
     status, own = python("-c", DIGEST)
     assert (status, len(own)) == (0, 64), own
-    assert python("-c", DIGEST, RADIXSERVE_CPU_DOT="generic", RADIXSERVE_CPU_TILE="avx512") == (0, own)
+    assert python("-c", DIGEST, **WIDE) == (0, own)
     assert "use one that this CPU has" in python("-c", DIGEST, RADIXSERVE_CPU_DOT="amx")[1]
 
 

@@ -25,10 +25,16 @@ KERNELS = {
     *RECURRENT_KERNELS,
 }
 
+# sm_80 and sm_89 share their tables and their instructions with sm_86. Only sm_80 has more shared memory, so some of
+# its tiles shrink less.
+FLAGS = {80: ["--unlike", "86"], 86: [], 90: []}
+if os.environ.get("ALL_CARDS"):
+    FLAGS = {capability: ["--every-model"] for capability in (80, 86, 89, 90)}
+
 
 def compile_for(capability):
     output = subprocess.check_output(
-        [sys.executable, "-m", "tests.support.triton_compile", str(capability)],
+        [sys.executable, "-m", "tests.support.triton_compile", str(capability), *FLAGS[capability]],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"TRITON_INTERPRET": "0"},
     )
@@ -36,15 +42,15 @@ def compile_for(capability):
 
 
 # One test for each card, so that no two of pytest's workers compile the same kernels.
-# Each takes minutes, and sm_89 has the memory and the tiles of sm_86.
-@pytest.mark.parametrize("capability", [80, 86, 89, 90] if os.environ.get("ALL_CARDS") else [80, 86, 90])
+@pytest.mark.parametrize("capability", FLAGS)
 def test_every_kernel_fits_the_card_and_uses_what_it_offers(capability):
     kernels = compile_for(capability)
 
-    assert {kernel["name"] for kernel in kernels} == KERNELS
+    names = {kernel["name"] for kernel in kernels}
+    assert "attend" in names if "--unlike" in FLAGS[capability] else names == KERNELS
     # Steps of every size and all layers run the same machine code, so the compiler cannot round them differently.
     variants = Counter((kernel["name"], str(kernel["constants"])) for kernel in kernels)
-    assert {count for (name, _), count in variants.items() if name in RECURRENT_KERNELS} == {1}
+    assert {count for (name, _), count in variants.items() if name in RECURRENT_KERNELS} <= {1}
     windowed = [kernel for kernel in kernels if kernel["constants"].get("WINDOW")]
     assert {variants["attend", str(kernel["constants"])] for kernel in windowed} == {1}
     for kernel in kernels:

@@ -118,6 +118,7 @@ def test_a_truncated_file_is_refused(tmp_path):
         load(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     [

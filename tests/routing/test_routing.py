@@ -265,6 +265,7 @@ def test_a_choice_does_not_depend_on_which_replica_was_up_first(order):
     assert [router.route([request(text(seed, 100))], 0) for seed in range(3)] == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_skipping_quiet_steps_changes_no_result(chats, monkeypatch):
     (quick,) = simulate(chats, "60k", timed=True, replicas=2, routing="prefix").rows
     monkeypatch.setattr(simulated_replica, "_MAX_COAST", 0)

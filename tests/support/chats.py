@@ -3,8 +3,7 @@
 import json
 import random
 
-import anthropic
-import openai
+from tests.support.server import NO_TLS
 
 MARK = {"type": "ephemeral"}
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -36,11 +35,17 @@ def call_text(name, arguments):
 
 def anthropic_client(server, key="none"):
     """It checks every reply against the SDK's own types."""
-    return anthropic.Anthropic(base_url=server.url, api_key=key, max_retries=0, _strict_response_validation=True)
+    import anthropic  # not at the top: the SDKs take seconds to import, and every run of pytest loads this file
+
+    options = {"max_retries": 0, "http_client": anthropic.DefaultHttpxClient(verify=NO_TLS)}
+    return anthropic.Anthropic(base_url=server.url, api_key=key, _strict_response_validation=True, **options)
 
 
 def openai_client(server, key="none"):
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key=key, max_retries=0)
+    import openai
+
+    options = {"max_retries": 0, "http_client": openai.DefaultHttpxClient(verify=NO_TLS)}
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key=key, **options)
 
 
 def events_of(response):

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import ssl
 import subprocess
 import sys
 import threading
@@ -20,6 +21,7 @@ from runtime.http.tenants import Tenants
 from runtime.scheduling.step import Limits, RunnerInfo, StepResult
 
 ROOT = Path(__file__).parents[2]
+NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # it trusts nobody, and so a new client loads no certificates
 
 
 class ScriptedRunner:
@@ -60,7 +62,7 @@ class LiveServer:
         self._thread.start()
         self.run(self._start(to_config(flags)))
         self.url = self._server.url
-        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False, verify=NO_TLS)
 
     def run(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()

@@ -1,6 +1,7 @@
 """What the tests of the Triton kernels share. They run on the card if there is one, and else in the interpreter."""
 
 from dataclasses import replace
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -20,6 +21,11 @@ TRITON_MARKS = [pytest.mark.gpu] if ON_CARD else [pytest.mark.filterwarnings("ig
 needs_card = pytest.mark.skipif(not ON_CARD, reason="needs a CUDA card")
 every_dtype = pytest.mark.parametrize("dtype", list(TOLERANCE) if ON_CARD else [torch.float32], ids=str)
 both_modes = pytest.mark.parametrize("deterministic", [False, True], ids=["fast", "deterministic"])
+
+if not ON_CARD and find_spec("triton"):
+    from tests.support.interpreter import skip_idle_work
+
+    skip_idle_work()
 
 
 def order_products(monkeypatch):

@@ -1,6 +1,7 @@
 """Compiles what the Triton back end would launch on a given card, with no card, and prints each kernel's resources.
 
     python -m tests.support.triton_compile 90
+    python -m tests.support.triton_compile 80 --unlike 86  # only what the other card would launch differently
     python -m tests.support.triton_compile 86 --wide  # every type, head size and mode; this takes minutes
 
 It needs a process of its own, because a Triton that was imported as an interpreter cannot compile.
@@ -12,6 +13,7 @@ import re
 import subprocess
 import tempfile
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from typing import get_args
 
@@ -56,6 +58,8 @@ HYBRIDS = {
     "Qwen3.5-27B": (Heads(24, 4, 256), DeltaHeads(16, 48, 128, 128, 4), 2349),
     "Qwen3.5-35B-A3B": (Heads(16, 2, 256), DeltaHeads(16, 32, 128, 128, 4), 3144),
 }
+# These take the tiles and the paths of the others, with other sizes. GROUPED_ROUTING has GLM's sigmoid and bias.
+OTHER_SIZES = {"Qwen3-30B-A3B", "GLM-4.5-Air", "Qwen3.5-0.8B", "Qwen3.5-35B-A3B"}
 GEMMA_4 = {"norms_values": True}
 GPT_OSS = {"sinks": torch.empty(64)}
 # name -> (the window layers' heads, the full layers' heads, the options of both)
@@ -87,6 +91,25 @@ class AbsentCard:
         self.get_current_stream = lambda device: 0
 
 
+class Kernels:
+    """What has been compiled. A launch is told by its kernel, its tensors' types and all its other arguments."""
+
+    def __init__(self):
+        self.by_hash = {}
+        self._left_out = set()
+        self._is_leaving_out = False
+
+    def leave_out(self, launch, capability):
+        self._is_leaving_out = True
+        launch(capability, self)
+        self._is_leaving_out = False
+
+    def wants(self, launch):
+        if self._is_leaving_out:
+            self._left_out.add(launch)
+        return launch not in self._left_out
+
+
 class Compiler(Launcher):
     """Compiles each kernel instead of launching it. Its tensors are never touched, so they take no memory."""
 
@@ -96,7 +119,11 @@ class Compiler(Launcher):
         self.kernels = kernels
 
     def launch(self, kernel, grid, *arguments, **keywords):
-        compiled = kernel.warmup(*arguments, grid=grid, **keywords, **self._options())
+        keywords |= self._options()
+        values = [getattr(value, "dtype", value) for value in (*arguments, *keywords.values())]
+        if not self.kernels.wants(f"{kernel.__name__} {values}"):
+            return
+        compiled = kernel.warmup(*arguments, grid=grid, **keywords)
         constants = {name: value for name, value in keywords.items() if name.isupper()}
         facts = {"dtype": str(self.dtype), "constants": constants}
         if compiled.name == "attend":
@@ -104,7 +131,7 @@ class Compiler(Launcher):
             tile = tiles.AttentionTile(keywords["BLOCK_M"], keywords["BLOCK_N"], 0, keywords["num_stages"], 0)
             facts["pool"] = str(pool.dtype)
             facts["estimate"] = tiles.attention_bytes(self.chip, tile, self.dtype, pool.dtype, pool.shape[3])
-        self.kernels.setdefault(compiled.hash, (compiled, facts))
+        self.kernels.by_hash.setdefault(compiled.hash, (compiled, facts))
 
 
 class CompilingBackend(TritonBackend):
@@ -258,7 +285,11 @@ def types_of(capability):
     return [torch.bfloat16, torch.float16, torch.float32] if capability >= 80 else [torch.float16, torch.float32]
 
 
-def launch_every_tile(capability, kernels):
+def models(table, every_model):
+    return [shape for name, shape in table.items() if every_model or name not in OTHER_SIZES]
+
+
+def launch_every_tile(capability, kernels, every_model):
     usual = types_of(capability)[0]
     fast = CompilingBackend(capability, usual, False, kernels)
     deterministic = CompilingBackend(capability, usual, True, kernels)
@@ -271,7 +302,7 @@ def launch_every_tile(capability, kernels):
     # These need the most shared memory, and shrink on the smaller cards.
     attention(fast, Heads(32, 8, 128), LONG_STEP, torch.float32)
     attention(wide, Heads(16, 2, 256), 1)
-    for heads, *recurrent in HYBRIDS.values():
+    for heads, *recurrent in models(HYBRIDS, every_model):
         for backend, num_tokens in product([fast, deterministic], [1, LONG_STEP]):
             attention(backend, heads, num_tokens)
         recurrence(fast, heads, *recurrent)
@@ -288,7 +319,7 @@ def launch_every_tile(capability, kernels):
     quantized_products(wide, "awq", [1], shuffled=True)
     quantized_mixture(fast, "mxfp4", *MIXTURES["gpt-oss-20b"])
     fast.embed(Matrix(packed(fast, "q6_k", 128256, 4096), None), torch.empty(1, dtype=torch.int32))
-    for shape in MIXTURES.values():
+    for shape in models(MIXTURES, every_model):
         mixture(fast, *shape)
     mixture(wide, *MIXTURES["Qwen3-30B-A3B"])
     float32_router = Router(Matrix(torch.empty(256, 4096), None), GROUPED_ROUTING, torch.empty(256), None)
@@ -350,10 +381,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("capability", type=int, choices=SHARED_KIB)
     parser.add_argument("--wide", action="store_true")
+    parser.add_argument("--every-model", action="store_true", help="also those that differ only in their sizes")
+    parser.add_argument("--unlike", type=int, choices=SHARED_KIB)
     options = parser.parse_args()
-    kernels = {}
+    kernels = Kernels()
     triton.runtime.driver.set_active(AbsentCard(options.capability))
-    launch = launch_widely if options.wide else launch_every_tile
+    launch = launch_widely if options.wide else partial(launch_every_tile, every_model=options.every_model)
+    if options.unlike:
+        kernels.leave_out(launch, options.unlike)
     launch(options.capability, kernels)
-    for kernel in kernels.values():
+    for kernel in kernels.by_hash.values():
         print(json.dumps(describe(*kernel), default=repr))

@@ -196,6 +196,7 @@ TestContractWithWindows = pytest.mark.slow(WindowContractMachine.TestCase)
 TestContractWithWindows.settings = TestContract.settings
 
 
+@pytest.mark.slow
 @settings(max_examples=50)
 @given(seeded, st.sampled_from([{}, {"checkpoint_slots": 11}, {"checkpoint_slots": 40, "window": 20}]))
 def test_one_tenants_private_traffic_never_changes_anothers_hits_or_bills(random, shape):

@@ -61,6 +61,7 @@ def lines_run(work):
     return count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("held", [False, True])
 def test_eviction_does_no_more_work_in_a_large_tree(held):
     def churn(leaves):
