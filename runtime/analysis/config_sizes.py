@@ -43,7 +43,7 @@ class ConfigSizes:
             value = self._by_layer.get(layer, {}).get(name, self.values.get(name))
             if isinstance(value, list) and layer < len(value):
                 value = value[layer]
-            if type(value) in (int, float) and 1 <= value < _MAX_SIZE:
+            if isinstance(value, int | float) and not isinstance(value, bool) and 1 <= value < _MAX_SIZE:
                 return int(value)
         return 0
 

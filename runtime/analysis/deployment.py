@@ -72,7 +72,8 @@ class Deployment:
             step_ms=self.step_ms or step_ms,
             tokens_per_s=self.tokens_per_s or tokens_per_s,
             chunked_prefill_size=self.chunked_prefill_size or (server.step_tokens if server else 8192),
-            max_running_requests=self.max_running_requests or (min(server.max_rows, _MOST_LOGGED_ROWS) if server else 256),
+            max_running_requests=self.max_running_requests
+            or (min(server.max_rows, _MOST_LOGGED_ROWS) if server else 256),
         )
 
     @property

@@ -65,18 +65,16 @@ def _limits(trace: Trace, capacity: int, shape: CheckpointShape) -> Limits:
 
 def _moments(items: list[TraceItem]) -> Iterator[tuple[float, _Moment, int]]:
     for index, item in enumerate(items):
-        first_token, end = _times_of(item)
         yield item.queued_at_s, _Moment.ARRIVAL, index
-        yield first_token, _Moment.FIRST_TOKEN, index
-        yield end, _Moment.END, index
+        yield _first_token_at_s(item), _Moment.FIRST_TOKEN, index
+        yield item.ended_at_s, _Moment.END, index
 
 
-def _times_of(item: TraceItem) -> tuple[float, float]:
-    """Of its first token and of its end."""
-    assert item.logged and item.time_s is not None
-    end = item.time_s + item.logged.duration_s
-    first_token = item.time_s + item.logged.ttft_s if item.logged.ttft_s else end
-    return min(max(first_token, item.queued_at_s), end), end
+def _first_token_at_s(item: TraceItem) -> float:
+    """Its end, if it had none."""
+    if not item.logged or not item.logged.ttft_s:
+        return item.ended_at_s
+    return min(max((item.time_s or 0) + item.logged.ttft_s, item.queued_at_s), item.ended_at_s)
 
 
 def _was_cut(item: TraceItem) -> bool:
@@ -97,9 +95,9 @@ class _Replay:
 
     def arrive(self, index: int) -> None:
         # The core may have ended a reply that was cut well before the log says so.
-        first_token, _ = _times_of(self._trace.items[index])
+        first_token = _first_token_at_s(self._trace.items[index])
         for running, job in list(self._jobs.items()):
-            if job.num_sampled and _was_cut(item := self._trace.items[running]) and _times_of(item)[1] < first_token:
+            if job.num_sampled and _was_cut(item := self._trace.items[running]) and item.ended_at_s < first_token:
                 self.run_to_end(running)
         if (earlier := self._trace.answered_by[index]) is not None:
             self.run_to_end(earlier)
@@ -136,10 +134,10 @@ class _Replay:
 
     def _tokens_due(self, index: int) -> int:
         item = self._trace.items[index]
-        first_token, end = _times_of(item)
+        first_token = _first_token_at_s(item)
         if self.now <= first_token:
             return 0
-        return int(item.longest_output * (self.now - first_token) / (max(end, self.now) - first_token))
+        return int(item.longest_output * (self.now - first_token) / (max(item.ended_at_s, self.now) - first_token))
 
     def _step(self) -> bool:
         step = self._scheduler.plan(self.now)

@@ -24,9 +24,9 @@ def find_enough(hit_rate: Callable[[int], float], possible: float, curve: LruCur
     guess: float = goal
     outcomes: list[bool] = []
     while enough > max(short * _TOLERANCE, short + 1):
-        lowest = max(math.floor(short * _TOLERANCE), short + 1)
-        highest = min(math.ceil(enough / _TOLERANCE), enough - 1)
-        capacity = min(max(round_up(guess), lowest), highest)
+        lowest = max(_rounded(short * _TOLERANCE, math.floor), short + 1)
+        highest = min(_rounded(enough / _TOLERANCE), enough - 1)
+        capacity = min(max(_rounded(guess), lowest), highest)
         outcomes.append(hit_rate(capacity) >= ENOUGH_SHARE * possible)
         if outcomes[-1]:
             enough = capacity
@@ -52,7 +52,7 @@ def around(enough: int, least: int, most: int) -> list[int]:
     return [*below, enough, *above[:1]]
 
 
-def round_up(number: float) -> int:
+def _rounded(number: float, to_whole: Callable[[float], int] = math.ceil) -> int:
     """To three significant digits."""
     unit = 10 ** max(math.floor(math.log10(max(number, 1))) + 1 - _DIGITS, 0)
-    return math.ceil(number / unit) * unit
+    return to_whole(number / unit) * unit

@@ -57,7 +57,7 @@ def replay_timed(
     limits = _limits(trace, max(capacity // deployment.replicas, 1), deployment, shape)
     config = scheduler_config(trace, limits, policy)
     tally = Tally()
-    arrivals = Arrivals(trace, deployment.load)
+    arrivals = Arrivals(trace, deployment.load, has_logged_pace=has_logged_pace)
     router = ReplicaRouter(config.ttl_scale) if routing == "prefix" else None
     observe = router.observe if router else None
     replicas = [
@@ -74,7 +74,9 @@ def replay_timed(
     flushes = emptied_before(trace)
     while arrivals:
         _advance_to_next_arrival(replicas, arrivals)
-        now, index = arrivals.pop()
+        if not (arrival := arrivals.pop()):
+            continue
+        now, index = arrival
         tick()
         if index in flushes:
             _flush(replicas, router)
@@ -114,7 +116,7 @@ def _limits(trace: Trace, capacity: int, deployment: Deployment, shape: Checkpoi
 
 def _advance_to_next_arrival(replicas: list[SimulatedReplica], arrivals: Arrivals) -> None:
     # A reply that ends may bring an arrival forward. So while one is awaited, no replica gets ahead of the others.
-    while arrivals.num_waiting:
+    while arrivals.awaits_an_end:
         first, *others = sorted(replicas, key=lambda replica: replica.next_time)
         if first.next_time >= arrivals.next_time:
             return

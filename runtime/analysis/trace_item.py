@@ -57,6 +57,10 @@ class TraceItem(Struct, kw_only=True, gc=False):
         return (self.time_s or 0) + (min(self.logged.prepare_s, self.logged.duration_s) if self.logged else 0)
 
     @property
+    def ended_at_s(self) -> float:
+        return (self.time_s or 0) + (self.logged.duration_s if self.logged else 0)
+
+    @property
     def longest_output(self) -> int:
         """Among its choices, if the trace tells them apart."""
         replies = self.logged.replies if self.logged else ()

@@ -2,12 +2,16 @@
 
 import base64
 import json
+import math
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from runtime import TraceError, simulate
+from runtime.analysis.arrivals import Arrivals
+from runtime.analysis.sources import read_source
+from runtime.analysis.trace import Trace
 from tests.support.logged_traffic import Traffic, serve
 from tests.support.models import make_config
 from tests.support.server import LiveServer, ScriptedRunner
@@ -60,6 +64,23 @@ def test_a_turn_waits_for_the_reply_that_it_holds_however_slow_the_server(chats)
     (row,) = simulate(log, 10_000, timed=True, step_ms=1000, load=50).rows
     assert row.hit_rate > served - 0.05  # the first turns now overlap, and share a little less
     assert row.timing.ttft_p99_s < 2.1
+
+
+def test_requests_that_did_not_overlap_stay_apart_but_a_slow_server_still_queues():
+    first, *_ = read(Path(__file__).with_name("log_v1_replies.jsonl"))
+    lines = [first | {"time": 1.01 * turn, "duration_s": 1, "tenant": f"t{turn}"} for turn in range(3)]
+    for ends_at, next_at in (0.9, 1.01), (1.2, 1.2), (5, 1.01 + 0.5):
+        arrivals = Arrivals(
+            Trace(read_source([line | {"prepare_s": 0} for line in lines], None)), 1, has_logged_pace=True
+        )
+        assert arrivals.pop() == (0, 0)
+        arrival = None
+        while not arrival:
+            if arrivals.next_time > ends_at:
+                arrivals.finished(0, ends_at)
+                ends_at = math.inf
+            arrival = arrivals.pop()
+        assert arrival == (pytest.approx(next_at), 1)
 
 
 def test_a_log_needs_no_model_and_shows_its_servers_own_rate(chats):
