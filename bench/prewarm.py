@@ -1,6 +1,6 @@
 """What a prewarm gains for a chat's next turn, and what it costs a request that arrives meanwhile.
 
-    python -m bench.prewarm --chat-template FILE [--model-path NAME] [--rounds 5]
+    python -m bench.prewarm --chat-template FILE [--model-path NAME] [--rounds 5] [--threads N]
 
 FILE is a chat template that rewrites replies, such as Qwen3's. The same chats go to an engine with prewarms and to
 one without. Nothing else should run on the machine.
@@ -116,9 +116,9 @@ def arrivals(engine: Engine, seed: int, *, prewarms: bool) -> list[float]:
     return [seconds for seconds, count in zip(times_s, counts, strict=True) if count < final or not prewarms]
 
 
-def measure(model_path: str, chat_template: str, rounds: int, *, prewarms: bool) -> Results:
+def measure(flags: dict[str, Any], rounds: int, *, prewarms: bool) -> Results:
     results = Results()
-    with Engine(model_path, chat_template=chat_template, disable_prewarm=not prewarms) as engine:
+    with Engine(**flags, disable_prewarm=not prewarms) as engine:
         next_turn(engine, story(-1), 16, pauses=True)  # warms up the kernels and the template
         for seed in range(rounds):
             longest = _REPLY_TOKENS[-1]
@@ -160,9 +160,9 @@ def _ms(seconds: float) -> str:
     return f"{seconds * 1000:,.0f} ms"
 
 
-def main(chat_template: str, model_path: str = DEFAULT_MODEL, rounds: int = 5) -> None:
-    without = measure(model_path, chat_template, rounds, prewarms=False)
-    report(without, measure(model_path, chat_template, rounds, prewarms=True))
+def main(chat_template: str, model_path: str = DEFAULT_MODEL, rounds: int = 5, threads: int | None = None) -> None:
+    flags = {"model": model_path, "chat_template": chat_template, "threads": threads}
+    report(measure(flags, rounds, prewarms=False), measure(flags, rounds, prewarms=True))
 
 
 if __name__ == "__main__":

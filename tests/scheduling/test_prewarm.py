@@ -230,6 +230,19 @@ def test_the_eviction_policy_takes_it_for_no_turn_and_values_it_as_its_conversat
     assert max(descendants(index.root), key=lambda node: node.end).forecast in forecasts - {None}
 
 
+def test_leased_kv_stays_on_the_device_even_if_it_is_rewritten_or_stale_and_a_tier_has_it():
+    harness = new_harness(tiers=[TierSpec("host", 5000, 16)])
+    harness.cache.insert(text("gone", 100))
+    harness.cache.evict(100)
+    stale = harness.run(text("stale", 32), 0, breakpoints=[Breakpoint(32)])
+    outcome, history = first_turn(harness, rewritten=100, breakpoints=[Breakpoint(32)])
+    harness.cache.insert(text("filler", harness.cache.stats().free))
+    harness.prewarm(outcome, history[:20] + history[KEPT:])
+    harness.drain()
+    assert harness.scheduler.prewarms.computed_tokens == 69 - 32
+    assert hit(harness, stale.prompt) == hit(harness, outcome.prompt) == 32
+
+
 def test_an_old_reply_that_another_turn_has_gone_on_from_stays():
     harness = new_harness()
     outcome, history = first_turn(harness)
