@@ -32,7 +32,7 @@ def cluster(request, tiny_model):
     with ExitStack() as stack:
         home = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))  # short, for Ray's sockets
         flags = ["--model", tiny_model, "--dp-size", 2, "--attention-backend", "torch", "--min-cacheable-tokens", 64]
-        flags += ["--cache-dir", f"{home}/kv", "--request-log", f"{home}/log", "--watchdog-timeout", 15]
+        flags += ["--cache-dir", f"{home}/kv", "--request-log", f"{home}/log", "--watchdog-timeout", 8]
         env = {"PATH": os.environ["PATH"], "HOME": home, "PYTHONPATH": f"{ROOT}:{ROOT}/kernels"}
         env["CUDA_VISIBLE_DEVICES"] = ""
         head = None

@@ -122,7 +122,9 @@ def server_process(*args, **options):
 
 
 def wait_until(condition, timeout_s=60):
-    deadline = time.monotonic() + timeout_s
+    """It looks less often as time goes by, since a look may be a request that keeps the server busy."""
+    start = time.monotonic()
     while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.005)
+        waited_s = time.monotonic() - start
+        assert waited_s < timeout_s, "the condition never came true"
+        time.sleep(min(0.005 + waited_s / 20, 0.1))
