@@ -123,8 +123,9 @@ class FlagReader:
         try:
             return msgspec.convert(value, kind)
         except msgspec.ValidationError as error:
-            if get_origin(kind) is Literal:
-                raise ConfigError(f"{label}: {value!r} is not one of {', '.join(get_args(kind))}") from None
+            for member in kind, *get_args(kind):  # the flag may be optional
+                if get_origin(member) is Literal:
+                    raise ConfigError(f"{label}: {value!r} is not one of {', '.join(get_args(member))}") from None
             raise ConfigError(f"{label}: {error}") from None
 
 

@@ -91,6 +91,7 @@ def test_a_wrong_request_raises_at_the_call(engine):
         ({"max_tokens_total": 1}, "no keyword 'max_tokens_total'; did you mean 'max_total_tokens'"),
         ({"max_total_tokens": "many"}, "max_total_tokens: Expected `int | null`, got `str`"),
         ({"dtype": "int3"}, "dtype: 'int3' is not one of auto, float32"),
+        ({"auto_cache": "10m"}, "auto_cache: '10m' is not one of 5m, 1h"),
         ({"ttl_scale": 0}, "--ttl-scale must be a positive number"),
         ({"max_queued_requests": -1}, "--max-queued-requests must be between 0"),
         ({"tenants": "no/such.toml"}, "cannot read the tenants file"),
