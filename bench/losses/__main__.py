@@ -3,20 +3,23 @@
 import asyncio
 import tempfile
 from pathlib import Path
+from random import Random
 
 import tyro
 
 from bench.losses.scores import is_slight, score
+from bench.losses.traffic import ENGLISH, Traffic
 from bench.losses.trial import WORLDS, run
 from runtime.config import DEFAULT_MODEL
 
 
-def main(model: str = DEFAULT_MODEL, chats: int = 600, seed: int = 0) -> None:
+def main(model: str = DEFAULT_MODEL, chats: int = 400, seed: int = 0) -> None:
     """Only the model's tokenizer and template are used. Each of the five servers gets `chats` conversations."""
     verdicts = []
     with tempfile.TemporaryDirectory() as folder:
         for number, world in enumerate(WORLDS):
-            verdicts += asyncio.run(run(world, model, Path(folder), chats, seed * len(WORLDS) + number))
+            traffic = Traffic(Random(f"{seed} {number}"), ENGLISH)
+            verdicts += asyncio.run(run(world, model, Path(folder), chats, traffic))
     print("| Traffic | Right answer | Requests | Precision | Recall | Error of `tokens_lost` |")
     print("|---|---|--:|--:|--:|--:|")
     for row in score(verdicts):

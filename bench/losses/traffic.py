@@ -1,4 +1,4 @@
-"""Chats with planted causes of loss, and chats without any. The text is English from Python's own manual.
+"""Chats with planted causes of loss, and chats without any.
 
 A chat is a generator. It yields its next request with the cause that it has planted, and is sent the reply.
 """
@@ -13,7 +13,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from runtime.diagnosis.advice import Cause
 
-_WORDS = [word for word in " ".join(topics.values()).split() if word.isascii() and len(word) < 16 and "<" not in word]
+# From Python's own manual.
+ENGLISH = [word for word in " ".join(topics.values()).split() if word.isascii() and len(word) < 16 and "<" not in word]
 _STOCK_QUESTIONS = "Hi", "Go on.", "Thanks! What else?", "Why?"
 STOCK_REPLIES = "OK.", "Sure, one moment."
 _CLOCKS = "%Y-%m-%d %H:%M:%S", "%H:%M:%S", "%A, %d %B %Y, %H:%M:%S", "%Y-%m-%dT%H:%M:%SZ"
@@ -56,6 +57,7 @@ Change: TypeAlias = Callable[[Ask], Ask]
 @dataclass
 class Traffic:
     rng: Random
+    words: list[str]  # texts are passages of these
     scale: int = 1  # divides the lengths of texts, for a tokenizer with short tokens
     systems: list[str] = field(init=False)
     tools: list[Json] = field(init=False)
@@ -72,8 +74,8 @@ class Traffic:
 
     def prose(self, least: int, most: int) -> str:
         length = max(self.rng.randint(least, most) // self.scale, 4)
-        start = self.rng.randrange(len(_WORDS) - length)
-        return " ".join(_WORDS[start : start + length])
+        start = self.rng.randrange(len(self.words) - length)
+        return " ".join(self.words[start : start + length])
 
     def question(self, number: int) -> Said:
         chance = self.rng.random()

@@ -10,7 +10,6 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from pathlib import Path
-from random import Random
 from typing import NamedTuple
 
 import httpx
@@ -76,7 +75,7 @@ class _Running:
     left: dict[bool, bytes] = field(default_factory=dict)  # the tokens last computed, by `Ask.is_aside`
 
 
-async def run(world: World, model: str, folder: Path, num_chats: int, seed: int, scale: int = 1) -> list[Verdict]:
+async def run(world: World, model: str, folder: Path, num_chats: int, traffic: Traffic) -> list[Verdict]:
     template = folder / "forgetful.jinja"
     template.write_text(_FORGETFUL_TEMPLATE)
     config = Config(
@@ -89,12 +88,11 @@ async def run(world: World, model: str, folder: Path, num_chats: int, seed: int,
     )
     limits = Limits(
         capacity=world.capacity,
-        context_length=8192,
+        context_length=min(8192, world.capacity),
         max_rows=4,
         step_tokens=8192,
         checkpoint_slots=world.checkpoint_slots,
     )
-    traffic = Traffic(Random(seed), scale)
     rng = traffic.rng
     script = Script()
     waiting = [world.kinds[number % len(world.kinds)](traffic) for number in range(num_chats)]

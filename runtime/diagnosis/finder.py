@@ -16,8 +16,6 @@ from runtime.diagnosis.loss import Loss, Reason
 from runtime.diagnosis.matching import Match, find_match
 from runtime.diagnosis.turns import Divergence, NewTurn, PastTurn
 
-_OPENING_TOKENS = 2 * BLOCK_TOKENS
-
 
 class Diagnosis(NamedTuple):
     loss: Loss | None = None
@@ -120,7 +118,7 @@ def _reach(match: Match, fork: Divergence) -> int:
         return reach
     # No checkpoint is expected in the template's text, or in the first words of a new message that happen to be equal.
     equal_end = int(new.bounds[match.num_equal])
-    return equal_end if equal_end < reach < equal_end + _OPENING_TOKENS else reach
+    return equal_end if equal_end < reach < equal_end + BLOCK_TOKENS else reach
 
 
 def _resumable(new: NewTurn, old: PastTurn, fork: Divergence, hit: int) -> int:

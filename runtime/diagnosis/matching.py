@@ -22,7 +22,6 @@ _MAX_COMPARED = 6  # candidates of each of the first two kinds
 
 # Any two chats may have so much in common: "Hi", "OK", "Go on", and the template's text around those.
 _STOCK_TOKENS = 32
-_STOCK_REPLY_TOKENS = 14
 _GUESSABLE_REPLY_TOKENS = 3
 
 
@@ -106,21 +105,26 @@ def find_match(new: NewTurn, candidates: list[PastTurn]) -> Match | None:
         if _may_know(match):
             (direct if _leads_up_to(match) else others).append(match)
 
-    matches = [match for match in direct if match.old.head == new.head]
-    if not matches:
-        matches = [match for match in direct[:_MAX_COMPARED] if _is_same_chat_under_other_head(match)]
-    elif any(match.old.setting == new.setting for match in matches):
-        return max(matches, key=_closeness)
-    best = max(matches, key=_closeness, default=None)
-    if new.last_reply is None:
+    best = _best_direct(new, direct)
+    if new.last_reply is None or (best and best.old.system.content == new.system.content):
         return best
 
-    # The same messages under another head may be another chat's, while this chat's own history was edited.
+    # The same messages under another system prompt may be another chat's, while this chat's own history was edited.
     edited = [match for match in others if not (best and match.appends)][:_MAX_COMPARED]
-    least_tokens = best.known_tokens(new.system.end) if best else 0
+    least_tokens = best.known_tokens(new.system.end) / 3 if best else 0
     edited = [match for match in edited if _is_edit(match) and match.known_tokens(new.system.end) >= least_tokens]
     rivals = [best, *edited] if best else edited
     return max(rivals, key=lambda match: (*_setting_closeness(match), match.known_tokens(0)), default=None)
+
+
+def _best_direct(new: NewTurn, direct: list[Match]) -> Match | None:
+    # Chats that ask the same are told apart by what the model answered.
+    if any(match.has_whole_reply and not match.old.messages[-1].is_short for match in direct):
+        direct = [match for match in direct if match.num_equal != new.last_reply]
+    matches = [match for match in direct if match.old.head == new.head]
+    if not matches:
+        matches = [match for match in direct[:_MAX_COMPARED] if _is_same_chat_under_other_head(match)]
+    return max(matches, key=_closeness, default=None)
 
 
 def _may_know(match: Match) -> bool:
@@ -166,16 +170,19 @@ def _is_edit(match: Match) -> bool:
     has_most_messages = 2 * (match.num_equal + len(match.moved)) > len(expected)
     if has_most_tokens and has_most_messages:
         return num_known >= _STOCK_TOKENS // 2
-    return (has_most_tokens or has_most_messages) and num_known >= 2 * _STOCK_TOKENS
+    if match.old.head != new.head:
+        return False
+    num_stock = sum(new.messages[index].num_tokens for index in match.moved if new.messages[index].is_short)
+    return (has_most_tokens or has_most_messages) and num_known - num_stock >= _STOCK_TOKENS
 
 
 def _has_moved_reply(match: Match) -> bool:
     """Whether the new turn holds what the model answered in the old one, behind an edit."""
     old = match.old
-    if len(old.messages) == old.num_sent:
+    if len(old.messages) == old.num_sent or old.messages[-1].is_short:
         return False
     moved = (match.new.messages[index] for index in match.moved)
-    return any(part.content == old.messages[-1].content and part.num_tokens >= _STOCK_REPLY_TOKENS for part in moved)
+    return any(part.content == old.messages[-1].content for part in moved)
 
 
 def _setting_closeness(match: Match) -> tuple[float, ...]:
@@ -185,6 +192,7 @@ def _setting_closeness(match: Match) -> tuple[float, ...]:
     return (
         new.setting.namespace == old.setting.namespace,
         new.head == old.head,
+        new.system.content == old.system.content,
         round(match.system_likeness, 1),
         new.setting == old.setting,
     )

@@ -23,6 +23,8 @@ from runtime.prompt.conversation import (
     ToolResult,
 )
 
+_SHORT_CHARACTERS = 24
+
 
 class ToolPart(NamedTuple):
     number: int  # among all tools, deferred ones too
@@ -37,6 +39,7 @@ class Part(NamedTuple):
     content: int  # leaves out what may differ when a reply is sent back: reasoning, ids and outer white space
     spelling: int  # has the ids and the white space too; 0 for a reply, where those are not known
     thinking: int  # 0 if it has none
+    is_short: bool  # any chat may have such a message: "Hi", "OK", "Go on"
     start: int  # in the prompt's tokens; the template's text ahead of a part counts as its own
     end: int
 
@@ -121,4 +124,6 @@ def _part(role: str, blocks: Iterable[ContentBlock], start: int, end: int) -> Pa
                 others.append((block.name, block.is_removal))
     content = hash((role, "".join(texts).strip(), *others))
     thinking = "".join(thoughts).strip()
-    return Part(role, content, hash((content, *texts, *ids)), hash(thinking) if thinking else 0, start, end)
+    spelling = hash((content, *texts, *ids))
+    is_short = not others and sum(map(len, texts)) < _SHORT_CHARACTERS
+    return Part(role, content, spelling, hash(thinking) if thinking else 0, is_short, start, end)

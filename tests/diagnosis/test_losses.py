@@ -249,7 +249,7 @@ def test_a_salt_tells_nothing_of_what_another_has_asked(server):
     assert Talk(server, cache_salt="other").turn("My secret is seven.") is None
     victim = Talk(server, cache_salt="victim")
     victim.turn("My secret is nine. Only say so.", says="O")
-    assert victim.turn(cache_salt="prober") is None  # anybody could guess that reply
+    assert victim.turn("Well?", cache_salt="prober") is None  # anybody could guess that reply
 
 
 def test_tenants_see_only_their_own_traffic(tiny_model, tmp_path):
