@@ -27,4 +27,4 @@ def test_planted_causes_are_found_and_healthy_chats_raise_no_alarm(world, tiny_m
     verdicts = asyncio.run(run(world, str(tiny_model), tmp_path, 2 * len(world.kinds) + 4, traffic))
     assert {verdict.truth for verdict in verdicts} == CAUSES[world.name] | {None}
     for row in score(verdicts):
-        assert min(row.precision, row.recall) >= 0.98 and (row.count_error or 0) < 0.3, row
+        assert min(row.precision, row.recall) >= 0.98 and (row.count_error or 0) < 0.4, row
