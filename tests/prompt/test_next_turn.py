@@ -15,7 +15,7 @@ from tests.support.prompts import WEATHER, assistant, chat, ids_of, open_reader,
 from tests.support.templates import OWN, PUBLISHED, codec_for
 
 POPULAR = "qwen3", "qwen3_5_think", "gptoss", "gemma4_v10", "llama3_1", "HuggingFaceTB-SmolLM3-3B"
-POPULAR += ("mistralai-Mistral-Nemo-Instruct-2407",)  # it moves the system text and the tools, and prints ids
+POPULAR += ("mistralai-Mistral-Nemo-Instruct-2407",)  # it prints the ids of calls
 POPULAR += ("NousResearch-Hermes-3-Llama-3.1-8B-tool_use",)  # it ends the last result otherwise than earlier ones
 TEMPLATES = [*OWN, *(pytest.param(name, marks=pytest.mark.slow) for name in POPULAR if name in PUBLISHED)]
 
