@@ -3,25 +3,21 @@
 The hashes are Python's own, which are keyed anew in each process. They are never stored or shown.
 """
 
-import json
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from runtime.prompt.conversation import (
-    CallDelta,
-    CallStart,
     ContentBlock,
     Conversation,
     Delta,
     Span,
     Text,
-    TextDelta,
     Thinking,
-    ThinkingDelta,
     ToolCall,
     ToolChange,
     ToolResult,
 )
+from runtime.prompt.replies.parts import as_message, join_deltas
 
 _SHORT_CHARACTERS = 24
 
@@ -73,34 +69,13 @@ def message_parts(chat: Conversation, spans: tuple[Span, ...]) -> tuple[Part, tu
 
 def reply_part(prefill: Iterable[ContentBlock], deltas: Iterable[Delta], start: int, end: int) -> Part:
     """The part that this reply is, if it comes back unchanged."""
-    text = []
-    thinking = []
-    calls: list[tuple[str, list[str]]] = []
-    for delta in deltas:
-        match delta:
-            case TextDelta():
-                text.append(delta.text)
-            case ThinkingDelta():
-                thinking.append(delta.text)
-            case CallStart():
-                calls.append((delta.name, []))
-            case CallDelta():
-                calls[-1][1].append(delta.json)
-    blocks: list[ContentBlock] = [*prefill, Thinking("".join(thinking)), Text("".join(text))]
-    blocks += [ToolCall("", name, _arguments("".join(pieces))) for name, pieces in calls]
+    blocks = [*prefill, *as_message(join_deltas(deltas), id_stem="").blocks]
     return _part("assistant", blocks, start, end)._replace(spelling=0)
 
 
 def group_of(path: str) -> str:
     """The path of a block without its number: tools, system or messages.4.content."""
     return path.rpartition(".")[0]
-
-
-def _arguments(text: str) -> object:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):  # the reply was cut short
-        return text
 
 
 def _part(role: str, blocks: Iterable[ContentBlock], start: int, end: int) -> Part:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from runtime.config import Config
 from runtime.diagnosis.finder import Diagnosis, LossFinder
-from runtime.diagnosis.thinking import ShownThinking
 from runtime.diagnosis.turns import NewTurn, new_turn
 from runtime.front.generation import Reply
 from runtime.front.job import Admission, Job
@@ -40,7 +39,7 @@ class Diagnostics:
         self._config = config
         self._misses = MissFinder(config.ttl_scale)
         self._losses = LossFinder(codec.tokenizer.decode)
-        self._thinking = ShownThinking(codec.text)
+        self._codec = codec
 
     def open(self, job: Job, prompt: Prompt) -> Case:
         """This hashes the prompt. Unlike the other methods, it is slow, and safe to call from any thread."""
@@ -56,7 +55,7 @@ class Diagnostics:
                 salt=job.cache_salt,
                 betas=job.betas,
                 min_cacheable_tokens=min_tokens,
-                shows_thinking_from=self._thinking.first_message(job.conversation),
+                shows_thinking_from=self._codec.first_shown_thinking(job.conversation, job.tenant),
             )
         return Case(job, profile_of(job, prompt, min_tokens), turn)
 

@@ -4,9 +4,8 @@ The positions follow from the template's habits, so the chat is rendered and tok
 """
 
 from radix.tokens import WIDTH
-from runtime.prompt.conversation import Conversation, Text
-from runtime.prompt.habits import Habits, TokenizedChat
-from runtime.prompt.outline import OutlineEntry
+from runtime.prompt.conversation import Conversation
+from runtime.prompt.habits import Habits, TokenizedChat, is_question
 
 
 def find_checkpoints(conversation: Conversation, chat: TokenizedChat, habits: Habits) -> tuple[int, ...]:
@@ -18,7 +17,7 @@ def find_checkpoints(conversation: Conversation, chat: TokenizedChat, habits: Ha
         deepest = min(deepest, _after_handover(chat, last, habits.handover))
 
     positions = {deepest, chat.after_lead_in(last, habits.lead_in)}  # the second is for an edit
-    questions = [index for index, message in enumerate(messages) if _is_question(*message)]
+    questions = [index for index, message in enumerate(conversation.messages) if is_question(message)]
     if questions and habits.rewrites_tool_rounds:
         positions.add(_after_handover(chat, questions[-1], habits.handover))
     # A reminder or a prefill may follow the question. An edit changes the question, and the next turn drops those.
@@ -44,8 +43,3 @@ def _of_this_turn(questions: list[int], roles: list[str]) -> list[int]:
     replies = [index for index, role in enumerate(roles[:-1]) if role == "assistant"]
     first = replies[-1] + 1 if replies else next((index for index, role in enumerate(roles) if role != "system"), 0)
     return [index for index in questions if index >= first]
-
-
-def _is_question(role: str, entries: list[OutlineEntry]) -> bool:
-    """Whether a message is more than tool results. Most templates get a late system message as the user's."""
-    return role != "assistant" and any(isinstance(entry.block, Text) and entry.block.text for entry in entries)

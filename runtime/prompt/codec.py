@@ -23,7 +23,7 @@ from runtime.prompt.checkpoints import find_checkpoints
 from runtime.prompt.conversation import Constraint, Conversation, Prompt
 from runtime.prompt.grammars.constraints import constraint_grammar
 from runtime.prompt.grammars.reply import ReplyGrammar, binds_calls, callable_tools
-from runtime.prompt.habits import HabitFinder, TokenizedChat
+from runtime.prompt.habits import HabitFinder, TokenizedChat, is_question
 from runtime.prompt.marks import BREAK, unmarked, well_formed
 from runtime.prompt.next_turn import NextTurnFinder
 from runtime.prompt.outline import Outline
@@ -123,6 +123,16 @@ class Codec:
     def text(self, conversation: Conversation) -> str:
         """What the chat template writes. A control string in it is text if it came from the caller."""
         return unmarked(self._render(conversation, Outline(conversation), Budget())).replace(BREAK, "")
+
+    def first_shown_thinking(self, conversation: Conversation, tenant: str) -> int:
+        """The index of the message from which on the template would show the reasoning."""
+        habits = self._habits.find(conversation, tenant)
+        messages = conversation.messages
+        if not habits.drops_earlier_thinking:
+            return 0
+        if habits.drops_thinking:
+            return len(messages)
+        return max((index for index, message in enumerate(messages) if is_question(message)), default=0)
 
     def grammar(self, conversation: Conversation | None, constraint: Constraint | None) -> str | None:
         """The llguidance grammar that the reply must follow, if any. A forced tool overrides the constraint."""

@@ -1,8 +1,8 @@
 """Learns from a few small chats what a template keeps of a prompt when the chat goes on.
 
 A template may write a turn one way while it is the last, and another way afterwards: Qwen3.5's opens the reply with a
-<think> that later turns drop. Checkpoints and prewarms both follow from these habits, so that a real chat, which may be
-long, need not be rendered to find them out. A habit that is wrong costs a miss, never a wrong answer.
+<think> that later turns drop. Checkpoints, prewarms and the blame for a loss follow from these habits, so that a real
+chat, which may be long, need not be rendered to find them out. A wrong habit costs a miss, never a wrong answer.
 """
 
 from collections.abc import Callable
@@ -61,6 +61,7 @@ class Habits(NamedTuple):
     handover: bytes  # the tokens between a user's text and the reply, as far as they stay
     rewrites_tool_rounds: bool  # the rounds since the user last spoke change when the user speaks again
     drops_thinking: bool  # of a reply, already in the next prompt. With tools, that is the next round of a tool loop
+    drops_earlier_thinking: bool  # once the user has spoken again
     keeps_text: bool  # a prompt and a reply of nothing but text are the start of the next prompt
     keeps_padding: bool  # even if that text starts or ends with white space
     keeps_tool_loops: bool  # even if that reply ends a tool loop
@@ -90,6 +91,7 @@ class HabitFinder:
             handover=_kept_handover(probe),
             rewrites_tool_rounds=_rewrites_tool_rounds(probe),
             drops_thinking=_drops_thinking(probe, *thought_and_next),
+            drops_earlier_thinking=_drops_thinking(probe, _THOUGHTFUL_REPLY, QUESTION),
             keeps_text=self._keeps(probe, _EARLIER_TURNS, "So"),
             keeps_padding=self._keeps(probe, _EARLIER_TURNS, "\n So \n"),
             keeps_tool_loops=self._keeps(probe, _TOOL_LOOP, "So"),
@@ -123,6 +125,11 @@ def is_in_tool_loop(conversation: Conversation) -> bool:
     finished = conversation.messages[:-1] if conversation.prefill else conversation.messages
     last = next((message for message in reversed(finished) if message.role == "assistant"), None)
     return last is not None and any(isinstance(block, ToolCall) for block in last.blocks)
+
+
+def is_question(message: Message) -> bool:
+    """Whether a message is more than tool results. Most templates get a late system message as the user's."""
+    return message.role != "assistant" and any(isinstance(block, Text) and block.text for block in message.blocks)
 
 
 def spelt(tokenizer: Tokenizer, tokens: bytes) -> bytes:
