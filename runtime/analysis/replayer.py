@@ -79,7 +79,8 @@ class Replayer:
         self._bar.reset(self._task, description=f"{policy} with {size}")
         online: OnlinePolicy = "lru" if policy == "lru" else "adaptive"
         if self._deployment:
-            capacity = min(capacity, self._room_for_all(shape) * self._deployment.replicas)
+            if not routing:  # a router goes by the replicas' sizes, even if they never fill
+                capacity = min(capacity, self._room_for_all(shape))
             return replay_timed(trace, capacity, online, self._deployment, self._tick, routing, shape)
         if trace.is_exact and policy == online:
             hits = replay_log(trace, min(capacity, self._room_for_all(shape)), online, shape, self._tick)
@@ -98,7 +99,7 @@ class Replayer:
             return block_hits(trace, capacity, int(policy.removeprefix("block")), shape)
         if policy.startswith("grid"):
             return checkpoint_hits(trace, capacity, shape, auto_policy(shape.slots), int(policy.removeprefix("grid")))
-        if policy.startswith("free-") or not shape.slots:
+        if policy.startswith("free-") or policy == "belady" or not shape.slots:
             return radix_hits(trace, capacity, policy.removeprefix("free-"))
         return checkpoint_hits(trace, capacity, shape, policy)
 

@@ -63,7 +63,8 @@ def simulate(
     shape = costs.shape if costs else DENSE
     is_same_kind = server and bool(server.checkpoint_slots) == bool(shape.slots)
     auto = server.policy if server and is_same_kind else auto_policy(shape.slots)
-    policies = _policies([policy] if isinstance(policy, str) else list(policy), timed, shape.slots, auto)
+    names = [policy] if isinstance(policy, str) else list(policy)
+    policies = _policies(names, auto, timed=timed, has_checkpoints=bool(shape.slots), has_model=bool(model))
     capacities = None if capacity is None else _capacities(capacity, costs)
     if capacities == [] or not policies:
         raise ConfigError("give at least one capacity and one policy")
@@ -159,23 +160,24 @@ def _refuse_timed_flags(deployment: Deployment) -> None:
             raise ConfigError(f"--{name.replace('_', '-')} has an effect only with --timed")
 
 
-def _policies(names: list[str], timed: bool, checkpoint_slots: int, auto: str) -> list[str]:
+def _policies(names: list[str], auto: str, *, timed: bool, has_checkpoints: bool, has_model: bool) -> list[str]:
     known: tuple[str, ...] = _ONLINE if timed else _ALL
-    if checkpoint_slots and not timed:
+    if has_checkpoints and not timed:
         known = _ALL_WITH_CHECKPOINTS
-    sized = r"(block[1-9][0-9]{0,4}|grid[1-9][0-9]{2,4})" if checkpoint_slots else r"block[1-9][0-9]{0,4}"
+    sized = r"(block[1-9][0-9]{0,4}|grid[1-9][0-9]{2,4})" if has_checkpoints else r"block[1-9][0-9]{0,4}"
     policies: list[str] = []
     for name in names:
         has_a_size = not timed and re.fullmatch(sized, name)
+        is_optimum = name == "belady" and not timed and not has_model  # any log has one, as if checkpoints were free
         if name == "all":
             policies += known
         elif name == "auto":
             policies.append(auto)
-        elif name in known or has_a_size:
+        elif name in known or has_a_size or is_optimum:
             policies.append(name)
         else:
             condition = " with --timed" if timed else ""
-            condition += " for a model with checkpoints" if checkpoint_slots else ""
+            condition += " for a model with checkpoints" if has_checkpoints else ""
             raise ConfigError(f"--policy must be {', '.join(known)} or all{condition}, not {name!r}")
     return list(dict.fromkeys(policies))
 

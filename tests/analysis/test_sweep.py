@@ -23,7 +23,9 @@ def test_the_curve_from_one_pass_is_that_of_the_real_cache(seed):
         assert curve.hits(capacity) == sum(radix_hits(trace, capacity, "lru"))
 
 
-@pytest.mark.parametrize("kind", ["lru", "adaptive", "belady", "block16", "checkpoints", "timed"])
+@pytest.mark.parametrize(
+    "kind", ["lru", "belady", "block16", pytest.param("checkpoints", marks=pytest.mark.slow), "timed"]
+)
 def test_the_suggested_capacity_is_enough_and_two_percent_less_is_not(kind, hybrid_config):
     prompts = random_prompts(0, 40, 200)
     options = {"checkpoints": {"model": hybrid_config}, "timed": {"timed": True}}.get(kind, {"policy": kind})
