@@ -103,12 +103,16 @@ class HabitFinder:
 
     def _keeps(self, probe: _Probe, messages: tuple[Message, ...], reply: str) -> bool:
         try:
-            now = spelt(self._tokenizer, probe(*messages).tokens)
-            later = spelt(self._tokenizer, probe(*messages, Message("assistant", (Text(reply),)), QUESTION).tokens)
+            now = probe(*messages).tokens
+            later = probe(*messages, Message("assistant", (Text(reply),)), QUESTION).tokens
         except InvalidRequestError:
             return False
+        # A prompt's last token may be another once a word follows it. Then every reply is lost, as if rewritten.
+        if reply == reply.strip() and not later.startswith(now):
+            return False
+        prompt = spelt(self._tokenizer, now)
         space = " " if self._tokenizer.pads_first_word else ""  # the model writes it, but it is not part of the text
-        return later.startswith((now + reply.encode(), now + (space + reply).encode()))
+        return spelt(self._tokenizer, later).startswith((prompt + reply.encode(), prompt + (space + reply).encode()))
 
 
 def miniature(conversation: Conversation) -> Conversation:

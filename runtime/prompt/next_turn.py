@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from radix.tokens import WIDTH, common_length
+from radix.tokens import WIDTH, common_length, pack, unpack
 from runtime.errors import InvalidRequestError
 from runtime.prompt.budget import Budget
 from runtime.prompt.conversation import CallStart, Conversation, Delta, Message, Text, TextDelta, ToolCall, ToolResult
 from runtime.prompt.habits import QUESTION, HabitFinder, Tokenize, is_in_tool_loop, miniature, spelt
 from runtime.prompt.replies.parts import ReplyPart, as_message, join_deltas
+from runtime.prompt.replies.reasoning import is_reasoning_tag
 from runtime.prompt.tokenizer import Tokenizer
 
 # The ids of calls and the text of their results are not known yet. What these guesses have in common is certain.
@@ -44,6 +45,8 @@ class NextTurnFinder:
         self._tokenize = tokenize
         self._tokenizer = tokenizer
         self._habits = habits
+        # A caller never sees these special tokens. Their absence from the history is no rewrite by the template.
+        self._unseen_ids = {id for id in tokenizer.special_ids if not is_reasoning_tag(tokenizer.spelling(id))}
 
     def rewritten_history(self, exchange: Exchange, max_tokens: int) -> History | None:
         """None if it starts with the text of this prompt and its reply, or if the server would refuse it."""
@@ -66,13 +69,16 @@ class NextTurnFinder:
         if not habits.keeps_tool_loops and is_in_tool_loop(conversation):
             return False
         text = "".join(part.text for part in parts)
-        if not (habits.keeps_text if text == text.strip() and not conversation.prefill else habits.keeps_padding):
+        may_have_padding = text != text.strip() or conversation.prefill
+        if not habits.keeps_text or (may_have_padding and not habits.keeps_padding):
             return False
         if conversation.prefill and not _is_plain(conversation.messages[-1]):
             return False
         # The reader takes more than the text from some replies, such as an empty thought. A stop string only cuts them.
-        written = spelt(self._tokenizer, exchange.reply).decode(errors="replace")
-        return written.startswith(text) or (self._tokenizer.pads_first_word and written.startswith(" " + text))
+        seen = pack([token for token in unpack(exchange.reply).tolist() if token not in self._unseen_ids])
+        starts = (text, " " + text) if self._tokenizer.pads_first_word else (text,)
+        written = (spelt(self._tokenizer, reply).decode(errors="replace") for reply in (exchange.reply, seen))
+        return any(each.startswith(starts) for each in written)
 
     def _is_kept_in_miniature(self, exchange: Exchange, parts: list[ReplyPart], max_tokens: int) -> bool:
         """Try the same reply in a small chat."""
@@ -87,7 +93,9 @@ class NextTurnFinder:
             return False
 
     def _is_rewritten(self, exchange: Exchange, history: History) -> bool:
-        """The same text in other tokens does not count."""
+        """The same text in other tokens does not count, unless those start within the prompt."""
+        if not history.tokens.startswith(exchange.prompt):
+            return True
         computed = exchange.prompt + exchange.reply[:-WIDTH]  # the last token has no KV
         fork = common_length(computed, history.tokens) * WIDTH
         return not spelt(self._tokenizer, history.tokens[fork:]).startswith(spelt(self._tokenizer, computed[fork:]))

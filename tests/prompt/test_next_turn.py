@@ -7,12 +7,14 @@ from msgspec.structs import replace
 
 from radix.tokens import WIDTH, pack
 from runtime.prompt.calls.format import Call
+from runtime.prompt.codec import Codec
 from runtime.prompt.conversation import CallStart, Marker, Text, Thinking, ThinkingDelta, ToolCall, ToolResult
 from runtime.prompt.next_turn import Exchange
 from runtime.prompt.replies.parts import join_deltas
 from runtime.prompt.templates.render import Renderer
+from runtime.prompt.tokenizer import Tokenizer
 from tests.support.prompts import WEATHER, assistant, chat, ids_of, open_reader, system, user
-from tests.support.templates import OWN, PUBLISHED, codec_for
+from tests.support.templates import NAMED_TOKENS, OWN, PUBLISHED, backend_for, codec_for, source_of
 
 POPULAR = "qwen3", "qwen3_5_think", "gptoss", "gemma4_v10", "llama3_1", "HuggingFaceTB-SmolLM3-3B"
 POPULAR += ("mistralai-Mistral-Nemo-Instruct-2407",)  # it prints the ids of calls
@@ -84,7 +86,7 @@ def test_a_history_is_foreseen_just_where_text_is_rewritten_and_it_ends_at_the_n
         history = foreseen(codec, exchange)
         real = next_prompt(codec, exchange)
         is_kept = decoded(codec, real).startswith(decoded(codec, exchange.prompt + exchange.reply[:-WIDTH]))
-        assert (history is None) == is_kept
+        assert (history is None) == (is_kept and real.startswith(exchange.prompt))
         if history:
             assert real.startswith(history) and next_prompt(codec, exchange, "\n\nNEW").startswith(history)
             unforeseen = decoded(codec, real[len(history) :]).partition("NEW")[0]
@@ -123,6 +125,25 @@ def test_the_same_text_in_other_tokens_is_no_rewrite(template):
     assert len(letters) > len(exchange.reply) // WIDTH
     respelt = exchange._replace(reply=pack(letters) + exchange.reply[-WIDTH:])
     assert foreseen(codec, respelt) is None
+
+
+def test_a_special_token_amid_a_reply_is_no_rewrite():
+    codec = codec_for("chatml")
+    exchange = reply_to(codec, chat(*HISTORY), "It is<|im_start|> dry.")
+    assert "".join(delta.text for delta in exchange.deltas) == "It is dry."
+    assert foreseen(codec, exchange) is None
+
+
+@pytest.mark.parametrize(("text", "calls"), [("So", False), ("So \n", False), ("So it is.\n", True)])
+def test_a_prompt_whose_last_token_merges_with_the_reply_is_rewritten(text, calls):
+    backend = backend_for("hermes")
+    backend.add_tokens(["\nSo"])
+    codec = Codec(Tokenizer(backend, NAMED_TOKENS), {"default": source_of("hermes")})
+    exchange = reply_to(codec, chat(user("Why?"), tools=(WEATHER,)), text, calls=calls)
+    real = next_prompt(codec, exchange)
+    assert decoded(codec, real).startswith(decoded(codec, exchange.prompt + exchange.reply[:-WIDTH]))
+    assert not real.startswith(exchange.prompt)
+    assert real.startswith(foreseen(codec, exchange))
 
 
 def test_a_call_that_the_template_spells_otherwise_is_a_rewrite():

@@ -106,6 +106,11 @@ def find_format(template_source: str, control_ids: Container[str], name: str | N
     return next((format for format in (THINK, BRACKETS) if format.opening in control_ids), None)
 
 
+def is_reasoning_tag(token_text: str) -> bool:
+    """Whether any format writes this around its reasoning."""
+    return any(token_text in format.written("") for format in _FORMATS.values())
+
+
 class Address(NamedTuple):
     """A header that sends its message to a tool. The message follows as if it were answer."""
 
