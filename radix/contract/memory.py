@@ -11,6 +11,7 @@ class Memory:
     view: MemoryView
     leased: int  # what leases take of the budget; a tenant is told 0
     leased_by: dict[str, int]  # what they take of each tenant's quota
+    budget_tokens: int
 
 
 def memory_of(contract: PromptCache, tenant: str | None, reply_opener: bytes) -> Memory:
@@ -21,4 +22,5 @@ def memory_of(contract: PromptCache, tenant: str | None, reply_opener: bytes) ->
         view=memory_view(index.root, index.panes, contract.cache.capacity, tenant, reply_opener),
         leased=contract.leases.charged() if tenant is None else 0,
         leased_by={payer: contract.leases.charged(payer) for payer in payers},
+        budget_tokens=contract.budget_tokens,
     )

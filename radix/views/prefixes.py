@@ -38,7 +38,7 @@ class PrefixView:
     in_use: int
     off_device: int
     num_chats: int  # or prompts, where they were sent as plain text
-    has_copies: bool  # some of those are near-copies of each other
+    num_copies: int  # the near-copies that those are spread over, or 0. Chats on one copy do share it
     leases_5m: int
     leases_1h: int
     num_checkpoints: int
@@ -108,7 +108,7 @@ class _Finder:
         branches = self.grouped(list(self._census.children(fork)), MAX_PARTS)
         is_all_copies = len(branches) == 1 and len(branches[0]) > 1
         if is_all_copies:
-            return self._view(group, ROOT, has_copies=True)
+            return self._view(group, ROOT, copies=branches[0])
         parts = tuple(self._view(branch, fork) for branch in branches)
         return self._view(group, ROOT, parts=parts, shared_tokens=self._nodes[fork].end)
 
@@ -129,6 +129,17 @@ class _Finder:
             key += self._nodes[number].key[: count * WIDTH - len(key)]
         return key
 
+    def _count_copies(self, group: list[int]) -> int:
+        """A copy may fork into several soon after it starts, as at each digit of a clock."""
+        count = 0
+        pending = [(number, self._nodes[number].end - len(self._nodes[number].key) // WIDTH) for number in group]
+        for number, start in pending:
+            if number in self._chats or self._nodes[number].end - start >= MIN_SHARED_TOKENS:
+                count += 1
+            else:
+                pending += [(child, start) for child in self._census.children(number)]
+        return count
+
     def _between(self, upper: int, lower: int) -> list[int]:
         """The nodes on the way down, without these two."""
         path = []
@@ -141,11 +152,14 @@ class _Finder:
         group: list[int],
         below: int,
         *,
-        has_copies: bool = False,
+        copies: list[int] | None = None,
         parts: tuple[PrefixView, ...] = (),
         shared_tokens: int = 0,
     ) -> PrefixView:
-        """Counts the subtrees of a group, and the way to them from the node `below`."""
+        """Counts the subtrees of a group, and the way to them from the node `below`.
+
+        `copies` are near-copies further down, if the group is their shared start.
+        """
         members = list(group)
         for number in members:
             members += self._census.children(number)
@@ -155,6 +169,7 @@ class _Finder:
         leases = Counter(ttl for node in nodes + checkpoints if node.entries for _, ttl in node.entries)
         num_tokens = sum(len(node.key) for node in nodes) // WIDTH
         on_device = count_nodes(nodes)
+        copies = copies or group
         typical = group[len(group) // 2]  # the largest may be the one original among many copies
         way = b"".join(self._nodes[number].key for number in self._between(below, typical))
         preview = unpack(way + self._opening(typical, PREVIEW_TOKENS + 1)).tolist()
@@ -168,7 +183,7 @@ class _Finder:
             in_use=on_device.in_use,
             off_device=num_tokens - sum(on_device),
             num_chats=len(self._chats.intersection(members)),
-            has_copies=has_copies or len(group) > 1,
+            num_copies=self._count_copies(copies) if len(copies) > 1 else 0,
             leases_5m=leases["5m"],
             leases_1h=leases["1h"],
             num_checkpoints=len(checkpoints),

@@ -75,7 +75,12 @@ def total_memory(replicas: dict[int, Memory]) -> Memory:
     leased_by: Counter[str] = Counter()
     for memory in replicas.values():
         leased_by.update(memory.leased_by)
-    return Memory(view, _sum(replicas.values(), "leased"), dict(leased_by))
+    return Memory(
+        view=view,
+        leased=_sum(replicas.values(), "leased"),
+        leased_by=dict(leased_by),
+        budget_tokens=_sum(replicas.values(), "budget_tokens"),
+    )
 
 
 def _sum(records: Collection[object], name: str) -> Any:

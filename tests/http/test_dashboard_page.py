@@ -228,6 +228,8 @@ def test_the_memory_has_a_row_for_each_chat_and_the_leases_against_their_limits(
         "1 chat · 1 lease of 5m",
         "4 near-copies",
     ]
+    use_key(page, "globex-key")  # it has no quota, as the tenant of --api-key has none
+    expect(page.locator("#leases .headline")).to_have_text(f"0of {stats.budget_tokens:,} slots")
 
 
 @pytest.mark.slow

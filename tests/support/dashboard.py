@@ -23,8 +23,7 @@ MANUAL = "A radix tree shares the tokens that several prompts start with. " * 8
 def keyed_flags(model, folder):
     (folder / "tenants.toml").write_text(TENANTS)
     keys = {"tenants": str(folder / "tenants.toml"), "admin_api_key": "admin-key"}
-    # A prewarm would change the cache after its request has ended, while a test looks at it.
-    return {"model_path": str(model), "min_cacheable_tokens": 32, "disable_prewarm": True, **keys}
+    return {"model_path": str(model), "min_cacheable_tokens": 32, **keys}
 
 
 def ask(server, key, system=MANUAL, question="Hello", *, history=(), marked=True):

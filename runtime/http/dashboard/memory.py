@@ -20,7 +20,8 @@ def own_pool(memory: wire.Memory) -> Json:
     """A tenant's slots, with those of the public prefixes that lead to its own."""
     holdings = memory.view.holdings
     checkpoints = wire.CheckpointStats(_sum(holdings, "num_checkpoints"), _sum(holdings, "num_checkpoint_slots"))
-    return _slots(holdings) | {"capacity": memory.view.capacity, "checkpoints": checkpoints}
+    sizes = {"capacity": memory.view.capacity, "budget_tokens": memory.budget_tokens}
+    return _slots(holdings) | sizes | {"checkpoints": checkpoints}
 
 
 def owners(memory: wire.Memory, quotas: Mapping[str, int], num_replicas: int) -> list[Json]:

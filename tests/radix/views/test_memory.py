@@ -54,7 +54,7 @@ def test_chats_with_one_system_prompt_are_the_parts_of_its_row():
     for turns in range(1, 6):
         chat(cache, turns, turns, lambda _: text("system", 100))
     (row,) = view_of(cache).prefixes
-    assert (row.num_chats, row.shared_tokens, row.has_copies) == (5, 103, False)
+    assert (row.num_chats, row.shared_tokens, row.num_copies) == (5, 103, 0)
     assert [part.num_tokens for part in row.parts] == [119 * turns - 10 for turns in (5, 4, 3)][:MAX_PARTS]
     assert list(row.parts[0].tokens[:9]) == text("5 asks 0", 6) + OPENER
 
@@ -64,7 +64,16 @@ def test_the_turns_of_a_chat_with_a_clock_are_one_row_of_copies(before):
     cache = RadixCache(20_000)
     chat(cache, "", 20, lambda turn: [*text("a", before), turn // 5, *[turn % 5] * (1 + turn % 3), *text("b", 80)])
     (row,) = view_of(cache).prefixes
-    assert (row.num_tokens, row.num_chats, row.has_copies, row.parts) == (cache.stats().evictable, 20, True, ())
+    assert (row.num_tokens, row.num_chats, row.num_copies, row.parts) == (cache.stats().evictable, 20, 20, ())
+
+
+def test_chats_that_share_a_prompt_once_its_clock_is_gone_count_as_one_copy():
+    cache = RadixCache(20_000)
+    chat(cache, "before", 2, lambda turn: [7, 8 + turn, *text("system", 200)])
+    for seed in range(4):
+        chat(cache, seed, 1, lambda _: text("system", 200))
+    (row,) = view_of(cache).prefixes
+    assert (row.num_chats, row.num_copies) == (6, 3)
 
 
 def test_the_largest_prefixes_come_first_and_two_tenants_are_never_one_row():

@@ -21,7 +21,7 @@ function holdingAnswer(data) {
   ];
 }
 
-function pool({ pool, tenant, slot_bytes }) {
+function pool({ pool, tenant, slot_bytes, has_admin_key }) {
   const isWhole = tenant === null;
   const row = (kind, label, slots, whole = pool.capacity) => [kind, label, count(slots), percent(slots, whole)];
   const rows = byState(pool).map(([state, slots]) => row(state, STATES[state], slots));
@@ -32,6 +32,7 @@ function pool({ pool, tenant, slot_bytes }) {
     "A slot holds one token.",
     checkpoints && `Of the slots, ${count(pool.checkpoints.slots)} are in ${plural(checkpoints, "checkpoint")}.`,
     pool.evicted_tokens && `${count(pool.evicted_tokens)} have been evicted since the start.`,
+    !isWhole && `To see the whole pool, ${has_admin_key ? "use the admin's key" : "start the server with --admin-api-key"}.`,
   ];
   return [
     h("h3", isWhole ? "KV pool" : "Your part of the KV pool"),
@@ -44,17 +45,22 @@ function pool({ pool, tenant, slot_bytes }) {
 
 function leases({ pool, charged, owners, tenant }) {
   const own = owners.find((owner) => owner.name === tenant);
-  const [title, used, limit, name, fix] = tenant === null
-    ? ["Lease budget", charged, pool.budget_tokens, "budget", "Release leases, or raise --lease-budget-tokens."]
-    : ["Your lease quota", own?.charged ?? 0, own?.quota ?? null, "quota", "Release leases, or ask for a larger quota."];
+  const used = tenant === null ? charged : own?.charged ?? 0;
+  const hasQuota = tenant !== null && Number.isInteger(own?.quota);
+  const [title, limit, name, fix] = hasQuota
+    ? ["Your lease quota", own.quota, "quota", "Release leases, or ask for a larger quota."]
+    : ["Lease budget", pool.budget_tokens, "budget", "Release leases, or raise --lease-budget-tokens."];
+  const isShared = tenant !== null && !hasQuota; // what others have leased is not this viewer's to know
   const meaning = h("p.note", "A lease keeps a marked prefix until its TTL ends. Past the limit, new markers are billed as plain input.");
-  if (limit === null) return [h("h3", "Your leases"), headline(count(used), "slots, with no quota"), meaning];
   const left = Math.max(limit - used, 0);
   return [
     h("h3", title),
     headline(count(used), `of ${count(limit)} slots`),
     bar([["leased", used]], limit),
-    legend([["leased", "Leased", count(used), percent(used, limit)], ["free", "Left", count(left), percent(left, limit)]]),
+    legend([
+      ["leased", isShared ? "Leased by you" : "Leased", count(used), percent(used, limit)],
+      ["free", isShared ? "Left, or leased by other tenants" : "Left", count(left), percent(left, limit)],
+    ]),
     meaning,
     used && used >= NEARLY_FULL * limit && h("p.note.alarm", `The ${name} is ${left ? "nearly " : ""}used up. ${fix}`),
   ];
@@ -85,12 +91,14 @@ function owners(data) {
 }
 
 function prefixNotes(prefix, data) {
-  const { num_chats, has_copies, shared_tokens, leases_1h, leases_5m, num_checkpoints, off_device, replica } = prefix;
+  const { num_chats, num_copies, shared_tokens, leases_1h, leases_5m, num_checkpoints, off_device, replica } = prefix;
   const chats = plural(num_chats, data.takes_chats ? "chat" : "prompt");
+  const copies = `${count(num_copies)} near-copies, which share nothing after their first difference`;
   const showsOwner = (seesTenants(data) || prefix.owner === null) && prefix.owner !== prefix.parent?.owner;
   return listed(
     showsOwner && ownerName(prefix.owner),
-    has_copies ? `${count(num_chats)} near-copies, which share nothing after their first difference` : chats,
+    num_copies !== num_chats && chats,
+    num_copies && copies,
     shared_tokens && `${plural(shared_tokens, "token")} shared`,
     leases_1h && `${plural(leases_1h, "lease")} of 1h`,
     leases_5m && `${plural(leases_5m, "lease")} of 5m`,

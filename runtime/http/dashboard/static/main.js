@@ -87,7 +87,7 @@ function resume() {
 }
 
 function askForKey() {
-  if (key) complain("That key is not valid. Use a tenant's key, or the one given as --admin-api-key.");
+  if (key) complain("That key is not valid. Use the one given as --api-key or --admin-api-key, or a tenant's.");
   setKey("");
   resume();
   showState("idle", "This server needs a key", "A tenant's key shows its own traffic, and the admin's shows all.");
