@@ -13,6 +13,7 @@ from runtime.analysis.explanation_report import Break, Explanation, LossRow, Rea
 from runtime.analysis.model_costs import CheckpointShape
 from runtime.analysis.replay import bill
 from runtime.analysis.sources import TraceLike, read_source
+from runtime.analysis.times import TimeUnit
 from runtime.analysis.trace import Trace
 from runtime.analysis.trace_item import Source, TraceItem, by_time
 from runtime.config import Config
@@ -30,7 +31,12 @@ _MAX_COMPARED = 25  # of a place's occurrences
 
 
 def explain(
-    log: TraceLike, *, model: str | None = None, tokenizer_path: str | None = None, top: int = 5
+    log: TraceLike,
+    *,
+    model: str | None = None,
+    tokenizer_path: str | None = None,
+    top: int = 5,
+    time_unit: TimeUnit | None = None,
 ) -> Explanation:
     """Analyse a request log, or Messages or chat request bodies: a file, or its records.
 
@@ -38,7 +44,7 @@ def explain(
     """
     if top < 0:
         raise ConfigError(f"--top cannot be negative, as {top} is")
-    source = read_source(log, model, tokenizer_path)
+    source = read_source(log, model, tokenizer_path, time_unit)
     if source.kind not in ("log line", "request body"):
         raise TraceError(f"{source.name}: explain needs a request log or request bodies; use simulate for this file")
     source.items = by_time(source.items)
@@ -62,6 +68,7 @@ def explain(
         tenants=tenants,
         losses=_loss_rows(source.items),
         reasons=_reason_rows(source.items, known),
+        unmarked_tokens=sum(_unread(*pair) for pair in zip(source.items, known, strict=True) if not pair[0].markers),
         breaks=[_to_break(place, costs) for place in find_breaks(source.items, source.grain)[:top]],
         notes=source.notes,
     )
@@ -160,27 +167,27 @@ def _loss_rows(items: list[TraceItem]) -> list[LossRow]:
 def _reason_rows(items: list[TraceItem], known: list[int]) -> list[ReasonRow]:
     requests: Counter[str] = Counter()
     lost: Counter[str] = Counter()
-    unread: Counter[str] = Counter()
     for item, known_tokens in zip(items, known, strict=True):
         assert item.logged
         miss = item.logged.miss
         if miss is None:
             continue
         if miss.tokens_lost is not None:
-            num_unread = miss.tokens_lost
-        elif miss.reason == "first_write":
-            num_unread = 0
+            tokens_lost = miss.tokens_lost
+        elif miss.reason == "first_write" or (not item.markers and is_diagnosed(item)):
+            tokens_lost = 0  # it had no entry to lose
         else:
-            # The server named no count, so take the part of the prompt that was sent before and yet not read.
-            num_unread = max(known_tokens - _usage(item).cache_read_input_tokens, 0)
+            tokens_lost = _unread(item, known_tokens)
         requests[miss.reason] += 1
-        unread[miss.reason] += num_unread
-        if miss.reason not in ("no_marker", "too_short"):  # those had no entry to lose
-            lost[miss.reason] += num_unread
+        lost[miss.reason] += tokens_lost
     return [
-        ReasonRow(reason=reason, requests=requests[reason], tokens_lost=lost[reason], tokens_unread=count)
-        for reason, count in unread.most_common()
+        ReasonRow(reason=reason, requests=requests[reason], tokens_lost=count) for reason, count in lost.most_common()
     ]
+
+
+def _unread(item: TraceItem, known_tokens: int) -> int:
+    """The part of a prompt that was sent before, and yet not billed as a read."""
+    return max(known_tokens - _usage(item).cache_read_input_tokens, 0)
 
 
 def _to_break(place: list[Occurrence], costs: dict[str, float]) -> Break:

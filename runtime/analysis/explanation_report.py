@@ -41,8 +41,7 @@ class LossRow:
 class ReasonRow:
     reason: str
     requests: int
-    tokens_lost: int  # billed as writes or as plain input, although an entry was kept for them
-    tokens_unread: int = 0  # those, and the ones that a marker would have turned into reads
+    tokens_lost: int  # billed as writes or as plain input, where a read was within reach
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +65,7 @@ class Explanation(Report):
     tenants: list[TenantRow]
     losses: list[LossRow] = field(default_factory=list)  # worst first
     reasons: list[ReasonRow]
+    unmarked_tokens: int = 0  # those that markers would have had billed as reads
     breaks: list[Break]  # worst first
     notes: list[str]
 
@@ -79,8 +79,12 @@ class Explanation(Report):
             yield from _loss_parts(rank, row)
         yield Text()
         if self.reasons:
-            rows = ([row.reason, f"{row.requests:,}", f"{row.tokens_unread:,}"] for row in self.reasons)
-            yield table(["not billed as a read because", "requests", "tokens in reach"], rows, text_columns=1)
+            rows = ([row.reason, f"{row.requests:,}", f"{row.tokens_lost:,}"] for row in self.reasons)
+            yield table(["not billed as a read because", "requests", "tokens lost"], rows, text_columns=1)
+        if self.unmarked_tokens:
+            yield Text(
+                f"With markers or --auto-cache, up to {self.unmarked_tokens:,} more tokens would be billed as reads.\n"
+            )
         yield Text("Where prefixes break, worst first:" if self.breaks else "No long prefix breaks.", "bold")
         for rank, place in enumerate(self.breaks, 1):
             yield from _break_parts(rank, place)

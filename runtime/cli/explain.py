@@ -8,6 +8,7 @@ from typing import Annotated
 import tyro
 from rich.console import Console
 
+from runtime.analysis.times import TimeUnit
 from runtime.cli.flags import at_revision
 
 
@@ -16,7 +17,7 @@ class Explain:
     """Report hit rate and cost by tenant, tokens lost by reason, and the places where prefixes break."""
 
     log: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="LOG")]
-    """A file of --request-log, or of Messages or chat request bodies."""
+    """A file of --request-log, or of request bodies."""
     model: Annotated[str | None, tyro.conf.arg(aliases=["--model-path"])] = None
     """The name or folder of the model whose tokenizer and template bodies go through. Default: the server's."""
     revision: str | None = None
@@ -25,6 +26,8 @@ class Explain:
     """A name or folder whose tokenizer and template request bodies go through, in place of the model's."""
     top: int = 5
     """How many places to list."""
+    time_unit: TimeUnit | None = None
+    """The unit of the times that are numbers. Default: found from their size."""
     json: bool = False
     """Print JSON."""
 
@@ -36,7 +39,11 @@ def main(args: list[str]) -> None:
     from runtime.analysis.explanation import explain
 
     result = explain(
-        flags.log, model=at_revision(flags.model, flags.revision), tokenizer_path=flags.tokenizer_path, top=flags.top
+        flags.log,
+        model=at_revision(flags.model, flags.revision),
+        tokenizer_path=flags.tokenizer_path,
+        top=flags.top,
+        time_unit=flags.time_unit,
     )
     for note in result.notes:
         print(f"radixserve: warning: {flags.log}: {note}", file=sys.stderr)

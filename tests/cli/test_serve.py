@@ -17,6 +17,7 @@ import pytest
 from runtime import Engine
 from runtime.cli.lifecycle import _summary
 from runtime.config import Config
+from runtime.http.tenants import Tenants
 from runtime.scheduling.step import Limits, RunnerInfo
 from tests.support.models import make_checkpoint
 from tests.support.server import ROOT, server_process, wait_until
@@ -61,7 +62,8 @@ def test_the_first_lines_say_what_a_checkpoint_costs_if_the_model_has_any():
         )
         sizes = {"kv_bytes_per_token": 2**16, "checkpoint_bytes": slots * 2**16}
         info = RunnerInfo(limits=limits, device="cpu", backend="numba", dtype="", kv_dtype="", **sizes)
-        return _summary(SimpleNamespace(config=Config(), info=info, budget_tokens=0, defaults=""), "")
+        service = SimpleNamespace(config=Config(), info=info, budget_tokens=0, defaults="")
+        return _summary(service, Tenants(Config()), "")
 
     assert "146.8 MiB, or 2,349 tokens, for each checkpoint" in summary(2349)
     assert "at most 14 requests" in summary(2349)

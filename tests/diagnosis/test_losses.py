@@ -325,7 +325,7 @@ def test_a_client_is_blamed_for_leaving_out_reasoning_that_the_template_keeps(th
 
 def test_an_option_that_the_template_prints_is_named(tiny_model, tmp_path):
     (template := tmp_path / "t.jinja").write_text("{{ 'Think.' if enable_thinking }}" + FORGETFUL)
-    with LiveServer(ScriptedRunner(), model=tiny_model, chat_template=template) as server:
+    with LiveServer(ScriptedRunner(), model=tiny_model, chat_template=template, disable_prewarm=True) as server:
         chat = Talk(server, thinking={"type": "disabled"})
         chat.turn()
         assert verdict(chat.turn(thinking={"type": "adaptive"}))[:2] == ("template_rewrote", "options")
@@ -381,7 +381,7 @@ def test_the_server_its_logs_explain_and_the_watcher_give_one_answer(tiny_model,
 
     perfect = explain(bodies[1::2], model=str(tiny_model))
     assert (perfect.losses, perfect.breaks, [row.tokens_lost for row in perfect.reasons]) == ([], [], [0])
-    assert "No loss was found" in repr(perfect) and perfect.reasons[0].tokens_unread > 400
+    assert "No loss was found" in repr(perfect) and perfect.unmarked_tokens > 400
 
 
 def histories(server):
