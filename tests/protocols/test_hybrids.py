@@ -124,7 +124,9 @@ def talking_to(server):
 
 @pytest.fixture
 def start(model, runner, tmp_path):
-    def start(template=None, runner=runner, **flags):
+    def start(template=None, runner=runner, prewarm=False, **flags):
+        """A prewarm races with the test's next request, and its checkpoints could stand in for missing ones."""
+        flags["disable_prewarm"] = not prewarm
         if template:
             flags["chat_template"] = tmp_path / "template.jinja"
             flags["chat_template"].write_text(template_source(template))
@@ -243,7 +245,7 @@ def test_with_windows_a_turn_hits_every_token_that_the_template_keeps_of_the_las
 
 def test_a_prewarmed_turn_hits_all_but_its_new_message_and_has_the_bits_of_a_miss(start, model):
     fields = {"max_tokens": 40, "extra_body": {"chat_template_kwargs": {"enable_thinking": False}, "min_tokens": 40}}
-    with start("forgetful") as me:
+    with start("forgetful", prewarm=True) as me:
         history = [user(prose("first", 20))]
         history += [assistant(me.complete(history, **fields).choices[0].message.content), user("NEW")]
         foreseen = shared(model, history, [*history[:-1], user("other")], template="forgetful")
@@ -262,7 +264,7 @@ def test_a_prewarm_leaves_checkpoints_for_a_marker_that_is_kept_and_for_one_on_a
     result = {"type": "tool_result", "tool_use_id": "call_1", "content": prose("result", 60), "cache_control": MARK}
     history = [user("Why?"), assistant([thought, call]), user([result])]
     begun = prose("answer", 34)
-    with start("forgetful") as me:
+    with start("forgetful", prewarm=True) as me:
         ended = []
         me.server.service.prewarmer.observers.append(lambda record, prewarm, reached: ended.append(reached))
         reply = me.message([*history, assistant(begun)], tools=[WEATHER], max_tokens=1)
@@ -455,7 +457,7 @@ def test_two_replicas_send_each_chat_to_its_checkpoint_also_after_a_restart(mode
     chats = [[system(prose(f"chat {seed}", 140))] for seed in range(4)]
     ends = [0] * len(chats)
     for num_turns in 1, 2:
-        with talking_to(FleetServer(HybridFleet, dp_size=2, **flags)) as me:
+        with talking_to(FleetServer(HybridFleet, dp_size=2, disable_prewarm=True, **flags)) as me:
             for _ in range(num_turns):
                 chats.reverse()  # so that no order of arrival finds the right replica by chance
                 ends.reverse()

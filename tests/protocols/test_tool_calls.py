@@ -28,7 +28,8 @@ def server(tmp_path_factory):
         vocab_size=tokenizer.get_vocab_size(),
         max_position_embeddings=2048,
     )
-    with LiveServer(model=folder, load_format="dummy", tool_call_parser="qwen3_coder", max_total_tokens=8192) as server:
+    flags = {"tool_call_parser": "qwen3_coder", "max_total_tokens": 8192, "disable_prewarm": True}
+    with LiveServer(model=folder, load_format="dummy", **flags) as server:
         yield server
         server.check_idle()
 

@@ -27,7 +27,9 @@ def _fresh(server):
 
 @pytest.fixture(scope="session")
 def _scripted(tiny_model):
-    with LiveServer(ScoringRunner(), model=tiny_model, served_model_name="tiny", min_cacheable_tokens=64) as server:
+    # A prewarm changes the cache after its request has ended, and so would race with whatever a test does next.
+    flags = {"served_model_name": "tiny", "min_cacheable_tokens": 64, "disable_prewarm": True}
+    with LiveServer(ScoringRunner(), model=tiny_model, **flags) as server:
         yield server
 
 
@@ -35,7 +37,7 @@ def _scripted(tiny_model):
 def _thinking(tiny_model, tmp_path_factory):
     template = tmp_path_factory.mktemp("template") / "thinking.jinja"
     template.write_text(THINKING_TEMPLATE)
-    with LiveServer(ScoringRunner(), model=tiny_model, chat_template=template) as server:
+    with LiveServer(ScoringRunner(), model=tiny_model, chat_template=template, disable_prewarm=True) as server:
         yield server
 
 
