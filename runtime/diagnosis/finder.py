@@ -45,6 +45,8 @@ class LossFinder:
         if new.last_reply is None and not _is_retry(match, self._decode):
             return Diagnosis()
         loss = self._loss(match, hit, replica, is_flushed=is_flushed)
+        if loss and loss.tokens_lost < BLOCK_TOKENS and new.last_reply is None:  # more likely another chat's "Hi"
+            return Diagnosis()
         last_message = old.messages[old.num_sent - 1] if old.num_sent else old.system
         return Diagnosis(loss, old, only_appends=new.divergence(old).common >= last_message.end)
 

@@ -106,7 +106,13 @@ def find_match(new: NewTurn, candidates: list[PastTurn]) -> Match | None:
             (direct if _leads_up_to(match) else others).append(match)
 
     best = _best_direct(new, direct)
-    if new.last_reply is None or (best and best.old.system.content == new.system.content):
+    if new.last_reply is None:
+        return best
+    if not (best and best.num_equal > new.last_reply):
+        # A turn in which the model wrote that very reply is better than one that only starts alike.
+        answered = [match for match in direct + others if _wrote_last_reply(match)][:_MAX_COMPARED]
+        best = max(answered, key=_closeness, default=best)
+    if best and best.old.system.content == new.system.content:
         return best
 
     # The same messages under another system prompt may be another chat's, while this chat's own history was edited.
@@ -131,7 +137,10 @@ def _may_know(match: Match) -> bool:
     """A salt keeps a tenant's users apart. One must not learn what another has asked, unless it has the answer too."""
     if match.new.setting.salt == match.old.setting.salt:
         return True
-    return match.has_whole_reply and match.old.num_reply_tokens >= _GUESSABLE_REPLY_TOKENS
+    if not match.has_whole_reply:
+        return False
+    replies = (part for part in match.old.messages if part.role == "assistant")
+    return match.old.num_reply_tokens >= _GUESSABLE_REPLY_TOKENS or not all(part.is_short for part in replies)
 
 
 def _leads_up_to(match: Match) -> bool:
@@ -156,12 +165,14 @@ def _is_same_chat_under_other_head(match: Match) -> bool:
 def _is_edit(match: Match) -> bool:
     new = match.new
     assert new.last_reply is not None
-    if match.has_same_key or _has_moved_reply(match):
+    if match.has_same_key or _wrote_last_reply(match):
         return True
     if match.has_other_key:
         return False
     if match.num_equal >= min(match.old.num_sent, 2):
         return match.old.head == new.head or _is_same_chat_under_other_head(match)
+    if len(new.messages) < match.old.num_sent and all(new.messages[index].is_short for index in match.moved):
+        return False  # it only quotes a longer chat
 
     # The last reply and what follows it are not expected in the old turn, but count if they are there.
     expected = match.moved.union(range(new.last_reply))
@@ -176,13 +187,13 @@ def _is_edit(match: Match) -> bool:
     return (has_most_tokens or has_most_messages) and num_known - num_stock >= _STOCK_TOKENS
 
 
-def _has_moved_reply(match: Match) -> bool:
-    """Whether the new turn holds what the model answered in the old one, behind an edit."""
+def _wrote_last_reply(match: Match) -> bool:
+    """Whether the new turn's last reply is what the model answered in the old one, and no stock phrase."""
+    new = match.new
     old = match.old
-    if len(old.messages) == old.num_sent or old.messages[-1].is_short:
-        return False
-    moved = (match.new.messages[index] for index in match.moved)
-    return any(part.content == old.messages[-1].content for part in moved)
+    assert new.last_reply is not None
+    reply = new.messages[new.last_reply]
+    return len(old.messages) > old.num_sent and reply.content == old.messages[-1].content and not reply.is_short
 
 
 def _setting_closeness(match: Match) -> tuple[float, ...]:
