@@ -143,7 +143,8 @@ def _judge(world: World, one: _Running, record: Record, usage: Json) -> Verdict:
     elif world.checkpoint_slots:
         if scenario == "interruptions":
             truth = "no_checkpoint"
-        elif not truth and hit < common == len(before) // WIDTH:  # a marker was rounded down into the last reply
+        elif not truth and any(hit < span.end <= common for span in record.prompt.spans):
+            # A marker was rounded down into an earlier message.
             truth, scenario = "no_checkpoint", "late_markers"
     elif hit < common and not truth:
         truth, scenario = ("other_replica", "moved_chats") if world.replicas > 1 else ("evicted", "evictions")

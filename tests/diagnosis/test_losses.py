@@ -348,9 +348,9 @@ def test_every_chat_api_has_it(server, gpt, stream):
         reply = server.http.post("/v1/messages", json=body | {"stream": stream})
         return (events_of(reply)[0]["message"] if stream else reply.json())["usage"]["engine"]["loss"]
 
-    for ask in chat, responses, messages:
-        assert ask(f"It is 10:01. {RULES}") is None
-        assert verdict(ask(f"It is 10:02. {RULES}")) == ("system_changed", "timestamp", "system.0")
+    for hour, ask in enumerate([chat, responses, messages], 10):
+        assert ask(f"It is {hour}:01. {RULES}") is None
+        assert verdict(ask(f"It is {hour}:02. {RULES}")) == ("system_changed", "timestamp", "system.0")
 
 
 def test_the_server_its_logs_explain_and_the_watcher_give_one_answer(tiny_model, tmp_path, caplog):
