@@ -38,9 +38,14 @@ class _Envelope(Struct):
 
 
 def read_bodies(
-    values: Numbered, times: Times, skipped: CauseCounter, model: str | None, tokenizer_path: str | None
+    values: Numbered,
+    times: Times,
+    skipped: CauseCounter,
+    notes: list[str],
+    model: str | None,
+    tokenizer_path: str | None,
 ) -> list[TraceItem]:
-    codec = _load_codec(model, tokenizer_path)
+    codec = _load_codec(model, tokenizer_path, notes)
     items = []
     for line, value in values:
         try:
@@ -65,7 +70,7 @@ def checkpoint_shape_of(model: str | None) -> CheckpointShape:
         return DENSE
 
 
-def _load_codec(model: str | None, tokenizer_path: str | None) -> Codec:
+def _load_codec(model: str | None, tokenizer_path: str | None, notes: list[str]) -> Codec:
     try:
         if model and is_config_file(model):
             raise RefusedFileError(f"{model} is only a config")
@@ -75,6 +80,10 @@ def _load_codec(model: str | None, tokenizer_path: str | None) -> Codec:
             raise ConfigError(f"request bodies need a tokenizer, so add --tokenizer-path: {refusal}") from None
         folder = find_tokenizer(tokenizer_path)
     codec = Codec.load(folder, None, None, tokenizer_path=tokenizer_path)
+    if not tokenizer_path and not (folder / "tokenizer.json").exists():
+        notes.append(
+            "--model has no tokenizer.json, so each byte counts as a token; add --tokenizer-path for real counts"
+        )
     if checkpoint_shape_of(model).slots:
         codec.enable_checkpoints()
     return codec

@@ -1,6 +1,7 @@
 """Reads the JSON values in a file, each with its line number, whatever the file's layout, encoding and compression.
 
-A record that was cut short by a crash or a partial copy is skipped with a note. Any other damage is an error.
+A record that was cut short by a crash or a partial copy is skipped with a note. In JSON Lines, any other line that
+is not JSON is passed on as `Damaged`, since the next line can still be read. In other layouts damage is an error.
 """
 
 import bz2
@@ -12,6 +13,7 @@ import lzma
 import re
 import zlib
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -27,18 +29,27 @@ _GAP = re.compile(f"[{_BLANK},]*")
 _LOG_LINE = '{"v":'
 
 
+@dataclass(frozen=True)
+class Damaged:
+    """Stands in place of a line's value."""
+
+    error: TraceError
+
+
 def read_values(path: Path, notes: list[str]) -> Numbered:
     """JSON Lines, a JSON array, or indented objects one after another."""
     try:
         with path.open("rb") as file:
             lines = _lines(file, notes)
-            head = []  # up to the first line that is not blank
+            head = []  # up to the second line that is not blank
+            texts = []
             for line in lines:
                 head.append(line)
-                if line.strip(_BLANK):
+                if text := line.strip(_BLANK):
+                    texts.append(text)
+                if len(texts) == 2:
                     break
-            first = head[-1].strip(_BLANK) if head else ""
-            if _is_json_lines(first):
+            if _is_json_lines(*texts):
                 yield from _json_lines(chain(head, lines), notes)
             else:
                 yield from _document("".join(chain(head, lines)), notes)
@@ -64,34 +75,44 @@ def _encoding(start: bytes) -> str:
     return "utf-8" if start.startswith(codecs.BOM_UTF8) else json.detect_encoding(start)
 
 
-def _is_json_lines(first: str) -> bool:
+def _is_json_lines(first: str = "", second: str = "") -> bool:
     if first.startswith("["):
         return bool(re.match(r"\[\s*\d", first))  # a prompt's token ids, and not an array of records
+    if first.startswith(_LOG_LINE) or _is_json(first.rstrip(",")):
+        return True
+    # The first line is damaged, unless it opens an object or a list that the second goes on with.
+    return not first.endswith(("[", ",", ":")) and second.startswith("{") and _is_json(second)
+
+
+def _is_json(text: str) -> bool:
     try:
-        json.loads(first.rstrip(","))
+        json.loads(text)
     except (ValueError, RecursionError):
-        return first.startswith(_LOG_LINE)
+        return False
     return True
 
 
 def _json_lines(lines: Iterable[str], notes: list[str]) -> Numbered:
-    damage = None  # the error for a line that was cut short, which is raised if another line follows
+    cut_short = None  # such a line is expected at the end, and is damage if another follows
     for number, line in enumerate(lines, 1):
         text = line.strip(_BLANK + ",")
         if not text:
             continue
-        if damage:
-            raise damage
+        if cut_short:
+            yield cut_short
+            cut_short = None
         try:
             yield number, json.loads(text)
         except (ValueError, RecursionError) as error:
+            damaged = number, Damaged(_invalid(number, error))
             if not _is_cut_short(text, error):
-                raise _invalid(number, error) from None
-            notes.append(f"line {number} is cut short, and was skipped")
-            # A log may be cut short in the middle, because a server that was killed appends to it after a restart.
-            is_log_line = text.startswith(_LOG_LINE[: len(text)])
-            if not is_log_line:
-                damage = _invalid(number, error)
+                yield damaged
+            elif text.startswith(_LOG_LINE[: len(text)]):  # a server that was killed appends to it after a restart
+                notes.append(f"line {number} is cut short, and was skipped")
+            else:
+                cut_short = damaged
+    if cut_short:
+        notes.append(f"line {cut_short[0]} is cut short, and was skipped")
 
 
 def _document(text: str, notes: list[str]) -> Numbered:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 # That also keeps requests apart that did not overlap on the server.
 _QUICK_PERCENTILE = 5
 _LEAST_S = 1e-7
+_LEAST_NOTED_SHARE = 0.005  # of the prompts' tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,8 +98,16 @@ def speeds_of(items: list[TraceItem]) -> tuple[float, float] | None:
     if not ttfts_s:
         return None
     step_s = np.percentile(decode_s, _QUICK_PERCENTILE) if decode_s else min(ttfts_s) / 2
-    token_s = max(np.percentile((np.array(ttfts_s) - step_s) / num_computed, _QUICK_PERCENTILE), _LEAST_S)
+    # Each token has a vote, since the time of a prompt that hit nearly everything is only a step's, and noise.
+    tokens_s = (np.array(ttfts_s) - step_s) / num_computed
+    token_s = max(np.percentile(tokens_s, _QUICK_PERCENTILE, weights=num_computed, method="inverted_cdf"), _LEAST_S)
     return 1000 * float(max(step_s - token_s, _LEAST_S)), float(1 / token_s)
+
+
+def _hit_from_before(trace: Trace) -> int:
+    """The tokens that the server hit, although no earlier line of the log has them."""
+    pairs = zip(trace.items, trace.known(), strict=True)
+    return sum(max(item.logged.cached_tokens - known, 0) for item, known in pairs if item.logged)
 
 
 def notes_on(trace: Trace, settings: Deployment) -> list[str]:
@@ -110,6 +119,13 @@ def notes_on(trace: Trace, settings: Deployment) -> list[str]:
             f"the outputs of {num_old:,} of its {len(lines):,} requests are unknown, as an older version logged them. "
             "They are never hit here, so the hit rates of chats are too low; a new log agrees with its server"
         )
+    elif trace.is_exact and (share := _hit_from_before(trace) / trace.num_tokens) >= _LEAST_NOTED_SHARE:
+        notes.append(
+            f"its server hit {share:.1%} of the prompt tokens from requests that are not in this file, so the replay "
+            "is lower by about that much; if the log was rotated, join it with the one before"
+        )
+    if num_copies := len(lines) - len({(line.time, line.duration_s, line.prepare_s, line.blocks) for line in lines}):
+        notes.append(f"{num_copies:,} of its lines repeat others, which makes the hit rates too high; remove those")
     if len({(each.token_bytes, each.capacity, each.policy) for line in lines if (each := line.server)}) > 1:
         notes.append("its server changed its model, its capacity or its policy; the replay takes the latest")
     server = server_of(trace.items)

@@ -21,7 +21,7 @@ def read_log(values: Numbered, times: Times, notes: list[str]) -> list[TraceItem
     first_lines: dict[str, int] = {}  # by hash key
     repliers: dict[bytes, tuple[TraceItem, int]] = {}  # by the hash of a reply's last block: its request and choice
     for line, value in values:
-        if value["v"] != VERSION:
+        if value["v"] not in (VERSION, str(VERSION)):
             raise TraceError(f"line {line} has version {value['v']!a}, but this radixserve reads {VERSION}; upgrade it")
         is_date = isinstance(value.get("time"), str)
         logged = convert(line, value | {"time": 0} if is_date else value, LogLine)

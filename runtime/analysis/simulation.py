@@ -25,7 +25,8 @@ from runtime.errors import ConfigError, TraceError
 _ONLINE = ("lru", "adaptive")  # the policies that a server can run
 _ALL = (*_ONLINE, "belady", "block16", "block32", "block64")
 _ALL_WITH_CHECKPOINTS = (*_ONLINE, "free-lru", "free-adaptive", "block512", "block2048")
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "gb": 10**9, "gib": 2**30}
+_MEMORY_UNITS = {"mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 2**20, "gib": 2**30, "tib": 2**40}
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9} | _MEMORY_UNITS
 
 
 def simulate(
@@ -192,9 +193,9 @@ def _capacity(given: object, token_bytes: int | None) -> int:
     text = re.sub(r"[_,](?=\d{3}(?!\d))", "", str(given)).strip().lower()  # without thousands separators
     match = re.fullmatch(r"(\d*\.?\d+(?:e\+?\d{1,2})?) ?([a-z]*)", text)
     if not match or match[2] not in _UNITS:
-        raise ConfigError(f"--capacity must be tokens (500000, 500k, 3M) or memory (40GB, 40GiB), not {given!r}")
+        raise ConfigError(f"--capacity must be tokens (500000, 500k, 3M) or memory (500MB, 40GiB, 1TB), not {given!r}")
     amount = float(match[1]) * _UNITS[match[2]]
-    if match[2].startswith("g"):
+    if match[2] in _MEMORY_UNITS:
         if not token_bytes:
             raise ConfigError(f"--capacity {given} needs --model, which tells how large a token is")
         amount /= token_bytes

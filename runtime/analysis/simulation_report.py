@@ -72,7 +72,8 @@ class Simulation(Report):
             if row.capacity_gb is not None:
                 size = f"{_gigabytes(row.capacity_gb, 0)} GB ({size})"
             rates = f"{row.hit_rate:.1%} of the prompt tokens with {row.policy}, against {self.ceiling:.1%}"
-            yield f"{size} give {ENOUGH_SHARE:.0%} of the possible hits: {rates}."
+            hint = " Add --model to see that in GB." if row.capacity_gb is None else ""
+            yield f"{size} give {ENOUGH_SHARE:.0%} of the possible hits: {rates}.{hint}"
         elif self.is_sweep:
             yield "No capacity gives a hit, because no prompt starts with anything that the cache could have kept."
 

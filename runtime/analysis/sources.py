@@ -14,7 +14,7 @@ import numpy as np
 
 from radix.tokens import BLOCK_TOKENS, WIDTH, pack
 from runtime.analysis.cause_counter import CauseCounter
-from runtime.analysis.files import Numbered, read_values
+from runtime.analysis.files import Damaged, Numbered, read_values
 from runtime.analysis.mooncake import read_mooncake
 from runtime.analysis.times import Times, TimeUnit
 from runtime.analysis.trace_item import RecordKind, Source, TraceItem, by_time, unwrap
@@ -71,7 +71,7 @@ def _read(source: Source, values: Numbered, times: Times, model: str | None, tok
         case "request body":
             from runtime.analysis.bodies import read_bodies
 
-            source.items = read_bodies(values, times, skipped, model, tokenizer_path)
+            source.items = read_bodies(values, times, skipped, source.notes, model, tokenizer_path)
         case "list of token ids":
             source.items = [_from_tokens(line, tokens) for line, tokens in values]
     if not source.items:
@@ -113,12 +113,14 @@ def _kind(value: Any) -> RecordKind | None:
         return None
     if "hash_ids" in value:
         return "Mooncake record"
-    if "v" in value:
-        return "log line"
-    return None if {"messages", "input"}.isdisjoint(unwrap(value)) else "request body"
+    if not {"messages", "input"}.isdisjoint(unwrap(value)):
+        return "request body"
+    return "log line" if "v" in value else None
 
 
 def _unknown_kind(line: int, value: Any) -> TraceError:
+    if isinstance(value, Damaged):
+        return value.error
     found = f"has the keys {', '.join(map(ascii, list(value)[:8]))}" if isinstance(value, dict) else "is no object"
     return TraceError(
         f"line {line} {found}; expected a line of a request log (with 'v'), a Mooncake record (with 'hash_ids') "
@@ -131,10 +133,13 @@ def _all_of_kind(kind: RecordKind, values: Numbered, skipped: CauseCounter) -> N
         other = _kind(value)
         if other == kind:
             yield line, value
+        elif kind == "request body" and isinstance(value, Damaged):
+            skipped.add(line, "it is not valid JSON")
+        elif kind == "request body" and other in (None, "list of token ids"):
+            # A gateway's log has whatever callers sent, also to other routes.
+            skipped.add(line, "it has neither 'messages' nor 'input'")
         elif other:
             raise TraceError(f"line {line} is a {other}, but the first record is a {kind}; keep one kind to a file")
-        elif kind == "request body":  # a gateway's log also has the bodies of other routes
-            skipped.add(line, "it has neither 'messages' nor 'input'")
         else:
             raise _unknown_kind(line, value)
 

@@ -10,7 +10,7 @@ import pytest
 from runtime import ConfigError, TraceError, explain, simulate
 from runtime.analysis.sources import read_source
 from runtime.cli.main import main
-from tests.support.models import make_config
+from tests.support.models import make_config, write_tokenizer
 
 LOG_LINE = json.loads(Path(__file__).with_name("log_v1.jsonl").read_text().splitlines()[0])
 BODY = {"max_tokens": 1, "messages": [{"role": "user", "content": "Hello"}]}
@@ -27,7 +27,8 @@ SECONDS = [0, 30, 60, 400]
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    make_config(folder := tmp_path_factory.mktemp("bytes"))
+    make_config(folder := tmp_path_factory.mktemp("model"))
+    write_tokenizer(folder)
     return str(folder)
 
 
@@ -73,6 +74,11 @@ def test_a_file_has_one_unit_even_where_its_times_pass_through_those_of_the_epoc
     assert guessed == [1500, 1600, 1700] and "read as microseconds" in note
 
 
+def test_a_log_whose_numbers_were_saved_as_text_is_read():
+    as_text = {name: str(value) if type(value) in (int, float) else value for name, value in LOG_LINE.items()}
+    assert simulate([as_text] * 2, 1000).rows == simulate([LOG_LINE] * 2, 1000).rows
+
+
 def test_microseconds_give_the_bill_that_seconds_give():
     (row,) = simulate([RECORDS["mooncake"]((NOW + 60 * turn) * 10**6) for turn in range(12)], "1M", bills=True).rows
     assert row.bill["5m"] == pytest.approx((1.25 + 11 * 0.1) / 12)
@@ -103,6 +109,20 @@ def test_bodies_that_cannot_be_read_are_counted_by_cause_and_the_rest_is_reporte
     assert "2 at lines 2, 3: tools.0.type: 'web_search_20250305'" in causes[1] and "\x1b" not in "".join(causes)
     explained = explain(bodies, model=model)
     assert explained.tenants[0].requests == 2 and explained.notes[:7] == result.notes
+
+
+@pytest.mark.parametrize("damage", ["502 Bad Gateway", '{"messages": [{"content": "AAA', "[]"])
+def test_a_damaged_line_among_bodies_is_skipped(model, tmp_path, damage):
+    good = json.dumps(BODY | {"v": 2})  # a gateway's own version does not make it a line of our log
+    (path := tmp_path / "bodies").write_text("\n".join(["Exported today", good, damage, good]))
+    result = simulate(path, 1000, model=model)
+    assert result.num_requests == explain(path, model=model).tenants[0].requests == 2
+    assert "skipped 2 of 4 request bodies, which cannot be read" in result.notes
+
+
+def test_bodies_that_are_counted_in_bytes_say_so(tmp_path):
+    make_config(tmp_path)
+    assert "each byte counts as a token" in simulate([BODY], 1000, model=str(tmp_path)).notes[0]
 
 
 def test_a_templates_refusal_is_a_cause_and_a_screenshot_is_counted(tmp_path, monkeypatch, capsys):

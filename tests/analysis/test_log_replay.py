@@ -10,6 +10,7 @@ import pytest
 
 from runtime import TraceError, simulate
 from runtime.analysis.arrivals import Arrivals
+from runtime.analysis.logged_server import speeds_of
 from runtime.analysis.sources import read_source
 from runtime.analysis.trace import Trace
 from tests.support.logged_traffic import Traffic, serve
@@ -144,6 +145,32 @@ def test_a_flush_an_abort_and_prompt_logprobs_are_replayed(tmp_path):
     assert simulate([lines[0], lines[1] | {"score_from": 41}], 1000).rows[0].hit_rate == 40 / 200
     unserved = simulate([lines[0] | {"usage": None}, lines[1]], 1000)
     assert unserved.ceiling == 0 and "never left the queue: 1 of 2" in unserved.notes[0]
+
+
+def test_a_log_that_lacks_its_start_or_repeats_lines_says_so(chats):
+    lines = list(map(json.loads, chats[0].read_text().splitlines()))
+    rotated = simulate(lines[8:], 10_000)
+    gap = rotated.server.hit_rate - rotated.rows[0].hit_rate
+    assert gap > 0.1 and f"its server hit {gap:.1%} of the prompt tokens from requests" in rotated.notes[0]
+    assert "3 of its lines repeat others" in simulate(lines + lines[:3], 10_000).notes[0]
+
+
+def test_retries_that_hit_everything_do_not_make_the_prefill_look_quick(chats):
+    lines = []
+    for index, line in enumerate(read(chats[0])):
+        is_retry = index % 4 == 0
+        ttft_s = 0.02 if is_retry else 0.02 + line["prompt_tokens"] / 100
+        duration_s = ttft_s + 0.02 * (line["output_tokens"] - 1)
+        cached_tokens = line["prompt_tokens"] - 1 if is_retry else 0
+        lines.append(
+            line | {"cached_tokens": cached_tokens, "prepare_s": 0, "ttft_s": ttft_s, "duration_s": duration_s}
+        )
+    assert speeds_of(read_source(lines, None).items) == pytest.approx((10, 100))
+
+
+def test_a_capacity_may_be_in_any_unit_of_memory(chats):
+    sizes = simulate(chats[0], ["2MB", "3MiB", "0.00001TB"]).rows
+    assert [row.capacity_gb for row in sizes] == pytest.approx([0.002, 3 * 2**20 / 1e9, 0.01], rel=0.01)
 
 
 @pytest.mark.parametrize(
