@@ -4,6 +4,7 @@ import logging
 import pickle
 
 import pytest
+from msgspec.structs import replace
 
 from radix import pack
 from runtime import explain
@@ -287,6 +288,19 @@ def test_a_flush_is_named_to_a_chat_that_goes_on_and_is_a_fresh_start_for_others
 def test_what_was_not_stored_is_not_lost(server):
     chat = Talk(server, "unstored", no_store=True)
     assert [chat.turn(), chat.turn(), chat.hit] == [None, None, 0]
+
+
+def test_a_reply_that_was_cut_has_no_checkpoint_at_its_end_and_was_not_evicted(tiny_model):
+    runner = ScriptedRunner()
+    runner.info = replace(runner.info, limits=replace(runner.info.limits, checkpoint_slots=8, steps_in_flight=2))
+    with LiveServer(runner, model=tiny_model, disable_prewarm=True) as server:
+        server.say(f"{prose('shown', 40)} Hello {prose('hidden', 200)}")
+        body = {"model": "m", "stop": "Hello", "include_stop_str_in_output": True}
+        messages = [{"role": "user", "content": "Why?"}]
+        reply = server.http.post("/v1/chat/completions", json=body | {"messages": messages}).json()
+        messages += [reply["choices"][0]["message"], {"role": "user", "content": "And?"}]
+        reply = server.http.post("/v1/chat/completions", json=body | {"messages": messages}).json()
+        assert verdict(reply["usage"]["engine"]["loss"]) == ("no_checkpoint", "no_checkpoint", "messages.1.content.0")
 
 
 def test_a_replacement_is_another_replica(tiny_model):
