@@ -59,8 +59,8 @@ ADVICE: dict[Cause, str] = {
     "options": "The thinking, effort or template options changed, and the template prints them. Keep them fixed.",
     "date": "The chat template prints the date, which has changed. Start the server with --template-date.",
     "evicted": (
-        "The conversation was pushed out of memory. Keep it with cache_control or --auto-cache, or add memory with "
-        "--max-total-tokens, --host-cache-tokens or --cache-dir."
+        "The conversation was pushed out of memory. Add memory with --max-total-tokens, --host-cache-tokens or "
+        "--cache-dir. A cache_control marker or --auto-cache keeps a long enough prompt, but not its reply."
     ),
     "flushed": "The cache was flushed since the last turn. Flush only between conversations.",
     "no_checkpoint": (
