@@ -238,12 +238,12 @@ def the_budget_ignores_a_full_disk(patch):
     patch.setattr(Tier, "keepable_tokens", lambda tier, budget: budget)
 
 
-@breaks("a lease whose write failed stays on the device", disk_faults=["failures"])
+@breaks("a lease whose write failed stays on the device", disk_faults=["failures"], first_seed=26)
 def a_lease_whose_write_failed_can_be_evicted(patch):
     patch.setattr(Index, "anchor", lambda index, last: None)
 
 
-@breaks("leases leave the device room for one longest sequence", disk_faults=["hangs"])
+@breaks("leases leave the device room for one longest sequence", disk_faults=["hangs"], first_seed=19)
 def every_lease_whose_write_failed_stays_on_the_device(patch):
     @instead_of(patch, Tiers, "_keep_leases_in")
     def _(keep_leases_in, tiers, tier):
@@ -347,7 +347,7 @@ def two_sequences_get_the_same_state(patch):
         return replace(right, state=others[0]) if others else right
 
 
-@breaks("what is billed as read is a hit", model="recurrent")
+@breaks("what is billed as read is a hit", model="recurrent", first_seed=21)
 def no_checkpoint_is_loaded_from_a_tier(patch):
     patch.setattr(Tiers, "_find_checkpoint", lambda *_: [])
 
@@ -360,7 +360,7 @@ def only_the_kv_is_written_to_the_tiers(patch):
 # Kept scores
 
 
-@breaks("prompt logprobs are those of a run with no cache")
+@breaks("prompt logprobs are those of a run with no cache", first_seed=54)
 def a_reused_slot_keeps_the_score_of_its_last_token(patch):
     @instead_of(patch, scores.ScoreCache, "keep")
     def _(keep, cache, *args):
@@ -413,7 +413,7 @@ def a_sequence_resumes_from_the_window_that_it_found_before_an_eviction(patch):
     first_found = {}
 
 
-@breaks(WINDOW_IS_RIGHT, disk_faults=["damage"], model="window")
+@breaks(WINDOW_IS_RIGHT, disk_faults=["damage"], model="window", first_seed=11)
 def a_window_is_published_though_its_load_failed(patch):
     @instead_of(patch, Tiers, "done")
     def _(done, tiers, order, num_done, seconds, is_late):
@@ -422,6 +422,6 @@ def a_window_is_published_though_its_load_failed(patch):
         done(tiers, order, num_done, seconds, is_late=is_late)
 
 
-@breaks("what is billed as read is a hit", model="window")
+@breaks("what is billed as read is a hit", model="window", first_seed=12)
 def no_window_is_loaded_from_a_tier(patch):
     patch.setattr(Tiers, "_find_checkpoint", lambda *_: [])
