@@ -121,6 +121,11 @@ class Config:
     """Reuse nothing between requests."""
     disable_prewarm: bool = False
     """Do not use idle time to compute a chat's history in the form that its template will give it next turn."""
+    speculative_algorithm: Literal["auto", "suffix", "none"] = "auto"
+    """Where drafts of the next tokens come from. They change nothing but the time. auto: suffix, which repeats text
+    that the request or its tenant has seen."""
+    speculative_num_draft_tokens: int = 15
+    """The most tokens in a draft. A step takes only as many as are likely to pay."""
 
     host_cache_tokens: int = 0
     """Keep copies of KV in so many tokens of host memory, below the pool."""
@@ -169,6 +174,10 @@ class Config:
         """The first is the name in replies."""
         names = self.served_model_name or self.model_path
         return (names,) if isinstance(names, str) else tuple(dict.fromkeys(names))
+
+    @property
+    def max_draft_tokens(self) -> int:
+        return 0 if self.speculative_algorithm == "none" else self.speculative_num_draft_tokens
 
     @property
     def num_ranks(self) -> int:

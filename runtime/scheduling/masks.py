@@ -7,6 +7,9 @@ After each sample it needs a new mask, and it sits out the steps until that has 
 from collections import Counter
 from typing import NamedTuple, TypeAlias
 
+from msgspec import Struct
+
+from runtime.drafting.draft import NO_DRAFT, Draft
 from runtime.scheduling.state import Ticket, in_turns
 
 # Large grammars take up to seconds to compile. They have a lane of their own, so that small ones never wait for them.
@@ -25,11 +28,23 @@ class FirstMask(NamedTuple):
 
 class NextMask(NamedTuple):
     id: int
-    token: int  # what was sampled under the last mask
+    tokens: list[int]  # the output since its last order; each was sampled under one of the last masks
+    guess: Draft = NO_DRAFT  # at what follows them
+    most_drafted: int = 0
 
 
 class NoMoreMasks(NamedTuple):
     id: int
+
+
+class Masked(Struct, frozen=True, array_like=True):
+    """The answer to a `FirstMask` or a `NextMask`.
+
+    The draft has the tokens that the grammar forces, and the order's guess as far as the grammar allows it.
+    """
+
+    masks: list[bytes]  # for the next token, and then for the one after each token of the draft
+    draft: Draft = NO_DRAFT
 
 
 MaskOrder: TypeAlias = FirstMask | NextMask | NoMoreMasks

@@ -43,6 +43,7 @@ class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Where later prompts are likely to leave this one, ascending, from 1 to its length - 1. The last is where its last
     # message ends. Only a model that resumes from checkpoints uses them; with none given, it takes its length - 1.
     checkpoints: tuple[int, ...] = ()
+    prediction: bytes = b""  # packed: the output that the caller expects, as a source of drafts
     output_recurs: bool = True  # False if the template is sure to rewrite it, so that no later prompt can hit it
     store: bool = True  # False reads the cache but adds nothing to it
     billed: bool = True  # False for all but a job's first choice: they have no bill, so they may lease nothing
@@ -94,6 +95,8 @@ class Sampled(_TaggedEvent, frozen=True):
 
     token: int
     logprob: Logprob | None = None
+    num_drafted: int = 0  # on a step's first token: the length of the draft that the step checked
+    is_gained: bool = False  # it comes from the same step as the token before, because the draft had that one right
 
 
 # The last four are failures: of the server, of the model's numbers, of the request itself, and of a full queue.
