@@ -1,0 +1,1 @@
+"""How much drafts gain: `python -m bench.speculation`."""
