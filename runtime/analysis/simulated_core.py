@@ -1,5 +1,6 @@
 """The real scheduler with no model and no clock: a step samples what the trace says that the model wrote."""
 
+import dataclasses
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -141,6 +142,7 @@ class SimulatedCore:
         tiers: Iterable[TierSpec] = (),
         observe: Callable[[Event, float], None] | None = None,
     ) -> None:
+        config = dataclasses.replace(config, speculative_algorithm="none")  # made-up tokens say nothing about drafts
         self.scheduler = Scheduler(config, limits, tiers=tiers)
         self._tally = tally
         self._observe = observe

@@ -148,6 +148,8 @@ def _summary(service: Service, tenants: Tenants, url: str) -> str:
     if info.rope_choice:
         lines.append(f"rope     {info.rope_choice}")
     lines.append(f"sampling {service.defaults}")
+    drafts = f"suffix, of up to {config.max_draft_tokens} tokens" if config.max_draft_tokens else "none"
+    lines.append(f"drafts   {drafts}")
     lines.append(f"budget   {service.budget_tokens:,} tokens for leases")
     if auto_cache := _auto_cache_summary(config, tenants):
         lines.append(f"markers  {auto_cache}")

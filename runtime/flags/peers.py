@@ -8,7 +8,7 @@ patterns the first wins.
 import re
 from typing import NamedTuple, TypeAlias
 
-from runtime.flags import values
+from runtime.flags import drafts, values
 
 
 class Alias(NamedTuple):
@@ -18,6 +18,7 @@ class Alias(NamedTuple):
     names: str
     convert: values.Conversion | None = None
     remark: str = ""
+    converts_none: bool = False  # otherwise an `Engine`'s None goes straight to the setting
 
 
 class Needless(NamedTuple):
@@ -109,6 +110,26 @@ TABLE: tuple[Row, ...] = (
         "radix-eviction-policy",
         values.replacing("lfu slru fifo", "auto", "the policies here are lru and adaptive"),
         "lfu, slru and fifo are auto",
+    ),
+    Alias(
+        "speculative_algorithm",
+        "speculative-algorithm speculative-algo spec-method",
+        drafts.method,
+        "NGRAM is suffix; so are EAGLE, NEXTN and the other draft models, with a notice",
+        converts_none=True,
+    ),
+    Alias(
+        "speculative_num_draft_tokens",
+        "speculative-num-draft-tokens num-speculative-tokens spec-tokens",
+        drafts.length,
+        converts_none=True,
+    ),
+    Alias(
+        "speculative_algorithm",
+        "speculative-config -sc",
+        drafts.vllm_config,
+        "its method; its num_speculative_tokens is --speculative-num-draft-tokens",
+        converts_none=True,
     ),
     Lacking(
         "merge the adapter into the weights, and serve those",
@@ -235,9 +256,8 @@ TABLE: tuple[Row, ...] = (
     Needless("no process is bound to a NUMA node; start the server under numactl", "numa-*"),
     Needless("there are no pages of API docs", "disable-fastapi-docs enable-offline-docs"),
     Needless(
-        "there are no drafts, which change only speed",
-        "speculative-config speculative-* -sc spec-method spec-model spec-tokens num-speculative-tokens ngram-* "
-        "enable-multi-layer-eagle",
+        "drafts need no model and no tuning; there are only --speculative-algorithm and --speculative-num-draft-tokens",
+        "speculative-* spec-model ngram-* enable-multi-layer-eagle",
     ),
     Needless(
         "--tp-size splits every expert over the ranks, and each replica holds all experts",

@@ -10,7 +10,7 @@ import msgspec
 from runtime.config import Config
 from runtime.errors import ConfigError, suggest
 from runtime.flags.peers import SWITCH, TABLE, Alias, Lacking, Needless, Row
-from runtime.flags.values import Instead, json_text, read_object
+from runtime.flags.values import Instead, Several, json_text, read_object
 
 _BOOLEANS = {"true": True, "false": False}
 
@@ -84,10 +84,11 @@ class FlagReader:
                 value = self._typed(label, value, bool) != flag.is_negated
             match flag.row:
                 case Alias() as alias:
-                    value, notice, setting = self._converted(label, value, alias)
-                    if values.setdefault(setting, value) != value:
-                        raise ConfigError(f"{sources[setting]} and {label} set one thing, and disagree; give one")
-                    sources[setting] = label
+                    converted, notice = self._converted(label, value, alias)
+                    for setting, each in converted.items():
+                        if values.setdefault(setting, each) != each:
+                            raise ConfigError(f"{sources[setting]} and {label} set one thing, and disagree; give one")
+                        sources[setting] = label
                     if notice:
                         notices.append(f"{label}: {notice}")
                 case Needless(reason):
@@ -105,17 +106,22 @@ class FlagReader:
         notices += [f"{_listed(labels, 'has', 'have')} no effect: {reason}" for reason, labels in needless.items()]
         return Settings(values, notices)
 
-    def _converted(self, label: str, value: Any, alias: Alias) -> Instead:
+    def _converted(self, label: str, value: Any, alias: Alias) -> tuple[dict[str, Any], str]:
+        """The settings that one flag gives, and its notice."""
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
         try:
-            result = alias.convert(value) if alias.convert and value is not None else value
+            result = alias.convert(value) if alias.convert and (value is not None or alias.converts_none) else value
         except ValueError as error:
             raise ConfigError(f"{label}: {error}") from None
-        if not isinstance(result, Instead):
-            result = Instead(result)
-        setting = result.setting or alias.setting
-        return Instead(self._typed(label, result.value, self._types[setting]), result.notice, setting)
+        if not isinstance(result, Several):
+            only = result if isinstance(result, Instead) else Instead(result)
+            result = Several([only], only.notice)
+        converted = {}
+        for part in result.parts:
+            setting = part.setting or alias.setting
+            converted[setting] = self._typed(label, part.value, self._types[setting])
+        return converted, result.notice
 
     def _typed(self, label: str, value: Any, kind: Any) -> Any:
         if self._from_text and isinstance(value, str):

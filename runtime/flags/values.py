@@ -10,7 +10,7 @@ from decimal import Decimal
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, TypeAlias
 
-Conversion: TypeAlias = Callable[[Any], Any]  # it may return an `Instead`, or raise a `ValueError`
+Conversion: TypeAlias = Callable[[Any], Any]  # it may return an `Instead` or `Several`, or raise a `ValueError`
 
 _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 _DTYPES = {
@@ -28,6 +28,13 @@ class Instead(NamedTuple):
     value: Any
     notice: str = ""
     setting: str = ""
+
+
+class Several(NamedTuple):
+    """What one flag says about any number of settings, with one notice for them all."""
+
+    parts: list[Instead]
+    notice: str = ""
 
 
 def count(value: Any) -> Any:

@@ -10,7 +10,15 @@ from radix.views.prefixes import MAX_PREFIXES
 from radix.views.view import TreeView
 from runtime.wire import CheckpointStats, Memory, Stats, TierStats
 
-COUNTERS = "computed_tokens", "evicted_tokens", "retractions", "prewarmed_tokens"
+COUNTERS = (
+    "computed_tokens",
+    "evicted_tokens",
+    "retractions",
+    "prewarmed_tokens",
+    "drafted_tokens",
+    "accepted_draft_tokens",
+    "draft_steps",
+)
 
 _TREE_SUMS = (
     "capacity",

@@ -23,6 +23,8 @@ from tests.support.server import ROOT
 
 READER = FlagReader(Config, from_text=True)
 NAMES = [name for row in TABLE for name in row.names.split()]
+SUFFIX = {"speculative_algorithm": "suffix"}
+THREE = {"speculative_num_draft_tokens": 3}
 
 
 def read(line):
@@ -54,6 +56,11 @@ def read(line):
         ("--served-model-name x a/b", {"served_model_name": "x"}),
         ("--served-model-name x y --port 1 a/b", {"served_model_name": ("x", "y"), "port": 1}),
         ("--served-model-name x y --model a/b", {"served_model_name": ("x", "y")}),
+        ("a/b --speculative-algorithm NGRAM --speculative-num-draft-tokens 3", SUFFIX | THREE),
+        ("--speculative-algo nGram a/b --num-speculative-tokens 3", SUFFIX | THREE),
+        ("--speculative-algorithm NONE a/b", {"speculative_algorithm": "none"}),
+        ("""a/b --speculative-config '{"method": "ngram", "num_speculative_tokens": 3}'""", SUFFIX | THREE),
+        ("a/b -sc.method suffix -sc.num_speculative_tokens 3 -sc.model null", SUFFIX | THREE),
         ("a/b --generation-config vllm", {"sampling_defaults": "openai"}),
         ("a/b --generation-config auto", {"sampling_defaults": "model"}),
         ("a/b --generation-config ./auto", {"generation_config": "./auto"}),
@@ -74,8 +81,14 @@ def test_a_peers_names_and_values_are_ours(line, settings):
         ("--enable-metrics", {}),
         ("--no-enable-chunked-prefill", {}),
         ("--block-size 32", {}),
-        ("""--speculative-config '{"method": "ngram", "num_speculative_tokens": 3}'""", {}),
-        ("--speculative-config.method ngram", {}),
+        ("--speculative-algorithm EAGLE3", SUFFIX),
+        ("--speculative-algo NEXTN", SUFFIX),
+        ("--speculative-algorithm standalone", SUFFIX),
+        ("--spec-method qwen3_next_mtp", SUFFIX),
+        ("""--speculative-config '{"method": "new", "model": "c/d", "num_speculative_tokens": 3}'""", SUFFIX | THREE),
+        ("--speculative-config.model c/d", SUFFIX),
+        ("--speculative-config.prompt_lookup_max 4", {}),
+        ("--speculative-draft-model-path c/d", {}),
         ("--speculative-num-steps 3", {}),
         ("-cc.mode=3", {}),
         ("-O3", {}),
@@ -124,6 +137,10 @@ def test_flags_with_one_reason_share_a_notice_and_may_have_several_values():
         ("--logprobs-mode processed_logprobs", "--logprobs-mode is not supported"),
         ("--scheduling-policy priority", "--scheduling-policy: 'priority' is not one of lpm, fcfs"),
         ("--attention-backend numbq", "'numbq' is not one of"),
+        ("--speculative-algorithm nome", "'nome' is not one of auto, suffix, none"),
+        ("--speculative-algorithm none --speculative-config.method ngram", "disagree"),
+        ("--speculative-config ngram", "expected a JSON object"),
+        ("--speculative-config.num_speculative_tokens many", "--speculative-config takes a whole number"),
         ("--tp 2 --tensor-parallel-size 4", "--tp and --tensor-parallel-size set one thing"),
         ("--enable-prefix-caching --disable-radix-cache", "disagree"),
         ("--generation-config vllm --sampling-defaults model", "disagree"),
@@ -218,6 +235,27 @@ def test_an_engine_takes_the_same_names(caplog):
     ]:
         with pytest.raises(ConfigError, match=message):
             to_config(wrong)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "most"),
+    [
+        ({}, 15),
+        ({"speculative_algorithm": "NGRAM", "speculative_num_draft_tokens": 64}, 64),
+        ({"speculative_algorithm": "none", "speculative_num_draft_tokens": 4}, 0),
+        ({"speculative_algorithm": None}, 0),
+        ({"speculative_config": None, "speculative_num_draft_tokens": None}, 15),
+        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 5}}, 5),
+    ],
+)
+def test_an_engine_sets_the_length_of_drafts(keywords, most):
+    assert to_config(keywords).max_draft_tokens == most
+
+
+@pytest.mark.parametrize("length", [-1, 65])
+def test_the_length_of_drafts_is_bounded(length):
+    with pytest.raises(ConfigError, match=f"--speculative-num-draft-tokens must be between 0 and 64, not {length}"):
+        to_config({"speculative_config": {"num_speculative_tokens": length}})
 
 
 def test_the_table_has_each_name_once_and_hides_none_of_ours():

@@ -43,6 +43,8 @@ async def server_info(call: Call) -> Json:
         "max_total_num_tokens": limits.capacity,
         "max_running_requests": limits.max_running,
         "chunked_prefill_size": limits.step_tokens,
+        "speculative_algorithm": "suffix" if service.config.max_draft_tokens else "none",
+        "speculative_num_draft_tokens": service.config.max_draft_tokens,
         "lease_budget_tokens": service.budget_tokens,
         "internal_states": [{"effective_max_running_requests_per_dp": limits.max_running}],
     }
