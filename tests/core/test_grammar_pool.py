@@ -34,7 +34,8 @@ def ask(pool, *orders, count=None):
     return outcomes
 
 
-def only_token(mask):
+def only_token(masked):
+    (mask,) = masked.masks
     bits = int.from_bytes(mask, "little")
     assert bits.bit_count() == 1
     return bits.bit_length() - 1
@@ -48,9 +49,9 @@ def test_a_grammar_is_compiled_once_for_each_tenant_and_each_request_has_its_own
     masks = ask(pool, FirstMask(0, "a", PAIR), FirstMask(1, "a", PAIR), FirstMask(2, "b", PAIR))
     assert len(parent(pool).children()) == 2
     assert masks[0] == masks[1] == masks[2]
-    second = ask(pool, NextMask(0, only_token(masks[0])))[0]
+    second = ask(pool, NextMask(0, [only_token(masks[0])]))[0]
     assert second != masks[0]
-    assert ask(pool, NextMask(1, only_token(masks[1])))[1] == second
+    assert ask(pool, NextMask(1, [only_token(masks[1])]))[1] == second
 
 
 def test_a_stuck_grammar_holds_up_no_other_and_ends_with_its_request(pool):
@@ -58,7 +59,7 @@ def test_a_stuck_grammar_holds_up_no_other_and_ends_with_its_request(pool):
     (stuck,) = parent(pool).children()
     stuck.suspend()
     try:
-        assert list(ask(pool, NextMask(0, only_token(first)), FirstMask(1, "b", PAIR), count=1)) == [1]
+        assert list(ask(pool, NextMask(0, [only_token(first)]), FirstMask(1, "b", PAIR), count=1)) == [1]
         pool.start([NoMoreMasks(0)])
     finally:
         stuck.resume()

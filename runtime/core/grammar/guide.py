@@ -1,5 +1,6 @@
 """The masks of one request: what its grammar allows, less its bad words, within its allowed ids."""
 
+import copy
 import json
 import math
 from collections.abc import Iterator
@@ -51,9 +52,49 @@ class Guide:
         self._rules = rules
         self._matcher = rules.matcher.deep_copy() if rules.matcher else None
         self._begun: Begun = frozenset()
+        self._allowed = 0  # the last mask
+
+    def copy(self) -> "Guide":
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy() if self._matcher else None
+        return other
 
     def next_mask(self, token: int | None) -> bytes:
         """Take in the token that was sampled, if any, and say which may follow."""
+        self._allowed = self._allowed_after(token)
+        return self.mask
+
+    @property
+    def mask(self) -> bytes:
+        num_bytes = 4 * math.ceil(self._rules.tokenizer.vocab_size / 32)  # as long as llguidance's
+        return self._allowed.to_bytes(num_bytes, "little")
+
+    @property
+    def has_few_choices(self) -> bool:
+        return self._allowed.bit_count() <= _FEW_TOKENS
+
+    def allows(self, token: int) -> bool:
+        return bool(self._allowed >> token & 1)
+
+    def is_ending(self, token: int) -> bool:
+        return self._rules.is_ending(token)
+
+    def forced_token(self) -> int | None:
+        """llguidance leaves one token wherever text is forced, up to the last token of that text."""
+        return self._allowed.bit_length() - 1 if self._allowed.bit_count() == 1 else None
+
+    def likely_token(self) -> int | None:
+        """Where text is forced and several tokens fit it: the longest that adds nothing to it."""
+        if not (self._matcher and self.has_few_choices):
+            return None
+        text = self._matcher.deep_copy().compute_ff_bytes()  # on a copy, since it moves the parser on
+        if not text:
+            return None
+        pieces = {self._rules.tokenizer.decode_bytes([token]): token for token in _tokens_of(self._allowed)}
+        fitting = [piece for piece in pieces if piece and text.startswith(piece)]
+        return pieces[max(fitting, key=len)] if fitting else None
+
+    def _allowed_after(self, token: int | None) -> int:
         rules = self._rules
         offered = rules.model_ids
         if self._matcher:
@@ -65,7 +106,7 @@ class Guide:
             if not offered:
                 raise InvalidRequestError("the grammar needs a token that this model cannot generate")
             if not rules.bans:
-                return self._packed(offered)
+                return offered
         if token is not None:
             self._begun = rules.after(self._begun, token)
         allowed = offered & rules.unbanned(self._begun)
@@ -76,10 +117,7 @@ class Guide:
         if not allowed:
             within = " within its format" if self._matcher else ""
             raise InvalidRequestError(f"{rules.bans}: no token is left to go on with the reply{within}; ban less")
-        return self._packed(allowed)
-
-    def _packed(self, mask: int) -> bytes:
-        return mask.to_bytes(4 * math.ceil(self._rules.tokenizer.vocab_size / 32), "little")  # as long as llguidance's
+        return allowed
 
 
 class _Lookahead:

@@ -1,6 +1,7 @@
 """The core's side of the grammars' processes: it hands them the scheduler's orders, and collects the masks.
 
-Nothing here waits for a grammar for longer than `_PATIENCE_S`. A process that dies takes only its own requests along.
+Nothing here waits for a grammar for longer than `_PATIENCE_S`, and the time that its drafts may take.
+A process that dies takes only its own requests along.
 """
 
 import select
@@ -11,9 +12,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeAlias
 
-from runtime.core.grammar.messages import TIME_LIMIT_S, Answers, Questions
+from runtime.core.grammar.messages import DRAFTS_LIMIT_S, TIME_LIMIT_S, Answers, Questions
 from runtime.errors import EngineError, InvalidRequestError, RadixserveError
-from runtime.scheduling.masks import FirstMask, MaskOrder, NextMask, NoMoreMasks
+from runtime.scheduling.masks import FirstMask, Masked, MaskOrder, NextMask, NoMoreMasks
 from runtime.wire import Channel
 from runtime.wire.process import Child, has_hung_up, kill, spawn
 
@@ -25,7 +26,7 @@ _TOO_COMPLEX = (
     "use fewer optional properties, alternatives or levels, and let every recursion end"
 )
 
-Outcome: TypeAlias = tuple[int, bytes | RadixserveError]  # a request's id, and its mask or why it has none
+Outcome: TypeAlias = tuple[int, Masked | RadixserveError]  # a request's id, and its masks or why it has none
 
 
 class _Process:
@@ -68,10 +69,11 @@ class GrammarPool:
             match order:
                 case FirstMask(id):
                     process.unasked.masks[id] = None
-                case NextMask(id, token):
-                    process.unasked.masks[id] = token
+                case NextMask(id):
+                    process.unasked.masks[id] = order
                     self._awaited.add(process)
-                    self._awaited_until = time.monotonic() + _PATIENCE_S
+                    patience_s = _PATIENCE_S + (DRAFTS_LIMIT_S if order.most_drafted else 0)
+                    self._awaited_until = max(self._awaited_until, time.monotonic() + patience_s)
                 case NoMoreMasks(id):
                     del self._by_request[id]
                     process.requests.remove(id)

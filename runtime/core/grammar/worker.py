@@ -11,6 +11,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,16 +20,19 @@ from llguidance import LLTokenizer
 from msgspec.structs import replace
 
 from runtime.checkpoint.tokenizer_files import read_tokenizer
+from runtime.core.grammar.drafts import Progress, Walker
 from runtime.core.grammar.forks import Forks
 from runtime.core.grammar.guide import Guide, Rules, Vocabulary
-from runtime.core.grammar.messages import MEMORY_LIMIT_BYTES, TIME_LIMIT_S, Answers, Questions
+from runtime.core.grammar.messages import DRAFTS_LIMIT_S, MEMORY_LIMIT_BYTES, TIME_LIMIT_S, Answers, Questions
 from runtime.errors import EngineError, InvalidRequestError
 from runtime.memory import trim
 from runtime.model.config import ModelConfig
+from runtime.scheduling.masks import NextMask
 from runtime.wire import Channel
 from runtime.wire.process import has_hung_up, join_parent
 
 _NICENESS = 10  # however many grammars are busy, the steps keep most of the CPU
+_MOST_BYTES_TO_DRAFT = MEMORY_LIMIT_BYTES // 8  # a draft takes copies of the matcher, which must not reach the limit
 
 
 class _Matchers:
@@ -36,7 +40,8 @@ class _Matchers:
 
     def __init__(self, vocabulary: Vocabulary | EngineError, grammar: str) -> None:
         self._bytes_before = _peak_bytes()
-        self._guides: dict[int, Guide] = {}
+        self._progress: dict[int, Progress] = {}
+        self._walker = Walker()
         self._rules: Rules | Exception
         try:
             if isinstance(vocabulary, EngineError):
@@ -47,24 +52,40 @@ class _Matchers:
 
     def answer(self, questions: Questions) -> Answers:
         for id in questions.ended:
-            self._guides.pop(id, None)
+            self._progress.pop(id, None)
         answers = Answers()
-        for id, token in questions.masks.items():
-            _restart_timer()
+        served: dict[int, NextMask | None] = {}
+        for id, order in questions.masks.items():
             try:
-                answers.masks[id] = self._mask(id, token)
+                self._catch_up(id, order)
+                served[id] = order
             except InvalidRequestError as error:
                 answers.refusals[id] = str(error)
             except Exception as error:
                 answers.errors[id] = f"a grammar could not be run: {error}"
-        return replace(answers, size_bytes=_peak_bytes() - self._bytes_before)
 
-    def _mask(self, id: int, token: int | None) -> bytes:
+        # A draft's mask may still be running. It is stopped, with the process, only once that fails no request.
+        _set_timer(0 if self._progress else TIME_LIMIT_S)
+        size_bytes = _peak_bytes() - self._bytes_before
+        until_s = time.process_time() + DRAFTS_LIMIT_S
+        for id, order in served.items():
+            progress = self._progress[id]
+            progress.ahead.clear()
+            if order and size_bytes <= _MOST_BYTES_TO_DRAFT:
+                progress.ahead += self._walker.walk(progress.guide, order.guess, order.most_drafted, until_s)
+            answers.masks[id] = progress.masked()
+        return replace(answers, size_bytes=size_bytes)
+
+    def _catch_up(self, id: int, order: NextMask | None) -> None:
         if isinstance(self._rules, Exception):
             raise self._rules.with_traceback(None)
-        if token is None:
-            self._guides[id] = Guide(self._rules)
-        return self._guides[id].next_mask(token)
+        if order is None:
+            _set_timer(TIME_LIMIT_S)
+            self._progress[id] = Progress(Guide(self._rules))
+            return
+        for token in order.tokens:
+            _set_timer(TIME_LIMIT_S)
+            self._progress[id].take(token)
 
 
 def _peak_bytes() -> int:
@@ -72,9 +93,9 @@ def _peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
-def _restart_timer() -> None:
-    """Its signal has no handler, so it ends the process even inside native code."""
-    signal.setitimer(signal.ITIMER_PROF, TIME_LIMIT_S)
+def _set_timer(limit_s: float) -> None:
+    """Its signal has no handler, so it ends the process even inside native code. 0 stops it."""
+    signal.setitimer(signal.ITIMER_PROF, limit_s)
 
 
 def _confine() -> None:
@@ -100,7 +121,7 @@ def _serve(connection: socket.socket, vocabulary: Vocabulary | EngineError) -> N
     channel = Channel(connection, Questions)
     channel.send(Answers())
     first = channel.receive()
-    _restart_timer()
+    _set_timer(TIME_LIMIT_S)
     matchers = _Matchers(vocabulary, first.grammar)
     channel.send(matchers.answer(first))
     for questions in iter(channel.receive, None):
