@@ -268,6 +268,15 @@ def num_own_slots(sequence: Sequence) -> int:
     return tail + (sequence._states.num_own_slots if sequence._states else 0)
 
 
+def truncate(sequence: Sequence, length: int) -> bool:
+    """Give back the slots beyond `length` tokens, which a draft had taken. True if a recurrent state has moved."""
+    assert length >= sequence.committed
+    num_dropped = len(sequence) - length
+    sequence._cache.index.free(sequence._slots[length:].tobytes())
+    del sequence._slots[length:]
+    return sequence._states.roll_back(num_dropped) if sequence._states else False
+
+
 def fill(sequence: Sequence, required: Iterable[int], wanted: Iterable[int] = ()) -> None:
     """Grow a sequence by all its tokens as if they were computed at once, with checkpoints at these positions.
 

@@ -41,9 +41,9 @@ class StandIn:
     def launch(self, step: Step) -> Callable[[], StepResult]:
         self._prompt_lengths |= {binding.row: binding.num_prompt_tokens for binding in step.bindings}
         tokens = []
-        for entry in step.sampled.tolist():
-            num_written = step.starts[entry] + step.lengths[entry] - self._prompt_lengths[int(step.rows[entry])]
-            tokens.append(self._script.tokens[num_written])
+        for row, position in zip(step.rows[step.sampled].tolist(), step.sample_positions.tolist(), strict=True):
+            num_written = position - self._prompt_lengths[row]
+            tokens.append(self._script.tokens[min(num_written, len(self._script.tokens) - 1)])  # a draft may run on
         return lambda: StepResult(tokens)
 
 

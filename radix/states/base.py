@@ -59,6 +59,10 @@ class States(ABC):
         """Leave a checkpoint where the sequence ends, if it can. Steps were planned for `num_planned` tokens."""
 
     @abstractmethod
+    def roll_back(self, num_tokens: int) -> bool:
+        """Undo so many last tokens of a draft, or none. Returns whether its own state now lies in other slots."""
+
+    @abstractmethod
     def _publish(self, key: bytes, slots: bytes, scope: Scope, position: int) -> Node:
         """Move a pending checkpoint into the tree, and hold it."""
 

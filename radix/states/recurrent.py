@@ -12,6 +12,7 @@ class RecurrentStates(States):
     def __init__(self, index: Index, checkpoints: Checkpoints, hit: Node, fork: int) -> None:
         super().__init__(index, checkpoints, hit, fork)
         self.working = b""  # the slots of its own state, if it has asked for them
+        self._fallbacks: list[bytes] = []  # while a draft is checked: for the state before each of its tokens
         if self.source:
             self._hold(self.source)
 
@@ -25,7 +26,7 @@ class RecurrentStates(States):
 
     @property
     def own_slots(self) -> bytes:
-        return b"".join([self.working, *self.pending.values()])
+        return b"".join([self.working, *self._fallbacks, *self.pending.values()])
 
     @property
     def num_own_slots(self) -> int:
@@ -38,6 +39,19 @@ class RecurrentStates(States):
 
     def take_working(self) -> None:
         self.working = allocate(self._index, self._checkpoints.size)
+
+    def take_fallbacks(self, count: int) -> list[bytes]:
+        """Slots for the caller to fill with the state before each of so many drafted tokens, until `roll_back`."""
+        assert not self._fallbacks
+        self._fallbacks = [allocate(self._index, self._checkpoints.size) for _ in range(count)]
+        return self._fallbacks
+
+    def roll_back(self, num_tokens: int) -> bool:
+        states = [*self._fallbacks, self.working]
+        self.working = states.pop(-1 - num_tokens)
+        self._index.free(b"".join(states))
+        self._fallbacks = []
+        return num_tokens > 0
 
     def take_checkpoint(self, position: int) -> bytes:
         if position not in self.pending:
@@ -52,6 +66,7 @@ class RecurrentStates(States):
 
     def close(self) -> None:
         super().close()
+        self.roll_back(0)
         self._index.free(self.working)
         self.working = b""
 

@@ -84,6 +84,12 @@ class Window(States):
     def stop_at(self, position: int, num_planned: int) -> None:
         self.take_checkpoint(position)
 
+    def roll_back(self, num_tokens: int) -> bool:
+        kept = len(self._own) - num_tokens
+        self._let_go(self.own_panes[kept:])
+        del self._own[kept:]
+        return False
+
     def release_held(self) -> None:
         super().release_held()
         self._source_panes = self._source_panes[:0]

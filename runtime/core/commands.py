@@ -95,6 +95,9 @@ def _stats(scheduler: Scheduler) -> wire.Stats:
         retractions=scheduler.num_retractions,
         scored_tokens=scheduler.num_scored_tokens,
         prewarmed_tokens=scheduler.prewarms.computed_tokens,
+        drafted_tokens=scheduler.speculation.drafted_tokens,
+        accepted_draft_tokens=scheduler.speculation.accepted_tokens,
+        draft_steps=scheduler.speculation.num_drafts,
         tiers=[wire.TierStats(*tier) for tier in scheduler.tiers.stats()],
         checkpoints=wire.CheckpointStats(num_checkpoints, count_checkpoint_slots(scheduler.cache)),
     )

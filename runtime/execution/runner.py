@@ -10,6 +10,7 @@ from itertools import groupby, islice
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from radix.tokens import IntArray
@@ -84,7 +85,9 @@ class ModelRunner:
         ends = step.lengths.cumsum()  # of each entry, among the step's tokens
         scored = [scoring.first + np.arange(len(scoring.targets)) for scoring in step.scorings]
         checked_entries, checked_tokens = self._tokens_to_check(step, ends)
-        wanted = [ends[step.sampled] - 1, checked_tokens, *scored]
+        distances = step.sample_distances
+        sampling_tokens = ends[step.sampled] - 1 - distances
+        wanted = [sampling_tokens, checked_tokens, *scored]
         states = self._forward(step, ends, np.concatenate(wanted))
         sizes = [len(step.sampled), len(checked_tokens), sum(map(len, scored))]
         sampled_states, checked_states, scored_states = states.split_with_sizes(sizes)
@@ -92,6 +95,8 @@ class ModelRunner:
         check = OverflowCheck(self.info)
         if len(checked_entries):
             check.add(checked_entries, checked_states)
+        if distances.any():
+            self._assume_drafts(step, sampling_tokens, distances > 0)
         read_sampled = self._sample(step, sampled_states, check)
         read_scores = self._score(step, scored_states, check) if step.scorings else list
         return lambda: StepResult(*read_sampled(), read_scores(), check.failures())
@@ -102,7 +107,7 @@ class ModelRunner:
         A token's state shows an overflow in any KV that it attends to. So an entry's last token stands for all of
         them, or with a window, for that many. A token that samples is checked by its logits.
         """
-        if step.num_decodes == len(step.rows) or not self.model.place.is_last:  # no other stage has states
+        if len(step.sampled) == len(step.tokens) or not self.model.place.is_last:  # no other stage has states
             return step.sampled[:0], step.sampled[:0]
         reach = self.model.config.decoder.window or self.info.limits.context_length
         distances = np.arange(0, step.lengths.max(), reach)  # from the entry's last token
@@ -160,6 +165,11 @@ class ModelRunner:
             return self._forward_some(tokens, plan, kept)
         return self._forward_some(tokens, plan, kept, _part_of(batch, kept, host_rows[keep], host_positions[keep]))
 
+    def _assume_drafts(self, step: Step, sampling_tokens: IntArray, is_drafted: NDArray[np.bool_]) -> None:
+        """A drafted token is the input that follows the one whose sample it guesses."""
+        rows = step.rows[step.sampled[is_drafted]]
+        self.sampler.assume(rows, step.sample_positions[is_drafted], step.tokens[sampling_tokens[is_drafted] + 1])
+
     def _sample(
         self, step: Step, states: Tensor, check: OverflowCheck
     ) -> Callable[[], tuple[list[int], dict[int, Logprob]]]:
@@ -168,14 +178,12 @@ class ModelRunner:
             read_none = download(self.last_tokens[:0])  # it still waits for the step, whose KV is published next
             return lambda: (read_none(), {})
         rows = step.rows[entries]
-        positions = (step.starts + step.lengths)[entries]
         logits = self.model.logits(states)
         check.add(entries, logits)
-        masks = {int(entries.searchsorted(entry)): mask for entry, mask in step.masks.items()}
-        tokens, read_logprobs = self.sampler.sample(logits, rows, positions, masks)
-        self.last_tokens[upload_ints(self.device, rows)] = tokens
+        tokens, read_logprobs = self.sampler.sample(logits, rows, step.sample_positions, step.masks)
+        self.last_tokens[upload_ints(self.device, rows)] = tokens  # after a draft it is any of them, and is never read
         read_tokens = download(tokens)
-        return lambda: (read_tokens(), {int(entries[i]): logprob for i, logprob in read_logprobs().items()})
+        return lambda: (read_tokens(), read_logprobs())
 
     def _score(self, step: Step, states: Tensor, check: OverflowCheck) -> Callable[[], list[list[Logprob]]]:
         """Scorings that want as many alternatives go through the head together, since after a hit each is short."""
@@ -236,7 +244,7 @@ class ModelRunner:
             )
             self.launch(step)()
         if self.device.type == "cuda" and self.model.place.is_last:  # the head's kernel depends on the number of rows
-            shape = limits.max_rows, self.model.config.hidden_size
+            shape = limits.max_samples, self.model.config.hidden_size
             states = torch.zeros(shape, dtype=self.model.backend.activation_dtype, device=self.device)
             for power in range(len(states).bit_length() + 1):
                 self.model.logits(states[: 1 << power])

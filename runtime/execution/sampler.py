@@ -46,10 +46,10 @@ class Sampler:
         self._stop_ids = np.empty(num_rows, object)
         self._bias_ids = np.empty(num_rows, object)
         self._bias_values = np.empty(num_rows, object)
-        # Kept for penalized rows only: their tokens, and for each id twice its count in the output, plus 1 if it is in
-        # the prompt. They are on the device because the host may not have seen the last token yet.
+        # The tokens of each penalized row. They are on the device because the host may not have seen the last one yet.
+        # A sample counts only those before its position, so a wrong draft leaves nothing to undo.
         self._tokens = torch.empty(num_rows, context_length + 1, dtype=torch.int32, device=device)
-        self._counts = torch.empty(num_rows, vocab_size, dtype=torch.int32, device=device)
+        self._prompt_lengths = np.zeros(num_rows, np.int32)
 
     def bind(self, binding: Binding) -> None:
         """Give a row the settings of the request that now runs in it."""
@@ -77,14 +77,17 @@ class Sampler:
         params = binding.params
         repetition = max(params.repetition_penalty, 1 / LOGIT_LIMIT)  # logits are divided by it
         self._penalties[binding.row] = _bounded([repetition, params.frequency_penalty, params.presence_penalty])
-        prompt, output = np.split(binding.tokens, [binding.num_prompt_tokens])
-        counts = 2 * np.bincount(output, minlength=self._vocab_size)
-        counts[prompt] |= 1
+        self._prompt_lengths[binding.row] = binding.num_prompt_tokens
         padded = np.pad(binding.tokens, (0, self._tokens.shape[1] - len(binding.tokens)))
-        self._tokens[binding.row], self._counts[binding.row] = upload_ints(self._device, padded, counts)
+        (self._tokens[binding.row],) = upload_ints(self._device, padded)
 
     def num_top_logprobs(self, row: int) -> int:
         return max(0, int(self._num_top[row]))
+
+    def assume(self, rows: IntArray, positions: IntArray, tokens: IntArray) -> None:
+        """For the next call of `sample`: these drafted tokens stand at these positions."""
+        if self._penalized[rows].any():
+            self._remember(upload_ints(self._device, tokens)[0], rows, positions)
 
     def sample(
         self, logits: Tensor, rows: IntArray, positions: IntArray, masks: dict[int, bytes]
@@ -126,27 +129,35 @@ class Sampler:
     def _penalize(self, logits: Tensor, rows: IntArray, positions: IntArray) -> None:
         """Touches only the logits of the ids in each sequence, which are far fewer than the vocabulary.
 
-        An id that occurs twice, or as padding, does no harm: both writes store the same value.
+        An id that occurs twice, or beyond the sample's position, does no harm: both writes store the same value.
         """
         members = np.flatnonzero(self._penalized[rows])
         if len(members):
-            at, own_rows = upload_ints(self._device, members, rows[members])
+            prompt_lengths = self._prompt_lengths[rows[members]]
+            uploaded = upload_ints(self._device, members, rows[members], prompt_lengths, positions[members])
+            at, own_rows, prompt_ends, ends = uploaded
             repetition, frequency, presence = upload(self._penalties[rows[members]], self._device).split(1, 1)
-            ids = self._tokens[own_rows, : positions[members].max()]
+            ids = self._tokens[own_rows, : positions[members].max()].long()
+            places = torch.arange(ids.shape[1], device=self._device)
+            is_before = places < ends[:, None]
+            is_seen = self._count(ids, is_before) > 0
+            generated = self._count(ids, is_before & (places >= prompt_ends[:, None])).float()
             values = logits[at[:, None], ids]
-            counts = self._counts[own_rows[:, None], ids]
             less_likely = torch.where(values > 0, values / repetition, values * repetition)
-            values = torch.where(counts > 0, less_likely, values)
-            generated = (counts >> 1).float()
+            values = torch.where(is_seen, less_likely, values)
             logits[at[:, None], ids] = finite(values - frequency * generated - presence * generated.sign())
 
+    def _count(self, ids: Tensor, is_counted: Tensor) -> Tensor:
+        """For each of `ids`, how often it stands at a counted place of its row."""
+        counts = torch.zeros(len(ids), self._vocab_size, dtype=torch.int32, device=self._device)
+        return counts.scatter_add_(1, ids, is_counted.int()).gather(1, ids)
+
     def _remember(self, tokens: Tensor, rows: IntArray, positions: IntArray) -> None:
-        """Count the new tokens, for the penalties of later steps."""
+        """Note the new tokens, for the penalties of later steps."""
         members = np.flatnonzero(self._penalized[rows])
         if len(members):
             at, own_rows, own_positions = upload_ints(self._device, members, rows[members], positions[members])
             self._tokens[own_rows, own_positions] = tokens[at]
-            self._counts[own_rows, tokens[at]] += 2
 
     def _cells(self, members: NDArray[np.integer], tokens: NDArray[np.object_]) -> tuple[Tensor, ...]:
         """Row and column indices, from an array of token ids for each member."""

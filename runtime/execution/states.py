@@ -25,7 +25,7 @@ class StateTable:
         """Write the step's changes to the table. Nothing is read from the slots of a state that begins in this step."""
         sources = np.where(step.starts == 0, -1, step.rows).astype(np.int32)
         saves = np.full(len(step.tokens), -1, np.int32)
-        slots_by_row = {}
+        slots_by_row = {rollback.row: rollback.slots for rollback in step.rollbacks}
         checkpoint_row = self._first_checkpoint_row
         for binding in step.bindings:
             (entry,) = np.flatnonzero(step.rows == binding.row)

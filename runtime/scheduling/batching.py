@@ -12,8 +12,9 @@ from radix.cache import RadixCache, newest_window_slots
 from radix.sequence import recurrent_states_of
 from radix.sharing import shared_prefixes
 from radix.tokens import IntArray, unpack
+from runtime.scheduling.speculation import Drafts
 from runtime.scheduling.state import RunningRequest
-from runtime.scheduling.step import PENDING, Binding, Save, Scoring, SharedPrefix, Step, TableWrite
+from runtime.scheduling.step import PENDING, Binding, Rollback, Save, Scoring, SharedPrefix, Step, TableWrite
 
 _MIN_SHARED_TOKENS = 64  # for a shorter prefix, an attention pass of its own costs more than it saves
 
@@ -49,23 +50,32 @@ class StepBuilder:
         self._grouped_runs = []
         self._groups = []
 
-    def build(self, decodes: list[RunningRequest], chunks: Chunks) -> Step:
-        """One entry for each decode, and then one for each chunk of a prompt."""
-        runs = decodes + [run for run, _ in chunks]
+    def build(self, decodes: list[RunningRequest], drafts: Drafts, chunks: Chunks) -> Step:
+        """One entry for each decode with no draft, then for each with one, and then for each chunk of a prompt."""
+        extends = [(run, 1 + len(draft)) for run, draft in drafts.items()] + chunks
+        runs = decodes + [run for run, _ in extends]
         bindings, table_writes = self._update_rows(runs)
+        rollbacks = _take_rollbacks(runs) if self._is_recurrent else []
         groups = self._shared_prefixes(decodes)
 
-        sequences = [run.sequence for run in decodes]
-        starts = list(map(len, sequences))
-        tokens = array("i", [PENDING if run.num_pending else run.sequence.tokens[-1] for run in decodes])
-        slots = [self._cache.grow_each(sequences)]
+        starts = [len(run.sequence) for run in runs]
+        tokens = array("i", map(_next_input, decodes))
+        slots = [self._cache.grow_each([run.sequence for run in decodes])]
         sampled = list(range(len(decodes)))
 
-        scorings = []
         saves = []
-        for entry, (run, length) in enumerate(chunks, len(decodes)):
+        for entry, (run, draft) in enumerate(drafts.items(), len(decodes)):
+            if self._is_recurrent:
+                copies = recurrent_states_of(run.sequence).take_fallbacks(len(draft))
+                saves += [Save(token, unpack(copy).copy()) for token, copy in enumerate(copies, len(tokens))]
+            tokens.extend([_next_input(run), *draft])
+            slots.append(run.sequence.grow(1 + len(draft)))
+            sampled += [entry] * (1 + len(draft))
+
+        scorings = []
+        for entry, (run, length) in enumerate(chunks, len(decodes) + len(drafts)):
             known = run.sequence.tokens
-            start = len(run.sequence)
+            start = starts[entry]
             end = start + length
             scoring = _scoring(run, entry, start, end, offset=len(tokens))
             if scoring:
@@ -74,35 +84,38 @@ class StepBuilder:
                 saves += _saves(run, start, end, offset=len(tokens))
             if end == len(known) and end < run.ticket.max_length:
                 sampled.append(entry)
-            starts.append(start)
             tokens += known[start:end]
             slots.append(run.sequence.grow(length))
 
-        masks = {}
-        for entry in sampled:
+        masks: dict[int, bytes] = {}
+        for sample, entry in enumerate(sampled):
+            if sample and sampled[sample - 1] == entry:
+                continue
             run = runs[entry]
             run.num_pending += 1
-            if run.ticket.mask:
-                masks[entry] = run.ticket.mask
+            if run.ticket.masks:
+                num_samples = 1 + len(drafts.get(run, ()))
+                masks.update(enumerate(run.ticket.masks[:num_samples], sample))
         return Step(
             rows=_ints([run.row for run in runs]),
             starts=_ints(starts),
-            lengths=_ints([1] * len(decodes) + [length for _, length in chunks]),
+            lengths=_ints([1] * len(decodes) + [length for _, length in extends]),
             num_decodes=len(decodes),
             sampled=_ints(sampled),
             tokens=_ints(tokens),
             slots=np.concatenate(slots),
-            window_slots=self._window_slots(decodes, chunks) if self._cache.window else None,
+            window_slots=self._window_slots(decodes, extends) if self._cache.window else None,
             bindings=bindings,
             table_writes=table_writes,
+            rollbacks=rollbacks,
             scorings=scorings,
             saves=saves,
             masks=masks,
             shared_prefixes=groups,
         )
 
-    def _window_slots(self, decodes: list[RunningRequest], chunks: Chunks) -> IntArray:
-        grown = [(run.sequence, 1) for run in decodes] + [(run.sequence, length) for run, length in chunks]
+    def _window_slots(self, decodes: list[RunningRequest], extends: Chunks) -> IntArray:
+        grown = [(run.sequence, 1) for run in decodes] + [(run.sequence, length) for run, length in extends]
         return newest_window_slots(self._cache, grown)
 
     def _shared_prefixes(self, decodes: list[RunningRequest]) -> list[SharedPrefix]:
@@ -137,6 +150,19 @@ class StepBuilder:
             return binding
         state = unpack(recurrent_states_of(sequence).working).copy() if self._is_recurrent else None
         return replace(binding, state=state, resumes_from=sequence.resumes_from.copy() if sequence.hit else None)
+
+
+def _next_input(run: RunningRequest) -> int:
+    return PENDING if run.num_pending else run.sequence.tokens[-1]
+
+
+def _take_rollbacks(runs: list[RunningRequest]) -> list[Rollback]:
+    rollbacks = []
+    for run in runs:
+        if run.is_rolled_back:
+            run.is_rolled_back = False
+            rollbacks.append(Rollback(run.row, unpack(recurrent_states_of(run.sequence).working).copy()))
+    return rollbacks
 
 
 def _saves(run: RunningRequest, start: int, end: int, offset: int) -> list[Save]:

@@ -1,7 +1,7 @@
 """Orders the token masks of requests that have a grammar. The caller computes them, beside the steps.
 
 A request is admitted only once it has its first mask, so a grammar that is still compiling holds no row or memory.
-After each sample it needs a new mask, and it sits out the steps until that has come.
+After each step it needs a new mask, and one for each token of its draft. It sits out the steps until they have come.
 """
 
 from collections import Counter
@@ -90,10 +90,9 @@ class Masks:
     def admitted(self, ticket: Ticket) -> None:
         self._ahead.pop(ticket, None)
 
-    def sampled(self, ticket: Ticket, token: int) -> None:
-        if ticket.mask is not None:
-            ticket.mask = None
-            self._orders.append(NextMask(ticket.request.id, token))
+    def sampled(self, ticket: Ticket, tokens: list[int], guess: Draft, most_drafted: int) -> None:
+        ticket.masks = []
+        self._orders.append(NextMask(ticket.request.id, tokens, guess, most_drafted))
 
     def finished(self, ticket: Ticket) -> None:
         if ticket in self._ordered:

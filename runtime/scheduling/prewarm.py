@@ -212,7 +212,7 @@ class Prewarms:
         self._steps_left -= 1
         self._planned_at = now
         self._work = self._pace.work([], [(run, length)])
-        self.step = self._builder.build([], [(run, length)])
+        self.step = self._builder.build([], {}, [(run, length)])
         return self.step
 
     def _make_room(self, task: _Task, wanted: int) -> int:

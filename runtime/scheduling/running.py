@@ -33,6 +33,12 @@ class Running:
     def has_several_tenants(self) -> bool:
         return len(self.by_tenant) > 1
 
+    @property
+    def batch_size(self) -> int:
+        """The decodes of one step, if all are ready."""
+        num_batches = self._limits.steps_in_flight if self._limits.pipelined else 1
+        return math.ceil(len(self.decoding) / num_batches)
+
     def add(self, ticket: Ticket, sequence: Sequence) -> RunningRequest:
         run = RunningRequest(ticket, sequence, self._free_rows.pop())
         self.runs[ticket.request.id] = run
@@ -55,8 +61,7 @@ class Running:
         if not self._limits.pipelined:
             return [run for run in self.decoding if run.can_decode]
         # Micro-batches of equal size keep every stage busy. A run is in one at a time, so each gets its turn.
-        size = math.ceil(len(self.decoding) / self._limits.steps_in_flight)
-        return [run for run in self.decoding if not run.num_pending and run.can_decode][:size]
+        return [run for run in self.decoding if not run.num_pending and run.can_decode][: self.batch_size]
 
     def take_turns(self, decodes: list[RunningRequest], count: int) -> list[RunningRequest]:
         """Choose some, equally many for each tenant that has enough. Those that were left out come first next time."""

@@ -9,6 +9,7 @@ A request has a `Ticket` from its submission to its end. While it has a row in t
 - Every request gets exactly one `Finished`, and every run leaves through `_end_run`.
 - A run's state becomes a checkpoint when it leaves, unless a step that has not completed may have changed it.
 - A run's window follows its computed tokens, so the steps in flight keep all the window slots that they read.
+- A drafted token is never among a sequence's tokens until it was sampled, so no commit can publish a wrong one.
 - A prewarm runs only while there is no ticket and no other step, and is paused before anyone is admitted.
 """
 
@@ -17,7 +18,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from radix.cache import RadixCache, count_unused_slots
+from radix.cache import RadixCache
 from radix.contract.billing import MAX_BREAKPOINTS, public_length
 from radix.contract.claims import Claim
 from radix.contract.prompt_cache import PromptCache, owed_checkpoints
@@ -32,23 +33,26 @@ from runtime.scheduling.admission import Admission
 from runtime.scheduling.batching import StepBuilder, share_budget
 from runtime.scheduling.checkpoints import Placement
 from runtime.scheduling.lease_budget import lease_budget
-from runtime.scheduling.masks import Masks
+from runtime.scheduling.masks import Masked, Masks
+from runtime.scheduling.output import Output
 from runtime.scheduling.pacing import MIN_BATCH, Pace
 from runtime.scheduling.prewarm import Prewarms
-from runtime.scheduling.request import Admitted, Event, Finished, FinishReason, Request, Sampled, Scored
+from runtime.scheduling.request import Admitted, Event, Finished, FinishReason, Request, Scored
+from runtime.scheduling.room import Room
 from runtime.scheduling.running import Running
 from runtime.scheduling.scores import ScoreCache
+from runtime.scheduling.speculation import Drafts, Speculation
 from runtime.scheduling.state import RunningRequest, Ticket, tokens_by_tier
 from runtime.scheduling.step import Limits, Step, StepResult
 from runtime.scheduling.waiting import WaitingQueue
 
 _MAX_COUNTED = 1024  # the waiting requests whose hits are looked up for the stats
-_CHUNK_EVICTION_SHARE = 1 / 32  # of the pool: what a step's prompts may evict for window slots, or else one window
 
 
 class _StepInFlight(NamedTuple):
     step: Step
     runs: list[RunningRequest]  # one for each of its entries
+    drafts: Drafts
     planned_at: float
     work: float  # as `Pace` counts it, or 0 if its time says little
 
@@ -77,11 +81,13 @@ class Scheduler:
         wanted_budget = None if config.disable_radix_cache else config.lease_budget_tokens
         self.contract.budget_tokens = lease_budget(wanted_budget, limits, self.tiers.lease_capacity)
         self.masks = Masks()
-        self.prewarms = Prewarms(self.cache, limits, report=lambda event: self._events.append(event))
-        self.computed_tokens = 0
+        self.prewarms = Prewarms(self.cache, limits, report=self._report)
+        self.speculation = Speculation(config.max_draft_tokens, limits)
         self.num_retractions = 0
+        self._undrafted_tokens = 0
         self._config = config
         self._builder = StepBuilder(self.cache)
+        self._room = Room(self.cache, limits)
         self._pace = Pace(0 if config.chunked_prefill_size else limits.doubling_position)
         self._events: list[Event] = []
         self._scores: ScoreCache | None = None
@@ -101,6 +107,14 @@ class Scheduler:
             retract=self._retract,
             count_scores=lambda ticket: self._scores.count(ticket) if self._scores else 0,
         )
+        self._output = Output(
+            limits=limits,
+            running=self._running,
+            masks=self.masks,
+            speculation=self.speculation,
+            report=self._report,
+            finish=self._finish,
+        )
 
         self._in_flight: deque[_StepInFlight] = deque()
         self._last_completed_at = -math.inf
@@ -112,6 +126,11 @@ class Scheduler:
     @property
     def num_waiting(self) -> int:
         return len(self._tickets) - self.num_running
+
+    @property
+    def computed_tokens(self) -> int:
+        """So far, without the drafted ones that were wrong."""
+        return self._undrafted_tokens + self.speculation.accepted_tokens
 
     @property
     def num_scored_tokens(self) -> int:
@@ -184,9 +203,10 @@ class Scheduler:
             self.abort(id)
 
     def flush(self) -> None:
-        """Forget all KV, leases and scores. Running requests go on."""
+        """Forget all KV, leases, scores and earlier output. Running requests go on."""
         self.prewarms.flush()
         self.tiers.flush()
+        self.speculation.drafter.flush()
         self._scores = None
 
     def plan(self, now: float) -> Step | None:
@@ -196,6 +216,8 @@ class Scheduler:
             return None
         if not self._tickets and not self._in_flight:
             return self.prewarms.plan(now, is_copying=self._is_copying()) if self.prewarms else None
+        if self._in_flight and self._in_flight[-1].drafts and self.limits.plans_ahead:
+            return None  # only that step's result tells where its runs go on
         self.prewarms.pause()
         if self.num_waiting:
             self._admission.admit(now)
@@ -208,17 +230,22 @@ class Scheduler:
         may_split = len(decodes) > MIN_BATCH and self._running.has_several_tenants
         if may_split:
             decodes = self._running.take_turns(decodes, self._pace.most_decodes(decodes))
-        chunks = share_budget(prefills, self._prefill_budget(len(decodes)) if prefills else 0)
+        chunks = share_budget(prefills, self._room.for_prompts(len(decodes)) if prefills else 0)
         if not decodes and not chunks:
             return None
         if chunks and self._running.decoding:
             chunks = self._pace.shorten(decodes, chunks)
         work = self._pace.work(decodes, chunks) if chunks or may_split else 0.0
-        step = self._builder.build(decodes, chunks)
+        # Drafts use arithmetic that a step has to spare. One with a prompt in it has none.
+        drafts = {} if prefills or may_split else self._choose_drafts(decodes)
+        if drafts:
+            decodes = [run for run in decodes if run not in drafts]
+        step = self._builder.build(decodes, drafts, chunks)
         for run, _ in chunks:
             if run.num_pending:  # this chunk ends its prompt, and samples
                 self._running.decoding[run] = None
-        self._in_flight.append(_StepInFlight(step, decodes + [run for run, _ in chunks], now, work))
+        runs = [*decodes, *drafts, *(run for run, _ in chunks)]
+        self._in_flight.append(_StepInFlight(step, runs, drafts, now, work))
         return step
 
     def complete(self, step: Step, result: StepResult | Exception, now: float) -> None:
@@ -226,32 +253,33 @@ class Scheduler:
         if step is self.prewarms.step:
             self.prewarms.complete(result, now)
             return
-        planned, runs, planned_at, work = self._in_flight.popleft()
+        planned, runs, drafts, planned_at, work = self._in_flight.popleft()
         assert planned is step
-        started_at = max(planned_at, self._last_completed_at)  # it could not start before the step ahead of it ended
+        seconds = now - max(planned_at, self._last_completed_at)  # it could not start before the step ahead had ended
         self._last_completed_at = now
         if isinstance(result, Exception):
             self._fail(runs, result)
             return
 
-        self.computed_tokens += len(step.tokens)
-        for entry, message in result.failures.items():
-            if runs[entry].live:  # it ends before this step's tokens count as computed, so they are not published
-                self._finish(runs[entry].ticket, "non_finite", message)
+        self._take_failures(result, runs, drafts)
         if work:
-            self._pace.measured(work, now - started_at)
+            self._pace.measured(work, seconds)
         if step.scorings:
             self._take_scores(step, result, runs)
         num_decodes = step.num_decodes
         for run in runs[:num_decodes]:
             run.computed += 1
         self._running.trail_windows(runs[:num_decodes])
-        if num_decodes < len(runs):
-            self.tiers.compute_rate.add(len(step.tokens), now - started_at)
+        if drafts or num_decodes == len(runs):
+            self._undrafted_tokens += len(runs)
+            self.speculation.row_cost.measured(len(runs), len(step.tokens) - len(runs), seconds)
+        else:
+            self._undrafted_tokens += len(step.tokens)
+            self.tiers.compute_rate.add(len(step.tokens), seconds)
             for run, length in zip(runs[num_decodes:], step.lengths[num_decodes:].tolist(), strict=True):
                 if run.live:
                     self._take_prefill(run, length, now)
-        self._take_samples(step, result, runs)
+        self._output.take(step, result, runs, drafts)
 
     def coast(self, most: int, output: Callable[[int, int, int], list[int]]) -> int:
         """For simulators: skip up to `most` decode steps in which nothing would happen. Returns how many.
@@ -262,7 +290,7 @@ class Scheduler:
         if self.num_waiting or self._running.prefilling or self._in_flight or not runs:
             return 0
         to_first_end = min(run.ticket.max_length - len(run.sequence.tokens) for run in runs)
-        count = min(most, to_first_end - 1, self._room_in_tokens() // len(runs), self.limits.window or most)
+        count = min(most, to_first_end - 1, self._room.tokens // len(runs), self.limits.window or most)
         if count <= 0:
             return 0
         self.cache.grow_each([run.sequence for run in runs] * count)
@@ -270,7 +298,7 @@ class Scheduler:
             run.sequence.tokens.extend(output(run.ticket.request.id, len(run.sequence.tokens), count))
             run.computed += count
         self._running.trail_windows(runs)
-        self.computed_tokens += count * len(runs)
+        self._undrafted_tokens += count * len(runs)
         return count
 
     def copied(self, order: Order, num_done: int, seconds: list[float], now: float, *, is_late: bool = False) -> None:
@@ -279,15 +307,16 @@ class Scheduler:
         if isinstance(order, Load):
             self._admission.loaded(order, num_done, now, is_late=is_late)
 
-    def masked(self, id: int, mask: bytes | RadixserveError) -> None:
-        """Report a mask that `masks.take_orders` asked for, or why there is none."""
+    def masked(self, id: int, masked: Masked | RadixserveError) -> None:
+        """Report the masks that `masks.take_orders` asked for, or why there are none."""
         ticket = self._tickets.get(id)
         if ticket is None:
             return
-        if isinstance(mask, bytes):
-            ticket.mask = mask
+        if isinstance(masked, Masked):
+            ticket.masks = masked.masks
+            ticket.masked_draft = masked.draft
         else:
-            self._finish(ticket, "invalid" if isinstance(mask, InvalidRequestError) else "error", str(mask))
+            self._finish(ticket, "invalid" if isinstance(masked, InvalidRequestError) else "error", str(masked))
 
     def check(self) -> None:
         """Raise AssertionError if an invariant is broken. This visits every node and slot."""
@@ -304,18 +333,13 @@ class Scheduler:
     def _stores(self, request: Request) -> bool:
         return request.store and not self._config.disable_radix_cache
 
-    def _room_in_tokens(self) -> int:
-        return self.cache.available // (1 + self.limits.window_slots)
+    def _report(self, event: Event) -> None:
+        self._events.append(event)
 
-    def _prefill_budget(self, num_decodes: int) -> int:
-        limits = self.limits
-        budget = min(limits.step_tokens, self._room_in_tokens()) - num_decodes
-        if not limits.window:
-            return budget
-        # Most window slots of a long chunk are spare one step later, so they are not worth evicting much for.
-        evictable_slots = max(limits.checkpoint_slots, int(limits.capacity * _CHUNK_EVICTION_SHARE))
-        unused_tokens = count_unused_slots(self.cache) // (1 + limits.window_slots) - num_decodes
-        return min(budget, max(unused_tokens, evictable_slots // limits.window_slots))
+    def _choose_drafts(self, decodes: list[RunningRequest]) -> Drafts:
+        if not self._config.max_draft_tokens:
+            return {}
+        return self.speculation.choose(decodes, self._room.for_drafts(len(decodes)))
 
     def _make_room(self, now: float) -> tuple[list[RunningRequest], list[RunningRequest]] | None:
         """Retract runs until a token of each decode fits, and one of the prefills. Returns both, or None to wait."""
@@ -323,9 +347,9 @@ class Scheduler:
             decodes = self._running.ready_decodes()
             prefills = self._running.ready_prefills()
             needed = len(decodes) + min(len(prefills), 1)
-            if self.limits.window and self._room_in_tokens() < needed:
+            if self.limits.window and self._room.tokens < needed:
                 self._running.tighten_windows()
-            if self._room_in_tokens() >= needed:
+            if self._room.tokens >= needed:
                 return decodes, prefills
             if self.limits.window and self._in_flight:  # the windows slide when those steps complete
                 return None
@@ -357,6 +381,7 @@ class Scheduler:
         ticket.num_loads = 0
         if not ticket.admitted:  # a retracted request has its bill already
             ticket.admitted = True
+            self.speculation.admitted(ticket)
             usage = self.contract.admit(ticket.claim, now, store=ticket.may_lease)
             self._events.append(Admitted(request.id, sequence.hit, usage, tokens_by_tier(ticket.loaded, sequence.hit)))
         if count := ticket.num_kept_scores:
@@ -367,6 +392,18 @@ class Scheduler:
         self._publish(run, now)
 
     # The results of a step
+
+    def _take_failures(self, result: StepResult, runs: list[RunningRequest], drafts: Drafts) -> None:
+        """These runs leave before the step's tokens count as computed, so those are not published."""
+        for entry, message in result.failures.items():
+            run = runs[entry]
+            if not run.live:
+                continue
+            if run in drafts:  # a wrong token may have been what overflowed, so it tries again with no drafts
+                run.ticket.guesser = None
+                self._retract(run)
+            else:
+                self._finish(run.ticket, "non_finite", message)
 
     def _take_scores(self, step: Step, result: StepResult, runs: list[RunningRequest]) -> None:
         for scoring, logprobs in zip(step.scorings, result.scores, strict=True):
@@ -391,29 +428,6 @@ class Scheduler:
             self._builder.regroup()
             if run.computed == run.ticket.max_length:  # it asked for no output
                 self._finish(run.ticket, "length")
-
-    def _take_samples(self, step: Step, result: StepResult, runs: list[RunningRequest]) -> None:
-        for entry, token in zip(step.sampled.tolist(), result.tokens, strict=True):
-            run = runs[entry]
-            if not run.live:
-                continue
-            ticket = run.ticket
-            tokens = run.sequence.tokens
-            run.num_pending -= 1
-            if run.stop_token is not None:
-                self._finish(ticket, "stop")
-                continue
-            tokens.append(token)
-            self._events.append(Sampled(ticket.request.id, token, result.logprobs.get(entry)))
-            if token in run.params.stop_token_ids:
-                run.stop_token = token
-                # The next step is changing its state already. To leave that as a checkpoint, it waits for the step.
-                if not (run.num_pending and self.limits.state_slots):
-                    self._finish(ticket, "stop")
-            elif len(tokens) == ticket.max_length:
-                self._finish(ticket, "context" if ticket.is_cut_by_context else "length")
-            else:
-                self.masks.sampled(ticket, token)
 
     def _publish(self, run: RunningRequest, now: float) -> None:
         """Lease the breakpoints that a run has committed, and then write its tokens through to the tiers."""
@@ -450,6 +464,7 @@ class Scheduler:
         if run := self._running.runs.get(id):
             if self.limits.checkpoint_slots and not ticket.request.output_recurs:
                 states_of(run.sequence).unlikely.add(run.computed)
+            self.speculation.finished(ticket, run.sequence.tokens)
             self._end_run(run)
             token = run.stop_token
             if token is not None:  # its answer is whole, whatever has become of the step after it

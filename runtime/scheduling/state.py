@@ -4,9 +4,11 @@ import math
 from collections import Counter
 
 from radix.contract.claims import Claim, OwedCheckpoints
-from radix.sequence import Sequence, pending_checkpoints, states_of
+from radix.sequence import Sequence, pending_checkpoints, states_of, truncate
 from radix.tiers.copies import ChunkPart
 from radix.tokens import WIDTH
+from runtime.drafting.draft import NO_DRAFT
+from runtime.drafting.drafter import Guesser
 from runtime.scheduling.request import KEPT_TOP_LOGPROBS, Request
 
 HEADROOM_TOKENS = 16  # an admission leaves this much for each run, so that the newcomer is not retracted at once
@@ -20,10 +22,12 @@ class Ticket:
         "arrival",
         "claim",
         "due_since",
+        "guesser",
         "key",
         "latest_resume",
         "loaded",
-        "mask",
+        "masked_draft",
+        "masks",
         "max_length",
         "num_kept_scores",
         "num_loads",
@@ -57,7 +61,9 @@ class Ticket:
         self.admitted = False  # it has had a row before, so its bill is fixed
         self.num_retractions = 0
         self.num_prefilled = 0  # the furthest that any of its ended runs got into its prompt
-        self.mask: bytes | None = None  # which ids its grammar allows for the next token, once that is known
+        self.guesser: Guesser | None = None  # from its admission on, if it may have drafts
+        self.masks: list[bytes] = []  # this and the next are as in `Masked`, once its grammar has answered
+        self.masked_draft = NO_DRAFT
         self.turn = math.inf  # how many requests had been considered for admission before it first was
         self.was_passed = False  # it did not fit, and a later request of its tenant was let past
         self.due_since: float | None = None  # since when it would start, but for runs that must give way to it
@@ -95,7 +101,7 @@ class Ticket:
 
     @property
     def lacks_mask(self) -> bool:
-        return self.mask is None and self.request.params.grammar is not None
+        return not self.masks and self.request.params.grammar is not None
 
     @property
     def max_hit(self) -> int:
@@ -129,13 +135,14 @@ class RunningRequest:
     Three counts of its tokens follow one another:
 
     - `computed`: their KV is written.
-    - `len(sequence)`: they have a slot, and their step is planned or done.
+    - `len(sequence)`: they have a slot, and their step is planned or done. Drafted tokens count here alone.
     - `len(sequence.tokens) + num_pending`: they are known, or are being sampled by a step in flight.
     """
 
     __slots__ = (
         "bound",
         "computed",
+        "is_rolled_back",
         "live",
         "num_pending",
         "params",
@@ -156,6 +163,7 @@ class RunningRequest:
         self.live = True
         self.bound = False  # the runner has been told whose row this is
         self.stale_from: int | None = 0  # from here on, the runner's table differs from the sequence's slots
+        self.is_rolled_back = False  # its state has moved to other slots, and the runner has yet to be told
         self.stop_token: int | None = None  # it has sampled this, and only waits for its last step in flight
 
     @property
@@ -167,7 +175,7 @@ class RunningRequest:
     def can_decode(self) -> bool:
         """It may decode a token that is still being sampled, unless that is its last or a grammar needs it first."""
         if self.params.grammar is not None:
-            return not self.num_pending and self.ticket.mask is not None
+            return not self.num_pending and bool(self.ticket.masks)
         return len(self.sequence.tokens) + self.num_pending < self.ticket.max_length and self.stop_token is None
 
     def take_prefill(self, length: int) -> None:
@@ -180,6 +188,11 @@ class RunningRequest:
             slots_changed = self.sequence.commit(self.computed)
             if slots_changed and self.stale_from is None:
                 self.stale_from = committed_before
+
+    def take_draft(self, num_kept: int) -> None:
+        """A step has checked its draft, and so many of that entry's tokens were right. Forget the others."""
+        self.computed += num_kept
+        self.is_rolled_back = truncate(self.sequence, self.computed)
 
     def commit_last(self) -> None:
         """As it leaves: publish all that it has computed, with a checkpoint there if it can leave one."""

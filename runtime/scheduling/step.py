@@ -10,6 +10,10 @@ place. A *checkpoint* is a copy of a state. Either takes `Limits.checkpoint_slot
 With layers that keep only a window, each token has `Limits.window_slots` more slots for their KV. A checkpoint is
 those of the `Limits.window` tokens before it. Nobody changes them, so they are shared and never copied: there is no
 state, and no `Save`. The scheduler takes back the window slots that a row has moved past, without telling the runner.
+
+A decode with a *draft* is an entry of several tokens, and samples after each of them. The scheduler takes back the
+slots of those that the draft had wrong, and the row's next entry starts at the first of their positions. For a
+recurrent state it asks for a `Save` before each drafted token, and one of those may become the row's state.
 """
 
 from collections.abc import Callable
@@ -25,8 +29,9 @@ from runtime.scheduling.request import Logprob, SamplingParams
 
 Buffer: TypeAlias = NDArray[np.uint8]  # [tokens, kv_bytes_per_token]
 
-PENDING = -1  # as an input token: the one that the previous step sampled for this row
-MAX_SAVES = 12  # checkpoints in one prompt
+PENDING = -1  # as an input token: the one that the previous step, which had no draft, sampled for this row
+MAX_SAVES = 12  # checkpoints in one prompt, or tokens in a recurrent model's draft
+_LEAST_MAX_SAMPLES = 64
 
 
 class Binding(Struct, frozen=True):
@@ -64,6 +69,13 @@ class Save(Struct, frozen=True):
     slots: IntArray
 
 
+class Rollback(Struct, frozen=True):
+    """From this step on, the row's state is the one that an earlier step saved in `slots`."""
+
+    row: int
+    slots: IntArray
+
+
 class SharedPrefix(Struct, frozen=True):
     """Decode entries whose first `length` slots are the same ones. An entry is in at most one group."""
 
@@ -74,14 +86,14 @@ class SharedPrefix(Struct, frozen=True):
 class Step(Struct, frozen=True, kw_only=True):
     """One forward pass. Entry i runs `lengths[i]` tokens of the request in `rows[i]`, from position `starts[i]`.
 
-    Bindings and table writes come first; the runner then adds `slots` to the table itself.
+    Bindings, table writes and rollbacks come first; the runner then adds `slots` to the table itself.
     """
 
     rows: IntArray
     starts: IntArray
     lengths: IntArray
     num_decodes: int  # the first this many entries have one token each, and sample
-    sampled: IntArray  # the entries that sample a next token, ascending
+    sampled: IntArray  # the entry of each sample, ascending. An entry with n samples takes them after its last n tokens
     tokens: IntArray  # of all entries, end to end; never PENDING in a row with a grammar
     slots: IntArray  # where each token's KV goes, in 0 .. capacity - 1
     window_slots: IntArray | None = None  # `Limits.window_slots` for the first token, then for the next, and so on
@@ -89,13 +101,25 @@ class Step(Struct, frozen=True, kw_only=True):
     table_writes: list[TableWrite] = []
     scorings: list[Scoring] = []
     saves: list[Save] = []  # at most one for a token, and at most `MAX_SAVES` for an entry
-    masks: dict[int, bytes] = {}  # by entry, for those with a grammar: a bit for each id that it may sample
+    rollbacks: list[Rollback] = []
+    masks: dict[int, bytes] = {}  # by sample, for the rows with a grammar: a bit for each id that may be drawn
     shared_prefixes: list[SharedPrefix] = []  # the very same list from step to step, until the groups change
+
+    @property
+    def sample_distances(self) -> IntArray:
+        """For each sample, how many more its entry takes after it. That is 0 but within a draft."""
+        ends = self.sampled.searchsorted(self.sampled, "right")
+        return (ends - 1 - np.arange(len(ends))).astype(np.int32)
+
+    @property
+    def sample_positions(self) -> IntArray:
+        """Where each sampled token will stand in its sequence."""
+        return (self.starts + self.lengths)[self.sampled] - self.sample_distances
 
 
 class StepResult(Struct, frozen=True):
     tokens: list[int]  # one for each of `Step.sampled`
-    logprobs: dict[int, Logprob] = {}  # by entry, for the rows that want them
+    logprobs: dict[int, Logprob] = {}  # by sample, for the rows that want them
     scores: list[list[Logprob]] = []  # one list for each of `Step.scorings`
     failures: dict[int, str] = {}  # by entry: its numbers overflowed, so its results and the KV that it wrote are void
 
@@ -132,6 +156,16 @@ class Limits(Struct, frozen=True, kw_only=True):
     def max_running(self) -> int:
         """A step must have room for a token of each request that runs."""
         return min(self.max_rows, self.step_tokens)
+
+    @property
+    def max_samples(self) -> int:
+        """In one step, with those of its drafts. Each takes a row of logits."""
+        return min(max(self.max_rows, _LEAST_MAX_SAMPLES), self.step_tokens)
+
+    @property
+    def plans_ahead(self) -> bool:
+        """A run may be in a step while its last one is still in flight."""
+        return self.steps_in_flight > 1 and not self.pipelined
 
 
 class RunnerInfo(Struct, frozen=True, kw_only=True):

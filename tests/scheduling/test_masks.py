@@ -3,7 +3,7 @@
 from radix import pack
 from runtime.config import Config
 from runtime.errors import InvalidRequestError
-from runtime.scheduling.masks import FirstMask, NextMask, NoMoreMasks
+from runtime.scheduling.masks import FirstMask, Masked, NextMask, NoMoreMasks
 from runtime.scheduling.request import Finished, Request, SamplingParams
 from runtime.scheduling.scheduler import Scheduler
 from runtime.scheduling.step import Limits, StepResult
@@ -13,7 +13,7 @@ LARGE = "x" * 20_000
 
 def scheduler_with(*grammars, max_rows=4):
     """Each is a (tenant, grammar), and its place is its id."""
-    scheduler = Scheduler(Config(), Limits(capacity=1024, context_length=64, max_rows=max_rows, step_tokens=64))
+    scheduler = Scheduler(Config(speculative_algorithm="none"), Limits(capacity=1024, context_length=64, max_rows=max_rows, step_tokens=64))
     for id, (tenant, grammar) in enumerate(grammars):
         params = SamplingParams(grammar=grammar)
         scheduler.submit(Request(id=id, prompt=pack([id]), params=params, tenant=tenant, namespace=""), 0)
@@ -35,11 +35,11 @@ def test_a_grammar_that_compiles_holds_no_row_and_a_late_mask_holds_up_no_step()
     scheduler = scheduler_with(("a", "g"), ("a", None), max_rows=2)
     assert len(run(scheduler).rows) == 1 and scheduler.num_waiting == 1
     assert scheduler.masks.take_orders() == [FirstMask(0, "a", "g")]
-    scheduler.masked(0, b"1")
+    scheduler.masked(0, Masked([b"1"]))
     assert run(scheduler).masks == {1: b"1"}
-    assert scheduler.masks.take_orders() == [NextMask(0, 5)]
+    assert scheduler.masks.take_orders() == [NextMask(0, [5])]
     assert len(run(scheduler).rows) == 1
-    scheduler.masked(0, b"2")
+    scheduler.masked(0, Masked([b"2"]))
     assert run(scheduler).masks == {1: b"2"}
 
 
@@ -47,7 +47,7 @@ def test_a_failure_ends_the_request_and_a_mask_after_its_end_is_dropped():
     scheduler = scheduler_with(("a", "g"))
     assert ordered(scheduler) == [0]
     scheduler.masked(0, InvalidRequestError("why"))
-    scheduler.masked(0, b"1")
+    scheduler.masked(0, Masked([b"1"]))
     assert scheduler.take_events() == [Finished(0, "invalid", "why")]
     assert scheduler.masks.take_orders() == [NoMoreMasks(0)]
     scheduler.check()

@@ -45,7 +45,7 @@ def test_a_planted_bug_fails_on_the_invariant_that_it_breaks(name, monkeypatch):
     broken = set()
     for seed in range(bug.first_seed, bug.first_seed + 150):
         try:
-            simulate(seed, disk_faults=bug.disk_faults, model=bug.model)
+            simulate(seed, disk_faults=bug.disk_faults, model=bug.model, kind=bug.world)
         except InvariantError as error:
             broken.add(error.invariant)
         if bug.invariant in broken:

@@ -17,6 +17,7 @@ from runtime.prompt.conversation import Constraint
 from runtime.prompt.grammars.constraints import constraint_grammar
 from runtime.scheduling.request import Admitted, Finished, Request, Sampled, SamplingParams, Scored
 from runtime.scheduling.scheduler import Scheduler
+from tests.support.drafters import draft_with
 
 
 @dataclass
@@ -50,14 +51,17 @@ class Driver:
     """An empty cache over a pool that is filled with NaN. `limits` may lower those of the runner.
 
     Requests with a grammar need the model's `folder`. With `poisons`, a slot that is freed or reused is NaN again.
+    There are no drafts but those of a `drafter`, and all of those are checked.
     """
 
-    def __init__(self, runner, folder=None, poisons=False, **limits):
+    def __init__(self, runner, folder=None, poisons=False, drafter=None, **limits):
         self.poisons = poisons
         self.folder = folder
         self.runner = runner
         self.limits = msgspec.structs.replace(runner.info.limits, **limits)
-        self.scheduler = Scheduler(Config(), self.limits)
+        self.scheduler = Scheduler(Config(speculative_algorithm="auto" if drafter else "none"), self.limits)
+        if drafter:
+            draft_with(self.scheduler, drafter)
         self.steps = []
         runner.pool.fill_(nan_for(runner.pool))
 

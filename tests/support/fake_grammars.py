@@ -1,8 +1,9 @@
 """Plays the part of the grammars' processes: it answers the scheduler's orders for masks, when it is told to."""
 
 from radix.invariants import require
+from runtime.drafting.draft import NO_DRAFT
 from runtime.errors import InvalidRequestError
-from runtime.scheduling.masks import FirstMask, NextMask, NoMoreMasks
+from runtime.scheduling.masks import FirstMask, Masked, NextMask, NoMoreMasks
 from tests.support.fake_runner import mask_after
 
 
@@ -10,7 +11,7 @@ class FakeGrammars:
     def __init__(self, scheduler):
         self.scheduler = scheduler
         self.outputs = {}  # by request id
-        self.unanswered = {}  # the ids, in order
+        self.unanswered = {}  # the guess of each id, in order
         self.compiled = set()  # the ids that have had a first mask
         self.stuck = set()  # the ids whose grammar takes as long as the test likes
 
@@ -20,17 +21,18 @@ class FakeGrammars:
             match order:
                 case FirstMask():
                     self.outputs[order.id] = []
-                    self.unanswered[order.id] = None
+                    self.unanswered[order.id] = NO_DRAFT
                 case NextMask():
                     require(order.id not in self.unanswered, "a request waits for one mask at a time")
-                    self.outputs[order.id].append(order.token)
-                    self.unanswered[order.id] = None
+                    self.outputs[order.id] += order.tokens
+                    self.unanswered[order.id] = order.guess
                 case NoMoreMasks():
                     del self.outputs[order.id]
                     self.unanswered.pop(order.id, None)
         return [id for id in self.unanswered if id not in self.stuck]
 
     def answer(self, id, *, fail=False):
-        del self.unanswered[id]
+        draft = self.unanswered.pop(id)
+        masks = [mask_after(self.outputs[id] + draft.tokens[:length]) for length in range(1 + len(draft.tokens))]
         self.compiled.add(id)
-        self.scheduler.masked(id, InvalidRequestError("planted") if fail else mask_after(self.outputs[id]))
+        self.scheduler.masked(id, InvalidRequestError("planted") if fail else Masked(masks, draft))

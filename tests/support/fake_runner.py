@@ -10,6 +10,7 @@ all of a row's window. So a slot that was dropped and given to another token sho
 from itertools import accumulate
 
 import numpy as np
+from msgspec.structs import replace
 
 from runtime.scheduling.request import Logprob
 from runtime.scheduling.step import MAX_SAVES, PENDING, Limits, RunnerInfo, StepResult
@@ -20,6 +21,7 @@ EMPTY_PREFIX = 1  # the state before the first token
 
 STATE_IS_RIGHT = "a row goes on from the state of its own prefix, at its own position"
 STATE_IS_ITS_OWN = "a row's state is shared with no other row, and with no checkpoint"
+ONLY_SAMPLES_ARE_KEPT = "a row goes on from tokens that were sampled, and not only drafted"
 WINDOW_IS_RIGHT = "a row's window slots hold the KV of its own last tokens"
 
 
@@ -112,7 +114,7 @@ class FakeRunner:
         self.table = np.zeros((max_rows, context_length), int)
         self.bindings = {}  # this and the next two are by row
         self.true_states = {}  # after 0, 1, 2... tokens, worked out without the pool
-        self.last_sampled = {}
+        self.sampled_at = {}  # the token that was sampled last for each position
         self.offsets = np.arange(limits.state_slots)  # slot i of a state holds its hash plus i, so their order counts
         self.window_table = np.zeros((max_rows, context_length, limits.window_slots), int)
         self.window_offsets = 1 + np.arange(limits.window_slots)  # likewise, and none is a token's own slot
@@ -123,6 +125,7 @@ class FakeRunner:
 
     def launch(self, step):
         assert len(step.tokens) <= self.info.limits.step_tokens
+        assert len(step.sampled) <= self.info.limits.max_samples
         assert len(set(step.rows)) == len(step.rows)
         if self.failures:
             self.failures -= 1
@@ -163,8 +166,11 @@ class FakeRunner:
     def _update_rows(self, step):
         for binding in step.bindings:
             self.bindings[binding.row] = binding
+            self.sampled_at[binding.row] = {}
             self.overflowed_rows.discard(binding.row)
             self.true_states[binding.row] = list(accumulate(binding.tokens.tolist(), chain, initial=EMPTY_PREFIX))
+        for rollback in step.rollbacks:
+            self.bindings[rollback.row] = replace(self.bindings[rollback.row], state=rollback.slots)
         for write in step.table_writes:
             self.table[write.row, write.start : write.start + len(write.slots)] = write.slots
 
@@ -218,6 +224,8 @@ class FakeRunner:
         states = []
         for row, start, length in zip(step.rows.tolist(), step.starts.tolist(), step.lengths.tolist(), strict=True):
             state = self._resume(step, row, start)
+            if start >= len(self.bindings[row].tokens):
+                self._follow_the_samples(row, start)
             for position in range(start, start + length):
                 state = self._compute(row, position, state, *next(inputs))
                 states.append(state)
@@ -226,6 +234,15 @@ class FakeRunner:
         for save in step.saves:
             self.pool[save.slots] = states[save.token] + self.offsets
         return states
+
+    def _follow_the_samples(self, row, start):
+        """Forget the last draft from where this entry starts. What is left of it must be what was sampled."""
+        true_states = self.true_states[row]
+        del true_states[start + 1 :]
+        sampled = self.sampled_at[row].get(start - 1)
+        is_kept = sampled is None or true_states[start] == chain(true_states[start - 1], sampled)
+        if not is_kept and row not in self.overflowed_rows:
+            self.wrong.append(ONLY_SAMPLES_ARE_KEPT)
 
     def _resume(self, step, row, start):
         """The state before a row's entry."""
@@ -243,7 +260,7 @@ class FakeRunner:
     def _compute(self, row, position, previous, token, slot):
         if token == PENDING:
             assert not self.info.limits.pipelined
-            token = self.last_sampled[row]
+            token = self.sampled_at[row][position]
         true_states = self.true_states[row]
         if position + 1 == len(true_states):  # a generated token, which the binding did not have
             true_states.append(chain(true_states[-1], token))
@@ -256,13 +273,14 @@ class FakeRunner:
         tokens = []
         logprobs = {}
         ends = step.lengths.cumsum()
-        for entry in step.sampled.tolist():
+        for sample, entry in enumerate(step.sampled.tolist()):
             row = step.rows[entry]
-            state = states[ends[entry] - 1]
-            token = draw(state, self.bindings[row].params.seed, step.masks.get(entry))
-            self.last_sampled[row] = token
+            distance = int(np.count_nonzero(step.sampled[sample + 1 :] == entry))
+            state = states[ends[entry] - 1 - distance]
+            token = draw(state, self.bindings[row].params.seed, step.masks.get(sample))
+            self.sampled_at[row][int(step.starts[entry] + step.lengths[entry]) - distance] = token
             tokens.append(token)
-            logprobs[entry] = logprob(state, token)
+            logprobs[sample] = logprob(state, token)
         scores = []
         for scoring in step.scorings:
             num_top = self.bindings[step.rows[scoring.entry]].params.top_logprobs

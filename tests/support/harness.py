@@ -60,7 +60,7 @@ class Outcome:
 
 class Harness:
     def __init__(self, config=None, quotas=None, tiers=(), **limits):
-        self.config = config or Config(min_cacheable_tokens=16)
+        self.config = config or Config(min_cacheable_tokens=16, speculative_algorithm="none")
         self.runner = FakeRunner(**limits)
         self.limits = self.runner.info.limits
         self.scheduler = Scheduler(self.config, self.limits, quotas, tiers)

@@ -24,13 +24,14 @@ from radix.tree.checkpoints import Checkpoints
 from radix.tree.index import Index
 from radix.tree.nodes import find_hit
 from radix.tree.panes import Panes
-from runtime.scheduling import admission, batching, scores
-from runtime.scheduling.masks import Masks
+from runtime.scheduling import admission, batching, output, scores
+from runtime.scheduling.masks import Masked, Masks
+from runtime.scheduling.output import Output
 from runtime.scheduling.request import Sampled
 from runtime.scheduling.scheduler import Scheduler
-from runtime.scheduling.state import Ticket
+from runtime.scheduling.state import RunningRequest, Ticket
 from tests.support.fake_runner import STATE_IS_ITS_OWN, STATE_IS_RIGHT, WINDOW_IS_RIGHT
-from tests.support.simulation import SCORES_ARE_ITS_OWN
+from tests.support.simulation import SCORES_ARE_ITS_OWN, World, WorldWithoutDrafts
 
 
 class Bug(NamedTuple):
@@ -38,15 +39,16 @@ class Bug(NamedTuple):
     invariant: str
     disk_faults: list[str] | None  # see `World`; these bring it out sooner
     model: str
+    world: type[World]
     first_seed: int  # of the search; few worlds bring out some bugs
 
 
 BUGS = {}
 
 
-def breaks(invariant, disk_faults=None, model="dense", first_seed=0):
+def breaks(invariant, disk_faults=None, model="dense", world=WorldWithoutDrafts, first_seed=0):
     def register(plant):
-        BUGS[plant.__name__] = Bug(plant, invariant, disk_faults, model, first_seed)
+        BUGS[plant.__name__] = Bug(plant, invariant, disk_faults, model, world, first_seed)
         return plant
 
     return register
@@ -80,13 +82,12 @@ def the_runner_is_not_told_that_a_commit_changed_the_slots(patch):
 
 @breaks("nothing follows a request's last event")
 def a_sample_for_a_finished_request_is_believed(patch):
-    @instead_of(patch, Scheduler, "_take_samples")
-    def _(take_samples, scheduler, step, result, runs):
+    @instead_of(patch, Output, "take")
+    def _(take, self, step, result, runs, drafts):
         for entry, token in zip(step.sampled.tolist(), result.tokens, strict=True):
-            id = runs[entry].ticket.request.id
-            if id not in scheduler._tickets:
-                scheduler._events.append(Sampled(id, token, None))
-        take_samples(scheduler, step, result, runs)
+            if not runs[entry].live:
+                self._report(Sampled(runs[entry].ticket.request.id, token, None))
+        take(self, step, result, runs, drafts)
 
 
 @breaks("a request that has ended holds no entry or budget")
@@ -425,3 +426,66 @@ def a_window_is_published_though_its_load_failed(patch):
 @breaks("what is billed as read is a hit", model="window", first_seed=12)
 def no_window_is_loaded_from_a_tier(patch):
     patch.setattr(Tiers, "_find_checkpoint", lambda *_: [])
+
+
+# Drafts
+
+
+def _end_with_a_draft(patch, spoil):
+    """Call `spoil` in place of the rollback, but only in a request's last step. So the tree alone can show it."""
+
+    @instead_of(patch, Output, "_take_draft")
+    def _(take_draft, self, run, draft, result, first):
+        samples = result.tokens[first : first + 1 + len(draft)]
+        num_kept = output.count_kept(draft, samples, run.params.stop_token_ids)
+        with patch.context() as meanwhile:
+            if samples[num_kept - 1] in run.params.stop_token_ids and num_kept <= len(draft):
+                meanwhile.setattr(RunningRequest, "take_draft", spoil)
+            take_draft(self, run, draft, result, first)
+
+
+@breaks("a row reads only the KV of its own prefix", world=World)
+def the_kv_of_a_rejected_token_is_published(patch):
+    def spoil(run, num_kept):
+        run.computed += num_kept + 1
+
+    _end_with_a_draft(patch, spoil)
+
+
+@breaks(STATE_IS_RIGHT, model="recurrent", world=World)
+def the_state_after_a_rejected_token_is_published(patch):
+    take_draft = RunningRequest.take_draft
+
+    def spoil(run, num_kept):
+        states_of(run.sequence).roll_back(0)
+        with patch.context() as meanwhile:
+            meanwhile.setattr(RecurrentStates, "roll_back", lambda *_: False)
+            take_draft(run, num_kept)
+
+    _end_with_a_draft(patch, spoil)
+
+
+@breaks(STATE_IS_RIGHT, model="recurrent", world=World)
+def the_runner_is_not_told_of_a_rollback(patch):
+    patch.setattr(batching, "_take_rollbacks", lambda runs: [])
+
+
+@breaks(WINDOW_IS_RIGHT, model="window", world=World)
+def a_window_keeps_a_rejected_token(patch):
+    patch.setattr(Window, "roll_back", lambda *_: False)
+
+
+@breaks("the output is that of a run with no cache", world=World)
+def a_draft_goes_on_past_a_stop_token(patch):
+    @instead_of(patch, output, "count_kept")
+    def _(count_kept, draft, samples, stop_token_ids):
+        return count_kept(draft, samples, frozenset())
+
+
+@breaks("the output is that of a run with no cache", world=World)
+def a_draft_is_checked_under_its_first_mask(patch):
+    @instead_of(patch, Scheduler, "masked")
+    def _(masked, scheduler, id, answer):
+        if isinstance(answer, Masked):
+            answer = replace(answer, masks=answer.masks[:1] * len(answer.masks))
+        masked(scheduler, id, answer)

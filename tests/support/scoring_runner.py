@@ -23,8 +23,8 @@ class ScoringRunner(ScriptedRunner):
         result = super().launch(step)()
         num_top = [self._params[row].top_logprobs for row in step.rows.tolist()]
         logprobs = {
-            entry: self._score(token, num_top[entry])
-            for entry, token in zip(step.sampled.tolist(), result.tokens, strict=True)
+            sample: self._score(result.tokens[sample], num_top[entry])
+            for sample, entry in enumerate(step.sampled.tolist())
             if num_top[entry] is not None
         }
         scores = [

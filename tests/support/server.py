@@ -44,11 +44,10 @@ class ScriptedRunner:
             time.sleep(self.step_s)
         if self.error and step.starts[0] + len(step.tokens) > 1:  # spares the engine's trial of one token
             raise self.error
-        rows, ends = step.rows.tolist(), (step.starts + step.lengths).tolist()
         tokens = []
-        for entry in step.sampled.tolist():
-            script, num_prompt_tokens = self._rows[rows[entry]]
-            tokens.append(script[min(ends[entry] - num_prompt_tokens, len(script) - 1)])
+        for row, position in zip(step.rows[step.sampled].tolist(), step.sample_positions.tolist(), strict=True):
+            script, num_prompt_tokens = self._rows[row]
+            tokens.append(script[min(position - num_prompt_tokens, len(script) - 1)])
         return lambda: StepResult(tokens, scores=[[] for _ in step.scorings])
 
 

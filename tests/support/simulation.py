@@ -4,6 +4,7 @@
 
 Each seed is a small world of its own, and `simulate(seed)` replays it. The fake runner checks every slot that is
 read, and the harness every event. This adds the promises that span requests: leases, isolation, fairness and flushes.
+Drafts are right, wrong or random, or the real drafter's.
 Masks come late or fail, numbers overflow, and tenants flood the queue.
 The tiers fail, fill up, hang, crawl, shrink and lose chunks, and the process crashes between any two of their orders.
 A broken promise raises an `InvariantError` that names it.
@@ -21,6 +22,7 @@ from radix.tokens import unpack
 from radix.ttl import TTL_S
 from runtime.config import Config
 from runtime.scheduling.request import Admitted, Finished, Sampled
+from tests.support.drafters import Oracle, draft_with
 from tests.support.fairness import Waits, flood
 from tests.support.fake_runner import VOCAB
 from tests.support.harness import Harness
@@ -58,6 +60,8 @@ class World:
     Its `model` is one of `MODELS`.
     """
 
+    has_drafts = True
+
     def __init__(self, rng, disk_faults=None, model="dense"):
         self.rng = rng
         self.checkpoint_slots = rng.choice([1, 7, 20]) if model == "recurrent" else 0
@@ -81,7 +85,13 @@ class World:
             max_queued_requests=rng.choice([2, 50]),
             schedule_policy=rng.choice(["lpm", "lpm", "fcfs"]),
             radix_eviction_policy=rng.choice(["lru", "lru", "adaptive"]),
+            speculative_num_draft_tokens=rng.choice([0, 1, 4, 15, 15]) if self.has_drafts else 0,
         )
+        self.answers = []  # each request's prompt and the output that it must get
+        self.oracle = None  # without one, the real drafter runs
+        if self.has_drafts and rng.random() < 0.75:
+            accuracy = rng.choice([0, 0.6, 0.9, 1])
+            self.oracle = Oracle(self.answers, VOCAB, accuracy, (0, 0, 1, 2, 5, 99), seed=rng.randrange(1000))
         self.quotas = {"c": 48 + self.checkpoint_slots}
         sizes = rng.choice(TIER_SIZES)
         chunk_tokens = rng.choice([5, 16, 48])
@@ -107,6 +117,8 @@ class World:
 
     def _boot(self):
         self.harness = Harness(self.config, self.quotas, self.tiers, **self.limits)
+        if self.oracle:
+            draft_with(self.harness.scheduler, self.oracle)
         self.harness.on_event = self._check_event
         self.harness.on_copy = self._check_copy
         self.harness.on_plan = Waits(self.harness).after_a_plan
@@ -184,6 +196,7 @@ class World:
     def send(self, *args, **kwargs):
         outcome = self.harness.submit(*args, **kwargs)
         self.submitted_at[outcome.request.id] = self.harness.now
+        self.answers.append(outcome.prompt + [logprob.token for logprob in outcome.expected_output])
         if outcome.request.store:
             self.sources.append(outcome)
         return outcome
@@ -449,6 +462,10 @@ class World:
             return True
         under_way = (other for other in self.harness.unfinished.values() if other.usage and other is not outcome)
         return any(prefix_of(other, length) == prefix for other in under_way)
+
+
+class WorldWithoutDrafts(World):
+    has_drafts = False
 
 
 # How often each is taken, relative to the others.
