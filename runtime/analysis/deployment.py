@@ -86,7 +86,7 @@ class Deployment:
         assert self.step_ms and self.tokens_per_s
         return self.step_ms, self.tokens_per_s
 
-    def step_s(self, num_tokens: int) -> float:
+    def step_s(self, num_tokens: float) -> float:
         step_ms, tokens_per_s = self.speeds
         return step_ms / 1000 + num_tokens / tokens_per_s
 

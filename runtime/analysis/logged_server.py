@@ -86,6 +86,7 @@ def emptied_before(trace: Trace) -> set[int]:
 def speeds_of(items: list[TraceItem]) -> tuple[float, float] | None:
     """The time of a step in ms, and the tokens in a second, that fit the logged times."""
     decode_s = []
+    drafted_per_step = []
     ttfts_s = []
     num_computed = []
     for item in items:
@@ -93,14 +94,18 @@ def speeds_of(items: list[TraceItem]) -> tuple[float, float] | None:
         if line and line.replies and line.ttft_s:
             ttfts_s.append(line.ttft_s - line.prepare_s)
             num_computed.append(max(line.prompt_tokens - line.cached_tokens, 1))
-            if item.longest_output > 1:
-                decode_s.append((line.duration_s - line.ttft_s) / (item.longest_output - 1))
+            slowest = max(line.replies, key=lambda reply: reply.decode_steps)
+            if slowest.decode_steps:
+                decode_s.append((line.duration_s - line.ttft_s) / slowest.decode_steps)
+                drafted_per_step.append(slowest.drafted_tokens / slowest.decode_steps)
     if not ttfts_s:
         return None
     step_s = np.percentile(decode_s, _QUICK_PERCENTILE) if decode_s else min(ttfts_s) / 2
     # Each token has a vote, since the time of a prompt that hit nearly everything is only a step's, and noise.
     tokens_s = (np.array(ttfts_s) - step_s) / num_computed
     token_s = max(np.percentile(tokens_s, _QUICK_PERCENTILE, weights=num_computed, method="inverted_cdf"), _LEAST_S)
+    if decode_s:  # the rows of drafts are part of a logged step, and a replay adds them by itself
+        step_s = np.percentile(np.array(decode_s) - np.array(drafted_per_step) * token_s, _QUICK_PERCENTILE)
     return 1000 * float(max(step_s - token_s, _LEAST_S)), float(1 / token_s)
 
 

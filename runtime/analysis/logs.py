@@ -70,6 +70,9 @@ def _is_possible(server: LoggedServer) -> bool:
 def _token_counts(logged: LogLine) -> list[int]:
     counts = [logged.output_tokens, logged.cached_tokens, logged.min_cacheable_tokens]
     counts += [logged.unreached_tokens, logged.prompt_tokens - logged.unreached_tokens, logged.score_from or 0]
+    for reply in logged.replies:
+        counts.append(reply.tokens + reply.unseen_tokens - reply.accepted_tokens)
+        counts.append(reply.drafted_tokens - reply.accepted_tokens)
     if usage := logged.usage:
         counts += [usage.cache_read_input_tokens, usage.input_tokens]
         counts += [usage.ephemeral_1h_input_tokens, usage.ephemeral_5m_input_tokens]

@@ -49,6 +49,8 @@ class Choice(NamedTuple):
     request: Request
     output: Sequence[int]  # as far as the trace tells it
     cut_at: int | None = None  # it is aborted during its last step, and only so many tokens were seen
+    drafted_per_step: float = 0.0  # this and the next are the means on a log's server
+    accepted_per_step: float = 0.0
 
 
 @dataclass(eq=False)
@@ -102,7 +104,10 @@ def job_of(trace: Trace, index: int, markers: tuple[Breakpoint, ...], limits: Li
         is_cut = reply.was_cut and num_sampled > reply.tokens
         params = SamplingParams(max_new_tokens=num_sampled, seed=id, score_from=score_from)
         own = replace(request, id=id, params=params, billed=number == 0)
-        choices.append(Choice(own, array("i", tokens[item.num_tokens * WIDTH :]), reply.tokens if is_cut else None))
+        output = array("i", tokens[item.num_tokens * WIDTH :])
+        steps = max(reply.decode_steps, 1)
+        cut_at = reply.tokens if is_cut else None
+        choices.append(Choice(own, output, cut_at, reply.drafted_tokens / steps, reply.accepted_tokens / steps))
     scope = item.scope._replace(public_length=public_length(request.breakpoints))
     prewarms = [
         Prewarm(
@@ -148,6 +153,7 @@ class SimulatedCore:
         self._observe = observe
         self._requests: dict[int, tuple[SimulatedJob, Choice]] = {}
         self._follows_a_log = False  # then every eviction should be its server's
+        self._drafting: dict[int, Choice] = {}  # those that are decoding, and that had drafts on a log's server
         self._ids: dict[int, int] = {}  # by row
         self._prewarms: dict[int, tuple[int, Prewarm]] = {}  # those that have not ended, by id, each with its request
 
@@ -196,6 +202,14 @@ class SimulatedCore:
             most = min(most, room // (1 + limits.window_slots) // max(self.scheduler.num_running, 1))
         return self.scheduler.coast(most, self._output)
 
+    def decode_s(self, num_rows: int, step_s: Callable[[float], float]) -> float:
+        """The time in which so many decodes get one token each. Logged drafts make steps longer, but also fewer."""
+        if not self._drafting or not num_rows:
+            return step_s(num_rows)
+        drafted = sum(choice.drafted_per_step for choice in self._drafting.values())
+        accepted = sum(choice.accepted_per_step for choice in self._drafting.values())
+        return step_s(num_rows + drafted) * num_rows / (num_rows + accepted)
+
     def take_events(self, now: float) -> list[int]:
         """Count what has happened. Returns the indices of the requests that have finished."""
         tally = self._tally
@@ -208,6 +222,8 @@ class SimulatedCore:
             if self._observe and job.index is not None:
                 self._observe(event, now)
             if type(event) is Sampled:
+                if choice.drafted_per_step:
+                    self._drafting[event.id] = choice
                 if not job.num_sampled:
                     job.num_sampled = 1
                     tally.ttfts_s.append(now - job.arrived_at)
@@ -219,6 +235,7 @@ class SimulatedCore:
             elif isinstance(event, Finished):
                 tally.refused += event.reason == "overloaded" and choice.request.billed
                 del self._requests[event.id]
+                self._drafting.pop(event.id, None)
                 job.num_finished += 1
                 if job.is_finished and job.index is not None:
                     finished.append(job.index)

@@ -91,7 +91,7 @@ class SimulatedReplica:
         def resume(_: float) -> None:
             self._is_stepping = False
 
-        step_s = self._deployment.step_s(self.scheduler.num_running)
+        step_s = self._core.decode_s(self.scheduler.num_running, self._deployment.step_s)
         quiet_s = min(until, self.next_time) - now
         num_steps = self._core.coast(int(min(quiet_s / step_s, _MAX_COAST)))
         if num_steps:
@@ -104,7 +104,11 @@ class SimulatedReplica:
             self._core.complete(step, now)
 
         self._is_stepping = True
-        self._at(now + self._deployment.step_s(len(step.tokens)), complete)
+        num_tokens = len(step.tokens)
+        if num_tokens == len(step.rows):  # a step with a chunk of a prompt has no drafts
+            self._at(now + self._core.decode_s(num_tokens, self._deployment.step_s), complete)
+        else:
+            self._at(now + self._deployment.step_s(num_tokens), complete)
 
     def _copy(self, order: Order, now: float) -> None:
         parts = []  # the tier and the tokens of each

@@ -17,6 +17,8 @@ def log_request(record: Record) -> None:
     if record.admission:
         parts += _cache_parts(record.admission, num_prompt_tokens, is_marked=bool(record.prompt.breakpoints))
     parts.append(f"output={record.output_tokens} finish={record.finish}")
+    if (drafts := record.acceptance).drafted:
+        parts.append(f"steps={drafts.steps} drafted={drafts.drafted} accepted={drafts.accepted}")
     if record.ttft_s is not None:
         parts.append(f"ttft={record.ttft_s * 1000:.0f}ms")
     log.info("%s total=%.0fms", " ".join(parts), record.duration_s * 1000)

@@ -14,6 +14,7 @@ from msgspec import Struct
 from radix.contract.billing import Usage
 from radix.tokens import WIDTH, pack
 from runtime.errors import EngineError, InvalidRequestError, NonFiniteError, OverloadedError, RadixserveError
+from runtime.front.acceptance import Acceptance, StepCounter
 from runtime.front.job import Admission, Finish, Job, Output
 from runtime.prompt.conversation import Delta, Prompt, ThinkingDelta
 from runtime.prompt.replies.reader import ReplyReader
@@ -33,7 +34,8 @@ class Reply(Struct, frozen=True):
     tokens: bytes  # packed, with the stop token. The last one has no KV
     deltas: list[Delta]
     was_cut: bool = False  # the core ended it because it was told to: at a stop string, or for an abort
-    unseen_tokens: int = 0  # what the core had sampled beyond `tokens` until it was told
+    unseen: Acceptance = Acceptance()  # what the core had sampled beyond `tokens` until it was told
+    acceptance: Acceptance = Acceptance()  # in the steps that gave `tokens`
 
 
 class Record(Struct, frozen=True, kw_only=True):
@@ -51,6 +53,10 @@ class Record(Struct, frozen=True, kw_only=True):
     replies: tuple[Reply, ...] = ()  # by choice
     finish: str  # the first choice's reason, or "error" or "overloaded"
 
+    @property
+    def acceptance(self) -> Acceptance:
+        return Acceptance.total(reply.acceptance for reply in self.replies)
+
 
 class ChoiceState:
     """One of a job's `n` sequences. It is a request of its own in the core."""
@@ -62,10 +68,11 @@ class ChoiceState:
         "id",
         "index",
         "num_reasoning_tokens",
-        "num_unseen",
         "prompt_logprobs",
         "reader",
+        "steps",
         "tokens",
+        "unseen",
         "was_cut",
     )
 
@@ -74,12 +81,13 @@ class ChoiceState:
         self.index = index
         self.reader = reader
         self.tokens: list[int] = []
+        self.steps = StepCounter()
         self.deltas: list[Delta] = []
         self.num_reasoning_tokens = 0
         self.prompt_logprobs: list[Logprob] = []
         self.finish: Finish | None = None
         self.was_cut = False  # this and the next are as in `Reply`
-        self.num_unseen = 0
+        self.unseen = Acceptance()
         self._num_read = 0  # the tokens whose text has been given out
 
     @property
@@ -87,7 +95,7 @@ class ChoiceState:
         return len(self.tokens)
 
     def reply(self) -> Reply:
-        return Reply(pack(self.tokens), self.deltas, self.was_cut, self.num_unseen)
+        return Reply(pack(self.tokens), self.deltas, self.was_cut, self.unseen, self.steps.acceptance())
 
     def counted(self, deltas: list[Delta]) -> list[Delta]:
         """A token whose text is held back, or is a tag, counts with the next text that is given out."""
@@ -172,7 +180,8 @@ class Generation:
             self._num_prefilled = max(self._num_prefilled, event.num_prefilled)
             choice.was_cut = event.reason == "abort"
         if choice.finish:
-            choice.num_unseen += isinstance(event, Sampled)
+            if isinstance(event, Sampled):
+                choice.unseen = Acceptance.total([choice.unseen, Acceptance.of(event)])
             return
         if isinstance(event, Sampled):
             self._sampled(choice, event)
@@ -231,7 +240,9 @@ class Generation:
             self._ttft_s = time.monotonic() - self._started
         output = self._output(choice)
         choice.tokens.append(event.token)
+        choice.steps.add(event)
         output.tokens.append(event.token)
+        output.num_gained += event.is_gained
         if event.logprob:
             output.logprobs.append(event.logprob)
         if self.job.keep_stop or event.token not in self._stop_token_ids:

@@ -29,6 +29,7 @@ class Job(Struct, frozen=True, kw_only=True):
     constraint: Constraint | None = None
     bad_words: tuple[str, ...] = ()
     allowed_token_ids: tuple[int, ...] = ()  # empty: all
+    prediction: bytes | None = None  # packed: the output that the caller expects, in ids that the model has
     betas: frozenset[str] = frozenset()
     cache_salt: str = ""
     conversation_key: str = ""  # the caller's `prompt_cache_key`: a hint of which conversation this is
@@ -104,6 +105,7 @@ class Output(Struct, kw_only=True):
 
     index: int
     tokens: list[int] = []  # includes the stop token
+    num_gained: int = 0  # how many of those took no step of their own, thanks to a draft
     deltas: list[Delta] = []
     logprobs: list[Logprob] = []  # one for each token, if they were asked for
     prompt_logprobs: list[Logprob] = []  # all of them, in the choice's first output

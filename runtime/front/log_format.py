@@ -51,10 +51,17 @@ class LoggedReply(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One choice's output. Its hashes go on from the prompt's last whole block."""
 
     tokens: _Count
-    was_cut: bool = False  # this and the next are as in `Reply`
-    unseen_tokens: Annotated[int, Meta(ge=0, lt=2**20)] = 0
+    was_cut: bool = False  # as in `Reply`
+    unseen_tokens: Annotated[int, Meta(ge=0, lt=2**20)] = 0  # what the core sampled beyond `tokens`
+    drafted_tokens: _Count = 0  # this and the next count the steps of the unseen tokens too
+    accepted_tokens: _Count = 0
     blocks: bytes = b""
     digits: bytes = b""
+
+    @property
+    def decode_steps(self) -> int:
+        """The steps after its first token."""
+        return max(self.tokens + self.unseen_tokens - self.accepted_tokens - 1, 0)
 
 
 class LoggedPrewarm(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -164,7 +171,9 @@ def _to_reply(prompt: HashedTokens, reply: Reply) -> LoggedReply:
     return LoggedReply(
         tokens=len(reply.tokens) // WIDTH,
         was_cut=reply.was_cut,
-        unseen_tokens=reply.unseen_tokens,
+        unseen_tokens=reply.unseen.num_tokens,
+        drafted_tokens=reply.acceptance.drafted + reply.unseen.drafted,
+        accepted_tokens=reply.acceptance.accepted + reply.unseen.accepted,
         blocks=hashed.blocks(prompt.length),
         digits=hashed.digits(prompt.length),
     )

@@ -82,6 +82,7 @@ class Preparer:
             conversation_key=job.conversation_key,
             breakpoints=prompt.effective_breakpoints(self._min_cacheable_tokens),
             checkpoints=prompt.checkpoints or (),
+            prediction=job.prediction or b"",
             output_recurs=prompt.output_recurs,
             store=job.store,
         )

@@ -18,6 +18,7 @@ from starlette.responses import Response
 
 from runtime.diagnosis.loss import Reason
 from runtime.errors import InvalidRequestError
+from runtime.front.acceptance import Acceptance
 from runtime.front.generation import Record
 from runtime.front.service import Service
 from runtime.http.work import lost_tokens
@@ -33,6 +34,7 @@ _RECENT_REQUESTS = 256
 class _RecentRequest(NamedTuple):
     prompt_tokens: int
     cached_tokens: int
+    acceptance: Acceptance
 
 
 class _Page(Collector):
@@ -83,6 +85,7 @@ class Metrics:
 
     async def scrape(self, call: Call) -> Response:
         stats = await self._service.stats()
+        acceptance = self._acceptance()
         gauges = [
             ("sglang:num_running_reqs", "Sequences that are running.", stats.running),
             ("sglang:num_queue_reqs", "Sequences that are waiting.", stats.waiting),
@@ -94,6 +97,8 @@ class Metrics:
             ("sglang:kv_available_tokens", "Slots that are free.", stats.free),
             ("sglang:cache_hit_rate", "The reused share of the latest prompts.", self._hit_rate()),
             ("sglang:gen_throughput", "Output tokens per second, lately.", self._throughput()),
+            ("sglang:spec_accept_length", "Tokens a step in the latest replies.", acceptance.tokens_per_step),
+            ("sglang:spec_accept_rate", "The accepted share of their drafted tokens.", acceptance.rate),
             ("radixserve:replicas", "Replicas that are up.", len(stats.by_replica())),
             ("radixserve:kv_leased_tokens", "Slots that only a lease keeps.", stats.leased),
             ("radixserve:lease_budget_tokens", "The most slots that leases may keep.", stats.budget_tokens),
@@ -104,6 +109,9 @@ class Metrics:
             ("sglang:evicted_tokens", "Slots that were evicted.", stats.evicted_tokens),
             ("radixserve:computed_tokens", "Tokens that ran through the model.", stats.computed_tokens),
             ("radixserve:prewarmed_tokens", "Tokens computed while idle, for turns to come.", stats.prewarmed_tokens),
+            ("radixserve:drafted_tokens", "Tokens in the drafts that were checked.", stats.drafted_tokens),
+            ("radixserve:accepted_draft_tokens", "Drafted tokens that were right.", stats.accepted_draft_tokens),
+            ("radixserve:draft_steps", "Drafts that were checked.", stats.draft_steps),
             ("radixserve:retractions", "Times that a sequence was requeued for lack of memory.", stats.retractions),
         ]
         metrics = list(self._registry.collect())
@@ -120,7 +128,7 @@ class Metrics:
         return self._page([*metrics, used, room, pool])
 
     async def loads(self, call: Call) -> Json | Response:
-        """`include` is checked, and then ignored: this server has only the figures of the `core` section."""
+        """Of the sections that `include` may name, this server has `core`, which is always there, and `spec`."""
         sections = {name.strip() for name in call.query.get("include", "").split(",")} - {""}
         if not sections <= _LOAD_SECTIONS:
             raise InvalidRequestError(f"include: expected some of {', '.join(sorted(_LOAD_SECTIONS))}")
@@ -132,6 +140,10 @@ class Metrics:
         replicas = (await self._service.stats()).by_replica()
         share = 1 / len(replicas)
         loads = [self._load(rank, stats, share) for rank, stats in replicas.items() if only_rank in (rank, None)]
+        if self._service.config.max_draft_tokens and (not sections or sections & {"spec", "all"}):
+            acceptance = self._acceptance()
+            for load in loads:
+                load["speculative"] = {"accept_length": acceptance.tokens_per_step, "accept_rate": acceptance.rate}
         if call.query.get("format") == "prometheus":
             return self._page(_as_gauges(loads))
         return {
@@ -195,11 +207,14 @@ class Metrics:
             gaps = record.output_tokens / record.job.n - 1  # between the tokens of one choice
             if gaps > 0:
                 self._itl.observe((record.duration_s - record.ttft_s) / gaps)
-        self._recent.append(_RecentRequest(usage.prompt_tokens, cached_tokens))
+        self._recent.append(_RecentRequest(usage.prompt_tokens, cached_tokens, record.acceptance))
 
     def _hit_rate(self) -> float:
         prompt_tokens = sum(each.prompt_tokens for each in self._recent)
         return sum(each.cached_tokens for each in self._recent) / max(prompt_tokens, 1)
+
+    def _acceptance(self) -> Acceptance:
+        return Acceptance.total(each.acceptance for each in self._recent)
 
     def _throughput(self) -> float:
         return self._service.throughput.per_second(time.monotonic())
@@ -208,8 +223,9 @@ class Metrics:
 def _as_gauges(loads: list[Json]) -> list[Metric]:
     gauges: dict[str, GaugeMetricFamily] = {}
     for load in loads:
-        for name, value in load.items():
-            if name != "dp_rank":
+        of_drafts = {f"spec_{name}": value for name, value in load.get("speculative", {}).items()}
+        for name, value in (load | of_drafts).items():
+            if name not in ("dp_rank", "speculative"):
                 new = GaugeMetricFamily(f"sglang_{name}", "As in the JSON form.", labels=["dp_rank"])
                 gauges.setdefault(name, new).add_metric([str(load["dp_rank"])], value)
     return list(gauges.values())

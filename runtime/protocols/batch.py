@@ -34,6 +34,8 @@ class Choice:
         self.job = job
         self.generation = generation
         self.tokens: list[int] = []
+        self.num_steps = 0  # that gave those tokens
+        self.step_counter = state.steps  # it runs ahead of `tokens` until the choice has finished
         self.deltas: list[Delta] = []
         self.logprobs: list[Logprob] = []
         self.prompt_logprobs: list[Logprob] = []
@@ -42,6 +44,7 @@ class Choice:
 
     def add(self, output: Output) -> None:
         self.tokens += output.tokens
+        self.num_steps += len(output.tokens) - output.num_gained
         self.deltas += output.deltas
         self.logprobs += output.logprobs
         self.prompt_logprobs += output.prompt_logprobs

@@ -13,6 +13,8 @@ from runtime.analysis.arrivals import Arrivals
 from runtime.analysis.logged_server import speeds_of
 from runtime.analysis.sources import read_source
 from runtime.analysis.trace import Trace
+from runtime.scheduling import speculation
+from tests.support.drafters import FreeRows
 from tests.support.logged_traffic import Traffic, serve
 from tests.support.models import make_config
 from tests.support.server import LiveServer, ScriptedRunner
@@ -45,12 +47,22 @@ def chats(tmp_path_factory):
     ids=["tools and choices", "cut replies", "leases and windows", "prewarms", "no prewarms"],
 )
 def test_a_replay_hits_what_the_server_hit(tmp_path, traffic, shape, capacity):
-    log, served = serve(tmp_path, traffic, capacity, shape)
+    drafts = "none" if capacity < 100_000 else "suffix"  # in a full pool they evict a little, which no log tells
+    log, served = serve(tmp_path, traffic, capacity, shape, speculative_algorithm=drafts)
     result = simulate(read(log), capacity)
     assert result.rows[0].hit_rate == pytest.approx(served, abs=0.002)
     assert (result.ceiling > served + 0.02) == (capacity < 100_000)
     quick = simulate(read(log), capacity, timed=True, step_ms=0.001, tokens_per_s=1e9)
     assert quick.rows[0].hit_rate == pytest.approx(served, abs=0.002)
+
+
+@pytest.mark.slow
+def test_a_replay_is_close_to_a_server_that_drafted_in_a_full_pool(tmp_path, monkeypatch):
+    monkeypatch.setattr(speculation, "RowCost", FreeRows)
+    log, served = serve(tmp_path, SMALL, 1000)
+    result = simulate(read(log), 1000)
+    assert "drafted_tokens" in log.read_text() and result.ceiling > served + 0.02
+    assert result.rows[0].hit_rate == pytest.approx(served, abs=0.01)
 
 
 def test_short_chats_agree_to_the_token_in_every_replay(chats):
@@ -155,17 +167,36 @@ def test_a_log_that_lacks_its_start_or_repeats_lines_says_so(chats):
     assert "3 of its lines repeat others" in simulate(lines + lines[:3], 10_000).notes[0]
 
 
-def test_retries_that_hit_everything_do_not_make_the_prefill_look_quick(chats):
+def with_drafts(line, drafted, accepted):
+    [reply] = line["replies"]
+    return line | {"replies": [reply | {"drafted_tokens": drafted, "accepted_tokens": accepted}]}
+
+
+@pytest.mark.parametrize("drafts_every", [1000, 2])
+def test_neither_retries_that_hit_everything_nor_drafts_make_the_server_look_quick(chats, drafts_every):
     lines = []
     for index, line in enumerate(read(chats[0])):
+        accepted = line["output_tokens"] // 2 if (index + 1) % drafts_every == 0 else 0
+        line = with_drafts(line, accepted, accepted)
         is_retry = index % 4 == 0
         ttft_s = 0.02 if is_retry else 0.02 + line["prompt_tokens"] / 100
-        duration_s = ttft_s + 0.02 * (line["output_tokens"] - 1)
+        duration_s = ttft_s + 0.02 * (line["output_tokens"] - 1) - 0.01 * accepted
         cached_tokens = line["prompt_tokens"] - 1 if is_retry else 0
         lines.append(
             line | {"cached_tokens": cached_tokens, "prepare_s": 0, "ttft_s": ttft_s, "duration_s": duration_s}
         )
     assert speeds_of(read_source(lines, None).items) == pytest.approx((10, 100))
+
+
+@pytest.mark.parametrize("is_drafted", [False, True])
+def test_a_timed_replay_is_as_quick_as_the_logged_drafts_made_the_reply(chats, is_drafted):
+    line = max(read(chats[0]), key=lambda line: line["output_tokens"]) | {"time": 0, "prepare_s": 0}
+    accepted = is_drafted * (line["output_tokens"] - 2)
+    lines = [with_drafts(line, 2 * accepted, accepted) | {"tenant": name} for name in "ab"]
+    (row,) = simulate(lines, 10_000, timed=True, step_ms=1000, tokens_per_s=100, max_running_requests=1).rows
+    prefill_s = 1 + line["prompt_tokens"] / 100
+    decode_s = 1.01 * (line["output_tokens"] - 1 - accepted) + 2 * accepted / 100
+    assert row.timing.ttft_p50_s == pytest.approx(prefill_s + (decode_s + prefill_s) / 2)  # the second one waits
 
 
 def test_a_capacity_may_be_in_any_unit_of_memory(chats):
@@ -189,3 +220,9 @@ def test_a_damaged_line_is_named(chats, fields, message):
     lines = read(chats[0])
     with pytest.raises(TraceError, match=f"line 2: {message}"):
         simulate([lines[0], lines[1] | fields], 1000)
+
+
+@pytest.mark.parametrize(("drafted", "accepted"), [(0, 1), (500, 500)])
+def test_a_line_that_accepts_more_than_it_drafted_or_wrote_is_damaged(chats, drafted, accepted):
+    with pytest.raises(TraceError, match="line 1: a count of tokens"):
+        simulate([with_drafts(read(chats[0])[0], drafted, accepted)], 1000)

@@ -135,10 +135,14 @@ def test_a_lost_replica_fails_only_its_own_requests_and_no_counter_falls(serve):
         for i in range(2):
             replies.append(pool.submit(server.http.post, "/generate", json=endless(5 + i)))
             wait_for_load(server.http, i + 1)
-        before = server.stats().computed_tokens
+        wait_until(lambda: server.stats().by_replica()[0].accepted_draft_tokens)
+        before = server.stats()
         server.run(server.fleet.kill(0))
         assert (replies[0].result().status_code, replies[0].result().headers["retry-after"]) == (503, "1")
-        assert server.stats().computed_tokens >= before and not replies[1].done()
+        after = server.stats()
+        for name in "computed_tokens", "drafted_tokens", "accepted_draft_tokens", "draft_steps":
+            assert getattr(after, name) >= getattr(before, name) > 0
+        assert not replies[1].done()
         assert server.http.get("/health").status_code == 200
         server.run(server.fleet.kill(1))
     for reply in (

@@ -152,6 +152,17 @@ def test_a_clock_with_no_markers_is_the_first_cause_with_its_place_and_its_fix(p
 
 
 @pytest.mark.slow
+def test_the_drafts_card_has_the_tokens_a_step_and_the_acceptance(page, keyless):
+    keyless.say(MANUAL)
+    meta = keyless.http.post("/generate", json={"text": MANUAL}).json()["meta_info"]
+    page.goto(keyless.url)
+    poll_until(page, "#drafts", f"of {meta['spec_num_proposed_drafts']:,} drafted tokens")
+    assert float(page.inner_text("#drafts .figure")) == pytest.approx(meta["spec_accept_length"], abs=0.006)
+    shown = re.search(r"Acceptance: (.*)%", page.inner_text("#drafts"))[1]
+    assert float(shown) == pytest.approx(100 * meta["spec_accept_rate"], abs=0.06)
+
+
+@pytest.mark.slow
 def test_a_key_outlives_a_double_submit_and_a_reload_until_it_is_forgotten(page, busy):
     page.goto(busy.url)
     page.fill("#key", "acme-key")

@@ -198,14 +198,15 @@ CHAT = Api(
         [function] [function].id .function.{name,description,parameters,strict,arguments} parallel_tool_calls
         tool_choice={none,required} [allowed_tools] .allowed_tools.{mode=auto,mode=required,tools}
         $served_extensions chat_template_kwargs thinking_token_budget include_reasoning cache_control
-        reasoning thinking enable_thinking prompt_cache_key
+        reasoning thinking enable_thinking prompt_cache_key prediction[content]
     """,
     noticed="""
         [{image_url,input_audio,file}] [assistant].audio [{developer,system,user,assistant}].name
         verbosity={low,high} prompt_cache_retention=24h .ttl=12h .json_schema.description separate_reasoning
     """,
     harmless="""
-        model metadata user safety_identifier service_tier store prediction
+        model metadata user safety_identifier service_tier store
+        prediction[content].content[text].prompt_cache_breakpoint
         stream_options.include_obfuscation .json_schema.name $harmless_extensions stream_reasoning
         modalities=text verbosity=medium response_format[text] tool_choice=auto  # these and the rest are defaults
         prompt_cache_options.mode=implicit .ttl=30m .prompt_cache_breakpoint.mode=explicit

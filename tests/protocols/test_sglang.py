@@ -23,7 +23,8 @@ def test_a_reply_has_sglangs_shape(server):
     generate(server, input_ids=[5, 6, 7, 8])
     reply = generate(server, input_ids=[5, 6, 7, 9, 9], rid="mine", lora_path=None, return_routed_experts=False)
     assert (reply["text"], reply["output_ids"]) == ("Hello world!", server.runner.script)
-    assert reply["meta_info"] | {"e2e_latency": 0} == {
+    without_drafts = {name: value for name, value in reply["meta_info"].items() if not name.startswith("spec_")}
+    assert without_drafts | {"e2e_latency": 0} == {
         "id": "mine",
         "finish_reason": {"type": "stop", "matched": 2},
         "prompt_tokens": 5,

@@ -57,6 +57,7 @@ class Dashboard:
             "model": self._service.model_name,
             "takes_chats": self._engine.reply_opener is not None,
             "has_cache": not config.disable_radix_cache,
+            "has_drafts": config.max_draft_tokens > 0,
             "needs_key": not self._tenants.keyless,
             "has_admin_key": config.admin_api_key is not None,
             "watchdog_s": config.watchdog_timeout,

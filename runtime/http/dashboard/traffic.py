@@ -45,6 +45,9 @@ class Counts(Struct):
     unreached: int = 0  # the request ended before these
     lost: int = 0  # of the computed ones
     cost: float = 0.0
+    steps: int = 0  # this and the next two are as in `Acceptance`
+    drafted: int = 0
+    accepted: int = 0
     loaded: Counter[str] = field(default_factory=Counter)  # of the cached ones, by tier
 
     def add(self, other: "Counts") -> None:
@@ -181,6 +184,7 @@ def _counts(record: Record) -> Counts:
     counts = Counts(requests=1, failed=int(record.finish == "error"), refused=int(record.finish == "overloaded"))
     if not (admission := record.admission):
         return counts
+    acceptance = record.acceptance
     return replace(
         counts,
         prompt=admission.usage.prompt_tokens,
@@ -189,6 +193,9 @@ def _counts(record: Record) -> Counts:
         unreached=record.unreached_tokens,
         lost=lost_tokens(record),
         cost=admission.usage.cost(),
+        steps=acceptance.steps,
+        drafted=acceptance.drafted,
+        accepted=acceptance.accepted,
         loaded=Counter(admission.loaded_tokens),
     )
 

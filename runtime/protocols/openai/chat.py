@@ -12,6 +12,7 @@ from runtime.protocols.call import Call, Json, Stream
 from runtime.protocols.openai.chat_request import ChatBody, to_job
 from runtime.protocols.openai.common import Completion, finish_reason
 from runtime.protocols.openai.completions import prompt_logprobs
+from runtime.protocols.openai.prediction import with_prediction
 from runtime.protocols.replies import call_id, logprob_entry, text_of
 
 
@@ -20,6 +21,7 @@ async def chat_completions(call: Call) -> Json | Stream:
     if call.service.codec.tokenizer.adds_tokens:
         refuse_fields(body, "add_special_tokens")
     job = await call.compute(to_job, call, body, call.service.info.limits.context_length)
+    job = await with_prediction(call.service, job, body.prediction)
     writer = _ChatWriter(call, body)
     if body.stream:
         return _stream(Completion(call, body, job.id, "chat.completion.chunk").stream([job], writer.update), writer)

@@ -14,6 +14,7 @@ from runtime.protocols.markers import CacheControl, to_marker
 from runtime.protocols.openai.chat_messages import ChatMessage, read_messages
 from runtime.protocols.openai.chat_thinking import ThinkingBody
 from runtime.protocols.openai.conversational import note_verbosity
+from runtime.protocols.openai.prediction import Prediction
 
 
 class _Function(Struct):
@@ -48,6 +49,7 @@ class ChatBody(ThinkingBody, kw_only=True):
     tools: Annotated[list[_ChatTool], Meta(max_length=MAX_TOOLS)] | None = None
     tool_choice: Literal["auto", "none", "required"] | _ForcedTool | _ToolSubset | None = None
     logprobs: bool | None = None
+    prediction: Prediction | None = None
     continue_final_message: bool | None = None
     verbosity: str | None = None
     modalities: list[str] | None = None

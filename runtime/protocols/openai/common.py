@@ -19,6 +19,7 @@ from runtime.protocols.bodies import Count, RequestId, convert, decode, refuse_f
 from runtime.protocols.call import Call, Json, Stream
 from runtime.protocols.caller import Origin
 from runtime.protocols.fields import Sampling, joined_salt, spare_json, texts_of
+from runtime.protocols.openai.prediction import prediction_usage
 from runtime.protocols.replies import cache_usage, engine_usage, hits_by_source, notice_of
 
 T = TypeVar("T")
@@ -227,7 +228,7 @@ class Completion:
         with await submit(self._call.service, jobs, size_of) as batch:
             await batch.finish()
         choices = await batch.write_choices(write_choice)
-        return self._head | {"choices": choices, "usage": self._usage(batch)} | self._extension(batch)
+        return self._head | {"choices": choices, "usage": await self._usage(batch)} | self._extension(batch)
 
     async def stream(
         self,
@@ -244,16 +245,17 @@ class Completion:
             yield []
             while updates := await batch.next():
                 chunks = [head | {"choices": [each]} for each in await batch.write_updates(updates, write_update)]
+                shows_usage = options.continuous_usage_stats or (options.include_usage and batch.finished)
+                usage = {"usage": await self._usage(batch)} if shows_usage else {}
                 if options.continuous_usage_stats:
-                    usage = {"usage": self._usage(batch)}
                     chunks = [chunk | usage for chunk in chunks]
                 if batch.finished:
                     chunks[-1] |= self._extension(batch)
                     if options.include_usage:
-                        chunks.append(head | {"choices": [], "usage": self._usage(batch)})
+                        chunks.append(head | {"choices": []} | usage)
                 yield chunks
 
-    def _usage(self, batch: Submission) -> Json:
+    async def _usage(self, batch: Submission) -> Json:
         usage: Json = {
             "prompt_tokens": batch.num_prompt_tokens,
             "completion_tokens": batch.num_output_tokens,
@@ -270,7 +272,7 @@ class Completion:
             details = {"cached_tokens": sum(each.admission.cached_tokens for each in firsts)}
             if notice := notice_of(first.job):
                 usage["engine"] = notice
-        return usage | {"prompt_tokens_details": details}
+        return usage | {"prompt_tokens_details": details} | await prediction_usage(self._call.service, batch)
 
     def _extension(self, batch: Submission) -> Json:
         """Where SGLang's load client looks for the hit."""

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from radix.tokens import unpack
 from runtime.errors import InvalidRequestError
+from runtime.front.acceptance import StepCounter
 from runtime.front.job import Job, Output
 from runtime.protocols.batch import Choice, submit
 from runtime.protocols.bodies import Count, RequestId, refuse_fields
@@ -155,6 +156,7 @@ class _GenerateWriter:
         self._tokenizer = call.service.codec.tokenizer if body.return_text_in_logprobs else None
         self._start_s = time.monotonic()
         self._takes_raw_json = call.takes_raw_json
+        self._has_drafts = call.service.config.max_draft_tokens > 0
         # What has been written for each choice that has not finished. Each of its chunks repeats this.
         self._texts: dict[int, str] = {}
         self._columns: dict[int, dict[str, list[Any]]] = {}
@@ -176,12 +178,15 @@ class _GenerateWriter:
             "completion_tokens": len(choice.tokens),
             "cached_tokens": choice.admission.cached_tokens,
             "cached_tokens_details": hits_by_source(choice.admission),
+            "spec_verify_ct": choice.num_steps,
         }
         if choice.finish is not None:
             meta_info["finish_reason"] = _finish_reason(choice)
             meta_info["num_retractions"] = choice.finish.num_retractions
             meta_info["e2e_latency"] = time.monotonic() - self._start_s
             meta_info |= notice_of(choice.job)
+            if self._has_drafts:
+                meta_info |= _acceptance(choice.step_counter)
         if choice.job.params.top_logprobs is not None:
             meta_info |= self._logprobs(choice)
         reply: Json = {"text": text, "output_ids": choice.tokens.copy(), "meta_info": meta_info}
@@ -224,6 +229,20 @@ class _GenerateWriter:
     def _entry(self, token: int, logprob: float | None) -> list[Any]:
         text = token_text(self._tokenizer.piece(token)) if self._tokenizer else None
         return [logprob, token, text]
+
+
+def _acceptance(counter: StepCounter) -> Json:
+    acceptance = counter.acceptance()
+    return {
+        "spec_accept_rate": acceptance.rate,
+        "spec_accept_length": acceptance.tokens_per_step,
+        "spec_num_proposed_drafts": acceptance.drafted,
+        "spec_num_correct_drafts": acceptance.accepted,
+        "spec_correct_drafts_histogram": counter.histogram,
+        # SGLang's earlier names for those two counts, which its clients still read.
+        "spec_draft_token_num": acceptance.drafted,
+        "spec_accept_token_num": acceptance.accepted,
+    }
 
 
 def _finish_reason(choice: Choice) -> Json:

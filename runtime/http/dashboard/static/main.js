@@ -4,7 +4,8 @@ const POLL_MS = 2000;
 const ANSWER_MS = 5000; // the server answers in 2 s, even if its engine does not
 const KEY_ITEM = "radixserve-key";
 const TRAFFIC_PANELS = {
-  "working-answer": workingAnswer, hits, latency, "losing-answer": losingAnswer, causes, losses, reasons, misses,
+  "working-answer": workingAnswer, hits, latency, drafts,
+  "losing-answer": losingAnswer, causes, losses, reasons, misses,
 };
 const MEMORY_PANELS = { "holding-answer": holdingAnswer, pool, leases, owners, prefixes };
 

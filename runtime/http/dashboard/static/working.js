@@ -1,9 +1,11 @@
-// Is it working? The state of the server, the hit rate, the time to first token, and the request to start with.
+// Is it working? The state of the server, the hit rate, the time to first token, drafts, and the request to start with.
 
 const LONG_SILENCE_S = 10;
 const TIME_LABELS = { "5m": ["5 min ago", "2.5 min ago"], "1h": ["60 min ago", "30 min ago"], "24h": ["24 h ago", "12 h ago"] };
 const FIRST_PROMPT = "You are the guide of a small harbour museum. It opens at ten, closes at five, and is shut on Mondays. "
   + "Tickets cost eight euros, and children go free. Answer in one short sentence. When does the museum open?";
+
+const bucketName = (seconds) => (seconds < 60 ? `${seconds} s` : `${seconds / 60} min`);
 
 // Returns [level, verdict, detail].
 function health({ silent_s, watchdog_s, has_cache, pool, recent, requests, span, slot_bytes, replicas_down }) {
@@ -59,6 +61,14 @@ function workingAnswer({ recent, ttft_s, span }) {
   ];
 }
 
+// A source is [kind, label, its share of some counts].
+function columnsOf(buckets, sources) {
+  return buckets.map((counts) => ({
+    parts: sources.map(([kind, , of]) => [kind, of(counts)]),
+    title: sources.map(([, label, of]) => `${label}: ${count(of(counts))}`).join("\n"),
+  }));
+}
+
 function hits({ buckets, bucket_s, recent, total, span, pool }) {
   const tiers = ["host", "disk"].filter((tier) => total.loaded[tier]);
   const onDevice = (counts) => counts.cached - sum(Object.values(counts.loaded));
@@ -69,19 +79,15 @@ function hits({ buckets, bucket_s, recent, total, span, pool }) {
     ["lost", "Computed again: lost", (counts) => counts.lost],
   ];
   if (recent.unreached) sources.push(["unreached", "Not computed: aborted or failed", (counts) => counts.unreached]);
-  const columns = buckets.map((counts) => ({
-    parts: sources.map(([kind, , of]) => [kind, of(counts)]),
-    title: sources.map(([, label, of]) => `${label}: ${count(of(counts))}`).join("\n"),
-  }));
   const labels = {
-    unit: `Prompt tokens per ${bucket_s < 60 ? `${bucket_s} s` : `${bucket_s / 60} min`}`,
+    unit: `Prompt tokens per ${bucketName(bucket_s)}`,
     summary: `Prompt tokens over the last ${SPAN_NAMES[span]}; their sums follow`,
     xLabels: [...TIME_LABELS[span], "now"],
   };
   return [
     h("h3", "Hit rate"),
     headline(percent(recent.cached, recent.prompt), `${percent(total.cached, total.prompt)} since the start`),
-    columnChart(columns, labels),
+    columnChart(columnsOf(buckets, sources), labels),
     legend(sources.map(([kind, label, of]) => [kind, label, count(of(recent)), percent(of(recent), recent.prompt)])),
     recent.prompt && h("p.note", `Prompts were billed at ${percent(recent.cost, recent.prompt)} of the plain price.`),
     pool?.prewarmed_tokens && h("p.note", `Prewarmed while idle, since the start: ${plural(pool.prewarmed_tokens, "token")}.`),
@@ -106,5 +112,32 @@ function latency({ latencies, ttft_s }) {
       ["cold", "Median of misses", duration(ttft_s.cold_median)],
     ]),
     h("p.note", "A hit reused half of its prompt or more. Time in the queue is included."),
+  ];
+}
+
+function drafts({ buckets, bucket_s, recent, total, span, has_drafts }) {
+  const title = h("h3", "Drafts");
+  if (!has_drafts) return [title, h("p.note", "Drafts are off (--speculative-algorithm), so each step gives one token.")];
+  if (!recent.steps) return [title, h("p.note", "No request has had any output in this span.")];
+  const output = (counts) => counts.steps + counts.accepted;
+  const perStep = (counts) => (output(counts) / counts.steps).toFixed(2);
+  const sources = [
+    ["warm", "Gained from drafts", (counts) => counts.accepted],
+    ["cold", "Took a step", (counts) => counts.steps],
+  ];
+  const labels = {
+    unit: `Output tokens per ${bucketName(bucket_s)}`,
+    summary: `Output tokens over the last ${SPAN_NAMES[span]}; their sums follow`,
+    xLabels: [...TIME_LABELS[span], "now"],
+  };
+  const acceptance = recent.drafted
+    ? `Acceptance: ${percent(recent.accepted, recent.drafted)} of ${plural(recent.drafted, "drafted token")}.`
+    : "Nothing was drafted: the output repeated no text, or drafts would not have paid.";
+  return [
+    title,
+    headline(perStep(recent), `tokens a step, and ${perStep(total)} since the start`),
+    columnChart(columnsOf(buckets, sources), labels),
+    legend(sources.map(([kind, label, of]) => [kind, label, count(of(recent)), percent(of(recent), output(recent))])),
+    h("p.note", acceptance),
   ];
 }
