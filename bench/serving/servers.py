@@ -31,10 +31,20 @@ class Server:
             return json.load(response)
 
     def post(self, route: str, body: dict[str, Any]) -> Any:
+        with self._open(route, body) as response:
+            return json.load(response)
+
+    def stream(self, route: str, body: dict[str, Any]) -> Iterator[Any]:
+        """The data of each server-sent event, as it arrives."""
+        with self._open(route, body | {"stream": True}) as response:
+            for line in response:
+                if line.startswith(b"data: {"):
+                    yield json.loads(line.removeprefix(b"data: "))
+
+    def _open(self, route: str, body: dict[str, Any]) -> Any:
         headers = {"content-type": "application/json"}
         request = urllib.request.Request(self.url + route, json.dumps(body).encode(), headers)
-        with _WITHOUT_PROXY.open(request, timeout=_REPLY_TIMEOUT_S) as response:
-            return json.load(response)
+        return _WITHOUT_PROXY.open(request, timeout=_REPLY_TIMEOUT_S)
 
     def peak_bytes(self) -> int:
         """The peak resident memory of all the server's processes."""

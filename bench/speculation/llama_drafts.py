@@ -1,0 +1,25 @@
+"""llama.cpp's n-gram drafts, by short names: KIND:MATCH:LENGTH drafts LENGTH tokens after a match of MATCH."""
+
+import re
+
+_MAPS = ("simple", "map-k", "map-k4v")
+
+LIKELY_BEST = ("mod:4:15",)
+GRID = (
+    "--spec-default",
+    "--spec-type ngram-cache",
+    *(f"{kind}:{match}:{length}" for kind in (*_MAPS, "mod") for match in (2, 3, 6, 12) for length in (7, 15, 31, 63)),
+)
+
+
+def flags_of(name: str) -> str:
+    """Flags of its own are passed on as they are."""
+    if name.startswith("-"):
+        return name
+    parts = re.fullmatch(rf"({'|'.join(_MAPS)}|mod):(\d+):(\d+)", name)
+    if not parts:
+        raise SystemExit(f"{name!r} is not KIND:MATCH:LENGTH, like mod:4:15; the kinds are {', '.join(_MAPS)} and mod")
+    kind, match, length = parts.groups()
+    settings = {"n-match": match, "n-min": 1, "n-max": length} if kind == "mod" else {"size-n": match, "size-m": length}
+    flags = (f"--spec-ngram-{kind}-{setting} {value}" for setting, value in settings.items())
+    return f"--spec-type ngram-{kind} {' '.join(flags)}"
