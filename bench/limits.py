@@ -221,19 +221,25 @@ async def _extremes(server: Server, extremes: Extremes, only: str) -> None:
         await server.until_idle()
 
 
-def main(table: Literal["all", "scaling", "extremes", "full-size"] = "all", only: str = "") -> None:
-    """`--only TEXT` keeps the rows of the last two tables that have it, and prints their refusals."""
+def main(
+    table: Literal["all", "scaling", "extremes", "full-size"] = "all", only: str = "", drafts: bool = False
+) -> None:
+    """`--only TEXT` keeps the rows of the last two tables that have it, and prints their refusals.
+
+    Without `--drafts` there are none: random weights repeat themselves, which would make long outputs look cheap.
+    """
+    algorithm = f"--speculative-algorithm {'auto' if drafts else 'none'}"
     tenants = ["sender", "neighbour"]
     first_grammar = _completion(json_schema=_schema(1))  # it has more to load than later ones
     if table != "full-size":
-        with serving(tenants, _FLAGS, max_position_embeddings=_CONTEXT) as server:
+        with serving(tenants, f"{_FLAGS} {algorithm}", max_position_embeddings=_CONTEXT) as server:
             asyncio.run(server.call(*first_grammar, "sender"))
             if table != "extremes":
                 asyncio.run(_scaling(server))
             if table != "scaling":
                 asyncio.run(_extremes(server, _EXTREME, only))
     if table in ("all", "full-size"):
-        with serving(tenants, "--threads 2", None, **_FULL_SIZE) as server:
+        with serving(tenants, f"--threads 2 {algorithm}", None, **_FULL_SIZE) as server:
             asyncio.run(server.call(*first_grammar, "sender"))
             asyncio.run(_extremes(server, _EXTREME_AT_FULL_SIZE, only))
 

@@ -4,6 +4,7 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from statistics import median
 from typing import Any, Literal
 from unittest.mock import patch
@@ -23,6 +24,7 @@ from runtime.scheduling.step import Limits, Runner, Step, StepResult
 Part = Literal["host", "lpm", "cache-time", "full-pool"]
 
 _rng = random.Random(0)
+_NO_DRAFTS = Config(speculative_algorithm="none")  # these outputs repeat, and a step must be one token a request
 
 # Every way into the radix package from the scheduler.
 _CACHE_CALLS: list[tuple[Any, list[str]]] = [
@@ -58,7 +60,7 @@ def host_work() -> None:
     """Plan, complete, and encode the events, with a full pool, so that every step also evicts."""
     for context in 250, 4_000, 32_000:
         limits = Limits(capacity=256 * (context + 400), context_length=context + 400, max_rows=256, step_tokens=2**17)
-        scheduler = Scheduler(Config(), limits)
+        scheduler = Scheduler(_NO_DRAFTS, limits)
         while scheduler.cache.stats().free:
             scheduler.cache.insert(_text(1) * min(context, scheduler.cache.stats().free))
         _submit(scheduler, [[first] * context for first in range(256)], 350)
@@ -86,7 +88,7 @@ def lpm_hit_rate() -> None:
     best = sum(map(unlimited.insert, prompts)) / total
     for policy in "lpm", "fcfs":
         limits = Limits(capacity=8192, context_length=2048, max_rows=64, step_tokens=512)
-        scheduler = Scheduler(Config(schedule_policy=policy), limits)
+        scheduler = Scheduler(replace(_NO_DRAFTS, schedule_policy=policy), limits)
         _submit(scheduler, prompts, 32)
         events = [event for _, events in _steps(scheduler, _no_model) for event in events]
         rate = sum(event.cached_tokens for event in events if isinstance(event, Admitted)) / total
@@ -131,7 +133,7 @@ def stopwatch(calls: list[tuple[Any, list[str]]]) -> Iterator[Stopwatch]:
 def cache_time(runner: Runner) -> None:
     """The share of the time that is spent in the cache, when nothing is shared and so the cache gains nothing."""
     for num_requests, num_prompt, num_output in (32, 256, 64), (1, 64, 256):
-        scheduler = Scheduler(Config(), runner.info.limits)
+        scheduler = Scheduler(_NO_DRAFTS, runner.info.limits)
         _fill(scheduler, leased=False)
         prompts = [_text(num_prompt) for _ in range(num_requests)]
         started = time.perf_counter()
@@ -156,7 +158,7 @@ def full_pool(runner: Runner, rounds: int) -> None:
     rates: dict[str, list[float]] = {"empty": [], "full of evictable KV": [], "full, with the lease budget full": []}
     for _ in range(rounds):
         for state, samples in rates.items():
-            scheduler = Scheduler(Config(), runner.info.limits)
+            scheduler = Scheduler(_NO_DRAFTS, runner.info.limits)
             if state != "empty":
                 _fill(scheduler, leased="lease" in state)
             _submit(scheduler, [_text(64) for _ in range(16)], 64)

@@ -19,7 +19,7 @@ from runtime.errors import EngineError
 
 _PROMPT = "A radix tree shares the tokens that several prompts start with, so a server computes them once. " * 5
 _GREEDY = {"temperature": 0, "ignore_eos": True}
-_POOL_TOKENS = 8192
+_SETTINGS: dict[str, Any] = {"max_total_tokens": 8192, "speculative_algorithm": "none"}
 
 
 def logprobs(engine: Engine, start: int | None = None) -> tuple[list[Any], list[Any]]:
@@ -58,7 +58,7 @@ def main(model_path: str = DEFAULT_MODEL, device: str = "auto", layouts: tuple[s
     reference = None  # the logprobs of one rank, which runs first
     for layout in "1x1", *layouts:
         tp_size, pp_size = map(int, layout.split("x"))
-        with Engine(model_path, device=device, tp_size=tp_size, pp_size=pp_size, max_total_tokens=_POOL_TOKENS) as one:
+        with Engine(model_path, device=device, tp_size=tp_size, pp_size=pp_size, **_SETTINGS) as one:
             descendants = psutil.Process().children(recursive=True)
             ranks = [process for process in descendants if not process.children()]
             prompt, output = logprobs(one, 0)

@@ -118,7 +118,7 @@ def arrivals(engine: Engine, seed: int, *, prewarms: bool) -> list[float]:
 
 def measure(flags: dict[str, Any], rounds: int, *, prewarms: bool) -> Results:
     results = Results()
-    with Engine(**flags, disable_prewarm=not prewarms) as engine:
+    with Engine(**flags, disable_prewarm=not prewarms, speculative_algorithm="none") as engine:
         next_turn(engine, story(-1), 16, pauses=True)  # warms up the kernels and the template
         for seed in range(rounds):
             longest = _REPLY_TOKENS[-1]

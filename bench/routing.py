@@ -100,7 +100,7 @@ async def _front_costs(server: Server) -> tuple[float, float, float]:
 def front() -> None:
     print("| flags | a one-token request | front CPU for it | front CPU for a streamed token |\n|---|---|---|---|")
     for flags in "--dp-size 1", "--dp-size 2":
-        with serving(["a"], flags) as server:
+        with serving(["a"], f"{flags} --speculative-algorithm none") as server:
             latency_s, request_s, token_s = asyncio.run(_front_costs(server))
             server.process.terminate()
             server.process.wait()

@@ -74,6 +74,7 @@ def main(clients: int = 256, tokens: int = 256) -> None:
         flags = f"--load-format dummy --port 0 --threads 1 --max-running-requests {clients} --chunked-prefill-size 1024"
         command = [sys.executable, "-m", "runtime", "--model", folder, *flags.split()]
         command += ["--max-total-tokens", str(clients * (tokens + 64))]
+        command += ["--speculative-algorithm", "none"]  # a step with a draft would put several tokens in one event
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as server:
             try:
                 ready = next(line for line in server.stdout or () if line.startswith("ready on "))

@@ -41,7 +41,7 @@ def _text(length: int) -> list[int]:
 @asynccontextmanager
 async def _serving(*, in_thread: bool = False, **flags: Any) -> AsyncIterator[Service]:
     """`in_thread` keeps the core in this process, where a stopwatch can reach it."""
-    config = Config(**flags)
+    config = Config(speculative_algorithm="none", **flags)
     core = None
     if in_thread:
         core = core_around(load_runner(config, resolve(config.model_path, config.load_format)))

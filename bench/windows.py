@@ -58,7 +58,7 @@ def converse(
         checkpoint_slots=shape.slots,
         window=shape.window,
     )
-    scheduler = Scheduler(Config(lease_budget_tokens=budget), limits)
+    scheduler = Scheduler(Config(lease_budget_tokens=budget, speculative_algorithm="none"), limits)
     texts = np.random.default_rng(0).integers(2, 2**18, (num_conversations, LENGTH), np.int32)
     outcome = Outcome()
     now = 0.0

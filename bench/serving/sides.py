@@ -47,6 +47,7 @@ class Checkout(Side):
     """radixserve as one folder of source has it.
 
     Its engine runs in a child process, so that two versions can take turns. Every checkout draws the same tokens.
+    Drafts are off: the answers to random prompts repeat themselves, which would flatter us.
     """
 
     def __init__(self, name: str, root: Path, model: Path, threads: int, vocab_size: int) -> None:
@@ -55,6 +56,8 @@ class Checkout(Side):
         self._model = str(model)
         self._threads = str(threads)
         self._vocab_size = vocab_size
+        has_drafts = (self._root / "runtime" / "drafting" / "__init__.py").is_file()  # an older one refuses the flag
+        self._settings = {"speculative_algorithm": "none"} if has_drafts else {}
         self._rng = random.Random(0)
         self._worker: subprocess.Popen[str] | None = None
         self._environment = os.environ | {
@@ -72,6 +75,7 @@ class Checkout(Side):
     def serving(self, flags: str, cache: Path | None = None) -> AbstractContextManager[Server]:
         """`cache` stands in for the user's, which keeps compiled kernels and what is known of GGUF files."""
         command = [sys.executable, "-m", "runtime", "--model-path", self._model, "--device", "cpu"]
+        command += [f"--{name.replace('_', '-')}={value}" for name, value in self._settings.items()]
         caches = dict.fromkeys(("XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(cache)) if cache else {}
         return serving([*command, "--threads", self._threads, *flags.split()], self._environment | caches)
 
@@ -105,7 +109,7 @@ class Checkout(Side):
 
     def _ask(self, request: dict[str, Any]) -> dict[str, Any]:
         if self._worker is None:
-            command = [sys.executable, str(_WORKER), self._model, self._threads]
+            command = [sys.executable, str(_WORKER), self._model, self._threads, json.dumps(self._settings)]
             pipe = subprocess.PIPE
             self._worker = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=self._environment, text=True)
             package = Path(self._read_reply()["package"])

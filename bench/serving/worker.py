@@ -20,8 +20,8 @@ def _answer(engine: runtime.Engine, request: dict[str, Any]) -> dict[str, Any]:
     return {"seconds": time.perf_counter() - start, "outputs": outputs}
 
 
-def main(model: str, threads: str) -> None:
-    with runtime.Engine(model, device="cpu", threads=int(threads)) as engine:
+def main(model: str, threads: str, settings: str) -> None:
+    with runtime.Engine(model, device="cpu", threads=int(threads), **json.loads(settings)) as engine:
         print(json.dumps({"package": runtime.__file__}), flush=True)
         for line in sys.stdin:
             print(json.dumps(_answer(engine, json.loads(line))), flush=True)
