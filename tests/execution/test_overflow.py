@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from radix import Scope
 from runtime.config import Config
 from runtime.execution.loading import load_runner
+from tests.support.drafters import Oracle
 from tests.support.driver import Driver, random_prompt
 from tests.support.models import make_checkpoint
 from tests.support.server import LiveServer
@@ -52,6 +53,15 @@ def test_an_overflow_in_a_reply_changes_no_bit_of_the_others(folder):
     failed, neighbour = Driver(runner, steps_in_flight=2).batch([loud, calm])
     assert (failed.reason, failed.tokens) == ("non_finite", [LOUD])
     assert neighbour.reason == "length" and [neighbour] == Driver(runner).batch([calm])
+
+
+def test_an_overflow_in_a_wrong_draft_changes_no_bit_of_the_reply(folder):
+    runner = load(folder)
+    prompt, params = random_prompt(9), {"logit_bias": ((LOUD, -100),), "max_new_tokens": 6}
+    plain = Driver(runner).generate(prompt, **params)
+    driver = Driver(runner, drafter=Oracle([[*prompt, *plain.tokens[:2], LOUD]], vocab=512))
+    assert driver.generate(prompt, **params) == plain
+    assert any(LOUD in step.tokens for step in driver.steps)
 
 
 def test_the_flag_that_is_named_helps(folder):

@@ -16,6 +16,7 @@ from runtime.execution.loading import load_runner
 from runtime.parallel.coordinator import Coordinator
 from runtime.parallel.messages import RunStep
 from runtime.scheduling.step import Step, TableWrite
+from tests.support.drafted_runs import assert_drafts_change_nothing
 from tests.support.driver import Driver, grammar_of, random_prompt
 from tests.support.engine import running
 from tests.support.families import CASES, Case, write_case
@@ -99,6 +100,10 @@ def test_a_crowd_under_memory_pressure_changes_no_bit_of_a_retracted_request(wor
     retracted = next(i for i, outcome in enumerate(together) if outcome.retractions)
     assert together[retracted] == Driver(world.replica).batch([jobs[retracted]])[0]
     driver.scheduler.check()
+
+
+def test_drafts_change_no_bit(world):
+    assert_drafts_change_nothing(world.replica, max_new_tokens=8)
 
 
 def test_a_rank_has_its_share_of_the_kv(world):

@@ -12,6 +12,7 @@ from radix import Breakpoint
 from runtime.config import Config
 from runtime.execution.loading import load_runner
 from runtime.parallel.coordinator import Coordinator
+from tests.support.drafted_runs import assert_drafts_change_nothing
 from tests.support.driver import Driver, random_prompt
 from tests.support.engine import running
 from tests.support.families import CASES, write_case
@@ -62,6 +63,11 @@ def test_a_hit_gives_the_bits_of_a_miss_whatever_the_chunks(world):
         driver.generate(PROMPT[:hit], max_new_tokens=0)
         warm = driver.generate(PROMPT, **SEEDED)
         assert (warm.cached, warm) == (min(hit, 99), cold)
+
+
+def test_drafts_change_no_bit(world):
+    spoil(world.replica)
+    assert_drafts_change_nothing(world.replica, max_new_tokens=8)
 
 
 def test_every_ranks_share_of_a_checkpoint_comes_back_from_the_disk(world, tmp_path):
