@@ -54,7 +54,7 @@ def read_trace(path: Path) -> list[Line]:
 
 
 def replay(requests: Iterable[Recorded], max_draft: int) -> dict[str, Counter[str]]:
-    """The counts of each tenant. A step yields the part of its draft that agrees with the record, and one more token."""
+    """The counts of each tenant. A step yields the part of its draft that agrees with the record, and one more."""
     drafter = Drafter()
     totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for request in requests:

@@ -1,72 +1,79 @@
-"""The suffix drafter."""
+"""The suffix drafter: it guesses that a request's last tokens go on as they did where they occurred before.
+
+A request reads its own tokens, its prediction, and the history of its tenant and namespace. No token and no statistic
+passes from one history to another.
+"""
 
 from array import array
 from collections.abc import Sequence
 
 from runtime.drafting.draft import NO_DRAFT, Draft
-from runtime.drafting.text import END, MAX_MATCH, Text, keys
+from runtime.drafting.histories import Histories
+from runtime.drafting.matching import Matcher
+from runtime.drafting.record import Record, Source, new_weights
+from runtime.drafting.text import END, KEY_TOKENS
 
 
 class Drafter:
     """Has the earlier output of each tenant and namespace."""
 
     def __init__(self) -> None:
-        self._histories: dict[tuple[str, str], Text] = {}
+        self._histories = Histories()
+
+    @property
+    def num_bytes(self) -> int:
+        return self._histories.num_bytes
 
     def open(self, tenant: str, namespace: str, num_prompt: int, prediction: bytes = b"") -> "Guesser":
         """For one request. `prediction` is the output that its caller expects, packed."""
-        return Guesser(self._histories, (tenant, namespace), num_prompt, prediction)
+        return Guesser(self._histories, tenant, namespace, num_prompt, prediction)
 
     def flush(self) -> None:
         """Forget all earlier output. The requests that are open now add none."""
-        self._histories.clear()
-        self._histories = {}
+        self._histories.close()
+        self._histories = Histories()
 
 
 class Guesser:
-    def __init__(
-        self, histories: dict[tuple[str, str], Text], owner: tuple[str, str], num_prompt: int, prediction: bytes
-    ) -> None:
+    def __init__(self, histories: Histories, tenant: str, namespace: str, num_prompt: int, prediction: bytes) -> None:
         self._histories = histories
-        self._owner = owner
+        self._tenant = tenant
+        self._namespace = namespace
         self._num_prompt = num_prompt
         self._prediction = prediction
-        self._texts = [Text()]
-        self._seen = 0
+        self._num_seen = num_prompt
+        self._matcher: Matcher | None = None  # made at the first draft, which many requests never ask for
+        self._record = Record()
+        self._weights = new_weights()  # used while there is no history, which has its own
 
     def propose(self, tokens: Sequence[int], most: int, least_chance: float = 0.0) -> Draft:
         """What may follow `tokens`, which are the prompt and the output so far. They only grow from call to call."""
-        if self._prediction:
-            self._texts.append(Text())
-            self._texts[1].extend(tokens[max(0, self._num_prompt - MAX_MATCH) : self._num_prompt])
-            self._texts[1].extend(array("i", self._prediction))
-            self._prediction = b""
-        self._texts[0].extend(tokens[self._seen :])
-        self._seen = len(tokens)
-        own = self._texts[0].tokens
-        wanted = keys(own, len(own))
-        history = self._histories.get(self._owner)
-        best = 0
-        guess: Sequence[int] = ()
-        for text in [*self._texts[::-1], *([history] if history else [])]:
-            for position in text.find(wanted):
-                length = 0
-                while length < MAX_MATCH and text.tokens[position - length - 1] == own[-length - 1]:
-                    length += 1
-                if length > best and text.tokens[position] != END:
-                    best = length
-                    guess = text.tokens[position : position + most]
-        draft = Draft([], [])
-        chance = 1.0
-        for length, token in enumerate(guess, best):
-            chance *= length / (length + 2)
-            if token == END or chance < least_chance:
-                break
-            draft.tokens.append(token)
-            draft.chances.append(chance)
-        return draft if draft.tokens else NO_DRAFT
+        if most <= 0:
+            return NO_DRAFT
+        history = self._histories.get(self._tenant, self._namespace)
+        weights = history.weights if history else self._weights
+        matcher = self._matcher
+        if matcher is None:
+            matcher = self._matcher = Matcher(tokens[: self._num_prompt], self._prediction)
+        if history is None:
+            matcher.leave(Source.HISTORY)  # in case it was flushed or evicted
+        if len(tokens) > self._num_seen:
+            output = tokens[self._num_seen :]
+            self._num_seen = len(tokens)
+            self._record.learn(weights, output)
+            matcher.advance(output)
+        match = matcher.choose(history.text if history else None)
+        if match is None:
+            return NO_DRAFT
+        guess = matcher.continuation(match, most)
+        previous = matcher.own.tokens[-1]
+        return self._record.rate(weights, guess, previous, match.source, match.length, match.support, least_chance)
 
     def remember(self, tokens: Sequence[int]) -> None:
         """The request has ended with these tokens. Keep its output for the tenant's later requests."""
-        history = self._histories.setdefault(self._owner, Text())
-        history.extend([*tokens[self._num_prompt :], END])
+        if len(tokens) <= self._num_prompt:
+            return
+        # With the end of the prompt before it, the start of a reply can be found too.
+        kept = array("i", tokens[max(0, self._num_prompt - KEY_TOKENS) :])
+        kept.append(END)
+        self._histories.add(self._tenant, self._namespace, kept, self._weights)
