@@ -13,7 +13,10 @@ LARGE = "x" * 20_000
 
 def scheduler_with(*grammars, max_rows=4):
     """Each is a (tenant, grammar), and its place is its id."""
-    scheduler = Scheduler(Config(speculative_algorithm="none"), Limits(capacity=1024, context_length=64, max_rows=max_rows, step_tokens=64))
+    scheduler = Scheduler(
+        Config(speculative_algorithm="none"),
+        Limits(capacity=1024, context_length=64, max_rows=max_rows, step_tokens=64),
+    )
     for id, (tenant, grammar) in enumerate(grammars):
         params = SamplingParams(grammar=grammar)
         scheduler.submit(Request(id=id, prompt=pack([id]), params=params, tenant=tenant, namespace=""), 0)

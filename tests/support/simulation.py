@@ -144,6 +144,8 @@ class World:
 
     def submit(self):
         rng = self.rng
+        if self.has_drafts and rng.random() < 0.3:
+            self.follow_up()
         prompt = rng.choice(self.texts)[: rng.choice([0, 5, 16, 17, 32, 33, 40])]
         prompt += [rng.randrange(3) for _ in range(rng.choice([0, 0, 1, 3, 14]))]
         prompt = prompt[:47] or [0]  # it must be shorter than the shortest context, and not empty
@@ -175,6 +177,14 @@ class World:
         )
         if rng.random() < 0.2:  # the next turn of a conversation
             self.texts[rng.randrange(3)] = (prompt + [logprob.token for logprob in outcome.expected_output])[:40]
+
+    def follow_up(self):
+        """Go on from the whole of a recent answer, so as to read all that its drafts have left in the tree."""
+        if ended := [outcome for outcome in self.sources[-8:] if outcome.finish and len(outcome.output) > 1]:
+            last = self.rng.choice(ended)
+            prompt = (last.prompt + last.tokens)[:46]
+            owner = {"tenant": last.request.tenant, "namespace": last.request.namespace}
+            self.send([*prompt, 1], 8, stop_token_ids=frozenset([0]), **owner)
 
     def read_a_lease(self):
         if self.promises.deadlines:
