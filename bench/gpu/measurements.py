@@ -15,6 +15,8 @@ WIDEST_HEADS = models.global_heads(models.GEMMA4_26B_A4B)
 SINK_HEADS = models.attention_heads(models.GPT_OSS_20B_CUT)
 NARROW_HEADS = replace(SINK_HEADS, window=None)
 WINDOW_CONTEXTS = (4096, 32_768, 262_144)
+# Replies to prompts of these lengths cross a restart of the softmax, the edge of Gemma's window, or neither.
+DRAFTED_PROMPTS = (9, 490, 1000, 2030)
 DELTA_HEADS = models.delta_heads(models.QWEN35_27B)
 
 
@@ -44,6 +46,9 @@ MEASUREMENTS = {
     "awq-check": Measurement("serving", "check_model", (models.QWEN_06B_AWQ, 20_000)),
     "fp8-check": Measurement("serving", "check_model", (models.QWEN_30B_A3B_CUT_FP8, 20_000)),
     "mxfp4-check": Measurement("serving", "check_model", (models.GPT_OSS_20B_CUT_MXFP4, 20_000)),
+    "drafts-check": Measurement("drafts", "check", (models.QWEN_06B, 20_000, DRAFTED_PROMPTS, 64)),
+    "hybrid-drafts-check": Measurement("drafts", "check", (models.QWEN35_08B_FLOAT16, 100_000, DRAFTED_PROMPTS, 64)),
+    "gemma-drafts-check": Measurement("drafts", "check", (models.GEMMA4_26B_A4B_CUT, 100_000, DRAFTED_PROMPTS, 64)),
     "decode": Measurement("attention", "decode", (LLAMA_HEADS,)),
     "extend": Measurement("attention", "extend", (LLAMA_HEADS,)),
     "shared": Measurement("attention", "shared_decode", (LLAMA_HEADS,)),
@@ -75,6 +80,8 @@ MEASUREMENTS = {
     "moe-engine": Measurement("serving", "serve", (models.QWEN_30B_A3B,)),
     "hybrid-engine": Measurement("serving", "serve", (models.QWEN35_27B,)),
     "gemma-engine": Measurement("serving", "serve", (models.GEMMA4_26B_A4B,)),
+    "drafted": Measurement("drafts", "decode", (models.LLAMA_8B, "auto", 512)),
+    "undrafted": Measurement("drafts", "decode", (models.LLAMA_8B, "none", 512)),
     "transformers": Measurement("peer", "serve", (models.LLAMA_8B, True)),
     "transformers-sdpa": Measurement("peer", "serve", (models.LLAMA_8B, False)),
     "moe-transformers": Measurement("peer", "serve", (models.QWEN_30B_A3B, True)),

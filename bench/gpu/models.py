@@ -250,6 +250,8 @@ def bytes_per_decode(shape: dict[str, Any]) -> int:
 
 @contextmanager
 def dummy_engine(shape: dict[str, Any], **flags: Any) -> Iterator[Engine]:
+    """It makes no drafts unless it is told to: greedy output of random weights can loop, which would flatter them."""
+    flags = {"speculative_algorithm": "none"} | flags
     with TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(shape))
         with Engine(folder, load_format="dummy", **flags) as engine:

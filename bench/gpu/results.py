@@ -20,6 +20,10 @@ def largest_error(errors: Figures) -> Result:
     return max(errors.values()), "largest error"
 
 
+def count_drafted(counts: Figures) -> Result:
+    return counts["accepted"], f"drafted tokens accepted; {counts['rejected']} rejected"
+
+
 def bandwidth_share(ours: Figures, card: Figures) -> Result:
     return _ratio(ours["bytes_per_s"] / 1e9, card["bytes_per_s"] / 1e9, "GB/s")
 
@@ -47,6 +51,11 @@ def quantized_speedup(num_tokens: int, by_size: Figures) -> Result:
 def quantized_decode_speedup(ours: Figures, plain: Figures) -> Result:
     value, detail = _ratio(plain["decode_ms"], ours["decode_ms"], "ms")
     return value, f"{detail}; chats: {ours['chat_tokens_per_s']:,.0f} against {plain['chat_tokens_per_s']:,.0f} tok/s"
+
+
+def draft_speedup(reply: str, drafted: Figures, plain: Figures) -> Result:
+    value, detail = _ratio(plain[f"{reply}_ms"], drafted[f"{reply}_ms"], "ms")
+    return value, f"{detail}; {drafted[f'{reply}_tokens_per_step']:.2f} tokens a step"
 
 
 def decode_time(ours: Figures) -> Result:

@@ -21,6 +21,7 @@ class Row:
 
 _share_row = partial(Row, style="{:.1%}")
 _speedup_row = partial(Row, style="{:.2f} x")
+_drafts_check_row = partial(Row, evaluate=results.count_drafted, style="{:d}")
 _growth_row = partial(Row, evaluate=results.growth_with_context, style="{:.2f} x", target=1.1, aim=1.02)
 
 
@@ -93,6 +94,9 @@ ROWS = {
     "awq-check": Row("The same for the 0.6B in AWQ", ("awq-check",), results.largest_error),
     "fp8-check": Row("The same for four layers of 30B-A3B in FP8", ("fp8-check",), results.largest_error),
     "mxfp4-check": Row("The same for two layers of gpt-oss-20b in MXFP4", ("mxfp4-check",), results.largest_error),
+    "drafts-check": _drafts_check_row("0.6B: drafts change no bit, with graphs and steps in flight", ("drafts-check",)),
+    "hybrid-drafts-check": _drafts_check_row("The same for Qwen3.5-0.8B", ("hybrid-drafts-check",)),
+    "gemma-drafts-check": _drafts_check_row("The same for three layers of Gemma-4-26B-A4B", ("gemma-drafts-check",)),
     "decode-attention": _share_row(
         "Decode attention, 64 x 4,096, share of copy bandwidth",
         ("decode", "card"),
@@ -208,6 +212,16 @@ ROWS = {
     ),
     "gpt-oss-decode": Row(
         "gpt-oss-20b in MXFP4, decode at batch 1", ("gpt-oss-engine",), results.decode_time, style="{:.2f} ms"
+    ),
+    "drafts-repeated": _speedup_row(
+        "8B decode of a reply that it gave before, against no drafts",
+        ("drafted", "undrafted"),
+        partial(results.draft_speedup, "repeated"),
+        target=2.5,
+        aim=5,
+    ),
+    "drafts-new": _speedup_row(
+        "The same for a new reply", ("drafted", "undrafted"), partial(results.draft_speedup, "new"), target=0.97, aim=1
     ),
     "deterministic": _share_row(
         "Cost of deterministic mode", ("engine", "deterministic"), results.slowdown, target=0.3, aim=0.1

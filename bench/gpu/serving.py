@@ -23,7 +23,7 @@ MESSAGE_TOKENS = 64, 192  # the range of a question's length, and of an answer's
 LOGPROB_TOLERANCE = 0.15
 
 
-def _random_tokens(count: int, *seed: int) -> list[int]:
+def random_tokens(count: int, *seed: int) -> list[int]:
     return np.random.default_rng(seed).integers(1000, 100_000, count).tolist()
 
 
@@ -31,10 +31,10 @@ def _run_chats(generate: Generate, num_turns: int, seed: int) -> float:
     """Output tokens per second. All chats run at once, and each sends its whole history when its answer is in."""
 
     def chat(index: int) -> int:
-        history = _random_tokens(SYSTEM_TOKENS, seed, 0, index % NUM_SYSTEM_PROMPTS)
+        history = random_tokens(SYSTEM_TOKENS, seed, 0, index % NUM_SYSTEM_PROMPTS)
         lengths = np.random.default_rng([seed, 1, index]).integers(*MESSAGE_TOKENS, (num_turns, 2), endpoint=True)
         for turn, (question, answer) in enumerate(lengths.tolist()):
-            history += _random_tokens(question, seed, 2 + turn, index)
+            history += random_tokens(question, seed, 2 + turn, index)
             output = generate(history, answer)
             assert len(output) == answer, f"asked for {answer} tokens, got {len(output)}"
             history += output
@@ -59,7 +59,7 @@ def _seconds_per_token(generate: Generate) -> float:
     """The decode time of one sequence, from 128 to 384 tokens of context. The time of the prefill is subtracted."""
 
     def seconds(count: int, seed: int) -> float:
-        prompt = _random_tokens(128, count, seed)
+        prompt = random_tokens(128, count, seed)
         start = time.perf_counter()
         generate(prompt, count)
         return time.perf_counter() - start
@@ -87,7 +87,7 @@ def _sample(engine: Engine, prompts: list[list[int]], least_hit: int = 0) -> lis
     params = _greedy(12) | {"temperature": 0.8, "top_p": 0.9, "sampling_seed": 1}
     results = engine.generate(input_ids=prompts, sampling_params=params, return_logprob=True)
     hit = min(result["meta_info"]["cached_tokens"] for result in results)
-    _require(hit >= least_hit, f"a prompt hit {hit} tokens instead of {least_hit}")
+    require(hit >= least_hit, f"a prompt hit {hit} tokens instead of {least_hit}")
     return [[entry[:2] for entry in result["meta_info"]["output_token_logprobs"]] for result in results]
 
 
@@ -101,15 +101,15 @@ def _logprob_error(reference: Engine, prompt: list[int], output: Output) -> floa
     return float(np.abs(np.subtract(expected, logprobs)).max())
 
 
-def _require(condition: bool, message: str) -> None:
+def require(condition: bool, message: str) -> None:
     if not condition:
         raise AssertionError(message)
 
 
 def check_model(shape: dict[str, Any], pool_tokens: int) -> dict[str, float]:
     """Graphs against eager steps, a hit against a miss, and the kernels against torch in float32."""
-    prefix = _random_tokens(1100, 0)
-    prompts = [prefix + _random_tokens(1 + 37 * index, index + 1) for index in range(5)]
+    prefix = random_tokens(1100, 0)
+    prompts = [prefix + random_tokens(1 + 37 * index, index + 1) for index in range(5)]
     prompts.append(prefix[:9])
     start_engine = partial(dummy_engine, shape, max_total_tokens=pool_tokens)
 
@@ -117,11 +117,11 @@ def check_model(shape: dict[str, Any], pool_tokens: int) -> dict[str, float]:
         with start_engine(enable_deterministic_inference=True, disable_cuda_graph=eager) as engine:
             misses = _sample(engine, prompts)
             hits = [_sample(engine, [prompt], least_hit=len(prompt) - 1)[0] for prompt in prompts]
-            _require(hits == misses, "a hit differs from a miss")
+            require(hits == misses, "a hit differs from a miss")
             next_turn = prompts[0] + [token for _, token in misses[0]]
             continued = _sample(engine, [next_turn], least_hit=len(next_turn) - 1)
             engine.flush_cache()
-            _require(continued == _sample(engine, [next_turn]), "a hit on what decodes left differs from a miss")
+            require(continued == _sample(engine, [next_turn]), "a hit on what decodes left differs from a miss")
             return misses
 
     def run_default() -> list[Output]:
@@ -133,12 +133,12 @@ def check_model(shape: dict[str, Any], pool_tokens: int) -> dict[str, float]:
         eager = threads.submit(run_deterministic, eager=True)
         default = threads.submit(run_default)
         with start_engine(attention_backend="torch", dtype="float32") as reference:
-            _require(replayed.result() == eager.result(), "graphs differ from eager steps")
+            require(replayed.result() == eager.result(), "graphs differ from eager steps")
             errors = [
                 _logprob_error(reference, prompt, output)
                 for run in (replayed, default)
                 for prompt, output in zip(prompts, run.result(), strict=True)
             ]
     error = float(np.max(errors))
-    _require(error < LOGPROB_TOLERANCE, f"a logprob differs from float32 by {error:.3f}")
+    require(error < LOGPROB_TOLERANCE, f"a logprob differs from float32 by {error:.3f}")
     return {"logprob_error": error}

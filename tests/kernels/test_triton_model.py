@@ -12,6 +12,8 @@ from runtime.config import Config
 from runtime.errors import ConfigError
 from runtime.execution.loading import load_runner
 from runtime.scheduling.request import Finished, Request, SamplingParams
+from tests.support.drafted_runs import assert_drafts_change_nothing, count_drafted
+from tests.support.drafters import Oracle
 from tests.support.driver import Driver, random_prompt
 from tests.support.families import CASES, GEMMA3, GEMMA4_SMALL, GPT_OSS, QWEN3_5, changed, write_case
 from tests.support.models import make_checkpoint, make_config
@@ -137,6 +139,22 @@ def test_int8_kv_matches_the_torch_back_end_and_a_hit_gives_the_bits_of_a_miss(n
 
     assert logprobs([cold]) == pytest.approx(logprobs([expected]), abs=0.03)  # a few codes round the other way
     assert (warm.cached, warm) == (len(prompt) - 1, cold)
+
+
+@pytest.mark.parametrize("name", ["recurrent", pytest.param("two-sizes", marks=needs_card)])
+def test_in_deterministic_mode_padded_steps_with_drafts_change_no_bit(name, tmp_path, monkeypatch):
+    order_products(monkeypatch)
+    types = {"dtype": "float32", "kv_cache_dtype": "float32"}
+    runner = load(write_case(tmp_path, INT8_KV_MODELS[name]), enable_deterministic_inference=True, **types)
+    prompt = random_prompt(2)
+    plain = Driver(runner).generate(prompt, max_new_tokens=4)
+    wrong = (plain.tokens[2] + 1) % 512
+    driver = Driver(runner, drafter=Oracle([[*prompt, *plain.tokens[:2], wrong]], vocab=512))
+
+    assert driver.generate(prompt, max_new_tokens=4) == plain
+    assert count_drafted(driver) == (1, 1) and len(driver.steps[1].tokens) not in runner.graphs.sizes
+    if ON_CARD:
+        assert_drafts_change_nothing(runner, 505, 40, steps_in_flight=2)  # the softmax restarts at 512
 
 
 def test_a_failed_capture_warns_and_leaves_steps_eager(folder, monkeypatch, caplog):
