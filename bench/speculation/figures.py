@@ -3,7 +3,8 @@
 import json
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
+from operator import add, sub
 from typing import Any, Literal
 
 ALGORITHMS: tuple[Literal["auto", "none"], ...] = ("auto", "none")  # --speculative-algorithm on the two sides
@@ -19,10 +20,10 @@ class Tally:
     seconds: float = 0.0
 
     def __add__(self, other: "Tally") -> "Tally":
-        return Tally(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
+        return Tally(*map(add, vars(self).values(), vars(other).values()))
 
     def __sub__(self, other: "Tally") -> "Tally":
-        return Tally(*(ours - theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
+        return Tally(*map(sub, vars(self).values(), vars(other).values()))
 
     @property
     def tokens_per_step(self) -> float:

@@ -13,10 +13,11 @@ from runtime.scheduling.scheduler import Scheduler
 from runtime.scheduling.step import Limits, Step, StepResult
 
 Launcher: TypeAlias = Callable[[Step], Callable[[], StepResult]]  # as `Runner.launch`
+StepTime: TypeAlias = Callable[[Step], float]
 
 
 class Stepper:
-    """Its scheduler's clock runs only during its own timed steps, so the other side's turns do not count."""
+    """Its scheduler's clock runs only during its own steps, so the other side's turns do not count."""
 
     def __init__(self, config: Config, limits: Limits) -> None:
         self.scheduler = Scheduler(config, limits)
@@ -27,15 +28,19 @@ class Stepper:
     def is_idle(self) -> bool:
         return not self.scheduler.num_running and not self.scheduler.num_waiting
 
-    def step(self, launch: Launcher, *, is_timed: bool = True) -> Tally:
-        """Plan, run and complete one step. A step that is not timed takes no time, and so teaches no row's cost."""
+    def step(self, launch: Launcher, assume_s: StepTime | None = None) -> Tally:
+        """Plan, run and complete one step. With `assume_s` it is not timed, and that says how long it takes."""
         started = time.perf_counter()
         step = self.scheduler.plan(self.now)
         assert step
         result = launch(step)()
-        self.scheduler.complete(step, result, self.now + is_timed * (time.perf_counter() - started))
+
+        def elapsed_s() -> float:
+            return assume_s(step) if assume_s else time.perf_counter() - started
+
+        self.scheduler.complete(step, result, self.now + elapsed_s())
         events = self.scheduler.take_events()
-        seconds = is_timed * (time.perf_counter() - started)
+        seconds = elapsed_s()
         self.now += seconds
 
         for event in events:

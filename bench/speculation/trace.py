@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from statistics import linear_regression
 from typing import Annotated, Any
 
 import tyro
@@ -24,11 +25,12 @@ from bench.speculation.figures import (
     print_rows,
     require_positive,
     require_same_tokens,
+    total,
 )
 from bench.speculation.forcing import Forcing
 from bench.speculation.model import UNNAMED, ModelOptions
 from bench.speculation.replay import Recorded, read_trace
-from bench.speculation.stepper import Launcher, Stepper, take_turn, warm_up
+from bench.speculation.stepper import Launcher, Stepper, StepTime, take_turn, warm_up
 from radix.tokens import pack
 from runtime.config import Config
 from runtime.scheduling.request import Request, SamplingParams
@@ -66,6 +68,15 @@ def fitted(request: Recorded, stop_token: int, context_length: int) -> Recorded:
     return Recorded(request.tenant, request.prompt[-room:] or [stop_token], output)
 
 
+def _time_like(timed: list[Tally]) -> StepTime:
+    """The scheduler learns from every step what a drafted token costs. Those that do not run follow the timed ones."""
+    lengths = [step.drafted for step in timed]
+    if len(set(lengths)) < 2:
+        return lambda _: 0.0
+    slope, plain_s = linear_regression(lengths, [step.seconds for step in timed])
+    return lambda step: max(plain_s + slope * (len(step.tokens) - 1), 0.0)
+
+
 class Side:
     """Goes through the trace. A request's first token comes with its prompt, so it does not count as decoded."""
 
@@ -74,22 +85,26 @@ class Side:
         self.whole = Tally()  # of the steps so far, timed or not
         self._forcing = Forcing(launch, limits.context_length)
         self._requests = enumerate(requests)
+        self._timed: list[Tally] = []  # one for each step
 
     def time_window(self, window: range) -> Tally:
         self.skip_to(window.start)
-        before = self.whole
         self._forcing.leave()
-        self._decode_to(window.stop, self._forcing.run, is_timed=True)
-        return self.whole - before
+        steps = self._decode_to(window.stop, self._forcing.run)
+        self._timed += steps
+        return total(steps)
 
     def skip_to(self, num_tokens: int) -> None:
-        self._decode_to(num_tokens, self._forcing.skip, is_timed=False)
+        self._decode_to(num_tokens, self._forcing.skip, _time_like(self._timed))
 
-    def _decode_to(self, num_tokens: int, launch: Launcher, *, is_timed: bool) -> None:
+    def _decode_to(self, num_tokens: int, launch: Launcher, assume_s: StepTime | None = None) -> list[Tally]:
+        steps = []
         while self.whole.tokens < num_tokens:
             while self.stepper.is_idle:
                 self._start_request()
-            self.whole += self.stepper.step(launch, is_timed=is_timed)
+            steps.append(self.stepper.step(launch, assume_s))
+            self.whole += steps[-1]
+        return steps
 
     def _start_request(self) -> None:
         id, recorded = next(self._requests)
@@ -99,7 +114,7 @@ class Side:
         request = Request(id=id, prompt=pack(recorded.prompt), params=params, tenant=recorded.tenant, namespace="")
         self.stepper.scheduler.submit(request, self.stepper.now)
         while not self.stepper.outputs[id]:
-            self.stepper.step(self._forcing.skip, is_timed=False)
+            self.stepper.step(self._forcing.skip, lambda _: 0.0)
 
 
 def count_decoded(requests: Sequence[Recorded]) -> int:

@@ -62,7 +62,7 @@ def test_a_step_that_runs_finds_the_slots_of_those_that_were_left_out():
         params = SamplingParams(stop_token_ids=frozenset([STOP]))
         stepper.scheduler.submit(Request(id=id, prompt=pack(prompt), params=params, tenant="", namespace=""), 0.0)
         while not stepper.is_idle:
-            stepper.step(launch, is_timed=False)
+            stepper.step(launch, lambda _: 0.0)
         assert stepper.outputs[id] == output
     assert any(len(step.sampled) > 1 for step in runner.steps)
 
