@@ -5,11 +5,12 @@ from typing import Any
 
 import tyro
 
-from bench.speculation import edit, prose, replay, trace
+from bench.speculation import cost, edit, prose, replay, trace
 from runtime.errors import RadixserveError
 
 _COMMANDS: dict[str, Callable[..., Any]] = {
     "replay": replay.main,
+    "cost": cost.main,
     "edit": edit.main,
     "trace": trace.main,
     "prose": prose.main,

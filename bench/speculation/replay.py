@@ -53,6 +53,18 @@ def read_trace(path: Path) -> list[Line]:
     return lines
 
 
+def load(path: Path, model: str) -> list[Recorded]:
+    lines = read_trace(path)
+    tokenizer = Tokenizer.from_file(str(resolve(model, "dummy") / "tokenizer.json"))
+    return [Recorded(line.group, tokenizer.encode(line.input).ids, tokenizer.encode(line.output).ids) for line in lines]
+
+
+def count_accepted(draft: list[int], output: list[int], done: int) -> int:
+    """How much of a draft agrees with the output after its first `done` tokens."""
+    checkable = min(len(draft), len(output) - done - 1)  # the last token is always the step's own
+    return next((i for i in range(checkable) if draft[i] != output[done + i]), checkable)
+
+
 def replay(requests: Iterable[Recorded], max_draft: int) -> dict[str, Counter[str]]:
     """The counts of each tenant. A step yields the part of its draft that agrees with the record, and one more."""
     drafter = Drafter()
@@ -65,8 +77,7 @@ def replay(requests: Iterable[Recorded], max_draft: int) -> dict[str, Counter[st
         done = 0
         while done < len(request.output):
             draft = guesser.propose(tokens, max_draft).tokens
-            checkable = min(len(draft), len(request.output) - done - 1)  # the last token is always the step's own
-            accepted = next((i for i in range(checkable) if draft[i] != request.output[done + i]), checkable)
+            accepted = count_accepted(draft, request.output, done)
             counts.update(steps=1, drafted=len(draft), accepted=accepted)
             tokens.extend(request.output[done : done + accepted + 1])
             done += accepted + 1
@@ -90,12 +101,7 @@ def main(file: tyro.conf.Positional[Path], max_draft: int = 8, model: str = DEFA
     """
     if max_draft < 0:
         raise SystemExit(f"--max-draft must be 0 or more, not {max_draft}")
-    lines = read_trace(file)
-    tokenizer = Tokenizer.from_file(str(resolve(model, "dummy") / "tokenizer.json"))
-    requests = (
-        Recorded(line.group, tokenizer.encode(line.input).ids, tokenizer.encode(line.output).ids) for line in lines
-    )
-    totals = replay(requests, max_draft)
+    totals = replay(load(file, model), max_draft)
     groups = {name: _figures(counts) for name, counts in totals.items()}
     overall = _figures(sum(totals.values(), Counter[str]()))
     if json:

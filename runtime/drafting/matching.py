@@ -11,7 +11,6 @@ from runtime.drafting.text import KEY_TOKENS, MAX_MATCH, MAX_TOKENS, Text
 
 _LONG = KEY_TOKENS  # a match this long is followed without a look for a better one
 _RESUME_TOKENS = 32  # how much an edit may have left out, for the copy to be found again by one token
-_RESUME_BONUS = 2  # such a place counts as a match this much longer
 
 
 class Match:
@@ -127,7 +126,7 @@ class Matcher:
             return None
         if position >= len(tokens) or tokens[position] < 0:
             return None
-        return Match(self._broken.source, tokens, position, _match_length(own, tokens, position) + _RESUME_BONUS)
+        return Match(self._broken.source, tokens, position, _match_length(own, tokens, position))
 
 
 def _match_length(own: "array[int]", tokens: "array[int]", position: int) -> int:
