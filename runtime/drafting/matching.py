@@ -6,10 +6,9 @@ The work for a token has a bound that depends on no text: at most 14 places are 
 from array import array
 from collections.abc import Sequence
 
-from runtime.drafting.record import Source, Support
-from runtime.drafting.text import KEY_TOKENS, MAX_MATCH, MAX_TOKENS, Text
+from runtime.drafting.record import LONG_MATCH, Source, Support
+from runtime.drafting.text import MAX_MATCH, MAX_TOKENS, Text
 
-_LONG = KEY_TOKENS  # a match this long is followed without a look for a better one
 _RESUME_TOKENS = 32  # how much an edit may have left out, for the copy to be found again by one token
 
 
@@ -39,7 +38,7 @@ class Matcher:
             text = Text()
             text.extend(array("i", prediction[: (MAX_TOKENS - MAX_MATCH) * text.tokens.itemsize]))
             self._texts.insert(0, (Source.PREDICTION, text))
-            self._match = Match(Source.PREDICTION, text.tokens, MAX_MATCH, _LONG)
+            self._match = Match(Source.PREDICTION, text.tokens, MAX_MATCH, LONG_MATCH)
 
     def advance(self, output: Sequence[int]) -> None:
         """Take the request's next tokens."""
@@ -59,7 +58,7 @@ class Matcher:
         match.support = Support.FOLLOWED
         if agreed < len(output):
             self._match = None
-            if match.length >= _LONG:
+            if match.length >= LONG_MATCH:
                 self._broken = match
                 self._num_since_break = len(output) - agreed
 
@@ -75,10 +74,10 @@ class Matcher:
         best = self._match
         if best and (best.position == len(best.tokens) or best.tokens[best.position] < 0):
             best = None
-        if best and (best.length >= _LONG or best.support is not Support.FOLLOWED):
+        if best and (best.length >= LONG_MATCH or best.support is not Support.FOLLOWED):
             return best  # it is long, or was chosen for these very tokens
         resumed = self._resume() if self._broken else None
-        if resumed and (best is None or resumed.length > best.length):
+        if resumed and (best is None or resumed.length >= best.length):
             best = resumed
         own = self.own.tokens
         keys = self.own.last_keys()

@@ -20,7 +20,7 @@ class Source(IntEnum):
 
 
 class Support(IntEnum):
-    """What else speaks for the first token of a draft."""
+    """What speaks for a match, besides its length."""
 
     FOLLOWED = 0  # nothing was looked up: the match goes on
     RESUMED = 1  # it lies just after the place where a long match broke
@@ -28,6 +28,8 @@ class Support(IntEnum):
     ALONE = 3
     CONFIRMED = 4  # other matches go on in the same way
 
+
+LONG_MATCH = 8  # a match this long speaks for itself, and is followed without a look for a better one
 
 _LONGEST = 511  # longer matches count as this long
 _EVEN_LENGTH = 3.0  # before anything is learned, a match of this length goes on half of the time
@@ -44,7 +46,9 @@ _BY_LENGTH = _BY_SUPPORT + len(Support)
 
 def new_weights() -> "array[float]":
     """What is learned for one tenant and namespace."""
-    return array("f", [0.0]) * (_BY_LENGTH + len(Source) * _LENGTH_SLOTS)
+    weights = array("f", [0.0]) * (_BY_LENGTH + len(Source) * _LENGTH_SLOTS)
+    weights[_BY_SUPPORT + Support.RESUMED] = 1.0  # a copy mostly goes on after an edit
+    return weights
 
 
 class Record:
@@ -73,6 +77,7 @@ class Record:
         bias = self._biases[source]
         lengths = _BY_LENGTH + source * _LENGTH_SLOTS
         by_support = _BY_SUPPORT + support
+        supported = LONG_MATCH if support is Support.RESUMED else 0  # other support is for the first token only
         tokens = []
         chances = []
         chance_of_all = 1.0
@@ -92,9 +97,10 @@ class Record:
                 break
             tokens.append(token)
             chances.append(chance_of_all)
-            by_support = _BY_SUPPORT
             previous = token
             length += 1
+            if length >= supported:
+                by_support = _BY_SUPPORT  # that of FOLLOWED
         return Draft(tokens, chances) if tokens else NO_DRAFT
 
     def learn(self, weights: "array[float]", actual: Sequence[int]) -> None:

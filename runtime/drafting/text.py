@@ -16,7 +16,8 @@ MAX_TOKENS = 1 << 18  # a text that outgrows this keeps its newer half
 KEY_TOKENS = 8  # the longest n-gram in the index
 MAX_MATCH = 16  # a match is checked this far back
 
-_SLOTS_PER_TOKEN = 4  # at least; one for each of its n-grams
+_SLOTS_PER_TOKEN = 8  # at least, until the table has its largest size. A token writes to 4
+_MAX_SLOTS = 1 << 20
 _FEW = 16  # fewer tokens than this are indexed faster without numpy
 
 
@@ -70,8 +71,8 @@ class Text:
         """Add the new tokens to the table. It doubles when it is full, so a token costs the same on average."""
         tokens = self.tokens
         end = len(tokens)
-        if len(self._table) < _SLOTS_PER_TOKEN * end:
-            self._table = array("i", [0]) * (_SLOTS_PER_TOKEN << (end - 1).bit_length())
+        if len(self._table) < _SLOTS_PER_TOKEN * end and len(self._table) < _MAX_SLOTS:
+            self._table = array("i", [0]) * min(_SLOTS_PER_TOKEN << (end - 1).bit_length(), _MAX_SLOTS)
             self._num_indexed = MAX_MATCH
         table = self._table
         mask = len(table) - 1
