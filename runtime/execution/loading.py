@@ -173,10 +173,11 @@ def _measure_working_bytes(kind: type[ModelRunner], model: Transformer, info: Ru
 
 
 def _largest_step(limits: Limits) -> Step:
-    """As many tokens and rows as a step may have, all in slot 0, and all sampling with logprobs."""
+    """As many tokens, rows and samples as a step may have, all in slot 0, and with logprobs."""
     rows = np.arange(min(limits.max_rows, limits.step_tokens), dtype=np.int32)
     even_lengths = (limits.step_tokens + rows) // len(rows)  # they differ by 1 at most, and add up to the step
     lengths = even_lengths.clip(max=limits.context_length - 1)
+    num_samples = np.minimum((limits.max_samples + rows) // len(rows), lengths)
     zeros = np.zeros(lengths.sum(), np.int32)
     state = np.zeros(limits.state_slots, np.int32)
     params = SamplingParams(top_p=0.9, top_logprobs=1)
@@ -185,7 +186,7 @@ def _largest_step(limits: Limits) -> Step:
         starts=np.zeros_like(rows),
         lengths=lengths,
         num_decodes=0,
-        sampled=rows,
+        sampled=rows.repeat(num_samples),
         tokens=zeros,
         slots=zeros,
         window_slots=zeros.repeat(limits.window_slots),
