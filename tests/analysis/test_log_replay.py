@@ -57,12 +57,12 @@ def test_a_replay_hits_what_the_server_hit(tmp_path, traffic, shape, capacity):
 
 
 @pytest.mark.slow
-def test_a_replay_is_close_to_a_server_that_drafted_in_a_full_pool(tmp_path, monkeypatch):
+def test_a_server_that_drafts_in_a_full_pool_hits_as_if_that_were_at_most_one_draft_smaller(tmp_path, monkeypatch):
     monkeypatch.setattr(speculation, "RowCost", FreeRows)
-    log, served = serve(tmp_path, SMALL, 1000)
-    result = simulate(read(log), 1000)
+    log, served = serve(tmp_path, SMALL, 1000, speculative_num_draft_tokens=15)
+    result = simulate(read(log), [1000 - 15, 1000])
     assert "drafted_tokens" in log.read_text() and result.ceiling > served + 0.02
-    assert result.rows[0].hit_rate == pytest.approx(served, abs=0.01)
+    assert result.rows[0].hit_rate <= served <= result.rows[1].hit_rate
 
 
 def test_short_chats_agree_to_the_token_in_every_replay(chats):

@@ -131,6 +131,7 @@ def test_sigterm_lets_open_requests_finish(serving):
     assert '"completion_tokens":200' in "".join(lines)
     assert process.wait() == 0
     assert all(line in process.banner for line in ("pool     2,048", "context  1,024", "budget   1,024"))
+    assert "drafts   suffix, of up to 15 tokens" in process.banner
     assert "markers  auto-cache 1h, for chats" in process.banner
     assert "output=200" in process.stderr.read()
 

@@ -39,6 +39,7 @@ def test_a_second_call_hits_the_cache_until_it_is_flushed(engine):
         0,
         cold["meta_info"]["prompt_tokens"],
     )
+    assert warm["meta_info"]["spec_verify_ct"] + warm["meta_info"]["spec_num_correct_drafts"] == 8
     assert "Once upon" in repr(engine.tree()) and "Once upon" not in repr(engine.tree("other"))
     engine.flush_cache()
     assert engine.stats()["free"] == 4096

@@ -102,8 +102,9 @@ def test_a_stream_has_the_steps_so_far_and_a_logprob_for_each_token(server):
     chunks = generate(server, stream=True)
     server.runner.step_s = 0
     steps = [chunk["meta_info"]["spec_verify_ct"] for chunk in chunks]
-    assert steps == sorted(steps) and steps[0] < steps[-1] == server.runner.num_steps
+    assert steps == sorted(steps) and steps[-1] == server.runner.num_steps
     for chunk in chunks:
+        assert 0 < chunk["meta_info"]["spec_verify_ct"] <= len(chunk["output_ids"])
         logprobs = chunk["meta_info"]["output_token_logprobs"]
         assert logprobs == [[logprob_of(token), token, None] for token in chunk["output_ids"]]
 

@@ -116,7 +116,7 @@ function latency({ latencies, ttft_s }) {
 }
 
 function drafts({ buckets, bucket_s, recent, total, span, has_drafts }) {
-  const title = h("h3", "Drafts");
+  const title = h("h3", "Tokens a step, with drafts");
   if (!has_drafts) return [title, h("p.note", "Drafts are off (--speculative-algorithm), so each step gives one token.")];
   if (!recent.steps) return [title, h("p.note", "No request has had any output in this span.")];
   const output = (counts) => counts.steps + counts.accepted;
@@ -135,7 +135,7 @@ function drafts({ buckets, bucket_s, recent, total, span, has_drafts }) {
     : "Nothing was drafted: the output repeated no text, or drafts would not have paid.";
   return [
     title,
-    headline(perStep(recent), `tokens a step, and ${perStep(total)} since the start`),
+    headline(perStep(recent), `${perStep(total)} since the start`),
     columnChart(columnsOf(buckets, sources), labels),
     legend(sources.map(([kind, label, of]) => [kind, label, count(of(recent)), percent(of(recent), output(recent))])),
     h("p.note", acceptance),
