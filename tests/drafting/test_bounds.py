@@ -165,8 +165,9 @@ def work_of(context, output, monkeypatch):
 @pytest.mark.parametrize(("vocab", "stride"), [(1, 1), (2, 1), (1000, 1), (1000, 2**21)])
 @pytest.mark.parametrize("length", [600, 100_000])
 def test_the_work_for_a_token_has_one_bound_for_any_text_of_any_length(length, vocab, stride, monkeypatch):
-    tokens = (np.random.default_rng(0).integers(vocab, size=length + 25) * stride).tolist()
-    lines, num_bytes, hashed = work_of(tokens[:length], tokens[length:], monkeypatch)
+    tokens = (np.random.default_rng(0).integers(vocab, size=length + 10) * stride).tolist()
+    output = tokens[100:115] + tokens[length:]  # a copy from far back, and then new text
+    lines, num_bytes, hashed = work_of(tokens[:length], output, monkeypatch)
     assert lines < 800 and num_bytes < 10_000 and hashed <= 2 * 25
 
 
