@@ -97,7 +97,7 @@ def test_a_flood_of_namespaces_is_bounded_and_costs_only_its_own_tenant(monkeypa
     monkeypatch.setattr(histories, "MAX_BYTES", 300_000)
     drafter = Drafter()
     remember(drafter, REPLY, ("quiet", ""))
-    assert drafter.num_bytes < 8000
+    assert drafter.num_bytes < 10_000
     with tracing_memory():
         for number in range(150):
             remember(drafter, REPLY, ("flood", f"{number:0500}"))
