@@ -89,6 +89,14 @@ def test_a_request_drafts_from_earlier_output_that_was_not_timed():
     assert side.time_window(range(120, 130)).tokens_per_step > 2
 
 
+def test_each_window_takes_the_runner_back_from_the_other_side():
+    runner = TableKeeper()
+    side = Side(Config(), LIMITS, runner.launch, [fitted(Recorded("a", [1], list(range(2, 9))), STOP, 128)])
+    side.time_window(range(2))
+    side.time_window(range(2, 4))
+    assert [bool(step.bindings and step.table_writes) for step in runner.steps] == [True, False, True, False]
+
+
 def test_windows_lie_in_the_middle_of_equal_parts():
     assert spread_windows(300, 3, 10) == [range(45, 55), range(145, 155), range(245, 255)]
     assert spread_windows(2, 3, 10) == [range(1), range(1, 2)]
