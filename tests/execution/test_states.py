@@ -127,7 +127,7 @@ def test_every_row_may_resume_and_leave_the_most_checkpoints_in_one_step(runner)
 def test_the_step_that_measures_a_cards_memory_runs_in_a_pool_of_one_slot(runner):
     limits = replace(runner.info.limits, capacity=1, step_tokens=8)
     small = ModelRunner(runner.model, replace(runner.info, limits=limits))
-    assert len(small.launch(_largest_step(limits))().tokens) == limits.max_rows
+    assert len(small.launch(_largest_step(limits))().tokens) == limits.max_samples
 
 
 @pytest.mark.parametrize("kv_dtype", ["float16", "bfloat16", "float32"])

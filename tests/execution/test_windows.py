@@ -175,7 +175,7 @@ def test_padding_for_a_graph_writes_to_the_scratch_slot_and_not_to_those_of_the_
 def test_the_step_that_measures_a_cards_memory_runs_in_a_pool_of_one_slot(runner):
     limits = replace(runner.info.limits, capacity=1, step_tokens=8)
     small = ModelRunner(runner.model, replace(runner.info, limits=limits))
-    assert len(small.launch(_largest_step(limits))().tokens) == limits.max_rows
+    assert len(small.launch(_largest_step(limits))().tokens) == limits.max_samples
 
 
 @pytest.mark.parametrize("flags", [pytest.param({}, id="numba"), slow(TOKENWISE, id="torch")])
