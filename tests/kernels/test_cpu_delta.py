@@ -178,6 +178,18 @@ def test_checkpoints_resume_with_the_same_bits_and_stay_as_they_are_fp16():
         assert torch.equal(layer.cells(row).view(torch.int16), before.view(torch.int16))
 
 
+@each_dtype
+def test_a_draft_goes_back_to_the_state_after_any_of_its_tokens(dtype):
+    layer, ops = Layer(ODD, [12], dtype, checkpoints=5), backend(2)
+    (expected,) = layer.whole(ops)
+    layer.step(ops, [(0, 0, 3)])
+    (drafted,) = layer.step(ops, [(0, 3, 6)], saves={token: 1 + token for token in range(5)})
+    assert_same_bits(drafted, expected[3:9])
+    for kept in range(6, 0, -1):
+        (actual,) = layer.step(ops, [(0, 3 + kept, 9 - kept)], sources={0: kept} if kept < 6 else {})
+        assert_same_bits(actual, expected[3 + kept :])
+
+
 def test_a_layer_writes_only_its_own_cells_fp16():
     layer = Layer(ODD, [5], checkpoints=1)
     layer.whole(backend(2))

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from radix_kernels.cpu.backend import NumbaBackend
+from radix_kernels.cpu.plan import _Cut
 from radix_kernels.interface import Heads
 from radix_kernels.reference import ACTIVATIONS, TorchBackend
 from tests.support.attention_cases import Sequences
@@ -244,7 +245,9 @@ def test_attention_survives_scores_that_are_far_apart_fp16():
     assert_close(actual, REFERENCE.attend(q, stored, plan), 1e-3)
 
 
-@pytest.mark.parametrize("heads", [Heads(9, 3, 64), Heads(2, 1, 24)], ids=["grouped", "odd-size"])
+@pytest.mark.parametrize(
+    "heads", [Heads(9, 3, 64), Heads(2, 1, 24), Heads(8, 8, 16)], ids=["grouped", "odd-size", "many-kv-heads"]
+)
 def test_attention_has_the_same_bits_for_any_chunks_batches_and_threads_fp16(heads):
     lengths = [700, 385, 129, 40]
     layer, rng = Layer(heads, lengths, torch.float16, qk_norm=True), random.Random(0)
@@ -254,7 +257,7 @@ def test_attention_has_the_same_bits_for_any_chunks_batches_and_threads_fp16(hea
         done = [0] * len(lengths)
         while rows := [row for row, length in enumerate(lengths) if done[row] < length]:
             sizes = {
-                row: rng.choice((1, 1, 1, 2, 7, 9, 31, 150)) for row in rng.sample(rows, rng.randint(1, len(rows)))
+                row: rng.choice((1, 1, 1, 2, 7, 16, 17, 150)) for row in rng.sample(rows, rng.randint(1, len(rows)))
             }
             entries = [(row, done[row], min(size, lengths[row] - done[row])) for row, size in sizes.items()]
             for (row, start, n), actual in zip(entries, layer.step(backend(threads), entries), strict=True):
@@ -262,12 +265,23 @@ def test_attention_has_the_same_bits_for_any_chunks_batches_and_threads_fp16(hea
                 done[row] += n
 
 
-@pytest.mark.parametrize("threads", [1, 2, 3])
-def test_shared_prefixes_change_no_bit_fp16(threads):
+@pytest.mark.parametrize(("num_kv", "folds_apart"), [(1, True), (3, True), (8, False)])
+@pytest.mark.parametrize("tokens", [1, 9, 16])
+def test_a_draft_reads_each_block_once_and_keeps_both_threads_busy(num_kv, folds_apart, tokens):
+    heads = Heads(num_kv, num_kv, 2)
+    batch = Sequences.make(heads, [1000], "cpu", torch.float16).batch([(0, 980, tokens)])
+    cut = _Cut(batch, heads, threads=2)
+    assert [block for *_, first, end in cut.sweeps for block in range(first, end)] == list(range(8))
+    assert len(cut.sweeps) * num_kv % 2 == 0
+    assert (cut.num_partials > tokens) == folds_apart
+
+
+@pytest.mark.parametrize(("threads", "num_kv"), [(1, 4), (2, 2), (3, 2)])
+def test_shared_prefixes_change_no_bit_fp16(threads, num_kv):
     groups = [(300, [7, 0, 3]), (256, list(range(8, 80))), (50, [1, 5]), (640, [2, 6])]
     prefixes = {row: length for length, rows in groups for row in rows}
     lengths = [prefixes.get(row, 200) + 1 + row * 61 % 170 for row in range(81)]
-    layer = Layer(Heads(4, 2, 16), lengths, torch.float16, groups)
+    layer = Layer(Heads(4, num_kv, 16), lengths, torch.float16, groups)
     expected = layer.whole(backend(2))
     entries = [(row, length - 1, 1) for row, length in enumerate(lengths[:-1])] + [(80, 100, lengths[80] - 100)]
     for (row, start, _), actual in zip(entries, layer.step(backend(threads), entries, groups), strict=True):

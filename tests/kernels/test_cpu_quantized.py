@@ -58,7 +58,8 @@ def test_a_product_is_that_of_the_rounded_activations_whatever_the_batch(cpu, na
     matrix = cpu.pack(weight, bias)
     whole = cpu.linear(x, matrix)
     assert_close(whole, product(x, weight) + bias)
-    for rows in slice(0, 1), slice(5, 6), slice(3, 5), slice(100, 107), slice(202, 203):
+    for count in range(1, 18):  # each mix of tiles, with every row in another place of its tile than in the whole
+        rows = slice(4 * count + 1, 5 * count + 1)
         assert torch.equal(cpu.linear(x[rows], matrix), whole[rows])
     assert torch.equal(NumbaBackend(1).linear(x, matrix), whole)
 

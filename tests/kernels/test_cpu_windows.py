@@ -20,6 +20,7 @@ LAYERS = {
     "one-block": AttentionLayer(heads=Heads(6, 3, 64, 128), first_head=3, sinks=torch.linspace(-3, 9, 6)),
     "several-blocks": AttentionLayer(heads=Heads(4, 1, 256, 300), first_head=2),
     "own-slots": AttentionLayer(heads=Heads(4, 2, 24, 130), sinks=torch.tensor([0.0, -200.0, 200.0, 2.0])),
+    "many-kv-heads": AttentionLayer(heads=Heads(8, 8, 16, 130), sinks=torch.linspace(-3, 9, 8)),
     "full-and-wide": AttentionLayer(heads=Heads(2, 1, 512), norms_values=True),
 }
 QUICK = "narrow", "one-block"

@@ -19,7 +19,6 @@ import numpy as np
 
 from radix_kernels.cpu.compiler import Floats, Ints, Stored, address_of, as_ints, ceil_div, inline, subroutine
 from radix_kernels.cpu.int8_kv import is_int8, scale_of
-from radix_kernels.cpu.rowwise import tokens_of
 from radix_kernels.cpu.target import LANES, TILE_ROWS
 from radix_kernels.cpu.tile import PLANES, multiply, prefetch, transpose
 from radix_kernels.cpu.vector import (
@@ -309,30 +308,21 @@ def _scale_beside_sink(weights: float, largest_score: Vector, sink: float) -> Ve
 
 
 def finish(
-    item: int,
-    _: Floats,
-    partials: Floats,
-    queries: Ints,
-    num_query: int,
-    size: int,
-    out: Floats,
-    sinks: Floats,
-    tokens: int,
+    item: int, _: Floats, partials: Floats, queries: Ints, num_query: int, size: int, out: Floats, sinks: Floats
 ) -> None:
-    """Fold the partials that the sweeps left apart, and divide by the sum of the weights."""
+    """An item is one query. Fold the partials that the sweeps left apart, and divide by the sum of the weights."""
     padded = _padded(size)
     stride = padded + 2 * LANES
-    for index in tokens_of(item, tokens):
-        query = queries + index * _QUERY_FIELDS
-        last_partial = _partial_of_block(query, query[_POSITION] // BLOCK)
-        for head in range(num_query):
-            total = partials + (query[_FIRST_PARTIAL] * num_query + head) * stride
-            for number in range(1, last_partial + 1):
-                _fold(total, total + number * num_query * stride, padded)
-            weights = lane_sum(load(total + padded))
-            scale = splat(1 / weights)
-            if address_of(sinks):
-                scale = _scale_beside_sink(weights, load(total + padded + LANES), sinks[head])
-            result = out + (query[_TOKEN] * num_query + head) * size
-            for i in range(0, size, LANES):
-                store_some(result + i, load(total + i) * scale, size - i)
+    query = queries + item * _QUERY_FIELDS
+    last_partial = _partial_of_block(query, query[_POSITION] // BLOCK)
+    for head in range(num_query):
+        total = partials + (query[_FIRST_PARTIAL] * num_query + head) * stride
+        for number in range(1, last_partial + 1):
+            _fold(total, total + number * num_query * stride, padded)
+        weights = lane_sum(load(total + padded))
+        scale = splat(1 / weights)
+        if address_of(sinks):
+            scale = _scale_beside_sink(weights, load(total + padded + LANES), sinks[head])
+        result = out + (query[_TOKEN] * num_query + head) * size
+        for i in range(0, size, LANES):
+            store_some(result + i, load(total + i) * scale, size - i)

@@ -202,7 +202,7 @@ class NumbaBackend:
         kv = *_pool_words(pool, layer), slots.table, slots.table_stride, slots.ring
         self._run(
             (sweep, work.items, *common, address(q), *kv, work.sweeps, work.num_sweeps, heads.num_kv),
-            (finish, token_items(tokens), *common, out.data_ptr(), address(layer.sinks), tokens),
+            (finish, tokens, *common, out.data_ptr(), address(layer.sinks)),
         )
         return out
 

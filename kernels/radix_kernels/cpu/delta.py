@@ -19,7 +19,16 @@ from radix_kernels.cpu.compiler import Floats, Ints, Stored, ceil_div, inline, n
 from radix_kernels.cpu.memory import address
 from radix_kernels.cpu.plan import StateWords
 from radix_kernels.cpu.rowwise import float_bits, normalize, scale_row, sum_of_squares
-from radix_kernels.cpu.states import END_TOKEN, FIRST_TOKEN, RUN_FIELDS, SOURCE, TARGET, read_state, write_state
+from radix_kernels.cpu.states import (
+    END_TOKEN,
+    FIRST_TOKEN,
+    RUN_FIELDS,
+    SOURCE,
+    TARGET,
+    continues,
+    read_state,
+    write_state,
+)
 from radix_kernels.cpu.target import LANES
 from radix_kernels.cpu.team import Task
 from radix_kernels.cpu.tile import prefetch
@@ -93,8 +102,9 @@ def _convolve(
 
     for number in range(num_runs):
         run = runs + number * RUN_FIELDS
-        for tap in range(width - 1):
-            read_state(window + tap * stride, (1, size, stride), part, run[SOURCE], tap * channels + column)
+        if not continues(runs, number):
+            for tap in range(width - 1):
+                read_state(window + tap * stride, (1, size, stride), part, run[SOURCE], tap * channels + column)
         for token in range(run[FIRST_TOKEN], run[END_TOKEN]):
             x = projected + token * columns + column
             for i in range(0, size, LANES):
@@ -200,7 +210,8 @@ def _recur(
 
     for number in range(num_runs):
         run = runs + number * RUN_FIELDS
-        read_state(matrix, shape, part, run[SOURCE], head * key_size * value_size)
+        if not continues(runs, number):
+            read_state(matrix, shape, part, run[SOURCE], head * key_size * value_size)
         for first in range(run[FIRST_TOKEN], run[END_TOKEN], _BLOCK_TOKENS):
             end = min(first + _BLOCK_TOKENS, run[END_TOKEN])
             for token in range(first, end):

@@ -1,7 +1,8 @@
 """Cuts a step's attention into sweeps, once for each kind of heads. The cut changes the speed, and never a bit.
 
-Many queries over the same keys (a prompt, or a large group on a shared prefix) are cut by query. Few queries are cut
-by block, so that one long sequence still keeps every thread busy.
+Many queries over the same keys (a prompt, or a large group on a shared prefix) are cut by query. Few queries (a decode,
+or a draft) stay together, so that their keys are read once. Unless there are KV heads enough for all threads, they
+are cut by block, so that one long sequence still keeps every thread busy.
 """
 
 import math
@@ -19,7 +20,9 @@ from radix_kernels.cpu.states import cut_into_runs
 from radix_kernels.interface import AttentionLayer, Batch, Heads
 
 MAX_SWEEP_QUERIES = 64
-_FEW_QUERIES = 8  # more would take too much memory, since a cut by block keeps a partial for each query and block
+# A token and a draft of 15. More would take much memory: a cut by block keeps a partial for each query and block.
+_FEW_QUERIES = 16
+_ENOUGH_ITEMS = 4  # for each thread, to share a task evenly
 _BLOCKS_PER_SWEEP = 4
 
 
@@ -107,6 +110,7 @@ class _Cut:
         self._window = heads.window
         # Each sweep is an item for each KV head. This is the fewest sweeps whose items the threads can share evenly.
         self._even_cuts = threads // math.gcd(threads, heads.num_kv)
+        self._has_enough_heads = self._even_cuts == 1 and heads.num_kv >= _ENOUGH_ITEMS * threads
 
         rows = batch.rows.tolist()
         starts = batch.starts.tolist()
@@ -138,14 +142,17 @@ class _Cut:
         first = len(self.queries)
         count = len(tokens)
         is_few = count <= _FEW_QUERIES
+        by_block = is_few and not self._has_enough_heads
         for token, position in tokens:
             first_key = max(position + 1 - self._window, 0) if self._window else 0
-            leading_end = first_key // BLOCK + 1 if is_few else end
+            leading_end = first_key // BLOCK + 1 if by_block else end
             self.queries.append((token, first_key, position, self.num_partials, leading_end))
             later_blocks = max(position // BLOCK + 1 - leading_end, 0)
             self.num_partials += 1 + later_blocks
-        if is_few:
+        if by_block:
             self._cut_by_block(row, first, count, self._first_block(first), end)
+        elif is_few:
+            self.sweeps.append((row, first, count, self._first_block(first), end))
         else:
             self._cut_by_query(row, first, count, end)
 

@@ -44,6 +44,12 @@ def cut_into_runs(batch: Batch, states: States) -> NDArray[np.int32]:
 
 
 @inline
+def continues(runs: Ints, number: int) -> bool:
+    """Whether a run starts from the state that the one before it wrote, and that is thus still in the buffer."""
+    return number > 0 and runs[number * RUN_FIELDS + SOURCE] == runs[(number - 1) * RUN_FIELDS + TARGET]
+
+
+@inline
 def _copy(target: Stored, source: Stored, count: int) -> None:
     whole = count // LANES * LANES
     for i in range(0, whole, LANES):
@@ -67,12 +73,12 @@ def _transfer(buffer: Floats, shape: Shape, part: Part, row: int, first: int, is
             in_buffer = buffer + line * stride + done
             cells = pool + plane * plane_stride + offset
             in_pool = cells + slots[column] * cell_size
+            ahead = cells + slots[min(column + _PREFETCH_DISTANCE, state_slots - 1)] * cell_size
+            for i in range(0, count, LANES):
+                prefetch(ahead + i)
             if is_write:
                 _copy(in_pool, in_buffer, count)
             else:
-                ahead = cells + slots[min(column + _PREFETCH_DISTANCE, state_slots - 1)] * cell_size
-                for i in range(0, count, LANES):
-                    prefetch(ahead + i)
                 _copy(in_buffer, in_pool, count)
             done += count
             offset += count

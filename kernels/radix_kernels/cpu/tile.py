@@ -16,7 +16,7 @@ from numba.core import cgutils
 
 from radix_kernels.cpu.compiler import instruction
 from radix_kernels.cpu.target import LANES, PAIRED_ROWS, TILE_ROWS
-from radix_kernels.cpu.vector import F32, FLOATS, I32, I64, call, emit_fma, emit_load, emit_splat, shuffle
+from radix_kernels.cpu.vector import F32, FLOATS, HIGH_HALF, I32, I64, call, emit_fma, emit_load, emit_splat, shuffle
 
 PLANES = 4
 
@@ -84,6 +84,9 @@ def _emit_tile(builder: Any, rows: int, storage: str, args: Any, offsets: list[A
         start = builder.mul(_emit_row_number(builder, x_rows, row), x_stride)
         x_ends.append(emit_opaque(builder, builder.gep(x, [builder.add(start, depth)])))
 
+    # LLVM turns a mask that it knows into a blend, which on some CPUs takes the place of a multiply-add.
+    high_half = emit_opaque(builder, HIGH_HALF)
+
     # Each step is a basic block that may end the loop. In one block, LLVM would hoist the loads until the sums spill.
     steps = [builder.append_basic_block() for _ in range(PLANES)]
     done = builder.append_basic_block()
@@ -97,7 +100,7 @@ def _emit_tile(builder: Any, rows: int, storage: str, args: Any, offsets: list[A
         k = builder.load(counter)
         panel_row = weights.take(plane)
         for offset, panel_sums in zip(offsets, sums, strict=True):
-            right = emit_load(builder, builder.gep(panel_row, [offset]), storage)
+            right = emit_load(builder, builder.gep(panel_row, [offset]), storage, high_half)
             for x_end, total in zip(x_ends, panel_sums, strict=True):
                 left = emit_splat(builder, builder.load(builder.gep(x_end, [k])))
                 builder.store(emit_fma(builder, left, right, builder.load(total)), total)

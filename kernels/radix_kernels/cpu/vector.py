@@ -27,6 +27,7 @@ SHORTS = ir.VectorType(ir.IntType(16), LANES)
 BYTES = ir.VectorType(ir.IntType(8), LANES)
 
 LOG2_E = 1.4426950408889634
+HIGH_HALF = I32(-1 << 16)  # the mask of a word's second bfloat16
 
 _FLOAT32_INFINITY = 0x7F800000
 _FLOAT16_INFINITY = 0x7C00
@@ -94,7 +95,7 @@ def emit_widen(builder: Any, bits: Any, storage: str) -> Any:
     return _widen_float16_by_bits(builder, bits)
 
 
-def _widen_pairs(builder: Any, bits: Any) -> Any:
+def _widen_pairs(builder: Any, bits: Any, high_half: Any) -> Any:
     """Convert packed bfloat16 weights to float32.
 
     Each 32-bit word holds lanes i and i + LANES / 2, so that one shift or one mask widens half a vector.
@@ -102,7 +103,8 @@ def _widen_pairs(builder: Any, bits: Any) -> Any:
     kind = ir.VectorType(I32, LANES // 2)
     words = builder.bitcast(bits, kind)
     low = builder.shl(words, kind([16] * kind.count))
-    high = builder.and_(words, kind([-1 << 16] * kind.count))
+    masks = emit_splat(builder, high_half)
+    high = builder.and_(words, shuffle(builder, masks, masks, range(kind.count)))
     return builder.bitcast(shuffle(builder, low, high, range(LANES)), FLOATS)
 
 
@@ -146,11 +148,11 @@ def _stored_type(storage: str) -> Any:
     return {"float32": FLOATS, "int8": BYTES}.get(storage, SHORTS)
 
 
-def emit_load(builder: Any, pointer: Any, storage: str) -> Any:
+def emit_load(builder: Any, pointer: Any, storage: str, high_half: Any = HIGH_HALF) -> Any:
     if storage == "float32":
         return builder.load(builder.bitcast(pointer, FLOATS.as_pointer()), align=4)
     bits = builder.load(builder.bitcast(pointer, _stored_type(storage).as_pointer()), align=2)
-    return _widen_pairs(builder, bits) if storage == "bfloat16_pairs" else emit_widen(builder, bits, storage)
+    return _widen_pairs(builder, bits, high_half) if storage == "bfloat16_pairs" else emit_widen(builder, bits, storage)
 
 
 @instruction

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from radix_kernels.cpu.activations import UNGATED
-from radix_kernels.cpu.compiler import Floats, Ints, Stored, ceil_div, inline, subroutine
+from radix_kernels.cpu.compiler import Floats, Ints, Stored, ceil_div, inline
 from radix_kernels.cpu.integer.geometry import for_any_depth, geometry_of, span_bytes
 from radix_kernels.cpu.integer.tile import multiply
 from radix_kernels.cpu.memory import CACHE_LINE, Arena
@@ -109,11 +109,6 @@ def _padded(rows: Tensor, columns: int) -> Tensor:
     return (functional.pad(rows, padding) if any(padding) else rows).contiguous()
 
 
-@subroutine
-def _multiply_panel(sums: Floats, tokens: Tokens, matrix: Stored, panel: int, depth: int) -> None:
-    multiply(sums, tokens, matrix, panel, ceil_div(depth, GROUP))
-
-
 @inline
 def multiply_strip(
     out: Floats,
@@ -132,9 +127,11 @@ def multiply_strip(
     _, _, rows, _ = tokens
     first_panel = index * count_panels(width, activation)
     biases = biases + first_panel * LANES
-    _multiply_panel(sums, tokens, panels, first_panel + strip, depth)
+    # The product is not a function of its own, because Numba would compile it again for each function around it.
+    for part in range(1 if activation == UNGATED else 2):
+        panel = first_panel + part * ceil_div(width, LANES) + strip
+        multiply(sums + part * rows * LANES, tokens, panels, panel, ceil_div(depth, GROUP))
     if activation == UNGATED:
         store_plain(out, out_stride, sums, biases, rows, strip * LANES, width)
     else:
-        _multiply_panel(sums + rows * LANES, tokens, panels, first_panel + ceil_div(width, LANES) + strip, depth)
         store_gated(out, sums, biases, rows, strip * LANES, width, activation, limit, alpha)

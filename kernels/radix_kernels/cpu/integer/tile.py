@@ -1,7 +1,8 @@
 """The product of some tokens' records with one panel.
 
-It goes through the panel once, group by group. A few tokens take the codes as they are unpacked, in registers. For
-more, a group is unpacked into the cache, and then serves them all, TILE_ROWS at a time.
+It goes through the panel once, group by group. The first TILE_ROWS tokens take the codes as they are unpacked, in
+registers, so that the CPU unpacks while it multiplies. If there are more tokens, the unpacked group is also stored in
+the cache, and serves the others from there.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ from radix_kernels.cpu.tile import emit_opaque
 from radix_kernels.cpu.vector import F32, FLOATS, I32, I64, INTS, emit_fma, emit_splat
 
 TILE_ROWS = 4
+_LATER_HEIGHTS = TILE_ROWS, 2, 1  # powers of two, which make up any number of rows in little code
 
 
 class _Operands(NamedTuple):
@@ -83,44 +85,71 @@ def _emit_few(builder: Any, tile: _Tile, reader: PanelReader, operands: _Operand
     totals = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(rows)]
     with cgutils.for_range(builder, operands.groups) as loop:
         group = loop.index
-        reader.prefetch(group)
+        reader.advance_to(group)
         records = builder.gep(operands.records, [builder.mul(group, operands.stride)])
         tile.add_group(totals, records, partial(reader.codes, group), partial(reader.scale_and_offset, group))
     for row, total in enumerate(totals):
         builder.store(builder.load(total), builder.gep(operands.out, [I64(row)]), align=4)
 
 
+class _Unpacked:
+    """One group's codes and factors, which the first tile stores as it unpacks them, and later tiles load."""
+
+    def __init__(self, builder: Any, geometry: Geometry, vectors: Any) -> None:
+        self._builder = builder
+        self._geometry = geometry
+        self._vectors = vectors  # the codes of each step, and then each part's scale and offset
+
+    def store_codes(self, reader: PanelReader, group: Any, step: int) -> Any:
+        codes = reader.codes(group, step)
+        self._store(step, codes)
+        return codes
+
+    def store_factors(self, reader: PanelReader, group: Any, part: int) -> tuple[Any, Any]:
+        factors = reader.scale_and_offset(group, part)
+        for index, factor in enumerate(factors, self._geometry.steps + 2 * part):
+            if factor is not None:
+                self._store(index, factor)
+        return factors
+
+    def codes(self, step: int) -> Any:
+        return load_as(self._builder, INTS, self._vectors, step)
+
+    def factors(self, part: int) -> tuple[Any, Any]:
+        first = self._geometry.steps + 2 * part
+        scale, offset = (load_as(self._builder, FLOATS, self._vectors, first + i) for i in range(2))
+        return scale, offset if self._geometry.layout.offsets else None
+
+    def _store(self, index: int, vector: Any) -> None:
+        builder = self._builder
+        builder.store(builder.bitcast(vector, INTS), builder.gep(self._vectors, [I64(index)]))
+
+
 def _emit_many(builder: Any, tile: _Tile, reader: PanelReader, operands: _Operands, rows: Any) -> None:
     geometry = tile.geometry
-    unpacked = cgutils.alloca_once(builder, INTS, geometry.steps + 2 * geometry.parts)
+    vectors = cgutils.alloca_once(builder, INTS, geometry.steps + 2 * geometry.parts)
     with cgutils.for_range(builder, rows) as loop:
         builder.store(FLOATS(None), builder.gep(operands.out, [loop.index]), align=4)
-    tiled_rows = builder.sub(rows, builder.urem(rows, I64(TILE_ROWS)))
 
-    def add_rows(records: Any, first: Any, end: Any, height: int) -> None:
-        with cgutils.for_range_slice(builder, first, end, I64(height)) as (row, _):
-            kept = emit_opaque(builder, unpacked)
-
-            def factors(part: int) -> tuple[Any, Any]:
-                scale, offset = (load_as(builder, FLOATS, kept, geometry.steps + 2 * part + i) for i in range(2))
-                return scale, offset if geometry.layout.offsets else None
-
-            totals = [builder.gep(operands.out, [builder.add(row, I64(i))]) for i in range(height)]
-            own_records = builder.gep(records, [builder.mul(row, I64(geometry.record_words))])
-            tile.add_group(totals, own_records, partial(load_as, builder, INTS, kept), factors)
+    def places(records: Any, row: Any, height: int) -> tuple[list[Any], Any]:
+        """The totals and the records of a tile."""
+        totals = [builder.gep(operands.out, [builder.add(row, I64(i))]) for i in range(height)]
+        return totals, builder.gep(records, [builder.mul(row, I64(geometry.record_words))])
 
     with cgutils.for_range(builder, operands.groups) as loop:
         group = loop.index
-        reader.prefetch(group)
-        vectors = [reader.codes(group, step) for step in range(geometry.steps)]
-        for part in range(geometry.parts):
-            vectors += reader.scale_and_offset(group, part)
-        for index, vector in enumerate(vectors):
-            if vector is not None:
-                builder.store(builder.bitcast(vector, INTS), builder.gep(unpacked, [I64(index)]))
+        reader.advance_to(group)
         records = builder.gep(operands.records, [builder.mul(group, operands.stride)])
-        add_rows(records, I64(0), tiled_rows, TILE_ROWS)
-        add_rows(records, tiled_rows, rows, 1)
+        unpacked = _Unpacked(builder, geometry, vectors)
+        readers = partial(unpacked.store_codes, reader, group), partial(unpacked.store_factors, reader, group)
+        tile.add_group(*places(records, I64(0), TILE_ROWS), *readers)
+        first = I64(TILE_ROWS)
+        for height in _LATER_HEIGHTS:
+            end = builder.and_(rows, I64(-height))
+            with cgutils.for_range_slice(builder, first, end, I64(height)) as (row, _):
+                unpacked = _Unpacked(builder, geometry, emit_opaque(builder, vectors))
+                tile.add_group(*places(records, row, height), unpacked.codes, unpacked.factors)
+            first = end
 
 
 def emit_product(

@@ -5,6 +5,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
 from radix_kernels.cpu.compiler import instruction
 from radix_kernels.cpu.integer.dots import PAIRS, every, look_up
@@ -54,15 +55,22 @@ class PanelReader:
 
         self._plane_stride = word(PLANE_STRIDE)
         self._first_plane = builder.gep(matrix, [word(FIRST_PLANE)])
+        self._held: dict[int, Any] = {}  # by a factor's number, where its present value is kept
         self._factors = []
         for index, factor in enumerate(geometry.layout.factors, FIRST_FACTOR):
             spans = _ceil_div(builder, builder.mul(groups, I64(GROUP)), factor.span)
             before = builder.mul(builder.mul(panel, spans), I64(span_bytes(factor)))
             self._factors.append((factor, builder.gep(matrix, [builder.add(word(index), before)])))
 
-    def prefetch(self, group: Any) -> None:
-        """Ask for the codes that follow this group in each plane."""
+    def advance_to(self, group: Any) -> None:
+        """For a loop over all the groups: ask for the codes ahead, and widen a factor only where its span begins."""
         builder = self._builder
+        for index, (factor, first) in enumerate(self._factors):
+            if factor.span > GROUP:
+                self._held[index] = cgutils.alloca_once(builder, FLOATS)
+                within_span = builder.urem(group, I64(factor.span // GROUP))
+                with builder.if_then(builder.icmp_unsigned("==", within_span, I64(0))):
+                    builder.store(self._widened(factor, self._span_of(factor, first, group, 0)), self._held[index])
         for plane in range(self._geometry.planes):
             place = self._codes_of(group, plane)
             for line in range(0, self._geometry.plane_bytes, CACHE_LINE):
@@ -114,11 +122,17 @@ class PanelReader:
         builder = self._builder
         geometry = self._geometry
         layout = geometry.layout
-        values = [self._widened(factor, self._span_of(factor, first, group, part)) for factor, first in self._factors]
+        values = [self._value(index, group, part) for index in range(len(self._factors))]
         scale = reduce(builder.fmul, values[: len(layout.scales)])
         if geometry.level_unit != 1:
             scale = builder.fmul(scale, every(FLOATS, geometry.level_unit))
         return scale, reduce(builder.fmul, values[len(layout.scales) :]) if layout.offsets else None
+
+    def _value(self, index: int, group: Any, part: int) -> Any:
+        if index in self._held:
+            return self._builder.load(self._held[index])
+        factor, first = self._factors[index]
+        return self._widened(factor, self._span_of(factor, first, group, part))
 
     def _widened(self, factor: Factor, place: Any) -> Any:
         builder = self._builder
