@@ -5,7 +5,7 @@ from runtime.scheduling.step import Limits
 
 # Of the pool: what a step may evict for slots that are spare again one step later.
 _CHUNK_EVICTION_SHARE = 1 / 32  # or else one window
-_DRAFT_EVICTION_SHARE = 1 / 8
+_DRAFT_EVICTION_SHARE = 1 / 16
 
 
 class Room:
