@@ -9,6 +9,8 @@ from radix.sequence import Sequence, window_of
 from runtime.scheduling.state import RunningRequest, Ticket, in_turns
 from runtime.scheduling.step import Limits
 
+_STEPS_TAKEN_BACK = 3  # by a stop string: the step that wrote it, and two more until the abort arrives
+
 
 class Running:
     def __init__(self, limits: Limits) -> None:
@@ -77,11 +79,11 @@ class Running:
         return [run for run in self.prefilling if run not in self.decoding and run.num_unplanned]
 
     def trail_windows(self, runs: Iterable[RunningRequest]) -> None:
-        """Call this for runs that have decoded."""
+        """Call this for runs that have decoded. With drafts a stop string takes back more, so the window lags more."""
         if self._limits.window:
             for run in runs:
                 if run.live:
-                    window_of(run.sequence).trail(run.computed)
+                    window_of(run.sequence).trail(run.computed - _STEPS_TAKEN_BACK * run.most_gained)
 
     def tighten_windows(self) -> None:
         """Take back the few more tokens that a decode's window keeps."""

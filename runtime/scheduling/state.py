@@ -144,6 +144,7 @@ class RunningRequest:
         "computed",
         "is_rolled_back",
         "live",
+        "most_gained",
         "num_pending",
         "params",
         "row",
@@ -164,6 +165,7 @@ class RunningRequest:
         self.bound = False  # the runner has been told whose row this is
         self.stale_from: int | None = 0  # from here on, the runner's table differs from the sequence's slots
         self.is_rolled_back = False  # its state has moved to other slots, and the runner has yet to be told
+        self.most_gained = 0  # the most drafted tokens that one step has kept
         self.stop_token: int | None = None  # it has sampled this, and only waits for its last step in flight
 
     @property
@@ -192,6 +194,7 @@ class RunningRequest:
     def take_draft(self, num_kept: int) -> None:
         """A step has checked its draft, and so many of that entry's tokens were right. Forget the others."""
         self.computed += num_kept
+        self.most_gained = max(self.most_gained, num_kept - 1)
         self.is_rolled_back = truncate(self.sequence, self.computed)
 
     def commit_last(self) -> None:
