@@ -4,6 +4,7 @@ A draft decides only how many tokens a step yields, never which. So nothing here
 """
 
 from array import array
+from itertools import accumulate
 from typing import TypeAlias
 
 from runtime.drafting.draft import NO_DRAFT, Draft
@@ -16,19 +17,24 @@ Drafts: TypeAlias = dict[RunningRequest, list[int]]
 
 _MOST_DECODES = 64  # a larger batch keeps the device busy by itself, and guessing for all of it would hold up the host
 _LEAST_SPEEDUP = 1.02
-_LEAST_SPEEDUP_FOR_A_WAIT = 1.1  # where the next step could otherwise be planned while this one runs
+
+# What the host spends on drafts, roughly. It matters only where steps are short.
+_GUESS_S = 20e-6  # for one request
+_MASK_S = 150e-6  # for one drafted token under a grammar
+_MOST_WASTED_SHARE = 0.02  # of the steps' time, for guesses that lead to no draft
+_LONGEST_PAUSE_STEPS = 16
 
 
 class Speculation:
     def __init__(self, max_draft_tokens: int, limits: Limits) -> None:
         self.drafter = Drafter()
-        self.row_cost = RowCost()
+        self.row_cost = RowCost(plans_ahead=limits.plans_ahead)
         self.num_drafts = 0  # these three count what completed steps have checked
         self.drafted_tokens = 0
         self.accepted_tokens = 0
         self._limits = limits
         self._longest = min(max_draft_tokens, MAX_SAVES) if limits.state_slots else max_draft_tokens
-        self._least_speedup = _LEAST_SPEEDUP_FOR_A_WAIT if limits.plans_ahead else _LEAST_SPEEDUP
+        self._pause_steps = 0  # for so many more, only requests with a grammar get a guess
 
     def admitted(self, ticket: Ticket) -> None:
         request = ticket.request
@@ -49,7 +55,7 @@ class Speculation:
         if not run.ticket.guesser or not self._may_pay(num_decodes):
             return 0
         tokens_left = run.ticket.max_length - len(run.sequence.tokens) - run.num_pending
-        return max(min(self._longest, tokens_left - 1), 0)
+        return max(min(self._longest, tokens_left - 1, self._limits.max_samples - num_decodes), 0)
 
     def guess(self, run: RunningRequest, num_decodes: int) -> Draft:
         """What may follow the token that a run decodes next, as far as that could pay."""
@@ -58,40 +64,52 @@ class Speculation:
             return NO_DRAFT
         assert run.ticket.guesser
         unknown = run.num_pending  # these are still being sampled, so the guess has to pass over them
-        guess = run.ticket.guesser.propose(run.sequence.tokens, unknown + most, self.row_cost.beside(num_decodes))
+        least_chance = self.row_cost.least(num_decodes)
+        if run.ticket.masks:
+            least_chance += self._share_of_a_step(_MASK_S * num_decodes)
+        guess = run.ticket.guesser.propose(run.sequence.tokens, unknown + most, least_chance)
         return Draft(guess.tokens[unknown:], guess.chances[unknown:]) if unknown else guess
 
     def choose(self, decodes: list[RunningRequest], room: int) -> Drafts:
-        """Take the likeliest of all guessed tokens, at most `room`, while each raises the step's tokens per second."""
+        """Take the likeliest of all guessed tokens: as many as give the most tokens per second, and at most `room`."""
         room = min(room, self._limits.max_samples - len(decodes))
-        if room <= 0 or not self._may_pay(len(decodes)):
+        if not decodes or room <= 0 or not self._may_pay(len(decodes)):
             return {}
-        guesses = {run: self._candidate(run, len(decodes)) for run in decodes}
+        # With a grammar, the guess was made before, so that its masks could be.
+        guesses = {run: run.ticket.masked_draft for run in decodes if run.ticket.masks and run.ticket.guesser}
+        if not self._pause_steps:
+            guesses |= {run: self.guess(run, len(decodes)) for run in decodes if not run.ticket.masks}
         candidates = [(chance, run) for run, guess in guesses.items() for chance in guess.chances]
         candidates.sort(key=lambda candidate: -candidate[0])  # it is stable, so a guess is taken from its start
 
-        cost = self.row_cost.beside(len(decodes))
-        expected_tokens = time = float(len(decodes))
+        count = self._best_count(len(decodes), [chance for chance, _ in candidates[:room]])
         drafts: Drafts = {}
-        for chance, run in candidates[:room]:
-            if chance / cost <= expected_tokens / time:
-                break
-            expected_tokens += chance
-            time += cost
+        for _, run in candidates[:count]:
             draft = drafts.setdefault(run, [])
             draft.append(guesses[run].tokens[len(draft)])
-        return drafts if expected_tokens / time >= self._least_speedup else {}
+        if self._pause_steps:
+            self._pause_steps -= 1
+        elif not drafts:
+            wasted = self._share_of_a_step(_GUESS_S * len(decodes))
+            self._pause_steps = min(int(wasted / _MOST_WASTED_SHARE), _LONGEST_PAUSE_STEPS)
+        return drafts
 
     def _may_pay(self, num_decodes: int) -> bool:
-        if not self._longest or num_decodes > _MOST_DECODES:
-            return False
-        return self.row_cost.beside(num_decodes) * self._least_speedup < 1
+        return self._longest > 0 and num_decodes <= _MOST_DECODES and self.row_cost.least(num_decodes) < 1
 
-    def _candidate(self, run: RunningRequest, num_decodes: int) -> Draft:
-        """With a grammar, the guess was made before, so that its masks could be."""
-        if run.params.grammar is None:
-            return self.guess(run, num_decodes)
-        return run.ticket.masked_draft if run.ticket.guesser else NO_DRAFT
+    def _best_count(self, num_decodes: int, chances: list[float]) -> int:
+        best_count = 0
+        best_speedup = _LEAST_SPEEDUP
+        for count, expected_gain in enumerate(accumulate(chances), 1):
+            speedup = (1 + expected_gain / num_decodes) / self.row_cost.slowdown(num_decodes, count)
+            if speedup > best_speedup:
+                best_count = count
+                best_speedup = speedup
+        return best_count
+
+    def _share_of_a_step(self, seconds: float) -> float:
+        step_s = self.row_cost.last_step_s
+        return seconds / step_s if step_s > 0 else 0.0
 
 
 def count_kept(draft: list[int], samples: list[int], stop_token_ids: frozenset[int]) -> int:

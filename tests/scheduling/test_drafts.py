@@ -1,6 +1,7 @@
 """When drafts are made, and how long they are. The harness checks that none changes the output."""
 
 import random
+from collections import deque
 
 import pytest
 
@@ -62,6 +63,18 @@ def test_a_stop_token_within_a_draft_leaves_a_hit_for_the_next_turn(model, steps
         assert harness.run([*PROMPT, *first.tokens, 0]).cached >= len(PROMPT) + len(first.tokens) - 1
 
 
+@pytest.mark.parametrize("seen", [34, 41, 49])
+def test_a_stop_string_within_a_draft_leaves_a_window_for_the_next_turn_even_in_a_full_pool(seen):
+    harness, _ = drafting(most=15, checkpoint_slots=16, window=16)
+    outcome = harness.submit(PROMPT, 100)
+    for _ in range(6):  # the fourth writes the stop string, and the abort comes two steps late
+        harness.step()
+        harness.cache.evict(2000)
+    assert len(outcome.output) == 81
+    harness.abort(outcome, seen)
+    assert harness.run([*PROMPT, *outcome.tokens[:seen], 0]).cached == len(PROMPT) + seen - 1
+
+
 def test_a_draft_follows_a_token_in_flight_and_the_next_step_waits_for_it():
     harness, steps = drafting(steps_in_flight=2)
     outcome = harness.submit(PROMPT, 30)
@@ -111,40 +124,97 @@ def test_nobody_is_retracted_for_the_sake_of_a_draft(model):
 class Guessing(Oracle):
     """Says 0 again and again. Each is right with the chance `accuracy`, and it knows so."""
 
+    num_guesses = 0
+
     def propose(self, tokens, most, least_chance=0.0):
-        return Draft([0] * most, [self.accuracy ** (1 + index) for index in range(most)])
+        self.num_guesses += 1
+        chances = [chance for index in range(most) if (chance := self.accuracy ** (1 + index)) >= least_chance]
+        return Draft([0] * len(chances), chances)
 
 
-def seconds_to_decode(num_requests, accuracy, row_s, algorithm="auto"):
-    """On a virtual machine with a noisy clock, where a step takes 1 s and each further row `row_s`."""
+def linear(row_s):
+    return lambda num_rows: 1 + row_s * (num_rows - 1)
+
+
+def four_cheap_rows(num_rows):
+    return 1 + 0.02 * (num_rows - 1) + 0.6 * max(num_rows - 4, 0)
+
+
+def decode(num_requests, accuracy, step_s, algorithm="auto", launch_s=0.0):
+    """On a virtual machine with a noisy clock. With a `launch_s`, two steps are in flight, as on a GPU.
+
+    Returns the seconds that it took, and how often the drafter was asked.
+    """
     rng = random.Random(0)
-    limits = Limits(capacity=50_000, context_length=2000, max_rows=64, step_tokens=512)
+    in_flight = deque()
+    limits = Limits(
+        capacity=50_000, context_length=2000, max_rows=64, step_tokens=512, steps_in_flight=1 + (launch_s > 0)
+    )
     scheduler = Scheduler(Config(speculative_algorithm=algorithm), limits)
-    scheduler.speculation.drafter = Guessing([], VOCAB, accuracy)
+    scheduler.speculation.drafter = drafter = Guessing([], VOCAB, accuracy)
     for id in range(num_requests):
         params = SamplingParams(max_new_tokens=300)
         scheduler.submit(Request(id=id, prompt=pack([id]), params=params, tenant="", namespace=""), 0)
-    now = 0.0
-    while step := scheduler.plan(now):
-        now += (1 + row_s * (len(step.tokens) - 1)) * rng.uniform(0.97, 1.03)
-        scheduler.complete(step, StepResult([int(rng.random() > accuracy) for _ in step.sampled]), now)
-    return now
+    now = busy_until = 0.0
+    while (step := scheduler.plan(now)) or in_flight:
+        if step:
+            now += launch_s
+            busy_until = max(busy_until, now) + step_s(len(step.tokens)) * rng.uniform(0.97, 1.03)
+            in_flight.append((step, busy_until))
+        if not step or len(in_flight) == limits.steps_in_flight:
+            step, ends_at = in_flight.popleft()
+            now = max(now, ends_at)
+            scheduler.complete(step, StepResult([int(rng.random() > accuracy) for _ in step.sampled]), now)
+    return now, drafter.num_guesses
 
 
 @pytest.mark.parametrize(
-    ("num_requests", "accuracy", "row_s", "least_speedup"),
+    ("num_requests", "accuracy", "step_s", "launch_s", "least_speedup"),
     [
-        (1, 0.98, 0.1, 4.5),  # the best length gives 5.5
-        (1, 0.7, 0.1, 1.8),  # 1.98, and the longest draft 1.33
-        (1, 0.3, 0.05, 1.15),  # 1.26
-        (1, 0.3, 0.9, 0.98),  # from here on, no draft pays
-        (16, 0.3, 0.4, 0.98),
-        (16, 0.7, 0.4, 0.98),
+        (1, 0.98, linear(0.1), 0, 4.5),  # the best length gives 5.5
+        (1, 0.7, linear(0.1), 0, 1.8),  # 1.98, and the longest draft 1.33
+        (1, 0.3, linear(0.05), 0, 1.15),  # 1.26
+        (1, 0.98, four_cheap_rows, 0, 3),  # 3.66, and the longest draft 1.62
+        (1, 0.98, linear(0.01), 0.9, 4.5),
+        (1, 0.3, linear(0.9), 0, 0.98),  # from here on, no draft pays
+        (16, 0.3, linear(0.4), 0, 0.98),
+        (16, 0.7, linear(0.4), 0, 0.98),
+        (1, 0.4, linear(0.01), 0.9, 0.97),  # rows are nearly free, but the next launch has to wait
     ],
 )
-def test_the_length_follows_the_chances_and_the_cost_of_a_row(num_requests, accuracy, row_s, least_speedup):
-    plain_s = seconds_to_decode(num_requests, accuracy, row_s, "none")
-    assert plain_s / seconds_to_decode(num_requests, accuracy, row_s) >= least_speedup
+def test_the_length_follows_the_chances_and_the_cost_of_a_row(num_requests, accuracy, step_s, launch_s, least_speedup):
+    plain_s, _ = decode(num_requests, accuracy, step_s, "none", launch_s)
+    drafting_s, _ = decode(num_requests, accuracy, step_s, "auto", launch_s)
+    assert plain_s / drafting_s >= least_speedup
+
+
+def test_useless_guesses_are_made_less_often_only_where_steps_are_short():
+    _, in_slow_steps = decode(8, 0.01, lambda _: 0.1)
+    _, in_fast_steps = decode(8, 0.01, lambda _: 0.002)
+    assert in_slow_steps > 8 * 290
+    assert in_slow_steps / 8 < in_fast_steps < in_slow_steps / 3
+
+
+@pytest.mark.parametrize(("step_s", "has_guess"), [(0.1, True), (0.0002, False)])
+def test_under_a_grammar_a_guess_must_also_pay_for_its_masks(step_s, has_guess):
+    harness = Harness(Config())
+    harness.scheduler.speculation.drafter = Guessing([], VOCAB, 0.5)
+    harness.submit(PROMPT, 20, grammar="g")
+    for _ in range(4):
+        harness.answer_masks()
+        harness.launch()
+        harness.now += step_s
+        harness.complete()
+    [order] = harness.scheduler.masks.take_orders()
+    assert bool(order.guess.tokens) == has_guess
+
+
+def test_the_cost_of_a_row_is_found_in_a_pipeline_whose_batches_differ():
+    cost = RowCost()
+    for index in range(6):
+        cost.measured(1, index % 2, 1 + 0.7 * (index % 2))
+        cost.measured(2, 0, 5)
+    assert cost.slowdown(1, 1) == pytest.approx(1.7)
 
 
 def test_the_cost_of_a_row_is_found_though_steps_slow_down_and_some_are_held_up():
@@ -153,17 +223,18 @@ def test_the_cost_of_a_row_is_found_though_steps_slow_down_and_some_are_held_up(
         num_drafted = 8 * (index % 3)
         held_up_s = 50 * (index % 11 == 0)
         cost.measured(4, num_drafted, 1.005**index * (1 + 0.35 * num_drafted / 4) + held_up_s)
-    assert cost.beside(4) == pytest.approx(0.35, abs=0.02)
+    assert cost.slowdown(4, 8) == pytest.approx(1 + 0.35 * 2, abs=0.04)
+    assert cost.slowdown(4, 16) == pytest.approx(1 + 0.35 * 4, abs=0.08)
 
 
 def test_drafts_that_were_too_dear_are_tried_again_later():
     cost = RowCost()
     for index in range(20):
         cost.measured(1, index % 2, 1 + index % 2)
-    assert cost.beside(1) == 1
+    assert cost.slowdown(1, 1) == 2
     for _ in range(600):
         cost.measured(1, 0, 1)
-    assert cost.beside(1) < 0.5
+    assert cost.slowdown(1, 1) < 1.7
 
 
 def steps_of_a_repeat(between=lambda harness: None, config=None, first=None, **second):

@@ -8,8 +8,16 @@ from runtime.drafting.draft import Draft
 class FreeRows:
     """In place of the measured cost of a row, so that every draft pays."""
 
-    def beside(self, num_decodes):
+    last_step_s = 0.0
+
+    def __init__(self, plans_ahead=False):
+        pass
+
+    def least(self, num_decodes):
         return 1e-6
+
+    def slowdown(self, num_decodes, num_drafted):
+        return 0.5
 
     def measured(self, num_decodes, num_drafted, seconds):
         pass
