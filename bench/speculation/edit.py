@@ -51,8 +51,8 @@ class Options(ModelOptions):
     """The same model for llama.cpp, if --model is no GGUF file."""
     llama_drafts: tuple[str, ...] = LIKELY_BEST
     """Its drafts, each as KIND:MATCH:LENGTH or as its own flags. All are timed once, and the fastest again."""
-    llama_flags: str = "-fa on"
-    """Its other flags, with drafts and without: --llama-flags='-fa off'"""
+    llama_flags: str = "-fa off"
+    """Its other flags, with drafts and without: --llama-flags='-fa on'"""
     llama_search: bool = False
     """Try a wide grid of its drafts instead, which takes an hour or more."""
 
