@@ -37,10 +37,10 @@ from runtime.scheduling.masks import Masked, Masks
 from runtime.scheduling.output import Output
 from runtime.scheduling.pacing import MIN_BATCH, Pace
 from runtime.scheduling.prewarm import Prewarms
-from runtime.scheduling.request import Admitted, Event, Finished, FinishReason, Request, Scored
+from runtime.scheduling.request import Admitted, Event, Finished, FinishReason, Request
 from runtime.scheduling.room import Room
 from runtime.scheduling.running import Running
-from runtime.scheduling.scores import ScoreCache
+from runtime.scheduling.scores import Scores
 from runtime.scheduling.speculation import Drafts, Speculation
 from runtime.scheduling.state import RunningRequest, Ticket, tokens_by_tier
 from runtime.scheduling.step import Limits, Step, StepResult
@@ -90,7 +90,7 @@ class Scheduler:
         self._room = Room(self.cache, limits)
         self._pace = Pace(0 if config.chunked_prefill_size else limits.doubling_position)
         self._events: list[Event] = []
-        self._scores: ScoreCache | None = None
+        self._scores = Scores(limits.capacity, report=self._report)
 
         self._tickets: dict[int, Ticket] = {}  # of all requests, waiting or running
         self._waiting = WaitingQueue(self.cache, by_prefix=config.schedule_policy == "lpm")
@@ -105,7 +105,7 @@ class Scheduler:
             step_tokens=limits.step_tokens,
             start=self._start,
             retract=self._retract,
-            count_scores=lambda ticket: self._scores.count(ticket) if self._scores else 0,
+            count_scores=self._scores.count_kept,
         )
         self._output = Output(
             limits=limits,
@@ -134,7 +134,7 @@ class Scheduler:
 
     @property
     def num_scored_tokens(self) -> int:
-        return self._scores.num_tokens if self._scores else 0
+        return self._scores.num_tokens
 
     def count_waiting_tokens(self) -> tuple[int, int]:
         """The known tokens of the requests that wait, and the tokens of all prompts that are still to be computed."""
@@ -207,7 +207,7 @@ class Scheduler:
         self.prewarms.flush()
         self.tiers.flush()
         self.speculation.drafter.flush()
-        self._scores = None
+        self._scores.flush()
 
     def plan(self, now: float) -> Step | None:
         """The next step, or None if nothing can run until a step, a copy or a mask completes, or a request arrives."""
@@ -265,7 +265,7 @@ class Scheduler:
         if work:
             self._pace.measured(work, seconds)
         if step.scorings:
-            self._take_scores(step, result, runs)
+            self._scores.take(step, result, runs)
         num_decodes = step.num_decodes
         for run in runs[:num_decodes]:
             run.computed += 1
@@ -384,11 +384,7 @@ class Scheduler:
             self.speculation.admitted(ticket)
             usage = self.contract.admit(ticket.claim, now, store=ticket.may_lease)
             self._events.append(Admitted(request.id, sequence.hit, usage, tokens_by_tier(ticket.loaded, sequence.hit)))
-        if count := ticket.num_kept_scores:
-            assert self._scores
-            self._events.append(Scored(request.id, self._scores.read(ticket, count)))
-            ticket.score_from += count
-            ticket.num_kept_scores = 0
+        self._scores.report_kept(ticket)
         self._publish(run, now)
 
     # The results of a step
@@ -404,17 +400,6 @@ class Scheduler:
                 self._retract(run)
             else:
                 self._finish(run.ticket, "non_finite", message)
-
-    def _take_scores(self, step: Step, result: StepResult, runs: list[RunningRequest]) -> None:
-        for scoring, logprobs in zip(step.scorings, result.scores, strict=True):
-            run = runs[scoring.entry]
-            if not run.live:
-                continue
-            if run.ticket.keeps_scores and not run.sequence.flushed:
-                self._scores = self._scores or ScoreCache(self.limits.capacity)
-                self._scores.keep(run.ticket, logprobs)
-            run.ticket.score_from += len(logprobs)
-            self._events.append(Scored(run.ticket.request.id, logprobs))
 
     def _take_prefill(self, run: RunningRequest, length: int, now: float) -> None:
         run.take_prefill(length)

@@ -8,12 +8,53 @@ scores have a radix tree of their own, whose slots are columns of a few arrays.
 - Scores are private to their tenant, even within a public prefix.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from radix.cache import RadixCache
 from radix.tokens import WIDTH, Scope, unpack
-from runtime.scheduling.request import KEPT_TOP_LOGPROBS, Logprob
-from runtime.scheduling.state import Ticket
+from runtime.scheduling.request import KEPT_TOP_LOGPROBS, Event, Logprob, Scored
+from runtime.scheduling.state import RunningRequest, Ticket
+from runtime.scheduling.step import Step, StepResult
+
+
+class Scores:
+    """Reports each request's scores, from the cache and from its steps."""
+
+    def __init__(self, capacity: int, *, report: Callable[[Event], None]) -> None:
+        self._capacity = capacity
+        self._report = report
+        self._cache: ScoreCache | None = None
+
+    @property
+    def num_tokens(self) -> int:
+        return self._cache.num_tokens if self._cache else 0
+
+    def count_kept(self, ticket: Ticket) -> int:
+        return self._cache.count(ticket) if self._cache else 0
+
+    def report_kept(self, ticket: Ticket) -> None:
+        """As a request starts: the scores that its admission has counted."""
+        if count := ticket.num_kept_scores:
+            assert self._cache
+            self._report(Scored(ticket.request.id, self._cache.read(ticket, count)))
+            ticket.score_from += count
+            ticket.num_kept_scores = 0
+
+    def take(self, step: Step, result: StepResult, runs: list[RunningRequest]) -> None:
+        for scoring, logprobs in zip(step.scorings, result.scores, strict=True):
+            run = runs[scoring.entry]
+            if not run.live:
+                continue
+            if run.ticket.keeps_scores and not run.sequence.flushed:
+                self._cache = self._cache or ScoreCache(self._capacity)
+                self._cache.keep(run.ticket, logprobs)
+            run.ticket.score_from += len(logprobs)
+            self._report(Scored(run.ticket.request.id, logprobs))
+
+    def flush(self) -> None:
+        self._cache = None
 
 
 class ScoreCache:
