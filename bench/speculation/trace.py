@@ -144,6 +144,8 @@ def main(options: Annotated[Options, UNNAMED]) -> None:
     """Tokens a second of real decode steps, with recorded outputs forced."""
     require_positive(windows=options.windows, window_tokens=options.window_tokens)
     lines = read_trace(options.file)
+    if not options.stop_token_ids:
+        raise SystemExit(f"{options.model} has no EOS token to end the outputs with; use a model that has one")
     runner = options.load_runner()
     limits = runner.info.limits
     if limits.checkpoint_slots:
