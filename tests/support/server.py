@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -33,7 +34,7 @@ class ScriptedRunner:
             limits=limits, device="cpu", backend="script", dtype="float32", kv_dtype="float32", kv_bytes_per_token=4
         )
         self.script = [100]
-        self.step_s = 0.0
+        self.step_s = 0.0  # the least time for each token of a reply, so that drafts end no request sooner
         self.error = None
         self._rows = {}
 
@@ -41,7 +42,7 @@ class ScriptedRunner:
         for binding in step.bindings:
             self._rows[binding.row] = self.script, binding.num_prompt_tokens
         if self.step_s:
-            time.sleep(self.step_s)
+            time.sleep(self.step_s * max(Counter(step.sampled.tolist()).values(), default=1))
         if self.error and step.starts[0] + len(step.tokens) > 1:  # spares the engine's trial of one token
             raise self.error
         tokens = []
