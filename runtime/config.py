@@ -10,7 +10,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DType = Literal["auto", "float32", "float16", "bfloat16"]
 KvDType = Literal["auto", "float32", "float16", "bfloat16", "int8", "fp8", "fp8_e4m3", "fp8_e5m2"]
 
-_MOST_DRAFT_TOKENS = 64
+MOST_DRAFT_TOKENS = 64
 
 OWN_QUANTIZATIONS = "int8", "int4"
 # With names that begin so, other servers are told which format a checkpoint has.
@@ -214,10 +214,8 @@ class Config:
             raise ConfigError(f"--watchdog-timeout must be a positive number of seconds, not {self.watchdog_timeout}")
         if min(self.tp_size, self.pp_size) < 1:
             raise ConfigError(f"--tp-size and --pp-size must be at least 1, not {self.tp_size} and {self.pp_size}")
-        if not 0 <= (length := self.speculative_num_draft_tokens) <= _MOST_DRAFT_TOKENS:
-            raise ConfigError(
-                f"--speculative-num-draft-tokens must be between 0 and {_MOST_DRAFT_TOKENS}, not {length}"
-            )
+        if not 0 <= (length := self.speculative_num_draft_tokens) <= MOST_DRAFT_TOKENS:
+            raise ConfigError(f"--speculative-num-draft-tokens must be between 0 and {MOST_DRAFT_TOKENS}, not {length}")
         if self.quantization not in (None, *OWN_QUANTIZATIONS) and not self.names_stored_quantization:
             raise ConfigError(f"--quantization must be int8 or int4, not {self.quantization}")
         if self.cache_dir == "":

@@ -10,7 +10,7 @@ import msgspec
 import tyro
 from tokenizers import Tokenizer
 
-from runtime.config import DEFAULT_MODEL
+from runtime.config import DEFAULT_MODEL, MOST_DRAFT_TOKENS
 from runtime.drafting.drafter import Drafter
 from runtime.model.config import resolve
 
@@ -55,7 +55,10 @@ def read_trace(path: Path) -> list[Line]:
 
 def load(path: Path, model: str) -> list[Recorded]:
     lines = read_trace(path)
-    tokenizer = Tokenizer.from_file(str(resolve(model, "dummy") / "tokenizer.json"))
+    tokenizer_file = resolve(model, "dummy") / "tokenizer.json"
+    if not tokenizer_file.is_file():
+        raise SystemExit(f"{model} has no tokenizer.json; give --model a name or a folder that has one")
+    tokenizer = Tokenizer.from_file(str(tokenizer_file))
     return [Recorded(line.group, tokenizer.encode(line.input).ids, tokenizer.encode(line.output).ids) for line in lines]
 
 
@@ -99,8 +102,8 @@ def main(file: tyro.conf.Positional[Path], max_draft: int = 8, model: str = DEFA
         model: Only its tokenizer is used.
         json: Print one JSON object instead of a table.
     """
-    if max_draft < 0:
-        raise SystemExit(f"--max-draft must be 0 or more, not {max_draft}")
+    if not 0 <= max_draft <= MOST_DRAFT_TOKENS:
+        raise SystemExit(f"--max-draft must be between 0 and {MOST_DRAFT_TOKENS}, as on a server, not {max_draft}")
     totals = replay(load(file, model), max_draft)
     groups = {name: _figures(counts) for name, counts in totals.items()}
     overall = _figures(sum(totals.values(), Counter[str]()))
@@ -110,4 +113,5 @@ def main(file: tyro.conf.Positional[Path], max_draft: int = 8, model: str = DEFA
     print("| Group | Requests | Tokens | Steps | Drafted | Accepted | Tokens a step |\n|---|--:|--:|--:|--:|--:|--:|")
     for name, row in [*groups.items(), ("overall", overall)]:
         cells = " | ".join(f"{row[column]:,}" for column in _COLUMNS)
-        print(f"| {name} | {cells} | {row['tokens_per_step']:.2f} |")
+        label = name if name.isprintable() else ascii(name)
+        print(f"| {label} | {cells} | {row['tokens_per_step']:.2f} |")

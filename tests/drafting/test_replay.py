@@ -1,6 +1,7 @@
 """`python -m bench.speculation replay`: its counts, and what it says about a bad file."""
 
 import json
+import shutil
 
 import pytest
 
@@ -42,3 +43,19 @@ def test_a_bad_file_is_refused_with_its_cause(content, message, tmp_path):
         (tmp_path / "trace").write_bytes(content)
     with pytest.raises(SystemExit, match=message):
         read_trace(tmp_path / "trace")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"max_draft": -1}, "0 and 64"), ({"max_draft": 65}, "0 and 64"), ({}, "tokenizer.json")]
+)
+def test_a_bad_option_is_refused_with_its_cause(options, message, tiny_model, tmp_path):
+    shutil.copy(tiny_model / "config.json", tmp_path)
+    (tmp_path / "trace").write_text(LINE)
+    with pytest.raises(SystemExit, match=message):
+        main(tmp_path / "trace", model=str(tmp_path), **options)
+
+
+def test_a_group_keeps_to_its_row_of_the_table(tiny_model, tmp_path, capsys):
+    (tmp_path / "trace").write_text(json.dumps({"group": "a\n\x1b[31m", "input": "", "output": "b"}))
+    main(tmp_path / "trace", model=str(tiny_model))
+    assert capsys.readouterr().out.splitlines()[2].startswith(r"| 'a\n\x1b[31m' | 1 |")
