@@ -333,7 +333,8 @@ TABLE: tuple[Row, ...] = (
 
 # Of the flags that are not ours, these take no value.
 SWITCH = re.compile(
-    r"(.*-)?(enable|disable|use)-.*|(skip|allow|trust|is|return|exclude)-.*|.*-only|async-scheduling|log-requests"
+    r"(.*-)?(enable|disable|use)-(?!by-).*|(skip|allow|trust|is|return|exclude)-.*|.*-only"
+    r"|async-scheduling|log-requests"
     r"|calculate-kv-scales|kv-cache-metrics|show-time-cost|sleep-on-idle|speculative-adaptive|headless|omni|-ep|-O.+"
     r"|incremental-streaming-output|cudagraph-metrics|log-error-stack|aggregate-engine-logging|interleave-mm-strings"
     r"|enforce-shared-experts-fusion|pre-warm-nccl|kv-sharing-fast-prefill|numa-bind|grpc"

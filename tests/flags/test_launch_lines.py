@@ -89,6 +89,7 @@ def test_a_peers_names_and_values_are_ours(line, settings):
         ("--speculative-config.model c/d", SUFFIX),
         ("--speculative-config.prompt_lookup_max 4", {}),
         ("--speculative-draft-model-path c/d", {}),
+        ("--speculative-disable-by-batch-size 4", {}),
         ("--speculative-num-steps 3", {}),
         ("-cc.mode=3", {}),
         ("-O3", {}),
