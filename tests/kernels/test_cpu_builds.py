@@ -88,11 +88,15 @@ def test_every_integer_instruction_gives_the_same_bits():
 
 @pytest.mark.parametrize("cpu", CPUS)
 def test_the_integer_products_compile_to_each_cpu_s_own_instruction(cpu):
-    status, assembly = python("-m", "tests.support.cpu_compile", cpu, "q8_0", "mxfp4")
+    has_spare_registers = cpu == "znver4"
+    names = ["q8_0", "mxfp4", "q4_k"] if has_spare_registers else ["q8_0", "mxfp4"]
+    status, assembly = python("-m", "tests.support.cpu_compile", cpu, *names)
     assert status == 0, assembly
     for function in assembly.split("product:")[1:]:
         assert re.search(CPUS[cpu].instruction, function)
-    assert assembly.count("product:") == 2
+        if has_spare_registers:  # so the stack holds little more than an unpacked group
+            assert len(re.findall(r"zmm.*\(%r[sb]p\)|\(%r[sb]p\).*zmm", function)) <= 32
+    assert assembly.count("product:") == len(names)
 
 
 def test_arm_cpus_are_told_apart_by_their_dot_product():

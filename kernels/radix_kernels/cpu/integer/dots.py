@@ -44,13 +44,14 @@ def _intrinsic(builder: Any, name: str, register_bits: int, result: Any, *operan
     return _in_registers(builder, register_bits, partial(call, builder, name, kind), *operands)
 
 
-def _pinned(builder: Any, sums: Any) -> Any:
-    """Pass AVX2 sums through empty assembly. Otherwise LLVM regroups their additions, and runs out of registers."""
+def _pinned(builder: Any, sums: Any, register_bits: int = 256, register_class: str = "v") -> Any:
+    """Pass sums through empty assembly. Otherwise LLVM regroups or delays their steps, and runs out of registers."""
 
     def pin(share: Any) -> Any:
-        return builder.asm(ir.FunctionType(share.type, [share.type]), "", "=v,0", [share], side_effect=True)
+        kind = ir.FunctionType(share.type, [share.type])
+        return builder.asm(kind, "", f"={register_class},0", [share], side_effect=True)
 
-    return _in_registers(builder, 256, pin, sums)
+    return _in_registers(builder, register_bits, pin, sums)
 
 
 def _multiply_pairs(builder: Any, left: Any, right: Any) -> Any:
@@ -95,7 +96,8 @@ class Vnni(Dot):
     def step(self, builder: Any, sums: Any, codes: Any, activations: Any) -> Any:
         # Newer LLVMs declare its operands as bytes, and convert this older form themselves.
         bits = 512 if target.TILE_NAME == "avx512" and "avx512vnni" in target.FEATURES else 256
-        return _intrinsic(builder, f"llvm.x86.avx512.vpdpbusd.{bits}", bits, INTS, sums, codes, activations)
+        sums = _intrinsic(builder, f"llvm.x86.avx512.vpdpbusd.{bits}", bits, INTS, sums, codes, activations)
+        return _pinned(builder, sums, bits)
 
 
 class Neon(Dot):
@@ -105,7 +107,8 @@ class Neon(Dot):
 
     def step(self, builder: Any, sums: Any, codes: Any, activations: Any) -> Any:
         operands = builder.bitcast(codes, BYTES), builder.bitcast(activations, BYTES)
-        return _intrinsic(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", 128, INTS, sums, *operands)
+        sums = _intrinsic(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", 128, INTS, sums, *operands)
+        return _pinned(builder, sums, 128, "w")
 
 
 class Avx2Bytes(Dot):
