@@ -19,7 +19,7 @@ _RECENT_STEPS = 4  # a step is compared with one of these, since a pipeline's ba
 _LEAST_CONTRAST = 1.1  # between the two steps' numbers of tokens; with less, their times differ mostly by noise
 _LEAST_COST = 0.05
 _FIRST_DOUBT_STEPS = 64
-_MOST_STEPS_BETWEEN_DOUBTS = 1024
+_MOST_STEPS_BETWEEN_DOUBTS = 256
 _MOST_UNMEASURED_DRAFTS = 32
 _FIRST_GUESS_AT_A_WAIT = 0.1
 
