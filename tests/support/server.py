@@ -52,12 +52,18 @@ class ScriptedRunner:
         return lambda: StepResult(tokens, scores=[[] for _ in step.scorings])
 
 
+class SteadyLoop(asyncio.SelectorEventLoop):
+    """Some tests move `time.monotonic` minutes ahead. A shared server must not sleep until then once it is back."""
+
+    time = staticmethod(time.monotonic)
+
+
 class LiveServer:
     """The app under uvicorn, on a free port. With a `runner` it needs no torch and no second process."""
 
     def __init__(self, runner=None, **flags):
         self.runner = runner
-        self._loop = asyncio.new_event_loop()
+        self._loop = SteadyLoop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         self.run(self._start(to_config(flags)))
