@@ -43,5 +43,5 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[dev,notebook,cluster]'
+	$(INSTALL) '.[dev,notebook,cluster,vision]'
 	@touch $@ .venv/.runtime

@@ -56,6 +56,10 @@ class Config:
     """The most tokens in one sequence. Default: the model's, shrunk until the pool holds two."""
     load_format: Literal["auto", "dummy", "gguf", "safetensors"] = "auto"
     """`dummy` makes random weights, and needs only a config.json. `gguf` and `safetensors` mean `auto`."""
+    language_model_only: bool = False
+    """Load no image encoder. An image is then replaced by a line of text that says that it cannot be seen."""
+    mm_processor_kwargs: str | None = None
+    """A JSON object of settings that go over the image processor's own, like '{"do_image_splitting": false}'."""
 
     sampling_defaults: Literal["auto", "model", "openai"] = "auto"
     """Where a request's missing sampling settings come from. auto: model, but openai for Llama, Mistral, Qwen2 and

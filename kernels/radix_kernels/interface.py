@@ -47,6 +47,7 @@ class Heads:
     num_kv: int
     size: int
     window: int | None = None  # a query sees only so many keys, its own included
+    sees_ahead: bool = False  # a query also sees the later keys that `Batch.last_visible` names
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -174,7 +175,7 @@ class Batch:
     """Entry i has `lengths[i]` tokens from position `starts[i]`, and sees `table[rows[i], : position + 1]`."""
 
     table: Tensor  # [rows, context] int32 on the device, with this step's slots already in it
-    positions: Tensor  # [T] int32 on the device
+    positions: Tensor  # [T] int32 on the device: each token's row in the tables of RoPE, which may not be its index
     slots: Tensor  # [T] int32 on the device
     rows: NDArray[np.int32]
     starts: NDArray[np.int32]
@@ -183,6 +184,9 @@ class Batch:
     shared_prefixes: Sequence[tuple[int, NDArray[np.int32]]] = ()  # (length, the decode entries that share it)
     states: States | None = None  # only for a model with recurrent layers
     windows: Windows | None = None  # only for a model with layers that keep only a window
+    # For each token, the last position that it sees with heads that see ahead: its own, or a later one in its entry.
+    # It never falls within an entry. A window limits only what a query sees before itself. None: each token's own.
+    last_visible: NDArray[np.int32] | None = None
 
 
 class Backend(Protocol):

@@ -7,7 +7,7 @@ from msgspec import Struct
 from radix.contract.billing import Usage
 from radix.hashing import namespace
 from runtime.diagnosis.loss import Loss
-from runtime.prompt.conversation import Constraint, Conversation, Delta
+from runtime.prompt.conversation import Constraint, Conversation, Delta, Image
 from runtime.scheduling.request import Logprob, SamplingParams
 
 
@@ -18,6 +18,7 @@ class Job(Struct, frozen=True, kw_only=True):
     tenant: str
     prompt: Conversation | str | list[int]
     params: SamplingParams
+    images: tuple[Image, ...] = ()  # for a prompt that is no conversation: one for each placeholder in it
     left_open: frozenset[str] = frozenset()  # the sampling settings that the caller did not give; they take defaults
     n: int = 1
     seed: int | None = None

@@ -28,6 +28,7 @@ from runtime.front.prewarm import Prewarmer
 from runtime.front.request_log import RequestLog
 from runtime.front.throughput import Throughput
 from runtime.front.turns import Turns
+from runtime.images.sight import Blindness, Sight, find_sight
 from runtime.model.config import ModelConfig, resolve
 from runtime.prompt.codec import Codec
 from runtime.prompt.conversation import Prompt
@@ -57,6 +58,7 @@ class Service:
 
     model: ModelConfig
     codec: Codec
+    sight: Sight | Blindness
     defaults: Defaults
     info: RunnerInfo
     budget_tokens: int
@@ -121,6 +123,7 @@ class Service:
             config.quantization,
         )
         self.model = ModelConfig.load(folder)
+        self.sight = await asyncio.to_thread(find_sight, config, folder)
         self.defaults = Defaults(config, self.model, folder)
         if self.defaults.sampling:
             log.info("the sampling defaults are %s", self.defaults)

@@ -7,6 +7,7 @@ from msgspec import Struct
 from radix.contract.billing import Breakpoint, effective
 from radix.tokens import WIDTH
 from radix.ttl import TTL
+from runtime.scheduling.request import PromptImage
 
 
 class Marker(Struct, frozen=True):
@@ -18,6 +19,14 @@ class Marker(Struct, frozen=True):
 
 class Text(Struct, frozen=True):
     text: str
+    marker: Marker | None = None
+
+
+class Image(Struct, frozen=True):
+    """In a user's message, or in a tool's result. Only a model that sees images is given one."""
+
+    data: bytes  # the file, as it was sent
+    name: str  # where the caller put it, in the words of the caller's protocol
     marker: Marker | None = None
 
 
@@ -40,7 +49,7 @@ class ToolReference(Struct, frozen=True):
 
 class ToolResult(Struct, frozen=True):
     call_id: str
-    content: tuple[str | ToolReference, ...]
+    content: tuple[str | Image | ToolReference, ...]
     marker: Marker | None = None
     is_error: bool = False
 
@@ -53,7 +62,7 @@ class ToolChange(Struct, frozen=True):
     marker: Marker | None = None
 
 
-ContentBlock: TypeAlias = Text | Thinking | ToolCall | ToolResult | ToolChange
+ContentBlock: TypeAlias = Text | Image | Thinking | ToolCall | ToolResult | ToolChange
 
 
 class Message(Struct, frozen=True):
@@ -103,7 +112,7 @@ class Span(Struct, frozen=True):
 
 
 class Prompt(Struct, frozen=True):
-    tokens: bytes  # packed
+    tokens: bytes  # packed, with keys where the images are
     spans: tuple[Span, ...] = ()  # in wire order, so their ends never decrease
     breakpoints: tuple[Breakpoint, ...] = ()  # one for each marker, not yet floored
     opens_thinking: bool = False  # the reply starts inside reasoning that the prompt has opened
@@ -111,6 +120,7 @@ class Prompt(Struct, frozen=True):
     checkpoints: tuple[int, ...] | None = None
     output_recurs: bool = True  # as in `Request`
     day: int = 0  # the ordinal of today, if the template prints the date
+    images: tuple[PromptImage, ...] = ()  # in order
 
     def effective_breakpoints(self, min_tokens: int) -> tuple[Breakpoint, ...]:
         """Those that count, where the contract puts them."""

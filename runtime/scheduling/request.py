@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 from radix.contract.billing import Breakpoint, Usage
-from radix.tokens import Scope
+from radix.tokens import WIDTH, Scope, unpack
 
 KEPT_TOP_LOGPROBS = 20  # the cache keeps prompt logprobs with up to so many alternatives, the most that OpenAI gives
 
@@ -30,15 +30,37 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     grammar: str | None = None  # what the output must follow, as `runtime.prompt` writes it
 
 
+class PromptImage(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """An image in a prompt. Its positions there hold keys (see `radix.image_keys`), and `inputs` is what they hide."""
+
+    start: int
+    inputs: bytes  # packed token ids, one for each position: the feature token, and those that frame it
+    feature_id: int  # where this is the input, the model gets the image's next feature instead
+    # The rows and columns of its features, if the model places them by those. Such features are one unbroken run.
+    grid: tuple[int, int] | None = None
+    digest: bytes
+    name: str = ""  # where the caller put it, for errors
+    data: bytes = b""  # the file. It is left out where nothing will be encoded
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.inputs) // WIDTH
+
+    @property
+    def num_features(self) -> int:
+        return int((unpack(self.inputs) == self.feature_id).sum())
+
+
 class Request(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One sequence to generate. A job with several choices is several requests."""
 
     id: int
-    prompt: bytes  # packed token ids
+    prompt: bytes  # packed token ids, with keys where the images are
     params: SamplingParams
     tenant: str
     namespace: str
     conversation_key: str = ""  # a hint for the router, and nothing to the cache
+    images: tuple[PromptImage, ...] = ()  # in order
     breakpoints: tuple[Breakpoint, ...] = ()
     # Where later prompts are likely to leave this one, ascending, from 1 to its length - 1. The last is where its last
     # message ends. Only a model that resumes from checkpoints uses them; with none given, it takes its length - 1.
@@ -59,6 +81,7 @@ class Prewarm(Struct, frozen=True, kw_only=True):
     checkpoints: tuple[int, ...] = ()
     # Where the next turn's are likely to lie. It cannot resume beyond one that has no checkpoint, so each gets one.
     breakpoints: tuple[int, ...] = ()
+    images: tuple[PromptImage, ...] = ()  # those in `history`, without their files
     id: int | None = None  # with one, its end is reported
 
 

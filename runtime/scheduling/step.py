@@ -14,6 +14,9 @@ state, and no `Save`. The scheduler takes back the window slots that a row has m
 A decode with a *draft* is an entry of several tokens, and samples after each of them. The scheduler takes back the
 slots of those that the draft had wrong, and the row's next entry starts at the first of their positions. For a
 recurrent state it asks for a `Save` before each drafted token, and one of those may become the row's state.
+
+An image's positions hold keys instead of tokens, in a step as in the tree. The runner knows each row's images from its
+`Binding`, and puts their inputs in the keys' place. A step brings the features that its own tokens need.
 """
 
 from collections.abc import Callable
@@ -25,7 +28,7 @@ from numpy.typing import NDArray
 
 from radix.tokens import IntArray
 from radix.tree.checkpoints import STATES_PER_SEQUENCE
-from runtime.scheduling.request import Logprob, SamplingParams
+from runtime.scheduling.request import Logprob, PromptImage, SamplingParams
 
 Buffer: TypeAlias = NDArray[np.uint8]  # [tokens, kv_bytes_per_token]
 
@@ -44,6 +47,7 @@ class Binding(Struct, frozen=True):
     state: IntArray | None = None  # the slots of its state, which hold anything until its entry in this step has run
     # The slots of the checkpoint that this entry starts from, unless it is at 0. Window slots go token by token.
     resumes_from: IntArray | None = None
+    images: tuple[PromptImage, ...] = ()  # all of the prompt's, without their files
 
 
 class TableWrite(Struct, frozen=True):
@@ -67,6 +71,13 @@ class Save(Struct, frozen=True):
 
     token: int
     slots: IntArray
+
+
+class Features(Struct, frozen=True):
+    """What the model gets in place of the embeddings of the step's tokens with these numbers."""
+
+    tokens: IntArray  # ascending
+    values: bytes  # float32 [len(tokens), hidden size]
 
 
 class Rollback(Struct, frozen=True):
@@ -102,6 +113,7 @@ class Step(Struct, frozen=True, kw_only=True):
     scorings: list[Scoring] = []
     saves: list[Save] = []  # at most one for a token, and at most `MAX_SAVES` for an entry
     rollbacks: list[Rollback] = []
+    features: list[Features] = []  # together they cover every position in the step whose input is a feature token
     masks: dict[int, bytes] = {}  # by sample, for the rows with a grammar: a bit for each id that may be drawn
     shared_prefixes: list[SharedPrefix] = []  # the very same list from step to step, until the groups change
 
@@ -136,6 +148,8 @@ class Limits(Struct, frozen=True, kw_only=True):
     pipelined: bool = False  # steps in flight are in different stages, so they split the decodes and use no PENDING
     checkpoint_slots: int = 0  # what one state or checkpoint takes of the pool; 0 if the model has none
     window: int = 0  # if it is not 0, a checkpoint is the window slots of so many tokens, or of all if there are fewer
+    # The length of the longest image, if attention runs both ways inside one. Then no entry ends inside an image.
+    image_block_tokens: int = 0
 
     @property
     def window_slots(self) -> int:

@@ -1,0 +1,1 @@
+"""What a model makes of an image file: its limits, its hash, its tokens and its pixels. No torch."""
