@@ -246,13 +246,18 @@ class TorchBackend:
         batch, first_layer = plan
         layer = layer or first_layer
         outputs = []
+        first = 0
         for row, start, queries in zip(batch.rows, batch.starts, q.split(batch.lengths.tolist()), strict=True):
             end = int(start) + len(queries)
             window = layer.heads.window or end
             seen = torch.arange(max(start + 1 - window, 0), end, device=q.device)
             k, v = read_kv(pool, batch, layer, row, seen, q.dtype)  # [G, seen, d]
             positions = seen[-len(queries) :, None]
-            visible = (seen <= positions) & (seen > positions - window)
+            lasts = positions
+            if layer.heads.sees_ahead and batch.last_visible is not None:
+                lasts = torch.tensor(batch.last_visible[first : first + len(queries), None], device=q.device)
+            first += len(queries)
+            visible = (seen <= lasts) & (seen > positions - window)
             by_head = queries.transpose(0, 1)
             if layer.sinks is None:
                 output = functional.scaled_dot_product_attention(by_head, k, v, visible, enable_gqa=True)
