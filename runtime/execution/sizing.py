@@ -92,11 +92,14 @@ def choose_limits(
     checkpoint_slots: int = 0,
     window: int = 0,
     working_bytes: int = 0,
+    image_block_tokens: int = 0,
 ) -> Limits:
     """`memory` is measured with the weights in place. `working_bytes` of it must stay free for steps and tables."""
     context = config.context_length or model_context
     step_tokens = config.chunked_prefill_size or (8192 if on_gpu else 512)
     max_rows = config.max_running_requests or (_DEVICE_ROWS if on_gpu else _HOST_ROWS)
+    if image_block_tokens:  # an image is computed in one step, beside a token of each running request
+        step_tokens = max(step_tokens, image_block_tokens + max_rows)
     if window and not working_bytes:  # where nothing is measured, the table of window slots is counted at least
         working_bytes = 4 * max_rows * (checkpoint_slots // window) * ring_length(window, step_tokens, context)
     free_bytes = max(memory.free_bytes - working_bytes, 0)
@@ -145,6 +148,7 @@ def choose_limits(
         steps_in_flight=2 if on_gpu else 1,
         checkpoint_slots=checkpoint_slots,
         window=window,
+        image_block_tokens=image_block_tokens,
     )
 
 
