@@ -22,6 +22,7 @@ from tests.support.thread_ranks import ThreadRanks, prompt_logits
 
 PROMPT = random_prompt(150)
 SEEDED = {"temperature": 0.9, "top_p": 0.95, "seed": 5, "max_new_tokens": 6}
+NOT_TEXT_WEIGHTS = "vision|audio|multi_modal|visual|connector|_scales$"
 
 TORCH = {"device": "cpu", "attention_backend": "torch"}
 NUMBA = {"device": "cpu", "attention_backend": "numba"}
@@ -97,7 +98,7 @@ def check_the_edge_of_the_window(runner, window, cold):
 
 def test_the_config_alone_tells_the_number_of_weights_and_has_no_key_that_we_do_not_know(folder):
     headers = tensor_headers(folder)
-    text_tensors = [name for name in headers if not re.search("vision|audio|multi_modal|visual|_scales$", name)]
+    text_tensors = [name for name in headers if not re.search(NOT_TEXT_WEIGHTS, name)]
     num_stored = sum(math.prod(headers[name].shape) * (2 if "_blocks" in name else 1) for name in text_tensors)
     model = ModelConfig.load(folder)
     assert model.num_parameters == num_stored
@@ -110,7 +111,7 @@ def test_a_key_that_is_left_out_has_the_default_of_transformers(tmp_path, model_
     sizes |= {"num_attention_heads": 32, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
     if model_type in ("mistral", "mistral3"):  # as released, its KV heads default to all heads
         sizes["num_key_value_heads"] = 4
-    is_wrapper = model_type in ("mistral3", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_unified")
+    is_wrapper = any("text_config" in case.config for case in CASES.values() if case.config["model_type"] == model_type)
     if model_type.startswith("gemma"):  # their published configs leave out even the sizes
         sizes = {}
     config = {"text_config": sizes, "tie_word_embeddings": True} if is_wrapper else sizes

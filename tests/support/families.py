@@ -60,6 +60,20 @@ def mistral3(text, as_saved=False, **keys):
     return Case(config | keys, as_saved)
 
 
+def smolvlm(text, model_type, architecture, **text_keys):
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = {
+        "model_type": model_type,
+        "architectures": [architecture],
+        "image_token_id": 1,
+        "scale_factor": 2,
+        "vocab_size": text.config["vocab_size"],
+        "text_config": text.config | {"architectures": ["VLlama3ForCausalLM"], **text_keys},
+        "vision_config": vision | {"image_size": 16, "patch_size": 4},
+    }
+    return Case(config)
+
+
 def qwen3_5(text, as_saved=False, **text_keys):
     text_config = text.config | text_keys
     model_type = text_config["model_type"].removesuffix("_text")
@@ -322,6 +336,7 @@ GPT_OSS = case(
 )
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+_SMOLVLM_LEFTOVERS = {"perceiver_config": {"resampler_depth": 6}, "qk_layer_norms": False, "torchscript": False}
 
 CASES = {
     "llama": changed(LLAMA, rope_scaling={"rope_type": "llama3", **_LLAMA3}),
@@ -335,6 +350,8 @@ CASES = {
         rope_scaling=_YARN | {"truncate": False, "beta_fast": 16, "beta_slow": 2, "mscale": 1, "mscale_all_dim": 0.5},
         hidden_act="relu2",
     ),
+    "idefics3": smolvlm(LLAMA, "idefics3", "Idefics3ForConditionalGeneration", **_SMOLVLM_LEFTOVERS),
+    "smolvlm": smolvlm(LLAMA, "smolvlm", "SmolVLMForConditionalGeneration", tie_word_embeddings=True),
     "mistral": changed(MISTRAL, num_key_value_heads=1, torch_dtype="float16", rms_norm_eps=0.01),
     "mistral-wide-window": changed(MISTRAL, sliding_window=CONTEXT, hidden_act="gelu_pytorch_tanh"),
     "qwen2": case(

@@ -1,4 +1,4 @@
-"""Gemma 3 from 4B up, as it is published: a text model beside an image encoder, which is not loaded."""
+"""Gemma 3 from 4B up, as it is published: a text model beside an image encoder."""
 
 from runtime.checkpoint.keys import Keys
 from runtime.model.decoder import Decoder

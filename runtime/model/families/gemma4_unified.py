@@ -1,4 +1,4 @@
-"""Gemma 4 12B as it is published: a text model beside embedders for images and sound, which are not loaded."""
+"""Gemma 4 12B as it is published: a text model beside embedders for images and sound."""
 
 from runtime.checkpoint.keys import Keys
 from runtime.model.decoder import Decoder

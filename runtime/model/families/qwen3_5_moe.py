@@ -1,4 +1,4 @@
-"""Qwen3.5 and 3.6 with experts, as they are published: a text model beside an image encoder, which is not loaded."""
+"""Qwen3.5 and 3.6 with experts, as they are published: a text model beside an image encoder."""
 
 from runtime.checkpoint.keys import Keys
 from runtime.model.decoder import Decoder

@@ -1,4 +1,4 @@
-"""Finds the text model in the config of a model that also takes images or sound. Their encoders are not loaded."""
+"""Finds the text model in the config of a model that also takes images or sound. Its encoders are not described here."""
 
 from dataclasses import replace
 
