@@ -46,7 +46,7 @@ class Heads:
     num_query: int
     num_kv: int
     size: int
-    window: int | None = None  # a query sees only so many keys, its own included
+    window: int | None = None  # up to its own key, a query sees only so many
     sees_ahead: bool = False  # a query also sees the later keys that `Batch.last_visible` names
 
 
@@ -185,8 +185,12 @@ class Batch:
     states: States | None = None  # only for a model with recurrent layers
     windows: Windows | None = None  # only for a model with layers that keep only a window
     # For each token, the last position that it sees with heads that see ahead: its own, or a later one in its entry.
-    # It never falls within an entry. A window limits only what a query sees before itself. None: each token's own.
+    # It never decreases along an entry. A window limits only what a query sees before itself. None: each token's own.
     last_visible: NDArray[np.int32] | None = None
+
+    def last_visible_to(self, heads: Heads) -> NDArray[np.int32] | None:
+        """None if these heads are causal in this step."""
+        return self.last_visible if heads.sees_ahead else None
 
 
 class Backend(Protocol):
@@ -295,11 +299,13 @@ class Backend(Protocol):
 
         qkv: [T, (H + 2G) * d]; rope: [context, 2, d / 2] float32 cosines and sines, for the two halves of a head;
         qk_norm: [2, d]; pool: one layer's [2, G, slots, d]; query_scales: [context] float32, a factor for the q
-        at each position. The result is for `attend` alone.
+        with each row of `rope`. The result is for `attend` alone.
+
+        The contents of both tables may change between steps, so a back end keeps no copy. They must stay in place.
         """
 
     def attend(self, q: Tensor, pool: Tensor, plan: Plan, layer: AttentionLayer | None = None) -> Tensor:
-        """Causal attention, scaled by 1 / sqrt(d). -> [T, H * d]
+        """Attention scaled by 1 / sqrt(d), which is causal unless the heads see ahead. -> [T, H * d]
 
         With a window it reads no other keys, and its tiles still lie at absolute positions.
         """

@@ -1,7 +1,7 @@
 """The torch back end: the definition that the others are tested against, and the fallback for any device."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -245,26 +245,39 @@ class TorchBackend:
     def attend(self, q: Tensor, pool: Tensor, plan: Plan, layer: AttentionLayer | None = None) -> Tensor:
         batch, first_layer = plan
         layer = layer or first_layer
+        last_visible = batch.last_visible_to(layer.heads)
         outputs = []
         first = 0
-        for row, start, queries in zip(batch.rows, batch.starts, q.split(batch.lengths.tolist()), strict=True):
-            end = int(start) + len(queries)
-            window = layer.heads.window or end
-            seen = torch.arange(max(start + 1 - window, 0), end, device=q.device)
-            k, v = read_kv(pool, batch, layer, row, seen, q.dtype)  # [G, seen, d]
-            positions = seen[-len(queries) :, None]
-            lasts = positions
-            if layer.heads.sees_ahead and batch.last_visible is not None:
-                lasts = torch.tensor(batch.last_visible[first : first + len(queries), None], device=q.device)
-            first += len(queries)
-            visible = (seen <= lasts) & (seen > positions - window)
-            by_head = queries.transpose(0, 1)
-            if layer.sinks is None:
-                output = functional.scaled_dot_product_attention(by_head, k, v, visible, enable_gqa=True)
-            else:
-                output = _attend_with_sinks(by_head, k, v, visible, layer.sinks)
-            outputs.append(output.transpose(0, 1).flatten(1))
+        for row, start, length in zip(batch.rows, batch.starts.tolist(), batch.lengths.tolist(), strict=True):
+            tokens = slice(first, first + length)
+            last_keys = range(start, start + length) if last_visible is None else last_visible[tokens].tolist()
+            outputs.append(self._attend_entry(q[tokens], pool, batch, layer, row, start, last_keys))
+            first += length
         return torch.cat(outputs)
+
+    def _attend_entry(
+        self,
+        q: Tensor,
+        pool: Tensor,
+        batch: Batch,
+        layer: AttentionLayer,
+        row: int,
+        start: int,
+        last_keys: Sequence[int],
+    ) -> Tensor:
+        """The queries from position `start` of one row. `last_keys` has the last position that each of them sees."""
+        end = last_keys[-1] + 1
+        window = layer.heads.window or end
+        seen = torch.arange(max(start + 1 - window, 0), end, device=q.device)
+        k, v = read_kv(pool, batch, layer, row, seen, q.dtype)  # [G, seen, d]
+        positions = torch.arange(start, start + len(q), device=q.device)[:, None]
+        visible = (seen <= seen.new_tensor(last_keys)[:, None]) & (seen > positions - window)
+        by_head = q.transpose(0, 1)
+        if layer.sinks is None:
+            output = functional.scaled_dot_product_attention(by_head, k, v, visible, enable_gqa=True)
+        else:
+            output = _attend_with_sinks(by_head, k, v, visible, layer.sinks)
+        return output.transpose(0, 1).flatten(1)
 
     def delta_rule(self, projected: Tensor, rule: DeltaRule, pool: Tensor, plan: Plan) -> Tensor:
         batch, _ = plan

@@ -8,16 +8,14 @@ The price is that a prompt token takes as long as an output token. On the CPU th
 torch's number of threads, so keep that to one.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from radix_kernels.interface import AttentionLayer, DeltaRule
-from radix_kernels.reference import ACTIVATIONS, Expert, Matrix, Plan, Router, TorchBackend
+from radix_kernels.interface import AttentionLayer, Batch, DeltaRule
+from radix_kernels.reference import ACTIVATIONS, Expert, Matrix, Router, TorchBackend
 from radix_kernels.reference_pool import DeltaState
 
 
@@ -62,16 +60,20 @@ class TokenwiseBackend(TorchBackend):
             super().soft_cap(token, cap)
             row.copy_(token)
 
-    def attend(self, q: Tensor, pool: Tensor, plan: Plan, layer: AttentionLayer | None = None) -> Tensor:
-        """Every token attends as a decode does."""
-        batch, first_layer = plan
-        one = np.ones(1, np.int32)
-        queries = _tokens(q)
+    def _attend_entry(
+        self,
+        q: Tensor,
+        pool: Tensor,
+        batch: Batch,
+        layer: AttentionLayer,
+        row: int,
+        start: int,
+        last_keys: Sequence[int],
+    ) -> Tensor:
+        """Every token attends alone, to just the keys that it sees."""
         outputs = []
-        for row, start, length in zip(batch.rows, batch.starts, batch.lengths, strict=True):
-            for position in range(start, start + length):
-                decode = replace(batch, rows=row * one, starts=position * one, lengths=one)
-                outputs.append(super().attend(next(queries), pool, (decode, first_layer), layer))
+        for index, query in enumerate(_tokens(q)):
+            outputs.append(super()._attend_entry(query, pool, batch, layer, row, start + index, [last_keys[index]]))
         return torch.cat(outputs)
 
     def _advance(self, inputs: Tensor, rule: DeltaRule, state: DeltaState) -> tuple[Tensor, DeltaState]:

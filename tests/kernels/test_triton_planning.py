@@ -1,6 +1,7 @@
 """The host's plan of a step's attention, read back the way the kernels read it."""
 
 from collections import defaultdict
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -13,12 +14,20 @@ from radix_kernels.gpu.planning import ItemPlanner
 from radix_kernels.interface import Batch
 
 
-def make_batch(contexts, prefills=(), shared=()):
+def make_batch(contexts, prefills=(), shared=(), ahead=None):
+    """`ahead` has for each token how far it asks to see. It sees no less than the token before it does."""
     starts = np.array([*contexts, *(start for start, _ in prefills)], np.int32)
     lengths = np.array([1] * len(contexts) + [length for _, length in prefills], np.int32)
     rows = np.arange(len(starts), dtype=np.int32)
     groups = [(length, np.array(entries, np.int32)) for length, entries in shared]
-    return Batch(torch.empty(0), torch.empty(0), torch.empty(0), rows, starts, lengths, len(contexts), groups)
+    batch = Batch(torch.empty(0), torch.empty(0), torch.empty(0), rows, starts, lengths, len(contexts), groups)
+    if ahead is None:
+        return batch
+    last_visible = []
+    for start, distances in zip(starts, np.split(ahead, lengths.cumsum()[:-1]), strict=True):
+        asked = np.minimum(np.arange(len(distances)) + distances, len(distances) - 1)
+        last_visible.append(start + np.maximum.accumulate(asked))
+    return replace(batch, last_visible=np.concatenate(last_visible, dtype=np.int32))
 
 
 def unpack(plan):
@@ -31,9 +40,9 @@ def key_ranges(plan):
     """For each token, the (first key, end key, table row) that it is given, in the order of their folding."""
     items, queries, merges = (part.tolist() for part in unpack(plan))
     ranges, parts = defaultdict(list), {}
-    for first, count, position, row, start, end, part in items:
+    for first, count, position, row, start, end, part, horizon in items:
         for rank, (token, first_part) in enumerate(queries[first : first + count]):
-            keys = start, max(min(end, position + rank + 1), start), row
+            keys = start, max(min(end, max(position + rank, horizon) + 1), start), row
             if part < 0:
                 ranges[token].append(keys)
             else:
@@ -57,13 +66,18 @@ def batches(draw):
     labels = np.array([draw(st.integers(0, 2)) for _ in contexts])
     groups = [np.flatnonzero(labels == label) for label in (1, 2)]
     shared = [(draw(st.integers(1, min(contexts[i] for i in group) + 1)), group) for group in groups if len(group)]
-    return make_batch(contexts, prefills, shared)
+    if draw(st.booleans()):
+        return make_batch(contexts, prefills, shared)
+    ahead = np.zeros(len(contexts) + sum(length for _, length in prefills), int)
+    for token, distance in draw(st.lists(st.tuples(st.integers(0, len(ahead) - 1), st.integers(1, 150)), max_size=8)):
+        ahead[token] = distance
+    return make_batch(contexts, prefills, shared, ahead)
 
 
 @given(batches(), st.sampled_from([9, 16, 32]), st.sampled_from([1, 33, 400]), st.booleans(), WINDOWS)
 @example(make_batch([900_000] * 300, shared=[(800_000, range(300))]), 16, 400, True, None)  # too many parts
 def test_every_token_gets_each_of_its_keys_once_and_in_order(batch, tile_queries, width, deterministic, window):
-    plan = ItemPlanner(tile_queries, 64, width, deterministic, window).plan(batch)
+    plan = ItemPlanner(tile_queries, 64, width, deterministic, window, sees_ahead=True).plan(batch)
     assert len(plan) <= planning.max_plan_size(batch.lengths.sum())
     ranges = key_ranges(plan)
     tokens = [(row, batch.starts[row] + i) for row in batch.rows for i in range(batch.lengths[row])]
@@ -72,7 +86,8 @@ def test_every_token_gets_each_of_its_keys_once_and_in_order(batch, tile_queries
     for token, (own_row, position) in enumerate(tokens):
         pieces = [piece for piece in ranges[token] if piece[0] < piece[1]]
         oldest = max(position + 1 - window, 0) if window else 0
-        assert max(oldest - tile_queries - 64, -1) < pieces[0][0] <= oldest and pieces[-1][1] == position + 1
+        assert max(oldest - tile_queries - 64, -1) < pieces[0][0] <= oldest
+        assert pieces[-1][1] == 1 + (position if batch.last_visible is None else batch.last_visible[token])
         assert window is None or all(start % 64 == 0 and row == own_row for start, _, row in pieces)
         assert all(before[1] == after[0] for before, after in pairwise(pieces))
         for _, end, row in pieces:

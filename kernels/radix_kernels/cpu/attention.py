@@ -43,10 +43,10 @@ BLOCK = 128
 _SWEEP_FIELDS = 5
 _TABLE_ROW, _FIRST_QUERY, _NUM_QUERIES, _FIRST_BLOCK, _END_BLOCK = range(_SWEEP_FIELDS)
 
-# A query sees the keys from its first key to its position. Its blocks before `_LEADING_END` are in one sweep, which
+# A query sees the keys from its first key to its last key. Its blocks before `_LEADING_END` are in one sweep, which
 # folds them into the query's first partial as it goes. Each later block has a partial of its own, for any thread.
 _QUERY_FIELDS = 5
-_TOKEN, _FIRST_KEY, _POSITION, _FIRST_PARTIAL, _LEADING_END = range(_QUERY_FIELDS)
+_TOKEN, _FIRST_KEY, _LAST_KEY, _FIRST_PARTIAL, _LEADING_END = range(_QUERY_FIELDS)
 
 _PREFETCH_DISTANCE = 16  # in keys
 _CACHE_WAYS = 8  # the lines that one set of a first-level cache holds
@@ -176,7 +176,7 @@ def _partial_of_block(query: Ints, block: int) -> int:
 @inline
 def _keep(partials: Floats, partial: Floats, query: Ints, start: int, num_query: int, padded: int) -> None:
     """Save a query's partial for the block at position `start`, unless the query sees no key of that block."""
-    if query[_POSITION] < start or query[_FIRST_KEY] >= start + BLOCK:
+    if query[_LAST_KEY] < start or query[_FIRST_KEY] >= start + BLOCK:
         return
     stride = padded + 2 * LANES
     number = _partial_of_block(query, start // BLOCK)
@@ -207,7 +207,7 @@ def _copy_queries(
         head = kv_head * group + row % group
         fields = row_fields + row * _QUERY_FIELDS
         fields[_FIRST_KEY] = query[_FIRST_KEY]
-        fields[_POSITION] = query[_POSITION]
+        fields[_LAST_KEY] = query[_LAST_KEY]
         fields[_LEADING_END] = query[_LEADING_END]
         fields[_FIRST_PARTIAL] = query[_FIRST_PARTIAL] * heads + head
         vector = q + (query[_TOKEN] * heads + head) * size
@@ -266,7 +266,7 @@ def sweep(
 
     own_queries = queries + job[_FIRST_QUERY] * _QUERY_FIELDS
     _copy_queries(q_rows, row_fields, q, own_queries, rows, kv_head, group, num_query, size)
-    end = row_fields[(rows - 1) * _QUERY_FIELDS + _POSITION] + 1  # the last query sees the most keys
+    end = row_fields[(rows - 1) * _QUERY_FIELDS + _LAST_KEY] + 1  # the last query sees the most keys
 
     for start in range(job[_FIRST_BLOCK] * BLOCK, min(end, job[_END_BLOCK] * BLOCK), BLOCK):
         place = start % ring
@@ -282,14 +282,14 @@ def sweep(
             fields = row_fields + first * _QUERY_FIELDS
             # Between them, the tile's queries see the block's keys from `skipped` up to `count`.
             skipped = max(fields[_FIRST_KEY] - start, 0)
-            count = min(fields[(height - 1) * _QUERY_FIELDS + _POSITION] + 1 - start, BLOCK)
+            count = min(fields[(height - 1) * _QUERY_FIELDS + _LAST_KEY] + 1 - start, BLOCK)
             if count <= skipped:
                 continue
             for key in range(_floored(skipped), count, LANES):
                 _multiply(height, scores + key, BLOCK, q_rows + first * padded, padded, size, key_panels + key * padded)
             for row in range(height):
                 query = fields + row * _QUERY_FIELDS
-                _hide(scores + row * BLOCK, query[_FIRST_KEY] - start, query[_POSITION] + 1 - start, count)
+                _hide(scores + row * BLOCK, query[_FIRST_KEY] - start, query[_LAST_KEY] + 1 - start, count)
                 _weigh(scores + row * BLOCK, count, tile_partials + row * stride + padded)
             for i in range(0, size, LANES):
                 seen_values = value_panels + i * value_rows + skipped * LANES
@@ -314,7 +314,7 @@ def finish(
     padded = _padded(size)
     stride = padded + 2 * LANES
     query = queries + item * _QUERY_FIELDS
-    last_partial = _partial_of_block(query, query[_POSITION] // BLOCK)
+    last_partial = _partial_of_block(query, query[_LAST_KEY] // BLOCK)
     for head in range(num_query):
         total = partials + (query[_FIRST_PARTIAL] * num_query + head) * stride
         for number in range(1, last_partial + 1):

@@ -101,7 +101,7 @@ class Plan:
 
 
 class _Cut:
-    """Queries and sweeps have the fields that `attention` names. Within a sweep, positions ascend."""
+    """Queries and sweeps have the fields that `attention` names. Along a sweep, no first or last key decreases."""
 
     def __init__(self, batch: Batch, heads: Heads, threads: int) -> None:
         self.num_partials = 0
@@ -121,33 +121,37 @@ class _Cut:
             if shared_blocks:
                 grouped.update(members)
                 self._add_group(members, rows, starts, shared_blocks)
+        last_visible = batch.last_visible_to(heads)
         token = 0
         for entry, length in enumerate(batch.lengths.tolist()):
             if entry not in grouped:
                 start = starts[entry]
-                tokens = [(token + i, start + i) for i in range(length)]
+                positions = range(start, start + length)
+                last_keys = positions if last_visible is None else last_visible[token : token + length].tolist()
+                tokens = [(token + i, start + i, last_keys[i]) for i in range(length)]
                 self._add_queries(tokens, rows[entry], math.ceil((start + length) / BLOCK))
             token += length
 
     def _add_group(self, members: list[int], rows: list[int], starts: list[int], shared_blocks: int) -> None:
         """Decode entries read their shared blocks together, and then each reads the rest of its keys alone."""
         first = len(self.queries)
-        tokens = [(entry, starts[entry]) for entry in members]  # a decode entry's number is also its token's
+        # A decode entry's number is also its token's, and it has nothing ahead to see.
+        tokens = [(entry, starts[entry], starts[entry]) for entry in members]
         self._add_queries(tokens, rows[members[0]], shared_blocks)
         for query, entry in enumerate(members, first):
             self._cut_by_block(rows[entry], query, 1, shared_blocks, starts[entry] // BLOCK + 1)
 
-    def _add_queries(self, tokens: list[tuple[int, int]], row: int, end: int) -> None:
-        """Add a query for each (token, position), and sweeps that take them over a row's blocks before `end`."""
+    def _add_queries(self, tokens: list[tuple[int, int, int]], row: int, end: int) -> None:
+        """Add a query for each (token, position, last key), and sweeps for them over a row's blocks before `end`."""
         first = len(self.queries)
         count = len(tokens)
         is_few = count <= _FEW_QUERIES
         by_block = is_few and not self._has_enough_heads
-        for token, position in tokens:
+        for token, position, last_key in tokens:
             first_key = max(position + 1 - self._window, 0) if self._window else 0
             leading_end = first_key // BLOCK + 1 if by_block else end
-            self.queries.append((token, first_key, position, self.num_partials, leading_end))
-            later_blocks = max(position // BLOCK + 1 - leading_end, 0)
+            self.queries.append((token, first_key, last_key, self.num_partials, leading_end))
+            later_blocks = max(last_key // BLOCK + 1 - leading_end, 0)
             self.num_partials += 1 + later_blocks
         if by_block:
             self._cut_by_block(row, first, count, self._first_block(first), end)

@@ -90,11 +90,14 @@ def _tile_rows(item, query_list, field, H: tl.constexpr, G: tl.constexpr, BLOCK_
 
 @triton.jit
 def _softmax(
-    queries, keys, values, scales, value_scale_stride, table_row, start, end, first_position,
+    queries, keys, values, scales, value_scale_stride, table_row, start, end, first_position, horizon,
     SLOT_STRIDE: tl.constexpr, WINDOW: tl.constexpr, RING: tl.constexpr,
     GROUP: tl.constexpr, SIZE: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
-    """The softmax of a tile of queries over the positions from `start` to `end` of a table row."""
+    """The softmax of a tile of queries over the positions from `start` to `end` of a table row.
+
+    `horizon` is None for causal heads, whose machine code then has no trace of it.
+    """
     SCALE: tl.constexpr = LOG2_E / SIZE**0.5
     columns = tl.arange(0, queries.shape[1])[None, :]
     peak, mass, total = _empty_softmax(queries.shape[0], queries.shape[1])
@@ -112,9 +115,12 @@ def _softmax(
         if scales is not None:
             key_scales = scales + slots.to(tl.uint32).to(tl.int64) * (SLOT_STRIDE // 4)
             scores *= tl.load(key_scales, is_read, 0.0)[None, :]
-        if first + BLOCK_N > tl.minimum(first_position + 1, end):  # only the last tiles of keys need a mask
-            query_positions = first_position + tl.arange(0, queries.shape[0]) // GROUP
-            last_visible = tl.minimum(query_positions, end - 1)
+        seen_by_all = first_position if horizon is None else horizon
+        if first + BLOCK_N > tl.minimum(seen_by_all + 1, end):  # only the last tiles of keys need a mask
+            last_visible = first_position + tl.arange(0, queries.shape[0]) // GROUP
+            if horizon is not None:
+                last_visible = tl.maximum(last_visible, horizon)
+            last_visible = tl.minimum(last_visible, end - 1)
             scores = tl.where(positions[None, :] <= last_visible[:, None], scores, float("-inf"))
         if WINDOW is not None:  # noqa: SIM102 - Triton settles this test as it compiles, and the next as it runs
             if first + WINDOW <= first_position + (queries.shape[0] - 1) // GROUP:  # and the first tiles of a window
@@ -155,6 +161,7 @@ def attend(
     SLOT_STRIDE: tl.constexpr,
     WINDOW: tl.constexpr,  # or None
     RING: tl.constexpr,  # or None
+    SEES_AHEAD: tl.constexpr,
     H: tl.constexpr,
     G: tl.constexpr,
     SIZE: tl.constexpr,
@@ -186,6 +193,7 @@ def attend(
         start = tl.load(item + 4)
         end = tl.load(item + 5)
         part = tl.load(item + 6)
+        horizon = tl.load(item + 7) if SEES_AHEAD else None
         columns = tl.arange(0, BLOCK_D)[None, :]
         rows, real = _tile_rows(item, query_list, 0, H, G, BLOCK_M)
         queries = tl.load(q + rows[:, None] * SIZE + columns, real[:, None] & (columns < SIZE), 0.0)
@@ -195,14 +203,14 @@ def attend(
             while start < end:
                 cut = tl.minimum(_next_cut(start, WINDOW), end)
                 next_peak, next_mass, next_total = _softmax(
-                    queries, keys, values, scales, value_scale_stride, table_row, start, cut, first_position,
+                    queries, keys, values, scales, value_scale_stride, table_row, start, cut, first_position, horizon,
                     SLOT_STRIDE, WINDOW, RING, GROUP, SIZE, BLOCK_N,
                 )  # fmt: skip
                 peak, mass, total = _fold(peak, mass, total, next_peak, next_mass, next_total)
                 start = cut
         else:
             peak, mass, total = _softmax(
-                queries, keys, values, scales, value_scale_stride, table_row, start, end, first_position,
+                queries, keys, values, scales, value_scale_stride, table_row, start, end, first_position, horizon,
                 SLOT_STRIDE, WINDOW, RING, GROUP, SIZE, BLOCK_N,
             )  # fmt: skip
 

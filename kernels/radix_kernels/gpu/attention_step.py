@@ -105,6 +105,7 @@ class AttentionStep:
             SLOT_STRIDE=pool.stride(2),
             WINDOW=heads.window,
             RING=ring,
+            SEES_AHEAD=heads.sees_ahead,  # in every step, so that one graph serves those with and without images
             H=heads.num_query,
             G=heads.num_kv,
             SIZE=heads.size,
@@ -128,7 +129,9 @@ class AttentionStep:
         tile_queries = tile.rows // group
         width = max(chip.num_processors * tile.resident // heads.num_kv, 1)
 
-        planner = planning.ItemPlanner(tile_queries, tile.keys, width, self._deterministic, heads.window)
+        planner = planning.ItemPlanner(
+            tile_queries, tile.keys, width, self._deterministic, heads.window, heads.sees_ahead
+        )
         self._launcher.upload(planner.plan(self._batch), items)
 
         # A graph fixes the launch, so this guesses the number of items from the number of tokens alone.

@@ -5,16 +5,20 @@ decodes against the prefix that they share. A long span is cut into several *ite
 for every query. A token's parts lie side by side in the order of their keys, and a *merge* folds them.
 With a window, a span starts at the tile of keys that holds its first query's oldest key.
 
+A query sees the keys up to its own position or up to its span's *horizon*, whichever is later. The horizon is the last
+key that the span's first query sees. So where heads see ahead, each image starts a new span.
+
 The kernels learn all of this from the array and nothing from their launch, so a CUDA graph can replay any step.
 
     header   number of items, where they start, where the queries start, number of merges, where they start
-    item     first query, number of queries, position of the first, table row, first key, end key, part (-1: none)
+    item     first query, number of queries, position of the first, table row, first key, end key, part (-1: none),
+             horizon
     query    token, its first part
     merge    token, its first part, its end part
 """
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +28,7 @@ from radix_kernels.interface import Batch
 Ints: TypeAlias = NDArray[np.int64]
 
 HEADER_FIELDS = 5
-ITEM_FIELDS = 7
+ITEM_FIELDS = 8
 QUERY_FIELDS = 2
 MERGE_FIELDS = 3
 MAX_PARTS = 8192
@@ -70,6 +74,25 @@ def _ragged(counts: Ints) -> tuple[Ints, Ints]:
     return runs, np.arange(len(runs)) - _offsets(counts)[runs]
 
 
+class _Segments(NamedTuple):
+    """The step's tokens in order, cut wherever a span must start."""
+
+    entries: Ints
+    positions: Ints  # of the first token
+    lengths: Ints
+
+
+def _segments(batch: Batch, last_visible: NDArray[np.int32] | None) -> _Segments:
+    lengths = batch.lengths.astype(np.int64)
+    if last_visible is None:
+        return _Segments(np.arange(len(lengths)), batch.starts.astype(np.int64), lengths)
+    entries, ranks = _ragged(lengths)
+    positions = batch.starts[entries] + ranks
+    opens_image = (last_visible > positions) & (np.diff(last_visible, prepend=0) > 0)
+    firsts = np.flatnonzero((ranks == 0) | opens_image)
+    return _Segments(entries[firsts], positions[firsts], np.diff(firsts, append=len(entries)))
+
+
 @dataclass(frozen=True, slots=True)
 class _Spans:
     """The *own* spans come first, and cover the step's tokens in order. The rest cover decodes that share a prefix."""
@@ -79,6 +102,7 @@ class _Spans:
     follows_prefix: NDArray[np.bool_]  # its earlier keys are in another span
     sizes: Ints  # numbers of queries
     positions: Ints  # of the first query
+    horizons: Ints
     rows: Ints  # in the table
     starts: Ints  # of the keys
     ends: Ints
@@ -98,6 +122,7 @@ class ItemPlanner:
     width: int  # items that the chip runs at once
     deterministic: bool
     window: int | None = None
+    sees_ahead: bool = False
 
     def plan(self, batch: Batch) -> NDArray[np.int32]:
         spans = self._spans(batch, *self._shared_prefixes(batch))
@@ -128,28 +153,32 @@ class ItemPlanner:
         return shared_keys, groups
 
     def _spans(self, batch: Batch, shared_keys: Ints, groups: list[NDArray[np.int32]]) -> _Spans:
-        """A group is tiled like one more entry, on the table row of its first member."""
-        num_entries = len(batch.rows)
+        """A group is tiled like one more segment, on the table row of its first member."""
+        last_visible = batch.last_visible if self.sees_ahead else None
+        segments = _segments(batch, last_visible)
         group_leaders = np.array([members[0] for members in groups], np.int64)
         group_sizes = np.array([len(members) for members in groups], np.int64)
-        num_queries = np.concatenate([batch.lengths, group_sizes])
+        num_queries = np.concatenate([segments.lengths, group_sizes])
         runs, ranks = _ragged(_divide_up(num_queries, self.tile_queries))
 
-        is_own = runs < num_entries
-        entries = np.concatenate([np.arange(num_entries), group_leaders])[runs]
+        is_own = runs < len(segments.entries)
+        entries = np.concatenate([segments.entries, group_leaders])[runs]
         queries_before = ranks * self.tile_queries
         sizes = np.minimum(num_queries[runs] - queries_before, self.tile_queries)
-        positions = batch.starts[entries] + queries_before
+        positions = np.concatenate([segments.positions, batch.starts[group_leaders]])[runs] + queries_before
+        tokens = np.concatenate([np.arange(batch.lengths.sum()), *groups])  # decode entry i is token i
+        horizons = positions if last_visible is None else last_visible[tokens[_offsets(sizes)]]
         follows_prefix = is_own & (shared_keys[entries] > 0)
         return _Spans(
-            tokens=np.concatenate([np.arange(batch.lengths.sum()), *groups]),  # decode entry i is token i
+            tokens=tokens,
             is_own=is_own,
             follows_prefix=follows_prefix,
             sizes=sizes,
             positions=positions,
+            horizons=horizons,
             rows=batch.rows[entries].astype(np.int64),
             starts=np.where(follows_prefix, shared_keys[entries], self._window_starts(positions)),
-            ends=np.where(is_own, positions + sizes, shared_keys[entries]),
+            ends=np.where(is_own, np.maximum(positions + sizes, horizons + 1), shared_keys[entries]),
         )
 
     def _window_starts(self, positions: Ints) -> Ints | int:
@@ -195,7 +224,7 @@ class ItemPlanner:
         ends = self._first_keys(spans, counts, owners, ranks + 1)
         parts = np.where(spans.need_merge(counts)[owners], ranks, -1)
         by_span = np.stack([_offsets(spans.sizes), spans.sizes, spans.positions, spans.rows], 1)
-        items = np.column_stack([by_span[owners], starts, ends, parts])
+        items = np.column_stack([by_span[owners], starts, ends, parts, spans.horizons[owners]])
         return items[np.argsort(starts - ends, kind="stable")]
 
 
