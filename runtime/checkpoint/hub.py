@@ -31,6 +31,7 @@ _SMALL_FILES = [
     *JINJA_FILES,
     "chat_template.json",
     "processor_config.json",
+    "preprocessor_config.json",
     "adapter_config.json",
     WEIGHT_INDEX,
     *_ESSENTIAL_FILES,  # last, so that a download which broke off does not look usable

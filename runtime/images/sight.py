@@ -1,9 +1,41 @@
 """Whether a model sees images, and which tokens stand for one. This reads only a file's header, never its pixels."""
 
+import hashlib
+import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import msgspec
+
+from radix.image_keys import HASH_TOKENS
+from runtime.checkpoint.files import read_json
+from runtime.checkpoint.gguf.index import is_derived
+from runtime.checkpoint.hub import find_tokenizer
+from runtime.checkpoint.keys import Keys
 from runtime.config import Config
+from runtime.errors import ConfigError, InvalidRequestError
+from runtime.images import obstacles
+from runtime.images.families.gemma3 import Gemma3
+from runtime.images.families.gemma4 import Gemma4
+from runtime.images.families.qwen3_5 import Qwen
+from runtime.images.families.smolvlm import SmolVlm
+from runtime.images.family import Family
+from runtime.images.header import read_header
+from runtime.images.limits import MAX_BYTES
+from runtime.images.pixels import DECODING_VERSION
+from runtime.images.settings import Sources, Values, parse_overrides, read_stored
+
+_FAMILIES: dict[str, Callable[[Keys, Sources], Family]] = {
+    "gemma3": Gemma3,
+    "gemma4": Gemma4,
+    "gemma4_unified": Gemma4,
+    "idefics3": SmolVlm,
+    "qwen3_5": Qwen,
+    "qwen3_5_moe": Qwen,
+    "smolvlm": SmolVlm,
+}
+_FRAME_TOKENS = 2  # no family has fewer around its features
 
 
 class Measured(NamedTuple):
@@ -18,6 +50,8 @@ class Sight(Protocol):
     margin: str  # plain text that goes before and after `Measured.text`
     feature_id: int  # the token in whose place the model gets a feature
     block_tokens: int  # as `Limits.image_block_tokens`
+    processor_class: str  # the image processor in `transformers` whose sizes `measure` gives
+    processor_settings: dict[str, Any]  # all the keyword arguments to build it with
 
     def measure(self, data: bytes, name: str) -> Measured:
         """Raises `InvalidRequestError`, with `name` first, for a file that is no image or is over a limit."""
@@ -28,4 +62,74 @@ class Blindness(NamedTuple):
 
 
 def find_sight(config: Config, folder: Path) -> Sight | Blindness:
-    return Blindness("")
+    """A fault in the checkpoint's image half leaves its text half running. One in the flag is a `ConfigError`."""
+    overrides = parse_overrides(config.mm_processor_kwargs)
+    keys = Keys(read_json(folder / "config.json"))
+    model_type = keys.get("model_type", str, "")
+    if keys.get("vision_config", Any, None) is None:
+        return Blindness("")
+    if config.language_model_only:
+        return Blindness("the server was started with --language-model-only; start it without")
+    try:
+        return _open_sight(config, folder, model_type, keys, overrides)
+    except ConfigError as obstacle:
+        if overrides:  # whoever sets these wants images
+            raise
+        return Blindness(str(obstacle))
+
+
+def _open_sight(config: Config, folder: Path, model_type: str, keys: Keys, overrides: Values) -> Sight:
+    if is_derived(folder):
+        raise ConfigError("a GGUF file holds no image encoder; use the model's safetensors checkpoint")
+    if model_type not in _FAMILIES:
+        raise ConfigError(
+            f"the image encoder of {model_type} is not supported; for images use SmolVLM, Qwen3.5, Gemma 3 or Gemma 4"
+        )
+    if config.load_format != "dummy":
+        obstacles.check_tower(folder)
+    stored = read_stored(folder)
+    if stored is None:
+        raise ConfigError("the checkpoint has no preprocessor_config.json; copy in that of the original model")
+    family = _FAMILIES[model_type](keys, Sources(stored, overrides))
+    obstacles.check_control_strings(find_tokenizer(config.tokenizer_path) if config.tokenizer_path else folder, family)
+    obstacles.check_extra()  # last, so that nobody installs it in vain
+    return _FamilySight(model_type, family)
+
+
+class _FamilySight:
+    def __init__(self, model_type: str, family: Family) -> None:
+        self.placeholder = family.placeholder
+        self.margin = family.margin
+        self.feature_id = family.feature_id
+        self.block_tokens = family.block_tokens
+        self.processor_class = family.processor_class
+        self.processor_settings: dict[str, Any] = json.loads(msgspec.json.encode(family.settings))
+        self._family = family
+        self._processing = json.dumps([DECODING_VERSION, model_type, self.processor_settings], sort_keys=True).encode()
+
+    def measure(self, data: bytes, name: str) -> Measured:
+        if len(data) > MAX_BYTES:
+            raise InvalidRequestError(
+                f"{name} has {len(data):,} bytes, and the limit is {MAX_BYTES:,}; scale it down, or save it as JPEG"
+            )
+        width, height = read_header(data, name).size
+        ratio = self._family.max_aspect_ratio
+        if max(width, height) / min(width, height) > ratio:
+            raise InvalidRequestError(
+                f"{name} is {width}x{height} pixels, and this model takes no image with one side over {ratio:g} times "
+                "the other; crop it or pad it"
+            )
+        expansion = self._family.expand(width, height)
+        if expansion.num_features + _FRAME_TOKENS < HASH_TOKENS:
+            raise InvalidRequestError(
+                f"{name} is {width}x{height} pixels, which is too small with this server's image settings; scale it up"
+            )
+        return Measured(_digest(self._processing, data), *expansion)
+
+
+def _digest(*parts: bytes) -> bytes:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(len(part).to_bytes(8, "little"))
+        digest.update(part)
+    return digest.digest()
