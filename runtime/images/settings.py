@@ -16,8 +16,8 @@ FLAG = "--mm-processor-kwargs"
 
 Values: TypeAlias = dict[str, Any]
 Filter: TypeAlias = Annotated[int, Meta(ge=0, le=5)]  # as Pillow numbers its resampling filters
-Mean: TypeAlias = float | tuple[float, float, float]
-Deviation: TypeAlias = Positive | tuple[Positive, Positive, Positive]
+Mean: TypeAlias = tuple[float, float, float]
+Deviation: TypeAlias = tuple[Positive, Positive, Positive]
 
 LANCZOS, BILINEAR, BICUBIC = 1, 2, 3
 

@@ -66,6 +66,8 @@ def find_sight(config: Config, folder: Path) -> Sight | Blindness:
     overrides = parse_overrides(config.mm_processor_kwargs)
     keys = Keys(read_json(folder / "config.json"))
     model_type = keys.get("model_type", str, "")
+    if is_derived(folder) and model_type.removesuffix("_text") in _FAMILIES:
+        return Blindness("a GGUF file holds only the language model; for images, use a safetensors checkpoint")
     if keys.get("vision_config", Any, None) is None:
         return Blindness("")
     if config.language_model_only:
@@ -79,8 +81,6 @@ def find_sight(config: Config, folder: Path) -> Sight | Blindness:
 
 
 def _open_sight(config: Config, folder: Path, model_type: str, keys: Keys, overrides: Values) -> Sight:
-    if is_derived(folder):
-        raise ConfigError("a GGUF file holds no image encoder; use the model's safetensors checkpoint")
     if model_type not in _FAMILIES:
         raise ConfigError(
             f"the image encoder of {model_type} is not supported; for images use SmolVLM, Qwen3.5, Gemma 3 or Gemma 4"
