@@ -48,9 +48,12 @@ R = TypeVar("R", bound=ModelRunner)
 _MARGIN_BYTES = 2**30  # for what the measured step does not meet: graphs, penalties, grammars, a fragmented heap
 
 
-def load_runner(config: Config, folder: Path) -> ModelRunner:
+def load_runner(config: Config, folder: Path, before_sizing: Callable[[], object] = lambda: None) -> ModelRunner:
+    """`before_sizing` returns once all else that loads into the same memory is there."""
     loading = Loading(config, folder, ModelConfig.load(folder))
-    return loading.start_runner(loading.load_model(), ModelRunner, choose_limits)
+    model = loading.load_model()
+    before_sizing()
+    return loading.start_runner(model, ModelRunner, choose_limits)
 
 
 class Loading:

@@ -39,6 +39,7 @@ from runtime.parallel.messages import (
     Region,
     RollCall,
     RunStep,
+    SizePool,
     StopRank,
     model_digest,
 )
@@ -60,7 +61,9 @@ class _OpenCall(NamedTuple):
 class Coordinator:
     info: RunnerInfo
 
-    def __init__(self, config: Config, folder: Path, front: socket.socket) -> None:
+    def __init__(
+        self, config: Config, folder: Path, front: socket.socket, before_sizing: Callable[[], object] = lambda: None
+    ) -> None:
         """Start the ranks, and wait until all are ready. `front` is the core's socket, which a lost rank shuts."""
         model = ModelConfig.load(folder).for_context(config.context_length)
         check_layout(config, model)
@@ -80,7 +83,7 @@ class Coordinator:
         self._cleanup = ExitStack()
         self._shared_memory = self._cleanup.enter_context(anonymous_file()).fileno()
         try:
-            shares = self._start(config, model, folder)
+            shares = self._start(config, model, folder, before_sizing)
         except BaseException:
             self._end("the replica could not start")
             self.close()
@@ -126,7 +129,9 @@ class Coordinator:
             listener.join()
         self._cleanup.close()
 
-    def _start(self, config: Config, model: ModelConfig, folder: Path) -> list[RunnerInfo]:
+    def _start(
+        self, config: Config, model: ModelConfig, folder: Path, before_sizing: Callable[[], object]
+    ) -> list[RunnerInfo]:
         """Returns what each rank says of its share."""
         meeting, connections = self._connect(config.num_ranks)
         self._channels = [Channel(connection, FromRank) for connection in connections]
@@ -138,6 +143,8 @@ class Coordinator:
             listener = threading.Thread(target=self._listen, args=(rank,), daemon=True)
             self._listeners.append(listener)
             listener.start()
+        before_sizing()
+        self._broadcast(SizePool())
 
         while not wait([call.all_answers], _POLL_S).done:
             self._check_front()
@@ -175,7 +182,7 @@ class Coordinator:
             self._calls[call.id] = call
             return call
 
-    def _broadcast(self, message: RunStep | Copy | RollCall | StopRank) -> None:
+    def _broadcast(self, message: SizePool | RunStep | Copy | RollCall | StopRank) -> None:
         data = frame(message)
         for channel in self._channels:
             channel.send_frame(data)

@@ -31,6 +31,10 @@ class LoadRank(_RankCall, frozen=True):
     meeting: str  # where the process group meets: the path of a file, or under torchrun a prefix in its store
 
 
+class SizePool(Struct, frozen=True, tag=True):
+    """Follows `LoadRank` once the image encoder, if there is one, has taken its memory."""
+
+
 class RunStep(_RankCall, frozen=True):
     step: Step
 
@@ -79,7 +83,7 @@ class Greeting(Struct, frozen=True):
     rank: int
 
 
-ToRank: TypeAlias = LoadRank | RunStep | Copy | RollCall | StopRank
+ToRank: TypeAlias = LoadRank | SizePool | RunStep | Copy | RollCall | StopRank
 FromRank: TypeAlias = Done | Failed
 
 

@@ -52,7 +52,14 @@ def rank_device(name: str, index: int, count: int) -> str:
 
 
 def load_rank(
-    config: Config, folder: Path, model: ModelConfig, place: Place, meeting: str, index: int, count: int
+    config: Config,
+    folder: Path,
+    model: ModelConfig,
+    place: Place,
+    meeting: str,
+    index: int,
+    count: int,
+    before_sizing: Callable[[], object],
 ) -> RankRunner:
     """All ranks call this together. This one is number `index` of the `count` on its machine."""
     device = choose_device(rank_device(config.device, index, count))
@@ -71,5 +78,6 @@ def load_rank(
     loading = Loading(config, folder, model, place, num_sharing)
     group.barrier()  # free memory is measured before any rank has its weights, and again when all have
     transformer = loading.load_model(group)
+    before_sizing()
     group.barrier()
     return loading.start_runner(transformer, RankRunner, agree)

@@ -26,7 +26,18 @@ from runtime.parallel import torchrun
 from runtime.parallel.copies import ShareCopier
 from runtime.parallel.guard import Guard
 from runtime.parallel.layout import check_layout
-from runtime.parallel.messages import Copy, Done, Failed, LoadRank, RollCall, RunStep, StopRank, ToRank, model_digest
+from runtime.parallel.messages import (
+    Copy,
+    Done,
+    Failed,
+    LoadRank,
+    RollCall,
+    RunStep,
+    SizePool,
+    StopRank,
+    ToRank,
+    model_digest,
+)
 from runtime.wire import Channel
 from runtime.wire.process import ignore_stop_signals, join_parent
 
@@ -43,6 +54,7 @@ class Worker:
         self._shared_memory = shared_memory
         self._guard = guard
         self._is_in_step = False
+        self._may_size = threading.Event()
         self._inbox: queue.SimpleQueue[RunStep | Copy | RollCall] = queue.SimpleQueue()
         self.orders: LoadRank = self._channel.receive()
         if not isinstance(self.orders, LoadRank):
@@ -75,7 +87,9 @@ class Worker:
         else:
             local_rank = orders.rank
             num_local_ranks = config.num_ranks
-        runner = load_rank(config, folder, model, place, orders.meeting, local_rank, num_local_ranks)
+        runner = load_rank(
+            config, folder, model, place, orders.meeting, local_rank, num_local_ranks, self._may_size.wait
+        )
         copier = ShareCopier(self._shared_memory, model, place, runner.mover, runner.info.kv_dtype)
         copy_threads = ThreadPoolExecutor(_COPY_THREADS, "copy")
         gc.freeze()  # a full collection would otherwise walk all of torch between two steps
@@ -110,7 +124,10 @@ class Worker:
                 if isinstance(message, StopRank):
                     was_stopped = True
                     break
-                self._inbox.put(message)
+                if isinstance(message, SizePool):
+                    self._may_size.set()
+                else:
+                    self._inbox.put(message)
             if not torchrun.is_adopted():
                 # A core that was killed cannot remove its scratch folder.
                 shutil.rmtree(Path(self.orders.meeting).parent, ignore_errors=True)
