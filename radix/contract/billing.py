@@ -1,10 +1,11 @@
 """What a caller asks of the prompt cache (breakpoints), and what it is billed (usage)."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal, TypeAlias
 
+from radix.image_keys import HASH_TOKENS
 from radix.tokens import BLOCK_TOKENS
 from radix.ttl import TTL, TTL_S
 
@@ -60,11 +61,17 @@ def floor_to_block(position: int) -> int:
 
 
 def effective(
-    breakpoints: Iterable[Breakpoint], num_tokens: int, min_tokens: int, *, at_most: int | None = None
+    breakpoints: Iterable[Breakpoint],
+    num_tokens: int,
+    min_tokens: int,
+    *,
+    at_most: int | None = None,
+    image_starts: Sequence[int] = (),
 ) -> tuple[Breakpoint, ...]:
     """Check the breakpoints of a prompt, move them back to `at_most` and to blocks, and drop those below the minimum.
 
     With checkpoints, `at_most` is `num_tokens - 1`: the same prompt could not resume from one at its very end.
+    No hit ends within an image's hash, so a breakpoint there moves back to before the image. `image_starts` ascends.
     """
     given = sorted(breakpoints, key=lambda point: point.position)
     if len(given) > MAX_BREAKPOINTS:
@@ -80,6 +87,7 @@ def effective(
         if before.scope == "org" and point.scope == "global":
             raise ValueError(f"the global breakpoint at {point.position} follows an org one; put the global first")
     floored = [_floored(point, num_tokens if at_most is None else at_most) for point in given]
+    floored = [_before_hashes(point, num_tokens, image_starts) for point in floored]
     return tuple(point for point in floored if point.position >= max(min_tokens, 1))
 
 
@@ -89,6 +97,17 @@ def _floored(point: Breakpoint, at_most: int) -> Breakpoint:
     if point.position > at_most:  # it must still reach the entry that it wrote itself
         lookback_from = min(lookback_from, position)
     return Breakpoint(position, point.ttl, point.scope, lookback_from)
+
+
+def _before_hashes(point: Breakpoint, num_tokens: int, image_starts: Sequence[int]) -> Breakpoint:
+    position = point.position
+    for start in reversed(image_starts):
+        hit = min(position, num_tokens - 1)  # what a read of it must be able to reuse
+        if start < hit < start + HASH_TOKENS:
+            position = floor_to_block(start)
+    if position == point.position:
+        return point
+    return Breakpoint(position, point.ttl, point.scope, min(point.lookback_from, position))
 
 
 def public_length(breakpoints: Iterable[Breakpoint]) -> int:

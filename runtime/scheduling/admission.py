@@ -1,6 +1,7 @@
 """Decides which waiting requests start, and loads their prefixes from the tiers first.
 
 - A request starts when it has a row, and memory for its known tokens beside what the others were promised.
+- It needs the features of the images beyond its hit, too. Until it has them, it is in nobody's way.
 - One that does not fit yet is passed by those that do. They give way as soon as that would let it start.
 """
 
@@ -13,9 +14,11 @@ from radix.cache import RadixCache, checkpoint_size
 from radix.sequence import Sequence, states_of
 from radix.tiers.bookkeeping import Tiers
 from radix.tiers.copies import ChunkPart, Load
-from radix.tokens import WIDTH, Scope
+from radix.tokens import WIDTH
 from runtime.scheduling.checkpoints import Placement
-from runtime.scheduling.deferral import should_wait
+from runtime.scheduling.deferral import is_prefix_in_flight, is_step_full
+from runtime.scheduling.hits import Hits
+from runtime.scheduling.images import Images
 from runtime.scheduling.masks import Masks
 from runtime.scheduling.running import Running
 from runtime.scheduling.state import HEADROOM_TOKENS, RunningRequest, Ticket
@@ -39,6 +42,7 @@ class Admission:
         tiers: Tiers,
         placement: Placement | None,
         masks: Masks,
+        images: Images,
         waiting: WaitingQueue,
         running: Running,
         step_tokens: int,
@@ -49,7 +53,9 @@ class Admission:
         self._cache = cache
         self._tiers = tiers
         self._placement = placement  # only for a model that resumes from checkpoints
+        self._hits = Hits(cache, tiers)
         self._masks = masks
+        self._images = images
         self._waiting = waiting
         self._running = running
         self._step_tokens = step_tokens
@@ -64,7 +70,12 @@ class Admission:
         return bool(self._loads)
 
     def admit(self, now: float) -> None:
-        """One round: start the requests that fit, in their order."""
+        """Start the requests that fit, in their order, and order the images that others lack."""
+        self._admit_round(now)
+        while self._images.order(lambda ticket: self._hit_to_encode_from(ticket, now)) and self._waiting.tenants:
+            self._admit_round(now)
+
+    def _admit_round(self, now: float) -> None:
         closed = self._without_claim_to_a_row()  # the tenants that this round is done with
         allowance = max(_MAX_PASSED_OVER // len(self._waiting.tenants), _MIN_PASSED_OVER)
         passed_over: Counter[str] = Counter()
@@ -74,6 +85,8 @@ class Admission:
             tenant = ticket.request.tenant
             misfit = misfits.get(tenant)
             is_next = not misfit or self._may_pass(ticket, misfit)
+            if self._images.is_in_line(ticket):
+                continue
             if is_next and ticket.lacks_mask:
                 unmasked.append(ticket)
             elif is_next and not self._should_wait(ticket, parts := self._parts_to_load(ticket, now)):
@@ -88,7 +101,7 @@ class Admission:
                 misfits[tenant] = ticket
                 if ticket.due_since is not None or len(misfits) == _MAX_MISFITS:
                     break
-            passed_over[tenant] += 1
+            passed_over[tenant] += not self._images.is_in_line(ticket)
             if passed_over[tenant] == allowance:
                 closed.add(tenant)
         if unmasked:
@@ -109,11 +122,9 @@ class Admission:
         if not self._should_wait(ticket, parts):
             self._try_to_start(ticket, parts, now)  # at once, before others can evict what was loaded
 
-    def hit(self, key: bytes, scope: Scope, parts: list[ChunkPart], max_hit: int) -> int:
+    def hit(self, ticket: Ticket, parts: list[ChunkPart]) -> int:
         """What a request would hit, after loading `parts`."""
-        if parts:
-            return min(self._tiers.hit_after(parts), max_hit)
-        return self._cache.peek(key, scope, max_hit=max_hit).length
+        return self._hits.after(parts, ticket.key, ticket.claim.scope, ticket.request.images, ticket.max_hit)
 
     def _has_row(self) -> bool:
         return self._running.num_free_rows > len(self._loads)
@@ -143,29 +154,56 @@ class Admission:
             self._placement.limit_hit(ticket, now)
         if ticket.skips_loads or (self._placement and ticket.num_loads >= _MAX_LOADS):
             return []
-        return self._tiers.find(ticket.key, ticket.claim.scope, ticket.max_hit)
+        return self._hits.parts_to_load(ticket.key, ticket.claim.scope, ticket.request.images, ticket.max_hit)
 
     def _should_wait(self, ticket: Ticket, parts: list[ChunkPart]) -> bool:
-        """Is its prefix being loaded or computed already, or is the next step full without it?"""
+        """For its prefix, for the features of its images, or because the next step is full without it."""
+        if self._is_prefix_coming(ticket, parts) or not self._has_features(ticket, parts):
+            return True
+        prefilling = self._running.prefilling
+        return bool(prefilling) and is_step_full(ticket, self.hit(ticket, parts), prefilling, self._step_tokens)
+
+    def _is_prefix_coming(self, ticket: Ticket, parts: list[ChunkPart]) -> bool:
+        """Is it being loaded or computed already?"""
         if ticket in self._loads.values():
             return True
         if parts and parts[0].chunk.num_readers:
             return True
         if not self._running.prefilling:
             return False
-        hit = self.hit(ticket.key, ticket.claim.scope, parts, ticket.max_hit)
+        hit = self.hit(ticket, parts)
         if self._placement:
             promised = self._promised_slots()
             for run in self._running.prefilling:
                 self._placement.add_fork(run, ticket, hit, promised)
-        return should_wait(ticket, hit, self._running.prefilling, self._step_tokens)
+        return is_prefix_in_flight(ticket, hit, self._running.prefilling)
+
+    def _has_features(self, ticket: Ticket, parts: list[ChunkPart]) -> bool:
+        """If not, it gets in line for the encoder."""
+        return not ticket.request.images or self._images.hold(ticket, self._final_hit(ticket, parts))
+
+    def _hit_to_encode_from(self, ticket: Ticket, now: float) -> int | None:
+        parts = self._parts_to_load(ticket, now)
+        self._open(ticket).close()  # this counts as a use of its hit, as each try does for a request that does not fit
+        return None if self._is_prefix_coming(ticket, parts) else self._final_hit(ticket, parts)
+
+    def _final_hit(self, ticket: Ticket, parts: list[ChunkPart]) -> int:
+        """Where it will start. `parts` may end at a breakpoint's checkpoint, and further loads go on from there."""
+        if not parts or not self._placement:
+            return self.hit(ticket, parts)
+        max_hit = ticket.first_unscored - 1
+        return self._hits.reach(ticket.key, ticket.claim.scope, ticket.request.images, max_hit, ticket.owed.all).hit
+
+    def _open(self, ticket: Ticket) -> Sequence:
+        max_hit = self.hit(ticket, []) if ticket.request.images else ticket.max_hit
+        return self._cache.open(ticket.key, ticket.claim.scope, max_hit=max_hit)
 
     def _try_to_start(self, ticket: Ticket, parts: list[ChunkPart], now: float, *, may_displace: bool = False) -> bool:
         """Give a ticket a row, or first load `parts` for it. False if it lacks a row, or memory for its tokens."""
         if ticket.turn == math.inf:
             ticket.turn = next(self._turns)
         # Hold the match before counting memory, or the hit itself would be counted as evictable.
-        sequence = self._cache.open(ticket.key, ticket.claim.scope, max_hit=ticket.max_hit)
+        sequence = self._open(ticket)
         if self._placement and parts:
             states_of(sequence).release_held()  # it will resume from the checkpoint that it loads
         elif self._placement:
@@ -181,7 +219,8 @@ class Admission:
             return False
         if parts and parts != self._parts_to_load(ticket, now):  # a retraction has changed the tree
             sequence.close()
-            return self._try_to_start(ticket, self._parts_to_load(ticket, now), now)
+            parts = self._parts_to_load(ticket, now)
+            return self._has_features(ticket, parts) and self._try_to_start(ticket, parts, now)
         if parts:
             load = self._tiers.load(ticket.key, ticket.claim.scope, parts)
             self._loads[load] = ticket

@@ -12,9 +12,10 @@ from radix.cache import RadixCache, newest_window_slots
 from radix.sequence import recurrent_states_of
 from radix.sharing import shared_prefixes
 from radix.tokens import IntArray, unpack
+from runtime.scheduling.image_spans import feature_positions, inputs_of, overlapping
 from runtime.scheduling.speculation import Drafts
 from runtime.scheduling.state import RunningRequest
-from runtime.scheduling.step import PENDING, Binding, Rollback, Save, Scoring, SharedPrefix, Step, TableWrite
+from runtime.scheduling.step import PENDING, Binding, Features, Rollback, Save, Scoring, SharedPrefix, Step, TableWrite
 
 _MIN_SHARED_TOKENS = 64  # for a shorter prefix, an attention pass of its own costs more than it saves
 
@@ -73,6 +74,7 @@ class StepBuilder:
             sampled += [entry] * (1 + len(draft))
 
         scorings = []
+        features = []
         for entry, (run, length) in enumerate(chunks, len(decodes) + len(drafts)):
             known = run.sequence.tokens
             start = starts[entry]
@@ -82,6 +84,8 @@ class StepBuilder:
                 scorings.append(scoring)
             if self._is_recurrent:
                 saves += _saves(run, start, end, offset=len(tokens))
+            if run.ticket.features:
+                features += _features(run, start, end, offset=len(tokens))
             if end == len(known) and end < run.ticket.max_length:
                 sampled.append(entry)
             tokens += known[start:end]
@@ -110,6 +114,7 @@ class StepBuilder:
             rollbacks=rollbacks,
             scorings=scorings,
             saves=saves,
+            features=features,
             masks=masks,
             shared_prefixes=groups,
         )
@@ -145,7 +150,8 @@ class StepBuilder:
     def _binding(self, run: RunningRequest) -> Binding:
         sequence = run.sequence
         params = replace(run.params, grammar=None)  # the runner gets masks instead, and a grammar can be large
-        binding = Binding(run.row, params, np.array(sequence.tokens), run.ticket.num_prompt)
+        images = tuple(replace(image, data=b"") for image in run.ticket.request.images)
+        binding = Binding(run.row, params, np.array(sequence.tokens), run.ticket.num_prompt, images=images)
         if not self._cache.checkpoint_slots:
             return binding
         state = unpack(recurrent_states_of(sequence).working).copy() if self._is_recurrent else None
@@ -172,6 +178,20 @@ def _saves(run: RunningRequest, start: int, end: int, offset: int) -> list[Save]
     return [Save(offset + position - 1 - start, unpack(pending[position]).copy()) for position in passed]
 
 
+def _features(run: RunningRequest, start: int, end: int, offset: int) -> list[Features]:
+    """Those that a chunk of positions `start` to `end` needs. It lies at `offset` in the step."""
+    features = []
+    for image in overlapping(run.ticket.request.images, start, end):
+        positions = feature_positions(image)
+        first, stop = positions.searchsorted([start, end]).tolist()
+        if first < stop:
+            values = run.ticket.features[image.digest]
+            row_bytes = len(values) // len(positions)
+            tokens = positions[first:stop] + (offset - start)
+            features.append(Features(tokens, values[first * row_bytes : stop * row_bytes]))
+    return features
+
+
 def _scoring(run: RunningRequest, entry: int, start: int, end: int, offset: int) -> Scoring | None:
     """The prompt logprobs that a chunk of positions `start` to `end` gives. It lies at `offset` in the step."""
     # A token's logprob comes from the logits of the position before it.
@@ -179,8 +199,8 @@ def _scoring(run: RunningRequest, entry: int, start: int, end: int, offset: int)
     stop = min(run.ticket.num_prompt - 1, end)
     if first >= stop:
         return None
-    targets = run.sequence.tokens[first + 1 : stop + 1]
-    return Scoring(entry, offset + first - start, _ints(targets))
+    targets = _ints(run.sequence.tokens[first + 1 : stop + 1])
+    return Scoring(entry, offset + first - start, inputs_of(run.ticket.request.images, targets, first + 1))
 
 
 def _ints(values: Sequence[int]) -> IntArray:

@@ -13,6 +13,7 @@ from radix.contract.prompt_cache import PromptCache, owed_checkpoints
 from radix.sequence import Sequence, recurrent_states_of, states_of
 from radix.tokens import WIDTH, common_length
 from runtime.scheduling.deferral import WORTH_WAITING_TOKENS
+from runtime.scheduling.image_spans import before_hash
 from runtime.scheduling.state import RunningRequest, Ticket
 from runtime.scheduling.step import MAX_SAVES, Limits
 
@@ -38,7 +39,10 @@ class Placement:
         """What a request needs beside the KV of its tokens, to go on from `hit`."""
         if self._cache.window:
             num_leased = sum(position > hit for position in ticket.owed.writes)
-            return self.slots_for_windows(len(ticket.key) // WIDTH - hit, 1 + num_leased)
+            num_tokens = len(ticket.key) // WIDTH - hit
+            for_windows = self.slots_for_windows(num_tokens, 1 + num_leased)
+            for_image = self._longest_block(ticket, hit) * self._limits.window_slots
+            return min(for_windows + for_image, num_tokens * self._limits.window_slots)
         required, wanted = self.wishes(ticket, hit, fork)
         return self._copy_slots * (1 + len(required) + (0 if is_alone else len(wanted)))
 
@@ -64,6 +68,7 @@ class Placement:
             return Wishes([], [])
         public_length = ticket.claim.scope.public_length
         fork = min(fork, ticket.first_unscored - 1)  # the next prompt to score from there resumes no later
+        fork = before_hash(ticket.request.images, fork)
         fork = fork if fork >= WORTH_WAITING_TOKENS else 0
         *earlier, message_end = ticket.likely_forks
         earlier = [position for position in earlier if position >= hit + WORTH_WAITING_TOKENS]
@@ -100,10 +105,12 @@ class Placement:
                 sequence.checkpoint(position)
         if not ticket.stores:
             return
-        extras = self._on_the_way(sequence)
-        if 0 < sequence.fork < WORTH_WAITING_TOKENS and sequence.fork not in states.pending:
-            extras.append(sequence.fork)  # unrelated chats share their first few tokens, too
-            states.unlikely.add(sequence.fork)
+        images = ticket.request.images
+        extras = [before_hash(images, position) for position in self._on_the_way(sequence)]
+        fork = before_hash(images, sequence.fork)
+        if states.earliest_checkpoint <= fork < WORTH_WAITING_TOKENS and fork not in states.pending:
+            extras.append(fork)  # unrelated chats share their first few tokens, too
+            states.unlikely.add(fork)
         for position in extras:
             if self._is_free(promised) and len(states.pending) < MAX_SAVES:
                 sequence.checkpoint(position)
@@ -119,6 +126,7 @@ class Placement:
         fork = common_length(run.ticket.key, ticket.key)
         if fork > ticket.max_hit:
             fork = min(fork - 1, max_hit)
+        fork = before_hash(ticket.request.images, fork)
         if fork <= max(len(run.sequence), scope.public_length) or fork < hit + WORTH_WAITING_TOKENS:
             return
         if any(fork - WORTH_WAITING_TOKENS < position <= fork for position in pending):
@@ -128,6 +136,12 @@ class Placement:
             is_worth_it = self._cache.available - promised >= self._copy_slots
         if is_worth_it:
             run.sequence.checkpoint(fork)
+
+    def _longest_block(self, ticket: Ticket, hit: int) -> int:
+        """The most tokens that one of its steps must take at once, beyond a single one."""
+        if not self._limits.image_block_tokens:
+            return 0
+        return max([0, *(image.end - max(image.start, hit) for image in ticket.request.images)])
 
     def _is_free(self, promised: int) -> bool:
         """Could a checkpoint be taken without evicting anything, now or for the promised slots?"""

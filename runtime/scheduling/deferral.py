@@ -10,13 +10,16 @@ WORTH_WAITING_TOKENS = 16  # a request waits for a prefix in flight if that save
 _OVERTAKE_FACTOR = 4  # a prompt need not queue behind one that has more than this many times its work left
 
 
-def should_wait(ticket: Ticket, hit: int, prefilling: Collection[RunningRequest], step_tokens: int) -> bool:
-    """Is the next step full without it, or is some run about to publish what it would compute?"""
+def is_step_full(ticket: Ticket, hit: int, prefilling: Collection[RunningRequest], step_tokens: int) -> bool:
+    """Is the next step full without it?"""
     own_work = len(ticket.key) // WIDTH - hit
     others_work = [run.num_unplanned for run in prefilling]
     work_ahead = sum(work for work in others_work if 0 < work <= _OVERTAKE_FACTOR * own_work)
-    if work_ahead >= step_tokens:
-        return True
+    return work_ahead >= step_tokens
+
+
+def is_prefix_in_flight(ticket: Ticket, hit: int, prefilling: Collection[RunningRequest]) -> bool:
+    """Is some run about to publish what it would compute?"""
     return any(_will_publish_for(run, ticket, hit) for run in prefilling)
 
 

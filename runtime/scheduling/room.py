@@ -1,6 +1,9 @@
 """How many more tokens the pool has room for in one step: of decodes, of prompts and of drafts."""
 
 from radix.cache import RadixCache, count_unused_slots
+from runtime.scheduling.batching import Chunks
+from runtime.scheduling.blocks import fit_to_images, least_chunk
+from runtime.scheduling.state import RunningRequest
 from runtime.scheduling.step import Limits
 
 # Of the pool: what a step may evict for slots that are spare again one step later.
@@ -18,9 +21,19 @@ class Room:
     def tokens(self) -> int:
         return self._cache.available // self._token_slots
 
+    def least_needed(self, num_decodes: int, prefills: list[RunningRequest]) -> int:
+        """A token for each decode, and the shortest chunk that the oldest prompt can take."""
+        if not prefills:
+            return num_decodes
+        return num_decodes + (least_chunk(prefills[0]) if self._limits.image_block_tokens else 1)
+
+    def fit(self, chunks: Chunks, num_decodes: int) -> Chunks:
+        """Move the ends of chunks out of the images that must be computed whole."""
+        return fit_to_images(chunks, self._beside(num_decodes)) if self._limits.image_block_tokens else chunks
+
     def for_prompts(self, num_decodes: int) -> int:
         limits = self._limits
-        budget = min(limits.step_tokens, self.tokens) - num_decodes
+        budget = self._beside(num_decodes)
         if not limits.window:
             return budget
         # Most window slots of a long chunk are spare one step later, so they are not worth evicting much for.
@@ -37,3 +50,6 @@ class Room:
         left = self._cache.available - num_decodes * self._token_slots
         worth_taking = max(count_unused_slots(self._cache), int(limits.capacity * _DRAFT_EVICTION_SHARE))
         return min(left // 2, worth_taking) // (self._token_slots + limits.state_slots)
+
+    def _beside(self, num_decodes: int) -> int:
+        return min(self._limits.step_tokens, self.tokens) - num_decodes

@@ -19,24 +19,25 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from radix.cache import RadixCache
-from radix.contract.billing import MAX_BREAKPOINTS, public_length
-from radix.contract.claims import Claim
-from radix.contract.prompt_cache import PromptCache, owed_checkpoints
+from radix.contract.billing import MAX_BREAKPOINTS
+from radix.contract.prompt_cache import PromptCache
 from radix.invariants import require
 from radix.sequence import Sequence, pending_checkpoints, states_of, window_of
 from radix.tiers.bookkeeping import Tiers
 from radix.tiers.copies import Load, Order, TierSpec
-from radix.tokens import WIDTH, Scope
+from radix.tokens import WIDTH
 from runtime.config import Config
 from runtime.errors import InvalidRequestError, RadixserveError
 from runtime.scheduling.admission import Admission
 from runtime.scheduling.batching import StepBuilder, share_budget
 from runtime.scheduling.checkpoints import Placement
+from runtime.scheduling.images import Images
 from runtime.scheduling.lease_budget import lease_budget
 from runtime.scheduling.masks import Masked, Masks
 from runtime.scheduling.output import Output
 from runtime.scheduling.pacing import MIN_BATCH, Pace
 from runtime.scheduling.prewarm import Prewarms
+from runtime.scheduling.probe import probe
 from runtime.scheduling.request import Admitted, Event, Finished, FinishReason, Request
 from runtime.scheduling.room import Room
 from runtime.scheduling.running import Running
@@ -81,6 +82,7 @@ class Scheduler:
         wanted_budget = None if config.disable_radix_cache else config.lease_budget_tokens
         self.contract.budget_tokens = lease_budget(wanted_budget, limits, self.tiers.lease_capacity)
         self.masks = Masks()
+        self.images = Images(finish=self._finish)
         self.prewarms = Prewarms(self.cache, limits, report=self._report)
         self.speculation = Speculation(config.max_draft_tokens, limits)
         self.num_retractions = 0
@@ -100,6 +102,7 @@ class Scheduler:
             tiers=self.tiers,
             placement=Placement(self.contract, limits) if limits.checkpoint_slots else None,
             masks=self.masks,
+            images=self.images,
             waiting=self._waiting,
             running=self._running,
             step_tokens=limits.step_tokens,
@@ -140,9 +143,7 @@ class Scheduler:
         """The known tokens of the requests that wait, and the tokens of all prompts that are still to be computed."""
         tickets = [ticket for id, ticket in self._tickets.items() if id not in self._running.runs]
         total = sum(len(ticket.key) for ticket in tickets) // WIDTH
-        cached = sum(
-            self._admission.hit(ticket.key, ticket.claim.scope, [], ticket.max_hit) for ticket in tickets[:_MAX_COUNTED]
-        )
+        cached = sum(self._admission.hit(ticket, []) for ticket in tickets[:_MAX_COUNTED])
         return total, total - cached + self._running.num_unplanned
 
     def take_events(self) -> list[Event]:
@@ -167,24 +168,7 @@ class Scheduler:
 
     def probe(self, request: Request, now: float) -> Admitted:
         """The hit and the bill that a request would get now, with no effect."""
-        scope = Scope(request.tenant, request.namespace, public_length(request.breakpoints))
-        max_hit = len(request.prompt) // WIDTH - 1
-        claim = Claim(request.prompt, request.breakpoints, scope)
-        owed = owed_checkpoints(self.contract, claim, now, store=self._stores(request))
-        for limit in *sorted(owed.all), max_hit:  # it gets no further than the first of those that has no checkpoint
-            parts = self.tiers.find(request.prompt, scope, limit)
-            hit = self._admission.hit(request.prompt, scope, parts, limit)
-            if hit < limit:
-                break
-        usage = self.contract.probe(
-            request.prompt,
-            request.breakpoints,
-            now=now,
-            tenant=request.tenant,
-            namespace=request.namespace,
-            store=self._stores(request),
-        )
-        return Admitted(request.id, hit, usage, tokens_by_tier(parts, hit))
+        return probe(self.contract, self.tiers, request, now, store=self._stores(request))
 
     def abort(self, id: int, num_output_tokens: int | None = None) -> None:
         """End a request, if it has not ended. Output beyond `num_output_tokens` is not cached: nobody saw it."""
@@ -203,14 +187,15 @@ class Scheduler:
             self.abort(id)
 
     def flush(self) -> None:
-        """Forget all KV, leases, scores and earlier output. Running requests go on."""
+        """Forget all KV, leases, scores, features and earlier output. Running requests go on."""
         self.prewarms.flush()
         self.tiers.flush()
         self.speculation.drafter.flush()
         self._scores.flush()
+        self.images.store.flush()
 
     def plan(self, now: float) -> Step | None:
-        """The next step, or None if nothing can run until a step, a copy or a mask completes, or a request arrives."""
+        """The next step, or None if nothing can run until a request arrives, or a step or an order is done."""
         self.contract.expire(now)
         if self.prewarms.step:
             return None
@@ -235,6 +220,7 @@ class Scheduler:
             return None
         if chunks and self._running.decoding:
             chunks = self._pace.shorten(decodes, chunks)
+        chunks = self._room.fit(chunks, len(decodes))
         work = self._pace.work(decodes, chunks) if chunks or may_split else 0.0
         # Drafts use arithmetic that a step has to spare. One with a prompt in it has none.
         drafts = {} if prefills or may_split else self._choose_drafts(decodes)
@@ -318,11 +304,16 @@ class Scheduler:
         else:
             self._finish(ticket, "invalid" if isinstance(masked, InvalidRequestError) else "error", str(masked))
 
+    def encoded(self, id: int, outcome: bytes | RadixserveError) -> None:
+        """Report the features that an order of `images.take_orders` asked for, or why there are none."""
+        self.images.encoded(id, outcome)
+
     def check(self) -> None:
         """Raise AssertionError if an invariant is broken. This visits every node and slot."""
         self.contract.check()
         self.tiers.check()
         self._running.check()
+        self.images.check(set(self._tickets.values()))
         claims = {ticket.claim for ticket in self._tickets.values()}
         is_idle = not self.num_running and not self._is_copying() and not self.prewarms.holds_slots
         require(self.num_waiting == len(self._waiting), "a request either waits or runs")
@@ -342,11 +333,11 @@ class Scheduler:
         return self.speculation.choose(decodes, self._room.for_drafts(len(decodes)))
 
     def _make_room(self, now: float) -> tuple[list[RunningRequest], list[RunningRequest]] | None:
-        """Retract runs until a token of each decode fits, and one of the prefills. Returns both, or None to wait."""
+        """Retract runs until a token of each decode fits, and a chunk of a prompt. Returns both, or None to wait."""
         while True:
             decodes = self._running.ready_decodes()
             prefills = self._running.ready_prefills()
-            needed = len(decodes) + min(len(prefills), 1)
+            needed = self._room.least_needed(len(decodes), prefills)
             if self.limits.window and self._room.tokens < needed:
                 self._running.tighten_windows()
             if self._room.tokens >= needed:
@@ -377,6 +368,7 @@ class Scheduler:
         request = ticket.request
         self._waiting.remove(ticket)
         self.masks.admitted(ticket)
+        self.images.admitted(ticket, sequence.hit)
         run = self._running.add(ticket, sequence)
         ticket.num_loads = 0
         if not ticket.admitted:  # a retracted request has its bill already
@@ -403,6 +395,7 @@ class Scheduler:
 
     def _take_prefill(self, run: RunningRequest, length: int, now: float) -> None:
         run.take_prefill(length)
+        self.images.computed(run)
         if run.ticket.stores:
             self._publish(run, now)
             self._waiting.rerank()
@@ -458,6 +451,7 @@ class Scheduler:
             self._waiting.remove(ticket)
         self.contract.close(ticket.claim)
         self.masks.finished(ticket)
+        self.images.release(ticket)
         del self._tickets[id]
         self._events.append(Finished(id, reason, message, ticket.num_retractions, token, ticket.num_prefilled))
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from radix.cache import RadixCache
 from radix.tokens import WIDTH, Scope, unpack
+from runtime.scheduling.image_spans import inputs_of
 from runtime.scheduling.request import KEPT_TOP_LOGPROBS, Event, Logprob, Scored
 from runtime.scheduling.state import RunningRequest, Ticket
 from runtime.scheduling.step import Step, StepResult
@@ -85,7 +86,8 @@ class ScoreCache:
         top_ids = self._top_ids[: ticket.num_top, slots].tolist()
         rows = [zip(ids, logprobs, strict=True) for ids, logprobs in zip(top_ids, top_logprobs, strict=True)]
         tops = zip(*rows, strict=True) if rows else [()] * count
-        return list(map(Logprob, unpack(key)[first:].tolist(), own, map(list, tops), self._ranks[slots].tolist()))
+        tokens = inputs_of(ticket.request.images, unpack(key)[first:], first)
+        return list(map(Logprob, tokens.tolist(), own, map(list, tops), self._ranks[slots].tolist()))
 
     def keep(self, ticket: Ticket, scores: list[Logprob]) -> None:
         """Add the scores of the tokens from `ticket.score_from` on."""

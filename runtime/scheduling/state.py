@@ -9,6 +9,7 @@ from radix.tiers.copies import ChunkPart
 from radix.tokens import WIDTH
 from runtime.drafting.draft import NO_DRAFT
 from runtime.drafting.drafter import Guesser
+from runtime.scheduling.image_spans import before_hash
 from runtime.scheduling.request import KEPT_TOP_LOGPROBS, Request
 
 HEADROOM_TOKENS = 16  # an admission leaves this much for each run, so that the newcomer is not retracted at once
@@ -22,6 +23,7 @@ class Ticket:
         "arrival",
         "claim",
         "due_since",
+        "features",
         "guesser",
         "key",
         "latest_resume",
@@ -64,6 +66,7 @@ class Ticket:
         self.guesser: Guesser | None = None  # from its admission on, if it may have drafts
         self.masks: list[bytes] = []  # this and the next are as in `Masked`, once its grammar has answered
         self.masked_draft = NO_DRAFT
+        self.features: dict[bytes, bytes] = {}  # by digest: of the images that it had left to compute when it started
         self.turn = math.inf  # how many requests had been considered for admission before it first was
         self.was_passed = False  # it did not fit, and a later request of its tenant was let past
         self.due_since: float | None = None  # since when it would start, but for runs that must give way to it
@@ -79,7 +82,8 @@ class Ticket:
         """Where it wants checkpoints. A prompt that scores its first token past a fork resumes one token earlier."""
         forks = self.request.checkpoints or (self.num_prompt - 1,)
         first_scored = self.request.params.score_from or self.num_prompt
-        return tuple(fork - 1 if fork >= first_scored else fork for fork in forks)
+        resumes = [fork - 1 if fork >= first_scored else fork for fork in forks]
+        return tuple(before_hash(self.request.images, position) for position in resumes)
 
     @property
     def wants_scores(self) -> bool:
@@ -199,7 +203,8 @@ class RunningRequest:
 
     def commit_last(self) -> None:
         """As it leaves: publish all that it has computed, with a checkpoint there if it can leave one."""
-        if self._has_states and self.sequence.hit < self.computed:
+        is_resumable = before_hash(self.ticket.request.images, self.computed) == self.computed
+        if self._has_states and self.sequence.hit < self.computed and is_resumable:
             states_of(self.sequence).stop_at(self.computed, len(self.sequence))
         self.sequence.commit(self.computed)
 

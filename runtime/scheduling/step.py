@@ -164,7 +164,12 @@ class Limits(Struct, frozen=True, kw_only=True):
     @property
     def longest_sequence_slots(self) -> int:
         """What a request that runs alone may need. The pool has at least as many."""
-        return self.context_length + STATES_PER_SEQUENCE * self.checkpoint_slots
+        return self.context_length + STATES_PER_SEQUENCE * self.checkpoint_slots + self.image_slots
+
+    @property
+    def image_slots(self) -> int:
+        """An image that is computed whole has window slots for all its tokens. These are those beyond one window."""
+        return max(self.image_block_tokens - self.window, 0) * self.window_slots
 
     @property
     def max_running(self) -> int:
