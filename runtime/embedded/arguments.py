@@ -5,11 +5,21 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from runtime.embedded.calls import Arguments
+from runtime.embedded.pictures import PictureFinder
 from runtime.errors import InvalidRequestError
 from runtime.protocols.call import Json
 from runtime.protocols.caller import parse_betas
 
-_OF_EACH_PROMPT = "sampling_params", "return_logprob", "logprob_start_len", "top_logprobs_num", "rid", "cache_salt"
+_OF_EACH_PROMPT = (
+    "sampling_params",
+    "image_data",
+    "return_logprob",
+    "logprob_start_len",
+    "top_logprobs_num",
+    "rid",
+    "cache_salt",
+)
+_SINGLE_VALUES = str | bytes | bytearray | memoryview | Mapping
 _END = object()
 
 
@@ -21,16 +31,16 @@ class Batch(NamedTuple):
 
 def for_generate(body: Json, tenant: str) -> Arguments | Batch:
     if (body["text"] is None) == (body["input_ids"] is None):
-        return Arguments(body, tenant)  # the route refuses it
+        return _of_one_prompt(body, tenant)  # the route refuses it
     field = "input_ids" if body["text"] is None else "text"
     given = body[field]
     if not _is_sequence(given) or (field == "text" and getattr(given, "ndim", 1) > 1):  # a table yields its headings
-        return Arguments(body, tenant)
+        return _of_one_prompt(body, tenant)
     size = _size(given)
     first, given = _peek(given)
     is_one = field == "input_ids" and (size == 0 if first is _END else not _is_sequence(first))
     if is_one:
-        return Arguments(body | {field: list(given) if size is None else given}, tenant)
+        return _of_one_prompt(body | {field: list(given) if size is None else given}, tenant)
     for name in _OF_EACH_PROMPT:
         if size is not None and _is_sequence(body[name]) and _size(body[name]) not in (None, size):
             raise InvalidRequestError(f"{name}: expected one value, or a list of {size}, but got {len(body[name])}")
@@ -58,7 +68,16 @@ def from_sdk(params: Json) -> Arguments:
     values = [betas] if isinstance(betas, str) else list(betas)
     values += [value for name, value in headers.items() if name.lower() == "anthropic-beta"]
     body |= body.pop("extra_body", None) or {}
-    return Arguments(body, tenant, parse_betas(values))
+    finder = PictureFinder()
+    if "messages" in body:
+        body["messages"] = finder.in_content(body["messages"], "messages")
+    return Arguments(body, tenant, parse_betas(values), finder.has_found)
+
+
+def _of_one_prompt(body: Json, tenant: str) -> Arguments:
+    finder = PictureFinder()
+    image_data = finder.in_source(body["image_data"], "image_data")
+    return Arguments(body | {"image_data": image_data}, tenant, has_pictures=finder.has_found)
 
 
 def _prompts(body: Json, tenant: str, field: str, prompts: Iterable[Any], size: int | None) -> Iterator[Arguments]:
@@ -76,7 +95,7 @@ def _prompts(body: Json, tenant: str, field: str, prompts: Iterable[Any], size: 
                 raise InvalidRequestError(f"{name}: has only {index} values; give one, or one for each prompt")
         if isinstance(body["rid"], str) and size != 1:
             own["rid"] = f"{body['rid']}_{index}"
-        yield Arguments(body | own, tenant)
+        yield _of_one_prompt(body | own, tenant)
 
 
 def _chat(params: Json, chat: Any) -> Arguments:
@@ -94,7 +113,7 @@ def _is_chat(value: Any) -> bool:
 
 def _is_sequence(value: Any) -> bool:
     """Texts, dicts, the SDKs' models and the elements of a tensor all pass for iterables, but each is one value."""
-    is_one = isinstance(value, str | bytes | Mapping) or hasattr(value, "model_dump") or getattr(value, "ndim", 1) == 0
+    is_one = isinstance(value, _SINGLE_VALUES) or hasattr(value, "model_dump") or getattr(value, "ndim", 1) == 0
     return isinstance(value, Iterable) and not is_one
 
 

@@ -77,7 +77,7 @@ class BatchCall:
         try:
             for arguments in islice(self._batch.items, self._block_size):
                 if self._batch.size is None:  # an iterator may go on to change the very list that it has yielded
-                    arguments = arguments._replace(body=arguments.encode())
+                    arguments = arguments._replace(body=arguments.encode(), has_pictures=False)
                 block.append(arguments)
         except Exception as error:
             unreadable = Report(self._num_read + len(block), [], error=error)

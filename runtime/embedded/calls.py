@@ -5,6 +5,7 @@ yields coroutines, which are run on the engine's loop and whose results are sent
 the caller: first the whole reply, or else `ITERATES` and then the items of an iterator.
 """
 
+import asyncio
 import json
 from collections.abc import AsyncGenerator, Coroutine, Generator
 from contextlib import closing
@@ -12,6 +13,7 @@ from types import AsyncGeneratorType
 from typing import Any, NamedTuple, TypeAlias
 
 from runtime.embedded.loop import LoopThread
+from runtime.embedded.pictures import Picture
 from runtime.errors import InvalidRequestError
 from runtime.protocols.call import Call, Handler, Json, Stream
 
@@ -26,6 +28,7 @@ class Arguments(NamedTuple):
     body: Json | bytes
     tenant: str
     betas: frozenset[str] = frozenset()
+    has_pictures: bool = False  # then encoding it takes too long for an event loop
 
     def encode(self) -> bytes:
         """The body goes through JSON, so that a call gets exactly the checks and limits of its route."""
@@ -35,6 +38,11 @@ class Arguments(NamedTuple):
             return json.dumps(self.body, allow_nan=False, default=_to_json).encode()
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidRequestError(f"the request cannot be written as JSON: {error}") from None
+
+    async def with_pictures_written(self) -> "Arguments":
+        if not self.has_pictures:
+            return self
+        return Arguments(await asyncio.to_thread(self.encode), self.tenant, self.betas)
 
 
 def one_call(loop: LoopThread, handler: Handler, call: Call) -> Steps:
@@ -110,7 +118,9 @@ async def _close(stream: "AsyncGeneratorType[list[Json], None]") -> None:
 
 
 def _to_json(value: Any) -> Any:
-    """Arrays, tensors, ranges, sets and the SDKs' models, as the lists and dicts that they stand for."""
+    """Arrays, tensors, ranges, sets, pictures and the SDKs' models, as the plain values that they stand for."""
+    if isinstance(value, Picture):
+        return value.to_base64()
     if hasattr(value, "tolist"):
         return value.tolist()
     if hasattr(value, "model_dump"):

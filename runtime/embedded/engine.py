@@ -62,6 +62,7 @@ class Engine:
         sampling_params: Json | Iterable[Json] | None = None,
         input_ids: Any = None,
         *,
+        image_data: Any = None,
         stream: bool = False,
         return_logprob: bool | Iterable[bool] = False,
         logprob_start_len: int | Iterable[int] | None = None,
@@ -77,11 +78,15 @@ class Engine:
 
         A list of any number of prompts gives a list, and an iterator gives an iterator, both in order. Settings may
         then have one value for each prompt. With `stream=True` it is an iterator of dicts with all the output so far.
+
+        `image_data` has an image for each of the model's placeholders in the prompt: a PIL image, the bytes of a file,
+        base64 or a data URL. Several go in a list. Several prompts share one image, or have an entry each in a list.
         """
         body = {
             "text": prompt,
             "sampling_params": sampling_params,
             "input_ids": input_ids,
+            "image_data": image_data,
             "stream": stream,
             "return_logprob": return_logprob,
             "logprob_start_len": logprob_start_len,
@@ -99,6 +104,7 @@ class Engine:
         sampling_params: Json | Iterable[Json] | None = None,
         input_ids: Any = None,
         *,
+        image_data: Any = None,
         stream: bool = False,
         return_logprob: bool | Iterable[bool] = False,
         logprob_start_len: int | Iterable[int] | None = None,
@@ -115,6 +121,7 @@ class Engine:
             "text": prompt,
             "sampling_params": sampling_params,
             "input_ids": input_ids,
+            "image_data": image_data,
             "stream": stream,
             "return_logprob": return_logprob,
             "logprob_start_len": logprob_start_len,
@@ -131,6 +138,8 @@ class Engine:
 
         `messages` may also be a list or an iterator of chats, which gives one of replies. A chat is a list of messages,
         or a dict of its own keywords, `messages` among them.
+
+        An image may also be `{"type": "image", "image": ...}`, with a PIL image or the bytes of a file.
         """
         return run(self._loop, self._steps(_MESSAGES, for_messages(params | {"tenant": tenant}), progress))
 
@@ -168,6 +177,8 @@ class Engine:
 
     def _steps(self, route: Route, work: Arguments | Batch, shows_progress: bool) -> Steps:
         if isinstance(work, Arguments):
+            if work.has_pictures:
+                work = yield work.with_pictures_written()
             yield from one_call(self._loop, route.handler, self._call(work))
             return
         # One item waits behind each that runs, so that no row stays empty while the next is tokenized.
@@ -176,4 +187,5 @@ class Engine:
 
     def _call(self, arguments: Arguments) -> Call:
         caller = self._tenants.named(arguments.tenant)
-        return Call(service=self._service, caller=caller, body=arguments.encode(), betas=arguments.betas)
+        service = self._service
+        return Call(service=service, sight=service.sight, caller=caller, body=arguments.encode(), betas=arguments.betas)

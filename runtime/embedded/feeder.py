@@ -57,7 +57,7 @@ class Feeder:
         """Tokenize the next items, up to the first wrong one, which is reported."""
         for arguments in items:
             try:
-                call = self._make_call(arguments)
+                call = self._make_call(await arguments.with_pictures_written())
                 job = await self.route.read_job(call)
                 tokens = await rehearse(call.service, job)
             except RadixserveError as error:
@@ -104,7 +104,7 @@ class Feeder:
 
     async def _replies(self, item: _Item) -> list[Json]:
         """The chunks of a stream are reported as they come instead."""
-        reply = await self.route.handler(self._make_call(item.arguments))
+        reply = await self.route.handler(self._make_call(await item.arguments.with_pictures_written()))
         if isinstance(reply, dict | list):
             return self._numbered(item, reply if isinstance(reply, list) else [reply])
         async with aclosing(reply):

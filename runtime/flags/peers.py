@@ -1,8 +1,10 @@
 """The flags of vLLM and SGLang, and what each becomes here. `radixserve flags` prints this table.
 
-A flag that can change an answer is an `Alias` or is `Lacking`, never `Needless`. Names are separated by spaces, and
-have no `--`. A whole name wins over a pattern, so a new setting of ours takes its name out of any pattern here. Among
-patterns the first wins.
+A flag that can change an answer is an `Alias` or is `Lacking`, never `Needless`. The exceptions are about images:
+released versions start with them, so they still do, and the notice says what differs.
+
+Names are separated by spaces, and have no `--`. A whole name wins over a pattern, so a new setting of ours takes its
+name out of any pattern here. Among patterns the first wins.
 """
 
 import re
@@ -84,6 +86,8 @@ TABLE: tuple[Row, ...] = (
     Alias("override_generation_config", "override-generation-config", values.json_object),
     Alias("override_generation_config", "preferred-sampling-params", values.preferred_sampling),
     Alias("default_chat_template_kwargs", "default-chat-template-kwargs", values.json_object),
+    Alias("mm_processor_kwargs", "mm-processor-kwargs", values.json_object),
+    Alias("language_model_only", "language-only disable-multimodal"),
     Alias("kv_events_config", "kv-events-config", values.json_text),
     Alias("allowed_origins", "allowed-origins", values.json_text),
     Alias("log_level", "log-level", values.log_level, "in any case"),
@@ -145,7 +149,7 @@ TABLE: tuple[Row, ...] = (
         "task runner convert is-embedding pooler-config override-pooler-config omni diffusion-config dllm-*",
         unless="auto generate none",
     ),
-    Lacking("only text is read; leave it out", "enable-multimodal enable-prompt-embeds enable-mm-embeds"),
+    Lacking("only text and image files are read; leave it out", "enable-prompt-embeds enable-mm-embeds"),
     Lacking(_MACHINES, "nnodes -n", unless="1"),
     Lacking(_MACHINES, "data-parallel-backend -dpb", unless="mp"),
     Lacking(_MACHINES, "node-rank -r headless use-ray data-parallel-* -dp?", unless="0"),
@@ -288,12 +292,29 @@ TABLE: tuple[Row, ...] = (
         "enable-mamba-*",
     ),
     Needless("quantized KV always finds its own scales", "calculate-kv-scales"),
+    Needless("images are seen if the model can, unless --language-model-only is given", "enable-multimodal"),
     Needless(
-        "only the text model is loaded, and a line of text stands in for an image",
-        "language-model-only limit-mm-per-prompt limit-mm-data-per-request mm-* skip-mm-profiling disable-multimodal "
-        "disable-chunked-mm-input disable-mm-preprocessor-cache media-io-kwargs allowed-local-media-path "
-        "allowed-media-domains keep-mm-feature-on-device language-only disable-fast-image-processor "
-        "interleave-mm-strings video-pruning-*",
+        "images may be scaled otherwise than it asks, which changes answers; give the settings for images to "
+        "--mm-processor-kwargs",
+        "mm-process-config",
+    ),
+    Needless(
+        "no URL is fetched and no file is opened, so a request with one gets a 400; send base64 or a data URL",
+        "allowed-local-media-path allowed-media-domains",
+    ),
+    Needless(
+        "images are decoded in one way, with white behind what is transparent, and no video is seen",
+        "media-io-kwargs video-pruning-*",
+    ),
+    Needless(
+        "the limit on the images of a request is fixed; to take none, give --language-model-only",
+        "limit-mm-per-prompt limit-mm-data-per-request",
+    ),
+    Needless("an image always stays in its place among the texts", "interleave-mm-strings"),
+    Needless(
+        "each image is encoded alone, in a process that needs no tuning, and is cached as its KV",
+        "mm-* skip-mm-profiling disable-chunked-mm-input disable-mm-preprocessor-cache keep-mm-feature-on-device "
+        "disable-fast-image-processor",
     ),
     Needless(
         "the config, the tokenizer and the chat template are read from the files for transformers",

@@ -18,7 +18,7 @@ from runtime.front.service import Service
 from runtime.http.access import Access, Gate
 from runtime.http.body_budget import BodyBudget
 from runtime.http.responder import Responder
-from runtime.protocols.bodies import MAX_BODY_BYTES
+from runtime.protocols.bodies import FEWER_IMAGE_BYTES, MAX_BODY_BYTES
 from runtime.protocols.call import Call, Handler
 from runtime.protocols.caller import Caller, new_id, parse_betas
 from runtime.protocols.conventions import Conventions
@@ -76,6 +76,7 @@ class Endpoint:
     def _call(self, request: Request, caller: Caller, body: bytes, call_id: str) -> Call:
         return Call(
             service=self._service,
+            sight=self._service.sight,
             caller=caller,
             method=request.method,
             body=body,
@@ -101,7 +102,7 @@ async def _wait_for_disconnect(receive: Receive) -> None:
 
 
 async def _read_body(request: Request, grow_to: Callable[[int], None]) -> bytes:
-    too_large = HTTPException(413, f"the body may have at most {MAX_BODY_BYTES // 2**20} MiB")
+    too_large = HTTPException(413, f"the body may have at most {MAX_BODY_BYTES // 2**20} MiB; {FEWER_IMAGE_BYTES}")
     if request.headers.get("content-encoding", "identity") != "identity":
         raise HTTPException(415, "a compressed body is not supported; send plain JSON")
     declared_size = request.headers.get("content-length", "")

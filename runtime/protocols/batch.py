@@ -21,6 +21,7 @@ from runtime.scheduling.request import Logprob
 
 _STARTED_TOGETHER = 256  # starting more jobs at once would hold up other callers
 _GRAMMAR_WAIT_S = 3.0
+_IMAGES_WAIT_S = 50.0  # encoding takes seconds on a CPU, and proxies give up on a silence of 60 s
 _MANY_VALUES = 4096  # from here on, JSON is written in a thread
 
 
@@ -96,16 +97,17 @@ class Submission:
     def finished(self) -> bool:
         return not self._num_unfinished
 
-    async def wait_for_grammar(self) -> None:
-        """Before a stream begins, give the core a moment to refuse a grammar, which then still is a plain refusal.
+    async def wait_for_refusal(self) -> None:
+        """Before a stream begins, give the core time to refuse a grammar or an image, which is then a plain refusal.
 
-        Only a moment, because a request may wait long in the queue, and its caller needs a sign of life.
+        Not without end, because a request may wait long in the queue, and its caller needs a sign of life.
         """
         first = self.choices[0]
         conversation = first.job.conversation
-        if first.job.constraint or first.job.bad_words or (conversation and conversation.tools):
-            with suppress(TimeoutError):
-                await asyncio.wait_for(first.generation.admission(), _GRAMMAR_WAIT_S)
+        if with_images := [group[0].generation for group in self.groups if group[0].generation.prompt.images]:
+            await _wait_for_admission(with_images, _IMAGES_WAIT_S)
+        elif first.job.constraint or first.job.bad_words or (conversation and conversation.tools):
+            await _wait_for_admission([first.generation], _GRAMMAR_WAIT_S)
 
     async def next(self) -> list[Update]:
         """More of what the jobs have produced, in portions that suit one write; nothing once all have finished."""
@@ -186,6 +188,13 @@ class Submission:
         if output.finish is not None:
             self._num_unfinished -= 1
         return choice, output
+
+
+async def _wait_for_admission(generations: list[Generation], timeout_s: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            for generation in generations:
+                await generation.admission()
 
 
 async def _read(group: list[Choice]) -> list[Output]:

@@ -33,6 +33,8 @@ MAX_LOGPROBS = 2**20
 MIN_COUNTED_BYTES = 2**20
 COUNTED_BYTES_PER_TOKEN = 16
 
+FEWER_IMAGE_BYTES = "if images fill it, scale them down, save them as JPEG or WebP, or leave out the older ones"
+
 ShortName: TypeAlias = Annotated[str, Meta(min_length=1, max_length=256)]
 RequestId: TypeAlias = Annotated[str, Meta(pattern=r"\A[!-~]{1,128}\Z")]  # it is written to the log
 Count: TypeAlias = Annotated[int, Meta(ge=0)]

@@ -7,12 +7,11 @@ each list is one write. The first list comes once the request is accepted, so a 
 from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
 from typing import Any, TypeAlias, TypeVar
 
-from msgspec import json
-
 from runtime.front.job import Job
 from runtime.front.service import Service
 from runtime.protocols.bodies import COUNTED_BYTES_PER_TOKEN, MIN_COUNTED_BYTES, check_count, decode
 from runtime.protocols.caller import Origin
+from runtime.protocols.images import bytes_without_images, images_in
 
 Json: TypeAlias = dict[str, Any]
 Stream: TypeAlias = AsyncGenerator[list[Json], None]
@@ -39,10 +38,11 @@ class Call(Origin, frozen=True, kw_only=True):
         return max(MIN_COUNTED_BYTES, COUNTED_BYTES_PER_TOKEN * self.service.info.limits.context_length)
 
     def counted_bytes(self, job: Job | None = None) -> int:
-        """A large body may be mostly images, which are no part of its job's prompt."""
+        """A large body may be mostly images, which cost the tokenizer nothing."""
         if job is None or len(self.body) <= self.max_counted_bytes:
             return len(self.body)
-        return len(json.encode(job.prompt))
+        messages = job.conversation.messages if job.conversation else ()
+        return bytes_without_images(job.prompt, images_in(messages))
 
     def check_size_for_counting(self, job: Job | None = None) -> None:
         check_count("the body", self.counted_bytes(job), self.max_counted_bytes, "bytes for counting")

@@ -1,10 +1,11 @@
-"""Who a request is made for, and under which betas. Beside the body, this is all that a translator needs."""
+"""Who a request is made for, under which betas, and whether images are seen. Translators need no more."""
 
 import secrets
 
 from msgspec import Struct, field
 
 from radix.ttl import TTL
+from runtime.images.sight import Blindness, Sight
 
 DEFAULT_TENANT = "default"
 
@@ -30,6 +31,7 @@ class Origin(Struct, frozen=True, kw_only=True):
 
     caller: Caller
     betas: frozenset[str] = frozenset()
+    sight: Sight | Blindness = Blindness("")
     id: str = field(default_factory=new_id)
 
 

@@ -53,4 +53,5 @@ def _sequence_bytes(job: Job) -> int:
     stop_bytes = sum(map(len, (*job.stop, *job.stop_regex, *job.bad_words)))
     constraint_bytes = len(job.constraint.source) if job.constraint else 0
     num_entries = len(job.params.logit_bias) + len(job.params.stop_token_ids) + len(job.allowed_token_ids)
-    return prompt_bytes + stop_bytes + constraint_bytes + num_entries * _ENTRY_BYTES
+    image_bytes = sum(len(image.data) for image in job.images)
+    return prompt_bytes + image_bytes + stop_bytes + constraint_bytes + num_entries * _ENTRY_BYTES

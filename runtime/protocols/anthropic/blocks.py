@@ -24,7 +24,8 @@ class TextBlock(Block, tag="text"):
 
 
 class ImageBlock(Block, tag="image"):
-    pass
+    source: Any = None  # it is checked only if the model sees images
+    transformations: Any = None
 
 
 class UploadBlock(Block, tag="container_upload"):

@@ -1,9 +1,11 @@
 """Reads the messages of a Messages body. Whatever the model can only be told about becomes text.
 
 A block that adds nothing to the prompt is emptied but not removed, so the paths in diagnostics match the caller's.
+Only a document with images in it becomes several blocks.
 """
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 from runtime.errors import InvalidRequestError
@@ -12,6 +14,7 @@ from runtime.protocols.anthropic import blocks as wire
 from runtime.protocols.anthropic.tools import Toolbox
 from runtime.protocols.attachments import stand_in
 from runtime.protocols.caller import Origin
+from runtime.protocols.images import as_block, note_size_setting, read_image
 from runtime.protocols.markers import CacheControl, to_marker
 from runtime.protocols.signatures import unseal
 
@@ -68,6 +71,9 @@ class ContentReader:
                     has_summary = True
                 elif is_cleared and isinstance(block, wire.TextBlock):
                     blocks.append(_NOTHING)
+                elif isinstance(block, wire.ImageBlock | wire.DocumentBlock):
+                    *first, last = self._pieces(block, param.role, path)
+                    blocks += [*(as_block(piece, None) for piece in first), as_block(last, self._marker(block))]
                 elif not isinstance(block, wire.FallbackBlock):
                     blocks.append(self._block(block, param.role, path))
             if blocks or not has_summary:
@@ -100,16 +106,18 @@ class ContentReader:
             case wire.ToolUseBlock():
                 return chat.ToolCall(block.id, block.name, block.input, marker)
             case wire.ToolResultBlock():
-                return self._tool_result(block, marker)
+                return self._tool_result(block, marker, path)
             case wire.ToolAdditionBlock() | wire.ToolRemovalBlock():
                 return self._tool_change(block, path)
         return chat.Text(self._text(block), marker)
 
-    def _tool_result(self, block: wire.ToolResultBlock, marker: chat.Marker | None) -> chat.ToolResult:
-        content = [
-            chat.ToolReference(part.tool_name) if isinstance(part, wire.ToolReferenceBlock) else self._text(part)
-            for part in _parts(block)
-        ]
+    def _tool_result(self, block: wire.ToolResultBlock, marker: chat.Marker | None, path: str) -> chat.ToolResult:
+        content: list[str | chat.Image | chat.ToolReference] = []
+        for number, part in enumerate(_parts(block)):
+            if isinstance(part, wire.ToolReferenceBlock):
+                content.append(chat.ToolReference(part.tool_name))
+            else:
+                content += self._pieces(part, "user", f"{path}.content.{number}")
         if block.status == "running":
             content.append(_STILL_RUNNING)
         is_error = bool(block.is_error) or block.status in ("failed", "error")  # the latter is Bedrock's word
@@ -126,31 +134,39 @@ class ContentReader:
             return _NOTHING
         return chat.ToolChange(name, isinstance(block, wire.ToolRemovalBlock), to_marker(self._origin, control))
 
+    def _pieces(self, block: wire.Block, role: str, path: str) -> list[str | chat.Image]:
+        """What the model is shown of a block that may be an image, or hold some."""
+        if isinstance(block, wire.ImageBlock):
+            if block.transformations == {"oversized_image": "error"}:
+                note_size_setting(self._origin, "transformations.oversized_image", self._notices)
+            return [read_image(self._origin, block.source, path, self._notices, role)]
+        if not isinstance(block, wire.DocumentBlock):
+            return [self._text(block)]
+        lines: list[str | chat.Image] = [*self._heading(block, title=block.title, context=block.context)]
+        if block.source.type not in ("text", "content"):
+            lines.append(stand_in("file", self._notices))
+        for number, part in enumerate(_parts(block)):
+            lines += self._pieces(part, role, f"{path}.source.content.{number}")
+        return _join_lines(["<document>", *(lines or [""]), "</document>"])
+
     def _text(self, block: wire.Block) -> str:
         match block:
             case wire.TextBlock(text):
                 return text
-            case wire.ImageBlock():
-                return stand_in("image", self._notices)
             case wire.UploadBlock():
                 return stand_in("file", self._notices)
-            case wire.DocumentBlock():
-                return self._source("document", block, title=block.title, context=block.context)
             case wire.SearchResultBlock():
-                return self._source("search_result", block, title=block.title, source=block.source)
+                heading = self._heading(block, title=block.title, source=block.source)
+                return _element("search_result", "\n".join([*heading, *(part.text for part in block.content)]))
         assert isinstance(block, wire.HostedToolBlock)
         self._notices.append("the calls and results of hosted tools were each replaced by a line of text")
         return _HOSTED_TOOL
 
-    def _source(self, tag: str, block: wire.DocumentBlock | wire.SearchResultBlock, **heading: str | None) -> str:
+    def _heading(self, block: wire.DocumentBlock | wire.SearchResultBlock, **fields: str | None) -> list[str]:
         if block.citations and block.citations.enabled:
             self._notices.append("citations: this server makes none, so the reply is plain text")
-        lines = [f"{name}: {value}" for name, value in heading.items() if value]
-        if lines:
-            lines.append("")
-        if isinstance(block, wire.DocumentBlock) and block.source.type not in ("text", "content"):
-            lines.append(stand_in("file", self._notices))
-        return _element(tag, "\n".join([*lines, *map(self._text, _parts(block))]))
+        lines = [f"{name}: {value}" for name, value in fields.items() if value]
+        return [*lines, ""] if lines else []
 
     def _marker(self, block: wire.Block) -> chat.Marker | None:
         return to_marker(self._origin, _control(block))
@@ -176,6 +192,15 @@ def _parts(block: wire.Block) -> list[wire.Block]:
 def _control(block: wire.Block) -> CacheControl | None:
     """A block with no marker of its own takes the last marker inside it."""
     return block.cache_control or next(filter(None, map(_control, reversed(_parts(block)))), None)
+
+
+def _join_lines(lines: list[Any]) -> list[str | chat.Image]:
+    """Each run of texts between images becomes one text."""
+    pieces: list[str | chat.Image] = []
+    for kind, group in groupby(lines, type):
+        run = list(group)
+        pieces += ["\n".join(run)] if kind is str else run
+    return pieces
 
 
 def _element(tag: str, text: str) -> str:

@@ -86,7 +86,7 @@ def _report(edits: list[Json] | None) -> Json:
 
 async def _stream(call: Call, job: Job, omits_thinking: bool, edits: list[Json] | None) -> Stream:
     with await submit(call.service, [job]) as batch:
-        await batch.wait_for_grammar()
+        await batch.wait_for_refusal()
         yield []
         choice = batch.choices[0]
         admission = await choice.generation.admission()

@@ -9,8 +9,9 @@ from runtime.prompt import conversation as chat
 from runtime.protocols.attachments import Attachment, stand_in
 from runtime.protocols.bodies import MAX_BLOCKS, ShortName, check_count, check_inner_json, decode_arguments, is_given
 from runtime.protocols.caller import Origin
+from runtime.protocols.images import as_block, read_image
 from runtime.protocols.markers import CacheControl, mark_last, to_marker
-from runtime.protocols.openai.conversational import ContentPart
+from runtime.protocols.openai.conversational import ContentPart, ImagePart
 
 
 class _TextPart(ContentPart, tag="text"):
@@ -21,8 +22,8 @@ class _RefusalPart(ContentPart, tag="refusal", rename={"text": "refusal"}):
     text: str
 
 
-class _ImagePart(ContentPart, tag="image_url"):
-    attachment: ClassVar[Attachment] = "image"
+class _ImagePart(ImagePart, tag="image_url"):
+    pass
 
 
 class _BareImagePart(_ImagePart, tag="image"):  # this and the next two come from tools, through agent frameworks
@@ -116,16 +117,20 @@ def _message(origin: Origin, message: ChatMessage, path: str, notices: list[str]
         raise InvalidRequestError(f"{path}.function_call: not supported by this server; use tool_calls")
     if message.thought_parts and message.role != "assistant":
         raise InvalidRequestError(f"{path}.content: only the assistant's messages can hold thinking")
-    texts = [chat.Text(_text(part, notices), to_marker(origin, part.cache_control)) for part in message.parts]
+    parts = message.parts
+    contents = [
+        _content(origin, part, message.role, f"{path}.content.{number}", notices) for number, part in enumerate(parts)
+    ]
+    markers = [to_marker(origin, part.cache_control) for part in parts]
     blocks: list[chat.ContentBlock]
     role: Literal["system", "user", "assistant"]
     if message.role == "tool":
         role = "user"
-        last_marker = next((text.marker for text in reversed(texts) if text.marker), None)
-        blocks = [chat.ToolResult(message.tool_call_id or "", tuple(text.text for text in texts), last_marker)]
+        last_marker = next(filter(None, reversed(markers)), None)
+        blocks = [chat.ToolResult(message.tool_call_id or "", tuple(contents), last_marker)]
     else:
         role = "system" if message.role == "developer" else message.role
-        blocks = [*texts]
+        blocks = list(map(as_block, contents, markers))
     if role == "assistant":
         reasoning = message.reasoning_content or "".join(message.thought_parts) or message.reasoning
         if reasoning and isinstance(reasoning, str):
@@ -138,7 +143,9 @@ def _message(origin: Origin, message: ChatMessage, path: str, notices: list[str]
     return result
 
 
-def _text(part: _Part, notices: list[str]) -> str:
+def _content(origin: Origin, part: _Part, role: str, path: str, notices: list[str]) -> str | chat.Image:
+    if isinstance(part, ImagePart):
+        return read_image(origin, part.fields, path, notices, "user" if role == "tool" else role)
     return part.text if isinstance(part, _TextPart | _RefusalPart) else stand_in(part.attachment, notices)
 
 

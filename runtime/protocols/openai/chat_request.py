@@ -96,6 +96,7 @@ def to_conversation(origin: Origin, body: ChatBody) -> chat.Conversation:
 def _conversation(origin: Origin, body: ChatBody, notices: list[str]) -> chat.Conversation:
     _refuse_unsupported(body)
     body.mark_breakpoints([part for message in body.messages for part in message.parts], notices)
+    body.note_image_settings(origin, notices)
     if body.continue_final_message and body.messages[-1].role != "assistant":
         raise InvalidRequestError("continue_final_message: the last message must be the assistant's")
     thinking = body.thinking_setting

@@ -241,7 +241,7 @@ class Completion:
         if options.include_usage:
             head["usage"] = None
         with await submit(self._call.service, jobs, size_of) as batch:
-            await batch.wait_for_grammar()
+            await batch.wait_for_refusal()
             yield []
             while updates := await batch.next():
                 chunks = [head | {"choices": [each]} for each in await batch.write_updates(updates, write_update)]

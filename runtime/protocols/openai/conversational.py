@@ -9,11 +9,13 @@ from hashlib import sha256
 from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from radix.contract.billing import MAX_BREAKPOINTS
 from runtime.prompt.conversation import Conversation
 from runtime.protocols.bodies import Count
 from runtime.protocols.caller import Origin
+from runtime.protocols.images import note_size_setting
 from runtime.protocols.markers import CacheControl, mark_end, mark_end_by_default, mark_end_if_possible, to_marker
 from runtime.protocols.openai.common import OpenAIBody
 
@@ -39,6 +41,27 @@ class ContentPart(Struct, tag_field="type", kw_only=True):
     prompt_cache_breakpoint: _CacheBreakpoint | None = None
 
 
+class ImagePart(ContentPart, kw_only=True):
+    """Nothing in it is checked unless the model sees images."""
+
+    image_url: Any = None  # a URL, or an object with `url`
+    file_id: Any = None
+    detail: Any = None
+    source: Any = None  # this and the rest are how Anthropic, MCP, LangChain, transformers and Qwen write an image
+    data: Any = None
+    base64: Any = None
+    image: Any = None
+    url: Any = None
+    min_pixels: Any = None
+    max_pixels: Any = None
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """As one flat object, for `read_image`."""
+        given = self.image_url or self.source or self.data or self.base64 or self.image or self.url
+        return asdict(self) | (given if isinstance(given, dict) else {"data": given})
+
+
 class ConversationBody(OpenAIBody, kw_only=True):
     parallel_tool_calls: bool | None = None
     top_logprobs: Count | None = None
@@ -46,7 +69,8 @@ class ConversationBody(OpenAIBody, kw_only=True):
     prompt_cache_key: Any = None
     prompt_cache_options: CacheOptions | None = None
     prompt_cache_retention: str | None = None
-    chat_template_kwargs: dict[str, Any] | None = None  # this and the next are vLLM's
+    chat_template_kwargs: dict[str, Any] | None = None  # this and the rest are vLLM's
+    mm_processor_kwargs: Any = None
     thinking_token_budget: int | None = None  # -1 is no limit
 
     @property
@@ -67,6 +91,10 @@ class ConversationBody(OpenAIBody, kw_only=True):
             thinks = effort != "none"
         thinking = {} if thinks is None else {"enable_thinking": thinks}
         return thinking | (self.chat_template_kwargs or {})
+
+    def note_image_settings(self, origin: Origin, notices: list[str]) -> None:
+        if self.mm_processor_kwargs:
+            note_size_setting(origin, "mm_processor_kwargs", notices)
 
     def mark_breakpoints(self, parts: Iterable[ContentPart], notices: list[str]) -> None:
         """Turn breakpoints into `cache_control`. Too many are no error on this API: the latest ones are written."""

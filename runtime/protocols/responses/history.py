@@ -6,10 +6,12 @@ tokens that were generated, so that the next turn hits them.
 
 from typing import Literal
 
+from runtime.images.sight import Blindness
 from runtime.prompt import conversation as chat
 from runtime.protocols.attachments import stand_in
 from runtime.protocols.bodies import check_inner_json, decode_arguments, refuse_fields
 from runtime.protocols.caller import Origin
+from runtime.protocols.images import as_block, read_image
 from runtime.protocols.markers import mark_last, to_marker
 from runtime.protocols.responses import items
 from runtime.protocols.responses.tools import CUSTOM_ARGUMENT, SEARCH, Toolbox, function_name
@@ -74,9 +76,10 @@ class History:
         """What the item shows the model, if anything."""
         match item:
             case items.Message():
-                return _message("system" if item.role == "developer" else item.role, *self._texts(item))
+                role = "system" if item.role == "developer" else item.role
+                return _message(role, *self._blocks(item, role, f"{path}.content"))
             case items.AgentMessage():
-                return _message("user", *_address(item), *self._texts(item))
+                return _message("user", *_address(item), *self._blocks(item, "user", f"{path}.content"))
             case items.TimeReminder():
                 return _message("system", chat.Text(f"The current time is {item.current_time}."))
             case items.Reasoning() if thought := thought_of(item):
@@ -90,9 +93,9 @@ class History:
             case items.SearchCall():
                 return _message("assistant", chat.ToolCall(item.call_id or "", SEARCH, item.arguments))
             case items.CallOutput():
-                texts = self._texts(item)
-                marker = next((each.marker for each in reversed(texts) if each.marker), None)
-                return _message("user", chat.ToolResult(item.call_id or "", tuple(each.text for each in texts), marker))
+                contents, markers = self._contents(item, "user", f"{path}.output")
+                marker = next(filter(None, reversed(markers)), None)
+                return _message("user", chat.ToolResult(item.call_id or "", tuple(contents), marker))
             case items.SearchOutput():
                 references = tuple(map(chat.ToolReference, self._toolbox.add_found(item.tools, f"{path}.tools")))
                 return _message("user", chat.ToolResult(item.call_id or "", references or ("No tool was found.",)))
@@ -119,8 +122,22 @@ class History:
             self.format = update.text.format or self.format
         return self._toolbox.update(update.tools, f"{path}.tools") if update.tools else []
 
-    def _texts(self, item: items.Item) -> list[chat.Text]:
-        return [chat.Text(self._text(part), to_marker(self._origin, part.cache_control)) for part in parts_of(item)]
+    def _blocks(self, item: items.Item, role: _Role, path: str) -> list[chat.Text | chat.Image]:
+        return list(map(as_block, *self._contents(item, role, path)))
 
-    def _text(self, part: items.Part) -> str:
-        return stand_in(part.attachment, self._notices) if isinstance(part, items.AttachedPart) else part.text
+    def _contents(
+        self, item: items.Item, role: _Role, path: str
+    ) -> tuple[list[str | chat.Image], list[chat.Marker | None]]:
+        """What each part shows the model, and the marker of each."""
+        parts = parts_of(item)
+        contents = [self._content(part, role, f"{path}.{number}") for number, part in enumerate(parts)]
+        return contents, [to_marker(self._origin, part.cache_control) for part in parts]
+
+    def _content(self, part: items.Part, role: _Role, path: str) -> str | chat.Image:
+        if isinstance(part, items.AttachedPart):
+            return stand_in(part.attachment, self._notices)
+        if not isinstance(part, items.InputImage):
+            return part.text
+        if role == "system" and not isinstance(self._origin.sight, Blindness):  # the hosted API takes it there
+            return stand_in("system_image", self._notices)
+        return read_image(self._origin, part.fields, path, self._notices, role)

@@ -9,7 +9,7 @@ from runtime.protocols.attachments import Attachment
 from runtime.protocols.bodies import ShortName, convert
 from runtime.protocols.call import Json
 from runtime.protocols.markers import CacheControl
-from runtime.protocols.openai.conversational import ContentPart
+from runtime.protocols.openai.conversational import ContentPart, ImagePart
 
 
 class TextPart(ContentPart, tag="input_text"):
@@ -34,11 +34,11 @@ class _AgentText(ContentPart, tag="encrypted_content", rename={"text": "encrypte
     text: str
 
 
-class AttachedPart(ContentPart, tag="input_image"):
-    attachment: ClassVar[Attachment] = "image"
+class InputImage(ImagePart, tag="input_image"):
+    pass
 
 
-class _File(AttachedPart, tag="input_file"):
+class AttachedPart(ContentPart, tag="input_file"):
     attachment: ClassVar[Attachment] = "file"
 
 
@@ -50,7 +50,8 @@ class _Video(AttachedPart, tag="input_video_reference"):
     attachment: ClassVar[Attachment] = "video"
 
 
-Part: TypeAlias = TextPart | _OutputText | _ChatText | _Refusal | _AgentText | AttachedPart | _File | _Audio | _Video
+_AnyText: TypeAlias = TextPart | _OutputText | _ChatText | _Refusal | _AgentText
+Part: TypeAlias = _AnyText | InputImage | AttachedPart | _Audio | _Video
 
 
 class _Item(Struct, tag_field="type", kw_only=True):

@@ -120,6 +120,7 @@ def translate(origin: Origin, body: ResponsesBody, inputs: Inputs, max_tokens: i
     notices = _notices(body)
     found = _read_items(inputs, notices)
     body.mark_breakpoints([part for _, item in found for part in parts_of(item)], notices)
+    body.note_image_settings(origin, notices)
     toolbox = Toolbox(origin, notices)
     toolbox.add_to_prefix(body.tools or [], "tools")
     tools = list(toolbox.served)
@@ -184,7 +185,7 @@ def _read_items(inputs: Inputs, notices: list[str]) -> list[tuple[str, items.Ite
     check_count("input", len(inputs.inherited) + len(inputs.own), MAX_BLOCKS, "items")
     found = []
     for index, value in enumerate([*inputs.inherited, *inputs.own], -len(inputs.inherited)):
-        path = f"input.{index}" if index >= 0 else "previous_response_id"
+        path = f"input.{index}" if index >= 0 else f"previous_response_id.{index + len(inputs.inherited)}"
         item = items.read_item(value, path)
         if item is None:
             notices.append(f"items of the type {items.type_of(value)} were left out; this server cannot run that tool")

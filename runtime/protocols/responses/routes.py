@@ -76,7 +76,7 @@ class _Response:
 
     async def stream(self) -> Stream:
         with await submit(self._service, [self._job]) as batch:
-            await batch.wait_for_grammar()
+            await batch.wait_for_refusal()
             yield []
             yield self._numbered(event("created", response=self._start), event("in_progress", response=self._start))
             try:

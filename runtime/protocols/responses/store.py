@@ -18,7 +18,7 @@ from msgspec import json
 from runtime.config import Config
 from runtime.errors import EngineError, InvalidRequestError
 from runtime.front.turns import Turns
-from runtime.protocols.bodies import MAX_BODY_BYTES, check_count, decode
+from runtime.protocols.bodies import FEWER_IMAGE_BYTES, MAX_BODY_BYTES, decode
 from runtime.protocols.call import Json
 from runtime.protocols.responses.conventions import PreviousResponseError
 from runtime.protocols.responses.database import Database, StoredItem, Tables
@@ -134,7 +134,11 @@ def _needs_original(item: Json) -> bool:
 
 def _decode_all(texts: list[bytes]) -> list[Json]:
     """What is stored is held to the limits of a body, since a small request can refer to any amount of it."""
-    check_count("the stored items", sum(map(len, texts)), MAX_BODY_BYTES, "bytes")
+    if (size := sum(map(len, texts))) > MAX_BODY_BYTES:
+        raise InvalidRequestError(
+            f"the stored items: at most {MAX_BODY_BYTES:,} bytes are allowed, but there are {size:,}; "
+            f"send the conversation as input, and {FEWER_IMAGE_BYTES}"
+        )
     return decode(b"[%b]" % b",".join(texts), list[dict[str, Any]], "the stored items")
 
 

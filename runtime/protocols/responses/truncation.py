@@ -4,16 +4,18 @@ Each new cut spoils the prefix. So cuts are far apart, and their places depend o
 the turns that follow are cut at the same place, and hit.
 """
 
-from msgspec import json
 from msgspec.structs import replace
 
 from runtime.errors import PromptTooLongError
 from runtime.front.job import Job
 from runtime.front.service import Service
+from runtime.images.sight import Blindness, Sight
 from runtime.prompt.conversation import Message, ToolChange
+from runtime.protocols.images import bytes_without_images, images_in
 from runtime.protocols.responses.request import starts_turn
 
 _STRIDE_BYTES_PER_TOKEN = 1  # of the context, so cuts are about a quarter of it apart
+_BYTES_PER_FEATURE = 4  # an image counts as text with as many tokens would
 _OUTPUT_SHARE = 0.25  # of the context: the most that is kept free for the reply
 
 
@@ -40,7 +42,8 @@ async def truncate(service: Service, job: Job) -> Job:
 
     if await fits(job):
         return job
-    cuts = await service.in_worker(job.tenant, _cuts, conversation.messages, _STRIDE_BYTES_PER_TOKEN * context_length)
+    stride_bytes = _STRIDE_BYTES_PER_TOKEN * context_length
+    cuts = await service.in_worker(job.tenant, _cuts, conversation.messages, stride_bytes, service.sight)
     low, high = 0, len(cuts) - 1
     while low < high:
         middle = (low + high) // 2
@@ -51,7 +54,7 @@ async def truncate(service: Service, job: Job) -> Job:
     return cut_at(cuts[low]) if cuts else job
 
 
-def _cuts(messages: tuple[Message, ...], stride_bytes: int) -> list[int]:
+def _cuts(messages: tuple[Message, ...], stride_bytes: int, sight: Sight | Blindness) -> list[int]:
     """The messages that may come first. None is a call's result. After the last full stride, each one will do."""
     cuts = []
     rest = []
@@ -64,8 +67,18 @@ def _cuts(messages: tuple[Message, ...], stride_bytes: int) -> list[int]:
                 rest.clear()
                 num_bytes = 0
         if cuts or rest:  # the system prompt stays, so it does not count
-            num_bytes += len(json.encode(message))
+            num_bytes += _size_bytes(message, sight)
     return cuts + rest
+
+
+def _size_bytes(message: Message, sight: Sight | Blindness) -> int:
+    """An image's name does not count, as it changes once the image is part of a previous response."""
+    images = list(images_in([message]))
+    size = bytes_without_images(message, images)
+    for image in images:
+        assert not isinstance(sight, Blindness)
+        size += _BYTES_PER_FEATURE * sight.measure(image.data, image.name).num_features - len(image.name)
+    return size
 
 
 def _kept(messages: tuple[Message, ...], cut: int) -> tuple[Message, ...]:

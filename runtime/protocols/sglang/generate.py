@@ -5,15 +5,18 @@ import time
 from typing import Any, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from radix.tokens import unpack
 from runtime.errors import InvalidRequestError
 from runtime.front.acceptance import StepCounter
 from runtime.front.job import Job, Output
+from runtime.images.sight import Blindness
 from runtime.protocols.batch import Choice, submit
-from runtime.protocols.bodies import Count, RequestId, refuse_fields
+from runtime.protocols.bodies import Count, RequestId, is_given, refuse_fields
 from runtime.protocols.call import Call, Json, Stream
 from runtime.protocols.fields import Sampling, joined_salt
+from runtime.protocols.images import decode_image
 from runtime.protocols.prompts import collect_jobs, count_prompts, is_batch, split_prompts
 from runtime.protocols.replies import encoded, hits_by_source, notice_of, text_of, token_text
 from runtime.scheduling.request import Logprob
@@ -40,6 +43,7 @@ class _GenerateSampling(Sampling, kw_only=True, forbid_unknown_fields=True):
 class _GenerateBody(Struct, kw_only=True):
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
+    image_data: Any = None  # an image or a list of them; in a batch, one image for all, or an entry for each prompt
     sampling_params: _GenerateSampling | list[_GenerateSampling] | None = None
     rid: RequestId | list[RequestId] | None = None
     stream: bool | None = None
@@ -57,7 +61,6 @@ class _GenerateBody(Struct, kw_only=True):
     return_hidden_states: Any = None
     lora_path: Any = None
     input_embeds: Any = None
-    image_data: Any = None
     audio_data: Any = None
     video_data: Any = None
 
@@ -82,7 +85,7 @@ async def read_job(call: Call) -> Job:
 async def _read(call: Call) -> tuple[_GenerateBody, list[Job], bool]:
     """Also says whether the reply is a list."""
     body = await call.read(_GenerateBody)
-    refuse_fields(body, "token_ids_logprob", "lora_path", "input_embeds", "image_data", "audio_data", "video_data")
+    refuse_fields(body, "token_ids_logprob", "lora_path", "input_embeds", "audio_data", "video_data")
     refuse_fields(body, "custom_logit_processor", "session_params", "max_thinking_tokens", "return_hidden_states")
     given = body.input_ids if body.text is None else body.text
     if given is None or (body.text is not None and body.input_ids is not None):
@@ -93,7 +96,34 @@ async def _read(call: Call) -> tuple[_GenerateBody, list[Job], bool]:
 
 def _jobs(call: Call, body: _GenerateBody, given: str | list[Any]) -> list[Job]:
     prompts = split_prompts(given, "input_ids" if body.text is None else "text")
-    return collect_jobs(_job(call, body, prompt, index, len(prompts)) for index, prompt in enumerate(prompts))
+    jobs = (_job(call, body, prompt, index, len(prompts)) for index, prompt in enumerate(prompts))
+    if is_given(body.image_data):
+        entries = _image_entries(body.image_data, len(prompts)) if is_batch(given) else [("", body.image_data)]
+        jobs = (_with_images(call, job, *entry) for job, entry in zip(jobs, entries, strict=True))
+    return collect_jobs(jobs)
+
+
+def _image_entries(image_data: Any, size: int) -> list[tuple[str, Any]]:
+    """For each prompt of a batch: the rest of its images' path, and the images."""
+    if not isinstance(image_data, list):
+        return [("", image_data)] * size
+    if len(image_data) != size:
+        raise InvalidRequestError(f"image_data: expected one image, or a list of {size}, but got {len(image_data)}")
+    return [(f".{index}", entry) for index, entry in enumerate(image_data)]
+
+
+def _with_images(call: Call, job: Job, place: str, entry: Any) -> Job:
+    if not is_given(entry):
+        return job
+    if isinstance(call.sight, Blindness):  # a raw prompt has no place for a line of text instead
+        raise InvalidRequestError(f"image_data: this model cannot see images; {call.sight.reason or 'leave it out'}")
+    path = f"image_data{place}"
+    notices = list(job.notices)
+    if isinstance(entry, list):
+        images = [decode_image(source, f"{path}.{number}", notices) for number, source in enumerate(entry)]
+    else:
+        images = [decode_image(entry, path, notices)]
+    return replace(job, images=tuple(images), notices=tuple(notices))
 
 
 def _job(call: Call, body: _GenerateBody, prompt: str | list[int], index: int, size: int) -> Job:
@@ -134,7 +164,7 @@ def _job(call: Call, body: _GenerateBody, prompt: str | list[int], index: int, s
 
 async def _stream(call: Call, jobs: list[Job], writer: "_GenerateWriter") -> Stream:
     with await submit(call.service, jobs, _chunk_size) as batch:
-        await batch.wait_for_grammar()
+        await batch.wait_for_refusal()
         yield []
         while updates := await batch.next():
             yield await batch.write_updates(updates, writer.update)

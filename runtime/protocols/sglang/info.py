@@ -3,6 +3,7 @@
 import dataclasses
 from importlib.metadata import version
 
+from runtime.images.sight import Blindness
 from runtime.protocols.call import Call, Json
 
 
@@ -16,7 +17,7 @@ async def model_info(call: Call) -> Json:
         "model_type": service.model.model_type,
         "architectures": service.model.architectures,
         "vocab_size": service.model.vocab_size,
-        "has_image_understanding": False,
+        "has_image_understanding": not isinstance(service.sight, Blindness),
         "has_audio_understanding": False,
     }
 
