@@ -10,6 +10,7 @@ from runtime.prompt.conversation import (
     ContentBlock,
     Conversation,
     Delta,
+    Image,
     Span,
     Text,
     Thinking,
@@ -87,18 +88,21 @@ def _part(role: str, blocks: Iterable[ContentBlock], start: int, end: int) -> Pa
         match block:
             case Text():
                 texts.append(block.text)
+            case Image():
+                others.append(block.tokens)
             case Thinking():
                 thoughts.append(block.text)
             case ToolCall():
                 others.append((block.name, repr(block.arguments)))
                 ids.append(block.id)
             case ToolResult():
-                others.append((block.content, block.is_error))
+                content = tuple(part.tokens if isinstance(part, Image) else part for part in block.content)
+                others.append((content, block.is_error))
                 ids.append(block.call_id)
             case ToolChange():
                 others.append((block.name, block.is_removal))
-    content = hash((role, "".join(texts).strip(), *others))
+    content_hash = hash((role, "".join(texts).strip(), *others))
     thinking = "".join(thoughts).strip()
-    spelling = hash((content, *texts, *ids))
+    spelling = hash((content_hash, *texts, *ids))
     is_short = not others and sum(map(len, texts)) < _SHORT_CHARACTERS
-    return Part(role, content, spelling, hash(thinking) if thinking else 0, is_short, start, end)
+    return Part(role, content_hash, spelling, hash(thinking) if thinking else 0, is_short, start, end)

@@ -3,6 +3,7 @@
 This work grows with the prompt, so the service runs it in worker threads.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,14 +14,16 @@ from runtime.config import Config
 from runtime.errors import InvalidRequestError, PromptTooLongError
 from runtime.front.checks import check_job, check_token_ids
 from runtime.front.job import Job
+from runtime.images.sight import Blindness, Sight
 from runtime.model.config import ModelConfig
 from runtime.prompt.codec import Codec
-from runtime.prompt.conversation import Conversation, Prompt
+from runtime.prompt.conversation import Conversation, Image, Prompt
 from runtime.prompt.grammars.constraints import with_bans, with_endings
-from runtime.scheduling.request import Request, SamplingParams
+from runtime.prompt.images import images_in
+from runtime.scheduling.request import PromptImage, Request, SamplingParams
 
 
-def load_codec(config: Config, folder: Path) -> Codec:
+def load_codec(config: Config, folder: Path, sight: Sight | Blindness | None = None) -> Codec:
     return Codec.load(
         folder,
         config.chat_template,
@@ -30,10 +33,12 @@ def load_codec(config: Config, folder: Path) -> Codec:
         tokenizer_path=config.tokenizer_path,
         tool_call_parser=config.tool_call_parser,
         reasoning_parser=config.reasoning_parser,
+        sight=sight,
     )
 
 
 class PreparedJob(NamedTuple):
+    job: Job  # with its images measured. Only the request has their files
     prompt: Prompt
     request: Request  # each choice gets a copy, with its own id and seed
 
@@ -56,14 +61,18 @@ class Preparer:
             if max_tokens is not None and len(job.prompt) > max_tokens:
                 raise PromptTooLongError(len(job.prompt), max_tokens)
             check_token_ids("the prompt", job.prompt, self._vocab_size)
-            return self._codec.raw_prompt(pack(job.prompt))
+            return self._codec.raw_prompt(pack(job.prompt), job.images, max_tokens)
+        if job.images:
+            assert isinstance(job.prompt, str)
+            return self._codec.encode_raw(job.prompt, job.images, job.tenant, max_tokens)
         return self._codec.encode(job.prompt, job.tenant, max_tokens)
 
-    def prepare(self, job: Job) -> PreparedJob:
-        check_job(job, self._vocab_size)
+    def prepare(self, sent: Job) -> PreparedJob:
+        check_job(sent, self._vocab_size)
         max_tokens = self._context_length - 1  # one position is for the first output token
+        job = self._measured(sent, max_tokens)
         prompt = self.encode(job, max_tokens)
-        tokens = unpack(prompt.tokens)
+        tokens = unpack(prompt.inputs)
         if not len(tokens):
             raise InvalidRequestError("the prompt is empty; send at least one token")
         if len(tokens) > max_tokens:
@@ -80,13 +89,19 @@ class Preparer:
             tenant=job.tenant,
             namespace=job.namespace,
             conversation_key=job.conversation_key,
+            images=_with_files(prompt.images, sent, job),
             breakpoints=prompt.effective_breakpoints(self._min_cacheable_tokens),
             checkpoints=prompt.checkpoints or (),
             prediction=job.prediction or b"",
             output_recurs=prompt.output_recurs,
             store=job.store,
         )
-        return PreparedJob(prompt, request)
+        return PreparedJob(job, prompt, request)
+
+    def _measured(self, job: Job, max_tokens: int) -> Job:
+        if job.conversation:
+            return replace(job, prompt=self._codec.measured_chat(job.conversation, max_tokens))
+        return replace(job, images=self._codec.measured(job.images, max_tokens))
 
     def _fit_params(self, job: Job, num_prompt_tokens: int) -> SamplingParams:
         params = job.params
@@ -114,6 +129,18 @@ class Preparer:
             stop_token_ids=stop_token_ids,
             grammar=masks,
         )
+
+
+def _with_files(images: tuple[PromptImage, ...], sent: Job, measured: Job) -> tuple[PromptImage, ...]:
+    if not images:
+        return ()
+    pairs = zip(_images_of(sent), _images_of(measured), strict=True)
+    files = {image.tokens.digest: original.data for original, image in pairs if image.tokens}
+    return tuple(replace(image, data=files[image.digest]) for image in images)
+
+
+def _images_of(job: Job) -> Sequence[Image]:
+    return images_in(job.conversation) if job.conversation else job.images
 
 
 def _may_complete(job: Job) -> bool:

@@ -130,6 +130,7 @@ class Prewarmer:
             scope=Scope(job.tenant, job.namespace, public_length(breakpoints)),
             checkpoints=prompt.checkpoints or (),
             breakpoints=self._likely_breakpoints(history) if prompt.breakpoints else (),
+            images=history.images,
         )
 
     def _likely_breakpoints(self, history: History) -> tuple[int, ...]:

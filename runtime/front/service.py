@@ -12,6 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
+from msgspec.structs import replace
+
 from radix.tokens import WIDTH
 from radix.views.view import TreeView
 from runtime import wire
@@ -131,7 +133,7 @@ class Service:
             log.warning("%s", self.defaults.notice)
         ready, self.codec = await asyncio.gather(
             self._link.call(wire.Start(config, str(folder), dict(quotas)), wire.Ready, ConfigError),
-            asyncio.to_thread(load_codec, config, folder),
+            asyncio.to_thread(load_codec, config, folder, self.sight),
         )
         self.defaults.check_template_options(self.codec)
         self.info = ready.info
@@ -188,6 +190,7 @@ class Service:
         job = self.defaults.for_job(job)
         first_seed = self.defaults.next_seed(job.tenant) if job.seed is None else job.seed
         prompt, request, case = await self.in_worker(job.tenant, self._prepare, job)
+        job = case.job  # it is kept beyond the request's end, so it must hold no image's file
         if self.waits_for_room:
             await self._wait_for_room(job.n)
         name = job.tenant, job.id
@@ -212,10 +215,10 @@ class Service:
         return generation
 
     async def rehearse(self, job: Job) -> bytes:
-        """The tokens of a job's prompt, or the error that `submit` would raise before the job reached the core."""
+        """The inputs of a job's prompt, or the error that `submit` would raise before the job reached the core."""
         self._check_size(job)
         prepared = await self.in_worker(job.tenant, self._preparer.prepare, self.defaults.for_job(job))
-        return prepared.prompt.tokens
+        return prepared.prompt.inputs
 
     async def count_tokens(self, job: Job, max_tokens: int | None = None) -> int:
         """A prompt that is far beyond `max_tokens` is refused, which is quicker than counting it."""
@@ -225,8 +228,8 @@ class Service:
     async def probe(self, job: Job) -> Admission:
         """The admission that this job would get now, with no effect."""
         job = self.defaults.for_job(job)
-        _, request, case = await self.in_worker(job.tenant, self._prepare, job)
-        admitted = await self._link.call(wire.Probe(request), Admitted)
+        prompt, request, case = await self.in_worker(job.tenant, self._prepare, job)
+        admitted = await self._link.call(wire.Probe(replace(request, images=prompt.images)), Admitted)
         return self._diagnostics.explain(case, admitted, time.monotonic())
 
     def abort(self, tenant: str | None, id: str | None) -> None:
@@ -285,7 +288,7 @@ class Service:
         return await self._worker_turns.run(tenant, start)
 
     def _prepare(self, job: Job) -> tuple[Prompt, Request, Case]:
-        prompt, request = self._preparer.prepare(job)
+        job, prompt, request = self._preparer.prepare(job)
         return prompt, request, self._diagnostics.open(job, prompt)
 
     def _check_size(self, job: Job) -> None:

@@ -12,6 +12,7 @@ MIN_CHARACTERS = 4 << 20
 MIN_REPEATED_CHARACTERS = 1 << 20  # tokenizing takes over 100 bytes for each
 CHARACTERS_PER_TOKEN = 16  # of the context; prose and code have about 4
 RENDER_CPU_S = 5.0
+MAX_COUNTED_TOKENS = 1 << 20  # for a prompt that need not fit a context
 
 _USUAL_CHARACTERS_PER_TOKEN = 4
 

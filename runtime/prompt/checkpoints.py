@@ -6,6 +6,9 @@ The positions follow from the template's habits, so the chat is rendered and tok
 from radix.tokens import WIDTH
 from runtime.prompt.conversation import Conversation
 from runtime.prompt.habits import Habits, TokenizedChat, is_question
+from runtime.scheduling.request import PromptImage
+
+_MAX_IMAGE_ENDS = 2  # each may cost a checkpoint's memory
 
 
 def find_checkpoints(conversation: Conversation, chat: TokenizedChat, habits: Habits) -> tuple[int, ...]:
@@ -17,6 +20,7 @@ def find_checkpoints(conversation: Conversation, chat: TokenizedChat, habits: Ha
         deepest = min(deepest, _after_handover(chat, last, habits.handover))
 
     positions = {deepest, chat.after_lead_in(last, habits.lead_in)}  # the second is for an edit
+    positions.update(image_ends(chat.images))
     questions = [index for index, message in enumerate(conversation.messages) if is_question(message)]
     if questions and habits.rewrites_tool_rounds:
         positions.add(_after_handover(chat, questions[-1], habits.handover))
@@ -27,6 +31,11 @@ def find_checkpoints(conversation: Conversation, chat: TokenizedChat, habits: Ha
     if len(of_this_turn) > 1:
         positions.add(chat.end_of(of_this_turn[-2]))
     return tuple(sorted(position for position in positions if 0 < position <= deepest))
+
+
+def image_ends(images: tuple[PromptImage, ...]) -> list[int]:
+    """Another question about the same pictures leaves a prompt behind one of the last."""
+    return [image.end for image in images[-_MAX_IMAGE_ENDS:]]
 
 
 def _after_handover(chat: TokenizedChat, message: int, handover: bytes) -> int:

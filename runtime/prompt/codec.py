@@ -5,6 +5,7 @@ A prompt's tokens depend only on the model's files, the request and, if the temp
 
 import json
 import logging
+from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
@@ -16,15 +17,17 @@ from runtime.checkpoint.files import missing_weight_files
 from runtime.checkpoint.hub import find_tokenizer
 from runtime.checkpoint.tokenizer_files import read_tokenizer
 from runtime.errors import ConfigError, InvalidRequestError
+from runtime.images.sight import Blindness, Sight
 from runtime.prompt.budget import Budget
 from runtime.prompt.calls.parser import CallParser
 from runtime.prompt.calls.spelling import spellings
-from runtime.prompt.checkpoints import find_checkpoints
-from runtime.prompt.conversation import Constraint, Conversation, Prompt
+from runtime.prompt.checkpoints import find_checkpoints, image_ends
+from runtime.prompt.conversation import Constraint, Conversation, Image, Prompt
 from runtime.prompt.grammars.constraints import constraint_grammar
 from runtime.prompt.grammars.reply import ReplyGrammar, binds_calls, callable_tools
 from runtime.prompt.habits import HabitFinder, TokenizedChat, is_question
-from runtime.prompt.marks import BREAK, unmarked, well_formed
+from runtime.prompt.images import ImageExpander
+from runtime.prompt.marks import BREAK, END, unmarked, well_formed
 from runtime.prompt.next_turn import NextTurnFinder
 from runtime.prompt.outline import Outline
 from runtime.prompt.replies.reader import Detokenizer, ReplyReader
@@ -47,6 +50,7 @@ class Codec:
         lookback_blocks: int | None = None,
         date: datetime | None = None,
         parsers: Parsers = Parsers(),  # noqa: B008 (it is a tuple)
+        sight: Sight | Blindness | None = None,
     ) -> None:
         if lookback_blocks is not None and lookback_blocks < 1:
             raise ConfigError(f"--lookback-blocks must be at least 1, not {lookback_blocks}")
@@ -56,8 +60,13 @@ class Codec:
         self._habits = HabitFinder(self._tokenize, tokenizer)
         self.next_turns = NextTurnFinder(self._tokenize, tokenizer, self._habits)
         self._has_checkpoints = False
+        self._expander = None
+        placeholder = ""
+        if sight is not None and not isinstance(sight, Blindness):
+            self._expander = ImageExpander(sight, tokenizer)
+            placeholder = sight.placeholder
         self._renderers = {
-            name: Renderer(templates[name], tokenizer, date, parsers)
+            name: Renderer(templates[name], tokenizer, date, parsers, placeholder)
             for name in ("default", "tool_use")
             if name in templates
         }
@@ -74,6 +83,7 @@ class Codec:
         tokenizer_path: str | None = None,
         tool_call_parser: str | None = None,
         reasoning_parser: str | None = None,
+        sight: Sight | Blindness | None = None,
     ) -> "Codec":
         """With no tokenizer, random weights get one of bytes and the ChatML template, and trained ones take only ids.
 
@@ -87,7 +97,8 @@ class Codec:
         tokenizer_folder = folder if tokenizer_path is None else find_tokenizer(tokenizer_path)
         templates = find_templates(tokenizer_folder, chat_template) or find_templates(folder, None)
         if stored := read_tokenizer(tokenizer_folder):
-            return cls(Tokenizer(stored.backend, stored.named_tokens), templates, lookback_blocks, date, parsers)
+            tokenizer = Tokenizer(stored.backend, stored.named_tokens)
+            return cls(tokenizer, templates, lookback_blocks, date, parsers, sight)
         is_bare_config = missing_weight_files(folder) and not (folder / "tokenizer_config.json").exists()
         if random_weights or is_bare_config:
             log.info("%s has no tokenizer.json, so each byte is one token, which suits only random weights", folder)
@@ -99,29 +110,44 @@ class Codec:
         """Call this for a model that resumes only from checkpoints. Each prompt then says where it wants them."""
         self._has_checkpoints = True
 
-    def raw_prompt(self, tokens: bytes) -> Prompt:
-        """Tokens that come with no conversation, so that nothing is known of their parts."""
-        return Prompt(tokens, checkpoints=() if self._has_checkpoints else None)
+    def measured(self, images: Sequence[Image], max_tokens: int | None = None) -> tuple[Image, ...]:
+        """Each with its tokens, and without its file. The other methods measure any image that has none yet."""
+        return tuple(self._expander_for(images[0]).measured(images, max_tokens)) if images else ()
+
+    def measured_chat(self, conversation: Conversation, max_tokens: int | None = None) -> Conversation:
+        """With its images as `measured` gives them."""
+        return self._expander.measured_chat(conversation, max_tokens) if self._expander else conversation
+
+    def raw_prompt(self, tokens: bytes, images: Sequence[Image] = (), max_tokens: int | None = None) -> Prompt:
+        """Ids that come with no conversation, so that nothing is known of their parts. Each image has a placeholder."""
+        if images:
+            tokens = self._expander_for(images[0]).with_margin_ids(tokens)
+        return self._raw_prompt(tokens, images, max_tokens)
+
+    def encode_raw(self, text: str, images: Sequence[Image], tenant: str, max_tokens: int | None = None) -> Prompt:
+        """As `encode`, for a raw string with a placeholder for each image."""
+        self._require_tokenizer("a prompt of text")
+        budget = Budget(max_tokens)
+        budget.spend(len(text))
+        if images:
+            text = self._expander_for(images[0]).with_margins(text)
+        tokens, _ = self._runs.encode(well_formed(text), tenant, budget)
+        tokens = pack(self.tokenizer.opening) + tokens + pack(self.tokenizer.closing)
+        return _not_empty(self._raw_prompt(tokens, images, max_tokens))
 
     def encode(self, prompt: Conversation | str, tenant: str, max_tokens: int | None = None) -> Prompt:
         """Control strings become control tokens in a raw string, but stay text in a conversation.
 
         `max_tokens` only refuses text that is far too long, before it costs much. The caller makes the exact check.
         """
-        self._require_tokenizer("a prompt of text")
-        budget = Budget(max_tokens)
         if isinstance(prompt, str):
-            budget.spend(len(prompt))
-            tokens, _ = self._runs.encode(well_formed(prompt), tenant, budget)
-            encoded = self.raw_prompt(pack(self.tokenizer.opening) + tokens + pack(self.tokenizer.closing))
-        else:
-            encoded = self._encode_chat(prompt, tenant, budget)
-        if not encoded.tokens:
-            raise InvalidRequestError("the prompt is empty: it needs at least one token")
-        return encoded
+            return self.encode_raw(prompt, (), tenant, max_tokens)
+        self._require_tokenizer("a prompt of text")
+        conversation = self.measured_chat(prompt, max_tokens)
+        return _not_empty(self._encode_chat(conversation, tenant, Budget(max_tokens)))
 
     def text(self, conversation: Conversation) -> str:
-        """What the chat template writes. A control string in it is text if it came from the caller."""
+        """What the chat template writes, with a placeholder for each image. A caller's control strings are text."""
         return unmarked(self._render(conversation, Outline(conversation), Budget())).replace(BREAK, "")
 
     def first_shown_thinking(self, conversation: Conversation, tenant: str) -> int:
@@ -196,13 +222,27 @@ class Codec:
         detokenizer = Detokenizer(self.tokenizer, tail, skipped, signs, starts_text=starts_text)
         return ReplyReader(detokenizer, thinking, calls, stop, keep_stop, stop_regex)
 
+    def _raw_prompt(self, tokens: bytes, images: Sequence[Image], max_tokens: int | None) -> Prompt:
+        if not images:
+            return Prompt(tokens, checkpoints=() if self._has_checkpoints else None)
+        tokens, placed, _ = self._expander_for(images[0]).expand(tokens, self.measured(images, max_tokens), {})
+        deepest = len(tokens) // WIDTH - 1
+        checkpoints = *(end for end in image_ends(placed) if end < deepest), deepest
+        return Prompt(tokens, checkpoints=checkpoints if self._has_checkpoints else None, images=placed)
+
     def _encode_chat(self, conversation: Conversation, tenant: str, budget: Budget) -> Prompt:
         renderer = self._renderer(conversation)
         chat = self._tokenize(conversation, tenant, budget)
         num_tokens = len(chat.tokens) // WIDTH
         spans, breakpoints = chat.outline.locate(chat.positions, num_tokens, self._lookback_blocks)
         prompt = Prompt(
-            chat.tokens, spans, breakpoints, renderer.opens_thinking(conversation), day=renderer.printed_day()
+            chat.tokens,
+            spans,
+            breakpoints,
+            renderer.opens_thinking(conversation),
+            day=renderer.printed_day(),
+            images=chat.images,
+            image_paths=chat.image_paths,
         )
         if not self._has_checkpoints:
             return prompt
@@ -216,10 +256,24 @@ class Codec:
 
     def _tokenize(self, conversation: Conversation, tenant: str, budget: Budget) -> TokenizedChat:
         outline = Outline(conversation)
-        tokens, positions = self._runs.encode(self._render(conversation, outline, budget), tenant, budget)
-        return TokenizedChat(outline, tokens, positions)
+        text = self._render(conversation, outline, budget)
+        if not outline.images:
+            return TokenizedChat(outline, *self._runs.encode(text, tenant, budget))
+        assert self._expander
+        tokens, positions = self._runs.encode(self._expander.with_margins(text), tenant, budget)
+        # Tool results, and so their images, are rendered in the order of their calls.
+        in_order = sorted(outline.images, key=lambda each: positions.get(END + each.label, 0))
+        tokens, images, positions = self._expander.expand(tokens, [each.image for each in in_order], positions)
+        return TokenizedChat(outline, tokens, positions, images, tuple(each.path for each in in_order))
+
+    def _expander_for(self, image: Image) -> ImageExpander:
+        if not self._expander:
+            raise InvalidRequestError(f"{image.name}: this model sees no images; leave it out, or serve one that does")
+        return self._expander
 
     def _render(self, conversation: Conversation, outline: Outline, budget: Budget) -> str:
+        if outline.images:
+            self._expander_for(outline.images[0].image)
         try:
             return self._renderer(conversation).render(conversation, outline, budget)
         except RecursionError:
@@ -244,3 +298,9 @@ class Codec:
                 "this model has no chat template: send a raw prompt, or start the server with --chat-template FILE"
             )
         return self._renderers[name]
+
+
+def _not_empty(prompt: Prompt) -> Prompt:
+    if not prompt.tokens:
+        raise InvalidRequestError("the prompt is empty: it needs at least one token")
+    return prompt

@@ -22,12 +22,21 @@ class Text(Struct, frozen=True):
     marker: Marker | None = None
 
 
+class ImageTokens(Struct, frozen=True):
+    """What a model makes of an image's file. The fields are as in `PromptImage`."""
+
+    digest: bytes
+    inputs: bytes
+    grid: tuple[int, int] | None
+
+
 class Image(Struct, frozen=True):
     """In a user's message, or in a tool's result. Only a model that sees images is given one."""
 
     data: bytes  # the file, as it was sent
     name: str  # where the caller put it, in the words of the caller's protocol
     marker: Marker | None = None
+    tokens: ImageTokens | None = None  # once it is measured. The file is then left out
 
 
 class Thinking(Struct, frozen=True):
@@ -120,13 +129,25 @@ class Prompt(Struct, frozen=True):
     checkpoints: tuple[int, ...] | None = None
     output_recurs: bool = True  # as in `Request`
     day: int = 0  # the ordinal of today, if the template prints the date
-    images: tuple[PromptImage, ...] = ()  # in order
+    images: tuple[PromptImage, ...] = ()  # in order, without their files
+    image_paths: tuple[str, ...] = ()  # of each, if this is a chat: as in `Span`, or messages.4.content.0.content.1
+
+    @property
+    def inputs(self) -> bytes:
+        """The packed token ids that the model gets. Show these to a caller, and never `tokens`."""
+        pieces: list[bytes] = []
+        copied = 0
+        for image in self.images:
+            pieces += self.tokens[copied * WIDTH : image.start * WIDTH], image.inputs
+            copied = image.end
+        return b"".join(pieces) + self.tokens[copied * WIDTH :]
 
     def effective_breakpoints(self, min_tokens: int) -> tuple[Breakpoint, ...]:
         """Those that count, where the contract puts them."""
         num_tokens = len(self.tokens) // WIDTH
         at_most = None if self.checkpoints is None else num_tokens - 1
-        return effective(self.breakpoints, num_tokens, min_tokens, at_most=at_most)
+        image_starts = [image.start for image in self.images]
+        return effective(self.breakpoints, num_tokens, min_tokens, at_most=at_most, image_starts=image_starts)
 
 
 class Constraint(Struct, frozen=True):

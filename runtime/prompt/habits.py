@@ -12,9 +12,10 @@ from typing import NamedTuple, TypeAlias
 from radix.tokens import WIDTH, common_length, unpack
 from runtime.errors import InvalidRequestError
 from runtime.prompt.budget import Budget
-from runtime.prompt.conversation import Conversation, Message, Text, Thinking, Tool, ToolCall, ToolResult
+from runtime.prompt.conversation import Conversation, Image, Message, Text, Thinking, Tool, ToolCall, ToolResult
 from runtime.prompt.outline import Outline
 from runtime.prompt.tokenizer import Tokenizer
+from runtime.scheduling.request import PromptImage
 
 _MAX_REMEMBERED = 256  # requests choose the template's options, so there is no natural bound
 _MAX_PROBE_TOKENS = 8192
@@ -37,6 +38,8 @@ class TokenizedChat(NamedTuple):
     outline: Outline
     tokens: bytes
     positions: dict[str, int]  # of each mark
+    images: tuple[PromptImage, ...] = ()  # this and the next are as in `Prompt`
+    image_paths: tuple[str, ...] = ()
 
     def start_of(self, message: int) -> int:
         return self.outline.start_of(message, self.positions)
@@ -133,7 +136,8 @@ def is_in_tool_loop(conversation: Conversation) -> bool:
 
 def is_question(message: Message) -> bool:
     """Whether a message is more than tool results. Most templates get a late system message as the user's."""
-    return message.role != "assistant" and any(isinstance(block, Text) and block.text for block in message.blocks)
+    is_said = (isinstance(block, Image) or (isinstance(block, Text) and block.text) for block in message.blocks)
+    return message.role != "assistant" and any(is_said)
 
 
 def spelt(tokenizer: Tokenizer, tokens: bytes) -> bytes:

@@ -14,6 +14,8 @@ BREAK = "\ud800"  # put inside a control string that a caller sent, so that it i
 CUT = "\ud801"  # where a prefilled reply ends
 SLOT = "\ud802"  # where the tools go in the system text
 OWN_SYSTEM = "\ud805"  # where the system text goes that the template writes if the caller gives none
+STUB_START = "\ud806"  # these two go around an image's label, in the text of its turn
+STUB_END = "\ud807"
 
 # A mark is START or END, then a block's label, then _CLOSE.
 # START and END have the same first character, because `re` finds one fixed character far faster than either of two.

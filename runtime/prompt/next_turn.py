@@ -16,6 +16,7 @@ from runtime.prompt.habits import QUESTION, HabitFinder, Tokenize, is_in_tool_lo
 from runtime.prompt.replies.parts import ReplyPart, as_message, join_deltas
 from runtime.prompt.replies.reasoning import is_reasoning_tag
 from runtime.prompt.tokenizer import Tokenizer
+from runtime.scheduling.request import PromptImage
 
 # The ids of calls and the text of their results are not known yet. What these guesses have in common is certain.
 _GUESSES = ("aaaaaaaaa", "The end"), ("ZZZZZZZZZ", "\n\nSo")
@@ -36,6 +37,7 @@ class History(NamedTuple):
 
     tokens: bytes  # packed
     markers: tuple[int, ...]  # where the last request's markers lie in it
+    images: tuple[PromptImage, ...] = ()
 
 
 class NextTurnFinder:
@@ -111,7 +113,7 @@ class NextTurnFinder:
         new_text = chat.after_lead_in(len(chat.outline.messages) - 1, lead_in)
         length = min(new_text, common_length(chat.tokens, chats[-1].tokens))
         _, breakpoints = chat.outline.locate(chat.positions, length, None)
-        return History(chat.tokens[: length * WIDTH], tuple(point.position for point in breakpoints))
+        return History(chat.tokens[: length * WIDTH], tuple(point.position for point in breakpoints), chat.images)
 
 
 def _is_plain(message: Message) -> bool:

@@ -12,6 +12,7 @@ from runtime.errors import InvalidRequestError
 from runtime.prompt.conversation import (
     ContentBlock,
     Conversation,
+    Image,
     Marker,
     Message,
     Section,
@@ -25,8 +26,18 @@ from runtime.prompt.conversation import (
 )
 from runtime.prompt.marks import END, START
 
-_ALLOWED_BLOCKS = {"system": (Text, ToolChange), "user": (Text, ToolResult), "assistant": (Text, Thinking, ToolCall)}
-_WIRE_NAMES = {Thinking: "thinking", ToolCall: "tool_use", ToolResult: "tool_result", ToolChange: "tool_addition"}
+_ALLOWED_BLOCKS = {
+    "system": (Text, ToolChange),
+    "user": (Text, Image, ToolResult),
+    "assistant": (Text, Thinking, ToolCall),
+}
+_WIRE_NAMES = {
+    Image: "an image",
+    Thinking: "a thinking",
+    ToolCall: "a tool_use",
+    ToolResult: "a tool_result",
+    ToolChange: "a tool_addition",
+}
 
 
 class OutlineEntry(NamedTuple):
@@ -35,6 +46,13 @@ class OutlineEntry(NamedTuple):
     label: str  # names the block in its marks; it has only digits and dots, which no template filter changes
     block: ContentBlock | Tool
     marker: Marker | None
+
+
+class OutlineImage(NamedTuple):
+    path: str
+    label: str
+    block_label: str  # that of the tool result which holds it, or else its own
+    image: Image
 
 
 class Outline:
@@ -49,6 +67,7 @@ class Outline:
         ]
         self.messages = list(_outline_messages(conversation.messages))  # the role and the entries of each
         self._entries = self.tools + [entry for _, entries in self.messages for entry in entries]
+        self.images = list(_outline_images(self._entries))
         _check_tool_names(conversation.tools)
         _check_markers([(entry, entry.marker) for entry in self._entries if entry.marker])
 
@@ -136,10 +155,20 @@ def _outline_messages(messages: tuple[Message, ...]) -> Iterator[tuple[str, list
         for number, block in enumerate(message.blocks, first_number):
             if not isinstance(block, _ALLOWED_BLOCKS[message.role]):
                 name = _WIRE_NAMES[type(block)]
-                raise InvalidRequestError(f"{path}.{number}: a {message.role} message cannot hold a {name} block")
+                raise InvalidRequestError(f"{path}.{number}: a {message.role} message cannot hold {name} block")
             marker = None if isinstance(block, Thinking) else block.marker
             entries.append(OutlineEntry(section, f"{path}.{number}", f"{label}.{number}", block, marker))
         yield message.role, entries
+
+
+def _outline_images(entries: list[OutlineEntry]) -> Iterator[OutlineImage]:
+    for _, path, label, block, _ in entries:
+        if isinstance(block, Image):
+            yield OutlineImage(path, label, label, block)
+        elif isinstance(block, ToolResult):
+            for number, part in enumerate(block.content):
+                if isinstance(part, Image):
+                    yield OutlineImage(f"{path}.content.{number}", f"{label}.{number}", label, part)
 
 
 def _check_tool_names(tools: tuple[Tool, ...]) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 from radix.tokens import WIDTH, pack
 from runtime.errors import PromptTooLongError
-from runtime.prompt.budget import Budget
+from runtime.prompt.budget import MAX_COUNTED_TOKENS, Budget
 from runtime.prompt.marks import BREAK, MARK, START
 from runtime.prompt.tokenizer import TextRun, Tokenizer
 
@@ -22,7 +22,6 @@ _MARK_OVERHEAD_BYTES = 170
 _SLICE_CHARACTERS = 1 << 14
 _CUT_TOKENS = 32  # more than a cut through a word adds to the count
 _UNCOUNTED_TOKEN_BYTES = 3  # a text with more for each token of the context is counted before it is tokenized
-_MAX_COUNTED_TOKENS = 1 << 20  # for a prompt that need not fit a context
 
 _RunKey: TypeAlias = tuple[str, str, bool]  # tenant, marked text, whether it starts the prompt
 
@@ -108,7 +107,7 @@ class RunCache:
         for each in slices:
             size_bytes += self._tokenizer.normalized_bytes(each)
             budget.check_size(size_bytes)
-        max_tokens = budget.max_tokens or _MAX_COUNTED_TOKENS
+        max_tokens = budget.max_tokens or MAX_COUNTED_TOKENS
         if size_bytes <= (_UNCOUNTED_TOKEN_BYTES * max_tokens if budget.max_tokens else max_tokens):
             return
         count = 0

@@ -109,12 +109,17 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The ids of a raw prompt: control strings are control tokens, and BOS is added if the model has one."""
-        runs, controls = self.split(well_formed(text))
-        encoded = self.encode_runs([TextRun(run, index == 0) for index, run in enumerate(runs)])
-        ids = self.opening + encoded[0][0]
-        for control, (run_ids, _) in zip(controls, encoded[1:], strict=True):
-            ids += (control, *run_ids)
-        return ids + self.closing
+        return self.opening + self.encode_part(well_formed(text), is_first=True) + self.closing
+
+    def encode_part(self, text: str, *, is_first: bool = False) -> list[int]:
+        """The ids of a part of a prompt, with nothing around them. `is_first` is as in `TextRun`."""
+        texts, controls = self.split(text)
+        runs = [TextRun(run, is_first and index == 0) for index, run in enumerate(texts)]
+        encoded = iter(self.encode_runs([run for run in runs if run.text]))  # an image has thousands of empty runs
+        first, *rest = (next(encoded)[0] if run.text else [] for run in runs)
+        for control, run_ids in zip(controls, rest, strict=True):
+            first += (control, *run_ids)
+        return first
 
     def split(self, text: str) -> tuple[list[str], list[int]]:
         """The runs of text, some of them empty, and the control token between each two."""

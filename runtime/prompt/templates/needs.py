@@ -11,6 +11,7 @@ from typing import Any
 
 from runtime.errors import ConfigError
 from runtime.prompt.budget import Budget
+from runtime.prompt.templates.image_parts import image_stub
 from runtime.prompt.templates.probes import (
     ARGUMENT,
     LATER,
@@ -68,6 +69,8 @@ def learn_needs(template: Template) -> None:
     long_id = "call_0123456789"
     meet(showing([_QUESTION, calling(id=long_id), answering(id=long_id)], RESULT), short_ids=True)
     meet(lambda: shows(attempt(template, _DIALOGUE, [probe_tool()]), TOOL, REPLY), pinned_tools=True)
+    if template.placeholder:
+        _learn_image_roles(template)
 
 
 def waive_checks(template: Template, *, has_calls: bool) -> None:
@@ -90,6 +93,18 @@ def waive_checks(template: Template, *, has_calls: bool) -> None:
             template.needs = replace(before, waived_checks=before.waived_checks | {refusal.reason})
             if not shows(attempt(template, turns), *words):
                 template.needs = before
+
+
+def _learn_image_roles(template: Template) -> None:
+    """A template gets image parts wherever it shows them, since it may write more for one than the placeholder."""
+    content = image_stub("0") + LATER
+    chats = {"user": [turn("user", content)], "tool": [_QUESTION, calling(), answering() | {"content": content}]}
+    for role, turns in chats.items():
+        before = template.needs
+        template.needs = replace(before, roles_with_images=before.roles_with_images | {role})
+        rendering = rendered(template, turns)
+        if rendering.count(template.placeholder) != 1 or not shows(rendering, LATER):
+            template.needs = before
 
 
 def _shows_arguments(template: Template, arguments: Any) -> bool:

@@ -19,6 +19,7 @@ from runtime.prompt.outline import Outline
 from runtime.prompt.replies.reasoning import THINK, find_format
 from runtime.prompt.templates import prefill
 from runtime.prompt.templates.dialect import learn_dialect
+from runtime.prompt.templates.image_parts import mark_placeholders
 from runtime.prompt.templates.omissions import with_omissions_told
 from runtime.prompt.templates.printable import printable
 from runtime.prompt.templates.probes import RESULT, SYSTEM, USER, answering, attempt, calling, probe_tool, turn
@@ -49,8 +50,10 @@ class Parsers(NamedTuple):
 
 
 class Renderer:
-    def __init__(self, source: str, tokenizer: Tokenizer, date: datetime | None, parsers: Parsers) -> None:
-        self._template = Template(source, tokenizer.named_tokens)
+    def __init__(
+        self, source: str, tokenizer: Tokenizer, date: datetime | None, parsers: Parsers, placeholder: str = ""
+    ) -> None:
+        self._template = Template(source, tokenizer.named_tokens, placeholder)
         self._tokenizer = tokenizer
         self._date = date
         self.dialect = learn_dialect(self._template, parsers.calls)
@@ -92,6 +95,8 @@ class Renderer:
             shown = with_marks + (ending["content"] if ending else "")
             _check_nothing_is_dropped(writer.required_labels, shown, outline)
             text = writer.respeller.apply(transfer_marks(with_marks, text), partial(self._dropped_thought, variables))
+        if outline.images:
+            text = mark_placeholders(text, self._template.placeholder, turns, outline.images)
         if preface and OWN_SYSTEM in text:
             text = _with_own_system(text, probe, has_tools=bool(tools))
         if passage:

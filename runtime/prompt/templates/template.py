@@ -9,7 +9,8 @@ import jinja2
 
 from runtime.errors import ConfigError, InvalidRequestError
 from runtime.prompt.budget import Budget
-from runtime.prompt.marks import BREAK, marked_json, unmarked, well_formed
+from runtime.prompt.marks import BREAK, STUB_START, marked_json, unmarked, well_formed
+from runtime.prompt.templates.image_parts import as_parts, as_text
 from runtime.prompt.templates.sandbox import Program
 
 Turn: TypeAlias = dict[str, Any]  # a message as templates know it
@@ -40,6 +41,7 @@ class Needs:
     """Where a template must be run otherwise than `transformers` would run it."""
 
     roles_with_parts: frozenset[str] = frozenset()  # whose content it takes only as a list of parts
+    roles_with_images: frozenset[str] = frozenset()  # whose image parts it shows; others get the placeholder as text
     list_of_tools: bool = False  # even if there are none
     functions_variable: bool = False  # it reads the tools from `functions`, as JSON, and the date from `datetime`
     reasoning_field: bool = False  # in every assistant turn
@@ -53,8 +55,9 @@ class Needs:
 
 
 class Template:
-    def __init__(self, source: str, named_tokens: dict[str, str]) -> None:
+    def __init__(self, source: str, named_tokens: dict[str, str], placeholder: str = "") -> None:
         self.source = source
+        self.placeholder = placeholder  # for an image, if the model sees images
         self.needs = Needs()
         helpers = {"raise_exception": self._raise_exception, "strftime_now": _strftime_now, "documents": None}
         try:
@@ -104,6 +107,9 @@ class Template:
 
     def _fitted(self, turn: Turn) -> Turn:
         needs = self.needs
+        if self.placeholder and STUB_START in (content := turn["content"]):
+            takes_parts = turn["role"] in needs.roles_with_images
+            turn = turn | {"content": as_parts(content) if takes_parts else as_text(content, self.placeholder)}
         if turn["role"] in needs.roles_with_parts:
             turn = turn | {"content": _parts(turn)}
         if needs.reasoning_part and turn.get("reasoning_content"):

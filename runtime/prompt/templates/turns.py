@@ -14,11 +14,12 @@ from runtime.errors import InvalidRequestError
 from runtime.prompt.budget import Budget
 from runtime.prompt.calls.format import Call, CallFormat
 from runtime.prompt.calls.history import Lead, PastCall, Respeller, example_call, marked_calls
-from runtime.prompt.conversation import Text, Thinking, Tool, ToolCall, ToolChange, ToolResult
+from runtime.prompt.conversation import Image, Text, Thinking, Tool, ToolCall, ToolChange, ToolResult
 from runtime.prompt.marks import OWN_SYSTEM, Located, marked, marked_json, well_formed
 from runtime.prompt.outline import Outline, OutlineEntry
 from runtime.prompt.replies.reasoning import THINK
 from runtime.prompt.templates.dialect import Dialect
+from runtime.prompt.templates.image_parts import STUB, image_stub, join_blocks
 from runtime.prompt.templates.pairing import in_call_order
 from runtime.prompt.templates.probes import turn
 from runtime.prompt.templates.roles import fit_roles, join, result_as_text
@@ -124,6 +125,12 @@ class TurnWriter:
             self.required_labels.append(label)
         return marked(text, label)
 
+    def _required_around_images(self, text: str, label: str) -> str:
+        """A mark beside an image would become a part of its own. Images get theirs once they are rendered."""
+        pieces = STUB.split(text) if self._outline.images else [text]
+        pieces[::2] = [self._required(piece, label) for piece in pieces[::2]]
+        return "".join(pieces)
+
     def _function(self, tool: Tool) -> dict[str, Any]:
         description = {} if tool.description is None else {"description": tool.description}
         function = {"name": tool.name, **description, "parameters": tool.parameters}
@@ -137,16 +144,19 @@ class TurnWriter:
             if isinstance(block, Text):
                 texts.append(self._required(self._defuse(block.text), label))
                 continue
+            if isinstance(block, Image):
+                texts.append(image_stub(label))
+                continue
             if isinstance(block, ToolChange):
                 texts.append(self._required(self._change(block, path), label))
                 continue
             assert isinstance(block, ToolResult)
-            content = self._required(self._result(block, path), label)
+            content = self._required_around_images(self._result(block, path, label), label)
             if not self._dialect.has_calls:
                 texts.append(result_as_text(content))
                 continue
             if any(texts):
-                yield turn(role, join(*texts))
+                yield turn(role, join_blocks(texts))
             texts = []
             has_results = True
             name = self._call_names.get(block.call_id, "")
@@ -154,20 +164,22 @@ class TurnWriter:
             error = {"is_error": True} if block.is_error else {}
             yield turn("tool", content, tool_call_id=self._defuse(block.call_id), name=name, **error)
         if any(texts) or not has_results:
-            yield turn(role, join(*texts))
+            yield turn(role, join_blocks(texts))
 
-    def _result(self, result: ToolResult, path: str) -> str:
+    def _result(self, result: ToolResult, path: str, label: str) -> str:
         parts = []
-        for part in result.content:
+        for number, part in enumerate(result.content):
             if isinstance(part, str):
                 parts.append(self._defuse(part))
+            elif isinstance(part, Image):
+                parts.append(image_stub(f"{label}.{number}"))
             elif part.name in self._tools:
                 parts.append(self._reference(part.name))
             else:
                 raise InvalidRequestError(f"{path}: the tool reference {part.name!r} names none of `tools`")
         if result.is_error and not (self._dialect.has_errors and self._dialect.has_calls):
-            return f"Error: {join(*parts)}".rstrip()
-        return join(*parts)
+            return f"Error: {join_blocks(parts)}".rstrip()
+        return join_blocks(parts)
 
     def _change(self, change: ToolChange, path: str) -> str:
         if change.is_removal:
