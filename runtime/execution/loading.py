@@ -32,6 +32,7 @@ from runtime.execution.sizing import (
     choose_limits,
     count_weight_bytes,
 )
+from runtime.images.sight import Blindness, find_sight
 from runtime.model.config import ModelConfig
 from runtime.model.loader import check_cuts
 from runtime.model.place import WHOLE, Place, Ranks
@@ -45,7 +46,7 @@ log = logging.getLogger("radixserve")
 
 R = TypeVar("R", bound=ModelRunner)
 
-_MARGIN_BYTES = 2**30  # for what the measured step does not meet: graphs, penalties, grammars, a fragmented heap
+_MARGIN_BYTES = 2**30  # for what the measured step lacks: graphs, penalties, grammars, images, a fragmented heap
 
 
 def load_runner(config: Config, folder: Path, before_sizing: Callable[[], object] = lambda: None) -> ModelRunner:
@@ -117,6 +118,7 @@ class Loading:
             checkpoint_slots=checkpoint_slots,
             window=self._model.window,
             model_context=self._model.decoder.default_context,
+            image_block_tokens=image_block_tokens(config, self._folder, self._model),
         )
         info = RunnerInfo(
             limits=limits_for(working_bytes=0),
@@ -142,6 +144,14 @@ class Loading:
         runner.warm_up()
         memory.trim()  # what compiling and packing have left behind
         return runner
+
+
+def image_block_tokens(config: Config, folder: Path, model: ModelConfig) -> int:
+    """As in `Limits`."""
+    if not model.decoder.sees_ahead:
+        return 0
+    sight = find_sight(config, folder)
+    return 0 if isinstance(sight, Blindness) else sight.block_tokens
 
 
 def _doubling_position(model: ModelConfig) -> int:

@@ -16,13 +16,16 @@ from torch import Tensor
 from radix.tokens import IntArray
 from radix_kernels.interface import Batch, Plan, Windows
 from runtime.execution.graphs import Graphs
+from runtime.execution.images import ImageTable
 from runtime.execution.logprobs import finite, pick_logprobs
 from runtime.execution.mover import PoolMover
 from runtime.execution.overflow import OverflowCheck
+from runtime.execution.rope_rows import RopeRows
 from runtime.execution.sampler import Sampler
 from runtime.execution.states import StateTable
 from runtime.execution.transfer import download, upload_ints
 from runtime.execution.windows import WindowTable
+from runtime.model.layers.base import ImageFeatures
 from runtime.model.place import WHOLE
 from runtime.model.transformer import Transformer
 from runtime.scheduling.request import Logprob, SamplingParams
@@ -31,18 +34,29 @@ from runtime.scheduling.step import PENDING, Binding, RunnerInfo, SharedPrefix, 
 _SCORED_LOGITS = 2**23  # prompt logprobs are computed for so many logits at a time
 
 
-def _part_of(batch: Batch, kept: Tensor, rows: IntArray, positions: IntArray) -> Batch:
-    """The batch of the kept tokens, which have these rows and positions. They begin with all the decodes."""
+def _part_of(batch: Batch, keep: IntArray, kept: Tensor, rows: IntArray, positions: IntArray) -> Batch:
+    """The batch of the kept tokens, which have these rows and positions. They begin with all the decodes.
+
+    `keep` and `kept` are their places in the step, on the host and on the device.
+    """
     begins_entry = (np.diff(rows, prepend=-1) != 0) | (np.diff(positions, prepend=-1) != 1)
     firsts = np.flatnonzero(begins_entry)
+    lengths = np.diff(firsts, append=len(rows)).astype(np.int32)
+    last_visible = batch.last_visible
+    if last_visible is not None:
+        # No token may see past its entry. That cuts short only those which are kept to be checked: scored ones run
+        # to their image's end, and no feature samples.
+        entry_lasts = positions[firsts + lengths - 1].repeat(lengths)
+        last_visible = np.minimum(last_visible[keep], entry_lasts, dtype=np.int32)
     return replace(
         batch,
         positions=batch.positions[kept],
         slots=batch.slots[kept],
         rows=rows[firsts],
         starts=positions[firsts].astype(np.int32),
-        lengths=np.diff(firsts, append=len(rows)).astype(np.int32),
+        lengths=lengths,
         windows=Windows(batch.windows.table, batch.windows.slots[kept]) if batch.windows else None,
+        last_visible=last_visible,
     )
 
 
@@ -56,6 +70,9 @@ class ModelRunner:
         self.table = torch.zeros(limits.max_rows, limits.context_length, dtype=torch.int32, device=device)
         self.state_table = StateTable(limits, device) if limits.state_slots else None
         self.window_table = WindowTable(limits, device) if limits.window else None
+        decoder = model.config.decoder
+        self.image_table = ImageTable(limits.max_rows, decoder.vocabulary)
+        self._sees_ahead = decoder.sees_ahead
         self.last_tokens = torch.zeros(limits.max_rows, dtype=torch.int32, device=device)
         fused_draw = getattr(model.backend, "draw", None)
         self.sampler = Sampler(limits.max_rows, limits.context_length, model.config.vocab_size, device, fused_draw)
@@ -64,12 +81,22 @@ class ModelRunner:
         self._shared_source: list[SharedPrefix] = []
         self._shared: list[tuple[int, IntArray]] = []
 
-        # These closures must not refer to the runner: a cycle would keep its pool alive until a collection.
-        rope_tables = model.rope_tables(limits.context_length)
+        rope_tables = model.rope_tables(limits.context_length, limits.step_tokens if decoder.pair_axes else 0)
+        self._rope_rows: RopeRows | None = None
+        if decoder.pair_axes:
+            (tables,) = rope_tables.values()
+            self._rope_rows = RopeRows(tables, decoder.pair_axes, limits.context_length)
         memories = model.memories(self.pool)
 
-        def forward(tokens: Tensor, plan: Plan, keep: Tensor | None = None, kept_batch: Batch | None = None) -> Tensor:
-            return model.forward(tokens, rope_tables, memories, plan, keep, kept_batch)
+        # This closure must not refer to the runner: a cycle would keep its pool alive until a collection.
+        def forward(
+            tokens: Tensor,
+            plan: Plan,
+            keep: Tensor | None = None,
+            kept_batch: Batch | None = None,
+            features: ImageFeatures | None = None,
+        ) -> Tensor:
+            return model.forward(tokens, rope_tables, memories, plan, keep, kept_batch, features)
 
         self._forward_some = forward
         self._forward_all: Callable[[Tensor, Plan], Tensor] = forward
@@ -81,6 +108,7 @@ class ModelRunner:
 
     @torch.inference_mode()
     def launch(self, step: Step) -> Callable[[], StepResult]:
+        step = self.image_table.with_inputs(step)
         self._apply_changes(step)
         ends = step.lengths.cumsum()  # of each entry, among the step's tokens
         scored = [scoring.first + np.arange(len(scoring.targets)) for scoring in step.scorings]
@@ -144,7 +172,7 @@ class ModelRunner:
         windows = self.window_table.prepare(step, rows, positions) if self.window_table else None
         batch = Batch(
             self.table,
-            positions,
+            self._rows_of_rope(step, host_positions, positions),
             slots,
             step.rows,
             step.starts,
@@ -153,17 +181,27 @@ class ModelRunner:
             self._shared,
             recurrent,
             windows,
+            self.image_table.last_visible(step, host_positions) if self._sees_ahead else None,
         )
+        features = self.image_table.features(step, self.device)  # no graph or recording has a place for them
         keeps_all = len(step.sampled) == len(keep) == ends[-1]
-        if self.graphs and len(tokens) <= self.graphs.sizes[-1]:
+        if self.graphs and not features and len(tokens) <= self.graphs.sizes[-1]:
             states = self.graphs.run(tokens, batch)
             return states if keeps_all else states[kept]
         plan = self.model.plan(batch)
-        if keeps_all:
+        if keeps_all and not features:
             return self._forward_all(tokens, plan)
-        if not self.model.ends_with_readers:
-            return self._forward_some(tokens, plan, kept)
-        return self._forward_some(tokens, plan, kept, _part_of(batch, kept, host_rows[keep], host_positions[keep]))
+        kept_batch = None
+        if self.model.ends_with_readers:
+            kept_batch = _part_of(batch, keep, kept, host_rows[keep], host_positions[keep])
+        return self._forward_some(tokens, plan, kept, kept_batch, features)
+
+    def _rows_of_rope(self, step: Step, host_positions: IntArray, positions: Tensor) -> Tensor:
+        """A token's row is its position, unless the model places an image's features by row and column."""
+        if not self._rope_rows:
+            return positions
+        on_axes = self.image_table.axes(step, host_positions)
+        return positions if on_axes is None else self._rope_rows.prepare(on_axes)
 
     def _assume_drafts(self, step: Step, sampling_tokens: IntArray, is_drafted: NDArray[np.bool_]) -> None:
         """A drafted token is the input that follows the one whose sample it guesses."""

@@ -46,6 +46,8 @@ class Decoder:
     default_context: int
     dual_chunks_beyond: int | None = None  # dual chunk attention begins at this length, so no context may be longer
     outgrows_float16: bool = False  # trained models of this kind may have a residual stream beyond 65,504
+    # If features are placed by row and column: for each pair that RoPE turns, 0 (time), 1 (row) or 2 (column).
+    pair_axes: tuple[int, ...] = ()
     renames: tuple[tuple[str, str], ...] = ()  # (pattern, replacement), from a stored tensor's name to the layers' one
     skipped: tuple[str, ...] = ()  # patterns of stored tensors that generating text does not need
 
@@ -91,15 +93,24 @@ class Decoder:
         return any(block.layer_input for block in self.blocks)
 
     @property
+    def sees_ahead(self) -> bool:
+        """Whether attention runs both ways inside an image, in any layer."""
+        return any(attention.heads.sees_ahead for attention in self.attentions)
+
+    @property
     def ropes(self) -> list[Rope]:
         return list(dict.fromkeys(attention.rope for attention in self.attentions))
 
     def without_window(self) -> Decoder:
         """The same model, for a context in which the window never slides."""
+        return self.with_heads(lambda heads: replace(heads, window=None))
+
+    def with_heads(self, change: Callable[[Heads], Heads]) -> Decoder:
+        """The same model, with the heads of each attention layer changed."""
         blocks = list(self.blocks)
         for index, block in enumerate(blocks):
             if isinstance(mixer := block.mixer, Attention):
-                blocks[index] = replace(block, mixer=replace(mixer, heads=replace(mixer.heads, window=None)))
+                blocks[index] = replace(block, mixer=replace(mixer, heads=change(mixer.heads)))
         return replace(self, blocks=tuple(blocks))
 
     def layers_at(self, place: Place) -> range:

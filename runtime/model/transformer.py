@@ -12,7 +12,7 @@ from torch import Tensor
 
 from radix_kernels.interface import Backend, Batch, Plan
 from runtime.model.config import ModelConfig
-from runtime.model.layers.base import Inputs, Pass
+from runtime.model.layers.base import ImageFeatures, Inputs, Pass
 from runtime.model.layers.block import MixerMemory
 from runtime.model.layers.rope import Rope, RopeTables
 from runtime.model.loader import TensorLoader
@@ -42,8 +42,9 @@ class Transformer:
         self._pipeline = ranks
         self._stage = ranks if self.place.tp_size > 1 else None
 
-    def rope_tables(self, context_length: int) -> dict[Rope, RopeTables]:
-        return {rope: rope.tables(context_length, self.backend.device) for rope in self.config.decoder.ropes}
+    def rope_tables(self, context_length: int, spare_rows: int = 0) -> dict[Rope, RopeTables]:
+        device = self.backend.device
+        return {rope: rope.tables(context_length, device, spare_rows) for rope in self.config.decoder.ropes}
 
     def new_pool(self, num_slots: int, dtype: str) -> Tensor:
         """[planes, slots, d]. Nothing is initialized: the host's pages stay untouched until they are used."""
@@ -67,14 +68,15 @@ class Transformer:
         plan: Plan,
         keep: Tensor | None,
         kept_batch: Batch | None = None,
+        features: ImageFeatures | None = None,
     ) -> Tensor:
         """Add `tokens` to what each block keeps, and return the final states at `keep` (None: at all).
 
         If the model `ends_with_readers`, those attend for the kept tokens alone, which `kept_batch` must describe.
         Only the last stage of a pipeline has final states. The others return none.
         """
-        step = Pass(self.backend, plan, rope_tables, self._stage, self._inputs(tokens))
-        residual = self._first_states(tokens)
+        step = Pass(self.backend, plan, rope_tables, self._stage, self._inputs(tokens, features))
+        residual = self._first_states(tokens, features)
         update = None
         for block, memory in zip(self.blocks, memories, strict=True):
             mixed = block.mix(step, residual, update, memory)
@@ -100,15 +102,22 @@ class Transformer:
     def logits(self, states: Tensor) -> Tensor:
         return self.vocabulary.logits(self.backend, self._stage, states)
 
-    def _inputs(self, tokens: Tensor) -> Inputs | None:
+    def _embed(self, tokens: Tensor, features: ImageFeatures | None) -> Tensor:
+        """Features come as the first layer needs them, so the embedding's scale is not for them."""
+        states = self.vocabulary.embed(self.backend, self._stage, tokens)
+        if features:
+            states[features.tokens] = features.values.to(states.dtype)
+        return states
+
+    def _inputs(self, tokens: Tensor, features: ImageFeatures | None) -> Inputs | None:
         """They are looked up apart from the first states, which the blocks overwrite, and anew in each stage."""
         if not self._has_layer_inputs:
             return None
-        return Inputs(tokens, self.vocabulary.embed(self.backend, self._stage, tokens))
+        return Inputs(tokens, self._embed(tokens, features))
 
-    def _first_states(self, tokens: Tensor) -> Tensor:
+    def _first_states(self, tokens: Tensor, features: ImageFeatures | None) -> Tensor:
         if self.place.is_first:
-            return self.vocabulary.embed(self.backend, self._stage, tokens)
+            return self._embed(tokens, features)
         assert self._pipeline
         states = tokens.new_empty(len(tokens), self.config.hidden_size, dtype=self.backend.activation_dtype)
         return self._pipeline.take_over(states)

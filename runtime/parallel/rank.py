@@ -68,9 +68,11 @@ def load_rank(
     group = Group(place, device, meeting, deterministic=config.enable_deterministic_inference)
     num_sharing = count if device.type == "cpu" else 1  # the ranks whose weights and pools lie in one memory
 
-    def agree(config: Config, *, token_bytes: int, **measures: Any) -> Limits:
+    def agree(config: Config, *, token_bytes: int, image_block_tokens: int, **measures: Any) -> Limits:
         """All ranks must have the same limits, so each takes the smallest that any has room for."""
-        own = choose_limits(config, token_bytes=token_bytes * num_sharing, **measures)
+        # A rank on another machine may lack the `vision` extra, and then knows of no images. So this takes the most.
+        longest_image = -group.least([-image_block_tokens])[0]
+        own = choose_limits(config, token_bytes=token_bytes * num_sharing, image_block_tokens=longest_image, **measures)
         names = "capacity", "context_length", "max_rows", "step_tokens"
         sizes = dict(zip(names, group.least([getattr(own, name) for name in names]), strict=True))
         return replace(own, **sizes, steps_in_flight=place.pp_size, pipelined=True)

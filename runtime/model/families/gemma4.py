@@ -1,6 +1,8 @@
 """Gemma 4 as it is published: a text model beside encoders for images and sound."""
 
-from runtime.checkpoint.keys import Keys
+from dataclasses import replace
+
+from runtime.checkpoint.keys import Keys, invalid
 from runtime.model.decoder import Decoder
 from runtime.model.families import standard
 
@@ -9,5 +11,19 @@ DEFAULTS: dict[str, object] = {}
 
 
 def describe(keys: Keys) -> Decoder:
+    return with_images(keys, "gemma4_text")
+
+
+def with_images(keys: Keys, text_type: str) -> Decoder:
+    """The text model, and what it does differently for an image's features."""
     keys.pass_over("vision_soft_tokens_per_image")
-    return standard.unwrap(keys, "gemma4_text")
+    decoder = standard.unwrap(keys, text_type)
+    text = keys.section("text_config")
+    if text.get("use_bidirectional_attention", str, None) == "vision":  # unlike Gemma 3's, its full layers stay causal
+        decoder = decoder.with_heads(lambda heads: replace(heads, sees_ahead=heads.window is not None))
+    if not decoder.has_layer_inputs:
+        return decoder
+    pad_id = text.get("pad_token_id", int, 0)
+    if pad_id not in range(decoder.vocabulary.size):
+        raise invalid("text_config.pad_token_id must be an id below vocab_size")
+    return replace(decoder, vocabulary=replace(decoder.vocabulary, pad_id=pad_id))

@@ -2,12 +2,11 @@
 
 from runtime.checkpoint.keys import Keys
 from runtime.model.decoder import Decoder
-from runtime.model.families import standard
+from runtime.model.families import gemma4
 
 ARCHITECTURE = "Gemma4UnifiedForConditionalGeneration"
 DEFAULTS: dict[str, object] = {}
 
 
 def describe(keys: Keys) -> Decoder:
-    keys.pass_over("vision_soft_tokens_per_image")
-    return standard.unwrap(keys, "gemma4_unified_text")
+    return gemma4.with_images(keys, "gemma4_unified_text")

@@ -2,11 +2,11 @@
 
 from runtime.checkpoint.keys import Keys
 from runtime.model.decoder import Decoder
-from runtime.model.families import standard
+from runtime.model.families import qwen3_5
 
 ARCHITECTURE = "Qwen3_5MoeForConditionalGeneration"
 DEFAULTS: dict[str, object] = {}
 
 
 def describe(keys: Keys) -> Decoder:
-    return standard.unwrap(keys, "qwen3_5_moe_text")
+    return qwen3_5.with_images(keys, "qwen3_5_moe_text")

@@ -19,7 +19,7 @@ def describe(keys: Keys) -> Decoder:
 
 def text_model(keys: Keys, feed_forward: Mlp | Experts) -> Decoder:
     """Even when it is saved alone, its tensors may have the names that they had beside the image encoder."""
-    # These divide the frequencies among time, row and column. For text, all three are the token's position.
+    # These divide the frequencies among time, row and column, which differ only inside an image.
     standard.rope_settings(keys).pass_over("mrope_section", "mrope_interleaved")
     decoder = hybrid(keys, [feed_forward] * len(standard.layer_numbers(keys)))
     return replace(

@@ -1,4 +1,4 @@
-"""Causal attention with grouped queries: the mixer that keeps a key and a value for each token, or for a window.
+"""Attention with grouped queries: the mixer that keeps a key and a value for each token, or for a window.
 
 A rank holds whole heads, so attention and the KV need no communication. Its output is a partial sum.
 """

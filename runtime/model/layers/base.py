@@ -125,9 +125,16 @@ class Footprint(NamedTuple):
         return Footprint(*map(operator.add, self, other))
 
 
+class ImageFeatures(NamedTuple):
+    """What some of a step's tokens get in place of their embeddings."""
+
+    tokens: Tensor  # [N]: their numbers in the step
+    values: Tensor  # [N, D] float32
+
+
 class Inputs(NamedTuple):
     tokens: Tensor  # [T]
-    embeddings: Tensor  # [T, D]
+    embeddings: Tensor  # [T, D], with the features of images in their places
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class RopeTables(NamedTuple):
-    angles: Tensor  # [context, 2, head size / 2]: cosines and sines
+    angles: Tensor  # [context + spare rows, 2, head size / 2]: cosines and sines
     query_scales: Tensor | None  # [context]
 
 
@@ -178,18 +178,18 @@ class Rope:
         still = range(self.num_rotated, self.head_size)
         return [*firsts, *still[: len(still) // 2], *seconds, *still[len(still) // 2 :]]
 
-    def tables(self, context: int, device: device) -> RopeTables:
-        """The angles are float32, because that is how the models were trained."""
+    def tables(self, context: int, device: device, spare_rows: int = 0) -> RopeTables:
+        """The angles are float32, because that is how the models were trained. Spare rows are the caller's to fill."""
         import torch  # not at the top: the front process reads descriptions, and must start without torch
 
         positions = torch.arange(context, dtype=torch.float32)
-        angles = torch.zeros(context, 2, self.head_size // 2)
+        angles = torch.zeros(context + spare_rows, 2, self.head_size // 2)
         angles[:, 0] = 1
         if self.num_rotated:
             frequencies = 1.0 / self.theta ** (torch.arange(0, self.num_rotated, 2) / self.num_rotated)
             radians = torch.outer(positions, self.scaling.stretch(frequencies, self.theta, context))
-            angles[:, 0, : len(frequencies)] = radians.cos() * self.amplitude
-            angles[:, 1, : len(frequencies)] = radians.sin() * self.amplitude
+            angles[:context, 0, : len(frequencies)] = radians.cos() * self.amplitude
+            angles[:context, 1, : len(frequencies)] = radians.sin() * self.amplitude
 
         if self.query_scale == 1 and not self.query_growth:
             return RopeTables(angles.to(device), None)

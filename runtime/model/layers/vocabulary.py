@@ -28,6 +28,7 @@ class Vocabulary:
     rounds_scale: bool = False  # to the activations' type, as `transformers` does for Gemma: 53.07 becomes 53
     logit_scale: float = 1.0
     logit_cap: float | None = None
+    pad_id: int = 0  # is looked up where the model gets an image's feature. Only per-layer inputs depend on it
 
     def load(self, loader: Loader, *, embeds: bool) -> LoadedVocabulary:
         """In a pipeline, only a stage that `embeds` has the embedding, and only the last has the head."""

@@ -1,4 +1,4 @@
-"""Finds the text model in the config of a model that also takes images or sound. Its encoders are not described here."""
+"""Finds the text model in the config of a model that also takes images or sound."""
 
 from dataclasses import replace
 
