@@ -184,8 +184,9 @@ class Batch:
     shared_prefixes: Sequence[tuple[int, NDArray[np.int32]]] = ()  # (length, the decode entries that share it)
     states: States | None = None  # only for a model with recurrent layers
     windows: Windows | None = None  # only for a model with layers that keep only a window
-    # For each token, the last position that it sees with heads that see ahead: its own, or a later one in its entry.
-    # It never decreases along an entry. A window limits only what a query sees before itself. None: each token's own.
+    # For each token, the last position that it sees with heads that see ahead: its own, or a later one whose KV is
+    # stored by the time that it attends. That may lie beyond its entry, but a decode has none. It never decreases
+    # along an entry. A window limits only what a query sees before itself. None: each token's own.
     last_visible: NDArray[np.int32] | None = None
 
     def last_visible_to(self, heads: Heads) -> NDArray[np.int32] | None:

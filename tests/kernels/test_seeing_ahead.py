@@ -31,6 +31,7 @@ HIT_INSIDE = 0, 505, 56
 FEW_QUERIES = 0, 555, 15
 LAST_OF_IMAGE = 0, 560, 1
 ALL_LATE_IMAGES = 0, 462, 125
+ENDS_INSIDE = (0, 480, 1), (0, 466, 20)  # as for layers that share KV, and compute only the tokens that are wanted
 DECODES = (1, 530, 1), (2, 600, 1)
 
 FULL = AttentionLayer(heads=Heads(4, 2, 16, sees_ahead=True))
@@ -108,7 +109,8 @@ class Problem:
         rings = torch.zeros(3, WINDOW_SLOTS, RING, dtype=torch.int32)
         offsets = (1 + 3 * LENGTH) * torch.arange(WINDOW_SLOTS, dtype=torch.int32)
         for row, start, length in entries:
-            seen = torch.arange(max(start + 1 - (self.layer.heads.window or math.inf), 0), start + length)
+            first_key = max(start + 1 - (self.layer.heads.window or math.inf), 0)
+            seen = torch.arange(first_key, last_visible(row, start + length - 1) + 1)
             table[row, seen] = self.slots[row, seen]
             rings[row][:, seen % RING] = self.slots[row, seen] + offsets[:, None]
         device = self.backend.device
@@ -122,7 +124,7 @@ class Problem:
             rows=rows,
             starts=starts,
             lengths=lengths,
-            num_decodes=int(np.argmax(np.append(lengths, 2) > 1)),
+            num_decodes=sum(entry in DECODES for entry in entries),
             shared_prefixes=[(SHARED, np.array(shared, np.int32))] if shared else [],
             windows=Windows(rings.to(device), (slots[:, None] + offsets).to(device)),
             last_visible=np.array(lasts, np.int32) if with_images else None,
@@ -194,10 +196,10 @@ def test_other_heads_stay_causal_in_a_step_with_images(backend):
 
 
 @pytest.mark.parametrize("backend", ALL, indirect=True)
-def test_a_layer_that_stores_nothing_sees_ahead_in_int8_kv(backend):
+def test_a_layer_that_stores_nothing_sees_beyond_its_entries_in_int8_kv(backend):
     problem = Problem(backend, WINDOW, torch.int8)
     problem.layer = replace(problem.layer, stores=False)
-    actual, expected = problem.step([HIT_INSIDE]), problem.naive([HIT_INSIDE])
+    actual, expected = problem.step(ENDS_INSIDE), problem.naive(ENDS_INSIDE)
     assert ((actual - expected).norm(dim=1) < 0.04 * expected.norm(dim=1)).all()
 
 
@@ -207,7 +209,7 @@ def test_a_token_has_the_same_bits_wherever_its_entry_starts_and_in_any_batch(ba
     problem = Problem(backend, layer)
     whole = problem.step([ALL_LATE_IMAGES])
     assert_close(whole, problem.naive([ALL_LATE_IMAGES]), backend.activation_dtype)
-    for entry in HIT_INSIDE, FEW_QUERIES, LAST_OF_IMAGE:
+    for entry in HIT_INSIDE, FEW_QUERIES, LAST_OF_IMAGE, ENDS_INSIDE[0]:
         _, start, length = entry
         first = start - ALL_LATE_IMAGES[1]
         others = DECODES if entry == FEW_QUERIES else ()

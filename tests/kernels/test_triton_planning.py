@@ -25,8 +25,7 @@ def make_batch(contexts, prefills=(), shared=(), ahead=None):
         return batch
     last_visible = []
     for start, distances in zip(starts, np.split(ahead, lengths.cumsum()[:-1]), strict=True):
-        asked = np.minimum(np.arange(len(distances)) + distances, len(distances) - 1)
-        last_visible.append(start + np.maximum.accumulate(asked))
+        last_visible.append(start + np.maximum.accumulate(np.arange(len(distances)) + distances))
     return replace(batch, last_visible=np.concatenate(last_visible, dtype=np.int32))
 
 
@@ -70,7 +69,7 @@ def batches(draw):
         return make_batch(contexts, prefills, shared)
     ahead = np.zeros(len(contexts) + sum(length for _, length in prefills), int)
     for token, distance in draw(st.lists(st.tuples(st.integers(0, len(ahead) - 1), st.integers(1, 150)), max_size=8)):
-        ahead[token] = distance
+        ahead[token] = distance if token >= len(contexts) else 0
     return make_batch(contexts, prefills, shared, ahead)
 
 

@@ -64,10 +64,13 @@ GEMMA_4 = {"norms_values": True}
 GPT_OSS = {"sinks": torch.empty(64)}
 # name -> (the window layers' heads, the full layers' heads, the options of both)
 WINDOW_MODELS = {
-    "Gemma-4-26B-A4B": (Heads(16, 8, 256, window=1024), Heads(16, 2, 512), GEMMA_4),
+    "Gemma-4-26B-A4B": (Heads(16, 8, 256, window=1024, sees_ahead=True), Heads(16, 2, 512), GEMMA_4),
     "gpt-oss-20b": (Heads(64, 8, 64, window=128), Heads(64, 8, 64), GPT_OSS),
 }
+GEMMA_3_27B = Heads(32, 16, 128, window=1024, sees_ahead=True), Heads(32, 16, 128, sees_ahead=True)
 MORE_WINDOW_MODELS = {
+    "Gemma-3-4B": (Heads(8, 4, 256, window=1024, sees_ahead=True), Heads(8, 4, 256, sees_ahead=True), {}),
+    "Gemma-3-27B": (*GEMMA_3_27B, {}),
     "Gemma-4-31B": (Heads(32, 16, 256, window=1024), Heads(32, 4, 512), GEMMA_4),
     "groups of 1 and 16": (Heads(8, 8, 256, window=512), Heads(16, 1, 512), GEMMA_4),
     "groups of 16 and 1": (Heads(16, 1, 256, window=512), Heads(2, 2, 512), GEMMA_4),
@@ -308,6 +311,8 @@ def launch_every_tile(capability, kernels, every_model):
         recurrence(fast, heads, *recurrent)
     for backend, model in product([fast, deterministic], WINDOW_MODELS.values()):
         window_model(backend, *model)
+    for heads in GEMMA_3_27B:  # of the tiles that see ahead, these have the fewest registers to spare
+        attention(fast, heads, 1)
     int8_attention(fast, Heads(32, 8, 128), 1)
     int8_attention(deterministic, Heads(64, 8, 64, window=128), 1, first_head=24)
     products(deterministic)

@@ -129,7 +129,7 @@ class _Cut:
                 positions = range(start, start + length)
                 last_keys = positions if last_visible is None else last_visible[token : token + length].tolist()
                 tokens = [(token + i, start + i, last_keys[i]) for i in range(length)]
-                self._add_queries(tokens, rows[entry], math.ceil((start + length) / BLOCK))
+                self._add_queries(tokens, rows[entry], last_keys[-1] // BLOCK + 1)
             token += length
 
     def _add_group(self, members: list[int], rows: list[int], starts: list[int], shared_blocks: int) -> None:
