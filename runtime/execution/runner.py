@@ -41,22 +41,15 @@ def _part_of(batch: Batch, keep: IntArray, kept: Tensor, rows: IntArray, positio
     """
     begins_entry = (np.diff(rows, prepend=-1) != 0) | (np.diff(positions, prepend=-1) != 1)
     firsts = np.flatnonzero(begins_entry)
-    lengths = np.diff(firsts, append=len(rows)).astype(np.int32)
-    last_visible = batch.last_visible
-    if last_visible is not None:
-        # No token may see past its entry. That cuts short only those which are kept to be checked: scored ones run
-        # to their image's end, and no feature samples.
-        entry_lasts = positions[firsts + lengths - 1].repeat(lengths)
-        last_visible = np.minimum(last_visible[keep], entry_lasts, dtype=np.int32)
     return replace(
         batch,
         positions=batch.positions[kept],
         slots=batch.slots[kept],
         rows=rows[firsts],
         starts=positions[firsts].astype(np.int32),
-        lengths=lengths,
+        lengths=np.diff(firsts, append=len(rows)).astype(np.int32),
         windows=Windows(batch.windows.table, batch.windows.slots[kept]) if batch.windows else None,
-        last_visible=last_visible,
+        last_visible=None if batch.last_visible is None else batch.last_visible[keep],
     )
 
 
