@@ -37,17 +37,17 @@ def main() -> None:
         threading.Thread(target=_exit_if_orphaned, args=(connection.dup(), ready), daemon=True).start()
         import_module("runtime.execution.loading")  # torch loads while the front is still finding the model
 
-    def load(config: Config, folder: Path) -> Runner:
+    def load(config: Config, folder: Path, before_sizing: Callable[[], object]) -> Runner:
         nonlocal call_ranks
         if config.num_ranks > 1:
             from runtime.parallel.coordinator import Coordinator
 
-            coordinator = cleanup.enter_context(closing(Coordinator(config, folder, connection)))
+            coordinator = cleanup.enter_context(closing(Coordinator(config, folder, connection, before_sizing)))
             call_ranks = coordinator.roll_call
             return coordinator
         from runtime.execution.loading import load_runner
 
-        return load_runner(config, folder)
+        return load_runner(config, folder, before_sizing)
 
     def on_ready() -> None:
         gc.freeze()  # a full collection would otherwise walk all of torch and the compilers between two steps

@@ -17,6 +17,8 @@ from runtime import wire
 from runtime.core.commands import carry_out, send_events
 from runtime.core.grammar.pool import GrammarPool
 from runtime.core.kv_events import Publisher
+from runtime.encoder.handle import Encoder
+from runtime.errors import EngineError
 from runtime.scheduling.request import Request, SamplingParams
 from runtime.scheduling.scheduler import Scheduler
 from runtime.scheduling.step import Runner, Step, StepResult
@@ -25,6 +27,7 @@ from runtime.storage.copier import Copier
 log = logging.getLogger("radixserve")
 
 _TRIAL = Request(id=-1, prompt=pack([0]), params=SamplingParams(max_new_tokens=1), tenant="", namespace="", store=False)
+_NO_ENCODER = "this replica sees no images; give every node the model's files and radixserve[vision]"
 
 
 class _Launched(NamedTuple):
@@ -39,6 +42,7 @@ class StepLoop:
         scheduler: Scheduler,
         runner: Runner,
         copier: Copier,
+        encoder: Encoder | None,
         publisher: Publisher | None,
         folder: Path,
         tokenizer_folder: Path,
@@ -48,6 +52,7 @@ class StepLoop:
         self._scheduler = scheduler
         self._runner = runner
         self._copier = copier
+        self._encoder = encoder
         self._publisher = publisher
         self._roll_call = roll_call
         self._in_flight: deque[_Launched] = deque()
@@ -55,6 +60,8 @@ class StepLoop:
         self._poll = select.poll()
         self._poll.register(channel.connection, select.POLLIN)
         self._poll.register(copier.ready, select.POLLIN)
+        if encoder:
+            self._poll.register(encoder.ready, select.POLLIN)
         self._grammars = GrammarPool(folder, self._poll, tokenizer_folder)
 
     def run(self) -> None:
@@ -64,15 +71,17 @@ class StepLoop:
             self._take_commands(wait=idle)
             self._take_copies()
             self._take_masks()
+            self._take_features()
             step = self._scheduler.plan(time.monotonic())
             send_events(self._channel, self._scheduler)
             self._start_masks()
+            failed_images = self._start_encodes()
             freed_memory = self._start_copies()
             if step:
                 self._launch(step)
             if self._publisher:
                 self._publisher.send()
-            idle = not self._in_flight and not freed_memory and not self._grammars.has_outcomes
+            idle = not (self._in_flight or freed_memory or failed_images or self._grammars.has_outcomes)
 
             is_full = len(self._in_flight) == self._scheduler.limits.steps_in_flight
             if self._in_flight and (is_full or not step):
@@ -94,7 +103,7 @@ class StepLoop:
         self._finish_copies()
 
     def _take_commands(self, *, wait: bool) -> None:
-        """With `wait`, sleep until a command arrives, or a copy or a mask is done."""
+        """With `wait`, sleep until a command arrives, or a copy, a mask or an image is done."""
         readable = dict(self._poll.poll(None if wait else 0))
         if self._channel.connection.fileno() in readable:
             for command in self._channel.receive_available():
@@ -107,6 +116,21 @@ class StepLoop:
     def _take_masks(self) -> None:
         for id, mask in self._grammars.take_outcomes():
             self._scheduler.masked(id, mask)
+
+    def _start_encodes(self) -> bool:
+        """True if some have failed at once. That takes a front that sees images, on a node unlike this one."""
+        orders = self._scheduler.images.take_orders()
+        for order in orders:
+            if self._encoder:
+                self._encoder.start(order)
+            else:
+                self._scheduler.encoded(order.id, EngineError(_NO_ENCODER))
+        return bool(orders) and not self._encoder
+
+    def _take_features(self) -> None:
+        if self._encoder:
+            for id, outcome in self._encoder.take_outcomes():
+                self._scheduler.encoded(id, outcome)
 
     def _start_copies(self) -> bool:
         """True if that may have freed memory for a request, as when a tier turned a write down."""

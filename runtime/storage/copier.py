@@ -55,14 +55,16 @@ class Copier:
             self._checkpoint_hash = hasher.submit(hash_checkpoint, model_folder, config.load_format)
             hasher.shutdown(wait=False)
 
-    def open(self, runner: Runner) -> tuple[list[TierSpec], Stored | None]:
-        """Set up the tiers for a runner's pool. Returns them, the fastest first, and what the disk had."""
+    def open(self, runner: Runner, info: RunnerInfo) -> tuple[list[TierSpec], Stored | None]:
+        """Set up the tiers for a runner's pool. Returns them, the fastest first, and what the disk had.
+
+        `info` is the runner's own, with the arithmetic of the image encoder if there is one.
+        """
         config = self._config
         if config.host_cache_tokens and not config.disable_radix_cache:
-            token_bytes = runner.info.kv_bytes_per_token
-            host = HostStore(runner.mover, config.host_cache_tokens, token_bytes, _chunk_tokens(runner.info))
+            host = HostStore(runner.mover, config.host_cache_tokens, info.kv_bytes_per_token, _chunk_tokens(info))
             self._stores["host"] = host
-        stored = self._open_disk(self._folder, runner) if self._folder else None
+        stored = self._open_disk(self._folder, runner, info) if self._folder else None
         for name, store in self._stores.items():
             self._change_lanes[name] = ChangeLane(store, self._report, self._warn)
             self._load_lanes[name] = LoadLane(name, self._stores, self._report, self._warn)
@@ -117,9 +119,8 @@ class Copier:
             self._warn_no_disk(error)
             return None
 
-    def _open_disk(self, folder: Folder, runner: Runner) -> Stored | None:
+    def _open_disk(self, folder: Folder, runner: Runner, info: RunnerInfo) -> Stored | None:
         config = self._config
-        info = runner.info
         origin = origin_of(self._checkpoint_hash.result(), config, info)
         max_bytes = int(config.cache_dir_gb * 1e9)
         disk = DiskStore(folder, origin, runner.mover, max_bytes, info.kv_bytes_per_token, _chunk_tokens(info))

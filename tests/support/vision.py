@@ -236,7 +236,10 @@ def _gemma3_case(as_saved=False):
 
 def _gemma4_case(text, **vision_keys):
     vision = _TOWER | {"model_type": "gemma4_vision", "num_key_value_heads": 2, "head_dim": 16}
-    vision |= {"patch_size": 2, "pooling_kernel_size": 3, "position_embedding_size": 256}
+    vision |= {"position_embedding_size": 256}
+    if text is families.GEMMA4_UNIFIED:
+        vision = {"mm_embed_dim": 32, "mm_posemb_size": 70, "output_proj_dims": 32}
+    vision |= {"patch_size": 2, "pooling_kernel_size": 3}
     case = families.gemma(
         _text(text, GEMMA4, vocab_size_per_layer_input=VOCAB_SIZE),
         vision_soft_tokens_per_image=70,
@@ -261,6 +264,7 @@ VISION_CASES = {
     "gemma4": _gemma4_case(families.GEMMA4, standardize=True),  # attention runs both ways inside an image
     "gemma4-causal": _gemma4_case(changed(families.GEMMA4, use_bidirectional_attention=None)),
     "gemma4-small": _gemma4_case(families.GEMMA4_SMALL, use_clipped_linears=True),  # per-layer inputs, shared KV
+    "gemma4_unified": _gemma4_case(families.GEMMA4_UNIFIED),
 }
 
 
@@ -303,6 +307,8 @@ class VisionOracle:
         self.placeholder = self.family.placeholder
         self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self.feature_id = self.tokenizer.token_to_id(self.family.feature)
+        if self.config.model_type == "gemma4_unified":  # its own processor needs torchvision, and joins patches
+            settings |= {"patch_size": self.config.vision_config.model_patch_size, "pooling_kernel_size": 1}
         self.processor = getattr(transformers, self.family.image_processor).from_pretrained(folder, **settings)
 
     @cached_property
