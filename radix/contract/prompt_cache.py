@@ -61,6 +61,7 @@ class PromptCache:
         self._excess: dict[str, float] = {}  # by tenant: how far it was over its quota when that was last changed
         self._restored = 0  # tokens that an earlier run had leased, which may be more than today's budget
         self._keepable: Callable[[int], int] = lambda budget: budget  # see `limit_budget`
+        self._working_slots = STATES_PER_SEQUENCE * cache.checkpoint_slots  # what a sequence needs beside its tokens
         self._reserved = 0
         self._reserved_by: Counter[str] = Counter()
 
@@ -324,7 +325,7 @@ class PromptCache:
         if cost(leased) > self._budget_left():
             return "over_budget"
         # A budget in a tier says nothing of the device, where the prompt and its checkpoints must fit all at once.
-        on_device = len(claim.key) // WIDTH + STATES_PER_SEQUENCE * self.cache.checkpoint_slots + for_checkpoints
+        on_device = len(claim.key) // WIDTH + self._working_slots + for_checkpoints
         if for_checkpoints and self._index.leases_spill and on_device > self.cache.capacity:
             return "over_budget"
         return None
@@ -375,6 +376,11 @@ def restore_leases(contract: PromptCache, leases: Iterable[StoredLease], now: fl
 def limit_budget(contract: PromptCache, keepable: Callable[[int], int]) -> None:
     """Before each grant, `keepable` gets the budget that was set, and says how many leased tokens can be kept now."""
     contract._keepable = keepable
+
+
+def add_working_slots(contract: PromptCache, count: int) -> None:
+    """A sequence may need so many more slots while it runs, so its leased checkpoints must leave room for them."""
+    contract._working_slots += count
 
 
 def set_quotas(contract: PromptCache, quotas: Mapping[str, int]) -> None:

@@ -95,6 +95,7 @@ def _stats(scheduler: Scheduler) -> wire.Stats:
         retractions=scheduler.num_retractions,
         scored_tokens=scheduler.num_scored_tokens,
         prewarmed_tokens=scheduler.prewarms.computed_tokens,
+        encoded_images=scheduler.images.num_encoded,
         drafted_tokens=scheduler.speculation.drafted_tokens,
         accepted_draft_tokens=scheduler.speculation.accepted_tokens,
         draft_steps=scheduler.speculation.num_drafts,

@@ -1,6 +1,7 @@
 """`--kv-events-config`: tells other people's routers which blocks are on the device, in vLLM's format.
 
 - A block counts as stored while its last token is on the device. Its parent is stored before it, and removed after it.
+- Routers read token ids as unsigned. So an image's keys go out as numbers over 2**31, which no token has.
 - The step loop only notes references to keys. Hashing, encoding and sending happen in a thread.
 """
 
@@ -99,7 +100,7 @@ class Publisher:
             "type": "BlockStored",
             "block_hashes": hashes,
             "parent_block_hash": _as_number(digests[first - 1]) if first else None,
-            "token_ids": unpack(key)[first * BLOCK_TOKENS :].tolist(),
+            "token_ids": unpack(key)[first * BLOCK_TOKENS :].view("uint32").tolist(),
             "block_size": BLOCK_TOKENS,
             "lora_id": None,
             "medium": _MEDIUM,

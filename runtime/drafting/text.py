@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-END = -1  # pads the start of a text, and closes each output in a history. No draft goes past it
+END = -1  # pads the start of a text, and closes each output in a history. A draft ends before any negative key
 MAX_TOKENS = 1 << 18  # a text that outgrows this keeps its newer half
 KEY_TOKENS = 8  # the longest n-gram in the index
 MAX_MATCH = 16  # a match is checked this far back

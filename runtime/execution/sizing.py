@@ -11,7 +11,7 @@ from runtime.model.config import ModelConfig
 from runtime.model.place import Place
 from runtime.model.weights import Weights, keeps_types
 from runtime.model.weights.sizes import count_bytes
-from runtime.scheduling.step import STATES_PER_SEQUENCE, Limits
+from runtime.scheduling.step import STATES_PER_SEQUENCE, Limits, image_slots
 
 # The host's memory is shared with other programs. So there the pool takes only so many contexts, or so many tokens
 # if that is more, and the states and checkpoints of as many requests as may run. And it takes at most this share of
@@ -106,6 +106,7 @@ def choose_limits(
     states = "windows" if window else "state and checkpoints"
     or_no_window = f", or --context-length {window}, within which the window never slides" if window else ""
     state_slots = STATES_PER_SEQUENCE * checkpoint_slots  # of one sequence
+    state_slots += image_slots(image_block_tokens, checkpoint_slots, window)
     if capacity := config.max_total_tokens:
         if capacity * token_bytes > free_bytes:
             raise ConfigError(

@@ -15,6 +15,7 @@ COUNTERS = (
     "evicted_tokens",
     "retractions",
     "prewarmed_tokens",
+    "encoded_images",
     "drafted_tokens",
     "accepted_draft_tokens",
     "draft_steps",

@@ -109,6 +109,7 @@ class Metrics:
             ("sglang:evicted_tokens", "Slots that were evicted.", stats.evicted_tokens),
             ("radixserve:computed_tokens", "Tokens that ran through the model.", stats.computed_tokens),
             ("radixserve:prewarmed_tokens", "Tokens computed while idle, for turns to come.", stats.prewarmed_tokens),
+            ("radixserve:encoded_images", "Images that were decoded and encoded.", stats.encoded_images),
             ("radixserve:drafted_tokens", "Tokens in the drafts that were checked.", stats.drafted_tokens),
             ("radixserve:accepted_draft_tokens", "Drafted tokens that were right.", stats.accepted_draft_tokens),
             ("radixserve:draft_steps", "Drafts that were checked.", stats.draft_steps),

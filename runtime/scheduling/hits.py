@@ -15,6 +15,15 @@ class Reach(NamedTuple):
     parts: list[ChunkPart]  # what must be loaded for it
 
 
+def device_hit(cache: RadixCache, key: bytes, scope: Scope, images: PromptImages, max_hit: int) -> int:
+    """With checkpoints, the last one before an image may lie in the hash of an earlier image."""
+    while True:
+        hit = cache.peek(key, scope, max_hit=max_hit).length
+        max_hit = before_hash(images, hit)
+        if max_hit == hit:
+            return hit
+
+
 class Hits:
     def __init__(self, cache: RadixCache, tiers: Tiers) -> None:
         self._cache = cache
@@ -22,18 +31,16 @@ class Hits:
 
     def after(self, parts: list[ChunkPart], key: bytes, scope: Scope, images: PromptImages, max_hit: int) -> int:
         """What a request would hit, after loading `parts`."""
-        while True:
-            hit = self._after(parts, key, scope, max_hit)
-            max_hit = before_hash(images, hit)
-            if max_hit == hit:
-                return hit
+        if parts:
+            return before_hash(images, min(self._tiers.hit_after(parts), max_hit))
+        return device_hit(self._cache, key, scope, images, max_hit)
 
     def parts_to_load(self, key: bytes, scope: Scope, images: PromptImages, max_hit: int) -> list[ChunkPart]:
         while True:
             parts = self._tiers.find(key, scope, max_hit)
             if not images:
                 return parts
-            hit = self._after(parts, key, scope, max_hit)
+            hit = self._tiers.hit_after(parts) if parts else self._cache.peek(key, scope, max_hit=max_hit).length
             max_hit = before_hash(images, hit)
             if max_hit == hit:
                 return parts
@@ -46,8 +53,3 @@ class Hits:
             if hit < limit:
                 break
         return Reach(hit, parts)
-
-    def _after(self, parts: list[ChunkPart], key: bytes, scope: Scope, max_hit: int) -> int:
-        if parts:
-            return min(self._tiers.hit_after(parts), max_hit)
-        return self._cache.peek(key, scope, max_hit=max_hit).length

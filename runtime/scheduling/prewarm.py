@@ -6,6 +6,7 @@
   needs one. It goes on from there as any hit would.
 - It takes unused slots, then those of the old reply, then stale ones, and last those of the prompt's rewritten end.
   When none is left, it ends where it is.
+- It has no image's file. So it ends before the first image that is not cached, unless the features are at hand.
 """
 
 from collections.abc import Callable
@@ -16,8 +17,12 @@ from radix.sequence import close_ahead_of_use, recurrent_states_of, states_of
 from radix.surplus import Surplus, resident_length
 from radix.tokens import WIDTH, Scope, common_length
 from runtime.scheduling.batching import StepBuilder
+from runtime.scheduling.blocks import cut_before_image, least_chunk
 from runtime.scheduling.deferral import WORTH_WAITING_TOKENS
 from runtime.scheduling.fair_queue import FairQueue
+from runtime.scheduling.features import FeatureStore
+from runtime.scheduling.hits import device_hit
+from runtime.scheduling.image_spans import with_features_from
 from runtime.scheduling.pacing import Pace
 from runtime.scheduling.request import Prewarm, Prewarmed, Request, SamplingParams
 from runtime.scheduling.state import RunningRequest, Ticket
@@ -41,6 +46,7 @@ class _Task:
         self.length = len(prewarm.history) // WIDTH
         self.fork = common_length(prewarm.history, prewarm.written)  # where the rewrite starts
         self.stops = prewarm.breakpoints if has_checkpoints else ()  # it pauses at each, which leaves a checkpoint
+        self.end = self.length  # or the start of an image that it cannot compute
         self.reached = 0  # where its last step ended
         self.is_dropped = False  # it only waits for its step in flight
 
@@ -54,11 +60,14 @@ class _Task:
 class Prewarms:
     """The scheduler calls `plan` while it is idle, and `pause` before it admits anyone."""
 
-    def __init__(self, cache: RadixCache, limits: Limits, report: Callable[[Prewarmed], None]) -> None:
+    def __init__(
+        self, cache: RadixCache, limits: Limits, features: FeatureStore, report: Callable[[Prewarmed], None]
+    ) -> None:
         self.computed_tokens = 0
         self.step: Step | None = None  # in flight
         self._cache = cache
         self._limits = limits
+        self._features = features
         self._report = report
         self._surplus = Surplus(cache)
         self._builder = StepBuilder(cache)
@@ -124,7 +133,7 @@ class Prewarms:
         self._pace.measured(self._work, now - self._planned_at)
         run.take_prefill(len(step.tokens))
         task.reached = run.computed
-        if task.is_dropped or task.reached == task.length:
+        if task.is_dropped or task.reached == task.end:
             self._end(task)
         elif task.reached in task.stops:
             self.pause()
@@ -180,13 +189,23 @@ class Prewarms:
         is_done = resident_length(self._cache, prewarm.history, scope) == task.length
         if is_done or not self._is_cached(prewarm.history, scope, min(task.fork, prewarm.num_prompt)):
             return False
-        if self._cache.peek(prewarm.history, scope).length < scope.public_length:
+        hit = device_hit(self._cache, prewarm.history, scope, prewarm.images, task.length)
+        features, task.end = self._features_at_hand(task, hit)
+        if not scope.public_length <= hit < task.end:
             return False
 
         params = SamplingParams(max_new_tokens=0)
-        request = Request(id=-1, prompt=prewarm.history, params=params, tenant=scope.tenant, namespace=scope.namespace)
+        request = Request(
+            id=-1,
+            prompt=prewarm.history,
+            params=params,
+            tenant=scope.tenant,
+            namespace=scope.namespace,
+            images=prewarm.images,
+        )
         ticket = Ticket(request, Claim(prewarm.history, (), scope), 0.0, self._limits.context_length, stores=True)
-        sequence = self._cache.open(prewarm.history, scope)
+        ticket.features = features
+        sequence = self._cache.open(prewarm.history, scope, max_hit=hit)
         self._run = RunningRequest(ticket, sequence, _ROW)
         if self._limits.checkpoint_slots:
             states = states_of(sequence)
@@ -195,18 +214,34 @@ class Prewarms:
             states.expected = {*task.stops, *prewarm.checkpoints, scope.public_length}
         return True
 
+    def _features_at_hand(self, task: _Task, hit: int) -> tuple[dict[bytes, bytes], int]:
+        """Those of the images beyond `hit`, by digest, and how far into the history they reach."""
+        features: dict[bytes, bytes] = {}
+        for image in with_features_from(task.prewarm.images, hit):
+            values = self._features.at_hand(task.scope.tenant, task.scope.namespace, image.digest)
+            if not values:
+                return features, image.start
+            features[image.digest] = values
+        return features, task.length
+
     def _plan_step(self, task: _Task, now: float) -> Step | None:
-        """None if there is no room for even one token."""
+        """None if there is no room for even one token, or for an image that must be computed whole."""
         run = self._run
         assert run
         state_slots = 0 if run.bound else self._limits.state_slots
         token_slots = 1 + self._limits.window_slots
-        end = next((stop for stop in task.stops if stop > run.computed), task.length)
+        end = next((stop for stop in task.stops if run.computed < stop < task.end), task.end)
         length = self._pace.chunk_alone(run, min(end - run.computed, self._limits.step_tokens))
+        if self._limits.image_block_tokens:
+            length = cut_before_image(run, length) or least_chunk(run)
         room = self._make_room(task, state_slots + length * token_slots)
         length = min(length, (room - state_slots) // token_slots)
+        if self._limits.image_block_tokens and length > 0:
+            length = cut_before_image(run, length)
         if length <= 0:
             return None
+        if self._limits.window and end < run.computed + length:  # it cannot pause at a stop inside an image
+            run.sequence.checkpoint(end)
         if state_slots:
             recurrent_states_of(run.sequence).take_working()
         self._steps_left -= 1

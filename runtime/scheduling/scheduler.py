@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from radix.cache import RadixCache
 from radix.contract.billing import MAX_BREAKPOINTS
-from radix.contract.prompt_cache import PromptCache
+from radix.contract.prompt_cache import PromptCache, add_working_slots
 from radix.invariants import require
 from radix.sequence import Sequence, pending_checkpoints, states_of, window_of
 from radix.tiers.bookkeeping import Tiers
@@ -77,13 +77,14 @@ class Scheduler:
             quotas=quotas,
             ttl_scale=config.ttl_scale,
         )
+        add_working_slots(self.contract, limits.image_slots)
         with_breakpoints = limits.longest_sequence_slots + MAX_BREAKPOINTS * limits.checkpoint_slots
         self.tiers = Tiers(self.contract, list(tiers), with_breakpoints)
         wanted_budget = None if config.disable_radix_cache else config.lease_budget_tokens
         self.contract.budget_tokens = lease_budget(wanted_budget, limits, self.tiers.lease_capacity)
         self.masks = Masks()
         self.images = Images(finish=self._finish)
-        self.prewarms = Prewarms(self.cache, limits, report=self._report)
+        self.prewarms = Prewarms(self.cache, limits, self.images.store, report=self._report)
         self.speculation = Speculation(config.max_draft_tokens, limits)
         self.num_retractions = 0
         self._undrafted_tokens = 0

@@ -136,6 +136,11 @@ class StepResult(Struct, frozen=True):
     failures: dict[int, str] = {}  # by entry: its numbers overflowed, so its results and the KV that it wrote are void
 
 
+def image_slots(image_block_tokens: int, checkpoint_slots: int, window: int) -> int:
+    """An image that is computed whole has window slots for all its tokens at once. These are those beyond a window."""
+    return max(image_block_tokens - window, 0) * (checkpoint_slots // window) if window else 0
+
+
 class Limits(Struct, frozen=True, kw_only=True):
     """What a runner has room for."""
 
@@ -168,8 +173,7 @@ class Limits(Struct, frozen=True, kw_only=True):
 
     @property
     def image_slots(self) -> int:
-        """An image that is computed whole has window slots for all its tokens. These are those beyond one window."""
-        return max(self.image_block_tokens - self.window, 0) * self.window_slots
+        return image_slots(self.image_block_tokens, self.checkpoint_slots, self.window)
 
     @property
     def max_running(self) -> int:

@@ -175,6 +175,7 @@ class Stats(Struct, frozen=True, kw_only=True):
     retractions: int
     scored_tokens: int = 0  # in the prompts whose logprobs are kept
     prewarmed_tokens: int = 0  # computed while idle, for turns yet to come; these are not among `computed_tokens`
+    encoded_images: int = 0
     drafted_tokens: int = 0
     accepted_draft_tokens: int = 0  # only these drafted tokens are among `computed_tokens`
     draft_steps: int = 0  # how many drafts were checked
