@@ -12,7 +12,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runtime.checkpoint.chat_templates import JINJA_FILES
-from runtime.checkpoint.files import QUANTIZATION_FILES, WEIGHT_INDEX, WEIGHTS, is_present, missing_weight_files
+from runtime.checkpoint.files import (
+    QUANTIZATION_FILES,
+    WEIGHT_INDEX,
+    WEIGHTS,
+    is_present,
+    missing_weight_files,
+    read_optional_json,
+)
 from runtime.checkpoint.gguf import names
 from runtime.checkpoint.gguf.folder import folder_for
 from runtime.checkpoint.tokenizer_files import no_tokenizer_json
@@ -31,11 +38,11 @@ _SMALL_FILES = [
     *JINJA_FILES,
     "chat_template.json",
     "processor_config.json",
-    "preprocessor_config.json",
     "adapter_config.json",
     WEIGHT_INDEX,
     *_ESSENTIAL_FILES,  # last, so that a download which broke off does not look usable
 ]
+_IMAGE_FILES = ["preprocessor_config.json"]
 _ABSENT = ".radixserve-absent-v1"  # beside the snapshots: an empty file for each one that the hub does not have
 
 
@@ -136,8 +143,14 @@ def _fetch_small_files(
     with _no_progress_bars():  # they would bury a refusal
         folder = Path(hf_hub_download(name, first_file, revision=revision)).parent
         # A cached copy is not searched for the first ones: without its own, a quantized model is refused.
-        _fetch(name, folder, [*QUANTIZATION_FILES, *_SMALL_FILES])
+        _fetch(name, folder, [*QUANTIZATION_FILES, *_small_files(folder)])
     return folder
+
+
+def _small_files(folder: Path) -> list[str]:
+    """The cached copy of a model that reads only text is complete without the files for images."""
+    has_encoder = read_optional_json(folder / "config.json").get("vision_config") is not None
+    return [*_IMAGE_FILES, *_SMALL_FILES] if has_encoder else _SMALL_FILES
 
 
 def _is_usable(name: str, folder: Path, with_weights: bool) -> bool:
@@ -148,7 +161,7 @@ def _is_usable(name: str, folder: Path, with_weights: bool) -> bool:
 
 def _top_up(name: str, folder: Path) -> None:
     """Another program may have filled the cache, and left out files that change the answer."""
-    unknown = _unknown_files(name, folder, _SMALL_FILES)
+    unknown = _unknown_files(name, folder, _small_files(folder))
     if not unknown:
         return
     try:
@@ -178,8 +191,8 @@ def _absence_note(folder: Path, file: str) -> Path:
 
 
 def _note_absence(folder: Path, file: str) -> None:
-    if file not in _SMALL_FILES:  # the name of a weight file comes from the repository, and could lead anywhere
-        return
+    if file not in (*_IMAGE_FILES, *_SMALL_FILES):
+        return  # the name of a weight file comes from the repository, and could lead anywhere
     note = _absence_note(folder, file)
     with suppress(OSError):  # with a read-only cache, the hub is asked again at the next start
         note.parent.mkdir(parents=True, exist_ok=True)

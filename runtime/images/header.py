@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from runtime.errors import InvalidRequestError
 from runtime.images import png
-from runtime.images.limits import MAX_PIXELS
+from runtime.images.limits import MAX_BYTES, MAX_BYTES_PER_PIXEL, MAX_EDGE, MAX_PIXELS
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 UPRIGHT = 1  # as EXIF numbers the orientations. From 5 to 8, the stored rows are the picture's columns
 
 _ORIENTATION_TAG = 0x0112
+_MAX_EXIF_SEGMENTS = 100  # a JPEG has one or a few. Pillow takes quadratic time to join them
 _SIGNATURES = {
     "PNG": re.compile(re.escape(png.SIGNATURE)),
     "JPEG": re.compile(rb"\xff\xd8\xff"),
@@ -41,13 +42,14 @@ class Header(NamedTuple):
 
 
 def read_header(data: bytes, name: str) -> Header:
-    """Raises `InvalidRequestError` for a file that is no image, or has too many pixels."""
+    """Raises `InvalidRequestError` for a file that is no image, or is over a limit."""
     file_format = _format_of(data, name)
     is_png = file_format == "PNG"
     with explained_damage(name, file_format):
+        if file_format == "JPEG" and data.count(b"Exif\0\0") > _MAX_EXIF_SEGMENTS:
+            raise ValueError("the file has too many EXIF segments")
         image = open_file(png.only_size(data) if is_png else data, file_format)
-    if image.width * image.height > MAX_PIXELS:
-        raise _too_many_pixels(name)
+    _check_limits(len(data), *image.size, name)
     return Header(file_format, image.size, _png_orientation(data) if is_png else orientation_of(image))
 
 
@@ -92,6 +94,17 @@ def _format_of(data: bytes, name: str) -> str:
     if not data:
         raise InvalidRequestError(f"{name} is empty; send a PNG, JPEG, WebP or GIF file")
     raise InvalidRequestError(f"{name} is not PNG, JPEG, WebP or GIF; convert it to one of these")
+
+
+def _check_limits(num_bytes: int, width: int, height: int, name: str) -> None:
+    if width * height > MAX_PIXELS:
+        raise _too_many_pixels(name)
+    if max(width, height) > MAX_EDGE:
+        raise InvalidRequestError(f"{name} has a side of more than {MAX_EDGE:,} pixels; scale it down, or cut it up")
+    if num_bytes > max(MAX_BYTES, MAX_BYTES_PER_PIXEL * width * height):
+        raise InvalidRequestError(
+            f"{name} has more than {MAX_BYTES // 2**20} MiB; save it again, as one frame and without metadata"
+        )
 
 
 def _png_orientation(data: bytes) -> int:

@@ -70,10 +70,12 @@ def _to_8_bits(image: "Image") -> "Image":
     """Pillow would clip 16-bit grey, which leaves nearly all of it white."""
     from PIL import Image
 
-    if not image.mode.startswith("I;16"):
+    if not image.mode.startswith("I"):
         return image
     levels = np.asarray(image)
-    grey = Image.fromarray((levels >> 8).astype(np.uint8))
+    if image.mode == "I" and levels.max() < 256:  # this mode states no range, and holds grey of both depths
+        return image
+    grey = Image.fromarray((levels >> 8).clip(0, 255).astype(np.uint8))
     if "transparency" in image.info:
         grey.putalpha(Image.fromarray(levels != image.info["transparency"]))
     return grey

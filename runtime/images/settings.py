@@ -79,8 +79,8 @@ def read_stored(folder: Path) -> Values | None:
 
 def parse_overrides(text: str | None) -> Values:
     try:
-        values = json.loads(text or "{}")
-    except ValueError:
+        values = msgspec.json.decode(text or "{}")
+    except msgspec.DecodeError:
         values = None
     if not isinstance(values, dict):
         raise ConfigError(f"""{FLAG} must be a JSON object, like '{{"do_image_splitting": false}}', not {text}""")
@@ -88,12 +88,14 @@ def parse_overrides(text: str | None) -> Values:
 
 
 def _without_nulls(values: Values) -> Values:
-    """To `transformers`, a null is a setting that is left out. Some versions also write them inside a size."""
-    return {
-        key: _without_nulls(value) if isinstance(value, dict) else value
-        for key, value in values.items()
-        if value is not None
-    }
+    """To `transformers`, a switch that is null is off. Other nulls are settings left out, also inside a size."""
+    kept: Values = {}
+    for key, value in values.items():
+        if value is not None:
+            kept[key] = _without_nulls(value) if isinstance(value, dict) else value
+        elif key.startswith("do_"):
+            kept[key] = False
+    return kept
 
 
 def _json(value: object) -> str:

@@ -22,7 +22,6 @@ from runtime.images.families.qwen3_5 import Qwen
 from runtime.images.families.smolvlm import SmolVlm
 from runtime.images.family import Family
 from runtime.images.header import read_header
-from runtime.images.limits import MAX_BYTES
 from runtime.images.pixels import DECODING_VERSION
 from runtime.images.settings import Sources, Values, parse_overrides, read_stored
 
@@ -108,10 +107,6 @@ class _FamilySight:
         self._processing = json.dumps([DECODING_VERSION, model_type, self.processor_settings], sort_keys=True).encode()
 
     def measure(self, data: bytes, name: str) -> Measured:
-        if len(data) > MAX_BYTES:
-            raise InvalidRequestError(
-                f"{name} has {len(data):,} bytes, and the limit is {MAX_BYTES:,}; scale it down, or save it as JPEG"
-            )
         width, height = read_header(data, name).size
         ratio = self._family.max_aspect_ratio
         if max(width, height) / min(width, height) > ratio:

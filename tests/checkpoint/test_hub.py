@@ -8,6 +8,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants, errors
 
+from runtime.checkpoint.hub import find_folder
 from runtime.errors import ConfigError
 from runtime.model.config import ModelConfig, resolve
 from runtime.prompt.codec import Codec
@@ -245,3 +246,20 @@ def test_a_snapshot_without_its_blobs_is_refused(tmp_path, file):
 def test_a_name_that_cannot_be_a_model_is_refused():
     with pytest.raises(ConfigError, match="no folder and no Hugging Face model"):
         resolve("models/not here/tiny")
+
+
+def test_the_image_processors_file_is_fetched_only_for_a_model_with_an_image_encoder(hub, caplog):
+    hub.publish("preprocessor_config.json", "{}")
+    find_folder("org/tiny", with_weights=False)
+    assert "preprocessor_config.json" not in hub.asked
+
+    (hub.snapshot / "config.json").write_text('{"vision_config": {}}')  # as an older release left such a model
+    hub.failure = OSError("no route to host")
+    assert find_folder("org/tiny", with_weights=False) == hub.snapshot
+    assert "without preprocessor_config.json" in caplog.text
+    hub.failure = None
+    assert (find_folder("org/tiny", with_weights=False) / "preprocessor_config.json").exists()
+
+    shutil.rmtree(hub.cache)
+    hub.publish("config.json", '{"vision_config": {}}')
+    assert (find_folder("org/tiny", with_weights=False) / "preprocessor_config.json").exists()

@@ -2,6 +2,8 @@
 
 import base64
 import io
+import struct
+import zlib
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -49,3 +51,13 @@ def to_base64(data):
 
 def data_url(data, media_type="image/png"):
     return f"data:{media_type};base64,{to_base64(data)}"
+
+
+def png_chunk(kind, content=b""):
+    return len(content).to_bytes(4) + kind + content + zlib.crc32(kind + content).to_bytes(4)
+
+
+def png_header(width, height):
+    """A file that states this size, and has no pixels."""
+    size = png_chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0))
+    return b"\x89PNG\r\n\x1a\n" + size + png_chunk(b"IDAT") + png_chunk(b"IEND")
