@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from radix.contract.billing import public_length
 from radix.tokens import WIDTH, Scope
@@ -17,6 +18,7 @@ from runtime.checkpoint.hub import find_folder, find_tokenizer
 from runtime.config import DEFAULT_MODEL, Config
 from runtime.errors import ConfigError, InvalidRequestError, TraceError
 from runtime.front.job import Job
+from runtime.images.sight import Blindness, Sight, find_sight
 from runtime.prompt.codec import Codec
 from runtime.protocols.anthropic.request import MessagesBody, to_job
 from runtime.protocols.bodies import decode
@@ -45,12 +47,12 @@ def read_bodies(
     model: str | None,
     tokenizer_path: str | None,
 ) -> list[TraceItem]:
-    codec = _load_codec(model, tokenizer_path, notes)
+    codec, sight = _load_codec(model, tokenizer_path, notes)
     items = []
     for line, value in values:
         try:
             envelope = convert(line, value, _Envelope)
-            item = _to_item(line, envelope, unwrap(value), codec)
+            item = _to_item(line, envelope, unwrap(value), codec, sight)
             if envelope.time is None:
                 times.add(item, envelope.timestamp, "ms")
             else:
@@ -70,7 +72,7 @@ def checkpoint_shape_of(model: str | None) -> CheckpointShape:
         return DENSE
 
 
-def _load_codec(model: str | None, tokenizer_path: str | None, notes: list[str]) -> Codec:
+def _load_codec(model: str | None, tokenizer_path: str | None, notes: list[str]) -> tuple[Codec, Sight | Blindness]:
     try:
         if model and is_config_file(model):
             raise RefusedFileError(f"{model} is only a config")
@@ -79,22 +81,28 @@ def _load_codec(model: str | None, tokenizer_path: str | None, notes: list[str])
         if not tokenizer_path:
             raise ConfigError(f"request bodies need a tokenizer, so add --tokenizer-path: {refusal}") from None
         folder = find_tokenizer(tokenizer_path)
-    codec = Codec.load(folder, None, None, tokenizer_path=tokenizer_path)
+    has_config = (folder / "config.json").exists()  # a folder with only a tokenizer has none
+    sight = find_sight(Config(tokenizer_path=tokenizer_path), folder) if has_config else Blindness("")
+    codec = Codec.load(folder, None, None, tokenizer_path=tokenizer_path, sight=sight)
     if not tokenizer_path and not (folder / "tokenizer.json").exists():
         notes.append(
             "--model has no tokenizer.json, so each byte counts as a token; add --tokenizer-path for real counts"
         )
     if checkpoint_shape_of(model).slots:
         codec.enable_checkpoints()
-    return codec
+    return codec, sight
 
 
-def _to_item(line: int, envelope: _Envelope, fields: dict[str, Any], codec: Codec) -> TraceItem:
+def _to_item(
+    line: int, envelope: _Envelope, fields: dict[str, Any], codec: Codec, sight: Sight | Blindness
+) -> TraceItem:
     betas = envelope.betas or convert(line, fields.get("betas") or [], list[str])
-    origin = Origin(caller=Caller(envelope.tenant), betas=parse_betas(betas))
+    origin = Origin(caller=Caller(envelope.tenant), betas=parse_betas(betas), sight=sight)
     job = _job(origin, fields, envelope.url)
-    assert not isinstance(job.prompt, list)
-    prompt = codec.encode(job.prompt, job.tenant)
+    assert job.conversation
+    conversation = codec.measured_chat(job.conversation, None)  # so that the trace holds no image's file
+    job = replace(job, prompt=conversation)
+    prompt = codec.encode(conversation, job.tenant)
     markers = prompt.effective_breakpoints(Config.min_cacheable_tokens)
     return TraceItem(
         line=line,

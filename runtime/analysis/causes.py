@@ -41,6 +41,8 @@ def compare(old: TokenizedBody, new: TokenizedBody) -> Difference:
     start, _ = common_ends(was, now)
     was_end, now_end = _rejoin(was, now, start)
     cause = _tool_cause(old, new) or _text_cause(was, now, start, was_end, now_end, new.codec.tokenizer)
+    if _has_image_at(old, offset) or _has_image_at(new, offset):
+        cause = "edit"
     if cause not in ("white_space", "special_token"):  # show whole words
         start -= _word_length(now[:start][::-1])
         rest_of_word = _word_length(now[now_end:])
@@ -56,8 +58,21 @@ def compare(old: TokenizedBody, new: TokenizedBody) -> Difference:
 
 
 def _text_around(body: TokenizedBody, offset: int) -> str:
-    tokens = unpack(body.prompt.tokens)[max(offset - _LEAD_TOKENS, 0) : offset + _LOOK_TOKENS]
-    return body.codec.tokenizer.decode(tokens.tolist())
+    """An image is one word, which is the same only for the same image."""
+    tokens = unpack(body.prompt.tokens)
+    decode = body.codec.tokenizer.decode
+    start = max(offset - _LEAD_TOKENS, 0)
+    end = offset + _LOOK_TOKENS
+    text = ""
+    for image in body.prompt.images:
+        if start < image.end and image.start < end:
+            text += decode(tokens[start : image.start].tolist()) + f"[image:{image.digest[:4].hex()}]"
+            start = image.end
+    return text + decode(tokens[start:end].tolist())
+
+
+def _has_image_at(body: TokenizedBody, offset: int) -> bool:
+    return any(image.start <= offset < image.end for image in body.prompt.images)
 
 
 def _shortened(text: str) -> str:

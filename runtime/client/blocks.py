@@ -49,13 +49,12 @@ def as_messages(messages: Iterable[Any]) -> list[Json]:
 
 
 def take_marker(block: Json) -> Json | None:
-    """Remove a block's `cache_control`, and those of the blocks in a tool result. Returns the last of them."""
-    inner = block.get("content")
+    """Remove a block's `cache_control`, and those of the blocks in a tool result or a document. Returns the last."""
+    source = block.get("source")
+    inner = (source if isinstance(source, dict) else block).get("content")
     parts = [part for part in inner if isinstance(part, dict)] if isinstance(inner, list) else []
-    last_marker = None
-    for part in [*parts, block]:
-        last_marker = part.pop("cache_control", None) or last_marker
-    return last_marker
+    markers = [*map(take_marker, parts), block.pop("cache_control", None)]
+    return next(filter(None, reversed(markers)), None)
 
 
 def rendered(tools: Iterable[Json]) -> list[Json]:
@@ -72,7 +71,14 @@ def betas_of(betas: str | Iterable[str], headers: Mapping[str, str]) -> frozense
 def digest(role: str, block: Json) -> bytes:
     """A hash of an unmarked block. The order of its own fields does not count, but the order inside them does."""
     fields = sorted((name, value) for name, value in block.items() if value is not None)
-    return hashlib.blake2b(json.dumps([role, fields], default=repr).encode(), digest_size=16).digest()
+    return hashlib.blake2b(json.dumps([role, fields], default=_spell).encode(), digest_size=16).digest()
+
+
+def _spell(value: Any) -> str:
+    """`Engine` takes PIL images. The repr of one has its address, and nothing of its pixels."""
+    if hasattr(value, "getbands"):
+        return f"{value.size} {hashlib.blake2b(value.convert('RGBA').tobytes()).hexdigest()}"
+    return repr(value)
 
 
 def first_difference(old: Iterable[object], new: Iterable[object]) -> int | None:

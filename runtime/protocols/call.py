@@ -9,9 +9,10 @@ from typing import Any, TypeAlias, TypeVar
 
 from runtime.front.job import Job
 from runtime.front.service import Service
+from runtime.prompt.images import images_in
 from runtime.protocols.bodies import COUNTED_BYTES_PER_TOKEN, MIN_COUNTED_BYTES, check_count, decode
 from runtime.protocols.caller import Origin
-from runtime.protocols.images import bytes_without_images, images_in
+from runtime.protocols.images import bytes_without_images
 
 Json: TypeAlias = dict[str, Any]
 Stream: TypeAlias = AsyncGenerator[list[Json], None]
@@ -41,8 +42,7 @@ class Call(Origin, frozen=True, kw_only=True):
         """A large body may be mostly images, which cost the tokenizer nothing."""
         if job is None or len(self.body) <= self.max_counted_bytes:
             return len(self.body)
-        messages = job.conversation.messages if job.conversation else ()
-        return bytes_without_images(job.prompt, images_in(messages))
+        return bytes_without_images(job.prompt, images_in(job.conversation) if job.conversation else ())
 
     def check_size_for_counting(self, job: Job | None = None) -> None:
         check_count("the body", self.counted_bytes(job), self.max_counted_bytes, "bytes for counting")

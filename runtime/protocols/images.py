@@ -6,14 +6,14 @@ An error or a notice never repeats an image's data. A model that cannot see gets
 import base64
 import binascii
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec import json
 
 from runtime.errors import InvalidRequestError
 from runtime.images.sight import Blindness
-from runtime.prompt.conversation import Image, Marker, Message, Text, ToolResult
+from runtime.prompt.conversation import Image, Marker, Text
 from runtime.protocols.attachments import stand_in
 from runtime.protocols.caller import Origin
 
@@ -49,13 +49,6 @@ def note_size_setting(origin: Origin, name: str, notices: list[str]) -> None:
 
 def as_block(content: Image | str, marker: Marker | None) -> Image | Text:
     return Text(content, marker) if isinstance(content, str) else Image(content.data, content.name, marker)
-
-
-def images_in(messages: Iterable[Message]) -> Iterator[Image]:
-    for message in messages:
-        for block in message.blocks:
-            parts = block.content if isinstance(block, ToolResult) else (block,)
-            yield from (part for part in parts if isinstance(part, Image))
 
 
 def bytes_without_images(value: object, images: Iterable[Image]) -> int:

@@ -70,7 +70,7 @@ def _tokenize(call: Call) -> Json:
     tokenizer = call.service.codec.tokenizer
     if body.messages is not None:
         prompt = call.service.codec.encode(_conversation(call, decode(call.body, ChatBody)), call.caller.tenant)
-        rows = [unpack(prompt.tokens).tolist()]
+        rows = [unpack(prompt.inputs).tolist()]
     else:
         call.check_size_for_counting()
         texts = body.prompt if isinstance(body.prompt, list) else [body.prompt or body.content or ""]

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runtime.client import Planner
+from tests.support.pictures import noise
 
 SCOPE_BETA = "prompt-caching-scope-2026-01-05"
 MARK = {"type": "ephemeral", "ttl": "5m"}
@@ -189,3 +190,20 @@ def test_importing_the_client_loads_nothing_of_the_server():
     code = "import sys, runtime.client; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"torch", "numpy", "msgspec", "radix", "anthropic", "runtime.front", "runtime.protocols"} & set(modules)
+
+
+def test_a_marker_on_an_image_deep_in_a_result_is_dropped():
+    image = {"type": "image", "source": {"type": "base64", "data": "AAAA"}, "cache_control": MARK}
+    document = {"type": "document", "source": {"type": "content", "content": [image]}}
+    result = {"type": "tool_result", "tool_use_id": "t", "content": [image, document]}
+    request = Planner().plan(messages=chat([result, document, image]))
+    assert json.dumps(request).count("cache_control") == 1
+    assert markers(request) == {"messages.0.2": MARK}
+
+
+@pytest.mark.parametrize(("seed", "num_markers"), [(0, 1), (1, 2)])
+def test_a_pil_image_is_an_edit_only_if_its_pixels_differ(seed, num_markers):
+    pictures = [noise(seed=0), noise(seed=seed)]
+    planner = Planner()
+    requests = [planner.plan(messages=chat("a", "b", [{"type": "image", "image": each}])) for each in pictures]
+    assert len(markers(requests[1])) == num_markers

@@ -42,6 +42,7 @@ def test_a_body_that_is_too_large_is_refused(server, declared):
     chunks = [b" " * 2**20] * 33
     response = server.http.post("/v1/messages", content=b"".join(chunks) if declared else iter(chunks))
     assert (response.status_code, response.json()["error"]["type"]) == (413, "request_too_large")
+    assert "if images fill it, scale them down" in response.json()["error"]["message"]
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ class _ChatWriter:
         if self.about_prompt:
             return
         if self._body.return_token_ids:
-            self.about_prompt["prompt_token_ids"] = unpack(choice.generation.prompt.tokens).tolist()
+            self.about_prompt["prompt_token_ids"] = unpack(choice.generation.prompt.inputs).tolist()
         if self._body.prompt_logprobs is not None:
             self.about_prompt["prompt_logprobs"] = prompt_logprobs(self._tokenizer, choice, self._body.prompt_logprobs)
 

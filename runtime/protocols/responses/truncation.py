@@ -10,8 +10,9 @@ from runtime.errors import PromptTooLongError
 from runtime.front.job import Job
 from runtime.front.service import Service
 from runtime.images.sight import Blindness, Sight
-from runtime.prompt.conversation import Message, ToolChange
-from runtime.protocols.images import bytes_without_images, images_in
+from runtime.prompt.conversation import Conversation, Message, ToolChange
+from runtime.prompt.images import images_in
+from runtime.protocols.images import bytes_without_images
 from runtime.protocols.responses.request import starts_turn
 
 _STRIDE_BYTES_PER_TOKEN = 1  # of the context, so cuts are about a quarter of it apart
@@ -73,7 +74,7 @@ def _cuts(messages: tuple[Message, ...], stride_bytes: int, sight: Sight | Blind
 
 def _size_bytes(message: Message, sight: Sight | Blindness) -> int:
     """An image's name does not count, as it changes once the image is part of a previous response."""
-    images = list(images_in([message]))
+    images = images_in(Conversation(messages=(message,)))
     size = bytes_without_images(message, images)
     for image in images:
         assert not isinstance(sight, Blindness)

@@ -234,7 +234,7 @@ class _GenerateWriter:
     def _first_columns(self, choice: Choice) -> dict[str, list[Any]]:
         # The list for the prompt opens with the token at logprob_start_len, which has no logprob.
         start = choice.job.params.score_from
-        first = [] if start is None else unpack(choice.generation.prompt.tokens)[start - 1 : start].tolist()
+        first = [] if start is None else unpack(choice.generation.prompt.inputs)[start - 1 : start].tolist()
         columns: dict[str, list[Any]] = {
             "input_token_logprobs": [self._entry(token, None) for token in first],
             "output_token_logprobs": [],
