@@ -1,6 +1,7 @@
 """Drafters that know what a request will say, and get as much of it wrong as a test likes."""
 
 import random
+from itertools import takewhile
 
 from runtime.drafting.draft import Draft
 
@@ -54,7 +55,7 @@ class Oracle:
         known = list(tokens)
         length = min(self.rng.choice(self.lengths), most)
         text = next((text for text in reversed(self.texts) if text[: len(known)] == known), [])
-        right = text[len(known) : len(known) + length]
+        right = list(takewhile(lambda token: token >= 0, text[len(known) : len(known) + length]))  # up to an image
         right += [self.rng.randrange(self.vocab) for _ in range(length - len(right))]
         return Draft([self._blur(token) for token in right], [1.0] * length)
 

@@ -32,7 +32,9 @@ class Waits:
         room = harness.cache.available - HEADROOM_TOKENS * len(running.runs)
         room -= MAX_SAVES * harness.limits.checkpoint_slots
         waiting = [outcome for id, outcome in harness.unfinished.items() if id not in running.runs]
+        room -= harness.limits.image_block_tokens * harness.limits.window_slots
         not_ready = [each for each in waiting if each.request.params.grammar or len(each.prompt + each.output) > room]
+        not_ready += [each for each in waiting if each.request.images and harness.encoder.unanswered]
         return {each.request.tenant for each in waiting} - {each.request.tenant for each in not_ready}
 
 

@@ -5,6 +5,8 @@ from the state alone, so one that is stale, shared or from another position cann
 
 With a `window` too, there is no state. Each token has window slots instead, which hold that hash, and every step reads
 all of a row's window. So a slot that was dropped and given to another token shows at once.
+
+At an image's positions, the hash goes over the features that the steps bring; see `fake_images`.
 """
 
 from itertools import accumulate
@@ -14,6 +16,7 @@ from msgspec.structs import replace
 
 from runtime.scheduling.request import Logprob
 from runtime.scheduling.step import MAX_SAVES, PENDING, Limits, RunnerInfo, StepResult
+from tests.support.fake_images import step_inputs, token_ids, true_inputs
 
 VOCAB = 7
 GARBAGE = -1
@@ -53,15 +56,16 @@ def logprob(state, token, num_top=None):
     return Logprob(token, -(chain(state, token) % 997) / 128, top, rank=1 + chain(state, token) % VOCAB)
 
 
-def expected_output(prompt, params, context_length):
+def expected_output(prompt, params, context_length, images=(), *, is_bidirectional=False):
     """What a request must produce, worked out with no cache and no scheduler: (prompt logprobs, output logprobs)."""
     state = EMPTY_PREFIX
     scores = []
     output = []
-    for position, token in enumerate(prompt):
+    inputs = true_inputs(prompt, images, is_bidirectional=is_bidirectional)
+    for position, token in enumerate(token_ids(prompt, images)):
         if params.score_from is not None and position >= params.score_from:
             scores.append(logprob(state, token, params.top_logprobs))
-        state = chain(state, token)
+        state = chain(state, inputs[position])
     while len(output) < params.max_new_tokens and len(prompt) + len(output) < context_length:
         mask = params.grammar and mask_after([each.token for each in output])
         token = draw(state, params.seed, mask)
@@ -97,6 +101,7 @@ class FakeRunner:
         pipelined=False,
         checkpoint_slots=0,
         window=0,
+        image_block_tokens=0,
     ):
         limits = Limits(
             capacity=capacity,
@@ -107,7 +112,9 @@ class FakeRunner:
             pipelined=pipelined,
             checkpoint_slots=checkpoint_slots,
             window=window,
+            image_block_tokens=image_block_tokens,
         )
+        self.is_bidirectional = image_block_tokens > 0
         self.info = RunnerInfo(limits=limits, device="cpu", backend="fake", dtype="", kv_dtype="", kv_bytes_per_token=8)
         self.pool = np.full(capacity, GARBAGE)
         self.mover = FakeMover(self.pool)
@@ -168,7 +175,8 @@ class FakeRunner:
             self.bindings[binding.row] = binding
             self.sampled_at[binding.row] = {}
             self.overflowed_rows.discard(binding.row)
-            self.true_states[binding.row] = list(accumulate(binding.tokens.tolist(), chain, initial=EMPTY_PREFIX))
+            inputs = true_inputs(binding.tokens.tolist(), binding.images, is_bidirectional=self.is_bidirectional)
+            self.true_states[binding.row] = list(accumulate(inputs, chain, initial=EMPTY_PREFIX))
         for rollback in step.rollbacks:
             self.bindings[rollback.row] = replace(self.bindings[rollback.row], state=rollback.slots)
         for write in step.table_writes:
@@ -220,7 +228,8 @@ class FakeRunner:
 
     def _forward(self, step):
         """Write the KV of the step's tokens. Returns the state after each."""
-        inputs = zip(step.tokens.tolist(), step.slots.tolist(), strict=True)
+        tokens = step_inputs(step, self.bindings, self.wrong, is_bidirectional=self.is_bidirectional)
+        inputs = zip(tokens, step.slots.tolist(), strict=True)
         states = []
         for row, start, length in zip(step.rows.tolist(), step.starts.tolist(), step.lengths.tolist(), strict=True):
             state = self._resume(step, row, start)

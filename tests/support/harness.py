@@ -11,6 +11,7 @@ from runtime.scheduling.request import Admitted, Finished, Prewarm, Prewarmed, R
 from runtime.scheduling.scheduler import Scheduler
 from runtime.storage.store import Outcome as Copied
 from tests.support.fake_grammars import FakeGrammars
+from tests.support.fake_images import FakeEncoder, images_in
 from tests.support.fake_runner import FakeRunner, PlantedError, expected_output
 from tests.support.fake_storage import FakeStorage
 
@@ -66,6 +67,7 @@ class Harness:
         self.scheduler = Scheduler(self.config, self.limits, quotas, tiers)
         self.storage = FakeStorage(self.runner, tiers)
         self.grammars = FakeGrammars(self.scheduler)
+        self.encoder = FakeEncoder(self.scheduler)
         self.cache = self.scheduler.cache
         self.now = 0.0
         self.num_steps = 0
@@ -75,6 +77,7 @@ class Harness:
         self.in_flight = deque()
         self.on_event = lambda outcome, event: None
         self.on_plan = lambda: None
+        self.on_encode = lambda image, has_retracted: None  # after the plan that ordered it
         self.on_copy = lambda order, num_done, is_late: None  # just before the scheduler hears of it
 
     def submit(
@@ -93,19 +96,26 @@ class Harness:
         prompt = list(prompt)
         at_most = len(prompt) - 1 if self.limits.checkpoint_slots else None
         params = SamplingParams(max_new_tokens=max_new_tokens, **params)
+        images = images_in(prompt, owner=self.num_requests)
+        min_tokens = self.config.min_cacheable_tokens
+        starts = [image.start for image in images]
         request = Request(
             id=self.num_requests,
             prompt=pack(prompt),
             params=params,
             tenant=tenant,
             namespace=namespace,
-            breakpoints=effective(breakpoints, len(prompt), self.config.min_cacheable_tokens, at_most=at_most),
+            images=images,
+            breakpoints=effective(breakpoints, len(prompt), min_tokens, at_most=at_most, image_starts=starts),
             checkpoints=tuple(checkpoints),
             output_recurs=output_recurs,
             store=store,
         )
         self.num_requests += 1
-        outcome = Outcome(request, prompt, *expected_output(prompt, params, self.limits.context_length))
+        expected = expected_output(
+            prompt, params, self.limits.context_length, images, is_bidirectional=self.runner.is_bidirectional
+        )
+        outcome = Outcome(request, prompt, *expected)
         self.unfinished[request.id] = outcome
         self.scheduler.submit(request, self.now)
         self._take_events()
@@ -121,6 +131,7 @@ class Harness:
             scope=Scope(request.tenant, request.namespace, public_length(request.breakpoints)),
             checkpoints=request.checkpoints,
             breakpoints=tuple(breakpoints),
+            images=images_in(history),
             id=id,
         )
         self.scheduler.prewarms.add(prewarm)
@@ -134,7 +145,10 @@ class Harness:
         """Plan and launch a step, if there is one and the runner has room for it."""
         if len(self.in_flight) == self.limits.steps_in_flight:
             return False
+        num_retractions = self.scheduler.num_retractions
         step = self.scheduler.plan(self.now)
+        for order in self.encoder.take_orders():
+            self.on_encode(order.image, self.scheduler.num_retractions > num_retractions)
         self._take_events()
         self.order_copies()
         self.on_plan()
@@ -171,6 +185,12 @@ class Harness:
         for id in self.grammars.due() if ids is None else ids:
             self.grammars.answer(id, fail=fail)
         self._take_events()
+
+    def encode(self, *, fail=False):
+        """Finish the oldest encode, if there is one."""
+        if self.encoder.unanswered:
+            self.encoder.answer(fail=fail)
+            self._take_events()
 
     def order_copies(self):
         for order in self.scheduler.tiers.take_orders():
@@ -219,13 +239,15 @@ class Harness:
         for _ in range(max_steps):
             self.copy_all()
             self.answer_masks()
-            if not self.unfinished and not self.in_flight and not self.scheduler.prewarms:
+            self.encode()
+            if not (self.unfinished or self.in_flight or self.scheduler.prewarms or self.encoder.unanswered):
                 break
             self.step()
         require(not self.unfinished, "every request ends")
         self.scheduler.check()
         in_use = self.scheduler.num_running or self.scheduler.num_waiting or self.cache.stats().in_use
         require(not self.grammars.outputs, "a request that has ended leaves nothing in its grammar's process")
+        require(not self.scheduler.images.store.held_bytes, "an idle scheduler holds no features")
         require(not in_use, "an idle scheduler has no requests, and no slots in use")
 
     def run(self, *args, **kwargs):

@@ -54,6 +54,7 @@ class PrewarmingWorld(World):
                 break
             self.harness.copy_all()
             self.harness.answer_masks()
+            self.harness.encode()
             self.harness.step()
         self.harness.step(self.rng.randrange(3))
         self.harness.launch()
@@ -66,13 +67,16 @@ class PrewarmingWorld(World):
             breakpoints = [Breakpoint(public, "1h", "global")] if 0 < public <= len(history) else []
             self.send([*history, 0], 4, tenant=request.tenant, namespace=request.namespace, breakpoints=breakpoints)
 
+    def rewrite(self, kept, most):
+        return (kept + [self.rng.randrange(VOCAB) for _ in range(self.rng.choice([1, 5, 40]))])[:most]
+
     def _check_event(self, outcome, event):
         super()._check_event(outcome, event)
         if not isinstance(event, Finished) or event.reason not in ("stop", "length") or not outcome.request.store:
             return
         written = outcome.prompt + outcome.tokens
         kept = written[: self.rng.randint(len(outcome.prompt) // 2, len(written))]
-        history = (kept + [self.rng.randrange(VOCAB) for _ in range(self.rng.choice([1, 5, 40]))])[:_MAX_HISTORY]
+        history = self.rewrite(kept, _MAX_HISTORY)
         self.next_turns = [*self.next_turns[-3:], (outcome, history)]
         # It may store nothing public, so it is a source only if it leaves the public prefix as it was.
         public = public_length(outcome.request.breakpoints)

@@ -17,6 +17,8 @@ REWRITTEN = "lost KV is recomputed once"
 ON_THE_DEVICE = "a lease whose write failed stays on the device"
 ON_THE_DISK = "the KV of a settled lease survives"
 
+_LOWEST_KEY = -1 - 2**30  # of an image
+
 
 class Prefix(NamedTuple):
     """Requests may share KV just where these are equal."""
@@ -92,8 +94,8 @@ class Promises:
     def lose(self, key, start):
         """A chunk is gone that began at position `start` of `key`."""
         tokens = unpack(key)
-        if tokens[start] < 0:  # it was part of a checkpoint, which no other lease needs
-            real = pack(tokens[tokens >= 0])
+        if tokens[start] < _LOWEST_KEY:  # it was part of a checkpoint, which no other lease needs
+            real = pack(tokens[tokens >= _LOWEST_KEY])
             self._lost_checkpoints.add(real)
             self.excuse(lambda prefix, _: prefix.key == real)
             return

@@ -310,8 +310,7 @@ class World:
         self.permits = {}
         self.flushing = True
         self.void |= set(self.harness.unfinished)
-        self.sources = [outcome for outcome in self.sources if not outcome.finish]
-        self.flushed |= {outcome.request.id for outcome in self.sources if outcome.scores == outcome.expected_scores}
+        self._forget_sources()
         for outcome in self.sources:
             probe = self.harness.scheduler.probe(outcome.request, self.harness.now)
             require(probe.cached_tokens == 0, "nothing can be hit after a flush")
@@ -356,6 +355,10 @@ class World:
         self._excuse_an_overflow()
         self.promises.check(self.harness, "an entry can be read until its deadline")
 
+    def _forget_sources(self):
+        self.sources = [outcome for outcome in self.sources if not outcome.finish]
+        self.flushed |= {outcome.request.id for outcome in self.sources if outcome.scores == outcome.expected_scores}
+
     def _check_a_successor(self, promises, *, power_cut):
         if promises.deadlines:
             successor = Harness(self.config, self.quotas, self.tiers, **self.limits)
@@ -375,7 +378,7 @@ class World:
 
     def _excuse_an_overflow(self):
         """The device keeps what a tier could not, but only while the leases leave it room for a longest sequence."""
-        longest_sequence = self.limits["context_length"] + 7 * self.checkpoint_slots
+        longest_sequence = self.limits["context_length"] + 7 * self.checkpoint_slots + self.harness.limits.image_slots
         if self.harness.cache.index.pinned > self.limits["capacity"] - longest_sequence:
             self.promises.excuse(lambda _, reason: reason == ON_THE_DEVICE)
 
