@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from bench.gpu.card import DEVICE, DTYPE, NUM_INPUTS, compare, microseconds
+from bench.gpu.card import DEVICE, DTYPE, NUM_INPUTS, compare, last_visible_with_images, microseconds
 from radix_kernels import load_backend
 from radix_kernels.interface import Backend, Batch, Heads
 from radix_kernels.reference import TorchBackend
@@ -35,6 +35,7 @@ class _Step:
             lengths=np.full_like(rows, new),
             num_decodes=num_rows if new == 1 else 0,
             shared_prefixes=[(shared, rows)] if shared else [],
+            last_visible=last_visible_with_images(num_rows, context, new) if heads.sees_ahead else None,
         )
         self.q = torch.randn(num_rows * new, heads.num_query, heads.size, dtype=DTYPE, device=DEVICE)
         num_pools = 1 if first_slot else NUM_INPUTS  # a pool with far slots is large, and is never timed

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from statistics import median
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from triton.testing import do_bench
 
@@ -38,6 +40,14 @@ def compare(actual: Tensor, expected: Tensor) -> float:
     if not error < TOLERANCE:  # written this way so that NaN fails too
         raise AssertionError(f"a token differs from the reference by {error:.2g} of its norm")
     return error
+
+
+def last_visible_with_images(num_rows: int, context: int, new: int) -> NDArray[np.int32]:
+    """Each row's `new` tokens start with the last 20 of an image. Then come text, an image of 256, and text again."""
+    last_visible = np.arange(context - new, context, dtype=np.int32)
+    for image in last_visible[:20], last_visible[30:286]:
+        image[:] = image[-1:]
+    return np.tile(last_visible, num_rows)
 
 
 def describe() -> dict[str, object]:

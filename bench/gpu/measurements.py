@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from bench.gpu import models
+from radix_kernels.interface import Heads
 
 EXPERT_STEP_SIZES = (1, 64, 4096)
 PRODUCT_STEP_SIZES = (1, 16, 64, 4096)
@@ -14,6 +15,9 @@ WINDOW_HEADS = models.attention_heads(models.GEMMA4_26B_A4B)
 WIDEST_HEADS = models.global_heads(models.GEMMA4_26B_A4B)
 SINK_HEADS = models.attention_heads(models.GPT_OSS_20B_CUT)
 NARROW_HEADS = replace(SINK_HEADS, window=None)
+IMAGE_HEADS = Heads(32, 16, 128, sees_ahead=True)  # of Gemma-3-27B's full layers
+# The second's window is shorter than an image.
+IMAGE_WINDOW_HEADS = replace(WINDOW_HEADS, sees_ahead=True), replace(SINK_HEADS, sees_ahead=True)
 WINDOW_CONTEXTS = (4096, 32_768, 262_144)
 # Replies to prompts of these lengths cross a restart of the softmax, the edge of Gemma's window, or neither.
 DRAFTED_PROMPTS = (9, 490, 1000, 2030)
@@ -35,6 +39,8 @@ MEASUREMENTS = {
     "wide-check": Measurement("attention", "check_kernels", (WIDE_HEADS,)),
     "widest-check": Measurement("attention", "check_kernels", (WIDEST_HEADS,)),
     "window-check": Measurement("windows", "check", (WINDOW_HEADS, SINK_HEADS)),
+    "image-check": Measurement("attention", "check_kernels", (IMAGE_HEADS,)),
+    "image-window-check": Measurement("windows", "check", IMAGE_WINDOW_HEADS),
     "int8-kv-check": Measurement("int8_kv", "check", (LLAMA_HEADS, WIDE_HEADS, NARROW_HEADS)),
     "delta-check": Measurement("delta", "check", (DELTA_HEADS, 1500, 1 << 21)),
     "quantized-check": Measurement("quantized", "check", (models.LAYOUTS, PRODUCT_STEP_SIZES)),
@@ -46,6 +52,8 @@ MEASUREMENTS = {
     "awq-check": Measurement("serving", "check_model", (models.QWEN_06B_AWQ, 20_000)),
     "fp8-check": Measurement("serving", "check_model", (models.QWEN_30B_A3B_CUT_FP8, 20_000)),
     "mxfp4-check": Measurement("serving", "check_model", (models.GPT_OSS_20B_CUT_MXFP4, 20_000)),
+    "gemma-images-check": Measurement("images", "check", (models.GEMMA4_26B_A4B_CUT_IMAGES, 100_000)),
+    "hybrid-images-check": Measurement("images", "check", (models.QWEN35_08B_CUT_IMAGES, 100_000)),
     "drafts-check": Measurement("drafts", "check", (models.QWEN_06B, 20_000, DRAFTED_PROMPTS, 64)),
     "hybrid-drafts-check": Measurement("drafts", "check", (models.QWEN35_08B_FLOAT16, 100_000, DRAFTED_PROMPTS, 64)),
     "gemma-drafts-check": Measurement("drafts", "check", (models.GEMMA4_26B_A4B_CUT, 100_000, DRAFTED_PROMPTS, 64)),

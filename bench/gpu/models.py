@@ -141,6 +141,20 @@ GEMMA4_26B_A4B_CUT = GEMMA4_26B_A4B | {
     "layer_types": [_SLIDING, _SLIDING, _FULL],
 }
 
+# As they are published, beside an encoder. The checks give them random features, so they need none.
+GEMMA4_26B_A4B_CUT_IMAGES: dict[str, Any] = {
+    "model_type": "gemma4",
+    "architectures": ["Gemma4ForConditionalGeneration"],
+    "dtype": "bfloat16",
+    "text_config": GEMMA4_26B_A4B_CUT | {"use_bidirectional_attention": "vision"},
+}
+QWEN35_08B_CUT_IMAGES: dict[str, Any] = {
+    "model_type": "qwen3_5",
+    "architectures": ["Qwen3_5ForConditionalGeneration"],
+    "dtype": "float16",
+    "text_config": QWEN35_08B_FLOAT16 | {"num_hidden_layers": 8},
+}
+
 GPT_OSS_20B_CUT: dict[str, Any] = {
     "model_type": "gpt_oss",
     "architectures": ["GptOssForCausalLM"],

@@ -71,6 +71,10 @@ ROWS = {
     "window-check": Row(
         "Windows, sinks and Gemma's gates against the reference", ("window-check",), results.largest_error
     ),
+    "image-check": Row(
+        "Attention both ways in an image, against the reference", ("image-check",), results.largest_error
+    ),
+    "image-window-check": Row("The same in window layers", ("image-window-check",), results.largest_error),
     "int8-kv-check": Row("int8 KV against the reference", ("int8-kv-check",), results.largest_error),
     "delta-check": Row(
         "Delta rule against the reference, and the same bits after a checkpoint",
@@ -94,6 +98,14 @@ ROWS = {
     "awq-check": Row("The same for the 0.6B in AWQ", ("awq-check",), results.largest_error),
     "fp8-check": Row("The same for four layers of 30B-A3B in FP8", ("fp8-check",), results.largest_error),
     "mxfp4-check": Row("The same for two layers of gpt-oss-20b in MXFP4", ("mxfp4-check",), results.largest_error),
+    "gemma-images-check": Row(
+        "Three layers of Gemma-4-26B-A4B with images: graphs, hits, and logprobs against float32",
+        ("gemma-images-check",),
+        results.largest_error,
+    ),
+    "hybrid-images-check": Row(
+        "The same for eight layers of Qwen3.5-0.8B", ("hybrid-images-check",), results.largest_error
+    ),
     "drafts-check": _drafts_check_row("0.6B: drafts change no bit, with graphs and steps in flight", ("drafts-check",)),
     "hybrid-drafts-check": _drafts_check_row("The same for Qwen3.5-0.8B", ("hybrid-drafts-check",)),
     "gemma-drafts-check": _drafts_check_row("The same for three layers of Gemma-4-26B-A4B", ("gemma-drafts-check",)),

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bench.gpu.card import DEVICE, DTYPE, NUM_INPUTS, compare, microseconds
+from bench.gpu.card import DEVICE, DTYPE, NUM_INPUTS, compare, last_visible_with_images, microseconds
 from radix_kernels import load_backend
 from radix_kernels.interface import RING_MULTIPLE, AttentionLayer, Backend, Batch, Heads, Plan, Windows
 from radix_kernels.reference import TorchBackend
@@ -55,6 +55,7 @@ class _Step:
             lengths=np.full_like(rows, new),
             num_decodes=num_rows if new == 1 else 0,
             windows=Windows(table, slots[:, :, -new:].mT.flatten(0, 1).contiguous()),
+            last_visible=last_visible_with_images(num_rows, context, new) if heads.sees_ahead else None,
         )
         self.qkv = _random(num_rows * new, (heads.num_query + 2 * heads.num_kv) * heads.size)
         self.gains = torch.ones(2, heads.size, device=DEVICE)
