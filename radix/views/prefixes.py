@@ -10,9 +10,10 @@ import heapq
 from collections import Counter
 from dataclasses import dataclass
 
-from radix.tokens import WIDTH, unpack
+from radix.tokens import WIDTH
 from radix.views.census import ROOT, Census
 from radix.views.occupancy import count_nodes
+from radix.views.preview import preview
 
 MAX_PREFIXES = 8
 MAX_PARTS = 3
@@ -172,10 +173,10 @@ class _Finder:
         copies = copies or group
         typical = group[len(group) // 2]  # the largest may be the one original among many copies
         way = b"".join(self._nodes[number].key for number in self._between(below, typical))
-        preview = unpack(way + self._opening(typical, PREVIEW_TOKENS + 1)).tolist()
+        opening = way + self._opening(typical, PREVIEW_TOKENS + 1)
         return PrefixView(
-            tokens=tuple(preview[:PREVIEW_TOKENS]),
-            is_cut=len(preview) > PREVIEW_TOKENS,
+            tokens=preview(opening[: PREVIEW_TOKENS * WIDTH]),
+            is_cut=len(opening) > PREVIEW_TOKENS * WIDTH,
             owner=self._nodes[group[0]].owner[1],
             num_tokens=num_tokens,
             evictable=on_device.evictable,

@@ -9,11 +9,12 @@ import heapq
 from collections import Counter
 from operator import add
 
-from radix.tokens import WIDTH, unpack
+from radix.tokens import WIDTH
 from radix.tree.nodes import Node
 from radix.tree.panes import Panes
 from radix.views.census import ROOT, Census
 from radix.views.occupancy import count_nodes, count_own_windows, count_windows
+from radix.views.preview import preview
 from radix.views.tenant import SeenNode, as_seen_by
 from radix.views.view import CheckpointView, NodeView, TreeView
 
@@ -121,7 +122,7 @@ def _node_view(census: Census, number: int, shown_children: list[int], depth: in
         depth=depth,
         start=last.end - length,
         length=length,
-        tokens=tuple(unpack(key[: PREVIEW_TOKENS * WIDTH]).tolist()),
+        tokens=preview(key[: PREVIEW_TOKENS * WIDTH]),
         owner=tenant,
         namespace=namespace,
         location=_location(last),

@@ -7,6 +7,7 @@ from typing import Self
 from radix.tokens import DEFAULT_SCOPE
 from radix.views import draw
 from radix.views.draw import Row, State, printable
+from radix.views.preview import as_ids, as_text
 
 _LABEL_CELLS = 46
 _OWNER_CELLS = 20
@@ -26,7 +27,7 @@ class NodeView:
     depth: int  # 0 for a child of the root
     start: int  # the position of its first token
     length: int
-    tokens: tuple[int, ...]  # the first few
+    tokens: tuple[int, ...]  # the first few, with `preview.IMAGE` for each position of an image
     owner: str | None  # a tenant, or None for the public
     namespace: int  # numbered in order of appearance, since a namespace may hold a secret salt
     location: str  # "device", else the tiers that have a copy, such as "host+disk"; empty if its KV is nowhere
@@ -64,7 +65,7 @@ class TreeView:
 
     def with_text(self, decode: Callable[[list[int]], str]) -> Self:
         """The same view, showing text in place of token ids."""
-        nodes = tuple(replace(node, text=decode(list(node.tokens))) for node in self.nodes)
+        nodes = tuple(replace(node, text=as_text(node.tokens, decode)) for node in self.nodes)
         return replace(self, nodes=nodes)
 
     def svg(self) -> str:
@@ -132,7 +133,7 @@ def _fold(parent: TreeView | NodeView, depth: int, complete: bool) -> Row:
 
 
 def _label(node: NodeView) -> str:
-    content = " ".join(map(str, node.tokens)) if node.text is None else node.text
+    content = as_text(node.tokens, as_ids) if node.text is None else node.text
     if node.length > len(node.tokens):
         content += "…"
     return printable(content, _LABEL_CELLS)

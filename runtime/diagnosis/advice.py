@@ -14,6 +14,8 @@ BreakCause: TypeAlias = Literal[
     "white_space",
     "special_token",
     "namespace",
+    "image",
+    "image_removed",
     "edit",
 ]
 
@@ -44,6 +46,14 @@ ADVICE: dict[Cause, str] = {
     "white_space": "Only white space differs. Strip the text, and use one kind of line ending.",
     "special_token": "A special token is in one prompt and not in the other. Leave those to the chat template.",
     "namespace": "The text is the same, but the betas, the cache salt or the global marker differ. Keep them fixed.",
+    "image": (
+        "The image here is not the file that was sent before: it is another picture, or was encoded or resized anew. "
+        "Resend the same bytes on every turn, and put a new image in the newest message."
+    ),
+    "image_removed": (
+        "An image is gone from here, or text has taken its place, so all that follows is computed again. Resend old "
+        "images with the same bytes, which costs little while they are cached, or drop them seldom and many at once."
+    ),
     "edit": "The text changes here. Move what varies behind what stays, and only ever append to a conversation.",
     "tool_edit": "A tool's description or schema changed, or the order of its keys. Never vary a tool.",
     "trimmed": "A message is gone from here, which moves all later ones. Keep each, or trim seldom and much at once.",

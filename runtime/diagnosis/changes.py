@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 from radix.contract.billing import floor_to_block
 from radix.tokens import BLOCK_TOKENS, unpack
 from runtime.diagnosis.advice import Cause, cause_in_text, cause_in_tools
+from runtime.diagnosis.images import changed_image
 from runtime.diagnosis.loss import Reason
 from runtime.diagnosis.matching import Match
 from runtime.diagnosis.parts import Part, group_of
@@ -36,6 +37,8 @@ def find_change(match: Match, fork: Divergence, decode: Decode) -> Finding:
         is_shown = index >= new.shows_thinking_from
         if _differs(now, was, fork):
             is_trimmed = _is_trimmed(match, index, len(new.messages))
+            if not is_trimmed and (image := changed_image(new.images, old.images, *fork)):
+                return Finding("messages_changed", *image)
             cause = "trimmed" if is_trimmed else _cause_in(new, now, was, fork, decode)
         elif now.thinking != was.thinking and is_shown and now.end > fork.common:
             cause = "edit" if now.thinking else "thinking_left_out"

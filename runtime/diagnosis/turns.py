@@ -15,6 +15,7 @@ import numpy as np
 from radix.contract.billing import Breakpoint, public_length
 from radix.tokens import BLOCK_TOKENS, IntArray, unpack
 from runtime.diagnosis.hashes import Hashes, distinct, least_phrase, phrase_hashes, prefix_hashes
+from runtime.diagnosis.images import ImagePlace, image_places
 from runtime.diagnosis.parts import Part, ToolPart, message_parts, reply_part, tool_parts
 from runtime.prompt.conversation import ContentBlock, Conversation, Delta, Prompt
 
@@ -45,6 +46,7 @@ class Turn:
     system: Part
     head: int  # a hash of the tools and the system prompt
     messages: tuple[Part, ...]  # without a prefill, which is the start of the reply
+    images: tuple[ImagePlace, ...]
     likenesses: tuple[int, int]  # the `least_phrase` of the system prompt, and of the first message
     chain: tuple[int, ...]  # item i is a hash of the content of the first i messages
     last_reply: int | None  # the index of the prompt's last answer; None in the first turn of a conversation
@@ -57,7 +59,7 @@ class PastTurn(Turn):
     num_sent: int  # the messages of its prompt
     num_prompt_tokens: int
     num_cached: int  # the tokens that it left in the cache
-    positions: IntArray  # ascending from 0: every 16th token, and where each block ends
+    positions: IntArray  # ascending from 0: every 16th token, where each block ends, and where each image starts
     prefix_hashes: Hashes  # of the tokens ahead of each of those
     phrases: Hashes  # the distinct ones, to recognise text that has moved or changed a little
     reply_phrases: Hashes
@@ -71,7 +73,7 @@ class PastTurn(Turn):
     @property
     def num_bytes(self) -> int:
         arrays = self.positions, self.prefix_hashes, self.phrases, self.reply_phrases
-        num_parts = len(self.tools) + len(self.messages) + len(self.checkpoints)
+        num_parts = len(self.tools) + len(self.messages) + len(self.images) + len(self.checkpoints)
         return _TURN_BYTES + _PART_BYTES * num_parts + sum(array.nbytes for array in arrays)
 
 
@@ -121,6 +123,7 @@ class NewTurn(Turn):
         num_cached = self.num_tokens + len(written)
         later_hashes = prefix_hashes(written, self.num_tokens)[1:] + self.prefix_hashes[-1]
         ends = [0, *(span.end for span in prompt.spans), *(prompt.checkpoints or ()), self.num_tokens, num_cached]
+        ends += [image.start for image in self.images]
         positions = np.sort(np.concatenate([np.arange(0, num_cached, BLOCK_TOKENS), ends])).astype(np.int32)
         reply_phrases = phrase_hashes(written)
 
@@ -138,6 +141,7 @@ class NewTurn(Turn):
             system=self.system,
             head=self.head,
             messages=messages,
+            images=self.images,
             chain=self.chain + _chain(messages[len(self.messages) :], self.chain[-1])[1:],
             likenesses=self.likenesses,
             last_reply=self.last_reply,
@@ -183,6 +187,7 @@ def new_turn(
         system=system,
         head=hash((system.spelling, *(tool.definition for tool in tools))),
         messages=messages,
+        images=image_places(prompt),
         likenesses=(least_phrase(phrases, tools_end, system.end), least_phrase(phrases, system.end, first_end)),
         chain=_chain(messages, 0),
         prompt=prompt,

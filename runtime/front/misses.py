@@ -240,7 +240,7 @@ def _changed_prompt(new: PromptProfile, recent: list[_PastRequest], read: int) -
     if not read <= common < end:
         return None
 
-    section, block, offset = first_changed_block(new, best.prompt)
+    section, block, offset, image = first_changed_block(new, best.prompt)
     lost = end - read
     if new.is_first_turn and section == "messages":
         # A different first message behind the same system prompt is a new conversation.
@@ -250,6 +250,10 @@ def _changed_prompt(new: PromptProfile, recent: list[_PastRequest], read: int) -
             hint = f"a new conversation; with a marker on the {offset} tokens that it shares, it would read those"
             return None if read else Miss("first_write", hint)
     detail = f"{block or 'the prompt'} differs from the closest recent request, from about token {offset}"
+    if image == "image":
+        detail += "; the image there is another file (resend the same bytes)"
+    elif image == "image_removed":
+        detail += "; the image that was there is gone (resend the same bytes, or drop many at once)"
     if new.day != best.prompt.day:
         detail += "; the chat template prints the date, which has changed since (--template-date fixes it)"
     if new.options != best.prompt.options:

@@ -8,7 +8,7 @@ from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from hashlib import blake2b
 from itertools import zip_longest
-from typing import NamedTuple, get_args
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,13 +16,14 @@ from numpy.typing import NDArray
 from radix.contract.billing import Breakpoint, floor_to_block
 from radix.hashing import block_hashes, window_hashes
 from radix.tokens import BLOCK_TOKENS, WIDTH, IntArray, unpack
+from runtime.diagnosis.images import ImagePlace, changed_image, image_places
 from runtime.front.job import Job
 from runtime.prompt.conversation import Conversation, Prompt, Section, Span
 
 ALIKE_TOKENS = 2 * BLOCK_TOKENS  # any two prompts may share this much, from the chat template alone
 
 _DIGEST_BYTES = 8  # kept of each hash
-_SPAN_BYTES = 200  # roughly what a span takes in memory, with its path and digest
+_SPAN_BYTES = 200  # roughly what a span or an image takes in memory, with its path and digest
 _SHINGLE_TOKENS = 6  # the length of the runs of tokens that a sketch samples
 _BUCKETS = 64  # the samples in a sketch
 _EMPTY_BUCKET = np.iinfo(np.uint32).max
@@ -46,6 +47,7 @@ class PromptProfile:
     spans: tuple[Span, ...] = ()
     span_tails: tuple[bytes, ...] = ()  # a digest of each span's last, partial block
     tools: tuple[tuple[int, bytes], ...] = ()  # the index and a digest of each tool in the prefix
+    images: tuple[ImagePlace, ...] = ()
     sketch: bytes = b""  # uint32 [2, _BUCKETS]: one row for what precedes the messages, and one for the messages
     sizes: tuple[int, int] = (0, 0)  # the tokens in those two parts
     is_first_turn: bool = True  # the assistant has not spoken yet
@@ -56,7 +58,7 @@ class PromptProfile:
 
     @property
     def num_bytes(self) -> int:
-        return len(self.chain) + len(self.sketch) + _SPAN_BYTES * (len(self.spans) + len(self.tools))
+        return len(self.chain) + len(self.sketch) + _SPAN_BYTES * (len(self.spans) + len(self.tools) + len(self.images))
 
     def link(self, position: int) -> tuple[bytes, int]:
         """The digest of the prefix that ends at this block boundary, and the digest's offset in any chain."""
@@ -118,6 +120,7 @@ def profile_of(job: Job, prompt: Prompt, min_tokens: int) -> PromptProfile:
             for index, tool in enumerate(chat.tools)
             if not tool.deferred
         ),
+        images=image_places(prompt),
         sketch=_sketch(tokens[:head], salt) + _sketch(tokens[head:], salt),
         sizes=(head, end - head),
         is_first_turn=all(message.role != "assistant" for message in chat.messages),
@@ -159,6 +162,7 @@ class ChangedBlock(NamedTuple):
     section: Section
     block: str | None
     token_offset: int  # the prompts are equal up to here, and differ within the next 16 tokens
+    image: Literal["image", "image_removed"] | None = None  # if the block is an image, what happened to it
 
 
 def first_changed_block(new: PromptProfile, old: PromptProfile) -> ChangedBlock:
@@ -188,4 +192,6 @@ def first_changed_block(new: PromptProfile, old: PromptProfile) -> ChangedBlock:
         return ChangedBlock("messages", None, offset)
     # A block that was removed shows only in the old prompt, so the earlier section of the two is the one that changed.
     span = min(candidates, key=lambda span: get_args(Section).index(span.section))
+    if span.section == "messages" and (image := changed_image(new.images, old.images, offset, limit)):
+        return ChangedBlock("messages", image.block, offset, image.cause)
     return ChangedBlock(span.section, span.path, offset)

@@ -7,8 +7,9 @@ from radix.tokens import WIDTH
 from runtime.prompt.conversation import Conversation
 from runtime.prompt.habits import Habits, TokenizedChat, is_question
 from runtime.scheduling.request import PromptImage
+from runtime.scheduling.step import MAX_SAVES
 
-_MAX_IMAGE_ENDS = 2  # each may cost a checkpoint's memory
+_MAX_IMAGE_ENDS = MAX_SAVES // 3  # so that they crowd out neither breakpoints nor the other positions here
 
 
 def find_checkpoints(conversation: Conversation, chat: TokenizedChat, habits: Habits) -> tuple[int, ...]:

@@ -163,7 +163,7 @@ class Tokenizer:
         return "".join(parts)
 
     def piece(self, token: int) -> bytes:
-        """The bytes of a token, which need not be whole characters. An id that only pads the vocabulary has none."""
+        """The bytes of a token, which need not be whole characters. A padding id or an image's key has none."""
         piece = self._pieces.get(token)
         if piece is None and 0 <= token < self._lead_id:
             piece = self._bytes_of(self.spelling(token))

@@ -6,6 +6,7 @@ import pytest
 import transformers
 from msgspec.structs import replace
 
+from radix.contract.billing import MAX_BREAKPOINTS
 from radix.tokens import WIDTH, common_length, pack, unpack
 from runtime.config import Config
 from runtime.errors import InvalidRequestError, PromptTooLongError
@@ -14,6 +15,7 @@ from runtime.images.sight import find_sight
 from runtime.model.config import resolve
 from runtime.prompt.codec import Codec
 from runtime.prompt.conversation import Image, Marker, Text, ToolCall, ToolResult
+from runtime.scheduling.step import MAX_SAVES
 from tests.support.pictures import noise, saved
 from tests.support.prompts import CLOCK, SHARED, assistant, chat, system, user
 from tests.support.vision import VisionOracle, write_vision_case
@@ -27,6 +29,7 @@ PUBLISHED = {
     "gemma4_v5": "gemma4",
     "gemma4_v10": "gemma4",
 }
+pytestmark = pytest.mark.slow
 needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="needs ../shared")
 MODELS = [*FAMILIES, *(pytest.param(f"{name}.jinja", marks=needs_shared) for name in PUBLISHED)]
 
@@ -300,7 +303,7 @@ def test_the_last_images_end_at_checkpoints(folder_for):
     prompt = model.encode(chat(user(*[A] * 20, B, "Which?")))
     other = model.encode(chat(user(*[A] * 20, B, "Are they alike?")))
     assert common_length(prompt.tokens, other.tokens) in prompt.checkpoints
-    assert prompt.images[-2].end in prompt.checkpoints and len(prompt.checkpoints) <= 4
+    assert prompt.images[-2].end in prompt.checkpoints and len(prompt.checkpoints) <= MAX_SAVES - MAX_BREAKPOINTS
 
     placeholder = model.sight.placeholder
     raw = model.codec.encode_raw(f"See {placeholder} and {placeholder}", [A, B], "tenant")

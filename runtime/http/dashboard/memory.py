@@ -8,6 +8,7 @@ import msgspec
 from radix.views.draw import printable
 from radix.views.memory import Holding
 from radix.views.prefixes import PrefixView
+from radix.views.preview import as_ids, as_text
 from runtime import wire
 from runtime.protocols.call import Json
 
@@ -42,7 +43,7 @@ def owners(memory: wire.Memory, quotas: Mapping[str, int], num_replicas: int) ->
 def prefixes(views: Iterable[PrefixView], decode: _Decode) -> list[Json]:
     rows = []
     for view in views:
-        text = printable(decode(view.tokens) or " ".join(map(str, view.tokens)), PREFIX_CHARACTERS)
+        text = printable(as_text(view.tokens, decode) or as_text(view.tokens, as_ids), PREFIX_CHARACTERS)
         row = msgspec.to_builtins(view) | {"text": text + "…" * view.is_cut, "parts": prefixes(view.parts, decode)}
         del row["tokens"]
         rows.append(row)
