@@ -7,6 +7,7 @@ from typing import NamedTuple
 from radix.tokens import common_length, unpack
 from runtime.analysis.trace_item import TokenizedBody
 from runtime.diagnosis.advice import BreakCause, cause_in_text, cause_in_tools
+from runtime.diagnosis.images import changed_image, image_places
 from runtime.prompt.conversation import Tool
 from runtime.prompt.marks import common_ends
 from runtime.prompt.tokenizer import Tokenizer
@@ -41,7 +42,9 @@ def compare(old: TokenizedBody, new: TokenizedBody) -> Difference:
     start, _ = common_ends(was, now)
     was_end, now_end = _rejoin(was, now, start)
     cause = _tool_cause(old, new) or _text_cause(was, now, start, was_end, now_end, new.codec.tokenizer)
-    if _has_image_at(old, offset) or _has_image_at(new, offset):
+    if image := changed_image(image_places(new.prompt), image_places(old.prompt), offset, offset + 1):
+        cause = image.cause
+    elif _has_image_at(old, offset) or _has_image_at(new, offset):
         cause = "edit"
     if cause not in ("white_space", "special_token"):  # show whole words
         start -= _word_length(now[:start][::-1])

@@ -30,6 +30,6 @@ def test_a_changed_image_is_named_and_the_same_one_hits(model):
 
     report = explain(changed, model=model)
     [loss], [place] = report.losses, report.breaks
-    assert loss.block == place.block == "messages.0.content.1"
+    assert loss.block == place.block == "messages.0.content.1" and place.cause == "image"
     assert "image:" in place.old and "image:" in place.new and place.old != place.new
     assert simulate(changed, model=model).ceiling < simulate(same, model=model).ceiling
