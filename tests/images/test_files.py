@@ -121,6 +121,7 @@ def test_a_file_gives_the_picture_that_it_shows(variant, monkeypatch):
     data, expected = VARIANTS[variant]
     picture = decode(data, "image")
     assert_same(picture, expected, tolerance=2 if variant.startswith("jpeg") else 0)
+    assert not picture.info  # or a later step could turn it again
     assert read_header_alone(data, monkeypatch).size == expected.size
     assert_same(decode(to_file(Image.open(io.BytesIO(data))), "image"), picture)
 
