@@ -19,9 +19,11 @@ from runtime.checkpoint.hub import find_folder, require_weights
 from runtime.config import Config, kv_dtype_notice, named_kv_dtype
 from runtime.errors import ConfigError
 from runtime.execution import placement, sizing
+from runtime.execution.loading import image_block_tokens
 from runtime.execution.machine import Memory
 from runtime.front.defaults import Defaults
 from runtime.front.preparation import load_codec
+from runtime.images.sight import Blindness, find_sight
 from runtime.model.config import ModelConfig
 from runtime.model.loader import check_cuts
 from runtime.model.place import WHOLE, Place
@@ -53,6 +55,8 @@ class Inspection:
     checkpoint_tokens: int | None = None  # the tokens of the pool whose room that takes
     window: int | None = None  # the tokens whose KV a checkpoint holds for the layers that slide; 0 if none does
     model_context_length: int | None = None
+    sees_images: bool | None = None
+    blindness: str | None = None  # why it sees none
     device: str | None = None
     free_bytes: int | None = None
     fits: bool | None = None
@@ -86,6 +90,7 @@ def inspect_model(config: Config, memory_gb: float | None = None) -> Inspection:
         if has_prompt_flags and (folder / "tokenizer.json").exists():
             load_codec(config, folder)  # only for its refusals; it is too slow to load for every model
         defaults = Defaults(config, model, folder)
+        sight = find_sight(config, folder)
         check_layout(config, model)
         check_cuts(model.decoder, weights, config.tp_size)
         backend = placement.choose_backend(config.attention_backend, torch.device(device))
@@ -95,7 +100,10 @@ def inspect_model(config: Config, memory_gb: float | None = None) -> Inspection:
         return _refused(result, refusal, values, config)
     result.supported = True
     result.sampling = str(defaults)
-    budget.report_fit(result, memory)
+    result.sees_images = not isinstance(sight, Blindness)
+    if isinstance(sight, Blindness):
+        result.blindness = sight.reason or "the model reads only text"
+    budget.report_fit(result, memory, image_block_tokens(config, folder, model))
 
     if config.load_format != "dummy" and _lacks_headers(folder):
         result.notes.append("the weights are not here yet, so their format, types and shapes are unchecked")
@@ -118,6 +126,8 @@ def inspect_model(config: Config, memory_gb: float | None = None) -> Inspection:
         if all_bytes > memory.free_bytes:  # a server would start, as each replica checks only its own pool
             result.fits = False
             result.shortfall = f"once their pools have filled, the replicas need {sizing.gigabytes(all_bytes)} in all"
+    if result.fits and result.sees_images:
+        result.notes.append("the image encoder's memory is not counted here; --language-model-only leaves it out")
     if result.fits and device.startswith("cuda"):
         result.notes.append("the pool may be smaller, if the largest step needs more memory than is left beside it")
     return result
@@ -198,16 +208,16 @@ class _Budget:
         result.window = self._model.window
         result.model_context_length = self._model.decoder.default_context
 
-    def report_fit(self, result: Inspection, memory: Memory) -> None:
+    def report_fit(self, result: Inspection, memory: Memory, block_tokens: int) -> None:
         try:
-            limits = self._limits(memory)
+            limits = self._limits(memory, block_tokens)
         except ConfigError as shortfall:
             result.fits = False
             result.shortfall = str(shortfall)
             if not self._config.max_total_tokens:
                 return
             try:
-                limits = self._limits(_ENDLESS)  # the flags alone say what the pool would be
+                limits = self._limits(_ENDLESS, block_tokens)  # the flags alone say what the pool would be
             except ConfigError:
                 return  # it is too small for a request
         else:
@@ -223,14 +233,15 @@ class _Budget:
             backend = placement.choose_backend(backend, torch.device(self._device))
         return sizing.count_weight_bytes(self._model, self._weights, place, self._dtype, backend, self._device_type)
 
-    def _limits(self, memory: Memory) -> Limits:
+    def _limits(self, memory: Memory, block_tokens: int) -> Limits:
         """Those of the rank with the least room. Each rank has a card of its own, but all share the host's memory."""
         config = self._config
         stages = [Place(config.tp_size, config.pp_size, stage * config.tp_size) for stage in range(config.pp_size)]
         stages.sort(key=self._weight_bytes, reverse=True)  # a shortfall should name the largest need
-        return min((self._limits_at(place, memory) for place in stages), key=lambda limits: limits.capacity)
+        by_stage = [self._limits_at(place, memory, block_tokens) for place in stages]
+        return min(by_stage, key=lambda limits: limits.capacity)
 
-    def _limits_at(self, place: Place, memory: Memory) -> Limits:
+    def _limits_at(self, place: Place, memory: Memory, block_tokens: int) -> Limits:
         config = self._config
         on_cpu = self._device_type == "cpu"
         num_sharing = config.num_ranks if on_cpu else 1
@@ -246,4 +257,5 @@ class _Budget:
             checkpoint_slots=self._model.checkpoint_slots(self._kv_dtype),
             window=self._model.window,
             model_context=self._model.decoder.default_context,
+            image_block_tokens=block_tokens,
         )

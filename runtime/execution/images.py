@@ -5,25 +5,31 @@ starts or ends. A step in which no row has an image is left as it is.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from msgspec.structs import replace
 
-from radix.tokens import IntArray, unpack
+from radix.tokens import IntArray
 from runtime.execution.transfer import upload, upload_ints
 from runtime.model.layers.base import ImageFeatures
 from runtime.model.layers.vocabulary import Vocabulary
+from runtime.scheduling.image_spans import PromptImages, feature_positions, inputs_of
 from runtime.scheduling.request import PromptImage
-from runtime.scheduling.step import Binding, Scoring, Step
+from runtime.scheduling.step import Binding, Step
 
 
-class _Image(NamedTuple):
-    start: int
-    inputs: IntArray
-    features: range  # the indices from its first feature to its last
+class _Placed(NamedTuple):
+    """Where an image's features lie."""
+
+    features: range  # the indices from the first to the last
     grid: tuple[int, int] | None
+
+    @classmethod
+    def of(cls, image: PromptImage) -> Self:
+        indices = feature_positions(image)
+        return cls(range(indices[0], indices[-1] + 1), image.grid)
 
     @property
     def shift(self) -> int:
@@ -36,23 +42,24 @@ class ImageTable:
 
     def __init__(self, num_rows: int, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._images: dict[int, list[_Image]] = {}  # only for the rows that have some
+        self._images: dict[int, PromptImages] = {}  # only for the rows that have some
+        self._placed: dict[int, list[_Placed]] = {}
         self._ends = np.zeros(num_rows, np.int32)  # of each row's last image
         self._shifts = np.zeros(num_rows, np.int32)  # of all its images together
 
     def with_inputs(self, step: Step) -> Step:
-        """Take over the step's bindings, and return the step with no key left in it."""
+        """Take over the step's bindings, and return the step with only ids of the vocabulary where it had keys."""
         for binding in step.bindings:
             self._bind(binding)
-        if not self._images or not self._ends[step.rows].any():
+        if not self._has_any(step):
             return step
         tokens = step.tokens.copy()
-        for own, start, images in self._entries(step):
-            _write_inputs(tokens[own], start, images)
+        for own, start, row in self._entries(step):
+            tokens[own] = inputs_of(self._images[row], tokens[own], start)
         for features in step.features:
             tokens[features.tokens] = self._vocabulary.pad_id
-        bindings = [replace(each, tokens=self._inputs(each.row, each.tokens, 0)) for each in step.bindings]
-        scorings = [replace(each, targets=self._targets(step, each)) for each in step.scorings]
+        bindings = [replace(each, tokens=self._known(inputs_of(each.images, each.tokens, 0))) for each in step.bindings]
+        scorings = [replace(each, targets=self._known(each.targets)) for each in step.scorings]
         return replace(step, tokens=tokens, bindings=bindings, scorings=scorings)
 
     def features(self, step: Step, device: torch.device) -> ImageFeatures | None:
@@ -64,12 +71,12 @@ class ImageTable:
 
     def axes(self, step: Step, indices: IntArray) -> IntArray | None:
         """[T, 3]: each token's position in time, row and column. It is None if all three are its index."""
-        if not self._images or not self._ends[step.rows].any():
+        if not self._has_any(step):
             return None
         shifted = indices + self._shifts[step.rows].repeat(step.lengths)
         positions = shifted[:, None].repeat(3, axis=1)
-        for own, start, images in self._entries(step):
-            positions[own] = _axes(start, own.stop - own.start, images)
+        for own, start, row in self._entries(step):
+            positions[own] = _axes(start, own.stop - own.start, self._placed[row])
         return positions
 
     def last_visible(self, step: Step, indices: IntArray) -> IntArray | None:
@@ -77,9 +84,9 @@ class ImageTable:
         if not step.features:
             return None
         last_visible = indices.astype(np.int32)
-        for own, start, images in self._entries(step):
+        for own, start, row in self._entries(step):
             seen = last_visible[own]
-            for image in images:
+            for image in self._placed[row]:
                 in_entry, _ = _overlap(start, len(seen), image.features)
                 seen[in_entry] = image.features[-1]
             assert seen[-1] == indices[own][-1], "an entry ends inside an image whose features see each other"
@@ -88,37 +95,27 @@ class ImageTable:
     def _bind(self, binding: Binding) -> None:
         row = binding.row
         if binding.images:
-            self._images[row] = images = [self._read(image) for image in binding.images]
+            self._images[row] = binding.images
+            self._placed[row] = [_Placed.of(image) for image in binding.images]
             self._ends[row] = binding.images[-1].end
-            self._shifts[row] = sum(image.shift for image in images)
-        elif self._images.pop(row, None):
+            self._shifts[row] = sum(image.shift for image in self._placed[row])
+        elif row in self._images:
+            del self._images[row], self._placed[row]
             self._ends[row] = self._shifts[row] = 0
 
-    def _read(self, image: PromptImage) -> _Image:
-        inputs = unpack(image.inputs)
-        features = image.start + np.flatnonzero(inputs == image.feature_id)
-        # The feature token is never embedded, so a model need not have it. Penalties and scores still need an id.
-        known = np.where(inputs < self._vocabulary.size, inputs, self._vocabulary.pad_id)
-        return _Image(image.start, known, range(features[0], features[-1] + 1), image.grid)
+    def _has_any(self, step: Step) -> bool:
+        return bool(self._images and self._ends[step.rows].any())
 
-    def _entries(self, step: Step) -> Iterator[tuple[slice, int, list[_Image]]]:
-        """For each entry that has not yet passed its last image: its tokens in the step, its start, and its images."""
+    def _entries(self, step: Step) -> Iterator[tuple[slice, int, int]]:
+        """For each entry that has not yet passed its last image: its tokens in the step, its start, and its row."""
         ends = step.lengths.cumsum()
         for entry in np.flatnonzero(step.starts < self._ends[step.rows]):
             own = slice(ends[entry] - step.lengths[entry], ends[entry])
-            yield own, int(step.starts[entry]), self._images[step.rows[entry]]
+            yield own, int(step.starts[entry]), int(step.rows[entry])
 
-    def _targets(self, step: Step, scoring: Scoring) -> IntArray:
-        entry = scoring.entry
-        first_scored = step.starts[entry] + scoring.first - step.lengths[:entry].sum()
-        return self._inputs(step.rows[entry], scoring.targets, first_scored + 1)
-
-    def _inputs(self, row: int, tokens: IntArray, start: int) -> IntArray:
-        if row not in self._images:
-            return tokens
-        inputs = tokens.copy()
-        _write_inputs(inputs, start, self._images[row])
-        return inputs
+    def _known(self, tokens: IntArray) -> IntArray:
+        """The feature token is never embedded, so a vocabulary need not have it. Penalties and scores need an id."""
+        return np.where(tokens < self._vocabulary.size, tokens, self._vocabulary.pad_id)
 
 
 def _overlap(start: int, length: int, run: range) -> tuple[slice, slice]:
@@ -128,13 +125,7 @@ def _overlap(start: int, length: int, run: range) -> tuple[slice, slice]:
     return slice(first - start, end - start), slice(first - run.start, end - run.start)
 
 
-def _write_inputs(tokens: IntArray, start: int, images: list[_Image]) -> None:
-    for image in images:
-        in_tokens, in_image = _overlap(start, len(tokens), range(image.start, image.start + len(image.inputs)))
-        tokens[in_tokens] = image.inputs[in_image]
-
-
-def _axes(start: int, length: int, images: list[_Image]) -> IntArray:
+def _axes(start: int, length: int, images: list[_Placed]) -> IntArray:
     """Text counts on all three axes at once. A grid stands still in time, and counts rows and columns from there."""
     positions = np.arange(start, start + length, dtype=np.int32)[:, None].repeat(3, axis=1)
     shift = 0

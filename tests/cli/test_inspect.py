@@ -1,6 +1,7 @@
 """`radixserve inspect`: its verdicts, and that its sizes are those of a server that really starts."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from runtime.execution.machine import Memory
 from runtime.model.config import ModelConfig
 from tests.support.families import CASES, write_case
 from tests.support.models import make_checkpoint, make_config
+from tests.support.vision import write_vision_case
 
 REAL_CONFIGS = Path(__file__).parents[3] / "shared/data/models/configs"
 
@@ -137,6 +139,21 @@ def test_a_window_counts_only_if_it_can_slide(tmp_path, inspect, context_length,
     assert (report["window"], report["kv_bytes_per_token"], report["checkpoint_bytes"]) == expected
     assert (info.limits.window, info.kv_bytes_per_token, info.checkpoint_bytes) == expected
     assert report["pool_tokens"] == info.limits.capacity
+
+
+@pytest.mark.slow
+def test_it_says_whether_a_model_sees_images_and_why_not(tmp_path, inspect, capsys):
+    folder = write_vision_case(tmp_path / "sees", "gemma3")
+    report = inspect(folder, "--device", "cpu", "--max-total-tokens", "2000")
+    limits = load_runner(Config(device="cpu", max_total_tokens=2000), folder).info.limits
+    assert (report["sees_images"], report["blindness"], report["context_length"]) == (True, None, limits.context_length)
+
+    report = inspect(folder, "--language-model-only")
+    assert report["sees_images"] is False and "--language-model-only" in report["blindness"]
+    (folder / "preprocessor_config.json").unlink()
+    main([str(folder)])
+    assert re.search(r"images +no: .*preprocessor_config\.json", capsys.readouterr().out)
+    assert inspect(write_case(tmp_path / "text", CASES["llama"]))["blindness"] == "the model reads only text"
 
 
 def test_a_context_that_is_cut_is_noted(tmp_path, inspect):

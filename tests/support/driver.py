@@ -33,6 +33,16 @@ class Outcome:
     retractions: int = field(default=0, compare=False)
 
 
+class PromptWithImages(list):
+    """Its tokens, with keys where the images are. `features` are those of each image, by digest."""
+
+    def __init__(self, tokens, images, features):
+        super().__init__(tokens)
+        self.images = tuple(images)
+        self.features = features
+        self.checkpoints = ()
+
+
 def random_prompt(length, seed=0, vocab=512):
     return np.random.default_rng(seed).integers(3, vocab, length).tolist()
 
@@ -63,6 +73,7 @@ class Driver:
         if drafter:
             draft_with(self.scheduler, drafter)
         self.steps = []
+        self._features = {}
         runner.pool.fill_(nan_for(runner.pool))
 
     def generate(self, prompt, **params):
@@ -73,7 +84,11 @@ class Driver:
         outcomes = [Outcome() for _ in jobs]
         for id, (prompt, params) in enumerate(jobs):
             params = SamplingParams(**{"temperature": 0, "top_logprobs": 3, "max_new_tokens": 4} | params)
-            self.scheduler.submit(Request(id=id, prompt=pack(prompt), params=params, tenant="t", namespace=""), 0)
+            request = Request(id=id, prompt=pack(prompt), params=params, tenant="t", namespace="")
+            if isinstance(prompt, PromptWithImages):
+                self._features |= prompt.features
+                request = msgspec.structs.replace(request, images=prompt.images, checkpoints=prompt.checkpoints)
+            self.scheduler.submit(request, 0)
         self._run()
         for event in self.scheduler.take_events():
             outcome = outcomes[event.id]
@@ -112,7 +127,10 @@ class Driver:
                     if self.poisons:
                         self._poison(step)
                     in_flight.append((step, self.runner.launch(step)))
-                is_idle = not (in_flight or outcomes)
+                orders = scheduler.images.take_orders()
+                for order in orders:
+                    scheduler.encoded(order.id, self._features[order.image.digest])
+                is_idle = not (in_flight or outcomes or orders)
                 if in_flight and (not step or len(in_flight) == self.limits.steps_in_flight):
                     oldest, read = in_flight.popleft()
                     scheduler.complete(oldest, read(), 0)

@@ -368,6 +368,12 @@ class VisionOracle:
         if pictures and self.family in (QWEN, GEMMA3, GEMMA4):  # these decide the positions and the masks
             name = "token_type_ids" if self.family is GEMMA3 else "mm_token_type_ids"
             inputs[name] = (tokens == self.feature_id).long()
+        if pictures and self.config.model_type == "gemma4_unified":
+            # Its `forward` lets full layers see ahead too. Google's code does not, nor do the masks for `generate`.
+            states = torch.empty(1, len(ids), 0)
+            inputs["attention_mask"] = self.model.create_masks_for_generate(
+                self.model.config, states, None, None, None, inputs["mm_token_type_ids"]
+            )
         if self.family is QWEN:
             self.model.model.rope_deltas = None  # it keeps those of the last call
         with torch.inference_mode():
