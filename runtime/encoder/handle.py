@@ -132,7 +132,9 @@ class Encoder:
         except (OSError, MemoryError):
             cause = "the encoder's process has died, perhaps for lack of memory"
             if is_late.is_set():
-                cause = f"the encoder took over {timeout_s:g} s (--watchdog-timeout)"
+                cause = (
+                    f"the encoder took over {timeout_s:g} s (--watchdog-timeout), and a smaller image would take less"
+                )
             answer = Answer(Kind.BROKEN, cause.encode())
         timer.cancel()
         timer.join()

@@ -19,7 +19,7 @@ class Tower(nn.Module):
         raise NotImplementedError
 
 
-def _vision_model(config: Any) -> nn.Module:
+def _vision_model(config: Any) -> Any:
     # Eager attention would hold the scores of all pairs of patches, which is many gigabytes for a large image.
     return AutoModel.from_config(config.vision_config, attn_implementation="sdpa", dtype=torch.float32)
 

@@ -20,7 +20,6 @@ from runtime.images.sight import find_sight
 from runtime.scheduling.images import EncodeOrder
 from runtime.wire.process import spawn
 from tests.support.encoding import prompt_image
-from tests.support.families import change_tensors
 from tests.support.pictures import cut_off, noise, png
 from tests.support.server import wait_until
 from tests.support.vision import VisionOracle
@@ -175,12 +174,11 @@ def test_a_busy_process_ends_with_its_socket(obedient, caplog):
 
 
 @pytest.mark.slow
-def test_a_tower_that_cannot_load_names_the_way_out(folder_of, tmp_path):
-    folder = shutil.copytree(folder_of("qwen3_5"), tmp_path / "model")
-    change_tensors(folder, lambda _: {"model.visual.pos_embed.weight": None})
-    with pytest.raises(ConfigError, match=r"no tensor for visual\.pos_embed\.weight; pass --language-model-only"):
-        with encoding(folder):
-            pass
+def test_a_tower_that_cannot_load_names_the_way_out(obedient):
+    (obedient / "refuse").touch()
+    problem = "the disk is gone; pass --language-model-only"
+    with pytest.raises(ConfigError, match=problem), encoding(obedient):
+        pass
 
 
 def test_an_answer_that_is_cut_off_is_not_taken_for_a_whole_one():
