@@ -36,6 +36,8 @@ class Arguments(NamedTuple):
             return self.body
         try:
             return json.dumps(self.body, allow_nan=False, default=_to_json).encode()
+        except InvalidRequestError:  # that of a picture, which is a `ValueError` too
+            raise
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidRequestError(f"the request cannot be written as JSON: {error}") from None
 
