@@ -215,10 +215,10 @@ class Service:
         return generation
 
     async def rehearse(self, job: Job) -> bytes:
-        """The inputs of a job's prompt, or the error that `submit` would raise before the job reached the core."""
+        """The tokens of a job's prompt, with its images' keys, or the error that `submit` would raise at once."""
         self._check_size(job)
         prepared = await self.in_worker(job.tenant, self._preparer.prepare, self.defaults.for_job(job))
-        return prepared.prompt.inputs
+        return prepared.prompt.tokens
 
     async def count_tokens(self, job: Job, max_tokens: int | None = None) -> int:
         """A prompt that is far beyond `max_tokens` is refused, which is quicker than counting it."""

@@ -178,8 +178,8 @@ def test_each_file_goes_to_the_core_with_its_own_image_and_only_to_run(seeing, m
     probe, submit = (command.request for command in sent if isinstance(command, wire.Probe | wire.Submit))
     assert [(each.name, each.data) for each in submit.images] == [("first", SHOTS[1]), ("second", SHOTS[2])]
     assert [(each.start, each.data) for each in probe.images] == [(each.start, b"") for each in submit.images]
-    inputs = unpack(seeing.run(service.rehearse(job)))
-    assert inputs.min() >= 0 and len(inputs) == len(unpack(submit.prompt)) == seeing.run(service.count_tokens(job))
+    assert seeing.run(service.rehearse(job)) == submit.prompt  # so a batch is sorted by its images too
+    assert len(unpack(submit.prompt)) == seeing.run(service.count_tokens(job))
 
 
 def test_a_file_is_read_once_and_not_kept_even_for_a_prewarm(serve, tmp_path, monkeypatch):
