@@ -15,7 +15,7 @@ WINDOW_HEADS = models.attention_heads(models.GEMMA4_26B_A4B)
 WIDEST_HEADS = models.global_heads(models.GEMMA4_26B_A4B)
 SINK_HEADS = models.attention_heads(models.GPT_OSS_20B_CUT)
 NARROW_HEADS = replace(SINK_HEADS, window=None)
-IMAGE_HEADS = Heads(32, 16, 128, sees_ahead=True)  # of Gemma-3-27B's full layers
+IMAGE_HEADS = Heads(16, 8, 128, sees_ahead=True)  # of Gemma-3-27B's full layers, on one of two cards
 # The second's window is shorter than an image.
 IMAGE_WINDOW_HEADS = replace(WINDOW_HEADS, sees_ahead=True), replace(SINK_HEADS, sees_ahead=True)
 WINDOW_CONTEXTS = (4096, 32_768, 262_144)
