@@ -1,4 +1,4 @@
-"""Prompts with images on a real runner, against `transformers` and against themselves. The oracle gives the features."""
+"""Prompts with images on a real runner, against themselves and `transformers`, which also gives the features."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -124,6 +124,15 @@ def test_logprobs_match_transformers_through_prefill_and_decode(world_of, name, 
     runner = world.runner if backend == "numba" else world.load(attention_backend=backend, **EXACT)
     prompt = world.prompt(TWO_IMAGES)
     assert world.error(prompt, Driver(runner).generate(prompt, score_from=1, **GREEDY)) < 1e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
+def test_a_card_matches_transformers_with_graphs_and_steps_in_flight(world):
+    runner = world.load(device="cuda", attention_backend="triton", dtype="float32", **EXACT)
+    prompt = world.prompt(TWO_IMAGES)
+    driver = Driver(runner, step_tokens=smallest_step(runner))
+    assert world.error(prompt, driver.generate(prompt, score_from=1, **GREEDY)) < 1e-3
 
 
 def test_cached_text_then_an_image_and_then_a_second_turn_match_transformers(world):
