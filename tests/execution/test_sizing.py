@@ -184,3 +184,11 @@ def test_version_1_cgroups_count_even_where_a_container_sees_its_own_as_the_root
         }
     )
     assert (host_memory(root), usable_cores(root)) == ((2 * GB, GB), 1)
+
+
+@pytest.mark.parametrize(("block", "step_tokens"), [(0, 16), (8, 16), (258, 262)])
+def test_a_step_holds_a_whole_image_beside_the_decodes(block, step_tokens):
+    config = Config(chunked_prefill_size=16, max_running_requests=4)
+    sizes = {"memory": Memory(GB, GB), "weight_bytes": 0, "token_bytes": 1000, "model_context": 4096}
+    chosen = choose_limits(config, on_gpu=False, image_block_tokens=block, **sizes)
+    assert (chosen.image_block_tokens, chosen.step_tokens) == (block, step_tokens)
