@@ -111,7 +111,7 @@ class Codec:
         self._has_checkpoints = True
 
     def measured(self, images: Sequence[Image], max_tokens: int | None = None) -> tuple[Image, ...]:
-        """Each with its tokens, and without its file. The other methods measure any image that has none yet."""
+        """Each with its tokens, and without its file. The methods that encode do this for any that has none."""
         return tuple(self._expander_for(images[0]).measured(images, max_tokens)) if images else ()
 
     def measured_chat(self, conversation: Conversation, max_tokens: int | None = None) -> Conversation:

@@ -25,7 +25,7 @@ _GUESSES = ("aaaaaaaaa", "The end"), ("ZZZZZZZZZ", "\n\nSo")
 class Exchange(NamedTuple):
     """A chat and its reply."""
 
-    conversation: Conversation
+    conversation: Conversation  # with its images measured
     tenant: str
     prompt: bytes  # packed
     reply: bytes  # packed, up to and with its last token
