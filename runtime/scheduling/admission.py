@@ -101,7 +101,8 @@ class Admission:
                 misfits[tenant] = ticket
                 if ticket.due_since is not None or len(misfits) == _MAX_MISFITS:
                     break
-            passed_over[tenant] += not self._images.is_in_line(ticket)
+            if not self._images.is_in_line(ticket):  # it may have got in line just now
+                passed_over[tenant] += 1
             if passed_over[tenant] == allowance:
                 closed.add(tenant)
         if unmasked:
@@ -158,34 +159,40 @@ class Admission:
 
     def _should_wait(self, ticket: Ticket, parts: list[ChunkPart]) -> bool:
         """For its prefix, for the features of its images, or because the next step is full without it."""
-        if self._is_prefix_coming(ticket, parts) or not self._has_features(ticket, parts):
+        if self._is_being_loaded(ticket, parts):
             return True
         prefilling = self._running.prefilling
-        return bool(prefilling) and is_step_full(ticket, self.hit(ticket, parts), prefilling, self._step_tokens)
-
-    def _is_prefix_coming(self, ticket: Ticket, parts: list[ChunkPart]) -> bool:
-        """Is it being loaded or computed already?"""
-        if ticket in self._loads.values():
-            return True
-        if parts and parts[0].chunk.num_readers:
-            return True
-        if not self._running.prefilling:
-            return False
+        if not prefilling:
+            return not self._has_features(ticket, parts)
         hit = self.hit(ticket, parts)
+        self._add_forks(ticket, hit)
+        is_full = is_step_full(ticket, hit, prefilling, self._step_tokens)
+        if is_full and not ticket.request.images:  # images are encoded meanwhile
+            return True
+        return is_prefix_in_flight(ticket, hit, prefilling) or not self._has_features(ticket, parts) or is_full
+
+    def _is_being_loaded(self, ticket: Ticket, parts: list[ChunkPart]) -> bool:
+        return ticket in self._loads.values() or bool(parts and parts[0].chunk.num_readers)
+
+    def _add_forks(self, ticket: Ticket, hit: int) -> None:
         if self._placement:
             promised = self._promised_slots()
             for run in self._running.prefilling:
                 self._placement.add_fork(run, ticket, hit, promised)
-        return is_prefix_in_flight(ticket, hit, self._running.prefilling)
 
     def _has_features(self, ticket: Ticket, parts: list[ChunkPart]) -> bool:
         """If not, it gets in line for the encoder."""
         return not ticket.request.images or self._images.hold(ticket, self._final_hit(ticket, parts))
 
     def _hit_to_encode_from(self, ticket: Ticket, now: float) -> int | None:
+        """None while its prefix is being loaded or computed."""
         parts = self._parts_to_load(ticket, now)
         self._open(ticket).close()  # this counts as a use of its hit, as each try does for a request that does not fit
-        return None if self._is_prefix_coming(ticket, parts) else self._final_hit(ticket, parts)
+        if self._is_being_loaded(ticket, parts):
+            return None
+        hit = self.hit(ticket, parts)
+        self._add_forks(ticket, hit)
+        return None if is_prefix_in_flight(ticket, hit, self._running.prefilling) else self._final_hit(ticket, parts)
 
     def _final_hit(self, ticket: Ticket, parts: list[ChunkPart]) -> int:
         """Where it will start. `parts` may end at a breakpoint's checkpoint, and further loads go on from there."""

@@ -41,6 +41,7 @@ class Hits:
             if not images:
                 return parts
             hit = self._tiers.hit_after(parts) if parts else self._cache.peek(key, scope, max_hit=max_hit).length
+            hit = min(hit, max_hit)  # a public prefix is loaded whole
             max_hit = before_hash(images, hit)
             if max_hit == hit:
                 return parts

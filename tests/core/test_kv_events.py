@@ -206,3 +206,15 @@ def test_bad_settings_are_named(flag, words):
 def test_a_port_in_use_is_named():
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(ConfigError, match="in use"):
         open_publisher(json.dumps({"endpoint": f"tcp://127.0.0.1:{taken.getsockname()[1]}"}), 0)
+
+
+def test_the_keys_of_an_image_go_out_as_unsigned_numbers_that_are_no_tokens(context, sockets):
+    cache = RadixCache(100)
+    publisher = open_publisher(json.dumps(sockets), 0)
+    set_listener(cache, publisher)
+    cache.insert([7] * 14 + [-2, -1 - 2**30])
+    publisher.send()
+    mirror = Mirror()
+    wait_until(lambda: catch_up(mirror, context, sockets["replay_endpoint"]))
+    publisher.close()
+    assert list(mirror.prefixes.values()) == [(7,) * 14 + (2**32 - 2, 3 * 2**30 - 1)]

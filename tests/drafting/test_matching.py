@@ -148,3 +148,13 @@ def test_a_prediction_is_found_after_a_preamble():
 def test_a_key_that_collides_makes_no_false_match(monkeypatch):
     monkeypatch.setattr(text, "_keys", lambda *tokens: (tokens[0] * 0,) * 4)
     assert not any(draft.tokens for _, draft, _ in decode(Drafter(), FILE, noise(1, 50)))
+
+
+@settings(max_examples=40)
+@given(st.lists(st.tuples(st.lists(st.integers(-3, 2), max_size=30), st.lists(st.integers(0, 2), max_size=20))))
+def test_no_key_of_an_image_is_drafted_from_a_prompt_or_from_a_history(requests):
+    drafter = Drafter()
+    for tokens, output in requests:
+        prompt = [token if token >= 0 else -(2**30) - token for token in tokens]
+        for _, draft, _ in decode(drafter, prompt, output, OWNERS[0], [], 9):
+            assert min(draft.tokens, default=0) >= 0

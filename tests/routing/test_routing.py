@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from radix import Breakpoint, PromptCache, RadixCache, Scope, Usage, pack
 from radix.contract.billing import floor_to_block
 from radix.hashing import SEGMENT_TOKENS
+from radix.image_keys import image_keys
+from radix.tokens import unpack
 from runtime import simulate
 from runtime.analysis import simulated_replica
 from runtime.errors import ConfigError
@@ -286,3 +288,12 @@ def test_a_new_conversation_goes_where_the_least_is_warm_not_where_the_least_was
     assert crowded != busy and [cluster.send(request(small)) for _ in range(9)] == [busy] * 9
     assert cluster.choose(request(text(2, 4000))).replica == busy
     assert cluster.choose(request(large + text(3, 100))).replica == crowded
+
+
+def test_the_same_picture_goes_to_the_same_replica_and_another_of_its_size_is_no_hit():
+    cluster = Cluster()
+    prompts = [[1, *unpack(image_keys(bytes([index]), 600)).tolist()] for index in range(4)]
+    homes = [cluster.send(request(prompt, Breakpoint(600))) for prompt in prompts]
+    assert len(set(homes)) == 4
+    assert [cluster.send(request([*prompt, 2], Breakpoint(600))) for prompt in reversed(prompts)] == homes[::-1]
+    assert cluster.usage.cache_read_input_tokens == 592

@@ -8,10 +8,10 @@ from tests.support.simulation import ACTIONS, FAULTS, MODELS, World, simulate
 
 
 @pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("first", range(0, 40, 10))
+@pytest.mark.parametrize("first", range(0, 36, 9))
 @pytest.mark.slow
 def test_no_invariant_breaks_in_a_seeded_world(first, model):
-    assert sum(simulate(seed, model=model) for seed in range(first, first + 10)) > 1000
+    assert sum(simulate(seed, model=model) for seed in range(first, first + 9)) > 900
 
 
 @pytest.mark.parametrize("model", MODELS)

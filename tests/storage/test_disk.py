@@ -182,3 +182,15 @@ def test_fifty_kills_lose_no_completed_entry(tiny_model, tmp_path):
     complaints = [line for line in run.stderr.splitlines() if "its twin" not in line]  # a kill may tear a line
     assert "none lost" in run.stdout and not complaints, run.stderr
     print(run.stdout)
+
+
+def test_the_keys_of_an_image_come_back_from_the_folder(server, monkeypatch):
+    """They pass for tokens here, since only the files and the journal are under test."""
+    monkeypatch.setattr("runtime.front.preparation.check_token_ids", lambda *_: None)
+    monkeypatch.setattr("tests.support.fake_runner.step_inputs", lambda step, *_, **__: step.tokens.tolist())
+    prompt = [1, *range(-2, -22, -1), *range(-1 - 2**30, 19 - 2**30), 2]
+    with server() as first:
+        first.ask(prompt, [Breakpoint(32)])
+    with server() as second:
+        admission = second.ask(prompt, [Breakpoint(32)])
+    assert (admission.usage.cache_read_input_tokens, admission.cached_tokens) == (32, len(prompt) - 1)

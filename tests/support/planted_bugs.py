@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from pytest import MonkeyPatch
 
 from radix import PromptCache, RadixCache, Scope, Sequence
+from radix.contract import billing
 from radix.contract.leases import Leases
 from radix.sequence import commit_load, states_of
 from radix.states.recurrent import RecurrentStates
@@ -24,13 +25,18 @@ from radix.tree.checkpoints import Checkpoints
 from radix.tree.index import Index
 from radix.tree.nodes import find_hit
 from radix.tree.panes import Panes
-from runtime.scheduling import admission, batching, output, scores
+from runtime.scheduling import admission, batching, features, hits, output, scores
+from runtime.scheduling.features import FeatureStore
+from runtime.scheduling.images import Images
 from runtime.scheduling.masks import Masked, Masks
 from runtime.scheduling.output import Output
 from runtime.scheduling.request import Sampled
+from runtime.scheduling.room import Room
 from runtime.scheduling.scheduler import Scheduler
 from runtime.scheduling.state import RunningRequest, Ticket
+from tests.support.fake_images import FEATURES_FIT, IMAGES_ARE_WHOLE
 from tests.support.fake_runner import STATE_IS_ITS_OWN, STATE_IS_RIGHT, WINDOW_IS_RIGHT
+from tests.support.seeing import FEATURES_ARE_ITS_OWN, ONLY_BEYOND_THE_HIT, OWN_BLOCK, WHOLE_HASH, SeeingWorld
 from tests.support.simulation import SCORES_ARE_ITS_OWN, World, WorldWithoutDrafts
 
 
@@ -489,3 +495,68 @@ def a_draft_is_checked_under_its_first_mask(patch):
         if isinstance(answer, Masked):
             answer = replace(answer, masks=answer.masks[:1] * len(answer.masks))
         masked(scheduler, id, answer)
+
+
+# Images
+
+
+@breaks(WHOLE_HASH, world=SeeingWorld)
+def a_hit_ends_wherever_the_keys_agree(patch):
+    patch.setattr(hits, "before_hash", lambda images, position: position)
+
+
+@breaks("what is billed as read is a hit", world=SeeingWorld, first_seed=4)
+def a_breakpoint_stays_inside_a_hash(patch):
+    patch.setattr(billing, "_before_hashes", lambda point, *_: point)
+
+
+@breaks(ONLY_BEYOND_THE_HIT, disk_faults=[], world=SeeingWorld)
+def an_image_that_a_tier_has_is_encoded(patch):
+    patch.setattr(admission.Admission, "_final_hit", lambda self, ticket, parts: self.hit(ticket, []))
+
+
+@breaks(FEATURES_FIT, world=SeeingWorld)
+def an_image_that_the_hit_has_entered_gets_no_features(patch):
+    @instead_of(patch, batching, "_features")
+    def _(features_of, run, start, end, offset):
+        is_inside = any(image.start < run.sequence.hit < image.end for image in run.ticket.request.images)
+        return [] if is_inside else features_of(run, start, end, offset)
+
+
+@breaks(IMAGES_ARE_WHOLE, model="window", world=SeeingWorld, first_seed=2)
+def a_chunk_ends_inside_an_image_that_is_seen_whole(patch):
+    patch.setattr(Room, "fit", lambda room, chunks, num_decodes: chunks)
+
+
+@breaks(FEATURES_ARE_ITS_OWN, world=SeeingWorld)
+def namespaces_share_their_features(patch):
+    @instead_of(patch, features, "PictureKey")
+    def _(key, tenant, namespace, digest):
+        return key(tenant, "", digest)
+
+
+@breaks(FEATURES_ARE_ITS_OWN, world=SeeingWorld)
+def a_flush_spares_the_features(patch):
+    patch.setattr(FeatureStore, "flush", lambda store: None)
+
+
+@breaks(OWN_BLOCK, world=SeeingWorld, first_seed=7)
+def every_request_is_told_the_block_of_the_first(patch):
+    @instead_of(patch, Images, "_fail")
+    def _(fail, images, picture, name, error):
+        first = next(iter(picture.holders.values()), None)
+        picture.holders = dict.fromkeys(picture.holders, first)
+        fail(images, picture, name, error)
+
+
+@breaks("a request that has ended holds no features", world=SeeingWorld)
+def a_request_that_ends_in_its_prompt_keeps_its_features(patch):
+    @instead_of(patch, Images, "release")
+    def _(release, images, ticket):
+        if images.is_in_line(ticket) or not ticket.num_prefilled:
+            release(images, ticket)
+
+
+@breaks("every request ends", world=SeeingWorld, first_seed=2)
+def no_request_is_exempt_from_the_bound_on_features(patch):
+    patch.setattr(Images, "_exempt", property(lambda images: None, lambda images, ticket: None), raising=False)
