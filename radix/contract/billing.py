@@ -71,7 +71,7 @@ def effective(
     """Check the breakpoints of a prompt, move them back to `at_most` and to blocks, and drop those below the minimum.
 
     With checkpoints, `at_most` is `num_tokens - 1`: the same prompt could not resume from one at its very end.
-    No hit ends within an image's hash, so a breakpoint there moves back to before the image. `image_starts` ascends.
+    `image_starts` has the position of each image, ascending.
     """
     given = sorted(breakpoints, key=lambda point: point.position)
     if len(given) > MAX_BREAKPOINTS:
@@ -99,12 +99,17 @@ def _floored(point: Breakpoint, at_most: int) -> Breakpoint:
     return Breakpoint(position, point.ttl, point.scope, lookback_from)
 
 
-def _before_hashes(point: Breakpoint, num_tokens: int, image_starts: Sequence[int]) -> Breakpoint:
-    position = point.position
+def floor_before_hashes(position: int, num_tokens: int, image_starts: Sequence[int]) -> int:
+    """No hit ends within an image's hash. So a breakpoint there moves back to the last block before the image."""
     for start in reversed(image_starts):
         hit = min(position, num_tokens - 1)  # what a read of it must be able to reuse
         if start < hit < start + HASH_TOKENS:
             position = floor_to_block(start)
+    return position
+
+
+def _before_hashes(point: Breakpoint, num_tokens: int, image_starts: Sequence[int]) -> Breakpoint:
+    position = floor_before_hashes(point.position, num_tokens, image_starts)
     if position == point.position:
         return point
     return Breakpoint(position, point.ttl, point.scope, min(point.lookback_from, position))

@@ -12,6 +12,7 @@
 from collections.abc import Callable
 
 from radix.cache import RadixCache, count_unused_slots
+from radix.contract.billing import floor_before_hashes
 from radix.contract.claims import Claim
 from radix.sequence import close_ahead_of_use, recurrent_states_of, states_of
 from radix.surplus import Surplus, resident_length
@@ -45,7 +46,9 @@ class _Task:
         self.scope = prewarm.scope
         self.length = len(prewarm.history) // WIDTH
         self.fork = common_length(prewarm.history, prewarm.written)  # where the rewrite starts
-        self.stops = prewarm.breakpoints if has_checkpoints else ()  # it pauses at each, which leaves a checkpoint
+        image_starts = [image.start for image in prewarm.images]
+        stops = [floor_before_hashes(position, self.length + 1, image_starts) for position in prewarm.breakpoints]
+        self.stops = stops if has_checkpoints else []  # it pauses at each, which leaves a checkpoint
         self.end = self.length  # or the start of an image that it cannot compute
         self.reached = 0  # where its last step ended
         self.is_dropped = False  # it only waits for its step in flight
@@ -169,7 +172,8 @@ class Prewarms:
             self._report(Prewarmed(task.prewarm.id, task.reached))
 
     def _next_task(self) -> _Task | None:
-        if self._task and self._steps_left <= 0 and self._queue:
+        would_lose_work = self._run and not self._run.is_resumable
+        if self._task and self._steps_left <= 0 and self._queue and not would_lose_work:
             self.pause()
             unfinished, self._task = self._task, self._queue.pop()
             self._enqueue(unfinished)

@@ -184,6 +184,11 @@ class RunningRequest:
             return not self.num_pending and bool(self.ticket.masks)
         return len(self.sequence.tokens) + self.num_pending < self.ticket.max_length and self.stop_token is None
 
+    @property
+    def is_resumable(self) -> bool:
+        """Could a hit end where it is now?"""
+        return before_hash(self.ticket.request.images, self.computed) == self.computed
+
     def take_prefill(self, length: int) -> None:
         """A step has written the KV of so many more of its known tokens. Publish them, if it stores any."""
         self.computed += length
@@ -203,8 +208,7 @@ class RunningRequest:
 
     def commit_last(self) -> None:
         """As it leaves: publish all that it has computed, with a checkpoint there if it can leave one."""
-        is_resumable = before_hash(self.ticket.request.images, self.computed) == self.computed
-        if self._has_states and self.sequence.hit < self.computed and is_resumable:
+        if self._has_states and self.sequence.hit < self.computed and self.is_resumable:
             states_of(self.sequence).stop_at(self.computed, len(self.sequence))
         self.sequence.commit(self.computed)
 

@@ -6,6 +6,7 @@ from radix import Breakpoint
 from radix.tiers.copies import TierSpec
 from runtime.config import Config
 from runtime.scheduling.images import MAX_ORDERED
+from runtime.scheduling.prewarm import STEPS_IN_A_TURN
 from tests.support.fake_images import picture
 from tests.support.harness import Harness
 from tests.support.seeing import SeeingWorld
@@ -309,6 +310,26 @@ def test_a_prewarm_leaves_a_checkpoint_for_a_marker_inside_an_image_that_is_comp
     harness.drain()
     harness.cache.evict(harness.cache.index.panes.spare_slots)
     assert harness.run([*history, 0], breakpoints=[Breakpoint(32)]).cached == len(history)
+
+
+def test_a_prewarm_does_not_pause_for_a_marker_inside_a_hash():
+    """It could not go on from there, and would compute the same tokens for ever."""
+    harness = new_harness("recurrent")
+    outcome = harness.run([1] * 10 + [2, *CAT.keys, 3], checkpoints=[10])
+    history = [1] * 10 + [4] * 20 + [*CAT.keys, 5]
+    harness.prewarm(outcome, history, breakpoints=[32])
+    harness.step(10)
+    assert not harness.scheduler.prewarms
+    assert harness.run([*history, 0], breakpoints=[Breakpoint(32)]).cached == len(history)
+
+
+def test_prewarms_whose_turns_would_end_inside_a_hash_still_end():
+    harness = new_harness("recurrent", step_tokens=1)
+    outcomes = [harness.run([start] * 10 + [2, *CAT.keys, 3], checkpoints=[10]) for start in (0, 1)]
+    for outcome in outcomes:
+        harness.prewarm(outcome, outcome.prompt[:10] + [4] * (STEPS_IN_A_TURN - 2) + [*CAT.keys, 5])
+    harness.step(5 * STEPS_IN_A_TURN)
+    assert not harness.scheduler.prewarms
 
 
 @pytest.mark.slow

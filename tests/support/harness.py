@@ -237,13 +237,14 @@ class Harness:
     def drain(self, max_steps=20_000):
         """Run until every request and prewarm has ended, then make the idle check."""
         for _ in range(max_steps):
+            self.encode()
             self.copy_all()
             self.answer_masks()
-            self.encode()
             if not (self.unfinished or self.in_flight or self.scheduler.prewarms or self.encoder.unanswered):
                 break
             self.step()
         require(not self.unfinished, "every request ends")
+        require(not self.scheduler.prewarms, "every prewarm ends")
         self.scheduler.check()
         in_use = self.scheduler.num_running or self.scheduler.num_waiting or self.cache.stats().in_use
         require(not self.grammars.outputs, "a request that has ended leaves nothing in its grammar's process")
