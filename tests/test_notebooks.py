@@ -19,7 +19,10 @@ CLAIMS = {
         *["hit: 22 of 31 tokens", "└─ by the  ", "more nodes", "door' hits 0", "sun' hits 12", "door.' hits 22"],
         *["45 in 2 checkpoints", "up' hits 12", "up' hits 0", "rug' hits 19"],
     ],
-    "2-model": ["0 of 297 tokens reused", "289 of 297 tokens reused", '"system_changed"', "last message: null"],
+    "2-model": [
+        *["0 of 297 tokens reused", "289 of 297 tokens reused", '"system_changed"', "last message: null"],
+        *["204 of 214 tokens reused, pictures encoded so far: 1", "3 of 214 tokens reused, pictures encoded so far: 2"],
+    ],
     "3-contract": ["written 224", "(expired)", "(system_changed)", "globex: read 80, written 0"],
     "4-capacity": ["--max-total-tokens 181000", "tokens) give 95% of the possible hits"],
 }
