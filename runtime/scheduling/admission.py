@@ -89,7 +89,8 @@ class Admission:
                 continue
             if is_next and ticket.lacks_mask:
                 unmasked.append(ticket)
-            elif is_next and not self._should_wait(ticket, parts := self._parts_to_load(ticket, now)):
+                continue  # it uses no allowance, or enough such would hide those whose places in the lane they need
+            if is_next and not self._should_wait(ticket, parts := self._parts_to_load(ticket, now)):
                 if self._try_to_start(ticket, parts, now, may_displace=not misfit):
                     if misfit:
                         misfit.was_passed = True

@@ -15,7 +15,7 @@ from runtime.scheduling.state import Ticket, in_turns
 # Large grammars take up to seconds to compile. They have a lane of their own, so that small ones never wait for them.
 _LARGE_CHARACTERS = 16_384
 _MAX_AHEAD = 4  # in one lane of one tenant: the grammars that are compiling, or compiled and not yet admitted
-_MAX_COMPILING = 16  # in one lane of all tenants together
+_MAX_COMPILING = 16  # large ones, or small ones, of all tenants together
 
 
 class FirstMask(NamedTuple):
@@ -50,6 +50,12 @@ class Masked(Struct, frozen=True, array_like=True):
 MaskOrder: TypeAlias = FirstMask | NextMask | NoMoreMasks
 
 
+class _Lane(NamedTuple):
+    tenant: str
+    is_large: bool
+    has_images: bool  # such a request keeps its place while it waits for the encoder, which others must not wait for
+
+
 class Masks:
     def __init__(self) -> None:
         self._orders: list[MaskOrder] = []
@@ -65,7 +71,8 @@ class Masks:
         """Order the first masks of these tickets, as far as their lanes have room."""
         ahead = {(order.tenant, order.grammar) for order in self._ahead.values()}
         compiling = {(order.tenant, order.grammar) for ticket, order in self._ahead.items() if ticket.lacks_mask}
-        num_ahead = Counter((tenant, _is_large(grammar)) for tenant, grammar in ahead)
+        places = {(_lane(ticket), order.grammar) for ticket, order in self._ahead.items()}
+        num_ahead = Counter(lane for lane, _ in places)
         num_compiling = Counter(_is_large(grammar) for _, grammar in compiling)
 
         for ticket in in_turns(waiting):
@@ -76,12 +83,12 @@ class Masks:
             grammar = request.params.grammar
             assert grammar is not None
             if (tenant, grammar) not in ahead:  # otherwise it shares that compilation
-                is_large = _is_large(grammar)
-                if num_ahead[tenant, is_large] >= _MAX_AHEAD or num_compiling[is_large] >= _MAX_COMPILING:
+                lane = _lane(ticket)
+                if num_ahead[lane] >= _MAX_AHEAD or num_compiling[lane.is_large] >= _MAX_COMPILING:
                     continue
                 ahead.add((tenant, grammar))
-                num_ahead[tenant, is_large] += 1
-                num_compiling[is_large] += 1
+                num_ahead[lane] += 1
+                num_compiling[lane.is_large] += 1
             order = FirstMask(request.id, tenant, grammar)
             self._orders.append(order)
             self._ordered.add(ticket)
@@ -99,6 +106,11 @@ class Masks:
             self._ordered.remove(ticket)
             self._ahead.pop(ticket, None)
             self._orders.append(NoMoreMasks(ticket.request.id))
+
+
+def _lane(ticket: Ticket) -> _Lane:
+    request = ticket.request
+    return _Lane(request.tenant, _is_large(request.params.grammar or ""), bool(request.images))
 
 
 def _is_large(grammar: str) -> bool:

@@ -155,6 +155,19 @@ def test_requests_that_wait_for_the_encoder_hold_no_row_and_block_nobody():
     assert len(encoded(harness)) == MAX_ORDERED
 
 
+def test_grammars_that_wait_for_the_encoder_keep_no_text_request_from_compiling():
+    harness = new_harness()
+    for index in range(8):
+        harness.submit(album(index, 1), grammar=f"schema {index}")
+    text = harness.submit([1, 2, 3], grammar="another schema")
+    for _ in range(3):
+        harness.step()
+        harness.answer_masks()
+    assert text.finish
+    assert len(harness.grammars.outputs) == 4  # the grammars that are compiled ahead stay few
+    harness.drain()
+
+
 @pytest.mark.parametrize("tenant", ["a", "b"])
 def test_a_request_with_one_image_does_not_wait_for_another_with_many(tenant):
     harness = new_harness()

@@ -7,6 +7,7 @@ from runtime.scheduling.masks import FirstMask, Masked, NextMask, NoMoreMasks
 from runtime.scheduling.request import Finished, Request, SamplingParams
 from runtime.scheduling.scheduler import Scheduler
 from runtime.scheduling.step import Limits, StepResult
+from tests.support.harness import Harness
 
 LARGE = "x" * 20_000
 
@@ -70,3 +71,15 @@ def test_requests_with_one_grammar_share_its_place_and_tenants_share_a_limit():
     many = [(f"tenant{i // 4}", f"{LARGE}{i}") for i in range(80)]
     tenants = [many[id][0] for id in ordered(scheduler_with(*many))]
     assert len(tenants) == 16 == len(set(tenants))
+
+
+def test_a_compiled_request_starts_however_many_that_wait_for_its_place_rank_before_it():
+    harness = Harness(capacity=4000, context_length=200, max_rows=4, step_tokens=64)
+    cached = harness.run([7] * 100).prompt
+    compiled = [harness.submit([index], grammar=f"early {index}") for index in range(4)]
+    harness.step()
+    for index in range(260):
+        harness.submit([*cached, 1], grammar=f"late {index}")
+    harness.answer_masks()
+    harness.step()
+    assert all(outcome.finish for outcome in compiled)
