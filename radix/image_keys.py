@@ -3,6 +3,10 @@
 The model's input is the same for any two images of one size, so it cannot tell their KV apart. Each position gets a
 key instead: a negative number, which no token is, that carries 30 bits of a hash of the image. So the tree, the
 leases, the tiers and the router treat an image like text, and need not know what it is.
+
+The tree has one slot for equal keys, hit or not. So two images at one place whose first k < 5 keys are equal have the
+same KV at those k positions, that of whichever came first. The first position is the same frame token in all images,
+so that matters only from k = 2: a chance of 2**-60 for a pair, or about 2**30 tries for someone who makes both files.
 """
 
 import hashlib
