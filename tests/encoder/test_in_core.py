@@ -38,8 +38,9 @@ def has_ended(process):
 
 
 @pytest.mark.slow
-def test_a_server_with_ranks_sees_and_leaves_no_encoder_behind(folder_of):
-    flags = ["--model-path", folder_of("idefics3"), "--pp-size", 2, "--attention-backend", "torch", "--device", "cpu"]
+@pytest.mark.parametrize(("name", "ranks"), [("idefics3", "--pp-size"), ("qwen3_5", "--tp-size")])
+def test_a_server_with_ranks_sees_and_leaves_no_encoder_behind(folder_of, name, ranks):
+    flags = ["--model-path", folder_of(name), ranks, 2, "--attention-backend", "torch", "--device", "cpu"]
     with server_process(*flags) as (process, url), httpx.Client(base_url=url, timeout=120, trust_env=False) as http:
         first, damaged, other = (ask(http, data) for data in (png(), cut_off(png()), png(seed=1)))
         assert (first.status_code, damaged.status_code, other.status_code) == (200, 400, 200)
