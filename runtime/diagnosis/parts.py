@@ -20,6 +20,7 @@ from runtime.prompt.conversation import (
 )
 from runtime.prompt.replies.parts import as_message, join_deltas
 
+_IMAGE_SIGN = "\N{OBJECT REPLACEMENT CHARACTER}"  # keeps an image's place among the texts
 _SHORT_CHARACTERS = 24
 
 
@@ -89,6 +90,7 @@ def _part(role: str, blocks: Iterable[ContentBlock], start: int, end: int) -> Pa
             case Text():
                 texts.append(block.text)
             case Image():
+                texts.append(_IMAGE_SIGN)
                 others.append(block.tokens)
             case Thinking():
                 thoughts.append(block.text)

@@ -144,6 +144,14 @@ def test_an_edit_beside_an_image_is_not_blamed_on_it(seeing, where, block):
     assert "image" not in engine["miss"]["detail"]
 
 
+def test_an_image_that_changes_places_with_a_text_is_an_edit_and_not_the_templates_doing(seeing):
+    messages = agent_history(seeing, SHOTS[:4])
+    task, picture, order = messages[0]["content"]
+    messages[0]["content"] = [task, order, picture]
+    _, engine = ask(seeing, messages, tools=[WEATHER])
+    assert (engine["loss"]["reason"], engine["loss"]["block"]) == ("messages_changed", "messages.0.content.1")
+
+
 def test_messages_that_go_with_their_images_are_trimmed(seeing):
     messages = agent_history(seeing, SHOTS[:5])
     _, engine = ask(seeing, [messages[0], *messages[3:]], tools=[WEATHER])
