@@ -21,6 +21,7 @@ class Alias(NamedTuple):
     convert: values.Conversion | None = None
     remark: str = ""
     converts_none: bool = False  # otherwise an `Engine`'s None goes straight to the setting
+    takes_value: bool = False  # although the setting is a switch
 
 
 class Needless(NamedTuple):
@@ -88,6 +89,14 @@ TABLE: tuple[Row, ...] = (
     Alias("default_chat_template_kwargs", "default-chat-template-kwargs", values.json_object),
     Alias("mm_processor_kwargs", "mm-processor-kwargs", values.json_object),
     Alias("language_model_only", "language-only disable-multimodal"),
+    Alias(
+        "language_model_only",
+        "limit-mm-per-prompt limit-mm-data-per-request",
+        values.image_limit,
+        "if the limit on images is 0; any other gets a notice, and has no effect",
+        converts_none=True,
+        takes_value=True,
+    ),
     Alias("kv_events_config", "kv-events-config", values.json_text),
     Alias("allowed_origins", "allowed-origins", values.json_text),
     Alias("log_level", "log-level", values.log_level, "in any case"),
@@ -305,10 +314,6 @@ TABLE: tuple[Row, ...] = (
     Needless(
         "images are decoded in one way, with white behind what is transparent, and no video is seen",
         "media-io-kwargs video-pruning-*",
-    ),
-    Needless(
-        "the limit on the images of a request is fixed; to take none, give --language-model-only",
-        "limit-mm-per-prompt limit-mm-data-per-request",
     ),
     Needless("an image always stays in its place among the texts", "interleave-mm-strings"),
     Needless(

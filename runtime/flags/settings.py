@@ -58,8 +58,9 @@ class FlagReader:
         row = self._rows.get(name) or next((row for each, row in self._patterns if fnmatchcase(name, each)), None)
         if row is None:
             return None
-        is_switch = self._types[row.setting] is bool if isinstance(row, Alias) else bool(SWITCH.fullmatch(name))
-        return Flag(name, row, is_switch)
+        if isinstance(row, Alias):
+            return Flag(name, row, is_switch=self._types[row.setting] is bool and not row.takes_value)
+        return Flag(name, row, is_switch=bool(SWITCH.fullmatch(name)))
 
     def complete(self, start: str) -> Flag | None:
         """The peers take any beginning of a name that leaves no doubt, and their docs use some."""

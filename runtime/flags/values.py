@@ -104,6 +104,20 @@ def preferred_sampling(value: Any) -> Any:
     return text
 
 
+def image_limit(value: Any) -> Any:
+    """A limit of 0 is how the peers' launch lines leave the image encoder out."""
+    text = str(json_text(value))
+    try:
+        limit = read_object(text).get("image")
+    except ValueError:  # older versions of vLLM take image=0,video=0
+        limit = 0 if "image=0" in text.split(",") else None
+    if isinstance(limit, dict):
+        limit = limit.get("count")
+    if limit == 0:
+        return Instead(True, "no image is allowed, so it is taken as --language-model-only")
+    return Several([], "only a limit of 0 images has an effect, since the limit on a request's images is fixed")
+
+
 def read_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
