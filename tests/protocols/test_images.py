@@ -9,6 +9,7 @@ from itertools import pairwise
 import anthropic
 import openai
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from runtime import Engine, InvalidRequestError
 from runtime.http import app
@@ -47,7 +48,8 @@ class Host:
 
     def start(self):
         if self.server is None:
-            server = LiveServer(model=self.model, tenants=self._tenants, cache_dir=self.cache_dir, **FLAGS)
+            keys = {"tenants": self._tenants, "admin_api_key": "admin"}
+            server = LiveServer(model=self.model, cache_dir=self.cache_dir, **keys, **FLAGS)
             self.server = self._open.enter_context(server)
             self.claude = self._open.enter_context(anthropic_client(server, "a"))
             self.gpt = self._open.enter_context(openai_client(server, "a"))
@@ -215,6 +217,22 @@ def test_a_batch_has_one_image_for_all_or_some_for_each(host):
     ]:
         response = host.post("/generate", text=prompts, image_data=image_data)
         assert response.status_code == 400 and response.json()["error"]["message"].startswith(start)
+
+
+def test_a_placeholder_without_an_image_runs_as_text_with_a_notice(host):
+    body = {"text": [raw_prompt(), raw_prompt(), QUESTION], "image_data": [None, data_url(png(seed=6)), None]}
+    forgotten, *others = (each["meta_info"] for each in host.post("/generate", sampling_params=GREEDY, **body).json())
+    assert "send it as image_data" in forgotten["notice"]
+    assert not any("notice" in each for each in others)
+
+
+def test_the_metrics_count_an_image_once(host):
+    before = host.num_encoded
+    for question in QUESTION, "And this?":
+        host.ask(block(png(seed=12)), text(question))
+    families = text_string_to_metric_families(host.server.http.get("/metrics", headers={"x-api-key": "admin"}).text)
+    [family] = (each for each in families if each.name == "radixserve:encoded_images")
+    assert (family.type, family.samples[0].value) == ("counter", before + 1)
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -100,7 +100,7 @@ def _jobs(call: Call, body: _GenerateBody, given: str | list[Any]) -> list[Job]:
     if is_given(body.image_data):
         entries = _image_entries(body.image_data, len(prompts)) if is_batch(given) else [("", body.image_data)]
         jobs = (_with_images(call, job, *entry) for job, entry in zip(jobs, entries, strict=True))
-    return collect_jobs(jobs)
+    return collect_jobs(_note_missing_images(call, job) for job in jobs)
 
 
 def _image_entries(image_data: Any, size: int) -> list[tuple[str, Any]]:
@@ -124,6 +124,16 @@ def _with_images(call: Call, job: Job, place: str, entry: Any) -> Job:
     else:
         images = [decode_image(entry, path, notices)]
     return replace(job, images=tuple(images), notices=tuple(notices))
+
+
+def _note_missing_images(call: Call, job: Job) -> Job:
+    """It is no error, because a prompt of text alone may quote the placeholder."""
+    if isinstance(call.sight, Blindness) or job.images or not isinstance(job.prompt, str):
+        return job
+    if call.sight.placeholder not in job.prompt:
+        return job
+    notice = f"the prompt has {call.sight.placeholder}, but the model sees no image there; send it as image_data"
+    return replace(job, notices=(*job.notices, notice))
 
 
 def _job(call: Call, body: _GenerateBody, prompt: str | list[int], index: int, size: int) -> Job:
