@@ -226,6 +226,12 @@ def test_a_placeholder_without_an_image_runs_as_text_with_a_notice(host):
     assert not any("notice" in each for each in others)
 
 
+def test_images_beside_the_content_of_a_message_get_a_notice(host):
+    message = {"role": "user", "content": QUESTION, "images": [to_base64(png())]}
+    reply = host.gpt.chat.completions.create(model="m", messages=[message], max_tokens=1)
+    assert "image_url part" in reply.usage.engine["notice"]
+
+
 def test_the_metrics_count_an_image_once(host):
     before = host.num_encoded
     for question in QUESTION, "And this?":

@@ -80,6 +80,7 @@ class ChatMessage(Struct):
     name: Any = None
     refusal: str | None = None
     audio: Any = None  # names a spoken reply
+    images: Any = None  # where Ollama's clients put them
     reasoning_content: str | None = None
     reasoning: Any = None  # as text, it is vLLM's name for reasoning_content
     function_call: Any = None
@@ -109,6 +110,8 @@ def read_messages(origin: Origin, messages: list[ChatMessage], notices: list[str
     check_inner_json([call.arguments for call in calls if isinstance(call.arguments, str)], "the calls' arguments")
     if any(message.name and message.role != "tool" for message in messages):  # a result's name is that of its call
         notices.append("a message's name is not shown to the model; put it in the text if it matters")
+    if any(message.images for message in messages):
+        notices.append("a message's `images` are not shown to the model; send each as an image_url part of its content")
     return tuple(_message(origin, message, f"messages.{index}", notices) for index, message in enumerate(messages))
 
 
