@@ -165,6 +165,7 @@ def on_a_terminal(model, log, *ignored_signals):
 
     def take_terminal():
         os.close(os.open(os.ttyname(line), os.O_RDWR))
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests themselves may run under nohup
         for number in ignored_signals:
             signal.signal(number, signal.SIG_IGN)
 

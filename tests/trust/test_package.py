@@ -27,7 +27,7 @@ def test_the_wheel_holds_the_packages_and_runs_from_anywhere(tmp_path):
 
 def test_no_source_unpickles_or_evaluates():
     unsafe = re.compile(
-        r"import (cloud)?pickle|from (cloud)?pickle|import marshal|torch\.load|allow_pickle|trust_remote_code"
-        r"|(?<![.\w])(eval|exec)\(|_object_list|gather_object|_pyobj|shell=True"
+        r"import (cloud)?pickle|from (cloud)?pickle|import marshal|torch\.load|allow_pickle"
+        r"|trust_remote_code(?!=False)|(?<![.\w])(eval|exec)\(|_object_list|gather_object|_pyobj|shell=True"
     )
     assert [path for each in PACKAGES for path in each.rglob("*.py") if unsafe.search(path.read_text("utf-8"))] == []
