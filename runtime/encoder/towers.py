@@ -3,6 +3,7 @@
 A tower's parts have the names that they have in the whole model, so that a checkpoint's tensors can be found.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -11,12 +12,12 @@ from torch import Tensor, nn
 from transformers import AutoModel
 
 
-class Tower(nn.Module):
+class Tower(nn.Module, ABC):
     renamed: ClassVar[Mapping[str, str]] = {}  # the starts of names in published checkpoints, and what they are here
 
+    @abstractmethod
     def forward(self, inputs: Mapping[str, Tensor]) -> Tensor:
         """From the image processor's output for one image to its features, [count, the language model's width]."""
-        raise NotImplementedError
 
 
 def _vision_model(config: Any) -> Any:
