@@ -12,6 +12,14 @@ class RadixserveError(Exception):
     index: int | None = None
     finished: dict[int, list[dict[str, Any]]] | None = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For process pools. Pickle would pass the message to `__init__`, which in a subclass may take other things."""
+        return _unpickled, (type(self), self.args), vars(self)
+
+
+def _unpickled(kind: type[RadixserveError], args: tuple[Any, ...]) -> RadixserveError:
+    return kind.__new__(kind, *args)
+
 
 class ConfigError(RadixserveError, ValueError):
     """The server cannot start with these flags, this model or this machine."""
