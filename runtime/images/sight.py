@@ -34,6 +34,7 @@ _FAMILIES: dict[str, Callable[[Keys, Sources], Family]] = {
     "qwen3_5_moe": Qwen,
     "smolvlm": SmolVlm,
 }
+_TEXT_ONLY_GEMMA3_WIDTHS = 640, 1152  # Gemma 3 270M and 1B
 _FRAME_TOKENS = 2  # no family has fewer around its features
 
 
@@ -65,7 +66,7 @@ def find_sight(config: Config, folder: Path) -> Sight | Blindness:
     overrides = parse_overrides(config.mm_processor_kwargs)
     keys = Keys(read_json(folder / "config.json"))
     model_type = keys.get("model_type", str, "")
-    if is_derived(folder) and model_type.removesuffix("_text") in _FAMILIES:
+    if is_derived(folder) and _was_trained_to_see(model_type, keys):
         return Blindness("a GGUF file holds only the language model; for images, use a safetensors checkpoint")
     if keys.get("vision_config", Any, None) is None:
         return Blindness("")
@@ -77,6 +78,13 @@ def find_sight(config: Config, folder: Path) -> Sight | Blindness:
         if overrides:  # whoever sets these wants images
             raise
         return Blindness(str(obstacle))
+
+
+def _was_trained_to_see(model_type: str, keys: Keys) -> bool:
+    """For a GGUF file, which does not say whether its model was published with a vision tower."""
+    if model_type == "gemma3_text":
+        return keys.get("hidden_size", int, 0) not in _TEXT_ONLY_GEMMA3_WIDTHS
+    return model_type.removesuffix("_text") in _FAMILIES
 
 
 def _open_sight(config: Config, folder: Path, model_type: str, keys: Keys, overrides: Values) -> Sight:

@@ -29,8 +29,14 @@ def test_a_text_model_gives_no_reason_and_one_with_another_encoder_does(sight_of
 
 def test_a_gguf_file_of_a_family_that_sees_says_where_to_get_the_encoder(sight_of, monkeypatch):
     monkeypatch.setattr(sight, "is_derived", lambda folder: True)
-    assert "GGUF" in reason(sight_of("gemma3", keys={"model_type": "gemma3_text", "vision_config": None}))
-    assert reason(sight_of("gemma3", keys={"model_type": "llama", "vision_config": None})) == ""
+
+    def reason_for(model_type, width):
+        return reason(sight_of("gemma3", keys={"model_type": model_type, "hidden_size": width, "vision_config": None}))
+
+    assert "GGUF" in reason_for("gemma3_text", 2560)  # 4B
+    assert "GGUF" in reason_for("gemma4_text", 1152)
+    assert reason_for("gemma3_text", 1152) == reason_for("gemma3_text", 640) == ""  # 1B and 270M never had an encoder
+    assert reason_for("llama", 2560) == ""
 
 
 @pytest.mark.parametrize("package", ["PIL", "transformers"])
