@@ -5,7 +5,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from runtime.embedded.calls import Arguments
-from runtime.embedded.pictures import PictureFinder
+from runtime.embedded.pictures import PictureFinder, refuse_pixel_array
 from runtime.errors import InvalidRequestError
 from runtime.protocols.call import Json
 from runtime.protocols.caller import parse_betas
@@ -30,6 +30,7 @@ class Batch(NamedTuple):
 
 
 def for_generate(body: Json, tenant: str) -> Arguments | Batch:
+    refuse_pixel_array(body["image_data"], "image_data")
     if (body["text"] is None) == (body["input_ids"] is None):
         return _of_one_prompt(body, tenant)  # the route refuses it
     field = "input_ids" if body["text"] is None else "text"

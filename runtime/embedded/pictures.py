@@ -32,15 +32,26 @@ class Picture:
         if isinstance(self._value, bytes | bytearray | memoryview):
             return self._value
         if not hasattr(self._value, "getbands"):  # PIL may not be installed
-            raise InvalidRequestError(
-                f"{self._path}: expected a PIL image, the bytes of a file, base64 or a data URL, "
-                f"not {type(self._value).__name__}; PIL.Image.open takes a path, and PIL.Image.fromarray an array"
-            )
+            raise _not_an_image(self._value, self._path)
         try:
             with _writing:
                 return to_file(self._value)
         except (OSError, ValueError, SyntaxError) as error:  # PIL reads a file only now, and it may be closed
             raise InvalidRequestError(f"{self._path}: PIL cannot read this image ({error}); open it anew") from None
+
+
+def refuse_pixel_array(value: Any, path: str) -> None:
+    """Call this before a value is taken apart for a batch, where the rows of one picture would pass for images."""
+    if getattr(value, "ndim", 0) > 1:
+        raise _not_an_image(value, path)
+
+
+def _not_an_image(value: Any, path: str) -> InvalidRequestError:
+    found = f"{type(value).__name__}; PIL.Image.open takes a path"
+    if getattr(value, "ndim", 0):
+        fix = "give a list, and make each array of pixels an image with PIL.Image.fromarray"
+        found = f"an array of the shape {tuple(value.shape)}; {fix}"
+    return InvalidRequestError(f"{path}: expected a PIL image, the bytes of a file, base64 or a data URL, not {found}")
 
 
 class PictureFinder:

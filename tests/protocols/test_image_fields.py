@@ -3,8 +3,10 @@
 import base64
 import json
 
+import numpy as np
 import pytest
 
+from runtime.embedded.arguments import for_generate
 from runtime.errors import InvalidRequestError
 from runtime.images.sight import Blindness
 from runtime.prompt.conversation import Image, Marker, Text, ToolResult
@@ -208,3 +210,11 @@ def test_a_document_shows_its_images_in_place():
     result = {"type": "tool_result", "tool_use_id": "t", "content": [document]}
     image = Image(FILE, "messages.0.content.0.content.0.source.content.2")
     assert last_block(messages_job(SEEING, [result])) == ToolResult("t", (start, image, "</document>"), Marker())
+
+
+@pytest.mark.parametrize("prompt", ["One.", ["One.", "Two."]])
+@pytest.mark.parametrize("shape", [(48, 64, 3), (2, 48, 64, 3)])
+def test_an_engine_tells_how_to_give_an_array_of_pixels(prompt, shape):
+    body = {"text": prompt, "input_ids": None, "image_data": np.zeros(shape, np.uint8)}
+    with pytest.raises(InvalidRequestError, match=r"image_data: .*48, 64, 3\); give a list.*PIL.Image.fromarray"):
+        for_generate(body, "tenant")
