@@ -22,7 +22,7 @@ import tyro
 from bench.workloads import WORKLOADS, generate
 from radix import RadixCache
 from runtime import simulate
-from runtime.analysis.sources import TraceLike
+from runtime.analysis.traces.sources import TraceLike
 
 CAPACITIES = {
     "mooncake_conversation": [1e6, 3e6, 1e7],

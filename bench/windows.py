@@ -15,7 +15,7 @@ import numpy as np
 from radix import Breakpoint, pack
 from radix.contract.billing import effective
 from radix.ttl import TTL_S
-from runtime.analysis.model_costs import DENSE, CheckpointShape, model_costs
+from runtime.analysis.sizes.model_costs import DENSE, CheckpointShape, model_costs
 from runtime.config import Config
 from runtime.scheduling.request import Admitted, Request, SamplingParams
 from runtime.scheduling.scheduler import Scheduler

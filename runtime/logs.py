@@ -22,14 +22,15 @@ _FLUSH_S = 2.0
 class LineFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         stamp = f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {record.levelname}"
-        first, *others = map(_printable, super().format(record).rstrip("\n").split("\n"))
+        first, *others = map(printable, super().format(record).rstrip("\n").split("\n"))
         return "\n".join([f"{stamp} {first}", *(f"{stamp} | {line}" for line in others)])
 
 
-def _printable(line: str) -> str:
-    if line.isprintable():
-        return line
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)
+def printable(text: str) -> str:
+    """Escape the characters that a terminal would obey or hide, for text that may come from anybody."""
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 class BackgroundHandler(logging.Handler):

@@ -6,16 +6,15 @@ from collections import Counter
 from radix.cache import RadixCache
 from radix.contract.billing import READ_PRICE, Usage
 from radix.contract.prompt_cache import PromptCache
-from runtime.analysis.bodies import checkpoint_shape_of
-from runtime.analysis.breaks import Occurrence, find_breaks, is_diagnosed
-from runtime.analysis.causes import Difference, compare
-from runtime.analysis.explanation_report import Break, Explanation, LossRow, ReasonRow, TenantRow
-from runtime.analysis.model_costs import CheckpointShape
-from runtime.analysis.replay import bill
-from runtime.analysis.sources import TraceLike, read_source
-from runtime.analysis.times import TimeUnit
-from runtime.analysis.trace import Trace
-from runtime.analysis.trace_item import Source, TraceItem, by_time
+from runtime.analysis.breaks.differences import Difference, compare
+from runtime.analysis.breaks.places import Occurrence, find_breaks, is_diagnosed
+from runtime.analysis.replays.bills import bill
+from runtime.analysis.reports.explanation import Break, Explanation, LossRow, ReasonRow, TenantRow
+from runtime.analysis.sizes.model_costs import CheckpointShape, checkpoint_shape_of
+from runtime.analysis.traces.item import Source, TraceItem, by_time
+from runtime.analysis.traces.sources import TraceLike, read_source
+from runtime.analysis.traces.times import TimeUnit
+from runtime.analysis.traces.trace import Trace
 from runtime.config import Config
 from runtime.diagnosis.advice import BreakCause
 from runtime.diagnosis.loss import Loss
@@ -50,25 +49,19 @@ def explain(
     source.items = by_time(source.items)
     if source.kind == "request body":
         _log_as_a_server(source, checkpoint_shape_of(model))
-    total = len(source.items)
-    source.items = [item for item in source.items if item.logged and item.logged.usage]
-    if not source.items:
-        raise TraceError(f"{source.name}: none of its {total} requests ever left the queue")
-    unserved = total - len(source.items)
-    if unserved:
-        source.notes.append(f"left out, because they never left the queue: {unserved:,} of {total:,} requests")
-
+    source.keep_served([item for item in source.items if item.was_served])
     if not all(map(is_diagnosed, source.items)):
         source.notes.append("some lines are from a release that logged no losses; the breaks cover those too")
 
     known = Trace(source).known()
     tenants = _tenant_rows(source.items, known)
     costs = {row.tenant: row.cost for row in tenants}
+    unmarked = [(item, tokens) for item, tokens in zip(source.items, known, strict=True) if not item.markers]
     return Explanation(
         tenants=tenants,
         losses=_loss_rows(source.items),
         reasons=_reason_rows(source.items, known),
-        unmarked_tokens=sum(_unread(*pair) for pair in zip(source.items, known, strict=True) if not pair[0].markers),
+        unmarked_tokens=sum(_unread(item, known_tokens) for item, known_tokens in unmarked),
         breaks=[_to_break(place, costs) for place in find_breaks(source.items, source.grain)[:top]],
         notes=source.notes,
     )

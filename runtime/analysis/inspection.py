@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from runtime.analysis.model_costs import costs_of_config
+from runtime.analysis.sizes.model_costs import costs_of_config
 from runtime.checkpoint.files import missing_weight_files, read_json
 from runtime.checkpoint.gguf.folder import RefusedFileError
 from runtime.checkpoint.gguf.index import is_derived

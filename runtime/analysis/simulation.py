@@ -3,26 +3,25 @@
 import re
 from collections.abc import Iterable
 from itertools import pairwise, product
-from typing import Any
+from typing import Any, get_args
 
 from rich.console import Console
 from rich.progress import Progress
 
 from radix.cache import auto_policy
-from runtime.analysis import logged_server, sweep
-from runtime.analysis.deployment import Deployment, Routing
-from runtime.analysis.model_costs import DENSE, ModelCosts, model_costs
-from runtime.analysis.replayer import MAX_CAPACITY, Replayer
-from runtime.analysis.simulation_report import Simulation
-from runtime.analysis.simulation_row import SimulationRow
-from runtime.analysis.sources import TraceLike, read_source
-from runtime.analysis.times import TimeUnit
-from runtime.analysis.trace import Trace
-from runtime.analysis.trace_item import Source, by_time
+from runtime.analysis.replays import logged_server, sweep
+from runtime.analysis.replays.deployment import Deployment, Routing
+from runtime.analysis.replays.replayer import MAX_CAPACITY, Replayer
+from runtime.analysis.reports.simulation import Simulation, SimulationRow
+from runtime.analysis.sizes.model_costs import DENSE, ModelCosts, model_costs
+from runtime.analysis.traces.item import OnlinePolicy, Source, by_time
+from runtime.analysis.traces.sources import TraceLike, read_source
+from runtime.analysis.traces.times import TimeUnit
+from runtime.analysis.traces.trace import Trace
 from runtime.config import KvDType, kv_dtype_notice
 from runtime.errors import ConfigError, TraceError
 
-_ONLINE = ("lru", "adaptive")  # the policies that a server can run
+_ONLINE = get_args(OnlinePolicy)
 _ALL = (*_ONLINE, "belady", "block16", "block32", "block64")
 _ALL_WITH_CHECKPOINTS = (*_ONLINE, "free-lru", "free-adaptive", "block512", "block2048")
 _MEMORY_UNITS = {"mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 2**20, "gib": 2**30, "tib": 2**40}
@@ -56,7 +55,8 @@ def simulate(
     if not timed:
         _refuse_timed_flags(settings)
     source = read_source(trace, model, tokenizer_path, time_unit)
-    _leave_out_unserved(source)
+    # A log that has replies is replayed as it ran. Of any other trace, every prompt is.
+    source.keep_served([item for item in source.items if item.was_served or not item.has_replies])
 
     server = logged_server.server_of(source.items)
     if server and not costs:
@@ -140,19 +140,6 @@ def _sweep(
     if observed and observed.capacity and least <= observed.capacity <= MAX_CAPACITY:
         capacities = sorted({*capacities, observed.capacity})
     return possible, enough, capacities
-
-
-def _leave_out_unserved(source: Source) -> None:
-    """A log that has replies is replayed as it ran, and a request that never left the queue did not run."""
-    served = [item for item in source.items if not item.has_replies or (item.logged and item.logged.usage)]
-    total = len(source.items)
-    if not served:
-        raise TraceError(f"{source.name}: none of its {total} requests ever left the queue")
-    if len(served) < total:
-        source.notes.append(
-            f"left out, because they never left the queue: {total - len(served):,} of {total:,} requests"
-        )
-    source.items = served
 
 
 def _refuse_timed_flags(deployment: Deployment) -> None:

@@ -8,7 +8,7 @@ from typing import Annotated
 import tyro
 from rich.console import Console
 
-from runtime.analysis.times import TimeUnit
+from runtime.analysis.traces.times import TimeUnit
 from runtime.cli.flags import at_revision
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from runtime.cli.flags import parse
 from runtime.config import Config
+from runtime.logs import printable
 
 if TYPE_CHECKING:
     from runtime.analysis.inspection import Inspection
@@ -34,7 +35,7 @@ def main(args: list[str]) -> None:
         print(json.dumps(dataclasses.asdict(result), indent=2))
         return
     for label, text in _rows(result):
-        print(f"{label:<9}{_printable(text)}")
+        print(f"{label:<9}{printable(text)}")
 
 
 def _rows(result: Inspection) -> list[tuple[str, str]]:
@@ -81,8 +82,3 @@ def _parameters(result: Inspection) -> str:
 def _size(num_bytes: int | None) -> str:
     assert num_bytes is not None
     return f"{num_bytes / 1e9:,.2f} GB" if num_bytes >= 1e8 else f"{num_bytes / 1e6:.2f} MB"
-
-
-def _printable(text: str) -> str:
-    """A config comes from anywhere, and its text must not steer the terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

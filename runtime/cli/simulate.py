@@ -8,9 +8,9 @@ from typing import Annotated
 import tyro
 from rich.console import Console
 
-from runtime.analysis.deployment import Deployment
+from runtime.analysis.replays.deployment import Deployment
 from runtime.analysis.simulation import simulate
-from runtime.analysis.times import TimeUnit
+from runtime.analysis.traces.times import TimeUnit
 from runtime.cli.flags import at_revision
 from runtime.config import KvDType
 

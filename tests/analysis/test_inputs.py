@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from runtime import ConfigError, TraceError, explain, simulate
-from runtime.analysis.sources import read_source
+from runtime.analysis.traces.sources import read_source
 from runtime.cli.main import main
 from tests.support.models import make_config, write_tokenizer
 

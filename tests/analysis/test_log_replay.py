@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from runtime import TraceError, simulate
-from runtime.analysis.arrivals import Arrivals
-from runtime.analysis.logged_server import speeds_of
-from runtime.analysis.sources import read_source
-from runtime.analysis.trace import Trace
+from runtime.analysis.replays.arrivals import Arrivals
+from runtime.analysis.replays.logged_server import speeds_of
+from runtime.analysis.traces.sources import read_source
+from runtime.analysis.traces.trace import Trace
 from runtime.scheduling import speculation
 from tests.support.drafters import FreeRows
 from tests.support.logged_traffic import Traffic, serve

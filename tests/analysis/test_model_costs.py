@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from runtime import ConfigError, simulate
-from runtime.analysis.footprint import estimate_footprint
 from runtime.analysis.inspection import inspect_model
-from runtime.analysis.model_costs import costs_of_config, model_costs
+from runtime.analysis.sizes.footprint import estimate_footprint
+from runtime.analysis.sizes.model_costs import costs_of_config, model_costs
 from runtime.config import Config
 from tests.support.gguf_files import write_gguf
 

@@ -9,7 +9,7 @@ from random import Random
 import pytest
 
 from runtime import ConfigError, TraceError, simulate
-from runtime.analysis.block_cache import BlockCache
+from runtime.analysis.replays.block_cache import BlockCache
 from runtime.cli.main import main
 from tests.support.models import make_config
 

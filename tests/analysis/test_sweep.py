@@ -6,10 +6,10 @@ import sys
 import pytest
 
 from runtime import simulate
-from runtime.analysis.lru_curve import LruCurve
-from runtime.analysis.replay import radix_hits
-from runtime.analysis.sources import read_source
-from runtime.analysis.trace import Trace
+from runtime.analysis.replays.cache_only import radix_hits
+from runtime.analysis.replays.lru_curve import LruCurve
+from runtime.analysis.traces.sources import read_source
+from runtime.analysis.traces.trace import Trace
 from runtime.cli.main import main
 from tests.analysis.test_simulate import mooncake, random_prompts
 from tests.support.models import make_config

@@ -13,7 +13,7 @@ from radix.hashing import SEGMENT_TOKENS
 from radix.image_keys import image_keys
 from radix.tokens import unpack
 from runtime import simulate
-from runtime.analysis import simulated_replica
+from runtime.analysis.replays import replica as simulated_replica
 from runtime.errors import ConfigError
 from runtime.routing import keys
 from runtime.routing.paths import holdings_of

@@ -6,7 +6,7 @@ from bench.windows import LENGTH, converse
 from radix import Breakpoint, Scope
 from radix.cache import count_checkpoint_slots, count_checkpoints
 from radix.tiers.copies import TierSpec
-from runtime.analysis.model_costs import CheckpointShape
+from runtime.analysis.sizes.model_costs import CheckpointShape
 from runtime.config import Config
 from tests.scheduling.test_checkpoints import DISK, text
 from tests.support.harness import Harness
