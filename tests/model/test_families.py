@@ -1,4 +1,4 @@
-"""What must hold for every family. A new one needs only a case in `tests/support/families.py`."""
+"""What must hold for every family. A new one needs only a case in `tests/support/families/cases.py`."""
 
 import json
 import math
