@@ -12,13 +12,12 @@ from typing import Literal, NamedTuple
 
 from radix.sequence import OpenSequences, Sequence, fill, held_nodes, states_of, window_of
 from radix.tokens import DEFAULT_SCOPE, WIDTH, IntArray, Scope, Tokens, pack, unpack
-from radix.tree.adaptive import Adaptive
-from radix.tree.checkpoints import MAX_CHECKPOINT_SLOTS, Checkpoints, find_fork
-from radix.tree.eviction import Learner
+from radix.tree.checkpoints import MAX_CHECKPOINT_SLOTS, Checkpoints, find_fork, find_window
+from radix.tree.eviction.adaptive import Adaptive
+from radix.tree.eviction.policy import Learner
 from radix.tree.index import Index, Listener
 from radix.tree.nodes import Hold, Node, find_hit
 from radix.tree.shape import merge_path
-from radix.tree.windows import find_window
 from radix.views.snapshot import MAX_NODES, snapshot
 from radix.views.view import TreeView
 
@@ -200,7 +199,7 @@ class RadixCache:
 
 
 def auto_policy(checkpoint_slots: int) -> Literal["lru", "adaptive"]:
-    """A dense prompt is trimmed, and the rest still hits. With its last checkpoint all is lost, so choose better."""
+    """The default policy. A trimmed dense prompt still hits, but a wrong choice of checkpoint loses a whole chat."""
     return "adaptive" if checkpoint_slots else "lru"
 
 
@@ -216,8 +215,10 @@ def _learner(policy: str | Learner, capacity: int) -> Learner | None:
 
 
 def latest_resume(cache: RadixCache, key: bytes, scope: Scope, positions: Iterable[int]) -> int | None:
-    """The first of these positions that the device cannot resume from. A state cannot be run backwards, so a sequence
-    that must leave a checkpoint there has to resume before it."""
+    """The longest hit for a sequence that must leave a checkpoint at each of these positions. None if any will do.
+
+    A state cannot be run backwards. So this is the first of them that the device cannot resume from yet.
+    """
     for position in sorted(positions):
         if cache.peek(key[: position * WIDTH], scope, max_hit=position).length < position:
             return position
@@ -243,12 +244,12 @@ def newest_window_slots(cache: RadixCache, grown: Iterable[tuple[Sequence, int]]
 
 
 def count_unused_slots(cache: RadixCache) -> int:
-    """Those that can be taken at no real loss: the free ones, and the spare ones of windows."""
+    """The slots that can be taken at no real loss: the free ones, and the spare ones of windows."""
     return cache.index.allocator.num_free + (cache.index.panes.spare_slots if cache.index.panes else 0)
 
 
 def count_checkpoints(cache: RadixCache) -> int:
-    """Those that are on the device."""
+    """How many whole checkpoints are on the device."""
     return cache.index.num_checkpoints
 
 

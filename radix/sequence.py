@@ -25,7 +25,7 @@ _MAX_EVICTION_UNIT = 32
 
 
 class OpenSequences:
-    """All those of one cache."""
+    """The sequences of one cache that have not been closed yet."""
 
     def __init__(self, index: Index) -> None:
         self.index = index

@@ -3,9 +3,22 @@
 from typing import TypeAlias
 
 from radix.contract.billing import Breakpoint, Shortfall, Usage
+from radix.tree.checkpoints import Checkpoints
+from radix.tree.nodes import Node
 from radix.ttl import TTL
 
 Entries: TypeAlias = dict[int, TTL]  # the entries on one path: the longest TTL at each position
+
+
+def entries_on(path: list[Node], length: int, held: Entries, checkpoints: Checkpoints | None) -> Entries:
+    """The entries within the first `length` tokens of a path, together with the one that a claim holds."""
+    entries = dict(held)
+    for node in path:
+        listing = checkpoints.on(node) if checkpoints else node
+        if listing and listing.entries and node.end <= length:
+            has_1h = entries.get(node.end) == "1h" or any(ttl == "1h" for _, ttl in listing.entries)
+            entries[node.end] = "1h" if has_1h else "5m"
+    return entries
 
 
 def is_within_lookback(position: int, points: tuple[Breakpoint, ...]) -> bool:

@@ -14,8 +14,7 @@ from typing import NamedTuple
 from radix.invariants import require
 from radix.tokens import Scope
 from radix.tree.index import Index
-from radix.tree.nodes import Node
-from radix.tree.overlap import EVERYBODY
+from radix.tree.nodes import EVERYBODY, Node
 from radix.ttl import TTL, TTL_S
 
 

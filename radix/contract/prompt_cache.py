@@ -1,7 +1,6 @@
 """The prompt-cache contract: which breakpoints are granted, and what a prompt is billed.
 
-- Grant, then bill: `leased + reserved <= budget`, and likewise for each tenant's quota. Nobody waits for budget.
-- The budget may fall below what is leased, as when a disk fills up. No lease ends for that; nothing more is granted.
+- Grant, then bill: a breakpoint is written only if the budget and the quota have room for it now. Nobody waits.
 - A bill depends on leases alone, never on what the cache happens to hold.
 - A request's claim goes through `claim` (queued), `admit` (billed), `publish` (as its KV is committed) and `close`.
 - If the cache has checkpoints, every entry has one, whose slots count against the budget and the quota like tokens.
@@ -11,14 +10,14 @@ docs/prompt-caching.md has the rules. An *entry* is a breakpoint that was writte
 """
 
 import math
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from radix.cache import RadixCache, checkpoint_size, latest_resume
 from radix.contract.billing import Breakpoint, Shortfall, Usage, effective, public_length
+from radix.contract.budget import Budget
 from radix.contract.claims import Claim, OwedCheckpoints
-from radix.contract.entries import Entries, covers, deepest_readable, is_within_lookback, usage_of
+from radix.contract.entries import Entries, covers, deepest_readable, entries_on, is_within_lookback, usage_of
 from radix.contract.leases import Leases, StoredLease
 from radix.invariants import require
 from radix.sequence import Sequence, fill
@@ -49,30 +48,26 @@ class PromptCache:
     ) -> None:
         self.cache = cache
         self.min_cacheable_tokens = min_cacheable_tokens
-        self._budget = cache.capacity // 2 if budget_tokens is None else budget_tokens
-        if not 0 <= self._budget <= cache.capacity:
+        if budget_tokens is None:
+            budget_tokens = cache.capacity // 2
+        if not 0 <= budget_tokens <= cache.capacity:
             raise ValueError(f"budget_tokens must be between 0 and the capacity, {cache.capacity}")
         if not 0 < ttl_scale < math.inf:
             raise ValueError(f"ttl_scale must be a positive number, not {ttl_scale}")
         self.leases = Leases(cache.index, ttl_scale)  # a durable tier follows their deadlines
+        self.budget = Budget(self.leases, budget_tokens, quotas or {})
         self.open_claims: dict[Claim, None] = {}  # those that have breakpoints, the oldest first
         self._index = cache.index
-        self._quotas = dict(quotas or {})
-        self._excess: dict[str, float] = {}  # by tenant: how far it was over its quota when that was last changed
-        self._restored = 0  # tokens that an earlier run had leased, which may be more than today's budget
-        self._keepable: Callable[[int], int] = lambda budget: budget  # see `limit_budget`
         self._working_slots = STATES_PER_SEQUENCE * cache.checkpoint_slots  # what a sequence needs beside its tokens
-        self._reserved = 0
-        self._reserved_by: Counter[str] = Counter()
 
     @property
     def budget_tokens(self) -> int:
         """The most tokens that may be leased: the number that was set, or fewer while there is no room to keep them."""
-        return min(self._budget, self._keepable(self._budget))
+        return self.budget.tokens
 
     @budget_tokens.setter
     def budget_tokens(self, tokens: int) -> None:
-        self._budget = tokens
+        self.budget.configured = tokens
 
     def bill(
         self,
@@ -199,13 +194,10 @@ class PromptCache:
         """Raise AssertionError if an invariant of the contract or of the cache is broken."""
         self.cache.check()
         self.leases.check()
-        reserved = sum(claim.reserved for claim in self.open_claims)
-        require(self._reserved == self._reserved_by.total() == reserved, "the count of reserved tokens is right")
-        granted = self.leases.charged() + self._reserved
-        require(granted <= max(self._budget, self._restored), "leases and reservations fit in the budget")
-        for tenant in self._quotas:
-            require(self._quota_left(tenant) + self._excess.get(tenant, 0) >= 0, "each tenant keeps to its quota")
+        self.budget.check(sum(claim.reserved for claim in self.open_claims))
         require(self.open_claims or len(self.leases) or not self._index.pinned, "a pin belongs to a lease or a claim")
+
+    # Claims
 
     def _require_own(self, claim: Claim) -> None:
         """A closed claim holds nothing, so it can do no harm anywhere."""
@@ -229,7 +221,7 @@ class PromptCache:
     def _renew_what_is_read(self, claim: Claim, quote: _Quote, *, store: bool) -> None:
         points = claim.breakpoints if store else ()
         for position, ttl in self._renewals(points, quote.entries, quote.usage.cache_read_input_tokens):
-            if self._unpaid(claim, position) <= self._quota_left(claim.scope.tenant):
+            if self._unpaid(claim, position) <= self.budget.quota_left(claim.scope.tenant):
                 self.leases.renew(claim.key, claim.scope, position, ttl)
 
     def _renewals(self, points: tuple[Breakpoint, ...], entries: Entries, read: int) -> list[tuple[int, TTL]]:
@@ -261,9 +253,10 @@ class PromptCache:
         if claim.writes:
             reserved = claim.write_end - position + self._slots_of_checkpoints(claim.unleased_writes)
         if reserved != claim.reserved:
-            self._reserved += reserved - claim.reserved
-            self._reserved_by[tenant] += reserved - claim.reserved
+            self.budget.reserve(tenant, reserved - claim.reserved)
             claim.reserved = reserved
+
+    # Quotes: none of these has an effect
 
     def _quote(self, claim: Claim, *, store: bool = True) -> _Quote:
         """What a claim would read, write and be billed now."""
@@ -272,7 +265,7 @@ class PromptCache:
         if not points:
             return _Quote(Usage(0, 0, 0, num_tokens), {}, (), 0)
         path, length = walk(self._index.root, claim.key[: points[-1].position * WIDTH], claim.scope)
-        live = self._entries_on(path, length, claim.held_entry)
+        live = entries_on(path, length, claim.held_entry, self._index.checkpoints)
         reachable = {position: ttl for position, ttl in live.items() if is_within_lookback(position, points)}
         leased = _leased_length(path, length)
 
@@ -294,17 +287,6 @@ class PromptCache:
             shortfalls.append("beyond_lookback")
         return _Quote(usage_of(num_tokens, read, writes, shortfalls), reachable, writes, leased)
 
-    def _entries_on(self, path: list[Node], length: int, held: Entries) -> Entries:
-        """The entries within the first `length` tokens of a path, together with the one that a claim holds."""
-        checkpoints = self._index.checkpoints
-        entries = dict(held)
-        for node in path:
-            listing = checkpoints.on(node) if checkpoints else node
-            if listing and listing.entries and node.end <= length:
-                has_1h = entries.get(node.end) == "1h" or any(ttl == "1h" for _, ttl in listing.entries)
-                entries[node.end] = "1h" if has_1h else "5m"
-        return entries
-
     def _refusal(
         self, claim: Claim, entries: Entries, read: int, writes: tuple[Breakpoint, ...], leased: int
     ) -> Shortfall | None:
@@ -320,9 +302,9 @@ class PromptCache:
 
         renewed = {position for position, _ in self._renewals(claim.breakpoints, entries, read)}
         for_renewals = sum(self._unpaid_checkpoint(claim, position) for position in renewed)
-        if cost(self._paid_for(claim)) + for_renewals > self._quota_left(claim.scope.tenant):
+        if cost(self._paid_for(claim)) + for_renewals > self.budget.quota_left(claim.scope.tenant):
             return "over_quota"
-        if cost(leased) > self._budget_left():
+        if cost(leased) > self.budget.left:
             return "over_budget"
         # A budget in a tier says nothing of the device, where the prompt and its checkpoints must fit all at once.
         on_device = len(claim.key) // WIDTH + self._working_slots + for_checkpoints
@@ -348,12 +330,6 @@ class PromptCache:
         paid = [node for node in path if node.pins and claim.scope.tenant in node.pins]
         return _leased_length(paid, length)
 
-    def _budget_left(self) -> int:
-        return self.budget_tokens - self.leases.charged() - self._reserved
-
-    def _quota_left(self, tenant: str) -> float:
-        return self._quotas.get(tenant, math.inf) - self.leases.charged(tenant) - self._reserved_by[tenant]
-
 
 def _leased_length(path: list[Node], length: int) -> int:
     """How many of the first `length` tokens of a path are pinned."""
@@ -369,13 +345,7 @@ def restore_leases(contract: PromptCache, leases: Iterable[StoredLease], now: fl
     for key, scope, ttl, deadline in sorted(leases, key=lambda lease: lease.deadline):
         if deadline > now:
             contract.leases.resume(key, scope, len(key) // WIDTH, ttl, deadline)
-    contract._restored = contract._index.pinned
-    set_quotas(contract, contract._quotas)
-
-
-def limit_budget(contract: PromptCache, keepable: Callable[[int], int]) -> None:
-    """Before each grant, `keepable` gets the budget that was set, and says how many leased tokens can be kept now."""
-    contract._keepable = keepable
+    contract.budget.allow_restored(contract._index.pinned)
 
 
 def add_working_slots(contract: PromptCache, count: int) -> None:
@@ -385,8 +355,7 @@ def add_working_slots(contract: PromptCache, count: int) -> None:
 
 def set_quotas(contract: PromptCache, quotas: Mapping[str, int]) -> None:
     """No lease ends early. A tenant that is now over its quota gets no grant or renewal until enough have expired."""
-    contract._quotas = dict(quotas)
-    contract._excess = {tenant: max(-contract._quota_left(tenant), 0) for tenant in quotas}
+    contract.budget.set_quotas(quotas)
 
 
 def owed_checkpoints(contract: PromptCache, claim: Claim, now: float, *, store: bool) -> OwedCheckpoints:

@@ -12,7 +12,7 @@
 from typing import Literal, NamedTuple
 
 from radix.cache import open_to_load
-from radix.contract.prompt_cache import PromptCache, limit_budget, restore_leases
+from radix.contract.prompt_cache import PromptCache, restore_leases
 from radix.invariants import require
 from radix.sequence import Sequence, close_unused, commit_load, end_node
 from radix.tiers.copies import ChunkPart, Clear, Load, Order, Readable, Record, Room, Stored, TierSpec, Write
@@ -56,7 +56,7 @@ class Tiers:
         largest = max(self._tiers.values(), key=lambda tier: tier.spec.capacity_tokens, default=None)
         if largest and largest.spec.capacity_tokens > self._cache.capacity:
             self._keep_leases_in(largest)
-            limit_budget(contract, largest.keepable_tokens)
+            contract.budget.keepable = largest.keepable_tokens
         self._index.leases_in_tier = any(tier.keeps_leases for tier in self._tiers.values())
         contract.leases.on_change = self._note_lease
 
@@ -179,7 +179,7 @@ class Tiers:
         if not self._lease_tier and self._index.pinned > self._contract.budget_tokens:
             self._keep_leases_in(tier)  # they were granted when there was more room, and would block the device
             if self._index.checkpoints:  # the device leaves room for more of those now, so it cannot back every grant
-                limit_budget(self._contract, tier.keepable_tokens)
+                self._contract.budget.keepable = tier.keepable_tokens
         tier.shrink_to_capacity()
         self._take_room(stored.room)
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from radix.invariants import require
 from radix.tokens import WIDTH, IntArray
 from radix.tree.checkpoints import ends_a_checkpoint, hook_of
-from radix.tree.coverage import LeasedCopies
 from radix.tree.index import Index
+from radix.tree.leased_copies import LeasedCopies
 from radix.tree.nodes import Node, descendants, is_mergeable, is_vacant, joined_slots, path_to
 from radix.tree.panes import Panes
 

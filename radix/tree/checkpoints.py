@@ -8,7 +8,7 @@ like any other run, and there is only one memory.
 A window layer's checkpoint is its KV for the window before that position, so it is smaller near the start of a path.
 Its slots are those of `radix.tree.panes`, and several checkpoints may have the same ones.
 
-- A checkpoint has the owner of the node that it hangs on. A public one makes that node a boundary.
+- The node that a checkpoint hangs on is its *hook*. They have the same owner, and a public hook is a boundary.
 - Tiers cut it into a chain of nodes, one for each chunk. Its last node stands for it, and lists its leases.
 - It counts only when it is whole. Its pseudo-tokens count down to the lowest int32, so any key tells whether it is.
 """
@@ -18,7 +18,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from radix.tokens import WIDTH, Scope, unpack
-from radix.tree.nodes import CheckpointNode, Node, ancestry, find_hit, walk
+from radix.tree.nodes import CheckpointNode, Node, ancestry, find_hit, joined_slots, walk
+from radix.tree.panes import NONE, Panes
 
 MAX_CHECKPOINT_SLOTS = 2**24
 STATES_PER_SEQUENCE = 3  # the checkpoint that it resumes from, its own state, and the one that it leaves at its prompt
@@ -40,8 +41,10 @@ class Checkpoints:
         return self.pane_size * position if position < self.window else self.size
 
     def position_of(self, end: int) -> int:
-        """That of the checkpoint whose last node ends at `end`."""
-        return end // (1 + self.pane_size) if end < self.window + self.size and self.window else end - self.size
+        """The position of the checkpoint whose last node ends at `end`."""
+        if self.window and end < self.window + self.size:  # it is smaller than a whole window
+            return end // (1 + self.pane_size)
+        return end - self.size
 
     def path(self, key: bytes, scope: Scope, position: int) -> tuple[bytes, Scope]:
         """The key and the scope that lead to the end of the checkpoint at `position`."""
@@ -123,3 +126,28 @@ def find_fork(root: Node, key: bytes, scope: Scope) -> int:
     last = path[-1]
     tree_goes_on = length < last.end or any(not child.is_checkpoint for child in last.children.values())
     return length if tree_goes_on else 0
+
+
+def find_window(
+    checkpoints: Checkpoints, panes: Panes, root: Node, key: bytes, scope: Scope, limit: int | None = None
+) -> tuple[list[Node], int]:
+    """Like `nodes.find_hit`, but only as far as the deepest position that a window model can resume from.
+
+    That is a checkpoint, or any private token whose window is still there. A public hit may end only at a boundary.
+    """
+    path, length = find_hit(root, key, scope, limit)
+    hit = checkpoints.deepest(path, length)
+    if length > max(hit, scope.public_length):
+        # The window before a checkpoint is whole, so only the tokens after it need a look.
+        near = [node for node in path if node.end > hit]
+        is_missing = panes.of_tokens(joined_slots(near)[: (length - hit) * WIDTH]) == NONE
+        end = hit + _last_whole_window(np.flatnonzero(is_missing), length - hit, checkpoints.window)
+        hit = end if end > scope.public_length else hit
+    return [node for node in path if node.start < hit], hit
+
+
+def _last_whole_window(missing: np.ndarray, length: int, window: int) -> int:
+    """Where the last stretch of `window` tokens ends that has none missing. The tokens before 0 count as there."""
+    ends = np.append(missing, length)  # of the stretches between the missing ones
+    is_whole = np.append(True, np.diff(ends) > window)
+    return int(ends[is_whole][-1])

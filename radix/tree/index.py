@@ -16,9 +16,11 @@ from typing import Protocol
 
 from radix.tokens import WIDTH, Scope
 from radix.tree.checkpoints import Checkpoints, ends_a_checkpoint, hook_of
-from radix.tree.coverage import LeasedCopies
-from radix.tree.eviction import LRU, Learner
+from radix.tree.eviction.policy import LRU, Learner
+from radix.tree.eviction.weighted import CheckpointEviction
+from radix.tree.leased_copies import LeasedCopies
 from radix.tree.nodes import (
+    EVERYBODY,
     CheckpointNode,
     Hold,
     Keepers,
@@ -30,11 +32,9 @@ from radix.tree.nodes import (
     path_to,
     walk,
 )
-from radix.tree.overlap import EVERYBODY
 from radix.tree.panes import Panes
 from radix.tree.shape import detach, graft_with_checkpoint, mark_boundary, merge, merge_path, prune, split
 from radix.tree.slots import SlotAllocator
-from radix.tree.worth import ByWorth
 from radix.ttl import TTL
 
 
@@ -58,7 +58,7 @@ class Index:
         self.checkpoints = checkpoints
         pane_size = checkpoints.pane_size if checkpoints else 0
         self.panes = Panes(self.allocator, capacity, pane_size) if pane_size else None
-        self.policy = ByWorth(self.checkpoints, learner) if self.checkpoints else learner or LRU()
+        self.policy = CheckpointEviction(checkpoints, learner) if checkpoints else learner or LRU()
         self.listener: Listener | None = None
         self.leases_spill = False  # a larger tier keeps the leases, so they need not stay on the device
         self.leases_in_tier = False  # some tier keeps the leases, instead of the device or for the next run
@@ -85,7 +85,8 @@ class Index:
     @property
     def reclaimable(self) -> int:
         """How many slots eviction could free."""
-        unkept = self.resident - (self.held + self.anchored_idle if self.leases_spill else self.kept)
+        must_stay = self.held + self.anchored_idle if self.leases_spill else self.kept
+        unkept = self.resident - must_stay
         if not self.panes:
             return unkept
         return unkept + self.panes.correction(Hold.EVICTABLE) - self.panes.correction(Hold.LEASED)
@@ -121,6 +122,8 @@ class Index:
             self.panes.detach(slots)
         self.allocator.free(slots)
 
+    # Using and holding
+
     def touch(self, path: list[Node], length: int) -> Node:
         """Stamp a resident path as used up to `length`, and return the node that ends there."""
         if not path:
@@ -135,33 +138,6 @@ class Index:
         if evictable:
             self.policy.add(last)
         return last
-
-    def observe(self, last: Node, key: bytes, scope: Scope, since: int) -> None:
-        """Tell the learner of a sequence that used this held path, and give the nodes the forecasts that it makes."""
-        assert self.learner
-        remaining = list(ancestry(last))  # the shallowest is last
-        for end, forecast in self.learner.observe(key, scope, since):
-            while remaining and remaining[-1].end <= end:
-                remaining.pop().forecast = forecast
-            if remaining and remaining[-1].start < end:
-                split(remaining[-1], end).forecast = forecast
-        self._forecast_checkpoints(last)
-
-    def use_checkpoint(self, checkpoint: Node) -> None:
-        """Stamp a resident checkpoint, and the path to it, as used."""
-        merge_path(self.touch(path_to(checkpoint), checkpoint.end))
-
-    def note_resumes(self, checkpoint: Node, *, is_left_behind: bool, count: int) -> None:
-        """Tell the policy more of a checkpoint. One that several sequences went on from is never left behind."""
-        assert isinstance(checkpoint, CheckpointNode)
-        self._unlist(checkpoint)
-        checkpoint.num_resumes += count
-        checkpoint.is_left_behind = is_left_behind and checkpoint.num_resumes < 2
-        self._list(checkpoint)
-
-    def note_prompt_end(self, checkpoint: Node) -> None:
-        assert isinstance(checkpoint, CheckpointNode)
-        checkpoint.ends_a_prompt = checkpoint.tenant is not None  # many conversations go on from a public one
 
     def publish(self, key: bytes, slots: bytes, scope: Scope) -> tuple[Node, bytes]:
         """Make a prefix resident, and hold it. Returns its node, and the slots that the tree had for it already."""
@@ -215,6 +191,8 @@ class Index:
         if not self.borrowed[last]:
             del self.borrowed[last]
         self.unhold(last)
+
+    # Leases
 
     def pin(self, key: bytes, scope: Scope, position: int, payer: str | None) -> Node:
         """Put a prefix of the tree under lease, without counting that as a use. Returns the node to unpin."""
@@ -296,6 +274,51 @@ class Index:
             node.entries = None
         self.unpin(node, tenant)
 
+    # What the eviction policy is told
+
+    def observe(self, last: Node, key: bytes, scope: Scope, since: int) -> None:
+        """Tell the learner of a sequence that used this held path, and give the nodes the forecasts that it makes."""
+        assert self.learner
+        remaining = list(ancestry(last))  # the shallowest is last
+        for end, forecast in self.learner.observe(key, scope, since):
+            while remaining and remaining[-1].end <= end:
+                remaining.pop().forecast = forecast
+            if remaining and remaining[-1].start < end:
+                split(remaining[-1], end).forecast = forecast
+        self._forecast_checkpoints(last)
+
+    def use_checkpoint(self, checkpoint: Node) -> None:
+        """Stamp a resident checkpoint, and the path to it, as used."""
+        merge_path(self.touch(path_to(checkpoint), checkpoint.end))
+
+    def note_resumes(self, checkpoint: Node, *, is_left_behind: bool, count: int) -> None:
+        """Tell the policy more of a checkpoint. One that several sequences went on from is never left behind."""
+        assert isinstance(checkpoint, CheckpointNode)
+        self._unlist(checkpoint)
+        checkpoint.num_resumes += count
+        checkpoint.is_left_behind = is_left_behind and checkpoint.num_resumes < 2
+        self._list(checkpoint)
+
+    def note_prompt_end(self, checkpoint: Node) -> None:
+        assert isinstance(checkpoint, CheckpointNode)
+        checkpoint.ends_a_prompt = checkpoint.tenant is not None  # many conversations go on from a public one
+
+    def pass_on_forecast(self, last: Node) -> None:
+        """Give the new end of a held path the forecast of the node that it hangs on, without telling the learner."""
+        for node in path_to(last):
+            if node.parent and not node.forecast:
+                node.forecast = node.parent.forecast
+        self._forecast_checkpoints(last)
+
+    def _forecast_checkpoints(self, last: Node) -> None:
+        for _, checkpoint in self.checkpoints.above(last) if self.checkpoints else ():
+            if not checkpoint.is_left_behind:
+                self._unlist(checkpoint)
+                checkpoint.forecast = hook_of(checkpoint).forecast
+                self._list(checkpoint)
+
+    # Evicting
+
     def evict(self, count: int) -> int:
         """Free `count` slots, or as many as can be. Returns how many: more, if a leaf had to go whole."""
         freed = 0
@@ -314,7 +337,8 @@ class Index:
                 freed = count
             else:
                 self._evict_whole(leaf)
-                freed += 0 if self.panes and leaf.is_checkpoint else length  # panes that it had alone are spare now
+                if not (self.panes and leaf.is_checkpoint):  # a window's panes only become spare, and go next
+                    freed += length
         self.evicted += freed
         return freed
 
@@ -325,13 +349,6 @@ class Index:
             split(leaf, leaf.end - count)
         self._evict_whole(leaf)
         self.evicted += self.allocator.num_free - free_before
-
-    def pass_on_forecast(self, last: Node) -> None:
-        """Give the new end of a held path the forecast of the node that it hangs on, without telling the learner."""
-        for node in path_to(last):
-            if node.parent and not node.forecast:
-                node.forecast = node.parent.forecast
-        self._forecast_checkpoints(last)
 
     def flush(self) -> None:
         """Start again from an empty root. What is in use stays under the old root, until its last holder lets go."""
@@ -357,12 +374,7 @@ class Index:
             self.flushed_roots = [root for root in self.flushed_roots if root.children]
         merge_path(prune(node))
 
-    def _forecast_checkpoints(self, last: Node) -> None:
-        for _, checkpoint in self.checkpoints.above(last) if self.checkpoints else ():
-            if not checkpoint.is_left_behind:
-                self._unlist(checkpoint)
-                checkpoint.forecast = hook_of(checkpoint).forecast
-                self._list(checkpoint)
+    # Steps that those share
 
     def _is_flushed(self, node: Node) -> bool:
         if not self.flushed_roots or not node.parent:

@@ -9,14 +9,16 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Final, NamedTuple, TypeAlias
 
 from radix.tokens import WIDTH, Owner, Scope, common_length
 from radix.ttl import TTL
 
 Edge: TypeAlias = tuple[Owner, bytes]  # what a parent finds a child by: its owner and its first token
 Entry: TypeAlias = tuple[str, TTL]  # a lease, as the node where it ends lists it: its tenant and its TTL
-Payer: TypeAlias = str | tuple[()] | None  # a tenant; None for an unpaid pin; or `overlap.EVERYBODY`
+Payer: TypeAlias = str | tuple[()] | None  # a tenant; None for an unpaid pin; or `EVERYBODY`
+
+EVERYBODY: Final = ()  # stands for all payers together, which is what the budget is charged
 
 _NO_COPIES: "dict[str, Chunk]" = {}
 

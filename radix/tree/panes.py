@@ -1,4 +1,4 @@
-"""The KV of window layers: who holds it, and which token it belongs to.
+"""The KV of sliding-window layers: who holds it, and which token it belongs to.
 
 A *pane* is the window layers' KV of one token, in a fixed number of ordinary slots. It never changes once it is
 written, so sequences and checkpoints share it. A checkpoint is the panes of the window before its position.
@@ -8,7 +8,7 @@ written, so sequences and checkpoints share it. A checkpoint is the panes of the
 - A pane that nobody holds is *spare* if it is attached, and is otherwise freed. Spare panes are evicted first.
 """
 
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterable
 from itertools import islice
 
@@ -16,8 +16,7 @@ import numpy as np
 
 from radix.invariants import require
 from radix.tokens import IntArray, unpack
-from radix.tree.nodes import Hold, Keepers
-from radix.tree.overlap import EVERYBODY, LeasedOverlap
+from radix.tree.nodes import EVERYBODY, Hold, Keepers, Payer
 from radix.tree.slots import SlotAllocator
 
 NONE = -1  # in place of a pane or of a slot
@@ -43,11 +42,38 @@ class _Tally:
         self.num_panes -= len(panes) - int(np.count_nonzero(after))
 
 
+class _LeasedOverlap:
+    """Counts how far leased windows overlap, so that the budget and the quotas can charge each pane once."""
+
+    def __init__(self) -> None:
+        self._windows_with: dict[Payer, Counter[int]] = defaultdict(Counter)  # by pane: how many leased windows have it
+        self._num_listed: Counter[Payer] = Counter()  # the sum of those counts
+
+    def count(self, panes: list[int], payers: Iterable[Payer], sign: int) -> None:
+        """These payers now have a lease on a window with these panes; or, with a sign of -1, no longer have."""
+        for payer in payers:
+            counts = self._windows_with[payer]
+            self._num_listed[payer] += sign * len(panes)
+            if sign > 0:
+                counts.update(panes)
+                continue
+            for pane in panes:
+                counts[pane] -= 1
+                if not counts[pane]:
+                    del counts[pane]
+            if not counts:  # a dict never gives its memory back
+                del self._windows_with[payer]
+
+    def repeats(self, payer: Payer) -> int:
+        """How many panes too many the payer's windows have, if each is counted in full."""
+        return self._num_listed[payer] - len(self._windows_with.get(payer, ()))
+
+
 class Panes:
     def __init__(self, allocator: SlotAllocator, capacity: int, size: int) -> None:
         max_panes = capacity // size
         self.size = size  # the slots of one pane
-        self.leased_overlap = LeasedOverlap()
+        self.leased_overlap = _LeasedOverlap()
         self._allocator = allocator
         self._numbers = SlotAllocator(max_panes)
         self._slots = np.zeros((max_panes, size), np.int32)

@@ -21,7 +21,7 @@ from runtime.config import Config
 from runtime.encoder.messages import Answer, Kind, Load, receive_answer
 from runtime.errors import ConfigError, EngineError, InvalidRequestError, RadixserveError
 from runtime.images.sight import Sight
-from runtime.scheduling.images import EncodeOrder
+from runtime.scheduling.image_encoding import EncodeOrder
 from runtime.scheduling.request import PromptImage
 from runtime.wire import frame
 from runtime.wire.process import Child, has_hung_up, kill, spawn

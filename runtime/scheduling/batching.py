@@ -1,9 +1,7 @@
 """Turns the runs that were chosen for a step into the record that a runner executes, and takes their slots."""
 
-import math
 from array import array
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import numpy as np
 from msgspec.structs import replace
@@ -12,30 +10,13 @@ from radix.cache import RadixCache, newest_window_slots
 from radix.sequence import recurrent_states_of
 from radix.sharing import shared_prefixes
 from radix.tokens import IntArray, unpack
+from runtime.scheduling.chunks import Chunks
 from runtime.scheduling.image_spans import feature_positions, inputs_of, overlapping
 from runtime.scheduling.speculation import Drafts
 from runtime.scheduling.state import RunningRequest
 from runtime.scheduling.step import PENDING, Binding, Features, Rollback, Save, Scoring, SharedPrefix, Step, TableWrite
 
 _MIN_SHARED_TOKENS = 64  # for a shorter prefix, an attention pass of its own costs more than it saves
-
-Chunks: TypeAlias = list[tuple[RunningRequest, int]]  # runs, each with how many tokens of its prompt a step takes
-
-
-def share_budget(runs: list[RunningRequest], budget: int) -> Chunks:
-    """Split a step's prefill tokens: half to the oldest run, so that it cannot starve, and the rest shortest first."""
-    if not runs or budget <= 0:
-        return []
-    oldest = runs[0]
-    chunks = {oldest: min(oldest.num_unplanned, math.ceil(budget / 2))}
-    budget -= chunks[oldest]
-    for run in sorted(runs, key=lambda run: run.num_unplanned):
-        given = chunks.get(run, 0)
-        more = min(run.num_unplanned - given, budget)
-        if more:
-            chunks[run] = given + more
-            budget -= more
-    return list(chunks.items())
 
 
 class StepBuilder:

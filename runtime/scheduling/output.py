@@ -11,7 +11,7 @@ from runtime.scheduling.step import Limits, Step, StepResult
 
 
 class Output:
-    """It acts through the scheduler's `report` and `finish`."""
+    """It sends events through the scheduler's `report`, and ends requests through its `finish`."""
 
     def __init__(
         self,

@@ -4,7 +4,7 @@ A step's time is taken to follow its *work*. A token is one unit of work at posi
 attends to all before it. Going through the head is one more. The time of a unit is measured as the server runs.
 """
 
-from runtime.scheduling.batching import Chunks, share_budget
+from runtime.scheduling.chunks import Chunks, share_budget
 from runtime.scheduling.state import RunningRequest
 
 TARGET_S = 0.15

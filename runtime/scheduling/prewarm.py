@@ -1,4 +1,4 @@
-"""Computes the histories of turns that are yet to come, while no request runs or waits. See docs/prewarm.md.
+"""Computes the histories of turns that are yet to come, while no request runs or waits.
 
 - A prewarm is no request. It has no bill, no lease and no place in the queue, and writes to no tier.
 - One runs at a time, with one short step in flight. So a request that arrives waits for that step at most.
@@ -14,15 +14,15 @@ from collections.abc import Callable
 from radix.cache import RadixCache, count_unused_slots
 from radix.contract.billing import floor_before_hashes
 from radix.contract.claims import Claim
+from radix.prewarm_eviction import PrewarmEviction, resident_length
 from radix.sequence import close_ahead_of_use, recurrent_states_of, states_of
-from radix.surplus import Surplus, resident_length
 from radix.tokens import WIDTH, Scope, common_length
+from runtime.scheduling.admission.deferral import WORTH_WAITING_TOKENS
+from runtime.scheduling.admission.hits import device_hit
 from runtime.scheduling.batching import StepBuilder
-from runtime.scheduling.blocks import cut_before_image, least_chunk
-from runtime.scheduling.deferral import WORTH_WAITING_TOKENS
+from runtime.scheduling.chunks import cut_before_image, least_chunk
 from runtime.scheduling.fair_queue import FairQueue
-from runtime.scheduling.features import FeatureStore
-from runtime.scheduling.hits import device_hit
+from runtime.scheduling.image_features import FeatureStore
 from runtime.scheduling.image_spans import with_features_from
 from runtime.scheduling.pacing import Pace
 from runtime.scheduling.request import Prewarm, Prewarmed, Request, SamplingParams
@@ -72,7 +72,7 @@ class Prewarms:
         self._limits = limits
         self._features = features
         self._report = report
-        self._surplus = Surplus(cache)
+        self._eviction = PrewarmEviction(cache)
         self._builder = StepBuilder(cache)
         self._pace = Pace(limits.doubling_position or _FAR, STEP_S, LEAST_STEP_TOKENS)
         self._queue: FairQueue[_Task] = FairQueue(MAX_QUEUED)
@@ -109,10 +109,10 @@ class Prewarms:
 
     def flush(self) -> None:
         self.drop()
-        self._surplus.reset()
+        self._eviction.reset()
 
     def plan(self, now: float, *, is_copying: bool) -> Step | None:
-        """While the tiers are copying, they may hold the old reply. So a lack of room is then a reason to wait."""
+        """The next step of a prewarm. One that has no room ends, unless copies to the tiers may soon free some."""
         while task := self._next_task():
             if not self._run and not self._open(task):
                 self._end(task)
@@ -175,7 +175,8 @@ class Prewarms:
         would_lose_work = self._run and not self._run.is_resumable
         if self._task and self._steps_left <= 0 and self._queue and not would_lose_work:
             self.pause()
-            unfinished, self._task = self._task, self._queue.pop()
+            unfinished = self._task
+            self._task = self._queue.pop()
             self._enqueue(unfinished)
             self._steps_left = STEPS_IN_A_TURN
         elif not self._task and self._queue:
@@ -188,8 +189,9 @@ class Prewarms:
         return resident_length(self._cache, key, scope) >= max(length - WORTH_WAITING_TOKENS, min(length, 1))
 
     def _open(self, task: _Task) -> bool:
-        """False if there is nothing to do, or if the conversation has been evicted since, and so is worth little."""
-        prewarm, scope = task.prewarm, task.scope
+        """Open its sequence. False if there is nothing to do, or if the conversation has been evicted since."""
+        prewarm = task.prewarm
+        scope = task.scope
         is_done = resident_length(self._cache, prewarm.history, scope) == task.length
         if is_done or not self._is_cached(prewarm.history, scope, min(task.fork, prewarm.num_prompt)):
             return False
@@ -256,14 +258,15 @@ class Prewarms:
 
     def _make_room(self, task: _Task, wanted: int) -> int:
         """Evict what is worth less, until `wanted` slots are unused. Returns how many are."""
-        cache, surplus = self._cache, self._surplus
+        cache = self._cache
+        eviction = self._eviction
         written = task.prewarm.written
         reply_start = max(task.fork, task.prewarm.num_prompt)
         while (missing := wanted - count_unused_slots(cache)) > 0:
             has_evicted = (
-                surplus.evict_branch(written, task.scope, reply_start, missing)
-                or surplus.evict_stale(missing)
-                or surplus.evict_branch(written, task.scope, task.fork, missing)  # only a retry would hit this part
+                eviction.evict_branch(written, task.scope, reply_start, missing)
+                or eviction.evict_stale(missing)
+                or eviction.evict_branch(written, task.scope, task.fork, missing)  # only a retry would hit this part
             )
             if not has_evicted:
                 break

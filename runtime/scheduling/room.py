@@ -1,8 +1,7 @@
 """How many more tokens the pool has room for in one step: of decodes, of prompts and of drafts."""
 
 from radix.cache import RadixCache, count_unused_slots
-from runtime.scheduling.batching import Chunks
-from runtime.scheduling.blocks import fit_to_images, least_chunk
+from runtime.scheduling.chunks import Chunks, fit_to_images, least_chunk
 from runtime.scheduling.state import RunningRequest
 from runtime.scheduling.step import Limits
 
@@ -32,6 +31,7 @@ class Room:
         return fit_to_images(chunks, self._beside(num_decodes)) if self._limits.image_block_tokens else chunks
 
     def for_prompts(self, num_decodes: int) -> int:
+        """How many tokens of prompts the step may take."""
         limits = self._limits
         budget = self._beside(num_decodes)
         if not limits.window:
@@ -42,7 +42,7 @@ class Room:
         return min(budget, max(unused_tokens, evictable_slots // limits.window_slots))
 
     def for_drafts(self, num_decodes: int) -> int:
-        """They take half of what is left at most, so that nobody is retracted for their sake.
+        """How many tokens may be drafted: at most half of what is left, so that nobody is retracted for their sake.
 
         In a recurrent model, each drafted token also needs a copy of the state to go back to.
         """

@@ -28,16 +28,18 @@ from radix.tiers.copies import Load, Order, TierSpec
 from radix.tokens import WIDTH
 from runtime.config import Config
 from runtime.errors import InvalidRequestError, RadixserveError
-from runtime.scheduling.admission import Admission
-from runtime.scheduling.batching import StepBuilder, share_budget
-from runtime.scheduling.checkpoints import Placement
-from runtime.scheduling.images import Images
+from runtime.scheduling.admission.checkpoints import Placement
+from runtime.scheduling.admission.control import Admission
+from runtime.scheduling.admission.hits import probe
+from runtime.scheduling.admission.waiting import WaitingQueue
+from runtime.scheduling.batching import StepBuilder
+from runtime.scheduling.chunks import share_budget
+from runtime.scheduling.image_encoding import EncoderQueue
 from runtime.scheduling.lease_budget import lease_budget
 from runtime.scheduling.masks import Masked, Masks
 from runtime.scheduling.output import Output
 from runtime.scheduling.pacing import MIN_BATCH, Pace
 from runtime.scheduling.prewarm import Prewarms
-from runtime.scheduling.probe import probe
 from runtime.scheduling.request import Admitted, Event, Finished, FinishReason, Request
 from runtime.scheduling.room import Room
 from runtime.scheduling.running import Running
@@ -45,7 +47,6 @@ from runtime.scheduling.scores import Scores
 from runtime.scheduling.speculation import Drafts, Speculation
 from runtime.scheduling.state import RunningRequest, Ticket, tokens_by_tier
 from runtime.scheduling.step import Limits, Step, StepResult
-from runtime.scheduling.waiting import WaitingQueue
 
 _MAX_COUNTED = 1024  # the waiting requests whose hits are looked up for the stats
 
@@ -83,7 +84,7 @@ class Scheduler:
         wanted_budget = None if config.disable_radix_cache else config.lease_budget_tokens
         self.contract.budget_tokens = lease_budget(wanted_budget, limits, self.tiers.lease_capacity)
         self.masks = Masks()
-        self.images = Images(finish=self._finish)
+        self.images = EncoderQueue(finish=self._finish)
         self.prewarms = Prewarms(self.cache, limits, self.images.store, report=self._report)
         self.speculation = Speculation(config.max_draft_tokens, limits)
         self.num_retractions = 0
@@ -208,32 +209,7 @@ class Scheduler:
         if self.num_waiting:
             self._admission.admit(now)
         ready = self._make_room(now)
-        if ready is None:
-            return None
-        decodes, prefills = ready
-
-        # A large batch is split only for the sake of other tenants. Its own streams would gain nothing.
-        may_split = len(decodes) > MIN_BATCH and self._running.has_several_tenants
-        if may_split:
-            decodes = self._running.take_turns(decodes, self._pace.most_decodes(decodes))
-        chunks = share_budget(prefills, self._room.for_prompts(len(decodes)) if prefills else 0)
-        if not decodes and not chunks:
-            return None
-        if chunks and self._running.decoding:
-            chunks = self._pace.shorten(decodes, chunks)
-        chunks = self._room.fit(chunks, len(decodes))
-        work = self._pace.work(decodes, chunks) if chunks or may_split else 0.0
-        # Drafts use arithmetic that a step has to spare. One with a prompt in it has none.
-        drafts = {} if prefills or may_split else self._choose_drafts(decodes)
-        if drafts:
-            decodes = [run for run in decodes if run not in drafts]
-        step = self._builder.build(decodes, drafts, chunks)
-        for run, _ in chunks:
-            if run.num_pending:  # this chunk ends its prompt, and samples
-                self._running.decoding[run] = None
-        runs = [*decodes, *drafts, *(run for run, _ in chunks)]
-        self._in_flight.append(_StepInFlight(step, runs, drafts, now, work))
-        return step
+        return self._build_step(*ready, now) if ready else None
 
     def complete(self, step: Step, result: StepResult | Exception, now: float) -> None:
         """Take in the result of the oldest step in flight. What it has for runs that have ended since is dropped."""
@@ -328,6 +304,33 @@ class Scheduler:
     def _report(self, event: Event) -> None:
         self._events.append(event)
 
+    # Planning
+
+    def _build_step(self, decodes: list[RunningRequest], prefills: list[RunningRequest], now: float) -> Step | None:
+        """Choose the decodes, drafts and chunks of a step from the runs that are ready, and note it as in flight."""
+        # A large batch is split only for the sake of other tenants. Its own streams would gain nothing.
+        may_split = len(decodes) > MIN_BATCH and self._running.has_several_tenants
+        if may_split:
+            decodes = self._running.take_turns(decodes, self._pace.most_decodes(decodes))
+        chunks = share_budget(prefills, self._room.for_prompts(len(decodes)) if prefills else 0)
+        if not decodes and not chunks:
+            return None
+        if chunks and self._running.decoding:
+            chunks = self._pace.shorten(decodes, chunks)
+        chunks = self._room.fit(chunks, len(decodes))
+        work = self._pace.work(decodes, chunks) if chunks or may_split else 0.0
+        # Drafts use arithmetic that a step has to spare. One with a prompt in it has none.
+        drafts = {} if prefills or may_split else self._choose_drafts(decodes)
+        if drafts:
+            decodes = [run for run in decodes if run not in drafts]
+        step = self._builder.build(decodes, drafts, chunks)
+        for run, _ in chunks:
+            if run.num_pending:  # this chunk ends its prompt, and samples
+                self._running.decoding[run] = None
+        runs = [*decodes, *drafts, *(run for run, _ in chunks)]
+        self._in_flight.append(_StepInFlight(step, runs, drafts, now, work))
+        return step
+
     def _choose_drafts(self, decodes: list[RunningRequest]) -> Drafts:
         if not self._config.max_draft_tokens:
             return {}
@@ -353,8 +356,9 @@ class Scheduler:
                 self._admission.admit(now)
 
     def _lone_run_must_wait(self, run: RunningRequest) -> bool:
-        """It has no room. Leases leave room for one longest sequence, so what is in its way will soon be gone.
+        """Should the only run, which has no room, wait instead of being retracted?
 
+        Leases leave room for one longest sequence, so what is in its way will soon be gone.
         The exception is a run with more checkpoints to take than that room is for. It starts again with fewer.
         """
         if pending_checkpoints(run.sequence):
@@ -364,6 +368,8 @@ class Scheduler:
 
     def _is_copying(self) -> bool:
         return self._admission.is_loading or any(tier.pending for tier in self.tiers.stats())
+
+    # Starting
 
     def _start(self, ticket: Ticket, sequence: Sequence, now: float) -> None:
         request = ticket.request
@@ -376,7 +382,7 @@ class Scheduler:
             ticket.admitted = True
             self.speculation.admitted(ticket)
             usage = self.contract.admit(ticket.claim, now, store=ticket.may_lease)
-            self._events.append(Admitted(request.id, sequence.hit, usage, tokens_by_tier(ticket.loaded, sequence.hit)))
+            self._report(Admitted(request.id, sequence.hit, usage, tokens_by_tier(ticket.loaded, sequence.hit)))
         self._scores.report_kept(ticket)
         self._publish(run, now)
 
@@ -454,7 +460,7 @@ class Scheduler:
         self.masks.finished(ticket)
         self.images.release(ticket)
         del self._tickets[id]
-        self._events.append(Finished(id, reason, message, ticket.num_retractions, token, ticket.num_prefilled))
+        self._report(Finished(id, reason, message, ticket.num_retractions, token, ticket.num_prefilled))
 
     def _end_run(self, run: RunningRequest) -> None:
         """Cache what it has computed, and give back its row and its other slots."""

@@ -1,4 +1,4 @@
-"""Decides which decodes of a step get a draft, and how long each is. docs/drafts.md has the reasons.
+"""Decides which decodes of a step get a draft, and how long each is.
 
 A draft decides only how many tokens a step yields, never which. So nothing here can change an answer.
 """
@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from runtime.drafting.draft import NO_DRAFT, Draft
 from runtime.drafting.drafter import Drafter
-from runtime.scheduling.row_cost import RowCost
+from runtime.drafting.row_cost import RowCost
 from runtime.scheduling.state import RunningRequest, Ticket
 from runtime.scheduling.step import MAX_SAVES, Limits
 

@@ -113,8 +113,10 @@ class Ticket:
         return self._resume_before(self.first_unscored)
 
     def max_hit_after(self, other: "Ticket") -> int:
-        """At best, once another has computed its prompt and left its scores. Past `max_hit`, the two must also share
-        the token after the hit."""
+        """What `max_hit` may become once another request has computed its prompt and left its logprobs.
+
+        For a hit beyond today's `max_hit`, the two prompts must also share the token after the hit.
+        """
         is_scored_for_us = (
             other.wants_scores
             and other.keeps_scores

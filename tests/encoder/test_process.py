@@ -17,7 +17,7 @@ from runtime.encoder.handle import Encoder
 from runtime.encoder.messages import Answer, Kind, receive_answer, send_answer
 from runtime.errors import ConfigError, EngineError, InvalidRequestError
 from runtime.images.sight import find_sight
-from runtime.scheduling.images import EncodeOrder
+from runtime.scheduling.image_encoding import EncodeOrder
 from runtime.wire.process import spawn
 from tests.support.encoding import prompt_image
 from tests.support.pictures import cut_off, noise, png

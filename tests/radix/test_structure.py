@@ -115,13 +115,13 @@ def test_no_file_reaches_for_a_private_attribute_of_another_in_radix(sources):
 
 
 def test_the_runtime_uses_the_cache_through_its_methods(sources):
-    """The index and the leases are shared among the parts of `radix`, and are for nobody else."""
-    inner_parts = ("cache.index", "contract.leases")
+    """The index, the leases and the budget are shared among the parts of `radix`, and are for nobody else."""
+    inner_parts = ("cache.index", "contract.leases", "contract.budget")
     reaches = [
         f"{path}:{syntax.lineno}"
         for path, tree in sources.items()
         for syntax in ast.walk(tree)
         if not path.startswith("radix/") and isinstance(syntax, ast.Attribute)
-        if syntax.attr in ("index", "leases") and ast.unparse(syntax).endswith(inner_parts)
+        if syntax.attr in ("index", "leases", "budget") and ast.unparse(syntax).endswith(inner_parts)
     ]
     assert not reaches

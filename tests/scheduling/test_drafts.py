@@ -8,8 +8,8 @@ import pytest
 from radix import pack
 from runtime.config import Config
 from runtime.drafting.draft import Draft
+from runtime.drafting.row_cost import RowCost
 from runtime.scheduling.request import Request, Sampled, SamplingParams
-from runtime.scheduling.row_cost import RowCost
 from runtime.scheduling.scheduler import Scheduler
 from runtime.scheduling.step import PENDING, Limits, StepResult
 from tests.support.drafters import Oracle, draft_with

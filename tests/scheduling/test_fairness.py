@@ -4,7 +4,7 @@ import pytest
 
 from radix import Breakpoint
 from runtime.config import Config
-from runtime.scheduling.yielding import GRACE_S
+from runtime.scheduling.admission.preemption import GRACE_S
 from tests.support.harness import Harness
 
 

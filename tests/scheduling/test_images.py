@@ -5,12 +5,13 @@ import pytest
 from radix import Breakpoint
 from radix.tiers.copies import TierSpec
 from runtime.config import Config
-from runtime.scheduling.images import MAX_ORDERED
+from runtime.scheduling.image_encoding import MAX_ORDERED
 from runtime.scheduling.prewarm import STEPS_IN_A_TURN
 from tests.support.fake_images import picture
 from tests.support.harness import Harness
-from tests.support.seeing import SeeingWorld
-from tests.support.simulation import MODELS, simulate
+from tests.support.simulation import simulate
+from tests.support.simulation.images import ImageWorld
+from tests.support.simulation.world import MODELS
 
 LIMITS = {"dense": {}, "recurrent": {"checkpoint_slots": 10}, "window": {"checkpoint_slots": 16, "window": 8}}
 every_model = pytest.mark.parametrize("model", LIMITS)
@@ -348,4 +349,4 @@ def test_prewarms_whose_turns_would_end_inside_a_hash_still_end():
 @pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 def test_no_invariant_breaks_in_a_seeded_world_with_images(model):
-    assert sum(simulate(seed, 700, model=model, kind=SeeingWorld) for seed in range(6)) > 1000
+    assert sum(simulate(seed, 700, model=model, kind=ImageWorld) for seed in range(6)) > 1000

@@ -12,8 +12,9 @@ from runtime.scheduling.fair_queue import FairQueue
 from runtime.scheduling.prewarm import LEAST_STEP_TOKENS, MAX_QUEUED, STEP_S, STEPS_IN_A_TURN
 from tests.support.fake_runner import VOCAB
 from tests.support.harness import Harness
-from tests.support.prewarming import PrewarmingWorld
-from tests.support.simulation import MODELS, simulate
+from tests.support.simulation import simulate
+from tests.support.simulation.prewarm import PrewarmWorld
+from tests.support.simulation.world import MODELS
 
 LIMITS = {"dense": {}, "recurrent": {"checkpoint_slots": 10}, "window": {"checkpoint_slots": 16, "window": 8}}
 every_model = pytest.mark.parametrize("model", LIMITS)
@@ -318,4 +319,4 @@ def test_tenants_take_turns_in_the_queue():
 @pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 def test_no_invariant_breaks_in_a_seeded_world_with_prewarms(model):
-    assert sum(simulate(seed, 500, model=model, kind=PrewarmingWorld) for seed in range(2)) > 200
+    assert sum(simulate(seed, 500, model=model, kind=PrewarmWorld) for seed in range(2)) > 200

@@ -1,10 +1,15 @@
+from collections import Counter
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from radix.invariants import InvariantError
 from tests.support.planted_bugs import BUGS
-from tests.support.simulation import ACTIONS, FAULTS, MODELS, World, simulate
+from tests.support.simulation import __main__ as command
+from tests.support.simulation import simulate
+from tests.support.simulation.coverage import ALL_AT_ONCE
+from tests.support.simulation.world import ACTIONS, FAULTS, MODELS, World
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -21,6 +26,17 @@ def test_no_invariant_breaks_on_a_faulty_disk(fault, model):
     assert sum(simulate(seed, disk_faults=[fault], model=model) for seed in range(4)) > 400
 
 
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.slow
+def test_leases_tiers_and_drafts_meet_in_one_request(model):
+    counts = Counter()
+    for seed in range(20):
+        simulate(seed, disk_faults=[], model=model, counts=counts)
+        if counts[ALL_AT_ONCE]:
+            break
+    assert counts[ALL_AT_ONCE]
+
+
 @settings(max_examples=60)
 @given(st.randoms(), st.lists(st.sampled_from([World.submit] * 4 + [World.step] * 4 + list(ACTIONS)), min_size=20))
 @pytest.mark.slow
@@ -34,6 +50,12 @@ def test_no_invariant_breaks_after_any_step_of_a_short_history(rng, actions):
 
 def test_a_seed_replays_exactly():
     assert simulate(7, 500) == simulate(7, 500)
+
+
+def test_the_command_names_the_seeds_that_fail(monkeypatch, capsys):
+    BUGS["a_closed_sequence_loses_a_slot_of_its_tail"].plant(monkeypatch)
+    assert command.main(["1000", "0"]) == 1
+    assert "seeds [0] FAILED" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", BUGS)

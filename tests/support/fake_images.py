@@ -14,7 +14,7 @@ from radix.image_keys import image_keys, is_image_key
 from radix.invariants import require
 from radix.tokens import unpack
 from runtime.errors import EngineError, InvalidRequestError
-from runtime.scheduling.images import MAX_ORDERED
+from runtime.scheduling.image_encoding import MAX_ORDERED
 from runtime.scheduling.request import PromptImage
 
 FRAME = 100

@@ -77,6 +77,7 @@ class Harness:
         self.in_flight = deque()
         self.on_event = lambda outcome, event: None
         self.on_plan = lambda: None
+        self.on_step = lambda step, is_prewarm: None
         self.on_encode = lambda image, has_retracted: None  # after the plan that ordered it
         self.on_copy = lambda order, num_done, is_late: None  # just before the scheduler hears of it
 
@@ -154,6 +155,7 @@ class Harness:
         self.on_plan()
         if step:
             self.num_steps += 1
+            self.on_step(step, step is self.scheduler.prewarms.step)
             self.in_flight.append((step, self._execute(step)))
         return bool(step)
 

@@ -25,9 +25,10 @@ from radix.tree.checkpoints import Checkpoints
 from radix.tree.index import Index
 from radix.tree.nodes import find_hit
 from radix.tree.panes import Panes
-from runtime.scheduling import admission, batching, features, hits, output, scores
-from runtime.scheduling.features import FeatureStore
-from runtime.scheduling.images import Images
+from runtime.scheduling import batching, image_features, output, scores
+from runtime.scheduling.admission import control, hits
+from runtime.scheduling.image_encoding import EncoderQueue
+from runtime.scheduling.image_features import FeatureStore
 from runtime.scheduling.masks import Masked, Masks
 from runtime.scheduling.output import Output
 from runtime.scheduling.request import Sampled
@@ -36,8 +37,8 @@ from runtime.scheduling.scheduler import Scheduler
 from runtime.scheduling.state import RunningRequest, Ticket
 from tests.support.fake_images import FEATURES_FIT, IMAGES_ARE_WHOLE
 from tests.support.fake_runner import STATE_IS_ITS_OWN, STATE_IS_RIGHT, WINDOW_IS_RIGHT
-from tests.support.seeing import FEATURES_ARE_ITS_OWN, ONLY_BEYOND_THE_HIT, OWN_BLOCK, WHOLE_HASH, SeeingWorld
-from tests.support.simulation import SCORES_ARE_ITS_OWN, World, WorldWithoutDrafts
+from tests.support.simulation.images import FEATURES_ARE_ITS_OWN, ONLY_BEYOND_THE_HIT, OWN_BLOCK, WHOLE_HASH, ImageWorld
+from tests.support.simulation.world import SCORES_ARE_ITS_OWN, World, WorldWithoutDrafts
 
 
 class Bug(NamedTuple):
@@ -126,12 +127,12 @@ def a_request_starts_while_its_grammar_compiles(patch):
 
 @breaks("a request that fits is not kept waiting")
 def nobody_passes_a_request_that_does_not_fit(patch):
-    patch.setattr(admission, "_MAX_MISFITS", 1)
+    patch.setattr(control, "_MAX_MISFITS", 1)
 
 
 @breaks("a large request is not starved", first_seed=250)
 def those_who_passed_never_give_way(patch):
-    patch.setattr(admission, "who_gives_way", lambda *_: [])
+    patch.setattr(control, "who_gives_way", lambda *_: [])
 
 
 @breaks("every slot is in exactly one place")
@@ -201,7 +202,7 @@ def a_slow_load_is_taken_for_damage(patch):
 
 @breaks("what is billed as read is a hit")
 def a_request_does_not_load_what_it_reads(patch):
-    patch.setattr(admission.Admission, "_parts_to_load", lambda *_: [])
+    patch.setattr(control.Admission, "_parts_to_load", lambda *_: [])
 
 
 @breaks("a settled lease survives", disk_faults=["damage"])
@@ -500,22 +501,22 @@ def a_draft_is_checked_under_its_first_mask(patch):
 # Images
 
 
-@breaks(WHOLE_HASH, world=SeeingWorld)
+@breaks(WHOLE_HASH, world=ImageWorld)
 def a_hit_ends_wherever_the_keys_agree(patch):
     patch.setattr(hits, "before_hash", lambda images, position: position)
 
 
-@breaks("what is billed as read is a hit", world=SeeingWorld, first_seed=4)
+@breaks("what is billed as read is a hit", world=ImageWorld, first_seed=4)
 def a_breakpoint_stays_inside_a_hash(patch):
     patch.setattr(billing, "_before_hashes", lambda point, *_: point)
 
 
-@breaks(ONLY_BEYOND_THE_HIT, disk_faults=[], world=SeeingWorld)
+@breaks(ONLY_BEYOND_THE_HIT, disk_faults=[], world=ImageWorld)
 def an_image_that_a_tier_has_is_encoded(patch):
-    patch.setattr(admission.Admission, "_final_hit", lambda self, ticket, parts: self.hit(ticket, []))
+    patch.setattr(control.Admission, "_final_hit", lambda self, ticket, parts: self.hit(ticket, []))
 
 
-@breaks(FEATURES_FIT, world=SeeingWorld)
+@breaks(FEATURES_FIT, world=ImageWorld)
 def an_image_that_the_hit_has_entered_gets_no_features(patch):
     @instead_of(patch, batching, "_features")
     def _(features_of, run, start, end, offset):
@@ -523,40 +524,41 @@ def an_image_that_the_hit_has_entered_gets_no_features(patch):
         return [] if is_inside else features_of(run, start, end, offset)
 
 
-@breaks(IMAGES_ARE_WHOLE, model="window", world=SeeingWorld, first_seed=2)
+@breaks(IMAGES_ARE_WHOLE, model="window", world=ImageWorld, first_seed=2)
 def a_chunk_ends_inside_an_image_that_is_seen_whole(patch):
     patch.setattr(Room, "fit", lambda room, chunks, num_decodes: chunks)
 
 
-@breaks(FEATURES_ARE_ITS_OWN, world=SeeingWorld)
+@breaks(FEATURES_ARE_ITS_OWN, world=ImageWorld)
 def namespaces_share_their_features(patch):
-    @instead_of(patch, features, "PictureKey")
+    @instead_of(patch, image_features, "PictureKey")
     def _(key, tenant, namespace, digest):
         return key(tenant, "", digest)
 
 
-@breaks(FEATURES_ARE_ITS_OWN, world=SeeingWorld)
+@breaks(FEATURES_ARE_ITS_OWN, world=ImageWorld)
 def a_flush_spares_the_features(patch):
     patch.setattr(FeatureStore, "flush", lambda store: None)
 
 
-@breaks(OWN_BLOCK, world=SeeingWorld, first_seed=7)
+@breaks(OWN_BLOCK, world=ImageWorld, first_seed=7)
 def every_request_is_told_the_block_of_the_first(patch):
-    @instead_of(patch, Images, "_fail")
+    @instead_of(patch, EncoderQueue, "_fail")
     def _(fail, images, picture, name, error):
         first = next(iter(picture.holders.values()), None)
         picture.holders = dict.fromkeys(picture.holders, first)
         fail(images, picture, name, error)
 
 
-@breaks("a request that has ended holds no features", world=SeeingWorld)
+@breaks("a request that has ended holds no features", world=ImageWorld)
 def a_request_that_ends_in_its_prompt_keeps_its_features(patch):
-    @instead_of(patch, Images, "release")
+    @instead_of(patch, EncoderQueue, "release")
     def _(release, images, ticket):
         if images.is_in_line(ticket) or not ticket.num_prefilled:
             release(images, ticket)
 
 
-@breaks("every request ends", world=SeeingWorld, first_seed=2)
+@breaks("every request ends", world=ImageWorld, first_seed=2)
 def no_request_is_exempt_from_the_bound_on_features(patch):
-    patch.setattr(Images, "_exempt", property(lambda images: None, lambda images, ticket: None), raising=False)
+    never_set = property(lambda queue: None, lambda queue, ticket: None)
+    patch.setattr(EncoderQueue, "_exempt", never_set, raising=False)

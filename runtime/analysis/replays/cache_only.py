@@ -16,9 +16,9 @@ from sortedcontainers import SortedList
 from radix.cache import RadixCache
 from radix.sequence import fill, states_of
 from radix.tokens import WIDTH, Scope
-from radix.tree.adaptive import Adaptive
 from radix.tree.checkpoints import STATES_PER_SEQUENCE
-from radix.tree.eviction import Learner
+from radix.tree.eviction.adaptive import Adaptive
+from radix.tree.eviction.policy import Learner
 from radix.tree.nodes import Node
 from runtime.analysis.replays.block_cache import BlockCache
 from runtime.analysis.sizes.model_costs import CheckpointShape

@@ -7,8 +7,8 @@ import pytest
 
 from bench.workloads import generate
 from radix import CacheFullError, RadixCache, Scope, pack
-from radix.tree import ghosts
-from radix.tree.hazard import ReuseModel, Traits, age_bin, locate
+from radix.tree.eviction import ghosts
+from radix.tree.eviction.reuse_model import ReuseModel, Traits, age_bin, locate
 from radix.tree.nodes import descendants
 from runtime import simulate
 

@@ -1,4 +1,4 @@
-"""Frees slots for KV that nobody has asked for yet, and that may never be used.
+"""Frees slots for a prewarm: KV that nobody has asked for yet, and that may never be used.
 
 Such KV may replace only what is worth less. Nothing here touches a lease, not even one that a tier keeps too.
 """
@@ -10,7 +10,7 @@ from radix.tree.nodes import Node, find_hit, walk
 STALE_SHARE = 1 / 8  # of the pool
 
 
-class Surplus:
+class PrewarmEviction:
     """What is *stale* is next in the order of eviction, while others are evicting: it would soon go anyway.
 
     So each slot that others evict allows one more here, and at most `STALE_SHARE` of the pool can be saved up.
@@ -37,7 +37,7 @@ class Surplus:
         return True
 
     def evict_stale(self, count: int) -> bool:
-        """Likewise, from the policy's next victim."""
+        """Evict one checkpoint, or up to `count` tokens, of the policy's next victim. Returns whether anything went."""
         if next(iter(self._index.policy), None) is None:
             return False
         leaf = self._index.policy.victim()

@@ -1,9 +1,9 @@
 """The simulation's promises between tenants: none is kept waiting when it fits, and none is starved."""
 
 from radix.invariants import require
+from runtime.scheduling.admission.preemption import GRACE_S
 from runtime.scheduling.state import HEADROOM_TOKENS
 from runtime.scheduling.step import MAX_SAVES
-from runtime.scheduling.yielding import GRACE_S
 from tests.support.fake_runner import VOCAB
 
 _MAX_WAIT_S = 3 * GRACE_S  # nobody is let past while others have their grace, and that can happen in a row

@@ -1,13 +1,33 @@
-"""Fits the chunks of a step to images that must be computed whole, because attention runs both ways inside them.
+"""Chunked prefill: how many tokens of each prompt a step takes.
 
-A chunk that would end inside an image ends before it instead. If that leaves it nothing, its run is *stuck*. One stuck
-run in a step gets its whole image, whatever its share and the pace were. The oldest prompt comes first, and always has
-room for that, so none starves.
+Where attention runs both ways inside an image, the image must be computed whole. A chunk that would end inside one
+ends before it instead. If that leaves it nothing, its run is *stuck*. One stuck run in a step gets its whole image,
+whatever its share and the pace were. The oldest prompt comes first, and always has room for that, so none starves.
 """
 
-from runtime.scheduling.batching import Chunks
+import math
+from typing import TypeAlias
+
 from runtime.scheduling.image_spans import image_around
 from runtime.scheduling.state import RunningRequest
+
+Chunks: TypeAlias = list[tuple[RunningRequest, int]]  # runs, each with how many tokens of its prompt a step takes
+
+
+def share_budget(runs: list[RunningRequest], budget: int) -> Chunks:
+    """Split a step's prefill tokens: half to the oldest run, so that it cannot starve, and the rest shortest first."""
+    if not runs or budget <= 0:
+        return []
+    oldest = runs[0]
+    chunks = {oldest: min(oldest.num_unplanned, math.ceil(budget / 2))}
+    budget -= chunks[oldest]
+    for run in sorted(runs, key=lambda run: run.num_unplanned):
+        given = chunks.get(run, 0)
+        more = min(run.num_unplanned - given, budget)
+        if more:
+            chunks[run] = given + more
+            budget -= more
+    return list(chunks.items())
 
 
 def least_chunk(run: RunningRequest) -> int:

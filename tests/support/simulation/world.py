@@ -1,17 +1,13 @@
-"""One seeded simulation of the real scheduler, cache, leases and tiers, under every fault that they must survive.
+"""A small world: the real scheduler, cache, leases and tiers, and random actions of callers and of the hardware.
 
-    python -m tests.support.simulation STEPS [FIRST_SEED [recurrent | window]]
-
-Each seed is a small world of its own, and `simulate(seed)` replays it. The fake runner checks every slot that is
-read, and the harness every event. This adds the promises that span requests: leases, isolation, fairness and flushes.
+The fake runner checks every slot that is read, and the harness every event. This adds the promises that span
+requests: leases, isolation, fairness and flushes.
 Drafts are right, wrong or random, or the real drafter's.
 Masks come late or fail, numbers overflow, and tenants flood the queue.
 The tiers fail, fill up, hang, crawl, shrink and lose chunks, and the process crashes between any two of their orders.
 A broken promise raises an `InvariantError` that names it.
 """
 
-import random
-import sys
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -23,10 +19,11 @@ from radix.ttl import TTL_S
 from runtime.config import Config
 from runtime.scheduling.request import Admitted, Finished, Sampled
 from tests.support.drafters import Oracle, draft_with
-from tests.support.fairness import Waits, flood
 from tests.support.fake_runner import VOCAB
 from tests.support.harness import Harness
-from tests.support.promises import GRANTED, ON_THE_DEVICE, REWRITTEN, Promises, prefix_of
+from tests.support.simulation.coverage import Coverage
+from tests.support.simulation.fairness import Waits, flood
+from tests.support.simulation.promises import GRANTED, ON_THE_DEVICE, REWRITTEN, Promises, prefix_of
 
 MODELS = "dense", "recurrent", "window"
 TENANTS = "a", "b", "c"
@@ -112,7 +109,7 @@ class World:
         self.submitted_at = {}
         self.void = set()  # requests whose leases may have been ended
         self.flushed = set()  # requests that have had all their scores before a flush
-        self.num_steps = 0
+        self.coverage = Coverage(window)
         self._boot()
 
     def _boot(self):
@@ -121,6 +118,7 @@ class World:
             draft_with(self.harness.scheduler, self.oracle)
         self.harness.on_event = self._check_event
         self.harness.on_copy = self._check_copy
+        self.harness.on_step = self.coverage.step
         self.harness.on_plan = Waits(self.harness).after_a_plan
         self.flushing = False
         self.is_surprised = False  # the server's idea of its tiers' room and health may be wrong
@@ -140,7 +138,6 @@ class World:
         self.harness.drain()
         require(self.harness.cache.stats().free == self.limits["capacity"], "a flush frees every slot")
         require(not self.harness.storage.chunks, "a flush deletes every chunk")
-        return self.num_steps + self.harness.num_steps
 
     def submit(self):
         rng = self.rng
@@ -190,7 +187,10 @@ class World:
         if self.promises.deadlines:
             prefix, tenant = self.rng.choice(list(self.promises.deadlines))
             prompt = [*unpack(prefix.key).tolist(), 0]
-            self.send(prompt, tenant=tenant, namespace=prefix.namespace, breakpoints=prefix.breakpoints)
+            if self.has_drafts and self.rng.random() < 0.5:
+                self.evict()  # so that drafts also go on from what a tier has kept
+            reply = 12 if self.has_drafts else 1
+            self.send(prompt, reply, tenant=tenant, namespace=prefix.namespace, breakpoints=prefix.breakpoints)
 
     def outgrow_a_chunk(self):
         """Leave a settled lease on only the head of a long chunk, which the next request through it replaces."""
@@ -340,7 +340,7 @@ class World:
         self._boot()
         self.harness.now = before.now
         self.harness.num_requests = before.num_requests
-        self.num_steps += before.num_steps
+        self.coverage.add("restarts")
         if self.disk:
             if "full" in self.faults and self.rng.random() < 0.5:
                 self.harness.storage.sizes["disk"] = min(before.storage.used("disk"), self.disk.capacity)
@@ -390,6 +390,7 @@ class World:
             self.promises.settle(with_kv=is_largest)
 
     def _check_copy(self, order, num_done, is_late):
+        self.coverage.copy(order, num_done)
         self._excuse_an_overflow()
         if is_late:  # its request recomputes, but no KV may be lost
             self.impatient |= set(self.harness.unfinished)
@@ -399,6 +400,7 @@ class World:
             self.promises.lose(order.key, order.parts[num_done].chunk.start)
 
     def _check_event(self, outcome, event):
+        self.coverage.event(outcome, event)
         self._excuse_an_overflow()
         if not outcome.usage:
             return
@@ -510,23 +512,3 @@ ACTIONS = {
     World.outlast_a_hang: 3,
     World.damage: 5,
 }
-
-
-def simulate(seed, num_steps=1000, disk_faults=None, model="dense", kind=World):
-    """A step is one of the actions. Returns the number of forward passes."""
-    world = kind(random.Random(seed), disk_faults, model)
-    try:
-        for _ in range(num_steps):
-            world.act()
-        return world.finish()
-    except Exception as error:
-        arguments = f"{seed}, {num_steps}, {disk_faults}, {model!r}, {kind.__name__}"
-        error.add_note(f"replay with tests.support.simulation.simulate({arguments})")
-        raise
-
-
-if __name__ == "__main__":
-    first = int(sys.argv[2]) if len(sys.argv) > 2 else 0
-    seeds = range(first, first + int(sys.argv[1]) // 1000)
-    passes = sum(simulate(seed, model=sys.argv[3] if len(sys.argv) > 3 else "dense") for seed in seeds)
-    print(f"{len(seeds) * 1000:,} steps, with {passes:,} forward passes: no invariant was broken")

@@ -1,6 +1,7 @@
 """Remembers prompts long after their KV has gone, so that the adaptive policy can tell when one comes back.
 
-- The *ghosts* are a second radix tree, with one checksum for each block of tokens. Its positions count blocks.
+- The *ghosts*, named after ARC's ghost lists, are a second radix tree. It has one checksum for each block of tokens,
+  so its positions count blocks.
 - It has the same owners as the cache's tree, so one tenant's prompt is never taken for the return of another's.
 - A ghost's `ref_count` is the number of sequences that have ever run through it.
 - Its memory is bounded in proportion to the cache's capacity. It forgets what was used least recently.

@@ -1,4 +1,4 @@
-"""Which running requests must give way to one that has waited for a row or for memory.
+"""Preemption: which running requests must give way to one that has waited for a row or for memory.
 
 - Those of a tenant that runs at least two more than the waiter's tenant. Long replies would keep theirs for minutes.
 - Those whose turn came after the waiter's. They were let past because it did not fit yet, and must not keep it out.

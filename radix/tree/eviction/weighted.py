@@ -13,14 +13,16 @@ from collections.abc import Callable, Iterator
 from itertools import chain
 
 from radix.tree.checkpoints import Checkpoints, ends_a_checkpoint, hook_of
-from radix.tree.eviction import LRU, Learner
+from radix.tree.eviction.policy import LRU, Learner
 from radix.tree.nodes import CheckpointNode, Node
 
 _LEFT_BEHIND_WEIGHT = 1 / 16
 _GRADE_RATIO = math.sqrt(2)  # weights are rounded to its powers, so that a small change does not reorder anything
 
 
-class ByWorth:
+class CheckpointEviction:
+    """Evicts useless KV first, and then asks the learner, or `_ByAge`, which checkpoint goes."""
+
     def __init__(self, checkpoints: Checkpoints, learner: Learner | None) -> None:
         self._checkpoints = checkpoints
         self._useless = LRU()

@@ -15,15 +15,15 @@ from radix.sequence import Sequence, states_of
 from radix.tiers.bookkeeping import Tiers
 from radix.tiers.copies import ChunkPart, Load
 from radix.tokens import WIDTH
-from runtime.scheduling.checkpoints import Placement
-from runtime.scheduling.deferral import is_prefix_in_flight, is_step_full
-from runtime.scheduling.hits import Hits
-from runtime.scheduling.images import Images
+from runtime.scheduling.admission.checkpoints import Placement
+from runtime.scheduling.admission.deferral import is_prefix_in_flight, is_step_full
+from runtime.scheduling.admission.hits import Hits
+from runtime.scheduling.admission.preemption import GRACE_S, who_gives_way
+from runtime.scheduling.admission.waiting import WaitingQueue
+from runtime.scheduling.image_encoding import EncoderQueue
 from runtime.scheduling.masks import Masks
 from runtime.scheduling.running import Running
 from runtime.scheduling.state import HEADROOM_TOKENS, RunningRequest, Ticket
-from runtime.scheduling.waiting import WaitingQueue
-from runtime.scheduling.yielding import GRACE_S, who_gives_way
 
 _MAX_PASSED_OVER = 256  # bounds the work of one round of admissions; the tenants share it
 _MIN_PASSED_OVER = 4  # for each tenant
@@ -42,7 +42,7 @@ class Admission:
         tiers: Tiers,
         placement: Placement | None,
         masks: Masks,
-        images: Images,
+        images: EncoderQueue,
         waiting: WaitingQueue,
         running: Running,
         step_tokens: int,
@@ -75,7 +75,28 @@ class Admission:
         while self._images.order(lambda ticket: self._hit_to_encode_from(ticket, now)) and self._waiting.tenants:
             self._admit_round(now)
 
+    def loaded(self, load: Load, num_done: int, now: float, *, is_late: bool) -> None:
+        """A load has ended. Its request starts now if it can."""
+        ticket = self._loads.pop(load)
+        self._waiting.rerank()
+        if ticket not in self._waiting:  # it was aborted meanwhile
+            return
+        ticket.skips_loads = is_late
+        ticket.loaded += [part for part in load.parts[:num_done] if part.start < load.hit]
+        if num_done < len(load.parts):
+            return
+        self._find_scores(ticket)
+        # With the checkpoint of one breakpoint on the device, it may go on to that of the next.
+        parts = self._parts_to_load(ticket, now) if self._placement else []
+        if not self._should_wait(ticket, parts):
+            self._try_to_start(ticket, parts, now)  # at once, before others can evict what was loaded
+
+    def hit(self, ticket: Ticket, parts: list[ChunkPart]) -> int:
+        """What a request would hit, after loading `parts`."""
+        return self._hits.after(parts, ticket.key, ticket.claim.scope, ticket.request.images, ticket.max_hit)
+
     def _admit_round(self, now: float) -> None:
+        """Go through the queue once. A request starts, or is passed over because it waits or does not fit."""
         closed = self._without_claim_to_a_row()  # the tenants that this round is done with
         allowance = max(_MAX_PASSED_OVER // len(self._waiting.tenants), _MIN_PASSED_OVER)
         passed_over: Counter[str] = Counter()
@@ -84,12 +105,14 @@ class Admission:
         for ticket in self._waiting.candidates(self._running.by_tenant, closed):
             tenant = ticket.request.tenant
             misfit = misfits.get(tenant)
-            is_next = not misfit or self._may_pass(ticket, misfit)
             if self._images.is_in_line(ticket):
                 continue
+            is_next = not misfit or self._may_pass(ticket, misfit)
             if is_next and ticket.lacks_mask:
+                # This uses no allowance. Otherwise enough of them would hide the requests whose grammars are compiled,
+                # and which must start before more can be.
                 unmasked.append(ticket)
-                continue  # it uses no allowance, or enough such would hide those whose places in the lane they need
+                continue
             if is_next and not self._should_wait(ticket, parts := self._parts_to_load(ticket, now)):
                 if self._try_to_start(ticket, parts, now, may_displace=not misfit):
                     if misfit:
@@ -109,25 +132,6 @@ class Admission:
         if unmasked:
             self._masks.prepare(unmasked)
 
-    def loaded(self, load: Load, num_done: int, now: float, *, is_late: bool) -> None:
-        ticket = self._loads.pop(load)
-        self._waiting.rerank()
-        if ticket not in self._waiting:  # it was aborted meanwhile
-            return
-        ticket.skips_loads = is_late
-        ticket.loaded += [part for part in load.parts[:num_done] if part.start < load.hit]
-        if num_done < len(load.parts):
-            return
-        self._find_scores(ticket)
-        # With the checkpoint of one breakpoint on the device, it may go on to that of the next.
-        parts = self._parts_to_load(ticket, now) if self._placement else []
-        if not self._should_wait(ticket, parts):
-            self._try_to_start(ticket, parts, now)  # at once, before others can evict what was loaded
-
-    def hit(self, ticket: Ticket, parts: list[ChunkPart]) -> int:
-        """What a request would hit, after loading `parts`."""
-        return self._hits.after(parts, ticket.key, ticket.claim.scope, ticket.request.images, ticket.max_hit)
-
     def _has_row(self) -> bool:
         return self._running.num_free_rows > len(self._loads)
 
@@ -140,7 +144,7 @@ class Admission:
         return {tenant for tenant in self._waiting.tenants if num_running[tenant] + 2 > most}
 
     def _may_pass(self, ticket: Ticket, misfit: Ticket) -> bool:
-        """Within a tenant. Others of like size would only take its memory in turn, and then have to give it back."""
+        """May a request pass one of its own tenant that does not fit? One of like size would only take its memory."""
         if misfit.admitted:  # it was retracted, so its tenant runs too many for the memory already
             return False
         return self._waiting.by_prefix and _PASSING_FACTOR * len(ticket.key) <= len(misfit.key)
@@ -159,7 +163,7 @@ class Admission:
         return self._hits.parts_to_load(ticket.key, ticket.claim.scope, ticket.request.images, ticket.max_hit)
 
     def _should_wait(self, ticket: Ticket, parts: list[ChunkPart]) -> bool:
-        """For its prefix, for the features of its images, or because the next step is full without it."""
+        """Does it wait for its prefix, for its images' features, or because the next step is full without it?"""
         if self._is_being_loaded(ticket, parts):
             return True
         prefilling = self._running.prefilling
@@ -176,17 +180,18 @@ class Admission:
         return ticket in self._loads.values() or bool(parts and parts[0].chunk.num_readers)
 
     def _add_forks(self, ticket: Ticket, hit: int) -> None:
+        """Have the prompts in flight leave checkpoints where this one parts from them."""
         if self._placement:
             promised = self._promised_slots()
             for run in self._running.prefilling:
                 self._placement.add_fork(run, ticket, hit, promised)
 
     def _has_features(self, ticket: Ticket, parts: list[ChunkPart]) -> bool:
-        """If not, it gets in line for the encoder."""
+        """Are the images beyond its hit encoded? If not, it gets in line for the encoder."""
         return not ticket.request.images or self._images.hold(ticket, self._final_hit(ticket, parts))
 
     def _hit_to_encode_from(self, ticket: Ticket, now: float) -> int | None:
-        """None while its prefix is being loaded or computed."""
+        """The hit beyond which its images must be encoded, or None while its prefix is being loaded or computed."""
         parts = self._parts_to_load(ticket, now)
         self._open(ticket).close()  # this counts as a use of its hit, as each try does for a request that does not fit
         if self._is_being_loaded(ticket, parts):
@@ -241,7 +246,7 @@ class Admission:
         return True
 
     def _needed_slots(self, ticket: Ticket, sequence: Sequence, parts: list[ChunkPart]) -> int:
-        """For its tokens; and for its state, the checkpoints that it leaves and the one that it loads, if any."""
+        """What it needs to start: for its tokens, its state, the checkpoints that it leaves, and one that it loads."""
         for_tokens = len(sequence.tokens) - sequence.hit
         if not self._placement:
             return for_tokens
@@ -257,6 +262,7 @@ class Admission:
         return needed + self._promised_slots() - self._cache.available
 
     def _promised_slots(self) -> int:
+        """What the requests that run or load will still take, so that a newcomer may not count on it."""
         after_loads = [len(ticket.key) // WIDTH - load.hit for load, ticket in self._loads.items()]
         promised = self._running.num_unplanned + HEADROOM_TOKENS * len(self._running.runs) + sum(after_loads)
         if placement := self._placement:

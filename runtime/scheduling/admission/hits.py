@@ -4,10 +4,15 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from radix.cache import RadixCache
+from radix.contract.billing import public_length
+from radix.contract.claims import Claim
+from radix.contract.prompt_cache import PromptCache, owed_checkpoints
 from radix.tiers.bookkeeping import Tiers
 from radix.tiers.copies import ChunkPart
-from radix.tokens import Scope
+from radix.tokens import WIDTH, Scope
 from runtime.scheduling.image_spans import PromptImages, before_hash
+from runtime.scheduling.request import Admitted, Request
+from runtime.scheduling.state import tokens_by_tier
 
 
 class Reach(NamedTuple):
@@ -16,8 +21,8 @@ class Reach(NamedTuple):
 
 
 def device_hit(cache: RadixCache, key: bytes, scope: Scope, images: PromptImages, max_hit: int) -> int:
-    """With checkpoints, the last one before an image may lie in the hash of an earlier image."""
-    while True:
+    """The longest hit on the device."""
+    while True:  # the checkpoint before an image may lie in the hash of an earlier image
         hit = cache.peek(key, scope, max_hit=max_hit).length
         max_hit = before_hash(images, hit)
         if max_hit == hit:
@@ -47,10 +52,22 @@ class Hits:
                 return parts
 
     def reach(self, key: bytes, scope: Scope, images: PromptImages, max_hit: int, owed: Iterable[int]) -> Reach:
-        """After all its loads. It gets no further than the first `owed` position that has no checkpoint anywhere."""
+        """The hit after all loads. It ends before the first `owed` position that has no checkpoint anywhere."""
         for limit in *sorted(position for position in owed if position < max_hit), max_hit:
             parts = self.parts_to_load(key, scope, images, limit)
             hit = self.after(parts, key, scope, images, limit)
             if hit < limit:
                 break
         return Reach(hit, parts)
+
+
+def probe(contract: PromptCache, tiers: Tiers, request: Request, now: float, *, store: bool) -> Admitted:
+    """How a request would be admitted now, with no effect. It needs no image's file."""
+    scope = Scope(request.tenant, request.namespace, public_length(request.breakpoints))
+    owed = owed_checkpoints(contract, Claim(request.prompt, request.breakpoints, scope), now, store=store)
+    max_hit = len(request.prompt) // WIDTH - 1
+    hit, parts = Hits(contract.cache, tiers).reach(request.prompt, scope, request.images, max_hit, owed.all)
+    usage = contract.probe(
+        request.prompt, request.breakpoints, now=now, tenant=request.tenant, namespace=request.namespace, store=store
+    )
+    return Admitted(request.id, hit, usage, tokens_by_tier(parts, hit))

@@ -1,4 +1,4 @@
-"""The order of eviction. A policy knows only the evictable leaves, so it never scans the tree."""
+"""What an eviction policy is told, and LRU. A policy knows only the evictable leaves, so it never scans the tree."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol

@@ -1,4 +1,4 @@
-"""Where a request leaves checkpoints, for a model that cannot resume without one. docs/checkpoints.md has the list.
+"""Where a request leaves checkpoints, for a model that cannot resume without one.
 
 - A granted breakpoint must have one. So a request resumes before the first of those that has none yet.
 - A request gets the slots of a recurrent state and of its checkpoints when it starts, so none can be lacking later.
@@ -12,7 +12,7 @@ from radix.cache import latest_resume
 from radix.contract.prompt_cache import PromptCache, owed_checkpoints
 from radix.sequence import Sequence, recurrent_states_of, states_of
 from radix.tokens import WIDTH, common_length
-from runtime.scheduling.deferral import WORTH_WAITING_TOKENS
+from runtime.scheduling.admission.deferral import WORTH_WAITING_TOKENS
 from runtime.scheduling.image_spans import before_hash
 from runtime.scheduling.state import RunningRequest, Ticket
 from runtime.scheduling.step import MAX_SAVES, Limits
@@ -41,13 +41,13 @@ class Placement:
             num_leased = sum(position > hit for position in ticket.owed.writes)
             num_tokens = len(ticket.key) // WIDTH - hit
             for_windows = self.slots_for_windows(num_tokens, 1 + num_leased)
-            for_image = self._longest_block(ticket, hit) * self._limits.window_slots
+            for_image = self._longest_image(ticket, hit) * self._limits.window_slots
             return min(for_windows + for_image, num_tokens * self._limits.window_slots)
         required, wanted = self.wishes(ticket, hit, fork)
         return self._copy_slots * (1 + len(required) + (0 if is_alone else len(wanted)))
 
     def slots_after_a_load(self, num_tokens: int) -> int:
-        """About as much, for a request that will have so many tokens to compute: a state, and one at its prompt."""
+        """Estimates `needed_slots` for a request that is loading: a state, a checkpoint at its prompt, or a window."""
         return 2 * self._copy_slots + self.slots_for_windows(num_tokens)
 
     def slots_for_windows(self, num_tokens: int, num_windows: int = 1) -> int:
@@ -137,8 +137,8 @@ class Placement:
         if is_worth_it:
             run.sequence.checkpoint(fork)
 
-    def _longest_block(self, ticket: Ticket, hit: int) -> int:
-        """The most tokens that one of its steps must take at once, beyond a single one."""
+    def _longest_image(self, ticket: Ticket, hit: int) -> int:
+        """The most tokens of an image that one step must compute together, or 0."""
         if not self._limits.image_block_tokens:
             return 0
         return max([0, *(image.end - max(image.start, hit) for image in ticket.request.images)])

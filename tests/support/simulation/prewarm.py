@@ -1,11 +1,8 @@
-"""The seeded simulation, with templates that rewrite replies, and callers who pause before their next turn.
-
-    python -m tests.support.prewarming STEPS [FIRST_SEED [recurrent | window]]
+"""A world with templates that rewrite replies, and callers who pause before their next turn, so that prewarms run.
 
 This is a world of its own, so that the seeds of the planted bugs keep their meaning.
 """
 
-import sys
 from dataclasses import replace
 
 from radix import Breakpoint
@@ -14,12 +11,12 @@ from radix.invariants import require
 from radix.tree.nodes import descendants
 from runtime.scheduling.request import Finished
 from tests.support.fake_runner import VOCAB
-from tests.support.simulation import World, simulate
+from tests.support.simulation.world import World
 
 _MAX_HISTORY = 44  # with a new message, it must be shorter than the shortest context
 
 
-class PrewarmingWorld(World):
+class PrewarmWorld(World):
     def _boot(self):
         super()._boot()
         self.next_turns = []  # each is a request that has ended, and its history
@@ -87,11 +84,3 @@ class PrewarmingWorld(World):
 
     def _leased_on_the_device(self):
         return sum(node.length for node in descendants(self.harness.cache.index.root) if node.pins and node.slots)
-
-
-if __name__ == "__main__":
-    first = int(sys.argv[2]) if len(sys.argv) > 2 else 0
-    seeds = range(first, first + int(sys.argv[1]) // 1000)
-    model = sys.argv[3] if len(sys.argv) > 3 else "dense"
-    passes = sum(simulate(seed, model=model, kind=PrewarmingWorld) for seed in seeds)
-    print(f"{len(seeds) * 1000:,} steps, with {passes:,} forward passes: no invariant was broken")

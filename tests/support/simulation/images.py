@@ -1,12 +1,9 @@
-"""The seeded simulation, with images in its prompts. Encodes come late or fail, and race with all the other actions.
-
-    python -m tests.support.seeing STEPS [FIRST_SEED [recurrent | window]]
+"""A world that also has images in its prompts. Encodes come late or fail, and race with all the other actions.
 
 In half of the worlds, attention runs both ways inside an image. The bounds on features are as small as one image.
 This is a world of its own, so that the seeds of the planted bugs keep their meaning.
 """
 
-import sys
 from dataclasses import replace
 
 from radix.image_keys import HASH_TOKENS, is_image_key
@@ -15,8 +12,7 @@ from radix.tokens import common_length, pack
 from runtime.scheduling.request import Admitted, Finished
 from runtime.scheduling.step import image_slots
 from tests.support.fake_images import feature_places, picture
-from tests.support.prewarming import PrewarmingWorld
-from tests.support.simulation import simulate
+from tests.support.simulation.prewarm import PrewarmWorld
 
 ONLY_BEYOND_THE_HIT = "no image inside the hit is encoded"
 WHOLE_HASH = "no hit ends inside an image's hash"
@@ -36,7 +32,7 @@ _BLOCK_TOKENS = 20
 _MAX_PROMPT = 47
 
 
-class SeeingWorld(PrewarmingWorld):
+class ImageWorld(PrewarmWorld):
     def _boot(self):
         if "image_block_tokens" not in self.limits:
             self._add_images()
@@ -107,6 +103,7 @@ class SeeingWorld(PrewarmingWorld):
         self.before_a_flush |= set(self.harness.unfinished)
 
     def _check_order(self, image, has_retracted):
+        self.coverage.add("images encoded")
         outcome = next(each for each in self.harness.unfinished.values() if image in each.request.images)
         request = outcome.request
         self.ordered.add((request.tenant, request.namespace, image.digest))
@@ -130,11 +127,3 @@ class SeeingWorld(PrewarmingWorld):
             if event.reason == "invalid":
                 require(named[0].digest == _DAMAGED.digest and not outcome.usage, OWN_BLOCK)
         super()._check_event(outcome, event)
-
-
-if __name__ == "__main__":
-    first = int(sys.argv[2]) if len(sys.argv) > 2 else 0
-    seeds = range(first, first + int(sys.argv[1]) // 1000)
-    model = sys.argv[3] if len(sys.argv) > 3 else "dense"
-    passes = sum(simulate(seed, model=model, kind=SeeingWorld) for seed in seeds)
-    print(f"{len(seeds) * 1000:,} steps, with {passes:,} forward passes: no invariant was broken")

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from sortedcontainers import SortedList
 
 from radix.tokens import BLOCK_TOKENS, WIDTH, Scope
-from radix.tree.ghosts import Ghosts
-from radix.tree.hazard import AGES, ReuseModel, Traits, age_bin, locate
+from radix.tree.eviction.ghosts import Ghosts
+from radix.tree.eviction.reuse_model import AGES, ReuseModel, Traits, age_bin, locate
 from radix.tree.nodes import Node
 from radix.tree.shape import set_forecast
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from radix.invariants import require
 from runtime.errors import InvalidRequestError, RadixserveError
-from runtime.scheduling.features import FeatureStore, Picture
+from runtime.scheduling.image_features import FeatureStore, Picture
 from runtime.scheduling.image_spans import with_features_from
 from runtime.scheduling.request import FinishReason, PromptImage
 from runtime.scheduling.state import RunningRequest, Ticket
@@ -38,8 +38,8 @@ class _Line:
         self.is_turn_of_oldest = True  # the other turns go to the one that lacks the fewest
 
 
-class Images:
-    """It acts through the scheduler's `finish`."""
+class EncoderQueue:
+    """A request whose image cannot be encoded is ended through the scheduler's `finish`."""
 
     def __init__(self, finish: Callable[[Ticket, FinishReason, str], None]) -> None:
         self.store = FeatureStore()
