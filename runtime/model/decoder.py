@@ -113,6 +113,18 @@ class Decoder:
                 blocks[index] = replace(block, mixer=replace(mixer, heads=change(mixer.heads)))
         return replace(self, blocks=tuple(blocks))
 
+    def with_vocabulary(self, **changes: Any) -> Decoder:
+        """The same model, with these fields of its `Vocabulary` changed."""
+        return replace(self, vocabulary=replace(self.vocabulary, **changes))
+
+    def skipping(self, *patterns: str) -> Decoder:
+        """The same model, whose checkpoint may also hold unused tensors with names that match these."""
+        return replace(self, skipped=(*self.skipped, *patterns))
+
+    def renaming(self, *renames: tuple[str, str]) -> Decoder:
+        """The same model, whose checkpoint names some tensors otherwise. Each is a pattern and its replacement."""
+        return replace(self, renames=(*self.renames, *renames))
+
     def layers_at(self, place: Place) -> range:
         """KV never leaves its stage. So the last one begins no later than the first layer whose KV is shared."""
         return place.layers(len(self.blocks), latest_cut=min(self.kv_sources.values(), default=None))

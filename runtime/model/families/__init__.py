@@ -1,4 +1,7 @@
-"""The model families. Each is one file, named after its `model_type`, and is found without being listed anywhere."""
+"""The model families. Each is one file, named after its `model_type`, and is found without being listed anywhere.
+
+A file defines what `Family` lists, mostly with the builders in `standard`. `llama.py` is the plainest example.
+"""
 
 import pkgutil
 from collections.abc import Sequence
@@ -15,7 +18,8 @@ class Family(Protocol):
     ARCHITECTURE: str  # the class in `transformers`
     DEFAULTS: dict[str, Any]  # what that class takes for a key that config.json leaves out
 
-    def describe(self, keys: Keys) -> Decoder: ...
+    def describe(self, keys: Keys) -> Decoder:
+        """The model that a config.json stands for. A key that it does not read is refused or reported: see `Keys`."""
 
 
 def model_types() -> list[str]:

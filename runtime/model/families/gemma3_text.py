@@ -30,8 +30,6 @@ DEFAULTS = GEMMA_DEFAULTS | {
 NORMS_BEFORE = "input_layernorm", "pre_feedforward_layernorm"
 NORMS_AFTER = "post_attention_layernorm", "post_feedforward_layernorm"
 
-# Even when it is saved alone, a text model's tensors may have the names that they had beside the encoders.
-_RENAMES = ((r"^language_model\.", ""), (r"^model\.language_model\.", "model."))
 _ENCODERS = r"^(model\.)?((vision|audio)_tower|embed_(vision|audio)|vision_embedder|multi_modal_projector)\."
 
 
@@ -72,11 +70,11 @@ def text_model(
 ) -> Decoder:
     """What Gemma's generations have in common: a scaled embedding, a cap on the logits, and their tensors' prefixes."""
     decoder = standard.decoder(keys, blocks, windows=windows, gain_offset=gain_offset)
-    vocabulary = replace(
-        decoder.vocabulary,
+    decoder = decoder.with_vocabulary(
         embedding_scale=math.sqrt(decoder.vocabulary.hidden_size),
         rounds_scale=True,
         logit_cap=keys.get("final_logit_softcapping", Positive, None),
     )
-    skipped = *decoder.skipped, _ENCODERS
-    return replace(decoder, vocabulary=vocabulary, outgrows_float16=True, renames=_RENAMES, skipped=skipped)
+    # Even when it is saved alone, a text model's tensors may have the names that they had beside the encoders.
+    decoder = decoder.renaming(*standard.UNWRAPPED_NAMES).skipping(_ENCODERS)
+    return replace(decoder, outgrows_float16=True)

@@ -26,4 +26,4 @@ def with_images(keys: Keys, text_type: str) -> Decoder:
     pad_id = text.get("pad_token_id", int, 0)
     if pad_id not in range(decoder.vocabulary.size):
         raise invalid("text_config.pad_token_id must be an id below vocab_size")
-    return replace(decoder, vocabulary=replace(decoder.vocabulary, pad_id=pad_id))
+    return decoder.with_vocabulary(pad_id=pad_id)

@@ -17,7 +17,6 @@ from runtime.model.families.gemma3_text import (
     text_model,
     use_hidden_activation,
 )
-from runtime.model.families.standard.sliding import window
 from runtime.model.layers.attention import Attention
 from runtime.model.layers.block import Block
 from runtime.model.layers.layer_input import LayerInput
@@ -56,11 +55,12 @@ def describe(keys: Keys) -> Decoder:
         block = _block(keys, attention, mlp)
         blocks.append(replace(block, layer_input=_layer_input(keys, layer, mlp, attention.eps), scalar="layer_scalar"))
     keys.section("per_layer_config").refuse_unread()  # it names a layer that the model does not have
-    decoder = text_model(keys, blocks, [window(keys) if kind == standard.SLIDING else None for kind in kinds])
+    windows = [standard.window(keys) if kind == standard.SLIDING else None for kind in kinds]
+    decoder = text_model(keys, blocks, windows)
 
     # Some checkpoints store these for every layer.
     unused = [rf"\.layers\.{layer}\.self_attn\.(k_proj|v_proj|k_norm)\." for layer in sources]
-    return replace(decoder, skipped=(*decoder.skipped, *unused), renames=(*decoder.renames, _UNSTACKED_EXPERTS))
+    return decoder.skipping(*unused).renaming(_UNSTACKED_EXPERTS)
 
 
 def _kv_sources(keys: Keys, kinds: list[str]) -> dict[int, int]:

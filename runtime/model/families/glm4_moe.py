@@ -35,7 +35,7 @@ def describe(keys: Keys) -> Decoder:
     # Extra layers after the last one predict further tokens, which plain decoding does not need.
     num_extra = keys.get(keys.spelling("num_nextn_predict_layers", "num_mtp_layers"), Whole, 1)
     extra_layers = [rf"^model\.layers\.{len(layers) + index}\." for index in range(num_extra)]
-    return replace(decoder, skipped=(*decoder.skipped, *extra_layers))
+    return decoder.skipping(*extra_layers)
 
 
 def _experts(keys: Keys) -> Experts:

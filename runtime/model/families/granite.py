@@ -19,10 +19,7 @@ def describe(keys: Keys) -> Decoder:
     attention = standard.attention(keys, replace(rope, query_scale=query_scale), qkv_bias=biased, output_bias=biased)
     mlp = standard.mlp(keys, bias=keys.flag("mlp_bias"))
     block = standard.block(keys, attention, mlp, scale=keys.number("residual_multiplier", 1.0))
-    decoder = standard.decoder(keys, block)
-    vocabulary = replace(
-        decoder.vocabulary,
+    return standard.decoder(keys, block).with_vocabulary(
         embedding_scale=keys.number("embedding_multiplier", 1.0),
         logit_scale=1 / keys.number("logits_scaling", 1.0),
     )
-    return replace(decoder, vocabulary=vocabulary)

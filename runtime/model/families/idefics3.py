@@ -1,7 +1,5 @@
 """SmolVLM and Idefics3: a Llama beside an image encoder."""
 
-from dataclasses import replace
-
 from runtime.checkpoint.keys import Keys
 from runtime.model.decoder import Decoder
 from runtime.model.families import standard
@@ -9,7 +7,7 @@ from runtime.model.families import standard
 ARCHITECTURE = "Idefics3ForConditionalGeneration"
 DEFAULTS: dict[str, object] = {"tie_word_embeddings": False}
 
-_RENAMES = ((r"^model\.text_model\.", "model."),)
+_TEXT_NAMES = r"^model\.text_model\.", "model."
 _ENCODER = r"^model\.(vision_model|connector)\."
 
 # The published text configs hold the settings of the code that trained them, and every attribute that a config had in
@@ -29,5 +27,4 @@ def describe(keys: Keys) -> Decoder:
     text = keys.section("text_config")
     text.pass_over(*_LEFTOVERS)
     text.expect("qk_layer_norms", False)
-    decoder = standard.unwrap(keys, "llama")
-    return replace(decoder, renames=_RENAMES, skipped=(*decoder.skipped, _ENCODER))
+    return standard.unwrap(keys, "llama").renaming(_TEXT_NAMES).skipping(_ENCODER)

@@ -5,7 +5,6 @@ from dataclasses import replace
 from runtime.checkpoint.keys import Keys, NotNegative
 from runtime.model.decoder import Decoder
 from runtime.model.families import standard
-from runtime.model.families.standard.positions import rope_settings, trained_context
 from runtime.model.layers.rope import QueryGrowth
 
 ARCHITECTURE = "Ministral3ForCausalLM"
@@ -27,8 +26,9 @@ DEFAULTS = {
 
 
 def describe(keys: Keys) -> Decoder:
-    settings = rope_settings(keys)
+    settings = standard.rope_settings(keys)
     rate = settings.get("llama_4_scaling_beta", NotNegative)
-    rope = replace(standard.rope(keys), query_growth=QueryGrowth(rate, period=trained_context(keys, settings)))
+    growth = QueryGrowth(rate, period=standard.trained_context(keys, settings))
+    rope = replace(standard.rope(keys), query_growth=growth)
     block = standard.block(keys, standard.attention(keys, rope), standard.mlp(keys))
     return standard.decoder(keys, block, windows=standard.windows(keys))

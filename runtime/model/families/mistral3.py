@@ -1,22 +1,18 @@
 """The text model inside Mistral Small 3 and Ministral 3. Their image encoder is not loaded."""
 
-from dataclasses import replace
-
 from runtime.checkpoint.keys import Keys
-from runtime.model import families
 from runtime.model.decoder import Decoder
+from runtime.model.families import standard
 
 ARCHITECTURE = "Mistral3ForConditionalGeneration"
 DEFAULTS: dict[str, object] = {}
 
-_RENAMES = ((r"^language_model\.", ""), (r"^model\.language_model\.", "model."))
 _VISION_TENSORS = r"^(model\.)?(vision_tower|multi_modal_projector)\."
 _VISION_KEYS = (
     "image_token_index",
     "multimodal_projector_bias",
     "projector_hidden_act",
     "spatial_merge_size",
-    "vision_config",
     "vision_feature_layer",
 )
 
@@ -27,13 +23,7 @@ def describe(keys: Keys) -> Decoder:
     if text_type not in ("mistral", "ministral", "ministral3"):
         raise text.refusal("model_type")
     keys.pass_over(*_VISION_KEYS)
-    text.pass_over("architectures")
-    decoder = families.describe(families.find(text_type, ()), text)
+    decoder = standard.unwrap(keys, text_type)
     # `transformers` ties by default, unless a head is stored. Mistral Small states nothing, and does store one.
     tied = keys.get("tie_word_embeddings", bool, decoder.vocabulary.tied or None)
-    return replace(
-        decoder,
-        vocabulary=replace(decoder.vocabulary, tied=tied),
-        renames=_RENAMES,
-        skipped=(*decoder.skipped, _VISION_TENSORS),
-    )
+    return decoder.with_vocabulary(tied=tied).renaming(*standard.UNWRAPPED_NAMES).skipping(_VISION_TENSORS)

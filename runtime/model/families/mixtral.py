@@ -1,7 +1,5 @@
 """Mixtral: Mistral's attention, and routed experts whose weights always add up to 1."""
 
-from dataclasses import replace
-
 from radix_kernels.interface import Routing
 from runtime.checkpoint.keys import Keys
 from runtime.model.decoder import Decoder
@@ -23,4 +21,4 @@ def describe(keys: Keys) -> Decoder:
     experts = standard.experts(keys, keys.count("intermediate_size"), routing, default_count=8)
     block = standard.block(keys, standard.attention(keys), experts)
     decoder = standard.decoder(keys, block, windows=standard.windows(keys))
-    return replace(decoder, renames=_RENAMES)
+    return decoder.renaming(*_RENAMES)

@@ -1,7 +1,5 @@
 """The text model of dense Qwen3.5 and 3.6: Qwen3-Next's mixers, with plain MLPs."""
 
-from dataclasses import replace
-
 from runtime.checkpoint.keys import Keys
 from runtime.model.decoder import Decoder
 from runtime.model.families import standard
@@ -22,8 +20,4 @@ def text_model(keys: Keys, feed_forward: Mlp | Experts) -> Decoder:
     # These divide the frequencies among time, row and column, which differ only inside an image.
     standard.rope_settings(keys).pass_over("mrope_section", "mrope_interleaved")
     decoder = hybrid(keys, [feed_forward] * len(standard.layer_numbers(keys)))
-    return replace(
-        decoder,
-        renames=((r"^model\.language_model\.", "model."),),
-        skipped=(*decoder.skipped, r"^model\.visual\."),
-    )
+    return decoder.renaming((r"^model\.language_model\.", "model.")).skipping(r"^model\.visual\.")

@@ -32,7 +32,6 @@ DEFAULTS = HYBRID_DEFAULTS | {
     "shared_expert_intermediate_size": 512,
 }
 
-_FULL = "full_attention"
 _RECURRENT = "linear_attention"
 
 
@@ -52,28 +51,29 @@ def hybrid(keys: Keys, feed_forward_parts: Iterable[Mlp | Experts], *, grouped: 
         qkv_bias=biased,
         output_bias=biased,
         qk_norm="each_head",
-        layer_kinds=(_FULL, _RECURRENT),
+        layer_kinds=(standard.FULL, _RECURRENT),
     )
     attention = replace(attention, gated=True, gain_offset=1)
     recurrent = GatedDelta(
         hidden_size=attention.hidden_size, heads=_delta_heads(keys), eps=attention.eps, grouped=grouped
     )
     blocks = [
-        standard.block(keys, attention if kind == _FULL else recurrent, feed_forward, gain_offset=1)
+        standard.block(keys, attention if kind == standard.FULL else recurrent, feed_forward, gain_offset=1)
         for kind, feed_forward in zip(kinds, feed_forward_parts, strict=True)
     ]
     decoder = standard.decoder(keys, blocks, gain_offset=1)
-    return replace(decoder, skipped=(*decoder.skipped, r"^(model\.)?mtp\."))  # a layer that predicts further tokens
+    return decoder.skipping(r"^(model\.)?mtp\.")  # a layer that predicts further tokens
 
 
 def _layer_kinds(keys: Keys) -> list[str]:
     layers = standard.layer_numbers(keys)
     interval = keys.count("full_attention_interval", 4)
-    kinds = keys.get("layer_types", list[str], [_RECURRENT if (layer + 1) % interval else _FULL for layer in layers])
+    usual_kinds = [_RECURRENT if (layer + 1) % interval else standard.FULL for layer in layers]
+    kinds = keys.get("layer_types", list[str], usual_kinds)
     if len(kinds) != len(layers):
         raise invalid(f"layer_types must have an entry for each of the {len(layers)} layers")
-    if _FULL not in kinds:  # the pool's slots are those of the full layers' KV
-        raise unsupported(f"a model with no {_FULL} layer (layer_types)", "one with at least one")
+    if standard.FULL not in kinds:  # the pool's slots are those of the full layers' KV
+        raise unsupported(f"a model with no {standard.FULL} layer (layer_types)", "one with at least one")
     return kinds
 
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import replace
 
 from runtime.errors import ConfigError
 from runtime.model.decoder import Decoder
@@ -24,7 +23,7 @@ def match_parts(
 ) -> tuple[dict[str, dict[str, str]], list[str]]:
     """The parts of each tensor that the layers ask for, and the biases that are left over and must be zeros."""
     groups = _group_parts(stored_names) if scheme else {name: {"weight": name} for name in stored_names}
-    lenient = replace(decoder, skipped=(*decoder.skipped, r"\.bias$")) if scheme and scheme.pads_biases else decoder
+    lenient = decoder.skipping(r"\.bias$") if scheme and scheme.pads_biases else decoder
     parts = {name: groups.pop(tensor.name) for name, tensor in lenient.match_tensors(groups).items()}
     return parts, [name for name in groups if not decoder.skips(name)]
 

@@ -47,6 +47,7 @@ def attention(
     layer_kinds: tuple[str, ...] = ATTENTION_KINDS,
     num_kv_heads: int | None = None,
 ) -> Attention:
+    """Rarer options are fields of `Attention`, which a family sets on the result with `dataclasses.replace`."""
     rope = rope or positions.rope(keys)
     size = rope.head_size
     num_heads = keys.count("num_attention_heads")
@@ -71,6 +72,7 @@ def attention(
 
 
 def mlp(keys: Keys, width: int | None = None, *, bias: bool = False, fused: bool = False) -> Mlp:
+    """A gated MLP, by default as wide as `intermediate_size`."""
     activation = keys.get("hidden_act", str, "silu")
     if activation not in _ACTIVATIONS:
         raise unsupported(f"the activation {activation} (hidden_act)", f"a model with one of {', '.join(_ACTIVATIONS)}")
@@ -93,6 +95,7 @@ def experts(
     shared: SharedExpert | None = None,
     top_k_key: str = "num_experts_per_tok",
 ) -> Experts:
+    """Each is a gated MLP of this width. `default_count` is their number if the config does not state it."""
     count_key = keys.spelling(*_COUNT_KEYS)
     count = keys.get(count_key, Few, default_count) if default_count else keys.get(count_key, Few)
     for other_key in _COUNT_KEYS:
@@ -118,7 +121,7 @@ def block(
     gain_offset: float = 0.0,
     scale: float = 1.0,
 ) -> Block:
-    """Each pair of names has the mixer's norm, and then the feed-forward part's."""
+    """Each pair names the mixer's norm, and then the feed-forward part's. `scale` multiplies the output of both."""
     branch = partial(Branch, hidden_size=keys.count("hidden_size"), eps=_eps(keys), gain_offset=gain_offset)
     mixer_branch, feed_forward_branch = (
         branch(norm_before=before, norm_after=after, scale=scale)
@@ -136,7 +139,7 @@ def decoder(
     windows: Sequence[int | None] | None = None,
     gain_offset: float = 0.0,
 ) -> Decoder:
-    """From each layer's block, or from the one block that all layers have."""
+    """The whole model, from each layer's block, or from the one block that all layers have."""
     if isinstance(blocks, Block):
         blocks = [blocks] * len(layer_numbers(keys))
     if windows:
