@@ -128,7 +128,12 @@ class Server:
 
 @contextmanager
 def serving(
-    tenants: Sequence[str], flags: str, write_weights: Callable[[Path], None] | None = None, **shape: int
+    tenants: Sequence[str],
+    flags: str,
+    write_weights: Callable[[Path], None] | None = None,
+    *,
+    module: str = "runtime",
+    **shape: int,
 ) -> Iterator[Server]:
     """Run a server with tenants. `shape` overrides config.json. `{folder}` in the flags is a temporary folder."""
     source = resolve(DEFAULT_MODEL, "dummy")
@@ -144,7 +149,7 @@ def serving(
         (folder / "tenants.toml").write_text("".join(tables))
         flags = f"--model {{folder}} --tenants {{folder}}/tenants.toml --admin-api-key {key_of(ADMIN)} {flags}"
         flags = f"--load-format {'auto' if write_weights else 'dummy'} --device cpu --threads 1 --port 0 {flags}"
-        command = [sys.executable, "-m", "runtime", *(flag.format(folder=folder) for flag in flags.split())]
+        command = [sys.executable, "-m", module, *(flag.format(folder=folder) for flag in flags.split())]
         log = folder / "log"
         with (
             log.open("w") as errors,

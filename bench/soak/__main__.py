@@ -2,14 +2,17 @@
 
 Clients of several tenants use every API in waves that overflow the pool and the queue, with markers that soon expire.
 A third of them disconnect, read slowly or stop reading. Faults are mixed in all the while, and one more tenant checks
-that its lease holds. Then come the idle check, a flood, and SIGTERM under load.
+that its lease holds. Then come the idle check, a flood, and SIGTERM under load. Drafts are on, and the soak also fails
+if its load never reached them, the model's checkpoints or the Responses API.
 """
 
 import asyncio
 import random
+import re
 import time
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -17,19 +20,23 @@ import tyro
 
 from bench.rig import Reply, Server, key_of, serving
 from bench.soak import faults, memory
-from bench.soak.traffic import CANARY, Traffic
-from bench.soak.weights import write_weights
+from bench.soak.features import Features
+from bench.soak.server import REMEMBERED_REQUESTS
+from bench.soak.traffic import CANARY, Chat, Traffic
+from bench.soak.weights import Kind, write_model
 from runtime.core.grammar.pool import KEPT_UNUSED
-from runtime.front.misses import MAX_REQUESTS
 
 _TENANTS = ["acme", "birch", "cedar", "delta"]
 _KEEPER = "keeper"
 _FLAGS = (
     "--max-total-tokens 4096 --context-length 1024 --max-running-requests 16 --max-queued-requests 24 "
-    "--min-cacheable-tokens 64 --ttl-scale 0.02 --request-log {folder}/requests.jsonl"
+    "--min-cacheable-tokens 64 --ttl-scale 0.02 --response-store-mb 2 --request-log {folder}/requests.jsonl"
 )
 _TIER_FLAGS = " --host-cache-tokens 8192 --cache-dir {folder}/cache --cache-dir-gb 0.008"
-_ROUTES = ["/v1/messages", "/v1/chat/completions", "/v1/completions", "/generate"]
+_ROUTES = ["/v1/messages", "/v1/chat/completions", "/v1/responses", "/v1/completions", "/generate"]
+_OVERLOADED = {"/v1/messages": 529, "/v1/responses": 503}  # on the other routes it is 429
+_STREAM_END = re.compile(rb'(data: \[DONE\]|"message_stop"\}|event: response\.(in)?completed?\ndata: .*)\n\n\Z')
+_RESPONSE_ID = re.compile(rb'"id":"(resp_\w+)"')
 _MANNERS = ["patient"] * 6 + ["leaves", "slow", "stalls"]
 _BETA = "prompt-caching-scope-2026-01-05"
 _WAVE_S = 5.0
@@ -40,8 +47,9 @@ _EXPECTED_LOG_LINES = "tenants", "cache", "disk", "infinite"  # a warning or an 
 
 
 class Soak:
-    def __init__(self, server: Server, seed: int) -> None:
+    def __init__(self, server: Server, kind: Kind, seed: int) -> None:
         self.server = server
+        self.features = Features(kind)
         self.rng = random.Random(seed)
         self.traffic = Traffic(self.rng)
         self.outcomes: Counter[str] = Counter()
@@ -67,39 +75,48 @@ class Soak:
         async def dawdle(_: Reply) -> None:
             await asyncio.sleep(pause_s)
 
-        history: list[str] = []
+        chat = Chat()
         while (wake := self.later_wave()) < end:
             await asyncio.sleep(wake - time.monotonic())
             route = self.rng.choice(_ROUTES)
-            body = self.traffic.request(history, route, stream=pause_s > 0 or self.rng.random() < 0.6)
+            body = self.traffic.request(chat, route, stream=pause_s > 0 or self.rng.random() < 0.6)
             patience_s = {"leaves": self.rng.expovariate(4), "stalls": self.rng.uniform(1, 20)}.get(manner, _HANG_S)
             call = self.server.call(route, body, tenant, beta=_BETA, read_bytes=size, on_read=dawdle)
             try:
-                self.judge(route, body["stream"], await asyncio.wait_for(call, patience_s))
+                self.judge(chat, route, body, await asyncio.wait_for(call, patience_s))
             except TimeoutError:
                 self.expect(patience_s < _HANG_S, f"{route} hung")
                 self.outcomes["disconnected"] += 1
 
-    def judge(self, route: str, stream: bool, reply: Reply) -> None:
+    def judge(self, chat: Chat, route: str, body: dict[str, Any], reply: Reply) -> None:
         self.expect(reply.complete, f"{route} was cut short")
-        if reply.status == (529 if route == "/v1/messages" else 429):
+        if reply.status == _OVERLOADED.get(route, 429):
             self.expect("retry-after" in reply.headers, f"{route} refused with no retry-after")
             self.refusals_s.append(reply.seconds)
             self.outcomes["refused"] += 1
         elif reply.status == 200 and b'"error":{"' in reply.body:
             self.expect(b"the queue is full" in reply.body, f"{route} ended with {bytes(reply.body[-200:])!r}")
             self.outcomes["refused in the stream"] += 1
+        elif reply.status == 400 and b"previous_response_not_found" in reply.body:  # the store is small
+            self.outcomes["previous response gone"] += 1
+            chat.response_id = None
         else:
             self.expect(reply.status == 200, f"{route} gave {reply.status}: {bytes(reply.body[:200])!r}")
-            if stream:
-                self.expect(reply.body.endswith((b"[DONE]\n\n", b'"message_stop"}\n\n')), "a stream had no end")
+            if body["stream"]:
+                self.expect(_STREAM_END.search(reply.body), f"a stream of {route} had no end")
             self.outcomes["served"] += 1
+            self.features.count_served(route, body, reply)
+            if (found := _RESPONSE_ID.search(reply.body)) and not body["no_store"]:
+                chat.response_id = found[1].decode()
 
     async def keep_a_lease(self, end: float) -> None:
-        """Every repeat of one request must be billed as a read, and get the same answer to the last bit."""
+        """Every repeat of one request must be billed as a read, and get the same answer to the last bit.
+
+        The repeats resume from the lease's checkpoint, and the earlier answers give them drafts.
+        """
         system = [{"type": "text", "text": f"{CANARY} " * 40, "cache_control": {"type": "ephemeral", "ttl": "1h"}}]
         messages = [{"role": "system", "content": system}, {"role": "user", "content": "Hello"}]
-        body = {"messages": messages, "max_tokens": 4, "temperature": 0, "logprobs": True}
+        body = {"messages": messages, "max_tokens": 24, "temperature": 0, "logprobs": True}
         first = None
         while time.monotonic() < end:
             reply = await self.server.call("/v1/chat/completions", body, _KEEPER)
@@ -116,11 +133,10 @@ class Soak:
                 first = answer
             await asyncio.sleep(_WAVE_S)
 
-    async def warm_up(self, tenant: str, num_requests: int) -> None:
-        """Fill the server's history of the tenant's requests, so that its growth is not taken for a leak."""
-        history: list[str] = []
-        for _ in range(num_requests):
-            body = self.traffic.request(history, "/v1/messages", stream=False) | {"max_tokens": 0, "no_store": False}
+    async def warm_up(self, tenant: str) -> None:
+        """Fill the server's histories of the tenant's requests, so that their growth is not taken for a leak."""
+        for _ in range(REMEMBERED_REQUESTS):
+            body = self.traffic.request(Chat(), "/v1/messages", stream=False) | {"max_tokens": 1, "no_store": False}
             reply = await self.server.call("/v1/messages", body, tenant, beta=_BETA)
             reply.check()
 
@@ -130,6 +146,7 @@ class Soak:
         end = start + seconds
         clients = [self.client(number, end) for number in range(num_clients)]
         callers = asyncio.gather(self.keep_a_lease(end), self.faults.run(end), *clients)
+        watcher = asyncio.create_task(self.features.watch(self.server, end))
         sizes = []
         pools = []
         print("minute  requests  front MB   core MB forker MB  pool used  leased  retractions")
@@ -145,7 +162,7 @@ class Soak:
                 megabytes = "".join(f"{size:10.1f}" for size in sizes[-1].values())
                 row = f"{elapsed_s / 60:6.1f}{self.outcomes.total():10,}{megabytes}{pools[-1]:11.0%}"
                 print(f"{row}{stats['leased']:8}{stats['retractions']:13}", flush=True)
-        await callers
+        await asyncio.gather(callers, watcher)
 
         quarter = _SAMPLES // 4
         for name in sizes[0]:
@@ -154,6 +171,8 @@ class Soak:
             self.expect(late - early < _MAX_GROWTH_MB, f"the memory of the {name} grew")
             print(f"Memory of the {name}: {early:.1f} MB in the second quarter, {late:.1f} MB in the last.")
         self.expect(self.outcomes["reads of one lease"], "no lease was ever granted")
+        self.expect(not self.features.unused, f"the load had no {', no '.join(self.features.unused)}")
+        print(f"Features: {dict(self.features.counts)}.")
         print(f"Faults: {dict(self.faults.counts)}.")
         print(f"The pool was {median(pools):.0%} full at the median. Requests: {dict(self.outcomes)}.")
         if self.refusals_s:
@@ -224,7 +243,7 @@ class Soak:
             self.expect(is_expected, f"the log has {level} {message}")
 
     async def run(self, num_clients: int, seconds: float) -> None:
-        await asyncio.gather(*(self.warm_up(tenant, min(int(seconds), MAX_REQUESTS)) for tenant in _TENANTS))
+        await asyncio.gather(*map(self.warm_up, _TENANTS))
         await self.faults.fill_the_store_of_tokens()
         await self.load(num_clients, seconds)
         await self.check_idle()
@@ -232,11 +251,11 @@ class Soak:
         await self.drain()
 
 
-def main(minutes: float = 20, clients: int = 200, tiers: bool = True, seed: int = 0) -> None:
+def main(minutes: float = 20, clients: int = 200, tiers: bool = True, seed: int = 0, model: Kind = "recurrent") -> None:
     tenants = [*_TENANTS, _KEEPER, faults.TENANT]
     flags = _FLAGS + (_TIER_FLAGS if tiers else "")
-    with serving(tenants, flags, write_weights, tie_word_embeddings=False) as server:
-        soak = Soak(server, seed)
+    with serving(tenants, flags, partial(write_model, model), module="bench.soak.server") as server:
+        soak = Soak(server, model, seed)
         asyncio.run(soak.run(clients, minutes * 60))
     for failure, count in soak.failures.most_common(20):
         print(f"FAILED {count} times: {failure}")
