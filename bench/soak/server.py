@@ -5,8 +5,8 @@ usual bounds only after hours: until then they would grow like a leak, and never
 """
 
 from runtime.cli.main import main
-from runtime.diagnosis import history
-from runtime.front import misses
+from runtime.diagnosis.losses import history
+from runtime.diagnosis.misses import finder as misses
 
 REMEMBERED_REQUESTS = 128
 

@@ -17,7 +17,7 @@ from runtime.analysis.traces.times import TimeUnit
 from runtime.analysis.traces.trace import Trace
 from runtime.config import Config
 from runtime.diagnosis.advice import BreakCause
-from runtime.diagnosis.loss import Loss
+from runtime.diagnosis.answers import Loss
 from runtime.errors import ConfigError, TraceError
 from runtime.front.diagnostics import Diagnostics
 from runtime.front.generation import Record
@@ -88,12 +88,12 @@ def _log_as_a_server(source: Source, shape: CheckpointShape) -> None:
         usage = bill(contract, item, prompt.tokens, item.markers)
         if item.store and item.checkpoints:
             contract.cache.insert(prompt.tokens, item.scope, checkpoints=item.checkpoints)
-        case = diagnostics.open(job, prompt)
+        case = diagnostics.open(job, prompt, item.markers)
         admission = diagnostics.admit(case, Admitted(item.line, hit, usage), now)
-        diagnostics.close(case, reply=None)
         record = Record(
             job=job, prompt=prompt, admission=admission, time=now, ttft_s=None, duration_s=0, output_tokens=0, finish=""
         )
+        diagnostics.close(case, record)
         item.logged = to_line(record, b"", min_tokens, _FINE_PHRASE_TOKENS)
     if source.items[0].time_s is None and any(item.markers for item in source.items):
         source.notes.append("the bodies have no 'time', so nothing was taken to expire")

@@ -10,7 +10,7 @@ _LEAD_TOKENS = 4
 
 class ImagePlace(NamedTuple):
     path: str
-    content: int  # Python's own hash, as in `parts`
+    content: int  # Python's own hash, as in `subject`
     start: int
     end: int
 

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from radix.contract.billing import Usage
 from radix.hashing import namespace
-from runtime.diagnosis.loss import Loss
+from runtime.diagnosis.answers import Comparison, Loss, Miss
 from runtime.prompt.conversation import Constraint, Conversation, Delta, Image
 from runtime.scheduling.request import Logprob, SamplingParams
 
@@ -54,36 +54,6 @@ class Job(Struct, frozen=True, kw_only=True):
         return namespace(*secrets, self.cache_salt, *sorted(self.betas))
 
 
-class Miss(Struct, frozen=True, omit_defaults=True):
-    """Why a request read less than it might have."""
-
-    reason: Literal[
-        "no_marker",
-        "too_short",
-        "first_write",
-        "expired",
-        "lease_refused",
-        "beyond_lookback",
-        "ttl_changed",
-        "scope_changed",
-        "betas_changed",
-        "tools_changed",
-        "system_changed",
-        "messages_changed",
-    ]
-    detail: str = ""  # a sentence for people, with no prompt text in it
-    block: str | None = None  # the first block that differs
-    token_offset: int | None = None
-    tokens_lost: int | None = None
-
-
-class Comparison(Struct, frozen=True):
-    """How a prompt differs from that of one earlier job, in the terms of the Messages API's diagnostics."""
-
-    type: Literal["tools_changed", "system_changed", "messages_changed", "previous_message_not_found", "unavailable"]
-    cache_missed_input_tokens: int | None = None
-
-
 class Admission(Struct, frozen=True, kw_only=True):
     """The first update of a job."""
 
@@ -93,6 +63,7 @@ class Admission(Struct, frozen=True, kw_only=True):
     miss: Miss | None  # about the bill
     loss: Loss | None = None  # about the work
     comparison: Comparison | None = None  # None: not asked, or no difference
+    replica: int = 0  # as in `Admitted`
 
 
 class Finish(Struct, frozen=True):

@@ -14,9 +14,8 @@ from msgspec.structs import replace
 from radix.contract.billing import Breakpoint, Usage, public_length
 from radix.hashing import namespace, window_hashes
 from radix.tokens import WIDTH, Scope, common_length, unpack
-from runtime.diagnosis.loss import Loss
+from runtime.diagnosis.answers import Loss, Miss
 from runtime.front.generation import Record, Reply
-from runtime.front.job import Miss
 from runtime.front.log_tokens import HashedTokens
 
 VERSION = 1

@@ -1,7 +1,7 @@
-"""When a chat's reply has ended, has the core compute the history that its next turn will send. See docs/prewarm.md.
+"""Prewarms a chat's next turn, so that it hits although the chat template rewrites the last reply.
 
-One thread of its own finds out whether the template rewrites a reply, so that never takes a request's worker.
-Whatever goes wrong here costs the next turn a miss, and nothing else.
+When a reply has ended, this renders the history that the next turn will send, and the core computes it while idle.
+The rendering has a thread of its own, so it never takes a request's worker. A failure costs only a miss.
 """
 
 import asyncio
@@ -9,7 +9,6 @@ import itertools
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -31,11 +30,6 @@ _WHOLE_ENDINGS = "stop", "stop_string", "length"  # a reply that fills the conte
 _MAX_UNREPORTED = 16 * MAX_QUEUED  # a replica that is lost never reports its prewarms
 
 
-class _Ended(NamedTuple):
-    record: Record
-    replica: int
-
-
 class Prewarmer:
     """It belongs to the service's event loop."""
 
@@ -50,17 +44,18 @@ class Prewarmer:
         self._max_prompt_tokens = context_length - 1
         self._send = send
         self._thread = ThreadPoolExecutor(1, "prewarm")
-        self._backlog: FairQueue[_Ended] = FairQueue(MAX_QUEUED)
-        self._in_thread: _Ended | None = None  # None again if it is no longer wanted
+        self._backlog: FairQueue[Record] = FairQueue(MAX_QUEUED)
+        self._in_thread: Record | None = None  # None again if it is no longer wanted
         self._task: asyncio.Task[None] | None = None
         self._ids = itertools.count()
         self._unreported: dict[int, tuple[Record, Prewarm]] = {}  # only kept for observers
 
-    def consider(self, record: Record, replica: int) -> None:
-        """Call this for every job that ends, with the replica that had it."""
+    def consider(self, record: Record) -> None:
+        """Call this for every job that ends."""
         job = record.job
-        if self._is_on and job.conversation and job.store and record.finish in _WHOLE_ENDINGS and record.output_tokens:
-            self._backlog.add(job.tenant, _Ended(record, replica))
+        has_whole_reply = record.admission and record.output_tokens and record.finish in _WHOLE_ENDINGS
+        if self._is_on and job.conversation and job.store and has_whole_reply:
+            self._backlog.add(job.tenant, record)
             self._task = self._task or asyncio.create_task(self._work())
 
     def ended(self, event: Prewarmed) -> None:
@@ -75,7 +70,7 @@ class Prewarmer:
     def drop(self, tenant: str | None = None) -> None:
         """Send nothing for the replies that have ended so far: a tenant's, or with None all."""
         self._backlog.remove(tenant)
-        if self._in_thread and tenant in (self._in_thread.record.job.tenant, None):
+        if self._in_thread and tenant in (self._in_thread.job.tenant, None):
             self._in_thread = None
 
     def flushed(self) -> None:
@@ -91,11 +86,13 @@ class Prewarmer:
     async def _work(self) -> None:
         loop = asyncio.get_running_loop()
         while self._backlog:
-            ended = self._in_thread = self._backlog.pop()
+            record = self._backlog.pop()
+            assert record.admission
+            self._in_thread = record
             try:
-                prewarms = await loop.run_in_executor(self._thread, self._prewarms_of, ended.record)
+                prewarms = await loop.run_in_executor(self._thread, self._prewarms_of, record)
                 for prewarm in prewarms if self._in_thread else ():
-                    self._send(wire.QueuePrewarm(self._numbered(ended.record, prewarm), ended.replica))
+                    self._send(wire.QueuePrewarm(self._numbered(record, prewarm), record.admission.replica))
             except Exception:
                 log.exception("a chat's next turn could not be prewarmed")
         self._in_thread = None

@@ -25,7 +25,7 @@ from runtime.front.diagnostics import Case, Diagnostics
 from runtime.front.generation import ChoiceState, Generation, Record
 from runtime.front.job import Admission, Job
 from runtime.front.link import Connect, Link, ThreadCore
-from runtime.front.preparation import Preparer, load_codec
+from runtime.front.preparation import PreparedJob, Preparer, load_codec
 from runtime.front.prewarm import Prewarmer
 from runtime.front.request_log import RequestLog
 from runtime.front.throughput import Throughput
@@ -35,7 +35,7 @@ from runtime.model.config import ModelConfig, resolve
 from runtime.prompt.codec import Codec
 from runtime.prompt.conversation import Prompt
 from runtime.prompt.replies.reader import ReplyReader
-from runtime.scheduling.request import Admitted, Event, Finished, Prewarmed, Request, Sampled
+from runtime.scheduling.request import Admitted, Event, Finished, Prewarmed, Sampled
 from runtime.scheduling.step import RunnerInfo
 
 log = logging.getLogger("radixserve")
@@ -189,8 +189,8 @@ class Service:
         started = time.monotonic()
         job = self.defaults.for_job(job)
         first_seed = self.defaults.next_seed(job.tenant) if job.seed is None else job.seed
-        prompt, request, case = await self.in_worker(job.tenant, self._prepare, job)
-        job = case.job  # it is kept beyond the request's end, so it must hold no image's file
+        # From here on the job has no image's file, as it is kept beyond the request's end.
+        (job, prompt, request), case = await self.in_worker(job.tenant, self._prepare, job)
         if self.waits_for_room:
             await self._wait_for_room(job.n)
         name = job.tenant, job.id
@@ -227,10 +227,10 @@ class Service:
 
     async def probe(self, job: Job) -> Admission:
         """The admission that this job would get now, with no effect."""
-        job = self.defaults.for_job(job)
-        prompt, request, case = await self.in_worker(job.tenant, self._prepare, job)
-        admitted = await self._link.call(wire.Probe(replace(request, images=prompt.images)), Admitted)
-        return self._diagnostics.explain(case, admitted, time.monotonic())
+        prepared, case = await self.in_worker(job.tenant, self._prepare, self.defaults.for_job(job))
+        without_files = replace(prepared.request, images=prepared.prompt.images)
+        admitted = await self._link.call(wire.Probe(without_files), Admitted)
+        return self._diagnostics.probe(case, admitted, time.monotonic())
 
     def abort(self, tenant: str | None, id: str | None) -> None:
         """Abort a tenant's job. None means every tenant, or every job."""
@@ -287,9 +287,9 @@ class Service:
 
         return await self._worker_turns.run(tenant, start)
 
-    def _prepare(self, job: Job) -> tuple[Prompt, Request, Case]:
-        job, prompt, request = self._preparer.prepare(job)
-        return prompt, request, self._diagnostics.open(job, prompt)
+    def _prepare(self, job: Job) -> tuple[PreparedJob, Case]:
+        prepared = self._preparer.prepare(job)
+        return prepared, self._diagnostics.open(prepared.job, prepared.prompt, prepared.request.breakpoints)
 
     def _check_size(self, job: Job) -> None:
         if job.n > self.max_requests_at_once:  # not an overload, since no retry could succeed
@@ -350,18 +350,12 @@ class Service:
         name = record.job.tenant, record.job.id
         if self._jobs.get(name) is active:  # a newer job may have taken the id
             del self._jobs[name]
-        remember: Callable[[Record], None] = partial(self._remember, active.case)
-        for observer in [remember, *self.observers]:
+        remember: Callable[[Record], None] = partial(self._diagnostics.close, active.case)
+        for observer in [remember, self.prewarmer.consider, *self.observers]:
             try:
                 observer(record)
             except Exception:
                 log.exception("an observer failed")
-
-    def _remember(self, case: Case, record: Record) -> None:
-        if not record.unreached_tokens and record.finish != "error":
-            self._diagnostics.close(case, record.replies[0], was_cut=record.finish in ("abort", "stop_string"))
-        if case.outcome:
-            self.prewarmer.consider(record, case.outcome.replica)
 
     def _lost(self, error: EngineError) -> None:
         for id, (active, _) in list(self._requests.items()):

@@ -16,7 +16,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 from starlette.responses import Response
 
-from runtime.diagnosis.loss import Reason
+from runtime.diagnosis.answers import Reason
 from runtime.errors import InvalidRequestError
 from runtime.front.acceptance import Acceptance
 from runtime.front.generation import Record

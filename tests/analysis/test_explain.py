@@ -13,9 +13,10 @@ import pytest
 from radix import Breakpoint, Usage, pack
 from runtime import ConfigError, explain, simulate
 from runtime.cli.main import main
+from runtime.diagnosis.answers import Miss
 from runtime.front import request_log
 from runtime.front.generation import Record
-from runtime.front.job import Admission, Job, Miss
+from runtime.front.job import Admission, Job
 from runtime.front.log_format import to_line
 from runtime.front.request_log import RequestLog
 from runtime.prompt.conversation import Prompt, Span

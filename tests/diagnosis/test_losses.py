@@ -1,5 +1,6 @@
 """`usage.engine.loss` through the real routes. No request has a marker unless its test says so."""
 
+import asyncio
 import logging
 import pickle
 
@@ -9,12 +10,13 @@ from msgspec.structs import replace
 from radix import pack
 from runtime import explain
 from runtime.client import Watcher
-from runtime.diagnosis import history
 from runtime.diagnosis.advice import ADVICE
+from runtime.diagnosis.losses import history
+from runtime.front.generation import Generation
 from tests.support.chats import MARK, WEATHER, call_text, events_of, prose, text
 from tests.support.cluster import FleetServer
 from tests.support.prompts import FORGETFUL
-from tests.support.server import LiveServer, ScriptedRunner
+from tests.support.server import LiveServer, ScriptedRunner, wait_until
 
 RULES = prose("rules", 150)
 CLOCK = {"name": "clock", "description": prose("clock", 20), "input_schema": {"type": "object"}}
@@ -283,6 +285,23 @@ def test_a_flush_is_named_to_a_chat_that_goes_on_and_is_a_fresh_start_for_others
     assert verdict(chat.turn())[:2] == ("evicted", "flushed")
     again = Talk(tight, "again")
     assert [again.turn(), again.turn()] == [None, None]
+
+
+def test_a_flush_during_a_reply_is_not_taken_for_a_lack_of_memory(tight, monkeypatch):
+    chat = Talk(tight, "flushed meanwhile")
+    flushes = []
+    admit = Generation.admit
+
+    def admit_and_flush(generation, admission):
+        admit(generation, admission)
+        flushes.append(asyncio.create_task(tight.service.flush()))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Generation, "admit", admit_and_flush)
+        patch.setattr(tight.runner, "step_s", 0.002)
+        chat.turn()
+    wait_until(flushes[0].done)
+    assert verdict(chat.turn())[:2] == ("evicted", "flushed")
 
 
 def test_what_was_not_stored_is_not_lost(server):

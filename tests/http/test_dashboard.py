@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
-from runtime.diagnosis.loss import Loss, Reason
+from runtime.diagnosis.answers import Loss, Reason
 from runtime.http.dashboard import engine_watch, routes
 from runtime.http.dashboard.traffic import SPANS, Traffic
 from tests.support.dashboard import MANUAL, ask, converse, data, hung_step, keyed_flags, with_clock

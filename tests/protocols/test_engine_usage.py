@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from runtime.diagnosis.loss import Loss
+from runtime.diagnosis.answers import Loss
 from runtime.front.generation import Generation
 from tests.support.chats import HELLO, events_of
 from tests.support.server import wait_until

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from runtime.diagnosis.loss import Loss
+from runtime.diagnosis.answers import Loss
 from runtime.front.generation import Record
 from runtime.http.work import computed_tokens, lost_tokens
 from runtime.protocols.call import Json

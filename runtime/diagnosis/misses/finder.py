@@ -1,9 +1,4 @@
-"""Explains why a request missed the cache, by comparing its prompt with the same tenant's recent ones.
-
-- It keeps profiles, never text or tokens, and reads no clock.
-- Each tenant has a bounded history of its own, so nobody's traffic shows in another's, or pushes it out.
-- It only explains a bill. Nothing here changes what is cached or charged.
-"""
+"""Explains why a request missed the cache, by comparing its prompt with the same tenant's recent ones."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -12,11 +7,11 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from radix.contract.billing import Breakpoint, Usage, floor_to_block, public_length
+from radix.contract.billing import Breakpoint, Usage, floor_to_block
 from radix.tokens import BLOCK_TOKENS
 from radix.ttl import TTL_S
-from runtime.front.job import Comparison, Miss
-from runtime.front.prompt_profile import ALIKE_TOKENS, PromptProfile, are_alike, digest_of, first_changed_block
+from runtime.diagnosis.answers import Comparison, Miss
+from runtime.diagnosis.misses.profile import ALIKE_TOKENS, PromptProfile, are_alike, digest_of, first_changed_block
 from runtime.prompt.conversation import Section
 
 # The limits of one tenant's history.
@@ -48,7 +43,7 @@ class _History:
     def add(self, request: _PastRequest) -> None:
         prompt = request.prompt
         self._drop(prompt.id)
-        if prompt.points:
+        if prompt.markers:
             self.requests[prompt.id] = request
             self.num_bytes += prompt.num_bytes
         else:
@@ -72,7 +67,7 @@ class MissFinder:
     def remember(self, profile: PromptProfile, usage: Usage, now: float) -> None:
         history = self._histories.setdefault(profile.tenant, _History())
         kept = _kept_tokens(usage)
-        points = [point for point in profile.points if point.position <= kept]
+        points = [point for point in profile.markers if point.position <= kept]
         if profile.has_checkpoints:  # no checkpoint can be taken behind the read, so a breakpoint there only renews
             read = usage.cache_read_input_tokens
             points = [point for point in points if point.position >= read or self._is_live(profile, point, now)]
@@ -112,16 +107,16 @@ class MissFinder:
             return None if key in history.unmarked else Comparison("previous_message_not_found")
         new = profile
         old = history.requests[key].prompt
-        if not new.points:
+        if not new.markers:
             return None
-        if new.salt != old.salt:
+        if new.setting.salt != old.setting.salt:
             return Comparison("unavailable")
         common = new.common(old)
         end = min(new.end, old.end)
         if common < end:
-            intact = max((point.position for point in old.points if point.position <= common), default=0)
+            intact = max((point.position for point in old.markers if point.position <= common), default=0)
             return Comparison(_CHANGED[first_changed_block(new, old).section], end - intact)
-        if new.betas != old.betas or public_length(new.points) != public_length(old.points):
+        if new.setting.betas != old.setting.betas or new.setting.public_length != old.setting.public_length:
             return Comparison("unavailable")
         return None
 
@@ -131,7 +126,7 @@ class MissFinder:
         return any(
             (digest, offset) == link and now - request.time < self._ttl_s(old_point)
             for request in reversed(self._histories[new.tenant].requests.values())
-            if request.prompt.betas == new.betas
+            if request.prompt.setting.betas == new.setting.betas
             for digest, offset, old_point in request.entries
         )
 
@@ -154,11 +149,11 @@ class MissFinder:
                 f"the entry at token {point.position} was last marked {idle_s:.1f} s ago, and its TTL is {ttl_s:g} s"
             )
             return Miss("expired", detail, tokens_lost=lost)
-        if old.betas != new.betas:
+        if old.setting.betas != new.setting.betas:
             detail = "the same prefix was written with another set of anthropic-beta values"
             return Miss("betas_changed", detail, tokens_lost=lost)
-        old_public = public_length(old.points)
-        new_public = public_length(new.points)
+        old_public = old.setting.public_length
+        new_public = new.setting.public_length
         if old_public != new_public:
             detail = f"the global part of the prompt was {old_public} tokens long, and is now {new_public}"
             return Miss("scope_changed", detail, tokens_lost=lost)
@@ -174,7 +169,7 @@ def _evident_miss(profile: PromptProfile, usage: Usage) -> Miss | None:
     """The causes that the prompt and its bill show without any history."""
     if profile.longest_marked is None:
         return Miss("no_marker", "no block has cache_control, so the whole prompt is plain input")
-    if not profile.points:
+    if not profile.markers:
         needed = floor_to_block(max(profile.min_tokens, 1) + BLOCK_TOKENS - 1)
         return Miss("too_short", f"the last marker is at token {profile.longest_marked}; it takes {needed}")
     if "over_quota" in usage.shortfalls or "over_budget" in usage.shortfalls:
@@ -204,7 +199,7 @@ def _deepest_entry(
             if point.position <= depth or not new.chain.startswith(digest, offset):
                 continue
             # If the global part itself was edited, the cause is the edit, and not the boundary that it moved.
-            public = public_length(request.prompt.points)
+            public = request.prompt.setting.public_length
             if 0 < public <= new.end and not new.agrees(request.prompt, public):
                 continue
             found = request, point
@@ -254,8 +249,8 @@ def _changed_prompt(new: PromptProfile, recent: list[_PastRequest], read: int) -
         detail += "; the image there is another file (resend the same bytes)"
     elif image == "image_removed":
         detail += "; the image that was there is gone (resend the same bytes, or drop many at once)"
-    if new.day != best.prompt.day:
+    if new.setting.day != best.prompt.setting.day:
         detail += "; the chat template prints the date, which has changed since (--template-date fixes it)"
-    if new.options != best.prompt.options:
+    if new.setting.options != best.prompt.setting.options:
         detail += "; thinking, effort or template options differ too, and a template may print those ahead of it"
     return Miss(_CHANGED[section], detail, block, offset, lost)

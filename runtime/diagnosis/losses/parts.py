@@ -1,7 +1,4 @@
-"""A chat as a list of hashed parts: each tool, the system prompt, each message, and the reply.
-
-The hashes are Python's own, which are keyed anew in each process. They are never stored or shown.
-"""
+"""A chat as a list of hashed parts: the system prompt, each message, and the reply."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -24,12 +21,6 @@ _IMAGE_SIGN = "\N{OBJECT REPLACEMENT CHARACTER}"  # keeps an image's place among
 _SHORT_CHARACTERS = 24
 
 
-class ToolPart(NamedTuple):
-    number: int  # among all tools, deferred ones too
-    name: int
-    definition: int
-
-
 class Part(NamedTuple):
     """The system prompt, or one message."""
 
@@ -44,14 +35,6 @@ class Part(NamedTuple):
     @property
     def num_tokens(self) -> int:
         return self.end - self.start
-
-
-def tool_parts(chat: Conversation) -> tuple[ToolPart, ...]:
-    return tuple(
-        ToolPart(index, hash(tool.name), hash((tool.name, tool.description, repr(tool.parameters))))
-        for index, tool in enumerate(chat.tools)
-        if not tool.deferred
-    )
 
 
 def message_parts(chat: Conversation, spans: tuple[Span, ...]) -> tuple[Part, tuple[Part, ...]]:

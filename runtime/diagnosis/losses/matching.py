@@ -14,8 +14,8 @@ from functools import cached_property
 import numpy as np
 
 from radix.tokens import BLOCK_TOKENS
-from runtime.diagnosis.hashes import KnownText
-from runtime.diagnosis.turns import NewTurn, PastTurn
+from runtime.diagnosis.losses.hashes import KnownText
+from runtime.diagnosis.losses.turns import NewTurn, PastTurn
 
 _ALIKE = 0.5  # a text with this share of known phrases is an edit of an old one; with less, it is new
 _MAX_COMPARED = 6  # candidates of each of the first two kinds

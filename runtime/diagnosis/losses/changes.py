@@ -1,17 +1,17 @@
 """Names what made a turn's tokens leave those of the turn before: the caller, or else the chat template."""
 
 from collections.abc import Callable
-from itertools import zip_longest
 from typing import NamedTuple, TypeAlias
 
 from radix.contract.billing import floor_to_block
 from radix.tokens import BLOCK_TOKENS, unpack
 from runtime.diagnosis.advice import Cause, cause_in_text, cause_in_tools
+from runtime.diagnosis.answers import Reason
 from runtime.diagnosis.images import changed_image
-from runtime.diagnosis.loss import Reason
-from runtime.diagnosis.matching import Match
-from runtime.diagnosis.parts import Part, group_of
-from runtime.diagnosis.turns import Divergence, NewTurn, PastTurn
+from runtime.diagnosis.losses.matching import Match
+from runtime.diagnosis.losses.parts import Part, group_of
+from runtime.diagnosis.losses.turns import Divergence, NewTurn, PastTurn
+from runtime.diagnosis.subject import first_changed_tool
 
 Decode: TypeAlias = Callable[[list[int]], str]
 
@@ -25,8 +25,10 @@ class Finding(NamedTuple):
 def find_change(match: Match, fork: Divergence, decode: Decode) -> Finding:
     new = match.new
     old = match.old
-    if finding := _changed_tool(new, old):
-        return finding
+    cause: Cause
+    if block := first_changed_tool(new.tools, old.tools):
+        cause = cause_in_tools([tool.name for tool in old.tools], [tool.name for tool in new.tools]) or "tool_edit"
+        return Finding("tools_changed", cause, block)
     if _differs(new.system, old.system, fork):
         cause = _cause_in(new, new.system, old.system, fork, decode)
         return Finding("system_changed", cause, _block_in(new, "system", fork.common))
@@ -59,15 +61,6 @@ def cause_at(new: NewTurn, fork: Divergence, decode: Decode) -> Cause:
 
 def block_at(new: NewTurn, position: int) -> str | None:
     return next((span.path for span in new.prompt.spans if span.end > position), None)
-
-
-def _changed_tool(new: NewTurn, old: PastTurn) -> Finding | None:
-    """Tools go by their hashes alone, because a template may put them anywhere."""
-    for now, was in zip_longest(new.tools, old.tools):
-        if now is None or was is None or now.definition != was.definition:
-            cause = cause_in_tools([tool.name for tool in old.tools], [tool.name for tool in new.tools])
-            return Finding("tools_changed", cause or "tool_edit", f"tools.{(now or was).number}")
-    return None
 
 
 def _differs(now: Part, was: Part, fork: Divergence) -> bool:
@@ -103,7 +96,8 @@ def _cause_in_template(new: NewTurn, old: PastTurn, fork: Divergence) -> Cause:
     is_ahead_of_replies = all(part.role != "assistant" or part.start >= fork.limit for part in new.messages)
     if new.setting.day != old.setting.day and is_ahead_of_replies:
         return "date"
-    if new.setting.options != old.setting.options and is_ahead_of_replies:
+    has_other_options = new.setting.options != old.setting.options or new.setting.tools_first != old.setting.tools_first
+    if has_other_options and is_ahead_of_replies:
         return "options"
     return "rewritten" if _rewrites_reply(new, old, fork) else "respelt"
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 from itertools import islice
 
-from runtime.diagnosis.turns import NewTurn, PastTurn, Turn
+from runtime.diagnosis.losses.turns import NewTurn, PastTurn, Turn
 
 MAX_TURNS = 8192
 MAX_BYTES = 32 << 20  # about 150 conversations of 128k tokens

@@ -12,29 +12,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from radix.contract.billing import Breakpoint, public_length
+from radix.contract.billing import Breakpoint
 from radix.tokens import BLOCK_TOKENS, IntArray, unpack
-from runtime.diagnosis.hashes import Hashes, distinct, least_phrase, phrase_hashes, prefix_hashes
-from runtime.diagnosis.images import ImagePlace, image_places
-from runtime.diagnosis.parts import Part, ToolPart, message_parts, reply_part, tool_parts
-from runtime.prompt.conversation import ContentBlock, Conversation, Delta, Prompt
+from runtime.diagnosis.images import ImagePlace
+from runtime.diagnosis.losses.hashes import Hashes, distinct, least_phrase, phrase_hashes, prefix_hashes
+from runtime.diagnosis.losses.parts import Part, message_parts, reply_part
+from runtime.diagnosis.subject import HashedTool, Setting, Subject
+from runtime.prompt.conversation import ContentBlock, Delta, Prompt
 
 _PART_BYTES = 320  # roughly what a part takes in memory
 _TURN_BYTES = 2500  # and a turn with no tokens, with its entries in the history
-
-
-class Setting(NamedTuple):
-    """What decides a prompt's tokens and their path in the cache, beside the chat itself."""
-
-    salt: int
-    betas: int
-    public_length: int
-    options: int  # for the template
-    day: int  # as in `Prompt`
-
-    @property
-    def namespace(self) -> tuple[int, int]:
-        return self.salt, self.betas
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
@@ -42,7 +29,7 @@ class Turn:
     tenant: str
     key: int  # a hash of the caller's `prompt_cache_key`; 0 if there is none
     setting: Setting
-    tools: tuple[ToolPart, ...]
+    tools: tuple[HashedTool, ...]
     system: Part
     head: int  # a hash of the tools and the system prompt
     messages: tuple[Part, ...]  # without a prefill, which is the start of the reply
@@ -157,41 +144,32 @@ class NewTurn(Turn):
         )
 
 
-def new_turn(
-    chat: Conversation,
-    prompt: Prompt,
-    *,
-    tenant: str,
-    key: str,
-    salt: str,
-    betas: frozenset[str],
-    min_cacheable_tokens: int,
-    shows_thinking_from: int,
-) -> NewTurn:
+def new_turn(subject: Subject, shows_thinking_from: int) -> NewTurn:
+    """`shows_thinking_from` is the index in the chat of the first message whose reasoning the template shows."""
+    chat = subject.chat
+    prompt = subject.prompt
+    tools = subject.tools
     tokens = unpack(prompt.tokens)
-    markers = prompt.effective_breakpoints(min_cacheable_tokens)
-    tools = tool_parts(chat)
     system, messages = message_parts(chat, prompt.spans)
     num_system_messages = len(chat.messages) - len(messages)
     if chat.prefill:
         messages = messages[:-1]
-    options = hash(repr((sorted(chat.template_options.items()), chat.effort, chat.tools_first)))
     phrases = phrase_hashes(tokens)
     tools_end = max((span.end for span in prompt.spans[: len(tools)]), default=0)
     first_end = messages[0].end if messages else system.end
     return NewTurn(
-        tenant=tenant,
-        key=hash(key) if key else 0,
-        setting=Setting(hash(salt), hash(betas), public_length(markers), options, prompt.day),
+        tenant=subject.tenant,
+        key=hash(subject.key) if subject.key else 0,
+        setting=subject.setting,
         tools=tools,
         system=system,
         head=hash((system.spelling, *(tool.definition for tool in tools))),
         messages=messages,
-        images=image_places(prompt),
+        images=subject.images,
         likenesses=(least_phrase(phrases, tools_end, system.end), least_phrase(phrases, system.end, first_end)),
         chain=_chain(messages, 0),
         prompt=prompt,
-        markers=markers,
+        markers=subject.markers,
         last_reply=_last_reply(messages),
         shows_thinking_from=shows_thinking_from - num_system_messages,
         prefix_hashes=prefix_hashes(tokens),

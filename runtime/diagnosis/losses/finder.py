@@ -1,20 +1,15 @@
-"""Says how many tokens a chat computed again that its conversation had computed before, why, and where.
-
-- Each tenant has a bounded history of its own, so nobody's traffic shows in another's, or pushes it out.
-- It keeps hashes and counts, never text or tokens, and reads no clock.
-- It only explains. Nothing here changes what is cached or charged.
-"""
+"""Says how many tokens a chat computed again that its conversation had computed before, why, and where."""
 
 from collections import defaultdict
 from typing import NamedTuple
 
 from radix.tokens import BLOCK_TOKENS
 from runtime.diagnosis.advice import ADVICE, Cause
-from runtime.diagnosis.changes import Decode, block_at, cause_at, find_change
-from runtime.diagnosis.history import History
-from runtime.diagnosis.loss import Loss, Reason
-from runtime.diagnosis.matching import Match, find_match
-from runtime.diagnosis.turns import Divergence, NewTurn, PastTurn
+from runtime.diagnosis.answers import Loss, Reason
+from runtime.diagnosis.losses.changes import Decode, block_at, cause_at, find_change
+from runtime.diagnosis.losses.history import History
+from runtime.diagnosis.losses.matching import Match, find_match
+from runtime.diagnosis.losses.turns import Divergence, NewTurn, PastTurn
 
 
 class Diagnosis(NamedTuple):
@@ -27,7 +22,7 @@ class LossFinder:
     def __init__(self, decode: Decode) -> None:
         self._decode = decode
         self._histories: defaultdict[str, History] = defaultdict(History)
-        self._flushed: dict[str, History] = {}  # the histories as they were at the last flush
+        self._flushed: defaultdict[str, History] = defaultdict(History)  # as they were at the last flush
 
     def diagnose(self, new: NewTurn, hit: int, replica: int = 0) -> Diagnosis:
         """It changes nothing."""
@@ -50,9 +45,10 @@ class LossFinder:
         last_message = old.messages[old.num_sent - 1] if old.num_sent else old.system
         return Diagnosis(loss, old, only_appends=new.divergence(old).common >= last_message.end)
 
-    def remember(self, turn: PastTurn, diagnosis: Diagnosis) -> None:
-        """Call this for a turn that has left its prompt in the cache."""
-        self._histories[turn.tenant].add(turn, diagnosis.previous)
+    def remember(self, turn: PastTurn, diagnosis: Diagnosis, *, was_flushed: bool) -> None:
+        """Call this for a turn whose whole prompt was computed. `was_flushed`: a flush came while it ran."""
+        histories = self._flushed if was_flushed else self._histories
+        histories[turn.tenant].add(turn, diagnosis.previous)
 
     def flush(self) -> None:
         self._flushed |= self._histories

@@ -1,13 +1,12 @@
-"""A prompt reduced to hashes and counts, and the comparisons that `misses` makes between two of them.
+"""A prompt reduced to hashes and counts, and the comparisons that `finder` makes between two of them.
 
 A profile holds no text and no tokens. Making one takes time that grows with the prompt, so it is done off the
 event loop. Comparing two is quick.
 """
 
 from bisect import bisect_left, bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import blake2b
-from itertools import zip_longest
 from typing import Literal, NamedTuple, get_args
 
 import numpy as np
@@ -16,9 +15,9 @@ from numpy.typing import NDArray
 from radix.contract.billing import Breakpoint, floor_to_block
 from radix.hashing import block_hashes, window_hashes
 from radix.tokens import BLOCK_TOKENS, WIDTH, IntArray, unpack
-from runtime.diagnosis.images import ImagePlace, changed_image, image_places
-from runtime.front.job import Job
-from runtime.prompt.conversation import Conversation, Prompt, Section, Span
+from runtime.diagnosis.images import ImagePlace, changed_image
+from runtime.diagnosis.subject import HashedTool, Setting, Subject, first_changed_tool
+from runtime.prompt.conversation import Section, Span
 
 ALIKE_TOKENS = 2 * BLOCK_TOKENS  # any two prompts may share this much, from the chat template alone
 
@@ -31,22 +30,19 @@ _EMPTY_BUCKET = np.iinfo(np.uint32).max
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PromptProfile:
-    """A prompt with no effective breakpoint has nothing to lose, so only its first four fields are filled in."""
+    """A prompt with no effective breakpoint has nothing to lose, so only its first five fields are filled in."""
 
     id: bytes
     tenant: str
+    setting: Setting
     min_tokens: int
     longest_marked: int | None  # the last marker's position, before flooring
-    points: tuple[Breakpoint, ...] = ()  # the effective ones
+    markers: tuple[Breakpoint, ...] = ()  # those that take effect
     has_checkpoints: bool = False  # the model needs one for each entry
-    betas: bytes = b""
-    salt: bytes = b""
-    day: int = 0  # as in `Prompt`
-    options: bytes = b""  # a digest of what the request tells the template, beside its messages and tools
     chain: bytes = b""  # a chained digest for each block up to the last breakpoint; betas and scope are left out
     spans: tuple[Span, ...] = ()
     span_tails: tuple[bytes, ...] = ()  # a digest of each span's last, partial block
-    tools: tuple[tuple[int, bytes], ...] = ()  # the index and a digest of each tool in the prefix
+    tools: tuple[HashedTool, ...] = ()
     images: tuple[ImagePlace, ...] = ()
     sketch: bytes = b""  # uint32 [2, _BUCKETS]: one row for what precedes the messages, and one for the messages
     sizes: tuple[int, int] = (0, 0)  # the tokens in those two parts
@@ -54,7 +50,7 @@ class PromptProfile:
 
     @property
     def end(self) -> int:
-        return self.points[-1].position if self.points else 0
+        return self.markers[-1].position if self.markers else 0
 
     @property
     def num_bytes(self) -> int:
@@ -80,50 +76,44 @@ def digest_of(value: object) -> bytes:
     return blake2b(repr(value).encode(), digest_size=_DIGEST_BYTES).digest()
 
 
-def profile_of(job: Job, prompt: Prompt, min_tokens: int) -> PromptProfile:
-    points = prompt.effective_breakpoints(min_tokens)
+def profile_of(subject: Subject, min_tokens: int) -> PromptProfile:
+    prompt = subject.prompt
     has_checkpoints = prompt.checkpoints is not None
     marked = max((point.position for point in prompt.breakpoints), default=None)
     if marked and has_checkpoints:
         marked = min(marked, len(prompt.tokens) // WIDTH - 1)
-    if not points:
-        return PromptProfile(id=digest_of(job.id), tenant=job.tenant, min_tokens=min_tokens, longest_marked=marked)
+    bare = PromptProfile(
+        id=digest_of(subject.id),
+        tenant=subject.tenant,
+        setting=subject.setting,
+        min_tokens=min_tokens,
+        longest_marked=marked,
+    )
+    if not subject.markers:
+        return bare
 
-    end = points[-1].position
+    end = subject.markers[-1].position
     tokens = unpack(prompt.tokens)[:end]
-    # The salt and the betas are hashed apart, and not as the job's namespace, so that a miss can name the betas.
-    salt = digest_of(job.cache_salt)
-    hashes = block_hashes(tokens, tenant=job.tenant, namespace=salt.hex(), public_length=0)
+    # The chain has the salt but not the betas, so that a miss can name the betas.
+    salt = digest_of(subject.salt)
+    hashes = block_hashes(tokens, tenant=subject.tenant, namespace=salt.hex(), public_length=0)
 
     spans = prompt.spans[: bisect_left(prompt.spans, end, key=_span_end) + 1]
     tails = [prompt.tokens[floor_to_block(span.end) * WIDTH : span.end * WIDTH] for span in spans]
     head_ends = [span.end for span in spans if span.section != "messages"]
     head = min(end, max(head_ends, default=0))
-
-    chat = job.conversation or Conversation(messages=())
-    return PromptProfile(
-        id=digest_of(job.id),
-        tenant=job.tenant,
-        min_tokens=min_tokens,
-        longest_marked=marked,
-        points=points,
+    return replace(
+        bare,
+        markers=subject.markers,
         has_checkpoints=has_checkpoints,
-        betas=digest_of(sorted(job.betas)),
-        salt=salt,
-        day=prompt.day,
-        options=digest_of((chat.template_options, chat.effort)),
         chain=b"".join(digest[:_DIGEST_BYTES] for digest in hashes),
         spans=spans,
         span_tails=tuple(map(digest_of, tails)),
-        tools=tuple(
-            (index, digest_of((tool.name, tool.description, tool.parameters)))
-            for index, tool in enumerate(chat.tools)
-            if not tool.deferred
-        ),
-        images=image_places(prompt),
+        tools=subject.tools,
+        images=subject.images,
         sketch=_sketch(tokens[:head], salt) + _sketch(tokens[head:], salt),
         sizes=(head, end - head),
-        is_first_turn=all(message.role != "assistant" for message in chat.messages),
+        is_first_turn=all(message.role != "assistant" for message in subject.chat.messages),
     )
 
 
@@ -181,12 +171,8 @@ def first_changed_block(new: PromptProfile, old: PromptProfile) -> ChangedBlock:
         in_new += 1
         in_old += 1
 
-    # Tools are compared by content, because a template may render them inside the span of a later block.
-    for new_tool, old_tool in zip_longest(new.tools, old.tools):
-        if new_tool is None or old_tool is None or new_tool[1] != old_tool[1]:
-            index, _ = new_tool or old_tool
-            return ChangedBlock("tools", f"tools.{index}", offset)
-
+    if block := first_changed_tool(new.tools, old.tools):
+        return ChangedBlock("tools", block, offset)
     candidates = [*new.spans[in_new : in_new + 1], *old.spans[in_old : in_old + 1]]
     if not candidates:
         return ChangedBlock("messages", None, offset)

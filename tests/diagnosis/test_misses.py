@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from radix import Breakpoint, PromptCache, RadixCache, pack
 from radix.hashing import namespace
-from runtime.front import misses
-from runtime.front.job import Comparison, Job
-from runtime.front.misses import MissFinder
-from runtime.front.prompt_profile import profile_of
+from runtime.diagnosis.answers import Comparison
+from runtime.diagnosis.misses import finder as misses
+from runtime.diagnosis.misses.finder import MissFinder
+from runtime.diagnosis.misses.profile import profile_of
+from runtime.diagnosis.subject import Subject
 from runtime.prompt.conversation import Conversation, Message, Prompt, Span, Text, Tool
-from runtime.scheduling.request import SamplingParams
 
 MIN_TOKENS = 64
 
@@ -57,17 +57,18 @@ class Server:
         chat, prompt = request or build(**parts)
         if self.contract.cache.checkpoint_slots:
             prompt = replace(prompt, checkpoints=())
-        job = Job(
+        subject = Subject(
             id=f"msg_{next(self.ids)}",
             tenant=tenant,
-            prompt=chat,
-            params=SamplingParams(),
+            chat=chat,
+            prompt=prompt,
+            markers=prompt.effective_breakpoints(MIN_TOKENS),
             betas=frozenset(betas),
-            cache_salt=salt,
+            salt=salt,
         )
         space = namespace(salt, *sorted(betas))
         usage = self.contract.bill(prompt.tokens, prompt.breakpoints, tenant=tenant, namespace=space, now=now)
-        self.last = profile_of(job, prompt, MIN_TOKENS)
+        self.last = profile_of(subject, MIN_TOKENS)
         miss = self.finder.explain(self.last, usage, now)
         assert miss == self.finder.explain(self.last, usage, now)
         self.finder.remember(self.last, usage, now)
@@ -261,6 +262,8 @@ def test_a_change_that_the_template_may_have_made_is_named(send):
     assert "template" not in detail("b")
     assert "--template-date" in detail("c", day=1)
     assert "effort" in (latest := detail("d", day=1, effort="high")) and "date" not in latest
+    detail("e", template_options={"one": 1, "two": 2})
+    assert "options" not in detail("f", template_options={"two": 2, "one": 1}, tools_first=True)
 
 
 def test_comparison_looks_at_the_requests_and_not_at_the_cache(send):
