@@ -117,22 +117,6 @@ def check_count(path: str, count: int, limit: int, unit: str) -> None:
         raise InvalidRequestError(f"{path}: at most {limit:,} {unit} are allowed, but there are {count:,}")
 
 
-def is_given(value: object) -> bool:
-    """Some clients send a field that they do not use as an object, or a batch's list, with nothing but blanks."""
-    if isinstance(value, dict):
-        return any(each not in (None, "") for each in value.values())
-    if isinstance(value, list):
-        return any(each not in (None, "") for each in value)
-    return bool(value)
-
-
-def refuse_fields(body: object, *names: str, advice: str = "leave it out") -> None:
-    """Refuse the fields that this server cannot honour, and that would change the answer if they were ignored."""
-    for name in names:
-        if is_given(getattr(body, name)):
-            raise InvalidRequestError(f"{name}: not supported by this server; {advice}")
-
-
 def _check_shape(body: bytes, path: str) -> None:
     """Check the depth and the number of values, without parsing."""
     if len(body) < _SMALL_BYTES and body.count(b"[") + body.count(b"{") <= MAX_JSON_DEPTH:

@@ -1,5 +1,6 @@
 """The sampling fields that the protocols share, and the job that they make. A null is like a missing field."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec import Meta, Struct
@@ -136,6 +137,11 @@ def _clash_notices(prompt: Conversation | str | list[int], constraint: Constrain
 
 def _notices(subject: str, keywords: list[str]) -> list[str]:
     return [f"in {subject}, {', '.join(keywords)} could not be enforced in full"] if keywords else []
+
+
+def with_notices(job: Job, notices: Iterable[str]) -> Job:
+    """Tell the caller more of what was left out of its request. Each thing is said once."""
+    return replace(job, notices=tuple(dict.fromkeys([*job.notices, *notices])))
 
 
 def joined_salt(cache_salt: str | None, extra_key: str | None) -> str:

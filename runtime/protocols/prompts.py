@@ -6,8 +6,11 @@ from typing import Any
 from radix.tokens import WIDTH
 from runtime.errors import InvalidRequestError
 from runtime.front.job import Job
+from runtime.images.sight import Blindness
 from runtime.prompt.conversation import Conversation
 from runtime.protocols.bodies import MAX_BATCH, MAX_BATCH_BYTES, check_count
+from runtime.protocols.caller import Origin
+from runtime.protocols.fields import with_notices
 
 _ENTRY_BYTES = 64  # what a logit bias or a stop id takes in memory
 
@@ -29,7 +32,7 @@ def split_prompts(prompts: str | list[Any], path: str) -> list[str | list[int]]:
     return list(prompts) if is_batch(prompts) else [prompts]
 
 
-def collect_jobs(jobs: Iterable[Job]) -> list[Job]:
+def collect_jobs(origin: Origin, jobs: Iterable[Job]) -> list[Job]:
     """Make a list of jobs, unless they take too much memory.
 
     Every sequence gets a copy of its prompt and settings, so a small body could grow into gigabytes.
@@ -43,8 +46,19 @@ def collect_jobs(jobs: Iterable[Job]) -> list[Job]:
                 f"the batch: with a copy of its prompt and settings for each sequence it may take "
                 f"{MAX_BATCH_BYTES // 2**20} MiB; send it in parts"
             )
-        collected.append(job)
+        collected.append(_note_missing_image(origin, job))
     return collected
+
+
+def _note_missing_image(origin: Origin, job: Job) -> Job:
+    """It is no error, because a prompt of text alone may quote the placeholder."""
+    if isinstance(origin.sight, Blindness) or job.images or not isinstance(job.prompt, str):
+        return job
+    placeholder = origin.sight.placeholder
+    if placeholder not in job.prompt:
+        return job
+    notice = f"the prompt has {placeholder}, but the model sees no image there; send it as image_data, to /generate"
+    return with_notices(job, [notice])
 
 
 def _sequence_bytes(job: Job) -> int:

@@ -75,7 +75,7 @@ def engine_usage(job: Job, admission: Admission) -> Json:
 
 def notice_of(job: Job) -> Json:
     """The field that says what was left out of a request, if anything was."""
-    return {"notice": "; ".join(dict.fromkeys(job.notices))} if job.notices else {}
+    return {"notice": "; ".join(job.notices)} if job.notices else {}
 
 
 def hits_by_source(*admissions: Admission) -> dict[str, int] | None:

@@ -17,10 +17,11 @@ from runtime.front.checks import check_token_ids
 from runtime.prompt.budget import Budget
 from runtime.prompt.conversation import Conversation
 from runtime.prompt.tokenizer import TextRun, Tokenizer
-from runtime.protocols.bodies import MAX_BATCH, check_count, decode, refuse_fields
+from runtime.protocols.bodies import MAX_BATCH, check_count, decode
 from runtime.protocols.call import Call, Json
 from runtime.protocols.openai.chat_request import ChatBody, to_job
 from runtime.protocols.replies import encoded
+from runtime.protocols.unsupported import Refused
 
 
 class _TokenizeBody(Struct):
@@ -144,7 +145,7 @@ def _detokenize(call: Call) -> Json:
 def _apply_template(call: Call) -> Json:
     body = decode(call.body, ChatBody)
     if call.service.codec.tokenizer.adds_tokens:
-        refuse_fields(body, "add_special_tokens")
+        Refused().check("add_special_tokens", body.add_special_tokens)
     return {"prompt": encoded(call.service.codec.text(_conversation(call, body)))}
 
 

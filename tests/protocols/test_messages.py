@@ -269,6 +269,7 @@ MARKED_THOUGHT = {"type": "thinking", "thinking": "a", "signature": "", "cache_c
         ({"system": [text("", **MARK)]}, "system.0: cache_control cannot be set for empty text blocks"),
         ({"messages": [*HELLO, {"role": "assistant", "content": [MARKED_THOUGHT]}]}, "messages.1.content.0: cache_con"),
         ({"compaction": {"type": "summarize"}}, "compaction: not supported"),
+        ({"image_data": "iVBO"}, "image_data: not supported"),
         ({"mcp_servers": [{"name": "a"}]}, "mcp_servers: not supported"),
         ({"resumption": {"type": "enabled", "token": "a"}}, "resumption.token:"),
         ({"max_tokens": None}, "max_tokens: required"),

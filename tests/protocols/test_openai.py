@@ -211,6 +211,8 @@ def test_a_long_prompt_has_the_code_that_clients_match(gpt, chat):
         ("chat/completions", {"continue_final_message": True}, "continue_final_message:"),
         ("chat/completions", {"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema:"),
         ("chat/completions", {"response_format": {"type": "json_object"}, "regex": "a"}, "give at most one"),
+        ("completions", {"image_data": "iVBO"}, "image_data: not read here; put images"),
+        ("chat/completions", {"image_data": ["iVBO"]}, "image_data: not read here; put images"),
         ("chat/completions", {"web_search_options": {}}, "web_search_options: not supported"),
         ("chat/completions", {"add_generation_prompt": False}, "add_generation_prompt:"),
         ("chat/completions", {"chat_template": "{{ 1 }}"}, "chat_template: not supported"),

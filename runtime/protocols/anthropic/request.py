@@ -7,7 +7,6 @@ nor any field that is unknown here leaves a trace in it.
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
-from msgspec.structs import replace
 
 from runtime.errors import InvalidRequestError
 from runtime.front.job import Job
@@ -17,10 +16,11 @@ from runtime.protocols.anthropic.content import ContentReader
 from runtime.protocols.anthropic.conventions import NO_THREADS
 from runtime.protocols.anthropic.edits import ContextManagement
 from runtime.protocols.anthropic.tools import Toolbox, ToolParam
-from runtime.protocols.bodies import MAX_MESSAGES, MAX_TOOLS, Count, ShortName, check_conversation, refuse_fields
+from runtime.protocols.bodies import MAX_MESSAGES, MAX_TOOLS, Count, ShortName, check_conversation
 from runtime.protocols.caller import Origin
-from runtime.protocols.fields import Sampling, spare_json
+from runtime.protocols.fields import Sampling, spare_json, with_notices
 from runtime.protocols.markers import CacheControl, mark_end, mark_end_by_default, to_marker
+from runtime.protocols.unsupported import Refused, Unsupported, refuse_unsupported
 
 _TOOL_CHOICES: dict[str, Literal["auto", "none", "required"]] = {
     "auto": "auto",
@@ -97,9 +97,10 @@ class MessagesBody(Struct, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
     thread: Any = None
     resumption: _Resumption | None = None
-    compaction: Any = None
-    container: Any = None
-    mcp_servers: Any = None
+    compaction: Unsupported = None
+    container: Unsupported = None
+    mcp_servers: Unsupported = None
+    image_data: Annotated[Any, Refused("send each image as a block of a message")] = None  # as on /generate
 
     @property
     def omits_thinking(self) -> bool:
@@ -134,7 +135,7 @@ def to_job(origin: Origin, body: MessagesBody, tools_first: bool) -> Job:
         max_new_tokens=body.max_tokens,
         min_new_tokens=body.min_tokens,
     )
-    return spare_json(replace(job, notices=(*job.notices, *dict.fromkeys(notices))))
+    return spare_json(with_notices(job, notices))
 
 
 def _refuse_unsupported(body: MessagesBody) -> None:
@@ -142,7 +143,7 @@ def _refuse_unsupported(body: MessagesBody) -> None:
         raise InvalidRequestError(NO_THREADS)
     if body.resumption and body.resumption.token:
         raise InvalidRequestError("resumption.token: this server did not issue it; send the conversation without it")
-    refuse_fields(body, "compaction", "container", "mcp_servers")
+    refuse_unsupported(body)
 
 
 def _conversation(origin: Origin, body: MessagesBody, tools_first: bool, notices: list[str]) -> Conversation:

@@ -7,11 +7,12 @@ from msgspec import Struct
 from runtime.errors import InvalidRequestError
 from runtime.prompt import conversation as chat
 from runtime.protocols.attachments import Attachment, stand_in
-from runtime.protocols.bodies import MAX_BLOCKS, ShortName, check_count, check_inner_json, decode_arguments, is_given
+from runtime.protocols.bodies import MAX_BLOCKS, ShortName, check_count, check_inner_json, decode_arguments
 from runtime.protocols.caller import Origin
 from runtime.protocols.images import as_block, read_image
 from runtime.protocols.markers import CacheControl, mark_last, to_marker
 from runtime.protocols.openai.conversational import ContentPart, ImagePart
+from runtime.protocols.unsupported import is_given
 
 
 class _TextPart(ContentPart, tag="text"):

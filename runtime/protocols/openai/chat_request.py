@@ -8,13 +8,15 @@ from msgspec.structs import replace
 from runtime.errors import InvalidRequestError
 from runtime.front.job import Job
 from runtime.prompt import conversation as chat
-from runtime.protocols.bodies import MAX_MESSAGES, MAX_TOOLS, Count, ShortName, check_conversation, refuse_fields
+from runtime.protocols.bodies import MAX_MESSAGES, MAX_TOOLS, Count, ShortName, check_conversation
 from runtime.protocols.caller import Origin
+from runtime.protocols.fields import with_notices
 from runtime.protocols.markers import CacheControl, to_marker
 from runtime.protocols.openai.chat_messages import ChatMessage, read_messages
 from runtime.protocols.openai.chat_thinking import ThinkingBody
 from runtime.protocols.openai.conversational import note_verbosity
 from runtime.protocols.openai.prediction import Prediction
+from runtime.protocols.unsupported import Refused, Unsupported, refuse_unsupported
 
 
 class _Function(Struct):
@@ -53,20 +55,20 @@ class ChatBody(ThinkingBody, kw_only=True):
     continue_final_message: bool | None = None
     verbosity: str | None = None
     modalities: list[str] | None = None
-    functions: Any = None
+    functions: Annotated[Any, Refused("use tools")] = None
     function_call: Any = None
-    audio: Any = None
-    moderation: Any = None
-    web_search_options: Any = None
+    audio: Unsupported = None
+    moderation: Unsupported = None
+    web_search_options: Annotated[Any, Refused(even_if_empty=True)] = None
     add_generation_prompt: bool | None = None  # this and the rest are vLLM's or SGLang's
     separate_reasoning: bool | None = None
     return_token_ids: bool | None = None
     prompt_logprobs: Count | None = None
     add_special_tokens: Any = None
-    chat_template: Any = None
-    documents: Any = None
+    chat_template: Annotated[Any, Refused("start it with --chat-template")] = None
+    documents: Annotated[Any, Refused("put them in chat_template_kwargs, or in a message")] = None
     echo: Any = None
-    input_ids: Any = None
+    input_ids: Unsupported = None
 
 
 def to_job(origin: Origin, body: ChatBody, context_length: int) -> Job:
@@ -85,7 +87,7 @@ def to_job(origin: Origin, body: ChatBody, context_length: int) -> Job:
         top_logprobs=max((count for count in num_tops if count is not None), default=None),
         score_from=None if body.prompt_logprobs is None else 1,
     )
-    return replace(job, conversation_key=body.conversation_key, notices=(*job.notices, *dict.fromkeys(notices)))
+    return with_notices(replace(job, conversation_key=body.conversation_key), notices)
 
 
 def to_conversation(origin: Origin, body: ChatBody) -> chat.Conversation:
@@ -137,18 +139,13 @@ def _notices(body: ChatBody) -> list[str]:
 
 
 def _refuse_unsupported(body: ChatBody) -> None:
-    refuse_fields(body, "functions", advice="use tools")
+    refuse_unsupported(body)
     if body.function_call not in ("auto", "none"):  # with no functions, these two say nothing
-        refuse_fields(body, "function_call", advice="use tool_choice")
-    refuse_fields(body, "audio", "moderation", "input_ids")
+        Refused("use tool_choice").check("function_call", body.function_call)
     if "audio" in (body.modalities or ()):
         raise InvalidRequestError("modalities: this server writes no audio; ask for text alone")
     if body.messages[-1].role == "assistant":  # only such a message would be echoed
-        refuse_fields(body, "echo")
-    refuse_fields(body, "chat_template", advice="start it with --chat-template")
-    refuse_fields(body, "documents", advice="put them in chat_template_kwargs, or in a message")
-    if body.web_search_options is not None:  # even an empty object asks for a search
-        raise InvalidRequestError("web_search_options: not supported by this server; leave it out")
+        Refused().check("echo", body.echo)
     if body.add_generation_prompt is False and not body.continue_final_message:
         raise InvalidRequestError("add_generation_prompt: false is supported only with continue_final_message")
 

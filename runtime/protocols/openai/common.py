@@ -15,33 +15,19 @@ from runtime.prompt.grammars.constraints import choice_regex
 from runtime.prompt.patterns import compile_linear
 from runtime.prompt.replies.parts import join_deltas
 from runtime.protocols.batch import Choice, SizeOf, Submission, submit, update_size
-from runtime.protocols.bodies import Count, RequestId, convert, decode, refuse_fields
+from runtime.protocols.bodies import Count, RequestId, convert, decode
 from runtime.protocols.call import Call, Json, Stream
 from runtime.protocols.caller import Origin
 from runtime.protocols.fields import Sampling, joined_salt, spare_json, texts_of
 from runtime.protocols.openai.prediction import prediction_usage
 from runtime.protocols.replies import cache_usage, engine_usage, hits_by_source, notice_of
+from runtime.protocols.unsupported import Refused, Unsupported
 
 T = TypeVar("T")
 _Spacing: TypeAlias = Annotated[str, Meta(max_length=256)]
 
 _FINISH_REASONS = {"stop": "stop", "stop_string": "stop", "length": "length", "context": "length", "abort": "abort"}
 
-# The fields of vLLM, SGLang and llama.cpp that would change the answer.
-_UNSUPPORTED = (
-    "custom_logit_processor",
-    "custom_params",
-    "grammar_lazy",
-    "logits_processors",
-    "logprob_token_ids",
-    "lora_path",
-    "repetition_detection",
-    "return_hidden_states",
-    "return_tokens_as_token_ids",
-    "session_params",
-    "structural_tag",
-    "use_beam_search",
-)
 _MAX_SPACING_BYTES = 2**16  # of its compiled regex
 
 
@@ -102,18 +88,21 @@ class OpenAIBody(Sampling, kw_only=True):
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
     truncate_prompt_tokens: int | None = None
-    grammar_lazy: Any = None
-    custom_logit_processor: Any = None
-    custom_params: Any = None
-    logits_processors: Any = None
-    logprob_token_ids: Any = None
-    lora_path: Any = None
-    repetition_detection: Any = None
-    return_hidden_states: Any = None
-    return_tokens_as_token_ids: Any = None
-    session_params: Any = None
-    structural_tag: Any = None
-    use_beam_search: Any = None
+    grammar_lazy: Unsupported = None  # this and the rest are vLLM's, SGLang's or llama.cpp's
+    custom_logit_processor: Unsupported = None
+    custom_params: Unsupported = None
+    logits_processors: Unsupported = None
+    logprob_token_ids: Unsupported = None
+    lora_path: Unsupported = None
+    repetition_detection: Unsupported = None
+    return_hidden_states: Unsupported = None
+    return_tokens_as_token_ids: Unsupported = None
+    session_params: Unsupported = None
+    structural_tag: Unsupported = None
+    use_beam_search: Unsupported = None
+    image_data: Annotated[Any, Refused("put images in a chat's messages, or use /generate", "not read here")] = None
+    audio_data: Unsupported = None
+    video_data: Unsupported = None
 
     def reply_id(self, default: str) -> str:
         """A `rid` that cannot serve as an id changes no answer, so it is no reason to refuse the request."""
@@ -122,7 +111,6 @@ class OpenAIBody(Sampling, kw_only=True):
         return default
 
     def to_job(self, origin: Origin, job_id: str, prompt: Conversation | str | list[int], **params: int | None) -> Job:
-        refuse_fields(self, *_UNSUPPORTED)
         sampling = replace(self._with_constraints(), no_stop_trim=self.no_stop_trim or self.include_stop_str_in_output)
         wanted = self.response_format.json_schema if self.response_format else None
         job = sampling.job(
@@ -148,8 +136,7 @@ class OpenAIBody(Sampling, kw_only=True):
     def _with_constraints(self) -> Self:
         """Move each constraint from whichever field has it to SGLang's field for its kind."""
         outputs = self.structured_outputs or _StructuredOutputs()
-        if outputs.structural_tag:
-            raise InvalidRequestError("structured_outputs.structural_tag: not supported by this server; use tools")
+        Refused("use tools").check("structured_outputs.structural_tag", outputs.structural_tag)
         _check_spacing("structured_outputs.whitespace_pattern", outputs.whitespace_pattern)
         _check_spacing("guided_whitespace_pattern", self.guided_whitespace_pattern)
         schema = _same(

@@ -1,7 +1,7 @@
 """`/v1/completions`: text or token ids in, alone or as a batch."""
 
 import codecs
-from typing import Any
+from typing import Annotated
 
 import msgspec
 from msgspec.structs import replace
@@ -12,11 +12,12 @@ from runtime.front.job import Job, Output
 from runtime.prompt.conversation import Delta
 from runtime.prompt.tokenizer import Tokenizer
 from runtime.protocols.batch import Choice, update_size
-from runtime.protocols.bodies import MAX_ECHO_BYTES, Count, refuse_fields
+from runtime.protocols.bodies import MAX_ECHO_BYTES, Count
 from runtime.protocols.call import Call, Json, Stream
 from runtime.protocols.openai.common import Completion, OpenAIBody, finish_reason
 from runtime.protocols.prompts import collect_jobs, count_prompts, split_prompts
 from runtime.protocols.replies import encoded, text_of, token_text
+from runtime.protocols.unsupported import Refused, Unsupported, refuse_unsupported
 from runtime.scheduling.request import Logprob
 
 _DEFAULT_MAX_TOKENS = 16
@@ -27,17 +28,17 @@ class _CompletionBody(OpenAIBody, kw_only=True):
     echo: bool | None = None
     logprobs: Count | None = None
     best_of: int | None = None
-    suffix: str | None = None
+    suffix: Annotated[str | None, Refused()] = None
     add_special_tokens: bool | None = None  # this and the rest are vLLM's
     prompt_logprobs: Count | None = None
     return_token_ids: bool | None = None
     thinking_token_budget: int | None = None
-    prompt_embeds: Any = None
+    prompt_embeds: Unsupported = None
 
 
 async def completions(call: Call) -> Json | Stream:
     body = await call.read(_CompletionBody)
-    refuse_fields(body, "suffix", "prompt_embeds")
+    refuse_unsupported(body)
     if body.thinking_token_budget not in (None, -1):
         raise InvalidRequestError("thinking_token_budget: a raw prompt has no reasoning to limit; send a chat")
     if body.best_of not in (None, 1, body.n):
@@ -60,7 +61,7 @@ def _jobs(call: Call, body: _CompletionBody, reply_id: str) -> list[Job]:
         raise InvalidRequestError("add_special_tokens: false is not supported by this server; send token ids")
     num_top = max((count for count in (body.logprobs, body.prompt_logprobs) if count is not None), default=None)
     is_scored = body.prompt_logprobs is not None or (body.echo and body.logprobs is not None)
-    jobs = collect_jobs(
+    each_job = (
         body.to_job(
             call,
             reply_id if len(prompts) == 1 else f"{reply_id}-{index}",
@@ -71,6 +72,7 @@ def _jobs(call: Call, body: _CompletionBody, reply_id: str) -> list[Job]:
         )
         for index, prompt in enumerate(prompts)
     )
+    jobs = collect_jobs(call, each_job)
     if body.echo or body.return_token_ids:
         _check_echo(call, jobs, "echo" if body.echo else "return_token_ids")
     return [replace(job, reply_id=reply_id) for job in jobs]

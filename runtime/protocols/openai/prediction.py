@@ -12,6 +12,7 @@ from runtime.prompt.prediction import count_accepted, encode_prediction
 from runtime.protocols.batch import Submission
 from runtime.protocols.bodies import MAX_BLOCKS
 from runtime.protocols.call import Json
+from runtime.protocols.fields import with_notices
 
 
 class _TextPart(Struct):
@@ -33,7 +34,7 @@ async def with_prediction(service: Service, job: Job, prediction: Prediction | N
         return job
     if not service.config.max_draft_tokens:
         notice = "prediction: it was not used, since this server makes no drafts (--speculative-algorithm)"
-        return replace(job, prediction=b"", notices=(*job.notices, notice))
+        return with_notices(replace(job, prediction=b""), [notice])
     return await service.in_worker(job.tenant, _tokenized, service, job, prediction)
 
 
@@ -43,10 +44,9 @@ def _tokenized(service: Service, job: Job, prediction: Prediction) -> Job:
     starts_reply = not (job.conversation and job.conversation.prefill)
     ids, is_cut = encode_prediction(service.codec.tokenizer, prediction.text, max_tokens, starts_reply=starts_reply)
     known = [id for id in ids if id < service.model.vocab_size]  # a tokenizer may have more ids than its model
-    notices = job.notices
-    if is_cut:
-        notices += (f"prediction: it is too long for the context, so only its first {len(known):,} tokens were used",)
-    return replace(job, prediction=pack(known), notices=notices)
+    job = replace(job, prediction=pack(known))
+    notice = f"prediction: it is too long for the context, so only its first {len(known):,} tokens were used"
+    return with_notices(job, [notice]) if is_cut else job
 
 
 async def prediction_usage(service: Service, batch: Submission) -> Json:

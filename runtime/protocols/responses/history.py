@@ -9,13 +9,14 @@ from typing import Literal
 from runtime.images.sight import Blindness
 from runtime.prompt import conversation as chat
 from runtime.protocols.attachments import stand_in
-from runtime.protocols.bodies import check_inner_json, decode_arguments, refuse_fields
+from runtime.protocols.bodies import check_inner_json, decode_arguments
 from runtime.protocols.caller import Origin
 from runtime.protocols.images import as_block, read_image
 from runtime.protocols.markers import mark_last, to_marker
 from runtime.protocols.responses import items
 from runtime.protocols.responses.tools import CUSTOM_ARGUMENT, SEARCH, Toolbox, function_name
 from runtime.protocols.signatures import unseal
+from runtime.protocols.unsupported import refuse_unsupported
 
 _Role = Literal["system", "user", "assistant"]
 
@@ -116,7 +117,7 @@ class History:
 
     def _configure(self, update: items.ConfigurationUpdate, path: str) -> list[chat.ToolChange]:
         if update.reasoning:
-            refuse_fields(update.reasoning, "experimental")
+            refuse_unsupported(update.reasoning)
             self.effort = update.reasoning.effort or self.effort
         if update.text:
             self.format = update.text.format or self.format

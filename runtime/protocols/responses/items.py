@@ -10,6 +10,7 @@ from runtime.protocols.bodies import ShortName, convert
 from runtime.protocols.call import Json
 from runtime.protocols.markers import CacheControl
 from runtime.protocols.openai.conversational import ContentPart, ImagePart
+from runtime.protocols.unsupported import Unsupported
 
 
 class TextPart(ContentPart, tag="input_text"):
@@ -143,7 +144,7 @@ class ReasoningSettings(Struct, omit_defaults=True):
     summary: ShortName | None = None
     context: Literal["auto", "current_turn", "all_turns"] | None = None
     mode: ShortName | None = None
-    experimental: Any = None
+    experimental: Unsupported = None
 
 
 class TextFormat(Struct, omit_defaults=True):

@@ -8,37 +8,25 @@ from msgspec.structs import replace
 from runtime.errors import InvalidRequestError
 from runtime.front.job import Job
 from runtime.prompt import conversation as chat
-from runtime.protocols.bodies import (
-    MAX_BLOCKS,
-    MAX_MESSAGES,
-    Count,
-    ShortName,
-    check_conversation,
-    check_count,
-    refuse_fields,
-)
+from runtime.protocols.bodies import MAX_BLOCKS, MAX_MESSAGES, Count, ShortName, check_conversation, check_count
 from runtime.protocols.call import Json
 from runtime.protocols.caller import Origin
+from runtime.protocols.fields import with_notices
 from runtime.protocols.openai.common import ResponseFormat, Schema
 from runtime.protocols.openai.conversational import MAX_KEY_CHARS, CacheOptions, ConversationBody, note_verbosity
 from runtime.protocols.responses import items
 from runtime.protocols.responses.history import History, parts_of
 from runtime.protocols.responses.tools import Toolbox
+from runtime.protocols.unsupported import Refused, Unsupported, refuse_unsupported
 
 _Metadata: TypeAlias = Annotated[dict[ShortName, Annotated[str, Meta(max_length=512)]], Meta(max_length=16)]
 
 # The options with which some templates show the reasoning of earlier turns.
 _KEEP_THINKING = {"preserve_thinking": True, "clear_thinking": False}
 
-# The fields of a chat completion that would change the answer, and what to do about each.
-_CHAT_FIELDS = {
-    "messages": "send them as input",
-    "continue_final_message": "send the request there",
-    "logprobs": "put message.output_text.logprobs in include",
-    "max_completion_tokens": "use max_output_tokens",
-    "prompt_logprobs": "send the request there",
-    "reasoning_effort": "use reasoning.effort",
-}
+
+def _of_chat(advice: str) -> Refused:
+    return Refused(advice, "this is a field of /v1/chat/completions", even_if_empty=True)
 
 
 class _CacheOptions(CacheOptions):
@@ -71,19 +59,19 @@ class ResponsesBody(ConversationBody, kw_only=True):
     prompt_cache_key: Annotated[str, Meta(max_length=MAX_KEY_CHARS)] | None = None
     prompt_cache_options: _CacheOptions | None = None
     multi_agent: _MultiAgent | None = None
-    background: bool | None = None
-    conversation: Any = None
-    context_management: Any = None
-    moderation: Any = None
-    personality: Any = None
-    prompt: Any = None
-    previous_input_messages: Any = None  # vLLM's
-    messages: Any = None  # this and the rest belong to chat completions
-    continue_final_message: Any = None
-    logprobs: Any = None
-    max_completion_tokens: Any = None
-    prompt_logprobs: Any = None
-    reasoning_effort: Any = None
+    background: Annotated[bool | None, Refused("leave it out, and stream the response")] = None
+    conversation: Annotated[Any, Refused("use previous_response_id, or send all the items")] = None
+    context_management: Annotated[Any, Refused("shorten the history yourself, or set truncation to auto")] = None
+    moderation: Unsupported = None
+    personality: Annotated[Any, Refused("send the text as instructions")] = None
+    prompt: Annotated[Any, Refused("send the text as instructions")] = None
+    previous_input_messages: Annotated[Any, Refused("send them as items of input")] = None  # vLLM's
+    messages: Annotated[Any, _of_chat("send them as input")] = None
+    continue_final_message: Annotated[Any, _of_chat("send the request there")] = None
+    logprobs: Annotated[Any, _of_chat("put message.output_text.logprobs in include")] = None
+    max_completion_tokens: Annotated[Any, _of_chat("use max_output_tokens")] = None
+    prompt_logprobs: Annotated[Any, _of_chat("send the request there")] = None
+    reasoning_effort: Annotated[Any, _of_chat("use reasoning.effort")] = None
 
     @property
     def input_items(self) -> list[Json]:
@@ -145,13 +133,8 @@ def translate(origin: Origin, body: ResponsesBody, inputs: Inputs, max_tokens: i
         top_logprobs=(body.top_logprobs or 0) if has_logprobs else None,
     )
     compare_with = body.prompt_cache_options.comparison_response_id if body.prompt_cache_options else None
-    job = replace(
-        job,
-        conversation_key=body.conversation_key,
-        compare_with=compare_with,
-        notices=tuple(dict.fromkeys([*job.notices, *notices])),
-    )
-    return Translation(job, toolbox, tools)
+    job = replace(job, conversation_key=body.conversation_key, compare_with=compare_with)
+    return Translation(with_notices(job, notices), toolbox, tools)
 
 
 def _notices(body: ResponsesBody) -> list[str]:
@@ -165,20 +148,11 @@ def _notices(body: ResponsesBody) -> list[str]:
 
 
 def _refuse_unsupported(body: ResponsesBody) -> None:
-    refuse_fields(body, "background", advice="leave it out, and stream the response")
-    refuse_fields(body, "conversation", advice="use previous_response_id, or send all the items")
-    refuse_fields(body, "prompt", "personality", advice="send the text as instructions")
-    refuse_fields(body, "context_management", advice="shorten the history yourself, or set truncation to auto")
-    refuse_fields(body, "moderation")
-    refuse_fields(body, "previous_input_messages", advice="send them as items of input")
-    for name, advice in _CHAT_FIELDS.items():
-        value = getattr(body, name)
-        if value is not None and value is not False:  # a count of 0 asks for something
-            raise InvalidRequestError(f"{name}: this is a field of /v1/chat/completions; {advice}")
+    refuse_unsupported(body)
     if body.n not in (None, 1):
         raise InvalidRequestError("n: a response has one output; send a request for each, which will share the prompt")
     if body.reasoning:
-        refuse_fields(body.reasoning, "experimental")
+        refuse_unsupported(body.reasoning)
 
 
 def _read_items(inputs: Inputs, notices: list[str]) -> list[tuple[str, items.Item]]:

@@ -5,12 +5,12 @@ import itertools
 import time
 
 from msgspec import to_builtins
-from msgspec.structs import replace
 
 from runtime.errors import InvalidRequestError, NonFiniteError, RadixserveError
 from runtime.front.job import Comparison, Job, Output
 from runtime.protocols.batch import Choice, Submission, submit
 from runtime.protocols.call import Call, Json, Stream
+from runtime.protocols.fields import with_notices
 from runtime.protocols.replies import cache_usage, engine_usage, refuse_if_aborted
 from runtime.protocols.responses.output import OutputWriter, event
 from runtime.protocols.responses.request import Inputs, ResponsesBody, Translation, translate
@@ -121,8 +121,7 @@ class _Response:
         if self._job.compare_with:
             response["prompt_cache_diagnostics"] = _diagnostics(choice.admission.comparison)
         if response["store"] and (notice := await self._store.save(self._job.tenant, response, self._inputs)):
-            job = replace(self._job, notices=(*self._job.notices, notice))
-            return response | {"store": False, "usage": _usage(job, choice)}
+            return response | {"store": False, "usage": _usage(with_notices(self._job, [notice]), choice)}
         return response
 
     def _failure(self, error: RadixserveError) -> Json:

@@ -17,7 +17,7 @@ from msgspec import json
 
 from runtime.config import Config
 from runtime.errors import EngineError, InvalidRequestError
-from runtime.front.turns import Turns
+from runtime.front.concurrency import WorkLimit
 from runtime.protocols.bodies import FEWER_IMAGE_BYTES, MAX_BODY_BYTES, decode
 from runtime.protocols.call import Json
 from runtime.protocols.responses.conventions import PreviousResponseError
@@ -43,7 +43,7 @@ class ResponseStore:
         self._max_bytes = config.response_store_mb * 10**6
         self._count_tenants = count_tenants
         self._thread = ThreadPoolExecutor(1, "responses")
-        self._turns = Turns(total=1, per_tenant=1)
+        self._turns = WorkLimit(total=1, per_tenant=1)
 
     async def save(self, tenant: str, response: Json, inputs: Inputs) -> str | None:
         """Returns a notice if the response could not be stored."""

@@ -12,6 +12,7 @@ from runtime.front.service import Service
 from runtime.images.sight import Blindness, Sight
 from runtime.prompt.conversation import Conversation, Message, ToolChange
 from runtime.prompt.images import images_in
+from runtime.protocols.fields import with_notices
 from runtime.protocols.images import bytes_without_images
 from runtime.protocols.responses.request import starts_turn
 
@@ -33,7 +34,7 @@ async def truncate(service: Service, job: Job) -> Job:
         if not num_dropped:
             return job
         notice = f"truncation: {num_dropped:,} of the oldest messages were left out, to fit the context"
-        return replace(job, prompt=replace(conversation, messages=kept), notices=(*job.notices, notice))
+        return with_notices(replace(job, prompt=replace(conversation, messages=kept)), [notice])
 
     async def fits(job: Job) -> bool:
         try:

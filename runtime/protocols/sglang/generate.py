@@ -13,12 +13,13 @@ from runtime.front.acceptance import StepCounter
 from runtime.front.job import Job, Output
 from runtime.images.sight import Blindness
 from runtime.protocols.batch import Choice, submit
-from runtime.protocols.bodies import Count, RequestId, is_given, refuse_fields
+from runtime.protocols.bodies import Count, RequestId
 from runtime.protocols.call import Call, Json, Stream
-from runtime.protocols.fields import Sampling, joined_salt
+from runtime.protocols.fields import Sampling, joined_salt, with_notices
 from runtime.protocols.images import decode_image
 from runtime.protocols.prompts import collect_jobs, count_prompts, is_batch, split_prompts
 from runtime.protocols.replies import encoded, hits_by_source, notice_of, text_of, token_text
+from runtime.protocols.unsupported import Unsupported, is_given, refuse_unsupported
 from runtime.scheduling.request import Logprob
 
 _LARGE_CHUNK_VALUES = 4096
@@ -36,8 +37,8 @@ class _GenerateSampling(Sampling, kw_only=True, forbid_unknown_fields=True):
     seed: int | None = None
     spaces_between_special_tokens: bool | None = None  # this and the next change no token, and are ignored
     stream_interval: int | None = None
-    structural_tag: Any = None
-    custom_params: Any = None
+    structural_tag: Unsupported = None
+    custom_params: Unsupported = None
 
 
 class _GenerateBody(Struct, kw_only=True):
@@ -54,15 +55,15 @@ class _GenerateBody(Struct, kw_only=True):
     cache_salt: str | list[str] | None = None
     extra_key: str | list[str] | None = None
     no_store: bool | None = None
-    token_ids_logprob: Any = None
-    custom_logit_processor: Any = None
-    session_params: Any = None
-    max_thinking_tokens: Any = None
-    return_hidden_states: Any = None
-    lora_path: Any = None
-    input_embeds: Any = None
-    audio_data: Any = None
-    video_data: Any = None
+    token_ids_logprob: Unsupported = None
+    custom_logit_processor: Unsupported = None
+    session_params: Unsupported = None
+    max_thinking_tokens: Unsupported = None
+    return_hidden_states: Unsupported = None
+    lora_path: Unsupported = None
+    input_embeds: Unsupported = None
+    audio_data: Unsupported = None
+    video_data: Unsupported = None
 
 
 async def generate(call: Call) -> Json | list[Json] | Stream:
@@ -85,8 +86,7 @@ async def read_job(call: Call) -> Job:
 async def _read(call: Call) -> tuple[_GenerateBody, list[Job], bool]:
     """Also says whether the reply is a list."""
     body = await call.read(_GenerateBody)
-    refuse_fields(body, "token_ids_logprob", "lora_path", "input_embeds", "audio_data", "video_data")
-    refuse_fields(body, "custom_logit_processor", "session_params", "max_thinking_tokens", "return_hidden_states")
+    refuse_unsupported(body)
     given = body.input_ids if body.text is None else body.text
     if given is None or (body.text is not None and body.input_ids is not None):
         raise InvalidRequestError("give either text or input_ids")
@@ -100,7 +100,7 @@ def _jobs(call: Call, body: _GenerateBody, given: str | list[Any]) -> list[Job]:
     if is_given(body.image_data):
         entries = _image_entries(body.image_data, len(prompts)) if is_batch(given) else [("", body.image_data)]
         jobs = (_with_images(call, job, *entry) for job, entry in zip(jobs, entries, strict=True))
-    return collect_jobs(_note_missing_images(call, job) for job in jobs)
+    return collect_jobs(call, jobs)
 
 
 def _image_entries(image_data: Any, size: int) -> list[tuple[str, Any]]:
@@ -118,22 +118,12 @@ def _with_images(call: Call, job: Job, place: str, entry: Any) -> Job:
     if isinstance(call.sight, Blindness):  # a raw prompt has no place for a line of text instead
         raise InvalidRequestError(f"image_data: this model cannot see images; {call.sight.reason or 'leave it out'}")
     path = f"image_data{place}"
-    notices = list(job.notices)
+    notices: list[str] = []
     if isinstance(entry, list):
         images = [decode_image(source, f"{path}.{number}", notices) for number, source in enumerate(entry)]
     else:
         images = [decode_image(entry, path, notices)]
-    return replace(job, images=tuple(images), notices=tuple(notices))
-
-
-def _note_missing_images(call: Call, job: Job) -> Job:
-    """It is no error, because a prompt of text alone may quote the placeholder."""
-    if isinstance(call.sight, Blindness) or job.images or not isinstance(job.prompt, str):
-        return job
-    if call.sight.placeholder not in job.prompt:
-        return job
-    notice = f"the prompt has {call.sight.placeholder}, but the model sees no image there; send it as image_data"
-    return replace(job, notices=(*job.notices, notice))
+    return with_notices(replace(job, images=tuple(images)), notices)
 
 
 def _job(call: Call, body: _GenerateBody, prompt: str | list[int], index: int, size: int) -> Job:
@@ -144,7 +134,7 @@ def _job(call: Call, body: _GenerateBody, prompt: str | list[int], index: int, s
         return value[index] if isinstance(value, list) else value
 
     sampling = own("sampling_params", body.sampling_params) or _GenerateSampling()
-    refuse_fields(sampling, "structural_tag", "custom_params")
+    refuse_unsupported(sampling)
     job_id = own("rid", body.rid) or call.id
     if size > 1 and not isinstance(body.rid, list):
         job_id = f"{job_id}_{index}"
