@@ -1,4 +1,4 @@
-"""What the cache and the scheduler cost, and what `lpm` achieves. docs/performance.md has the method."""
+"""What the cache and the scheduler cost, and what `lpm` achieves."""
 
 import random
 import time

@@ -1,4 +1,4 @@
-"""What the host and disk tiers give and cost. docs/tiers.md has the method."""
+"""What the host and disk tiers give and cost."""
 
 import asyncio
 import itertools

@@ -22,7 +22,7 @@ from bench.gpu.rows import ROWS, Row
 
 @dataclass(frozen=True)
 class Options:
-    """Check and measure radixserve on a CUDA card. docs/gpu.md has the method."""
+    """Check and measure radixserve on a CUDA card."""
 
     rows: tuple[str, ...] = tuple(name for name in ROWS if name != "chats-sdpa")
     """What to measure. There is also chats-sdpa, which takes minutes."""

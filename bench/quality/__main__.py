@@ -34,7 +34,7 @@ _VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
 
 @dataclass(frozen=True)
 class Options:
-    """Measure the KL divergence of quantized models from the 16-bit one. docs/performance.md has the method."""
+    """Measure the KL divergence of quantized models from the 16-bit one."""
 
     text: Path
     """A file of plain text."""

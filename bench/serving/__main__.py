@@ -1,4 +1,10 @@
-"""Runs the rows. The sides take turns, so that a change in the machine's speed falls on all of them."""
+"""Runs the rows. The sides take turns, so that a change in the machine's speed falls on all of them.
+
+- A figure is the median of a side's runs, after a warm-up, and a ratio is against the faster peer of its row.
+- In the first round each peer tries its candidate flags, and keeps the fastest for that row. That can take hours.
+- Build llama.cpp for the machine (`-DGGML_NATIVE=ON`): without AVX it is no fair peer. Its `convert_hf_to_gguf.py
+  --outtype f16` and `llama-quantize` make the GGUF files. Convert the random hybrid with `--no-mtp`.
+"""
 
 import sys
 from collections.abc import Sequence

@@ -6,7 +6,7 @@
 - If the cache has checkpoints, every entry has one, whose slots count against the budget and the quota like tokens.
   A new window is reserved in full. Once it is leased, it may count for less; see `Leases.charged`.
 
-docs/prompt-caching.md has the rules. An *entry* is a breakpoint that was written, and whose lease has not ended.
+docs/get-hits.md has the rules. An *entry* is a breakpoint that was written, and whose lease has not ended.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""One chunk on disk: a safetensors file that stands alone. docs/tiers.md describes the format.
+"""One chunk on disk: a safetensors file that stands alone. docs/contributing.md describes the format.
 
 The safetensors library is not used, because it copies a tensor under the GIL, which would stall the step loop.
 """

@@ -2,7 +2,7 @@
 
 Tokens are stored in segments, each named by a hash of all the tokens up to its end, so leases share their prefixes.
 Deadlines are stored in wall-clock time, so that a TTL goes on running while the server is down. The rest of the engine
-uses the steady clock, so they are converted here. docs/tiers.md describes the lines.
+uses the steady clock, so they are converted here. The structs below are its lines.
 """
 
 import time

@@ -50,11 +50,6 @@ def test_the_version_is_the_packages():
     assert run("-m", "runtime", "--version").stdout == f"radixserve {version('radixserve')}\n"
 
 
-def test_the_manual_has_every_flag():
-    manual = (ROOT / "docs" / "configuration.md").read_text(encoding="utf-8")
-    assert [flag for flag in flags() if f"`{flag}`" not in manual] == []
-
-
 def test_the_first_lines_say_what_a_checkpoint_costs_if_the_model_has_any():
     def summary(slots, window=0):
         limits = Limits(

@@ -1,6 +1,6 @@
 """The prompt-cache contract in the plainest terms: a dict of chained hashes, with no tree, slots or bookkeeping.
 
-It follows the rules in docs/prompt-caching.md and shares no code with `radix`. Everything is recounted on each call.
+It follows the rules in docs/get-hits.md and shares no code with `radix`. Everything is recounted on each call.
 With checkpoints, an entry also takes that many names that no other entry has; before a window is full, fewer.
 """
 
