@@ -11,16 +11,16 @@ import logging
 import signal
 import socket
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from runtime.cli.reloading import keep_reloading, reload_if
 from runtime.cli.signals import Signals
 from runtime.config import Config
 from runtime.errors import EngineError
-from runtime.front.link import Connect, Cores, Link
+from runtime.front.concurrency import first_of
+from runtime.front.link import Connect, Link
 from runtime.front.local_fleet import LocalFleet
-from runtime.front.racing import first_of
 from runtime.front.service import Service
 from runtime.front.watchdog import StuckError
 from runtime.http.access import is_loopback
@@ -29,7 +29,6 @@ from runtime.http.server import Server, bind, check_flags
 from runtime.http.tenants import Tenants
 from runtime.memory import keep_trimming
 from runtime.protocols.responses.store import ResponseStore
-from runtime.scheduling.request import Event
 
 if sys.platform == "win32":
     from asyncio import new_event_loop
@@ -75,26 +74,10 @@ def _cores(config: Config) -> Iterator[Connect]:
         yield Link
 
 
-class _Connector:
-    """A `Connect` that also remembers why the core was lost."""
-
-    def __init__(self, connect: Connect) -> None:
-        self.loss: EngineError | None = None
-        self._connect = connect
-
-    def __call__(self, on_events: Callable[[list[Event]], None], on_lost: Callable[[EngineError], None]) -> Cores:
-        def remember(error: EngineError) -> None:
-            self.loss = error
-            on_lost(error)
-
-        return self._connect(on_events, remember)
-
-
 async def _serve(config: Config, tenants: Tenants, listener: socket.socket, connect: Connect) -> int | None:
     """Returns the signal that interrupted the start, if one did."""
     signals = Signals()
-    connector = _Connector(connect)
-    service = await first_of(Service.start(config, tenants.quotas, connect=connector), signals.stop.wait())
+    service = await first_of(Service.start(config, tenants.quotas, connect=connect), signals.stop.wait())
     if not isinstance(service, Service):
         return signals.last_number
     server = None
@@ -110,7 +93,7 @@ async def _serve(config: Config, tenants: Tenants, listener: socket.socket, conn
         if signals.stop.is_set():
             log.info("stopping")
             await first_of(server.drain(), signals.hurry.wait(), service.stopped.wait())
-        if isinstance(connector.loss, StuckError):
+        if isinstance(service.failure, StuckError):
             await first_of(asyncio.sleep(_UNHEALTHY_S), signals.stop.wait())
             raise EngineError("the engine was stuck for longer than --watchdog-timeout; the lines above say where")
         if not signals.stop.is_set():

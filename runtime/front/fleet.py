@@ -161,8 +161,8 @@ class Fleet(ABC):
         config = dataclasses.replace(self._start.config, api_key=None, admin_api_key=None)
         if not config.cache_dir:
             return config
-        cache_dir = os.path.join(os.path.abspath(config.cache_dir), f"replica-{number}")
-        return dataclasses.replace(config, cache_dir=cache_dir)
+        parent = os.path.abspath(os.path.expanduser(config.cache_dir))  # a Ray actor has another working directory
+        return dataclasses.replace(config, cache_dir=os.path.join(parent, f"replica-{number}"))
 
     def _run_task(self, work: Coroutine[Any, Any, object]) -> None:
         """Run `work` in the background. If it raises, the start fails, or a fleet that was serving stops."""

@@ -57,6 +57,20 @@ class Record(Struct, frozen=True, kw_only=True):
     def acceptance(self) -> Acceptance:
         return Acceptance.total(reply.acceptance for reply in self.replies)
 
+    @property
+    def computed_tokens(self) -> int:
+        """Of its prompt. A job that was aborted may have computed only a part of what it did not hit."""
+        if not self.admission:
+            return 0
+        return self.admission.usage.prompt_tokens - self.admission.cached_tokens - self.unreached_tokens
+
+    @property
+    def lost_tokens(self) -> int:
+        """Of the computed tokens, those that its conversation had computed before."""
+        if not (self.admission and self.admission.loss):
+            return 0
+        return min(self.admission.loss.tokens_lost, self.computed_tokens)
+
 
 class ChoiceState:
     """One of a job's `n` sequences. It is a request of its own in the core."""

@@ -95,7 +95,7 @@ class Link(asyncio.Protocol):
     async def call(self, command: wire.Command, kind: Any = None, error: type[Exception] = EngineError) -> Any:
         """Send a command, and decode its reply as `kind`. The core answers between two steps."""
         if self._transport.is_closing():
-            raise self._loss()
+            raise self._failure()
         self.send(command)
         future = asyncio.get_running_loop().create_future()
         self._calls.append(future)
@@ -136,7 +136,7 @@ class Link(asyncio.Protocol):
             for report in await self.end_stuck_core():
                 log.error("%s", report)
 
-    def _loss(self) -> EngineError:
+    def _failure(self) -> EngineError:
         return StuckError(_STUCK) if self._ending_stuck else EngineError(_STOPPED)
 
     def connection_made(self, transport: Any) -> None:
@@ -159,5 +159,5 @@ class Link(asyncio.Protocol):
             self._watchdog.stop()
         for future in self._calls:
             if not future.done():
-                future.set_exception(self._loss())
-        self._on_lost(self._loss())
+                future.set_exception(self._failure())
+        self._on_lost(self._failure())

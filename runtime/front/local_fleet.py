@@ -9,9 +9,9 @@ from contextlib import suppress
 from runtime.config import Config
 from runtime.errors import ConfigError
 from runtime.execution.machine import usable_cores
+from runtime.front.concurrency import first_of
 from runtime.front.fleet import Fleet
 from runtime.front.link import Link
-from runtime.front.racing import first_of
 from runtime.wire.process import sighup_blocked
 
 _FIRST_RETRY_S = 1.0

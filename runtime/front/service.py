@@ -1,6 +1,8 @@
 """What every protocol and `Engine` talk to: it takes jobs, and returns generations. It belongs to one event loop.
 
-Tokenizing happens in worker threads, and the steps in another process, so nothing here takes long.
+A job goes down through `submit`: it gets its defaults, is tokenized, and is sent to the core. The core's events come
+back up through `_dispatch`, to the job's `Generation`. Tokenizing happens in worker threads, and the steps in another
+process, so nothing here takes long.
 """
 
 import asyncio
@@ -19,6 +21,7 @@ from radix.views.view import TreeView
 from runtime import wire
 from runtime.config import Config, kv_dtype_notice
 from runtime.errors import ConfigError, EngineError, InvalidRequestError
+from runtime.front.concurrency import WorkLimit
 from runtime.front.console_log import log_request
 from runtime.front.defaults import Defaults
 from runtime.front.diagnostics import Case, Diagnostics
@@ -29,7 +32,6 @@ from runtime.front.preparation import PreparedJob, Preparer, load_codec
 from runtime.front.prewarm import Prewarmer
 from runtime.front.request_log import RequestLog
 from runtime.front.throughput import Throughput
-from runtime.front.turns import Turns
 from runtime.images.sight import Blindness, Sight, find_sight
 from runtime.model.config import ModelConfig, resolve
 from runtime.prompt.codec import Codec
@@ -73,15 +75,16 @@ class Service:
         self.observers: list[Callable[[Record], None]] = [log_request]  # each is called for every job that ends
         self.throughput = Throughput()
         self.waits_for_room = False  # with the queue full, a job waits its turn instead of being refused
+        self.failure: EngineError | None = None  # why the core was lost, once it is
         self._next_in_line = asyncio.Lock()
         self._request_ended = asyncio.Event()
         self._request_log: RequestLog | None = None
         self._link = connect(self._dispatch, self._lost)
         self._workers = ThreadPoolExecutor(_WORKER_THREADS, "tokenize")
-        self._worker_turns = Turns(total=_WORKER_THREADS, per_tenant=_TENANT_THREADS)
+        self._worker_limit = WorkLimit(total=_WORKER_THREADS, per_tenant=_TENANT_THREADS)
         # The core visits the tree or the queue for these, and takes no step until it has answered all that have come.
-        self._tree_turns = Turns(total=1, per_tenant=1)
-        self._stats_turns = Turns(total=_STATS_AT_ONCE, per_tenant=_STATS_AT_ONCE)
+        self._tree_limit = WorkLimit(total=1, per_tenant=1)
+        self._stats_limit = WorkLimit(total=_STATS_AT_ONCE, per_tenant=_STATS_AT_ONCE)
         self._ids = itertools.count()
         self._requests: dict[int, tuple[_ActiveJob, ChoiceState]] = {}
         self._jobs: dict[tuple[str, str], _ActiveJob] = {}  # by tenant and id
@@ -239,15 +242,15 @@ class Service:
                 active.generation.close()
 
     async def stats(self) -> wire.Stats:
-        return await self._stats_turns.run(None, partial(self._link.call, wire.GetStats(), wire.Stats))
+        return await self._stats_limit.run(None, partial(self._link.call, wire.GetStats(), wire.Stats))
 
     async def tree(self, tenant: str | None = None) -> TreeView:
-        view: TreeView = await self._tree_turns.run(tenant, partial(self._link.call, wire.GetTree(tenant), TreeView))
+        view: TreeView = await self._tree_limit.run(tenant, partial(self._link.call, wire.GetTree(tenant), TreeView))
         return view.with_text(self.codec.tokenizer.decode)
 
     async def memory(self, tenant: str | None, reply_opener: bytes) -> wire.Memory:
         command = wire.GetMemory(tenant, reply_opener)
-        memory: wire.Memory = await self._tree_turns.run(tenant, partial(self._link.call, command, wire.Memory))
+        memory: wire.Memory = await self._tree_limit.run(tenant, partial(self._link.call, command, wire.Memory))
         return memory
 
     async def flush(self) -> None:
@@ -285,7 +288,7 @@ class Service:
                 raise EngineError("the engine has stopped")
             return asyncio.get_running_loop().run_in_executor(self._workers, work, *args)
 
-        return await self._worker_turns.run(tenant, start)
+        return await self._worker_limit.run(tenant, start)
 
     def _prepare(self, job: Job) -> tuple[PreparedJob, Case]:
         prepared = self._preparer.prepare(job)
@@ -319,7 +322,8 @@ class Service:
         self._link.send(wire.Abort(choice.id, choice.num_tokens))
 
     def _dispatch(self, events: list[Event]) -> None:
-        self.throughput.add([type(event) for event in events].count(Sampled), time.monotonic())
+        num_sampled = [type(event) for event in events].count(Sampled)
+        self.throughput.add(num_sampled, time.monotonic())
         for event in events:
             if isinstance(event, Prewarmed):
                 self.prewarmer.ended(event)
@@ -358,6 +362,7 @@ class Service:
                 log.exception("an observer failed")
 
     def _lost(self, error: EngineError) -> None:
+        self.failure = error
         for id, (active, _) in list(self._requests.items()):
             active.generation.fail(error)
             self._retire(id)

@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from runtime.front.racing import first_of
+from runtime.front.concurrency import first_of
 from runtime.front.service import Service
 from runtime.http.access import Access, Gate
 from runtime.http.body_budget import BodyBudget

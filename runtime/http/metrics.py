@@ -21,7 +21,6 @@ from runtime.errors import InvalidRequestError
 from runtime.front.acceptance import Acceptance
 from runtime.front.generation import Record
 from runtime.front.service import Service
-from runtime.http.work import lost_tokens
 from runtime.protocols.call import Call, Json
 from runtime.protocols.replies import hits_by_source
 from runtime.wire import Stats
@@ -199,9 +198,9 @@ class Metrics:
             self._billed.labels(tenant, kind).inc(count)
         if miss := record.admission.miss:
             self._misses.labels(miss.reason).inc()
-        if (loss := record.admission.loss) and (num_lost := lost_tokens(record)):
+        if (loss := record.admission.loss) and record.lost_tokens:
             self._losses.labels(loss.reason).inc()
-            self._lost.labels(loss.reason).inc(num_lost)
+            self._lost.labels(loss.reason).inc(record.lost_tokens)
         self._latency.observe(record.duration_s)
         if record.ttft_s is not None:
             self._ttft.observe(record.ttft_s)

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from starlette.types import Send
 
-from runtime.front.racing import first_of
+from runtime.front.concurrency import first_of
 from runtime.http.failures import error_response
 from runtime.http.json_pieces import json_pieces
 from runtime.protocols.call import Json, Stream

@@ -7,8 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
+from msgspec.structs import replace
 
 from runtime import Engine
+from runtime.config import Config
 from runtime.errors import ConfigError
 from tests.support.cluster import (
     Chat,
@@ -225,3 +227,10 @@ def test_a_replica_that_cannot_start_fails_the_start(serve):
 def test_an_engine_is_one_replica(tiny_model):
     with pytest.raises(ConfigError, match="python -m runtime"):
         Engine(tiny_model, dp_size=2)
+
+
+def test_replicas_find_a_cache_folder_in_the_home_as_one_server_does(serve, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    fleet = serve().fleet
+    fleet._start = replace(fleet._start, config=Config(cache_dir="~/kv"))
+    assert fleet._config_of(1).cache_dir == str(tmp_path / "kv" / "replica-1")

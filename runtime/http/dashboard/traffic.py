@@ -12,7 +12,6 @@ from msgspec.structs import replace
 
 from runtime.diagnosis.answers import Loss
 from runtime.front.generation import Record
-from runtime.http.work import computed_tokens, lost_tokens
 from runtime.protocols.call import Json
 
 NUM_LATENCIES = 200
@@ -189,9 +188,9 @@ def _counts(record: Record) -> Counts:
         counts,
         prompt=admission.usage.prompt_tokens,
         cached=admission.cached_tokens,
-        computed=computed_tokens(record),
+        computed=record.computed_tokens,
         unreached=record.unreached_tokens,
-        lost=lost_tokens(record),
+        lost=record.lost_tokens,
         cost=admission.usage.cost(),
         steps=acceptance.steps,
         drafted=acceptance.drafted,
@@ -205,7 +204,7 @@ def _cause(record: Record, loss: Loss, now: float) -> Cause:
         tenant=record.job.tenant,
         id=ascii(record.job.id[:_ID_CHARACTERS])[1:-1],  # as the log spells it, since a caller may choose it
         reason=loss.reason,
-        tokens_lost=lost_tokens(record),
+        tokens_lost=record.lost_tokens,
         block=loss.block,
         token_offset=loss.token_offset,
         advice=loss.advice,
