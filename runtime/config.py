@@ -1,5 +1,6 @@
 """Every setting of a server: the flags of `python -m runtime`, which are also the keywords of `Engine`."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -32,8 +33,9 @@ def kv_dtype_notice(name: KvDType) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """Serve an LLM from a radix tree of KV cache."""
+    """`--help` prints each field's docstring, under the comment that heads its group."""
 
+    # The model
     model_path: str = DEFAULT_MODEL
     """A Hugging Face model name, a folder, a GGUF file, or NAME:Q4_K_M for a GGUF file on the hub."""
     revision: str | None = None
@@ -61,9 +63,10 @@ class Config:
     mm_processor_kwargs: str | None = None
     """A JSON object of settings that go over the image processor's own, like '{"do_image_splitting": false}'."""
 
+    # Sampling defaults
     sampling_defaults: Literal["auto", "model", "openai"] = "auto"
-    """Where a request's missing sampling settings come from. auto: model, but openai for Llama, Mistral, Qwen2 and
-    Qwen3."""
+    """Where a request's missing sampling settings come from: the model's generation_config.json, or OpenAI's defaults.
+    Default: model, but openai for Llama, Mistral, Qwen2 and Qwen3."""
     generation_config: str | None = None
     """A folder whose generation_config.json gives the sampling defaults, in place of the model's."""
     override_generation_config: str | None = None
@@ -71,6 +74,7 @@ class Config:
     random_seed: int | None = None
     """Requests with no seed get the same seeds in every run, in order of arrival. Default: new ones."""
 
+    # The server
     host: str = "127.0.0.1"
     """The address to listen on."""
     port: int = 30000
@@ -83,9 +87,12 @@ class Config:
     """The origins of web pages that may call this server: a JSON list, or separated by commas. Default: none."""
     log_level: Literal["debug", "info", "warning", "error", "critical"] = "info"
     """The least severe lines that are logged."""
+    request_log: str | None = None
+    """A file to append a line of counts and keyed hashes to for each request, for `simulate` and `explain`."""
     watchdog_timeout: float = 300.0
-    """Exit if a step, or a rank, is stuck for so many seconds."""
+    """Give up on a step, or a rank, that is stuck for so many seconds: the server exits, or replaces that replica."""
 
+    # Device and precision
     device: str = "auto"
     """`cpu`, `cuda`, `cuda:1` or another torch device. Default: CUDA if there is a card."""
     dtype: DType = "auto"
@@ -99,59 +106,65 @@ class Config:
     threads: int | None = None
     """CPU threads for the kernels. Default: the physical cores that this process may use."""
     enable_deterministic_inference: bool = False
-    """Make results independent of batch, chunking and cache hits. The Numba kernels always are."""
+    """Make results independent of batch, chunking and cache hits. With the CPU's own kernels they always are."""
     disable_cuda_graph: bool = False
     """On a GPU, launch short steps eagerly too, instead of replaying them from CUDA graphs."""
 
+    # Several devices
     tp_size: int = 1
     """Split each layer, and its KV, by head over so many ranks."""
     pp_size: int = 1
     """Split the layers over so many stages of a pipeline, each of --tp-size ranks."""
+    dp_size: int = 1
+    """Replicas behind this port. Each has a pool, a queue and tiers of its own, of the sizes that the other flags
+    give. They are local processes, unless --ray-address is given."""
+    ray_address: str | None = None
+    """Run the replicas on this Ray cluster (`auto` or HOST:PORT), of which this machine is a node."""
+    kv_events_config: str | None = None
+    """Publish KV events over ZeroMQ for an outside router, with these JSON settings in vLLM's format; '{}' binds
+    127.0.0.1:5557."""
 
+    # Memory and scheduling
     max_total_tokens: int | None = None
-    """The size of the KV pool. Default: from the available memory."""
+    """The size of the KV pool, in tokens. Default: from the available memory."""
     mem_fraction_static: float | None = None
-    """The share of the device's memory for weights and KV pool."""
+    """The share of the device's memory for weights and KV pool, from 0 to 1. Default: 0.88 on a GPU. On the CPU
+    the pool takes what 8 contexts need, or 65,536 tokens if that is more, and at most half of the free memory."""
     chunked_prefill_size: int | None = None
-    """The most tokens in one step. Default: by device."""
+    """The most tokens in one step. Default: 8,192 on a GPU, and 512 on the CPU."""
     max_running_requests: int | None = None
-    """The most requests that run at once. Default: by device."""
+    """The most requests that run at once. Default: 256 on a GPU, and 64 on the CPU, or as many as fit."""
     max_queued_requests: int = 4096
     """The most requests that wait; further ones are refused."""
     schedule_policy: Literal["lpm", "fcfs"] = "lpm"
     """Who is admitted first: the longest cached prefix (with ageing), or the first to come."""
     radix_eviction_policy: Literal["auto", "lru", "adaptive"] = "auto"
-    """What goes when the pool is full: the least recently used, or the least likely to come back. auto: lru, but
+    """What goes when the pool is full: the least recently used, or the least likely to come back. Default: lru, but
     adaptive for a model with checkpoints."""
     disable_radix_cache: bool = False
     """Reuse nothing between requests."""
     disable_prewarm: bool = False
     """Do not use idle time to compute a chat's history in the form that its template will give it next turn."""
     speculative_algorithm: Literal["auto", "suffix", "none"] = "auto"
-    """Where drafts of the next tokens come from. They change nothing but the time. auto: suffix, which repeats text
+    """Speculative decoding, which changes nothing but the time. Default: suffix, whose drafts repeat text
     that the request or its tenant has seen."""
     speculative_num_draft_tokens: int = 15
     """The most tokens in a draft, up to 64. A step takes only as many as are likely to pay."""
 
+    # Host memory and disk
     host_cache_tokens: int = 0
-    """Keep copies of KV in so many tokens of host memory, below the pool."""
+    """Keep copies of KV in so many tokens of host memory, below the pool. Default: none."""
     cache_dir: str | None = None
     """Keep copies of KV, and leases, in this folder. They outlive the process."""
     cache_dir_gb: float = 20.0
-    """The most that the cache folder may hold."""
+    """The most GB of KV in that folder, for each replica."""
     response_store_mb: int = 512
-    """The most that stored responses may take, in equal shares for the tenants. They are in --cache-dir if that is
+    """The most MB that stored responses may take, in equal shares for the tenants. They are in --cache-dir if that is
     given, and otherwise in memory. 0 stores none."""
     response_store_days: float = 30.0
-    """How long a stored response is kept."""
+    """For how many days a stored response is kept."""
 
-    dp_size: int = 1
-    """Replicas behind this port, each with its own cache. They are local processes, unless --ray-address is given."""
-    ray_address: str | None = None
-    """Run the replicas on this Ray cluster (`auto` or HOST:PORT), of which this machine is a node."""
-    kv_events_config: str | None = None
-    """Publish KV events over ZeroMQ, with these JSON settings in vLLM's format; '{}' binds 127.0.0.1:5557."""
-
+    # Keys and tenants
     api_key: str | None = None
     """The key of a single tenant. With no key and no tenants file there is no check."""
     tenants: str | None = None
@@ -159,21 +172,19 @@ class Config:
     admin_api_key: str | None = None
     """The key for routes that see or change the whole cache."""
 
+    # Prompt caching and bills
     auto_cache: Literal["5m", "1h"] | None = None
     """Treat a chat with no marker as if it had one of this TTL at its end. A tenant's own setting wins."""
     min_cacheable_tokens: int = 1024
-    """Breakpoints on shorter prefixes are ignored."""
+    """A cache_control marker on a prefix of fewer tokens is ignored."""
     lease_budget_tokens: int | None = None
-    """The most tokens that leases may keep. Default: half the pool."""
+    """The most tokens that markers may keep from eviction. Default: half of the pool, or of the largest tier."""
     lookback_blocks: int | None = None
-    """How many content blocks a breakpoint looks back for an entry. Default: all; the hosted API: 20."""
+    """How many content blocks a marker looks back for a cached prefix. Default: all; the hosted API has 20."""
     prompt_order: Literal["tools-first", "template"] = "tools-first"
     """On the Messages API, render tools ahead of the system text, or where the chat template puts them."""
     ttl_scale: float = 1.0
     """Multiplies every TTL: 0.01 makes 5 minutes last 3 seconds, for trying expiry."""
-
-    request_log: str | None = None
-    """A file to append a line of counts and keyed hashes to for each request, for `simulate` and `explain`."""
 
     @property
     def model_names(self) -> tuple[str, ...]:
@@ -208,14 +219,9 @@ class Config:
             raise ConfigError(f"--port must be between 0 and 65535, not {self.port}")
         if self.dp_size < 1:
             raise ConfigError(f"--dp-size must be at least 1, not {self.dp_size}")
-        if not 0 < self.ttl_scale < float("inf"):
-            raise ConfigError(f"--ttl-scale must be a positive number, not {self.ttl_scale}")
-        if not 0 < self.cache_dir_gb < float("inf"):
-            raise ConfigError(f"--cache-dir-gb must be a positive number, not {self.cache_dir_gb}")
-        if not 0 < self.response_store_days < float("inf"):
-            raise ConfigError(f"--response-store-days must be a positive number, not {self.response_store_days}")
-        if not 0 < self.watchdog_timeout < float("inf"):
-            raise ConfigError(f"--watchdog-timeout must be a positive number of seconds, not {self.watchdog_timeout}")
+        for name in "ttl_scale", "cache_dir_gb", "response_store_days", "watchdog_timeout":
+            if not 0 < (number := getattr(self, name)) < math.inf:
+                raise ConfigError(f"--{name.replace('_', '-')} must be a positive number, not {number}")
         if min(self.tp_size, self.pp_size) < 1:
             raise ConfigError(f"--tp-size and --pp-size must be at least 1, not {self.tp_size} and {self.pp_size}")
         if not 0 <= (length := self.speculative_num_draft_tokens) <= MOST_DRAFT_TOKENS:

@@ -1,4 +1,4 @@
-"""`python -m runtime explain`."""
+"""`radixserve explain LOG`: what each tenant hit and paid, and where its prompts break."""
 
 import dataclasses
 import json
@@ -9,17 +9,18 @@ import tyro
 from rich.console import Console
 
 from runtime.analysis.traces.times import TimeUnit
-from runtime.cli.flags import at_revision
+from runtime.cli.flags import at_revision, parse_for_file
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Explain:
     """Report hit rate and cost by tenant, tokens lost by reason, and the places where prefixes break."""
 
+    # Arguments
     log: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="LOG")]
     """A file of --request-log, or of request bodies."""
     model: Annotated[str | None, tyro.conf.arg(aliases=["--model-path"])] = None
-    """The name or folder of the model whose tokenizer and template bodies go through. Default: the server's."""
+    """The name or folder of the model whose tokenizer and template bodies go through. Default: that of `serve`."""
     revision: str | None = None
     """The branch, tag or commit of --model on Hugging Face."""
     tokenizer_path: Annotated[str | None, tyro.conf.arg(aliases=["--tokenizer"])] = None
@@ -33,8 +34,7 @@ class Explain:
 
 
 def main(args: list[str]) -> None:
-    config = (tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone)
-    flags = tyro.cli(Explain, prog="radixserve explain", args=args, config=config)
+    flags = parse_for_file(Explain, args, prog="radixserve explain", file="LOG")
 
     from runtime.analysis.explanation import explain
 

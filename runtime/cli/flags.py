@@ -1,35 +1,44 @@
-"""Reads the server's flags, for the commands that take them all: `serve` and `inspect`."""
+"""Reads a command's flags into its dataclass. --help ends the process, and so does a wrong flag."""
 
 import sys
 from typing import TypeVar
 
-import tyro
-
 from runtime.cli.arguments import read_arguments
+from runtime.cli.help import print_help
 from runtime.cli.main import error_line
 from runtime.config import Config
 from runtime.errors import ConfigError
 from runtime.flags.settings import FlagReader
 
 C = TypeVar("C", bound=Config)
-
-_MORE_HELP = (
-    "MODEL is the same as --model-path. --config FILE reads flags from YAML. The flags of vLLM and SGLang work too: "
-    "`radixserve flags` lists them."
-)
+T = TypeVar("T")
 
 
 def parse(kind: type[C], args: list[str], *, prog: str, description: str) -> tuple[C, list[str]]:
-    """The settings, and notices about the flags. --help ends the process, and so does a wrong flag."""
-    if "-h" in args or "--help" in args:
-        options = tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone
-        tyro.cli(kind, prog=prog, description=f"{description} {_MORE_HELP}", args=["--help"], config=options)
+    """For `serve` and `inspect`, which take vLLM's and SGLang's flags too. Also returns the notices about those."""
+    _offer_help(kind, args, f"{prog} [MODEL] [FLAGS]", description)
     try:
         values, notices = read_arguments(FlagReader(kind, from_text=True), args)
         return kind(**values), notices
     except ConfigError as error:
         print(error_line(error), file=sys.stderr)
         sys.exit(2)
+
+
+def parse_for_file(kind: type[T], args: list[str], *, prog: str, file: str) -> T:
+    """For `simulate` and `explain`, which take a file and flags of their own."""
+    _offer_help(kind, args, f"{prog} {file} [FLAGS]", kind.__doc__ or "")
+
+    import tyro
+
+    options = tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone, tyro.conf.OmitArgPrefixes
+    return tyro.cli(kind, prog=prog, args=args, config=options)
+
+
+def _offer_help(kind: type, args: list[str], usage: str, description: str) -> None:
+    if "-h" in args or "--help" in args:
+        print_help(kind, usage, description)
+        sys.exit(0)
 
 
 def at_revision(model: str | None, revision: str | None) -> str | None:

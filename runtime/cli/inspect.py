@@ -13,19 +13,20 @@ from runtime.logs import printable
 if TYPE_CHECKING:
     from runtime.analysis.inspection import Inspection
 
-_DESCRIPTION = "Tell from a model's config whether it runs, and what fits. It takes the flags of `serve`."
+_DESCRIPTION = "Tell from a model's config whether it runs, and what fits. No weights are downloaded."
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class InspectFlags(Config):
+    # Flags, beside all those of `radixserve serve`
     memory_gb: float | None = None
-    """Assume so much free memory on each device. With --device cuda, this machine then needs no card."""
+    """Assume so many GB of free memory on each device. With --device cuda, this machine then needs no card."""
     json: bool = False
     """Print JSON."""
 
 
 def main(args: list[str]) -> None:
-    flags, notices = parse(InspectFlags, args, prog="radixserve inspect [MODEL]", description=_DESCRIPTION)
+    flags, notices = parse(InspectFlags, args, prog="radixserve inspect", description=_DESCRIPTION)
 
     from runtime.analysis.inspection import inspect_model
 

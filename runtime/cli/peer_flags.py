@@ -1,13 +1,11 @@
 """`radixserve flags`: what becomes of each flag of vLLM and SGLang."""
 
-import textwrap
-
 import tyro
 
+from runtime.cli.help import print_wrapped
 from runtime.flags.peers import TABLE, Alias, Lacking, Needless
 
 _HEADINGS = {Alias: "Taken as ours", Needless: "Accepted, with a notice and no effect", Lacking: "Refused"}
-_WIDTH = 120
 
 
 def main(args: list[str]) -> None:
@@ -21,8 +19,8 @@ def _print_table() -> None:
         for row in TABLE:
             if isinstance(row, kind):
                 names = [name if name.startswith("-") else f"--{name}" for name in row.names.split()]
-                _print_wrapped(", ".join(names), indent=2)
-                _print_wrapped(_meaning(row), indent=6)
+                print_wrapped(", ".join(names), indent=2)
+                print_wrapped(_meaning(row), indent=6)
         print()
 
 
@@ -35,7 +33,3 @@ def _meaning(row: Alias | Needless | Lacking) -> str:
         case Lacking(advice, _, unless, harmless_keys):
             accepted = [*unless.split(), *(f".{key}" for key in harmless_keys.split())]
             return advice + (f" (accepted: {', '.join(accepted)})" if accepted else "")
-
-
-def _print_wrapped(text: str, indent: int) -> None:
-    print(textwrap.indent(textwrap.fill(text, _WIDTH - indent, break_on_hyphens=False), " " * indent))

@@ -8,18 +8,28 @@ from importlib import import_module
 
 from runtime import logs
 from runtime.cli.flags import parse
-from runtime.cli.main import COMMANDS, error_line
+from runtime.cli.main import error_line
 from runtime.config import Config
 from runtime.errors import RadixserveError
 
 log = logging.getLogger("radixserve")
 
+_DESCRIPTION = """\
+Serve an LLM from a radix tree of KV cache. MODEL is the same as --model-path.
+--config FILE reads flags from YAML, and --version prints the version.
+
+The other commands, each with its own --help:
+  inspect    whether a model runs, and what fits
+  simulate   the hit rate of a log or a trace, at each size of the cache
+  explain    what each tenant hit and paid, and where its prompts break
+  flags      the flags of vLLM and SGLang, most of which work here too
+"""
+
 
 def main(args: list[str]) -> None:
     # A reload that comes before the server can take it must wait, and not end the process.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
-    commands = f"The commands, each with its own --help: {', '.join(COMMANDS)}. --version prints the version."
-    config, notices = parse(Config, args, prog="radixserve [serve] [MODEL]", description=f"{Config.__doc__} {commands}")
+    config, notices = parse(Config, args, prog="radixserve [serve]", description=_DESCRIPTION)
     logs.take_over(logs.BackgroundHandler(), config.log_level)
     for notice in notices:
         log.warning("%s", notice)

@@ -1,4 +1,4 @@
-"""`python -m runtime simulate`."""
+"""`radixserve simulate TRACE`: the hit rate at each size of the cache."""
 
 import dataclasses
 import json
@@ -11,7 +11,7 @@ from rich.console import Console
 from runtime.analysis.replays.deployment import Deployment
 from runtime.analysis.simulation import simulate
 from runtime.analysis.traces.times import TimeUnit
-from runtime.cli.flags import at_revision
+from runtime.cli.flags import at_revision, parse_for_file
 from runtime.config import KvDType
 
 
@@ -19,13 +19,14 @@ from runtime.config import KvDType
 class Simulate:
     """Replay a trace through the real cache, and report the hit rate at each capacity."""
 
+    # Arguments
     trace: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="TRACE")]
-    """A request log, a Mooncake trace, or Messages or chat request bodies."""
-    capacity: Annotated[list[str] | None, tyro.conf.arg(metavar="TOKENS [TOKENS ...]")] = None
-    """Such as 500000, 500k or 3M; for a log or with --model, also 40GB. Default: sweep, and find the capacity that
-    gives 95% of the possible hits.
+    """A request log, a Mooncake trace, or bodies of Messages, chat or Responses requests."""
+    capacity: list[str] | None = None
+    """In tokens, such as 500000, 500k or 3M; for a log or with --model, also 40GB. Default: sweep, and find the
+    capacity that gives 95% of the possible hits.
     """
-    policy: Annotated[tuple[str, ...], tyro.conf.arg(metavar="NAME [NAME ...]")] = ("auto",)
+    policy: tuple[str, ...] = ("auto",)
     """auto (as a server would), lru, adaptive, belady (the optimum), block16, block32, block64 (whole blocks, as in
     vLLM), or all. If --model has checkpoints: free-lru and free-adaptive (as if they cost nothing and lay everywhere),
     block512 (one in every block of that size), grid512 (the same, but thinned out as a server would).
@@ -49,15 +50,15 @@ class Simulate:
     time_unit: TimeUnit | None = None
     """The unit of the times that are numbers. Default: found from their size."""
     json: bool = False
-    """Print a list of {capacity, policy, hit_rate}."""
-    plot: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None
+    """Print JSON: a list of {capacity, policy, hit_rate}."""
+    plot: str | None = None
     """Save a plot, as .png, .svg or .pdf."""
-    timed_server: tyro.conf.OmitArgPrefixes[Deployment] = dataclasses.field(default_factory=Deployment)
+    # The server that --timed imagines
+    timed_server: Deployment = dataclasses.field(default_factory=Deployment)
 
 
 def main(args: list[str]) -> None:
-    config = (tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone, tyro.conf.OmitArgPrefixes)
-    flags = tyro.cli(Simulate, prog="radixserve simulate", args=args, config=config)
+    flags = parse_for_file(Simulate, args, prog="radixserve simulate", file="TRACE")
     result = simulate(
         flags.trace,
         flags.capacity,

@@ -2,10 +2,12 @@
 
 import dataclasses
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
+from importlib import import_module
 from importlib.metadata import version
 from itertools import takewhile
 from types import SimpleNamespace
@@ -16,6 +18,7 @@ import pytest
 
 from runtime import Engine
 from runtime.cli.lifecycle import _summary
+from runtime.cli.main import COMMANDS
 from runtime.config import Config
 from runtime.http.tenants import Tenants
 from runtime.scheduling.step import Limits, RunnerInfo
@@ -34,8 +37,29 @@ def flags():
 def test_help_lists_every_flag_and_imports_nothing_heavy():
     done = run("-X", "importtime", "-m", "runtime", "--help")
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "tyro" in imported and not imported & {"torch", "numpy", "uvicorn", "huggingface_hub"}
-    assert all(flag in done.stdout for flag in flags())
+    assert "runtime.config" in imported and not imported & {"torch", "numpy", "uvicorn", "huggingface_hub"}
+    assert re.findall(r"^  (--[\w-]+)", done.stdout, re.MULTILINE) == flags()
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("serve", "\nThe server:\n  --host HOST\n      The address to listen on. Default: 127.0.0.1.\n  --port N\n"),
+        ("serve", "  --auto-cache 5m|1h\n"),
+        ("inspect", "  --json\n      Print JSON.\n"),
+        ("simulate", "\nThe server that --timed imagines:\n  --markers trace|none|5m|1h\n"),
+        ("explain", "  LOG\n"),
+    ],
+)
+def test_help_has_headings_values_and_defaults(command, expected, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
+    monkeypatch.setattr(signal, "pthread_sigmask", lambda *_: None)
+    with pytest.raises(SystemExit) as exit:
+        import_module(COMMANDS[command]).main(["--help"])
+    text = capsys.readouterr().out
+    assert exit.value.code == 0 and expected in text and "None" not in text
+    if command == "serve":
+        assert all(f"\n  {other} " in text for other in COMMANDS if other != command)
 
 
 @pytest.mark.slow

@@ -32,11 +32,11 @@ class Deployment:
     max_running_requests: int | None = None
     """The most requests that run at once. Default: as on a log's server, or 256."""
     host_cache_tokens: int = 0
-    """The size of the tier in host memory."""
+    """The size of the tier in host memory. Default: none."""
     host_tokens_per_s: float = 1_000_000.0
     """How fast that tier is read or written."""
     disk_cache_tokens: int = 0
-    """The size of the tier on disk."""
+    """The size of the tier on disk. Default: none."""
     disk_tokens_per_s: float = 200_000.0
     """How fast that tier is read or written."""
     replicas: int = 1
