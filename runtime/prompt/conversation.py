@@ -72,13 +72,19 @@ class ToolChange(Struct, frozen=True):
 
 
 ContentBlock: TypeAlias = Text | Image | Thinking | ToolCall | ToolResult | ToolChange
+Role: TypeAlias = Literal["system", "user", "assistant"]
 
 
 class Message(Struct, frozen=True):
     """System messages at the start are the system prompt. Tool results are blocks of a user message."""
 
-    role: Literal["system", "user", "assistant"]
+    role: Role
     blocks: tuple[ContentBlock, ...]
+
+    @property
+    def starts_turn(self) -> bool:
+        """A turn is all that the assistant does for one message of the user's, however many calls that takes."""
+        return self.role == "user" and not any(isinstance(block, ToolResult) for block in self.blocks)
 
 
 class Tool(Struct, frozen=True):

@@ -117,6 +117,11 @@ def check_count(path: str, count: int, limit: int, unit: str) -> None:
         raise InvalidRequestError(f"{path}: at most {limit:,} {unit} are allowed, but there are {count:,}")
 
 
+def first_given(*values: T | None) -> T | None:
+    """For a setting that a body may have under several names."""
+    return next((value for value in values if value is not None), None)
+
+
 def _check_shape(body: bytes, path: str) -> None:
     """Check the depth and the number of values, without parsing."""
     if len(body) < _SMALL_BYTES and body.count(b"[") + body.count(b"{") <= MAX_JSON_DEPTH:

@@ -34,9 +34,13 @@ class Call(Origin, frozen=True, kw_only=True):
         return self.service.model_name
 
     @property
+    def context_length(self) -> int:
+        return self.service.info.limits.context_length
+
+    @property
     def max_counted_bytes(self) -> int:
         """If a prompt need not fit the context, a limit on its size must bound the tokenizer's time and memory."""
-        return max(MIN_COUNTED_BYTES, COUNTED_BYTES_PER_TOKEN * self.service.info.limits.context_length)
+        return max(MIN_COUNTED_BYTES, COUNTED_BYTES_PER_TOKEN * self.context_length)
 
     def counted_bytes(self, job: Job | None = None) -> int:
         """A large body may be mostly images, which cost the tokenizer nothing."""

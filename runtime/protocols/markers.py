@@ -1,4 +1,4 @@
-"""`cache_control`, as both chat protocols carry it. The codec checks the markers' number and order."""
+"""`cache_control`, as every chat protocol carries it. The codec checks the markers' number and order."""
 
 from typing import Literal
 
@@ -33,16 +33,12 @@ def to_marker(origin: Origin, control: CacheControl | None) -> Marker | None:
     return Marker(control.ttl or "5m", "global" if is_global else "org")
 
 
-def mark_last(message: Message, marker: Marker) -> Message | None:
-    """The message with a marker on its last block that can take one; None if there is no such block."""
-    blocks: list[ContentBlock] = list(message.blocks)
-    for index, block in reversed(list(enumerate(blocks))):
-        is_empty_text = isinstance(block, Text) and not block.text
-        if isinstance(block, Thinking) or is_empty_text:
-            continue
-        blocks[index] = replace(block, marker=_merge(block.marker, marker))
-        return replace(message, blocks=tuple(blocks))
-    return None
+def mark_message(origin: Origin, message: Message, control: CacheControl | None) -> Message:
+    """Apply a whole message's `cache_control`: it falls on the last block that can take one."""
+    marker = to_marker(origin, control)
+    if marker is None:
+        return message
+    return _mark_last(message, marker) or message
 
 
 def mark_end(conversation: Conversation, marker: Marker | None) -> Conversation:
@@ -51,7 +47,7 @@ def mark_end(conversation: Conversation, marker: Marker | None) -> Conversation:
         return conversation
     messages = conversation.messages
     for index in reversed(range(len(messages))):
-        if marked := mark_last(messages[index], marker):
+        if marked := _mark_last(messages[index], marker):
             return replace(conversation, messages=(*messages[:index], marked, *messages[index + 1 :]))
     tools = conversation.tools
     for index in reversed(range(len(tools))):
@@ -84,6 +80,18 @@ def mark_end_by_default(origin: Origin, conversation: Conversation) -> Conversat
 
 def is_auto_marked(conversation: Conversation) -> bool:
     return any(isinstance(marker, _AutoMarker) for marker in _markers(conversation))
+
+
+def _mark_last(message: Message, marker: Marker) -> Message | None:
+    """The message with a marker on its last block that can take one; None if there is no such block."""
+    blocks: list[ContentBlock] = list(message.blocks)
+    for index, block in reversed(list(enumerate(blocks))):
+        is_empty_text = isinstance(block, Text) and not block.text
+        if isinstance(block, Thinking) or is_empty_text:
+            continue
+        blocks[index] = replace(block, marker=_merge(block.marker, marker))
+        return replace(message, blocks=tuple(blocks))
+    return None
 
 
 def _markers(conversation: Conversation) -> list[Marker]:

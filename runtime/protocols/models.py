@@ -21,18 +21,17 @@ async def get_model(call: Call) -> Json:
 
 
 def _model(call: Call, name: str) -> Json:
-    context_length = call.service.info.limits.context_length
     return {
         "id": name,
         "object": "model",
         "created": 0,
         "owned_by": "radixserve",
         "root": call.model_name,
-        "max_model_len": context_length,
+        "max_model_len": call.context_length,
         "type": "model",
         "display_name": name,
         "created_at": "1970-01-01T00:00:00Z",
         "lifecycle": "active",
-        "max_input_tokens": context_length - 1,
-        "max_tokens": context_length - 1,
+        "max_input_tokens": call.context_length - 1,
+        "max_tokens": call.context_length - 1,
     }

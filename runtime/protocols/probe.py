@@ -23,7 +23,7 @@ async def probe(store: ResponseStore, call: Call) -> Json:
         return await anthropic.probe(call)
     if api == "chat":
         body = await call.read(chat_request.ChatBody)
-        job = await call.compute(chat_request.to_job, call, body, call.service.info.limits.context_length)
+        job = await call.compute(chat_request.to_job, call, body, call.context_length)
     else:
         _, _, translation = await responses.read(store, call)
         job = translation.job

@@ -17,7 +17,7 @@ from runtime.front.checks import check_token_ids
 from runtime.prompt.budget import Budget
 from runtime.prompt.conversation import Conversation
 from runtime.prompt.tokenizer import TextRun, Tokenizer
-from runtime.protocols.bodies import MAX_BATCH, check_count, decode
+from runtime.protocols.bodies import MAX_BATCH, check_count, decode, first_given
 from runtime.protocols.call import Call, Json
 from runtime.protocols.openai.chat_request import ChatBody, to_job
 from runtime.protocols.replies import encoded
@@ -37,8 +37,7 @@ class _TokenizeBody(Struct):
     @property
     def adds_special_tokens(self) -> bool:
         """By default a `prompt` gets them, and a chat has those that its template writes."""
-        choices = self.add_special_tokens, self.add_special, self.prompt is not None
-        return next(choice for choice in choices if choice is not None)
+        return bool(first_given(self.add_special_tokens, self.add_special, self.prompt is not None))
 
 
 class _DetokenizeBody(Struct):
@@ -89,7 +88,7 @@ def _tokenize(call: Call) -> Json:
     return {
         "tokens": each_token(lambda token: _with_piece(tokenizer, token)) if body.with_pieces else shaped(rows),
         "count": shaped([len(row) for row in rows]),
-        "max_model_len": call.service.info.limits.context_length,
+        "max_model_len": call.context_length,
         "token_strs": each_token(tokenizer.spelling) if body.return_token_strs else None,
     }
 
@@ -129,7 +128,7 @@ def _detokenize(call: Call) -> Json:
         check_token_ids("tokens", row, call.service.model.vocab_size)
     # A short id may stand for a long text. No prompt may be longer than this.
     num_bytes = sum(len(tokenizer.piece(token)) for row in rows for token in row)
-    check_count("tokens", num_bytes, Budget(call.service.info.limits.context_length).max_characters, "bytes of text")
+    check_count("tokens", num_bytes, Budget(call.context_length).max_characters, "bytes of text")
 
     def text(*, skips_special: bool) -> Raw:
         skipped = tokenizer.special_ids if skips_special else frozenset()
@@ -151,7 +150,7 @@ def _apply_template(call: Call) -> Json:
 
 def _conversation(call: Call, body: ChatBody) -> Conversation:
     """Since nothing is run, the prompt need not open a reply."""
-    job = to_job(call, replace(body, add_generation_prompt=None), call.service.info.limits.context_length)
+    job = to_job(call, replace(body, add_generation_prompt=None), call.context_length)
     call.check_size_for_counting(job)
     conversation = call.service.defaults.for_job(job).conversation
     assert conversation

@@ -125,13 +125,14 @@ def test_bodies_that_are_counted_in_bytes_say_so(tmp_path):
     assert "each byte counts as a token" in simulate([BODY], 1000, model=str(tmp_path)).notes[0]
 
 
-def test_a_templates_refusal_is_a_cause_and_a_screenshot_is_counted(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("image", [IMAGE, {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}])
+def test_a_templates_refusal_is_a_cause_and_a_screenshot_is_counted(tmp_path, monkeypatch, capsys, image):
     make_config(tmp_path)
     (tmp_path / "chat_template.jinja").write_text(
         "{% for m in messages %}{% if 'secret' in m.content %}{{ raise_exception('No secrets') }}{% endif %}"
         "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     )
-    bodies = [BODY | {"messages": [{"role": "user", "content": content}]} for content in ("Hi", "A secret", [IMAGE])]
+    bodies = [BODY | {"messages": [{"role": "user", "content": content}]} for content in ("Hi", "A secret", [image])]
     (path := tmp_path / "bodies").write_text(json.dumps(bodies, indent=1))
     monkeypatch.setattr(sys, "argv", ["radixserve", "simulate", str(path), "--model", str(tmp_path), "--json"])
     main()

@@ -24,7 +24,7 @@ from runtime.protocols.anthropic.request import MessagesBody, to_job
 from runtime.protocols.bodies import decode
 from runtime.protocols.caller import DEFAULT_TENANT, Caller, Origin, parse_betas
 from runtime.protocols.detection import api_of
-from runtime.protocols.openai.chat_request import ChatBody, to_conversation
+from runtime.protocols.openai import chat_request
 from runtime.protocols.responses.request import Inputs, ResponsesBody, translate
 
 
@@ -116,8 +116,7 @@ def _job(origin: Origin, fields: dict[str, Any], url: str) -> Job:
         case "messages":
             return to_job(origin, decode(text, MessagesBody), tools_first=Config.prompt_order == "tools-first")
         case "chat":
-            chat = decode(text, ChatBody)
-            return chat.to_job(origin, origin.id, to_conversation(origin, chat))
+            return chat_request.to_job(origin, decode(text, chat_request.ChatBody))
         case "responses":
             body = decode(text, ResponsesBody)
             if body.previous_response_id:

@@ -98,13 +98,11 @@ async def _count(call: Call, job: Job) -> int:
 
 
 def _clear_thinking(edit: _Edit, messages: tuple[Message, ...]) -> _Clearing | None:
-    """A turn is all that the assistant does for one message of the user's, however many calls that takes."""
     turns: list[list[int]] = [[]]  # of each turn, the indexes of the messages with thinking
     for index, message in enumerate(messages):
-        kinds = set(map(type, message.blocks))
-        if message.role == "user" and ToolResult not in kinds:
+        if message.starts_turn:
             turns.append([])
-        elif Thinking in kinds:
+        elif any(isinstance(block, Thinking) for block in message.blocks):
             turns[-1].append(index)
     turns = [turn for turn in turns if turn]
     num_cleared = len(turns) - edit.num_kept(_KEPT_THINKING_TURNS)

@@ -18,8 +18,8 @@ from runtime.protocols.anthropic.edits import ContextManagement
 from runtime.protocols.anthropic.tools import Toolbox, ToolParam
 from runtime.protocols.bodies import MAX_MESSAGES, MAX_TOOLS, Count, ShortName, check_conversation
 from runtime.protocols.caller import Origin
-from runtime.protocols.fields import Sampling, spare_json, with_notices
 from runtime.protocols.markers import CacheControl, mark_end, mark_end_by_default, to_marker
+from runtime.protocols.sampling import Sampling, with_notices, without_stops_if_json
 from runtime.protocols.unsupported import Refused, Unsupported, refuse_unsupported
 
 _TOOL_CHOICES: dict[str, Literal["auto", "none", "required"]] = {
@@ -135,7 +135,7 @@ def to_job(origin: Origin, body: MessagesBody, tools_first: bool) -> Job:
         max_new_tokens=body.max_tokens,
         min_new_tokens=body.min_tokens,
     )
-    return spare_json(with_notices(job, notices))
+    return without_stops_if_json(with_notices(job, notices))
 
 
 def _refuse_unsupported(body: MessagesBody) -> None:

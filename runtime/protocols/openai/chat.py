@@ -9,8 +9,7 @@ from runtime.prompt.replies.parts import ReplyPart, join_deltas
 from runtime.protocols.batch import Choice
 from runtime.protocols.call import Call, Json, Stream
 from runtime.protocols.openai.chat_request import ChatBody, to_job
-from runtime.protocols.openai.common import Completion, finish_reason
-from runtime.protocols.openai.completions import prompt_logprobs
+from runtime.protocols.openai.envelope import Completion, finish_reason, prompt_logprobs
 from runtime.protocols.openai.prediction import with_prediction
 from runtime.protocols.replies import call_id, logprob_entry, text_of
 from runtime.protocols.unsupported import Refused
@@ -20,7 +19,7 @@ async def chat_completions(call: Call) -> Json | Stream:
     body = await call.read(ChatBody)
     if call.service.codec.tokenizer.adds_tokens:
         Refused().check("add_special_tokens", body.add_special_tokens)
-    job = await call.compute(to_job, call, body, call.service.info.limits.context_length)
+    job = await call.compute(to_job, call, body, call.context_length)
     job = await with_prediction(call.service, job, body.prediction)
     writer = _ChatWriter(call, body)
     if body.stream:

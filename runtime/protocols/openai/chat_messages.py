@@ -1,67 +1,60 @@
 """The messages of a chat completion, as they come on the wire, and their reading."""
 
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
 from runtime.errors import InvalidRequestError
 from runtime.prompt import conversation as chat
-from runtime.protocols.attachments import Attachment, stand_in
 from runtime.protocols.bodies import MAX_BLOCKS, ShortName, check_count, check_inner_json, decode_arguments
 from runtime.protocols.caller import Origin
-from runtime.protocols.images import as_block, read_image
-from runtime.protocols.markers import CacheControl, mark_last, to_marker
-from runtime.protocols.openai.conversational import ContentPart, ImagePart
+from runtime.protocols.markers import CacheControl, mark_message, to_marker
+from runtime.protocols.openai.parts import (
+    AttachedPart,
+    AudioPart,
+    ContentPart,
+    ImagePart,
+    SharedPart,
+    TextPart,
+    as_result,
+    read_part,
+)
 from runtime.protocols.unsupported import is_given
 
+_ROLES: dict[str, chat.Role] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "tool": "user",
+    "assistant": "assistant",
+}
 
-class _TextPart(ContentPart, tag="text"):
-    text: str
 
-
-class _RefusalPart(ContentPart, tag="refusal", rename={"text": "refusal"}):
-    text: str
-
-
-class _ImagePart(ImagePart, tag="image_url"):
+class _ImageUrl(ImagePart, tag="image_url"):
     pass
 
 
-class _BareImagePart(_ImagePart, tag="image"):  # this and the next two come from tools, through agent frameworks
+class _BareImage(ImagePart, tag="image"):  # it comes from tools, through agent frameworks
     pass
 
 
-class _InputImagePart(_ImagePart, tag="input_image"):
-    pass
+class _File(AttachedPart, tag="file"):
+    attachment = "file"
 
 
-class _InputTextPart(_TextPart, tag="input_text"):
-    pass
+class _AudioUrl(AttachedPart, tag="audio_url"):  # this and the next two are vLLM's and SGLang's
+    attachment = "audio"
 
 
-class _ThinkingPart(ContentPart, tag="thinking"):  # vLLM's and SGLang's
+class _VideoUrl(AttachedPart, tag="video_url"):
+    attachment = "video"
+
+
+class _ThinkingPart(ContentPart, tag="thinking"):
     thinking: str
 
 
-class _AudioPart(ContentPart, tag="input_audio"):
-    attachment: ClassVar[Attachment] = "audio"
-
-
-class _LinkedAudioPart(ContentPart, tag="audio_url"):  # this and the next are vLLM's and SGLang's
-    attachment: ClassVar[Attachment] = "audio"
-
-
-class _VideoPart(ContentPart, tag="video_url"):
-    attachment: ClassVar[Attachment] = "video"
-
-
-class _FilePart(ContentPart, tag="file"):
-    attachment: ClassVar[Attachment] = "file"
-
-
-_AnyImage: TypeAlias = _ImagePart | _BareImagePart | _InputImagePart
-_Attached: TypeAlias = _AnyImage | _AudioPart | _LinkedAudioPart | _VideoPart | _FilePart
-_Part: TypeAlias = _TextPart | _InputTextPart | _RefusalPart | _Attached
+_Part: TypeAlias = SharedPart | _ImageUrl | _BareImage | _File | _AudioUrl | _VideoUrl
 
 
 class _FunctionCall(Struct):
@@ -92,12 +85,12 @@ class ChatMessage(Struct):
     @property
     def parts(self) -> list[_Part]:
         if isinstance(self.content, str) and (self.content or not self.refusal):
-            return [_TextPart(self.content)]
+            return [TextPart(self.content)]
         if self.content:
             return [part for part in self.content if not isinstance(part, _ThinkingPart)]
         if self.refusal:
-            return [_TextPart(self.refusal)]
-        return [_AudioPart()] if is_given(self.audio) else []
+            return [TextPart(self.refusal)]
+        return [AudioPart()] if is_given(self.audio) else []
 
     @property
     def thought_parts(self) -> list[str]:
@@ -121,36 +114,19 @@ def _message(origin: Origin, message: ChatMessage, path: str, notices: list[str]
         raise InvalidRequestError(f"{path}.function_call: not supported by this server; use tool_calls")
     if message.thought_parts and message.role != "assistant":
         raise InvalidRequestError(f"{path}.content: only the assistant's messages can hold thinking")
-    parts = message.parts
-    contents = [
-        _content(origin, part, message.role, f"{path}.content.{number}", notices) for number, part in enumerate(parts)
-    ]
-    markers = [to_marker(origin, part.cache_control) for part in parts]
-    blocks: list[chat.ContentBlock]
-    role: Literal["system", "user", "assistant"]
+    role = _ROLES[message.role]
+    parts = enumerate(message.parts)
+    content = [read_part(origin, part, role, f"{path}.content.{number}", notices) for number, part in parts]
+    blocks: list[chat.ContentBlock] = [*content]
     if message.role == "tool":
-        role = "user"
-        last_marker = next(filter(None, reversed(markers)), None)
-        blocks = [chat.ToolResult(message.tool_call_id or "", tuple(contents), last_marker)]
-    else:
-        role = "system" if message.role == "developer" else message.role
-        blocks = list(map(as_block, contents, markers))
+        blocks = [as_result(message.tool_call_id, content)]
     if role == "assistant":
         reasoning = message.reasoning_content or "".join(message.thought_parts) or message.reasoning
         if reasoning and isinstance(reasoning, str):
             blocks.insert(0, chat.Thinking(reasoning))
         calls = enumerate(message.tool_calls or ())
         blocks += [_tool_call(origin, call, f"{path}.tool_calls.{index}") for index, call in calls]
-    result = chat.Message(role, tuple(blocks))
-    if marker := to_marker(origin, message.cache_control):
-        return mark_last(result, marker) or result
-    return result
-
-
-def _content(origin: Origin, part: _Part, role: str, path: str, notices: list[str]) -> str | chat.Image:
-    if isinstance(part, ImagePart):
-        return read_image(origin, part.fields, path, notices, "user" if role == "tool" else role)
-    return part.text if isinstance(part, _TextPart | _RefusalPart) else stand_in(part.attachment, notices)
+    return mark_message(origin, chat.Message(role, tuple(blocks)), message.cache_control)
 
 
 def _tool_call(origin: Origin, tool_call: _ChatToolCall, path: str) -> chat.ToolCall:

@@ -8,14 +8,14 @@ from msgspec.structs import replace
 from runtime.errors import InvalidRequestError
 from runtime.front.job import Job
 from runtime.prompt import conversation as chat
-from runtime.protocols.bodies import MAX_MESSAGES, MAX_TOOLS, Count, ShortName, check_conversation
+from runtime.protocols.bodies import MAX_MESSAGES, MAX_TOOLS, Count, ShortName, check_conversation, first_given
 from runtime.protocols.caller import Origin
-from runtime.protocols.fields import with_notices
 from runtime.protocols.markers import CacheControl, to_marker
 from runtime.protocols.openai.chat_messages import ChatMessage, read_messages
 from runtime.protocols.openai.chat_thinking import ThinkingBody
 from runtime.protocols.openai.conversational import note_verbosity
 from runtime.protocols.openai.prediction import Prediction
+from runtime.protocols.sampling import with_notices
 from runtime.protocols.unsupported import Refused, Unsupported, refuse_unsupported
 
 
@@ -71,28 +71,23 @@ class ChatBody(ThinkingBody, kw_only=True):
     input_ids: Unsupported = None
 
 
-def to_job(origin: Origin, body: ChatBody, context_length: int) -> Job:
+def to_job(origin: Origin, body: ChatBody, max_tokens: int | None = None) -> Job:
+    """`max_tokens` limits the output if the body does not."""
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequestError("top_logprobs: needs logprobs to be true")
     if body.stream and body.prompt_logprobs is not None:
         raise InvalidRequestError("prompt_logprobs: a stream has no place for them; ask without stream")
     num_tops = [(body.top_logprobs or 0) if body.logprobs else None, body.prompt_logprobs]
     notices = _notices(body)
-    limits = (body.max_completion_tokens, body.max_tokens, context_length)
     job = body.to_job(
         origin,
         body.reply_id(f"chatcmpl-{origin.id}"),
         _conversation(origin, body, notices),
-        max_new_tokens=next(limit for limit in limits if limit is not None),
+        max_new_tokens=first_given(body.max_completion_tokens, body.max_tokens, max_tokens),
         top_logprobs=max((count for count in num_tops if count is not None), default=None),
         score_from=None if body.prompt_logprobs is None else 1,
     )
     return with_notices(replace(job, conversation_key=body.conversation_key), notices)
-
-
-def to_conversation(origin: Origin, body: ChatBody) -> chat.Conversation:
-    """For callers that run nothing, and so have no reply for the notices."""
-    return _conversation(origin, body, [])
 
 
 def _conversation(origin: Origin, body: ChatBody, notices: list[str]) -> chat.Conversation:

@@ -1,12 +1,11 @@
 """The many fields by which a chat completion asks for reasoning, read as one setting."""
 
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from msgspec import Struct
 
+from runtime.protocols.bodies import first_given
 from runtime.protocols.openai.conversational import ConversationBody
-
-T = TypeVar("T")
 
 
 class _Reasoning(Struct):
@@ -43,8 +42,8 @@ class ThinkingBody(ConversationBody, kw_only=True):
         by_type = None if thinking.type is None else thinking.type != "disabled"
         budgets = self.thinking_budget, thinking.budget_tokens, reasoning.max_tokens
         return ThinkingSetting(
-            is_on=_first(by_type, self.enable_thinking, reasoning.enabled),
-            effort=_first(thinking.effort, reasoning.effort, self.reasoning_effort),
+            is_on=first_given(by_type, self.enable_thinking, reasoning.enabled),
+            effort=first_given(thinking.effort, reasoning.effort, self.reasoning_effort),
             budget=next((budget for budget in budgets if budget is not None and budget >= 0), None),  # -1 is no limit
             is_shown=self.include_reasoning is not False and not reasoning.exclude,
         )
@@ -62,7 +61,3 @@ def _thinking(given: bool | _Thinking | None) -> _Thinking:
     if isinstance(given, bool):
         return _Thinking("enabled" if given else "disabled")
     return given or _Thinking()
-
-
-def _first(*values: T | None) -> T | None:
-    return next((value for value in values if value is not None), None)

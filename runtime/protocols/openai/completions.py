@@ -14,8 +14,9 @@ from runtime.prompt.tokenizer import Tokenizer
 from runtime.protocols.batch import Choice, update_size
 from runtime.protocols.bodies import MAX_ECHO_BYTES, Count
 from runtime.protocols.call import Call, Json, Stream
-from runtime.protocols.openai.common import Completion, OpenAIBody, finish_reason
-from runtime.protocols.prompts import collect_jobs, count_prompts, split_prompts
+from runtime.protocols.openai.body import OpenAIBody
+from runtime.protocols.openai.envelope import Completion, finish_reason, prompt_logprobs
+from runtime.protocols.raw_prompts import collect_jobs, count_prompts, split_prompts
 from runtime.protocols.replies import encoded, text_of, token_text
 from runtime.protocols.unsupported import Refused, Unsupported, refuse_unsupported
 from runtime.scheduling.request import Logprob
@@ -82,7 +83,7 @@ def _check_echo(call: Call, jobs: list[Job], field: str) -> None:
     """Each choice repeats its prompt, and a token id of a few digits may stand for a long text."""
     size_bytes = 0
     for job in jobs:
-        if isinstance(job.prompt, list) and len(job.prompt) >= call.service.info.limits.context_length:
+        if isinstance(job.prompt, list) and len(job.prompt) >= call.context_length:
             continue  # it will be refused as too long
         size_bytes += max(job.n, 1) * len(msgspec.json.encode(_prompt_text(call.service.codec.tokenizer, job)))
         if size_bytes > MAX_ECHO_BYTES:
@@ -90,21 +91,6 @@ def _check_echo(call: Call, jobs: list[Job], field: str) -> None:
                 f"{field}: the prompts, repeated for each choice, may take {MAX_ECHO_BYTES // 2**20} MiB; "
                 "lower n, or send the batch in parts"
             )
-
-
-def prompt_logprobs(tokenizer: Tokenizer, choice: Choice, num_top: int) -> list[msgspec.Raw | None]:
-    """vLLM's form: for each token but the first, itself and the likeliest ones there, by their ids."""
-
-    def entry(token: int, logprob: float, rank: int) -> Json:
-        return {"logprob": logprob, "rank": rank, "decoded_token": token_text(tokenizer.piece(token))}
-
-    positions: list[msgspec.Raw | None] = [None]
-    for score in choice.prompt_logprobs:
-        entries = {score.token: entry(score.token, score.logprob, score.rank)}
-        for rank, (token, logprob) in enumerate(score.top[:num_top], 1):
-            entries[token] = entry(token, logprob, rank)
-        positions.append(encoded(entries))
-    return positions
 
 
 def _prompt_text(tokenizer: Tokenizer, job: Job) -> str:
@@ -144,17 +130,15 @@ class _CompletionWriter:
         num_echoed = choice.generation.num_prompt_tokens if repeats_prompt else 0
         return num_echoed + update_size(choice, output)
 
-    def _echoes_next(self, choice: Choice) -> bool:
-        return bool(self._body.echo) and choice.index not in self._progress
-
     def _piece(self, choice: Choice, tokens: list[int], deltas: list[Delta]) -> Json:
-        echoes = self._echoes_next(choice)
+        is_first = choice.index not in self._progress
+        echoes = self._body.echo and is_first
         echo = _prompt_text(self._tokenizer, choice.job) if echoes else ""
         ids = {"token_ids": tokens} if self._body.return_token_ids else {}
-        if choice.index not in self._progress:
+        if is_first:
             self._progress[choice.index] = _Progress(echo)
             if ids:
-                ids["prompt_token_ids"] = unpack(choice.generation.prompt.tokens).tolist()
+                ids["prompt_token_ids"] = unpack(choice.generation.prompt.inputs).tolist()
         text = text_of(deltas)
         columns: Json | None = None
         if self._body.logprobs is not None:
@@ -167,7 +151,7 @@ class _CompletionWriter:
 
     def _add_prompt(self, columns: Json, choice: Choice, echo: str) -> None:
         tokenizer = self._tokenizer
-        tokens = unpack(choice.generation.prompt.tokens).tolist()
+        tokens = unpack(choice.generation.prompt.inputs).tolist()
         scores = [None, *choice.prompt_logprobs]  # the first token follows nothing, so it has no logprob
         num_added = len(tokenizer.opening) if isinstance(choice.job.prompt, str) else 0  # BOS is not in the text
         decoder = codecs.getincrementaldecoder("utf-8")("replace")

@@ -6,10 +6,9 @@ are served as one hour.
 
 from collections.abc import Iterable
 from hashlib import sha256
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from msgspec import Struct
-from msgspec.structs import asdict
 
 from radix.contract.billing import MAX_BREAKPOINTS
 from runtime.prompt.conversation import Conversation
@@ -17,9 +16,8 @@ from runtime.protocols.bodies import Count
 from runtime.protocols.caller import Origin
 from runtime.protocols.images import note_size_setting
 from runtime.protocols.markers import CacheControl, mark_end, mark_end_by_default, mark_end_if_possible, to_marker
-from runtime.protocols.openai.common import OpenAIBody
-
-_OpenAITTL: TypeAlias = Literal["30m", "12h"]
+from runtime.protocols.openai.body import OpenAIBody
+from runtime.protocols.openai.parts import ContentPart, OpenAITTL
 
 MAX_KEY_CHARS = 1024
 
@@ -27,39 +25,9 @@ _ONE_HOUR = CacheControl("ephemeral", "1h")
 _LONGEST = "1h, which is the longest that this server keeps; a read renews it"
 
 
-class _CacheBreakpoint(Struct):
-    ttl: _OpenAITTL | None = None
-
-
 class CacheOptions(Struct):
     mode: Literal["implicit", "explicit"] | None = None
-    ttl: _OpenAITTL | None = None
-
-
-class ContentPart(Struct, tag_field="type", kw_only=True):
-    cache_control: CacheControl | None = None
-    prompt_cache_breakpoint: _CacheBreakpoint | None = None
-
-
-class ImagePart(ContentPart, kw_only=True):
-    """Nothing in it is checked unless the model sees images."""
-
-    image_url: Any = None  # a URL, or an object with `url`
-    file_id: Any = None
-    detail: Any = None
-    source: Any = None  # this and the rest are how Anthropic, MCP, LangChain, transformers and Qwen write an image
-    data: Any = None
-    base64: Any = None
-    image: Any = None
-    url: Any = None
-    min_pixels: Any = None
-    max_pixels: Any = None
-
-    @property
-    def fields(self) -> dict[str, Any]:
-        """As one flat object, for `read_image`."""
-        given = self.image_url or self.source or self.data or self.base64 or self.image or self.url
-        return asdict(self) | (given if isinstance(given, dict) else {"data": given})
+    ttl: OpenAITTL | None = None
 
 
 class ConversationBody(OpenAIBody, kw_only=True):

@@ -12,7 +12,7 @@ from runtime.prompt.prediction import count_accepted, encode_prediction
 from runtime.protocols.batch import Submission
 from runtime.protocols.bodies import MAX_BLOCKS
 from runtime.protocols.call import Json
-from runtime.protocols.fields import with_notices
+from runtime.protocols.sampling import with_notices
 
 
 class _TextPart(Struct):

@@ -4,27 +4,23 @@ The reasoning, text and calls of one turn are several items, but must become one
 tokens that were generated, so that the next turn hits them.
 """
 
-from typing import Literal
-
 from runtime.images.sight import Blindness
 from runtime.prompt import conversation as chat
 from runtime.protocols.attachments import stand_in
 from runtime.protocols.bodies import check_inner_json, decode_arguments
 from runtime.protocols.caller import Origin
-from runtime.protocols.images import as_block, read_image
-from runtime.protocols.markers import mark_last, to_marker
+from runtime.protocols.markers import mark_message, to_marker
+from runtime.protocols.openai.parts import ImagePart, TextPart, as_result, read_part
 from runtime.protocols.responses import items
 from runtime.protocols.responses.tools import CUSTOM_ARGUMENT, SEARCH, Toolbox, function_name
 from runtime.protocols.signatures import unseal
 from runtime.protocols.unsupported import refuse_unsupported
 
-_Role = Literal["system", "user", "assistant"]
-
 
 def parts_of(item: items.Item) -> list[items.Part]:
     match item:
         case items.Message(content=content) | items.AgentMessage(content=content) | items.CallOutput(output=content):
-            return [items.TextPart(content)] if isinstance(content, str) else content or []
+            return [TextPart(content)] if isinstance(content, str) else content or []
     return []
 
 
@@ -34,7 +30,7 @@ def thought_of(item: items.Reasoning) -> str:
     return content or unseal(item.encrypted_content or "") or "\n\n".join(part.text for part in item.summary or ())
 
 
-def _message(role: _Role, *blocks: chat.ContentBlock) -> chat.Message:
+def _message(role: chat.Role, *blocks: chat.ContentBlock) -> chat.Message:
     return chat.Message(role, blocks)
 
 
@@ -57,7 +53,7 @@ class History:
         self._origin = origin
         self._toolbox = toolbox
         self._notices = notices
-        self._messages: list[tuple[_Role, list[chat.ContentBlock]]] = []
+        self._messages: list[tuple[chat.Role, list[chat.ContentBlock]]] = []
         self._has_dialogue = False  # a message that is not part of the system prompt
 
     def read(self, found: list[tuple[str, items.Item]]) -> list[chat.Message]:
@@ -65,12 +61,8 @@ class History:
         arguments = [item.arguments for _, item in found if isinstance(item, items.FunctionCall)]
         check_inner_json(arguments, "the calls' arguments")
         for path, item in found:
-            message = self._read(item, path)
-            if message is None:
-                continue
-            if marker := to_marker(self._origin, item.cache_control):
-                message = mark_last(message, marker) or message
-            self._add(message)
+            if message := self._read(item, path):
+                self._add(mark_message(self._origin, message, item.cache_control))
         return [chat.Message(role, tuple(blocks)) for role, blocks in self._messages]
 
     def _read(self, item: items.Item, path: str) -> chat.Message | None:
@@ -94,9 +86,7 @@ class History:
             case items.SearchCall():
                 return _message("assistant", chat.ToolCall(item.call_id or "", SEARCH, item.arguments))
             case items.CallOutput():
-                contents, markers = self._contents(item, "user", f"{path}.output")
-                marker = next(filter(None, reversed(markers)), None)
-                return _message("user", chat.ToolResult(item.call_id or "", tuple(contents), marker))
+                return _message("user", as_result(item.call_id, self._blocks(item, "user", f"{path}.output")))
             case items.SearchOutput():
                 references = tuple(map(chat.ToolReference, self._toolbox.add_found(item.tools, f"{path}.tools")))
                 return _message("user", chat.ToolResult(item.call_id or "", references or ("No tool was found.",)))
@@ -123,22 +113,11 @@ class History:
             self.format = update.text.format or self.format
         return self._toolbox.update(update.tools, f"{path}.tools") if update.tools else []
 
-    def _blocks(self, item: items.Item, role: _Role, path: str) -> list[chat.Text | chat.Image]:
-        return list(map(as_block, *self._contents(item, role, path)))
+    def _blocks(self, item: items.Item, role: chat.Role, path: str) -> list[chat.Text | chat.Image]:
+        return [self._block(part, role, f"{path}.{number}") for number, part in enumerate(parts_of(item))]
 
-    def _contents(
-        self, item: items.Item, role: _Role, path: str
-    ) -> tuple[list[str | chat.Image], list[chat.Marker | None]]:
-        """What each part shows the model, and the marker of each."""
-        parts = parts_of(item)
-        contents = [self._content(part, role, f"{path}.{number}") for number, part in enumerate(parts)]
-        return contents, [to_marker(self._origin, part.cache_control) for part in parts]
-
-    def _content(self, part: items.Part, role: _Role, path: str) -> str | chat.Image:
-        if isinstance(part, items.AttachedPart):
-            return stand_in(part.attachment, self._notices)
-        if not isinstance(part, items.InputImage):
-            return part.text
-        if role == "system" and not isinstance(self._origin.sight, Blindness):  # the hosted API takes it there
-            return stand_in("system_image", self._notices)
-        return read_image(self._origin, part.fields, path, self._notices, role)
+    def _block(self, part: items.Part, role: chat.Role, path: str) -> chat.Text | chat.Image:
+        is_seen_image = isinstance(part, ImagePart) and not isinstance(self._origin.sight, Blindness)
+        if is_seen_image and role == "system":  # the hosted API takes it there, so it is no error
+            return chat.Text(stand_in("system_image", self._notices), to_marker(self._origin, part.cache_control))
+        return read_part(self._origin, part, role, path, self._notices)

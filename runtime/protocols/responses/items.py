@@ -1,58 +1,36 @@
 """The items of a request's `input`. Each is converted alone, because a message may come without its `type`."""
 
-from typing import Any, ClassVar, Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 from msgspec import Struct
 
 from runtime.errors import InvalidRequestError
-from runtime.protocols.attachments import Attachment
 from runtime.protocols.bodies import ShortName, convert
 from runtime.protocols.call import Json
 from runtime.protocols.markers import CacheControl
-from runtime.protocols.openai.conversational import ContentPart, ImagePart
+from runtime.protocols.openai.parts import AttachedPart, SharedPart, TextPart
 from runtime.protocols.unsupported import Unsupported
-
-
-class TextPart(ContentPart, tag="input_text"):
-    text: str
 
 
 class _OutputText(TextPart, tag="output_text"):
     pass
 
 
-class _ChatText(TextPart, tag="text"):
-    pass
-
-
-class _Refusal(ContentPart, tag="refusal", rename={"text": "refusal"}):
-    text: str
-
-
-class _AgentText(ContentPart, tag="encrypted_content", rename={"text": "encrypted_content"}):
+class _AgentText(TextPart, tag="encrypted_content", rename={"text": "encrypted_content"}):
     """Codex passes on a call's argument in this, and takes it that the server has encrypted it. This one has not."""
 
     text: str
 
 
-class InputImage(ImagePart, tag="input_image"):
-    pass
-
-
-class AttachedPart(ContentPart, tag="input_file"):
-    attachment: ClassVar[Attachment] = "file"
-
-
-class _Audio(AttachedPart, tag="input_audio"):
-    attachment: ClassVar[Attachment] = "audio"
+class _File(AttachedPart, tag="input_file"):
+    attachment = "file"
 
 
 class _Video(AttachedPart, tag="input_video_reference"):
-    attachment: ClassVar[Attachment] = "video"
+    attachment = "video"
 
 
-_AnyText: TypeAlias = TextPart | _OutputText | _ChatText | _Refusal | _AgentText
-Part: TypeAlias = _AnyText | InputImage | AttachedPart | _Audio | _Video
+Part: TypeAlias = SharedPart | _OutputText | _AgentText | _File | _Video
 
 
 class _Item(Struct, tag_field="type", kw_only=True):

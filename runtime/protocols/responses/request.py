@@ -8,15 +8,23 @@ from msgspec.structs import replace
 from runtime.errors import InvalidRequestError
 from runtime.front.job import Job
 from runtime.prompt import conversation as chat
-from runtime.protocols.bodies import MAX_BLOCKS, MAX_MESSAGES, Count, ShortName, check_conversation, check_count
+from runtime.protocols.bodies import (
+    MAX_BLOCKS,
+    MAX_MESSAGES,
+    Count,
+    ShortName,
+    check_conversation,
+    check_count,
+    first_given,
+)
 from runtime.protocols.call import Json
 from runtime.protocols.caller import Origin
-from runtime.protocols.fields import with_notices
-from runtime.protocols.openai.common import ResponseFormat, Schema
+from runtime.protocols.openai.body import ResponseFormat, Schema
 from runtime.protocols.openai.conversational import MAX_KEY_CHARS, CacheOptions, ConversationBody, note_verbosity
 from runtime.protocols.responses import items
 from runtime.protocols.responses.history import History, parts_of
 from runtime.protocols.responses.tools import Toolbox
+from runtime.protocols.sampling import with_notices
 from runtime.protocols.unsupported import Refused, Unsupported, refuse_unsupported
 
 _Metadata: TypeAlias = Annotated[dict[ShortName, Annotated[str, Meta(max_length=512)]], Meta(max_length=16)]
@@ -123,13 +131,12 @@ def translate(origin: Origin, body: ResponsesBody, inputs: Inputs, max_tokens: i
     conversation = _conversation(body, messages, toolbox, history.effort)
     check_conversation(conversation)
     conversation = body.mark_end(origin, conversation, notices)
-    limits = (0 if body.only_fills_cache else None, body.max_output_tokens, body.max_tokens, max_tokens)
     has_logprobs = body.top_logprobs or body.includes("message.output_text.logprobs")
     job = _with_format(body, history.format, notices).to_job(
         origin,
         f"resp_{origin.id}",
         conversation,
-        max_new_tokens=next((limit for limit in limits if limit is not None), None),
+        max_new_tokens=0 if body.only_fills_cache else first_given(body.max_output_tokens, body.max_tokens, max_tokens),
         top_logprobs=(body.top_logprobs or 0) if has_logprobs else None,
     )
     compare_with = body.prompt_cache_options.comparison_response_id if body.prompt_cache_options else None
@@ -200,16 +207,12 @@ def _conversation(
 
 
 def _without_earlier_thinking(messages: list[chat.Message]) -> list[chat.Message]:
-    start = max((index for index, message in enumerate(messages) if starts_turn(message)), default=0)
+    start = max((index for index, message in enumerate(messages) if message.starts_turn), default=0)
     earlier = [
         replace(message, blocks=tuple(block for block in message.blocks if not isinstance(block, chat.Thinking)))
         for message in messages[:start]
     ]
     return earlier + messages[start:]
-
-
-def starts_turn(message: chat.Message) -> bool:
-    return message.role == "user" and not any(isinstance(block, chat.ToolResult) for block in message.blocks)
 
 
 def _choose_tools(

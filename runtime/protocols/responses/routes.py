@@ -10,12 +10,12 @@ from runtime.errors import InvalidRequestError, NonFiniteError, RadixserveError
 from runtime.front.job import Comparison, Job, Output
 from runtime.protocols.batch import Choice, Submission, submit
 from runtime.protocols.call import Call, Json, Stream
-from runtime.protocols.fields import with_notices
 from runtime.protocols.replies import cache_usage, engine_usage, refuse_if_aborted
 from runtime.protocols.responses.output import OutputWriter, event
 from runtime.protocols.responses.request import Inputs, ResponsesBody, Translation, translate
 from runtime.protocols.responses.store import ResponseStore
 from runtime.protocols.responses.truncation import truncate
+from runtime.protocols.sampling import with_notices
 
 KEEP_ALIVE_S = 5.0
 
@@ -40,7 +40,7 @@ async def read(store: ResponseStore, call: Call) -> tuple[ResponsesBody, Inputs,
     service = call.service
     body = await call.read(ResponsesBody)
     inputs = await store.resolve(call.caller.tenant, body)
-    arguments = call, body, inputs, service.info.limits.context_length
+    arguments = call, body, inputs, call.context_length
     if inputs.inherited or inputs.own != body.input_items:  # then the size of the body says nothing of the work
         translation = await service.in_worker(call.caller.tenant, translate, *arguments)
     else:

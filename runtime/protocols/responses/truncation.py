@@ -12,9 +12,8 @@ from runtime.front.service import Service
 from runtime.images.sight import Blindness, Sight
 from runtime.prompt.conversation import Conversation, Message, ToolChange
 from runtime.prompt.images import images_in
-from runtime.protocols.fields import with_notices
 from runtime.protocols.images import bytes_without_images
-from runtime.protocols.responses.request import starts_turn
+from runtime.protocols.sampling import with_notices
 
 _STRIDE_BYTES_PER_TOKEN = 1  # of the context, so cuts are about a quarter of it apart
 _BYTES_PER_FEATURE = 4  # an image counts as text with as many tokens would
@@ -62,7 +61,7 @@ def _cuts(messages: tuple[Message, ...], stride_bytes: int, sight: Sight | Blind
     rest = []
     num_bytes = 0
     for index, message in enumerate(messages):
-        if starts_turn(message) or (message.role == "assistant" and not starts_turn(messages[index - 1])):
+        if message.starts_turn or (message.role == "assistant" and not messages[index - 1].starts_turn):
             rest.append(index)
             if num_bytes >= stride_bytes:
                 cuts.append(index)
@@ -86,7 +85,7 @@ def _size_bytes(message: Message, sight: Sight | Blindness) -> int:
 def _kept(messages: tuple[Message, ...], cut: int) -> tuple[Message, ...]:
     """The system prompt stays, and so do changes of tools, and the user's request if the cut falls inside its turn."""
     first = next(index for index, message in enumerate(messages) if message.role != "system")
-    request = max((index for index in range(cut + 1) if starts_turn(messages[index])), default=None)
+    request = max((index for index in range(cut + 1) if messages[index].starts_turn), default=None)
     return tuple(
         message
         for index, message in enumerate(messages)

@@ -13,12 +13,12 @@ from runtime.front.acceptance import StepCounter
 from runtime.front.job import Job, Output
 from runtime.images.sight import Blindness
 from runtime.protocols.batch import Choice, submit
-from runtime.protocols.bodies import Count, RequestId
+from runtime.protocols.bodies import Count, RequestId, first_given
 from runtime.protocols.call import Call, Json, Stream
-from runtime.protocols.fields import Sampling, joined_salt, with_notices
 from runtime.protocols.images import decode_image
-from runtime.protocols.prompts import collect_jobs, count_prompts, is_batch, split_prompts
+from runtime.protocols.raw_prompts import collect_jobs, count_prompts, is_batch, split_prompts
 from runtime.protocols.replies import encoded, hits_by_source, notice_of, text_of, token_text
+from runtime.protocols.sampling import Sampling, joined_salt, with_notices
 from runtime.protocols.unsupported import Unsupported, is_given, refuse_unsupported
 from runtime.scheduling.request import Logprob
 
@@ -147,15 +147,14 @@ def _job(call: Call, body: _GenerateBody, prompt: str | list[int], index: int, s
         top_logprobs = own("top_logprobs_num", body.top_logprobs_num) or 0
         if start is not None and start >= 0:
             score_from = start + 1
-    limit = sampling.max_new_tokens
     return sampling.job(
         call,
         job_id,
         prompt,
-        seed=sampling.seed if sampling.sampling_seed is None else sampling.sampling_seed,
+        seed=first_given(sampling.sampling_seed, sampling.seed),
         cache_salt=salt,
         no_store=body.no_store,
-        max_new_tokens=call.service.info.limits.context_length if limit is None else limit,
+        max_new_tokens=first_given(sampling.max_new_tokens, call.context_length),
         min_new_tokens=sampling.min_new_tokens,
         top_logprobs=top_logprobs,
         score_from=score_from,

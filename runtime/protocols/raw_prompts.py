@@ -10,7 +10,7 @@ from runtime.images.sight import Blindness
 from runtime.prompt.conversation import Conversation
 from runtime.protocols.bodies import MAX_BATCH, MAX_BATCH_BYTES, check_count
 from runtime.protocols.caller import Origin
-from runtime.protocols.fields import with_notices
+from runtime.protocols.sampling import with_notices
 
 _ENTRY_BYTES = 64  # what a logit bias or a stop id takes in memory
 

@@ -1,32 +1,23 @@
-"""What chat completions and completions share: their sampling fields, their envelope and their usage."""
+"""The fields that all of OpenAI's routes share, with the spellings of vLLM, SGLang and llama.cpp."""
 
-import time
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self, TypeAlias, TypeVar
 
-from msgspec import DecodeError, Meta, Raw, Struct, json
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from runtime.errors import InvalidRequestError
-from runtime.front.job import Job, Output
-from runtime.prompt.conversation import CallStart, Conversation
+from runtime.front.job import Job
+from runtime.prompt.conversation import Conversation
 from runtime.prompt.grammars.constraints import choice_regex
 from runtime.prompt.patterns import compile_linear
-from runtime.prompt.replies.parts import join_deltas
-from runtime.protocols.batch import Choice, SizeOf, Submission, submit, update_size
 from runtime.protocols.bodies import Count, RequestId, convert, decode
-from runtime.protocols.call import Call, Json, Stream
 from runtime.protocols.caller import Origin
-from runtime.protocols.fields import Sampling, joined_salt, spare_json, texts_of
-from runtime.protocols.openai.prediction import prediction_usage
-from runtime.protocols.replies import cache_usage, engine_usage, hits_by_source, notice_of
+from runtime.protocols.sampling import Sampling, joined_salt, texts_of, without_stops_if_json
 from runtime.protocols.unsupported import Refused, Unsupported
 
 T = TypeVar("T")
 _Spacing: TypeAlias = Annotated[str, Meta(max_length=256)]
-
-_FINISH_REASONS = {"stop": "stop", "stop_string": "stop", "length": "length", "context": "length", "abort": "abort"}
 
 _MAX_SPACING_BYTES = 2**16  # of its compiled regex
 
@@ -60,7 +51,7 @@ class _StructuredOutputs(Struct, forbid_unknown_fields=True):
     _backend_was_auto: Any = None
 
 
-class _StreamOptions(Struct):
+class StreamOptions(Struct):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
@@ -71,7 +62,7 @@ class OpenAIBody(Sampling, kw_only=True):
     seed: int | None = None
     response_format: ResponseFormat | None = None
     stream: bool | None = None
-    stream_options: _StreamOptions | None = None
+    stream_options: StreamOptions | None = None
     return_cached_tokens_details: bool | None = None
     cache_salt: str | None = None
     no_store: bool | None = None
@@ -131,7 +122,7 @@ class OpenAIBody(Sampling, kw_only=True):
             allowed_token_ids=tuple(self.allowed_token_ids or ()),
             truncate_at=self.truncate_prompt_tokens,
         )
-        return spare_json(job)
+        return without_stops_if_json(job)
 
     def _with_constraints(self) -> Self:
         """Move each constraint from whichever field has it to SGLang's field for its kind."""
@@ -199,91 +190,3 @@ def _check_spacing(name: str, pattern: str | None) -> None:
     raise InvalidRequestError(
         f"{name}: leave it out; JSON here has one space after each comma and colon, and no others"
     )
-
-
-class Completion:
-    """Runs the jobs of one reply, and wraps their choices in its envelope. The route says how to write a choice."""
-
-    def __init__(self, call: Call, body: OpenAIBody, reply_id: str, kind: str) -> None:
-        self._call = call
-        self._body = body
-        self._head = {"id": reply_id, "object": kind, "created": int(time.time()), "model": call.model_name}
-
-    async def whole(
-        self, jobs: list[Job], write_choice: Callable[[Choice], Json], size_of: SizeOf = update_size
-    ) -> Json:
-        with await submit(self._call.service, jobs, size_of) as batch:
-            await batch.finish()
-        choices = await batch.write_choices(write_choice)
-        return self._head | {"choices": choices, "usage": await self._usage(batch)} | self._extension(batch)
-
-    async def stream(
-        self,
-        jobs: list[Job],
-        write_update: Callable[[Choice, Output], list[Json]],
-        size_of: SizeOf = update_size,
-    ) -> Stream:
-        options = self._body.stream_options or _StreamOptions()
-        head: Json = dict(self._head)
-        if options.include_usage:
-            head["usage"] = None
-        with await submit(self._call.service, jobs, size_of) as batch:
-            await batch.wait_for_refusal()
-            yield []
-            while updates := await batch.next():
-                chunks = [head | {"choices": [each]} for each in await batch.write_updates(updates, write_update)]
-                shows_usage = options.continuous_usage_stats or (options.include_usage and batch.finished)
-                usage = {"usage": await self._usage(batch)} if shows_usage else {}
-                if options.continuous_usage_stats:
-                    chunks = [chunk | usage for chunk in chunks]
-                if batch.finished:
-                    chunks[-1] |= self._extension(batch)
-                    if options.include_usage:
-                        chunks.append(head | {"choices": []} | usage)
-                yield chunks
-
-    async def _usage(self, batch: Submission) -> Json:
-        usage: Json = {
-            "prompt_tokens": batch.num_prompt_tokens,
-            "completion_tokens": batch.num_output_tokens,
-            "total_tokens": batch.num_prompt_tokens + batch.num_output_tokens,
-        }
-        if not batch.finished:
-            return usage
-        firsts = [group[0] for group in batch.groups]
-        first = firsts[0]
-        if isinstance(first.job.prompt, Conversation):
-            details = cache_usage(first.job, first.generation.prompt, first.admission)
-            usage["engine"] = engine_usage(first.job, first.admission)
-        else:
-            details = {"cached_tokens": sum(each.admission.cached_tokens for each in firsts)}
-            if notice := notice_of(first.job):
-                usage["engine"] = notice
-        return usage | {"prompt_tokens_details": details} | await prediction_usage(self._call.service, batch)
-
-    def _extension(self, batch: Submission) -> Json:
-        """Where SGLang's load client looks for the hit."""
-        if not self._body.return_cached_tokens_details:
-            return {}
-        admissions = [group[0].admission for group in batch.groups]
-        return {"sglext": {"cached_tokens_details": hits_by_source(*admissions)}}
-
-
-def finish_reason(choice: Choice) -> str | None:
-    if choice.finish is None:
-        return None
-    reason = _FINISH_REASONS[choice.finish.reason]
-    if reason != "stop" or choice.job.conversation is None:
-        return reason
-    arguments = [part.text for part in join_deltas(choice.deltas) if part.kind is CallStart]
-    if not all(map(_is_json, arguments)):
-        return "length"  # the reason for which clients discard a call
-    return "tool_calls" if arguments and choice.finish.reason == "stop" else reason
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.decode(text, type=Raw)
-    except (DecodeError, RecursionError):
-        return False
-    return True

@@ -155,7 +155,7 @@ def texts_of(field: str | list[str] | None) -> tuple[str, ...]:
     return tuple(filter(None, [field] if isinstance(field, str) else field or []))
 
 
-def spare_json(job: Job) -> Job:
+def without_stops_if_json(job: Job) -> Job:
     """Take the caller's stops off a job whose whole answer is JSON by a grammar: a forced call, or one to a schema.
 
     The grammar ends such an answer. A stop could only cut it short, with a finish reason that looks like success.
