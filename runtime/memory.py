@@ -6,9 +6,13 @@ megabytes for a moment, so a server would come to hold that much for each of its
 
 import asyncio
 import ctypes
+import gc
 import platform
+import time
 
 _INTERVAL_S = 2.0
+_LEAST_COLLECTION_INTERVAL_S = 10.0
+_COLLECTION_SHARE = 0.001  # of the time; a collection holds up every stream
 _M_TRIM_THRESHOLD = -1  # these two are from malloc.h
 _M_MMAP_THRESHOLD = -3
 _THRESHOLD_BYTES = 4 << 20
@@ -30,3 +34,16 @@ async def keep_trimming() -> None:
     while True:
         await asyncio.sleep(_INTERVAL_S)
         await asyncio.to_thread(trim)
+
+
+async def keep_collecting() -> None:
+    """Frees reference cycles, of which each closed connection leaves one. Runs until it is cancelled.
+
+    Python goes by counts of objects, so on a server that is not very busy they would pile up for hours.
+    """
+    took_s = 0.0
+    while True:
+        await asyncio.sleep(max(_LEAST_COLLECTION_INTERVAL_S, took_s / _COLLECTION_SHARE))
+        start_s = time.thread_time()
+        gc.collect()
+        took_s = time.thread_time() - start_s

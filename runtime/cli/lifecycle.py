@@ -27,7 +27,7 @@ from runtime.http.access import is_loopback
 from runtime.http.app import create_app
 from runtime.http.server import Server, bind, check_flags
 from runtime.http.tenants import Tenants
-from runtime.memory import keep_trimming
+from runtime.memory import keep_collecting, keep_trimming
 from runtime.protocols.responses.store import ResponseStore
 
 if sys.platform == "win32":
@@ -88,7 +88,12 @@ async def _serve(config: Config, tenants: Tenants, listener: socket.socket, conn
         gc.freeze()  # the objects made so far live on, so the collector need not visit them again
         gc.set_threshold(_GC_THRESHOLD)
         print(_summary(service, tenants, server.url), flush=True)
-        chores = keep_reloading(signals.reload, tenants, service), keep_trimming(), store.keep_sweeping()
+        chores = (
+            keep_reloading(signals.reload, tenants, service),
+            keep_trimming(),
+            keep_collecting(),
+            store.keep_sweeping(),
+        )
         await first_of(signals.stop.wait(), service.stopped.wait(), *chores)
         if signals.stop.is_set():
             log.info("stopping")
