@@ -6,17 +6,18 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 from torch import Tensor
 
 from bench.quality.base import Estimate, Quality, targets
 from runtime.config import Config
-from runtime.execution.loading import Loading
+from runtime.execution.loading import load_runner
 from runtime.execution.overflow import OverflowCheck
 from runtime.execution.runner import ModelRunner
-from runtime.execution.sizing import choose_limits
-from runtime.model.config import ModelConfig, resolve
-from runtime.scheduling.request import Logprob, SamplingParams
-from runtime.scheduling.step import Binding, Scoring, Step
+from runtime.execution.warm_up import lone_step
+from runtime.model.config import resolve
+from runtime.scheduling.request import Logprob
+from runtime.scheduling.step import Scoring, Step
 
 _LLAMA_LINES = r"Mean +KLD", r"Same top p", r"Mean PPL\(Q\)"  # in the order of `Quality`
 
@@ -27,24 +28,9 @@ class _LogitsRunner(ModelRunner):
     _logits: Tensor
 
     def logits_for(self, chunk: np.ndarray) -> Tensor:
-        limits = self.info.limits
-        length = len(chunk) - 1
-        slots = np.arange(length * (1 + limits.window_slots), dtype=np.int32).reshape(length, -1)
-        state = slots.size + np.arange(limits.state_slots, dtype=np.int32)
-        zero = np.zeros(1, np.int32)
-        step = Step(
-            rows=zero,
-            starts=zero,
-            lengths=zero + length,
-            num_decodes=0,
-            sampled=zero[:0],
-            tokens=chunk[:length],
-            slots=slots[:, 0].flatten(),
-            window_slots=slots[:, 1:].flatten(),
-            bindings=[Binding(0, SamplingParams(), chunk, len(chunk), state)],
-            scorings=[Scoring(0, length - len(targets(chunk)), targets(chunk))],
-        )
-        self.launch(step)()
+        step = lone_step(self.info.limits, chunk[:-1])
+        scoring = Scoring(0, len(step.tokens) - len(targets(chunk)), targets(chunk))
+        self.launch(replace(step, sampled=step.sampled[:0], scorings=[scoring]))()
         return self._logits
 
     def _score(self, step: Step, states: Tensor, check: OverflowCheck) -> Callable[[], list[list[Logprob]]]:
@@ -54,10 +40,8 @@ class _LogitsRunner(ModelRunner):
 
 def own_logits(config: Config, chunks: np.ndarray) -> Iterator[Tensor]:
     """[targets, vocabulary] for each chunk, which must fit into one step."""
-    folder = resolve(config.model_path)
-    loading = Loading(config, folder, ModelConfig.load(folder))
-    runner = loading.start_runner(loading.load_model(), _LogitsRunner, choose_limits)
-    return map(runner.logits_for, chunks)
+    loaded = load_runner(config, resolve(config.model_path))
+    return map(_LogitsRunner(loaded.model, loaded.info).logits_for, chunks)
 
 
 def llama_quality(tool: Path, gguf: Path, base: Path, length: int, threads: int) -> Quality:

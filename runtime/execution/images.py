@@ -10,14 +10,17 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 from msgspec.structs import replace
+from torch import Tensor
 
 from radix.tokens import IntArray
+from runtime.execution.rope_rows import RopeRows
 from runtime.execution.transfer import upload, upload_ints
+from runtime.model.decoder import Decoder
 from runtime.model.layers.base import ImageFeatures
-from runtime.model.layers.vocabulary import Vocabulary
+from runtime.model.layers.rope import Rope, RopeTables
 from runtime.scheduling.image_spans import PromptImages, feature_positions, inputs_of
 from runtime.scheduling.request import PromptImage
-from runtime.scheduling.step import Binding, Step
+from runtime.scheduling.step import Binding, Limits, Step
 
 
 class _Placed(NamedTuple):
@@ -40,12 +43,17 @@ class _Placed(NamedTuple):
 class ImageTable:
     """The images of the request in each row."""
 
-    def __init__(self, num_rows: int, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, decoder: Decoder, limits: Limits, rope_tables: dict[Rope, RopeTables]) -> None:
+        self._vocabulary = decoder.vocabulary
+        self._sees_ahead = decoder.sees_ahead
+        self._rope_rows: RopeRows | None = None
+        if decoder.pair_axes:
+            (tables,) = rope_tables.values()
+            self._rope_rows = RopeRows(tables, decoder.pair_axes, limits.context_length)
         self._images: dict[int, PromptImages] = {}  # only for the rows that have some
         self._placed: dict[int, list[_Placed]] = {}
-        self._ends = np.zeros(num_rows, np.int32)  # of each row's last image
-        self._shifts = np.zeros(num_rows, np.int32)  # of all its images together
+        self._ends = np.zeros(limits.max_rows, np.int32)  # of each row's last image
+        self._shifts = np.zeros(limits.max_rows, np.int32)  # of all its images together
 
     def with_inputs(self, step: Step) -> Step:
         """Take over the step's bindings, and return the step with only ids of the vocabulary where it had keys."""
@@ -58,30 +66,34 @@ class ImageTable:
             tokens[own] = inputs_of(self._images[row], tokens[own], start)
         for features in step.features:
             tokens[features.tokens] = self._vocabulary.pad_id
-        bindings = [replace(each, tokens=self._known(inputs_of(each.images, each.tokens, 0))) for each in step.bindings]
-        scorings = [replace(each, targets=self._known(each.targets)) for each in step.scorings]
+        bindings = []
+        for binding in step.bindings:
+            inputs = inputs_of(binding.images, binding.tokens, 0)
+            bindings.append(replace(binding, tokens=self._in_vocabulary(inputs)))
+        scorings = [replace(each, targets=self._in_vocabulary(each.targets)) for each in step.scorings]
         return replace(step, tokens=tokens, bindings=bindings, scorings=scorings)
 
     def features(self, step: Step, device: torch.device) -> ImageFeatures | None:
+        """What some of the step's tokens get in place of their embeddings."""
         if not step.features:
             return None
         (tokens,) = upload_ints(device, np.concatenate([each.tokens for each in step.features]))
         values = np.concatenate([np.frombuffer(each.values, np.float32) for each in step.features])
         return ImageFeatures(tokens, upload(values.reshape(len(tokens), self._vocabulary.hidden_size), device))
 
-    def axes(self, step: Step, indices: IntArray) -> IntArray | None:
-        """[T, 3]: each token's position in time, row and column. It is None if all three are its index."""
-        if not self._has_any(step):
-            return None
+    def rope_rows(self, step: Step, indices: IntArray, on_device: Tensor) -> Tensor:
+        """Each token's row of the RoPE table: its index, unless the model places features by row and column."""
+        if not self._rope_rows or not self._has_any(step):
+            return on_device
         shifted = indices + self._shifts[step.rows].repeat(step.lengths)
-        positions = shifted[:, None].repeat(3, axis=1)
+        positions = shifted[:, None].repeat(3, axis=1)  # in time, row and column
         for own, start, row in self._entries(step):
             positions[own] = _axes(start, own.stop - own.start, self._placed[row])
-        return positions
+        return self._rope_rows.prepare(positions)
 
     def last_visible(self, step: Step, indices: IntArray) -> IntArray | None:
-        """As in `Batch`: a feature sees all features of its image."""
-        if not step.features:
+        """As in `Batch`. Where attention runs both ways inside an image, a feature sees all features of its own."""
+        if not self._sees_ahead or not step.features:
             return None
         last_visible = indices.astype(np.int32)
         for own, start, row in self._entries(step):
@@ -113,7 +125,7 @@ class ImageTable:
             own = slice(ends[entry] - step.lengths[entry], ends[entry])
             yield own, int(step.starts[entry]), int(step.rows[entry])
 
-    def _known(self, tokens: IntArray) -> IntArray:
+    def _in_vocabulary(self, tokens: IntArray) -> IntArray:
         """The feature token is never embedded, so a vocabulary need not have it. Penalties and scores need an id."""
         return np.where(tokens < self._vocabulary.size, tokens, self._vocabulary.pad_id)
 

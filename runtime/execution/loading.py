@@ -4,16 +4,13 @@ import logging
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
-import numpy as np
 import torch
 from msgspec.structs import replace
 
 from radix_kernels import load_backend
 from runtime import memory
 from runtime.config import Config
-from runtime.errors import ConfigError
 from runtime.execution.cards import check_card, fit_dtype_to_card, refusing_large_kernels
 from runtime.execution.machine import usable_cores
 from runtime.execution.placement import (
@@ -32,6 +29,7 @@ from runtime.execution.sizing import (
     choose_limits,
     count_weight_bytes,
 )
+from runtime.execution.warm_up import measure_working_bytes, warm_up
 from runtime.images.sight import Blindness, find_sight
 from runtime.model.config import ModelConfig
 from runtime.model.loader import check_cuts
@@ -39,14 +37,9 @@ from runtime.model.place import WHOLE, Place, Ranks
 from runtime.model.transformer import Transformer
 from runtime.model.weights.opening import open_weights, weight_notices
 from runtime.model.weights.sizes import is_quantized
-from runtime.scheduling.request import SamplingParams
-from runtime.scheduling.step import Binding, Limits, RunnerInfo, Step
+from runtime.scheduling.step import Limits, RunnerInfo
 
 log = logging.getLogger("radixserve")
-
-R = TypeVar("R", bound=ModelRunner)
-
-_MARGIN_BYTES = 2**30  # for what the measured step lacks: graphs, penalties, grammars, images, a fragmented heap
 
 
 def load_runner(config: Config, folder: Path, before_sizing: Callable[[], object] = lambda: None) -> ModelRunner:
@@ -54,7 +47,7 @@ def load_runner(config: Config, folder: Path, before_sizing: Callable[[], object
     loading = Loading(config, folder, ModelConfig.load(folder))
     model = loading.load_model()
     before_sizing()
-    return loading.start_runner(model, ModelRunner, choose_limits)
+    return loading.start_runner(model)
 
 
 class Loading:
@@ -69,10 +62,12 @@ class Loading:
     ) -> None:
         check_sizes(config)
         model.check_context(config.context_length)
+        model = model.for_context(config.context_length)
+        device = choose_device(config.device)
         self._config = config
         self._folder = folder
-        self._model = model = model.for_context(config.context_length)
-        self._device = device = choose_device(config.device)
+        self._model = model
+        self._device = device
         self._backend_name = choose_backend(config.attention_backend, device)
         self._threads = config.threads or usable_cores()
         set_torch_threads(config, self._backend_name, self._threads)
@@ -101,8 +96,8 @@ class Loading:
         return Transformer(self._model, self._weights, self._dtype, backend, ranks)
 
     @refusing_large_kernels()
-    def start_runner(self, model: Transformer, kind: type[R], choose: Callable[..., Limits]) -> R:
-        """Give the pool its memory, and warm up. `choose` takes the arguments of `choose_limits`."""
+    def start_runner(self, model: Transformer, choose: Callable[..., Limits] = choose_limits) -> ModelRunner:
+        """Give the pool its memory, and warm up. Ranks pass a `choose` by which they all get the same limits."""
         config = self._config
         on_gpu = self._device.type == "cuda"
         kv_dtype = choose_kv_dtype(config, self._dtype, self._device.type)
@@ -132,22 +127,22 @@ class Loading:
             arithmetic=model.backend.arithmetic,
         )
         if on_gpu:
-            working_bytes = _measure_working_bytes(kind, model, info)
+            working_bytes = measure_working_bytes(model, info)
             info = replace(info, limits=limits_for(working_bytes=working_bytes))
             torch.cuda.empty_cache()
         limits = replace(info.limits, doubling_position=_doubling_position(self._model))
         info = replace(info, limits=limits, rope_choice=self._model.rope_choice(limits.context_length))
 
-        runner = kind(model, info)
+        runner = ModelRunner(model, info)
         if model.backend.name == "triton" and not config.disable_cuda_graph:
             runner.use_graphs()
-        runner.warm_up()
+        warm_up(runner)
         memory.trim()  # what compiling and packing have left behind
         return runner
 
 
 def image_block_tokens(config: Config, folder: Path, model: ModelConfig) -> int:
-    """As in `Limits`."""
+    """The longest image's tokens, if one step must compute an image whole because its tokens see each other. Else 0."""
     if not model.decoder.sees_ahead:
         return 0
     sight = find_sight(config, folder)
@@ -155,8 +150,9 @@ def image_block_tokens(config: Config, folder: Path, model: ModelConfig) -> int:
 
 
 def _doubling_position(model: ModelConfig) -> int:
-    """A token takes one multiplication for each weight, and two for each query's element and each token that it sees.
+    """The position at which attention has made a token twice as costly as the first, for the scheduler's pacing.
 
+    A token takes one multiplication for each weight, and two for each query's element and each token that it sees.
     A window's cost does not grow, so it counts like weights. With no other attention, a token never costs double.
     """
     fixed = model.num_parameters
@@ -168,40 +164,3 @@ def _doubling_position(model: ModelConfig) -> int:
         else:
             for_each_key += 2 * heads.num_query * heads.size
     return max(fixed // for_each_key, 1) if for_each_key else 0
-
-
-def _measure_working_bytes(kind: type[ModelRunner], model: Transformer, info: RunnerInfo) -> int:
-    """What a card needs beside weights and pool, measured on the largest step with a pool of one slot."""
-    before = torch.cuda.memory_reserved()
-    torch.cuda.reset_peak_memory_stats()
-    runner = kind(model, replace(info, limits=replace(info.limits, capacity=1)))
-    try:
-        runner.launch(_largest_step(info.limits))()
-    except torch.OutOfMemoryError:
-        raise ConfigError(
-            f"too little memory for a step of {info.limits.step_tokens} tokens; "
-            "lower --chunked-prefill-size or --max-running-requests"
-        ) from None
-    return torch.cuda.max_memory_reserved() - before + _MARGIN_BYTES
-
-
-def _largest_step(limits: Limits) -> Step:
-    """As many tokens, rows and samples as a step may have, all in slot 0, and with logprobs."""
-    rows = np.arange(min(limits.max_rows, limits.step_tokens), dtype=np.int32)
-    even_lengths = (limits.step_tokens + rows) // len(rows)  # they differ by 1 at most, and add up to the step
-    lengths = even_lengths.clip(max=limits.context_length - 1)
-    num_samples = np.minimum((limits.max_samples + rows) // len(rows), lengths)
-    zeros = np.zeros(lengths.sum(), np.int32)
-    state = np.zeros(limits.state_slots, np.int32)
-    params = SamplingParams(top_p=0.9, top_logprobs=1)
-    return Step(
-        rows=rows,
-        starts=np.zeros_like(rows),
-        lengths=lengths,
-        num_decodes=0,
-        sampled=rows.repeat(num_samples),
-        tokens=zeros,
-        slots=zeros,
-        window_slots=zeros.repeat(limits.window_slots),
-        bindings=[Binding(row, params, zeros[:1], 1, state) for row in rows.tolist()],
-    )

@@ -3,12 +3,29 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from radix.tokens import IntArray
 from runtime.execution.transfer import download
-from runtime.scheduling.step import RunnerInfo
+from runtime.scheduling.step import RunnerInfo, Step
+
+
+def tokens_to_check(step: Step, ends: IntArray, window: int) -> tuple[IntArray, IntArray]:
+    """The entries, and the places in the step, of the tokens whose states are needed only to be checked.
+
+    A token's state shows an overflow in any KV that it attends to. So an entry's last token stands for all of them,
+    or with a `window`, for that many. A token that samples is checked by its logits.
+    """
+    if len(step.sampled) == len(step.tokens):
+        return step.sampled[:0], step.sampled[:0]
+    longest = step.lengths.max()
+    distances = np.arange(0, longest, window or longest)  # from the entry's last token
+    checked = distances < step.lengths[:, None]
+    checked[step.sampled, 0] = False
+    entries, columns = np.argwhere(checked).astype(np.int32).T
+    return entries, ends[entries] - 1 - distances[columns]
 
 
 class OverflowCheck:

@@ -10,14 +10,21 @@ from torch import Tensor
 
 from radix.tokens import IntArray
 from runtime.execution.transfer import upload_ints
+from runtime.model.decoder import Decoder
 from runtime.model.layers.rope import RopeTables
+from runtime.scheduling.step import Limits
+
+
+def count_spare_rows(decoder: Decoder, limits: Limits) -> int:
+    return limits.step_tokens if decoder.pair_axes else 0
 
 
 class RopeRows:
     def __init__(self, tables: RopeTables, pair_axes: tuple[int, ...], context_length: int) -> None:
         """The rows from `context_length` on are the spare ones."""
         assert tables.query_scales is None
-        self._angles = angles = tables.angles
+        angles = tables.angles
+        self._angles = angles
         self._first_spare = context_length
         # The pairs that do not turn have the same angle in every row.
         (self._pair_axes,) = upload_ints(angles.device, np.pad(pair_axes, (0, angles.shape[2] - len(pair_axes))))

@@ -132,20 +132,24 @@ class Sampler:
         An id that occurs twice, or beyond the sample's position, does no harm: both writes store the same value.
         """
         members = np.flatnonzero(self._penalized[rows])
-        if len(members):
-            prompt_lengths = self._prompt_lengths[rows[members]]
-            uploaded = upload_ints(self._device, members, rows[members], prompt_lengths, positions[members])
-            at, own_rows, prompt_ends, ends = uploaded
-            repetition, frequency, presence = upload(self._penalties[rows[members]], self._device).split(1, 1)
-            ids = self._tokens[own_rows, : positions[members].max()].long()
-            places = torch.arange(ids.shape[1], device=self._device)
-            is_before = places < ends[:, None]
-            is_seen = self._count(ids, is_before) > 0
-            generated = self._count(ids, is_before & (places >= prompt_ends[:, None])).float()
-            values = logits[at[:, None], ids]
-            less_likely = torch.where(values > 0, values / repetition, values * repetition)
-            values = torch.where(is_seen, less_likely, values)
-            logits[at[:, None], ids] = finite(values - frequency * generated - presence * generated.sign())
+        if not len(members):
+            return
+        prompt_lengths = self._prompt_lengths[rows[members]]
+        at, own_rows, prompt_ends, ends = upload_ints(
+            self._device, members, rows[members], prompt_lengths, positions[members]
+        )
+        repetition, frequency, presence = upload(self._penalties[rows[members]], self._device).split(1, 1)
+
+        ids = self._tokens[own_rows, : positions[members].max()].long()
+        places = torch.arange(ids.shape[1], device=self._device)
+        is_before = places < ends[:, None]
+        is_seen = self._count(ids, is_before) > 0
+        generated = self._count(ids, is_before & (places >= prompt_ends[:, None])).float()
+
+        values = logits[at[:, None], ids]
+        less_likely = torch.where(values > 0, values / repetition, values * repetition)
+        values = torch.where(is_seen, less_likely, values)
+        logits[at[:, None], ids] = finite(values - frequency * generated - presence * generated.sign())
 
     def _count(self, ids: Tensor, is_counted: Tensor) -> Tensor:
         """For each of `ids`, how often it stands at a counted place of its row."""
@@ -159,21 +163,21 @@ class Sampler:
             at, own_rows, own_positions = upload_ints(self._device, members, rows[members], positions[members])
             self._tokens[own_rows, own_positions] = tokens[at]
 
-    def _cells(self, members: NDArray[np.integer], tokens: NDArray[np.object_]) -> tuple[Tensor, ...]:
-        """Row and column indices, from an array of token ids for each member."""
+    def _places(self, members: NDArray[np.integer], tokens: NDArray[np.object_]) -> tuple[Tensor, ...]:
+        """Row and column indices into the logits, from an array of token ids for each member."""
         return upload_ints(self._device, members.repeat(list(map(len, tokens))), np.concatenate(tokens))
 
     def _bias(self, logits: Tensor, rows: IntArray) -> None:
         members = np.flatnonzero(self._biased[rows])
         if len(members):
-            cells = self._cells(members, self._bias_ids[rows[members]])
-            biased = logits[cells] + upload(np.concatenate(self._bias_values[rows[members]]), self._device)
-            logits[cells] = finite(biased)
+            places = self._places(members, self._bias_ids[rows[members]])
+            biased = logits[places] + upload(np.concatenate(self._bias_values[rows[members]]), self._device)
+            logits[places] = finite(biased)
 
     def _ban_stops(self, logits: Tensor, rows: IntArray, positions: IntArray) -> None:
         members = np.flatnonzero(positions < self._banned_until[rows])
         if len(members):
-            logits[self._cells(members, self._stop_ids[rows[members]])] = logits.new_full((), _BANNED)
+            logits[self._places(members, self._stop_ids[rows[members]])] = logits.new_full((), _BANNED)
 
     def _constrain(self, logits: Tensor, masks: dict[int, bytes]) -> None:
         packed = np.stack([np.frombuffer(mask, np.uint8) for mask in masks.values()])

@@ -24,6 +24,7 @@ _HOST_ROWS = 64
 _DEVICE_ROWS = 256
 _DEVICE_FRACTION = 0.88
 _LEAST_DEFAULT_TOKENS = 512
+_MOST_SLOTS = 2**31 - 2  # their numbers are int32, and one more is scratch
 
 _LEAST_VALUES = {
     "context_length": 2,
@@ -101,39 +102,28 @@ def choose_limits(
     if image_block_tokens:  # an image is computed in one step, beside a token of each running request
         step_tokens = max(step_tokens, image_block_tokens + max_rows)
     if window and not working_bytes:  # where nothing is measured, the table of window slots is counted at least
-        working_bytes = 4 * max_rows * (checkpoint_slots // window) * ring_length(window, step_tokens, context)
+        window_slots = checkpoint_slots // window
+        working_bytes = 4 * max_rows * window_slots * ring_length(window, step_tokens, context)
     free_bytes = max(memory.free_bytes - working_bytes, 0)
-    states = "windows" if window else "state and checkpoints"
-    or_no_window = f", or --context-length {window}, within which the window never slides" if window else ""
-    state_slots = STATES_PER_SEQUENCE * checkpoint_slots  # of one sequence
-    state_slots += image_slots(image_block_tokens, checkpoint_slots, window)
+    # What one sequence needs beside its tokens' own slots: its state or window, and its checkpoints.
+    state_slots = STATES_PER_SEQUENCE * checkpoint_slots + image_slots(image_block_tokens, checkpoint_slots, window)
+
     if capacity := config.max_total_tokens:
-        if capacity * token_bytes > free_bytes:
-            raise ConfigError(
-                f"--max-total-tokens {capacity} needs {gigabytes(capacity * token_bytes)}, but only "
-                f"{gigabytes(free_bytes)} is free; at most {free_bytes // token_bytes} tokens fit"
-            )
-        if capacity < (least := state_slots + _LEAST_VALUES["context_length"]):
-            raise ConfigError(
-                f"--max-total-tokens {capacity} has no room for a request: in this model, its {states} take as much "
-                f"as {state_slots} tokens; use at least {least}, and more for a useful context{or_no_window}"
-            )
+        _check_given_capacity(capacity, token_bytes, free_bytes, state_slots, window)
     else:
         if on_gpu or config.mem_fraction_static:
-            fraction = config.mem_fraction_static or _DEVICE_FRACTION
-            # What lies outside the fraction stays free for activations, even where other programs hold memory.
-            reserve = min(1 - fraction, 1 - _DEVICE_FRACTION) * memory.total_bytes
-            room = min(fraction * memory.total_bytes - weight_bytes, memory.free_bytes - reserve, free_bytes)
+            room = min(_room_within_fraction(config, memory, weight_bytes), free_bytes)
         else:
             wanted_tokens = max(_HOST_CONTEXTS * context, _HOST_TOKENS) + _HOST_ROWS * state_slots
             share = _HOST_SHARE / config.num_local_replicas
             room = min(share * free_bytes, wanted_tokens * token_bytes)
-        capacity = min(int(room // token_bytes), 2**31 - 2)  # slots are int32
+        capacity = min(int(room // token_bytes), _MOST_SLOTS)
         if capacity < (least := state_slots + _LEAST_DEFAULT_TOKENS):
             raise ConfigError(
-                f"too little memory: the weights leave {gigabytes(room)} for the KV pool, under "
-                f"{least} tokens; free some, raise --mem-fraction-static, or use a smaller model{or_no_window}"
+                f"too little memory: the weights leave {gigabytes(room)} for the KV pool, under {least} tokens; "
+                f"free some, raise --mem-fraction-static, or use a smaller model{_or_no_window(window)}"
             )
+
     if not config.context_length:
         # A context shorter than one checkpoint would free little: the states then take most of a sequence's room.
         context = min(context, max(capacity // 2 - state_slots, checkpoint_slots))
@@ -151,6 +141,32 @@ def choose_limits(
         window=window,
         image_block_tokens=image_block_tokens,
     )
+
+
+def _room_within_fraction(config: Config, memory: Memory, weight_bytes: int) -> float:
+    """The bytes that --mem-fraction-static leaves for the pool."""
+    fraction = config.mem_fraction_static or _DEVICE_FRACTION
+    # What lies outside the fraction stays free for activations, even where other programs hold memory.
+    reserve = min(1 - fraction, 1 - _DEVICE_FRACTION) * memory.total_bytes
+    return min(fraction * memory.total_bytes - weight_bytes, memory.free_bytes - reserve)
+
+
+def _check_given_capacity(capacity: int, token_bytes: int, free_bytes: int, state_slots: int, window: int) -> None:
+    if capacity * token_bytes > free_bytes:
+        raise ConfigError(
+            f"--max-total-tokens {capacity} needs {gigabytes(capacity * token_bytes)}, but only "
+            f"{gigabytes(free_bytes)} is free; at most {free_bytes // token_bytes} tokens fit"
+        )
+    if capacity < (least := state_slots + _LEAST_VALUES["context_length"]):
+        states = "windows" if window else "state and checkpoints"
+        raise ConfigError(
+            f"--max-total-tokens {capacity} has no room for a request: in this model, its {states} take as much "
+            f"as {state_slots} tokens; use at least {least}, and more for a useful context{_or_no_window(window)}"
+        )
+
+
+def _or_no_window(window: int) -> str:
+    return f", or --context-length {window}, within which the window never slides" if window else ""
 
 
 def ring_length(window: int, step_tokens: int, context_length: int) -> int:

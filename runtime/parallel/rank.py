@@ -1,4 +1,4 @@
-"""A rank's runner: the ordinary one, around the rank's part of the model.
+"""Loads a rank's runner: the ordinary one, around the rank's part of the model.
 
 Slots and rows have the same numbers on every rank.
 A sampled token is known only to the last stage, so it returns through the scheduler, and no step has a `PENDING` one.
@@ -22,14 +22,7 @@ from runtime.execution.sizing import choose_limits
 from runtime.model.config import ModelConfig
 from runtime.model.place import Place
 from runtime.parallel.group import Group
-from runtime.scheduling.step import Limits, Step, StepResult
-
-
-class RankRunner(ModelRunner):
-    def launch(self, step: Step) -> Callable[[], StepResult]:
-        if not self.model.place.is_last:
-            step = replace(step, sampled=step.sampled[:0], scorings=[], masks={})
-        return super().launch(step)
+from runtime.scheduling.step import Limits
 
 
 def rank_device(name: str, index: int, count: int) -> str:
@@ -60,7 +53,7 @@ def load_rank(
     index: int,
     count: int,
     before_sizing: Callable[[], object],
-) -> RankRunner:
+) -> ModelRunner:
     """All ranks call this together. This one is number `index` of the `count` on its machine."""
     device = choose_device(rank_device(config.device, index, count))
     threads = max((config.threads or usable_cores()) // count, 1)
@@ -74,7 +67,8 @@ def load_rank(
         longest_image = -group.least([-image_block_tokens])[0]
         own = choose_limits(config, token_bytes=token_bytes * num_sharing, image_block_tokens=longest_image, **measures)
         names = "capacity", "context_length", "max_rows", "step_tokens"
-        sizes = dict(zip(names, group.least([getattr(own, name) for name in names]), strict=True))
+        smallest = group.least([getattr(own, name) for name in names])
+        sizes = dict(zip(names, smallest, strict=True))
         return replace(own, **sizes, steps_in_flight=place.pp_size, pipelined=True)
 
     loading = Loading(config, folder, model, place, num_sharing)
@@ -82,4 +76,4 @@ def load_rank(
     transformer = loading.load_model(group)
     before_sizing()
     group.barrier()
-    return loading.start_runner(transformer, RankRunner, agree)
+    return loading.start_runner(transformer, agree)

@@ -12,10 +12,8 @@ from radix.image_keys import HASH_TOKENS, image_keys
 from radix.tokens import pack, unpack
 from runtime.config import Config
 from runtime.execution.loading import Loading, load_runner
-from runtime.execution.sizing import choose_limits
 from runtime.model.config import ModelConfig
 from runtime.parallel.messages import RunStep
-from runtime.parallel.rank import RankRunner
 from runtime.scheduling.request import PromptImage
 from runtime.wire.framing import Unframer, frame
 from tests.support.drafted_runs import PENALIZED, SEEDED, count_drafted, oracle
@@ -249,7 +247,7 @@ class ThreadReplica:
 
         def load(ranks):
             loading = Loading(config, folder, ModelConfig.load(folder), ranks.place)
-            return loading.start_runner(loading.load_model(ranks), RankRunner, choose_limits)
+            return loading.start_runner(loading.load_model(ranks))
 
         self._threads = threads
         self._runners = list(threads.map(load, ThreadRanks.make_all(2, 2)))

@@ -10,8 +10,9 @@ from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from runtime.config import Config
-from runtime.execution.loading import _largest_step, load_runner
+from runtime.execution.loading import load_runner
 from runtime.execution.runner import ModelRunner
+from runtime.execution.warm_up import largest_step
 from runtime.scheduling.request import SamplingParams
 from runtime.scheduling.step import MAX_SAVES, Binding, Save, Step, TableWrite
 from tests.support.driver import Driver, random_prompt
@@ -127,7 +128,7 @@ def test_every_row_may_resume_and_leave_the_most_checkpoints_in_one_step(runner)
 def test_the_step_that_measures_a_cards_memory_runs_in_a_pool_of_one_slot(runner):
     limits = replace(runner.info.limits, capacity=1, step_tokens=8)
     small = ModelRunner(runner.model, replace(runner.info, limits=limits))
-    assert len(small.launch(_largest_step(limits))().tokens) == limits.max_samples
+    assert len(small.launch(largest_step(limits))().tokens) == limits.max_samples
 
 
 @pytest.mark.parametrize("kv_dtype", ["float16", "bfloat16", "float32"])

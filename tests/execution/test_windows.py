@@ -14,8 +14,9 @@ from radix import Scope
 from radix_kernels.reference import TorchBackend
 from runtime.config import Config
 from runtime.execution.graphs import Graphs
-from runtime.execution.loading import _largest_step, load_runner
+from runtime.execution.loading import load_runner
 from runtime.execution.runner import ModelRunner
+from runtime.execution.warm_up import largest_step
 from tests.support import driver
 from tests.support.driver import random_prompt
 from tests.support.families import CASES, WINDOW, change_tensors, changed, write_case
@@ -175,7 +176,7 @@ def test_padding_for_a_graph_writes_to_the_scratch_slot_and_not_to_those_of_the_
 def test_the_step_that_measures_a_cards_memory_runs_in_a_pool_of_one_slot(runner):
     limits = replace(runner.info.limits, capacity=1, step_tokens=8)
     small = ModelRunner(runner.model, replace(runner.info, limits=limits))
-    assert len(small.launch(_largest_step(limits))().tokens) == limits.max_samples
+    assert len(small.launch(largest_step(limits))().tokens) == limits.max_samples
 
 
 @pytest.mark.parametrize("flags", [pytest.param({}, id="numba"), slow(TOKENWISE, id="torch")])
