@@ -8,23 +8,23 @@ TOWER_DECIDES = "the model's image encoder was built for another"
 
 
 class Expansion(NamedTuple):
-    """As in `Measured`."""
+    """What takes the place of an image's placeholder."""
 
-    text: str
-    num_features: int
-    grid: tuple[int, int] | None = None
+    text: str  # control strings and the text between them. It starts and ends with a control string
+    num_features: int  # how often the feature token is in `text`
+    grid: tuple[int, int] | None = None  # the features' rows and columns, for a model whose positions follow them
 
 
 class Family(Protocol):
     """It is built from a config.json and the sources of the settings, and refuses settings that it does not model."""
 
-    placeholder: str  # this and the next three are as in `Sight`
-    margin: str
-    feature_id: int
-    block_tokens: int
-    feature: str  # the control string of `feature_id`
+    placeholder: str  # what the chat template writes for one image
+    margin: str  # plain text that goes before and after the expansion
+    feature: str  # the control string in whose place the model gets a feature of the image
+    feature_id: int  # its token
     frame: tuple[str, ...]  # the other control strings that every expansion has
-    processor_class: str
+    block_tokens: int  # the most tokens of one image, if attention runs both ways inside it; else 0
+    processor_class: str  # the image processor in `transformers` whose sizes `expand` gives
     max_aspect_ratio: float
 
     @property

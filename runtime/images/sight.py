@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -40,21 +40,39 @@ _FRAME_TOKENS = 2  # no family has fewer around its features
 
 class Measured(NamedTuple):
     digest: bytes  # 32 bytes, of the file and of all that decides how it is processed
-    text: str  # control strings and the text between them. It starts and ends with a control string
-    num_features: int  # how often the feature token is in `text`
-    grid: tuple[int, int] | None  # as in `PromptImage`
+    text: str  # this and the rest are as in `Expansion`
+    num_features: int
+    grid: tuple[int, int] | None
 
 
-class Sight(Protocol):
-    placeholder: str  # what the chat template writes for one image, and `Measured.text` replaces
-    margin: str  # plain text that goes before and after `Measured.text`
-    feature_id: int  # the token in whose place the model gets a feature
-    block_tokens: int  # as `Limits.image_block_tokens`
-    processor_class: str  # the image processor in `transformers` whose sizes `measure` gives
-    processor_settings: dict[str, Any]  # all the keyword arguments to build it with
+class Sight:
+    """How one model turns an image into tokens. The attributes are as in `Family`."""
+
+    def __init__(self, model_type: str, family: Family) -> None:
+        self.placeholder = family.placeholder
+        self.margin = family.margin
+        self.feature_id = family.feature_id
+        self.block_tokens = family.block_tokens
+        self.processor_class = family.processor_class
+        self.processor_settings: dict[str, Any] = json.loads(msgspec.json.encode(family.settings))  # its keywords
+        self._family = family
+        self._processing = json.dumps([DECODING_VERSION, model_type, self.processor_settings], sort_keys=True).encode()
 
     def measure(self, data: bytes, name: str) -> Measured:
         """Raises `InvalidRequestError`, with `name` first, for a file that is no image or is over a limit."""
+        width, height = read_header(data, name).size
+        ratio = self._family.max_aspect_ratio
+        if max(width, height) / min(width, height) > ratio:
+            raise InvalidRequestError(
+                f"{name} is {width}x{height} pixels, and this model takes no image with one side over {ratio:g} times "
+                "the other; crop it or pad it"
+            )
+        expansion = self._family.expand(width, height)
+        if expansion.num_features + _FRAME_TOKENS < HASH_TOKENS:
+            raise InvalidRequestError(
+                f"{name} is {width}x{height} pixels, which is too small with this server's image settings; scale it up"
+            )
+        return Measured(_digest(self._processing, data), *expansion)
 
 
 class Blindness(NamedTuple):
@@ -100,34 +118,7 @@ def _open_sight(config: Config, folder: Path, model_type: str, keys: Keys, overr
     family = _FAMILIES[model_type](keys, Sources(stored, overrides))
     obstacles.check_control_strings(find_tokenizer(config.tokenizer_path) if config.tokenizer_path else folder, family)
     obstacles.check_extra()  # last, so that nobody installs it in vain
-    return _FamilySight(model_type, family)
-
-
-class _FamilySight:
-    def __init__(self, model_type: str, family: Family) -> None:
-        self.placeholder = family.placeholder
-        self.margin = family.margin
-        self.feature_id = family.feature_id
-        self.block_tokens = family.block_tokens
-        self.processor_class = family.processor_class
-        self.processor_settings: dict[str, Any] = json.loads(msgspec.json.encode(family.settings))
-        self._family = family
-        self._processing = json.dumps([DECODING_VERSION, model_type, self.processor_settings], sort_keys=True).encode()
-
-    def measure(self, data: bytes, name: str) -> Measured:
-        width, height = read_header(data, name).size
-        ratio = self._family.max_aspect_ratio
-        if max(width, height) / min(width, height) > ratio:
-            raise InvalidRequestError(
-                f"{name} is {width}x{height} pixels, and this model takes no image with one side over {ratio:g} times "
-                "the other; crop it or pad it"
-            )
-        expansion = self._family.expand(width, height)
-        if expansion.num_features + _FRAME_TOKENS < HASH_TOKENS:
-            raise InvalidRequestError(
-                f"{name} is {width}x{height} pixels, which is too small with this server's image settings; scale it up"
-            )
-        return Measured(_digest(self._processing, data), *expansion)
+    return Sight(model_type, family)
 
 
 def _digest(*parts: bytes) -> bytes:

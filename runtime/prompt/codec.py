@@ -19,6 +19,7 @@ from runtime.checkpoint.tokenizer_files import read_tokenizer
 from runtime.errors import ConfigError, InvalidRequestError
 from runtime.images.sight import Blindness, Sight
 from runtime.prompt.budget import Budget
+from runtime.prompt.calls.format import CallFormat
 from runtime.prompt.calls.parser import CallParser
 from runtime.prompt.calls.spelling import spellings
 from runtime.prompt.checkpoints import find_checkpoints, image_ends
@@ -190,33 +191,26 @@ class Codec:
             self._require_tokenizer("a stop string")
         skipped = self.tokenizer.special_ids if skip_special_tokens else frozenset()
         thinking = None
-        signs = {}
         calls = None
+        signs = {}
         if conversation is not None:
             renderer = self._renderer(conversation)
             tools = callable_tools(conversation)
-            schemas = {tool.name: tool.parameters for tool in tools}
             if format := renderer.reasoning:
-                # The text of a constrained answer may spell a tag, but it cannot have a marker or lack its header.
-                may_open = not constrained or bool(renderer.signs or format.answer_channel)
-                start: ReplyStart = "undecided" if may_open and not conversation.prefill else "answer"
-                start = "thinking" if prompt.opens_thinking else start
-                thinking = ThinkingSplitter(format, renderer.signs, start, schemas)
+                start = _reply_start(renderer, conversation, prompt, constrained=constrained)
+                thinking = ThinkingSplitter(format, renderer.signs, start, {tool.name for tool in tools})
                 signs = {self.tokenizer.control_ids[marker]: sign for marker, sign in renderer.signs.items()}
                 if start != "answer":
                     skipped -= self._ids(format.opening, format.closing)
             if tools:
-                own = renderer.dialect.calls
-                is_vouched = constrained or binds_calls(conversation, tools)
                 calls = CallParser(
-                    own,
-                    schemas,
-                    vouched=is_vouched,
+                    renderer.dialect.calls,
+                    {tool.name: tool.parameters for tool in tools},
+                    vouched=constrained or binds_calls(conversation, tools),
                     after_text=not constrained,
                     after_empty_thought=bool(format and self._ends_with(prompt, format.closing)),
                 )
-                _, framing_ids = self.tokenizer.split(" ".join(format.framing for format in spellings(own)))
-                skipped -= set(framing_ids)
+                skipped -= self._framing_ids(renderer.dialect.calls)
         tail = unpack(prompt.tokens[-3 * WIDTH :]).tolist()  # an unfinished character has at most 3 bytes
         starts_text = conversation is not None and not conversation.prefill
         detokenizer = Detokenizer(self.tokenizer, tail, skipped, signs, starts_text=starts_text)
@@ -273,7 +267,7 @@ class Codec:
 
     def _render(self, conversation: Conversation, outline: Outline, budget: Budget) -> str:
         if outline.images:
-            self._expander_for(outline.images[0].image)
+            self._expander_for(outline.images[0].image)  # only for its refusal
         try:
             return self._renderer(conversation).render(conversation, outline, budget)
         except RecursionError:
@@ -291,6 +285,11 @@ class Codec:
     def _ids(self, *tags: str) -> set[int]:
         return {self.tokenizer.control_ids[tag] for tag in tags if tag in self.tokenizer.control_ids}
 
+    def _framing_ids(self, own: CallFormat) -> set[int]:
+        """The control tokens of every format in which a call is understood. The parser must get to see them."""
+        _, ids = self.tokenizer.split(" ".join(format.framing for format in spellings(own)))
+        return set(ids)
+
     def _renderer(self, conversation: Conversation) -> Renderer:
         name = "tool_use" if conversation.tools and "tool_use" in self._renderers else "default"
         if name not in self._renderers:
@@ -298,6 +297,16 @@ class Codec:
                 "this model has no chat template: send a raw prompt, or start the server with --chat-template FILE"
             )
         return self._renderers[name]
+
+
+def _reply_start(renderer: Renderer, conversation: Conversation, prompt: Prompt, *, constrained: bool) -> ReplyStart:
+    """Whether the reply starts as reasoning or as the answer, or may still open its reasoning."""
+    assert renderer.reasoning
+    if prompt.opens_thinking:
+        return "thinking"
+    # The text of a constrained answer may spell a tag, but it cannot have a marker or lack its header.
+    may_open = not constrained or renderer.signs or renderer.reasoning.answer_channel
+    return "undecided" if may_open and not conversation.prefill else "answer"
 
 
 def _not_empty(prompt: Prompt) -> Prompt:

@@ -8,6 +8,7 @@ breakpoint never changes a token.
 import json
 import re
 from collections.abc import Callable
+from os.path import commonprefix
 from typing import Any
 
 BREAK = "\ud800"  # put inside a control string that a caller sent, so that it is tokenized as plain text
@@ -116,8 +117,7 @@ def common_ends(first: str, second: str) -> tuple[int, int]:
 
 
 def _common_length(first: str, second: str) -> int:
-    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
+    return len(commonprefix([first, second]))  # noqa: RUF071 (these are no paths)
 
 
 def transfer_marks(source: str, plain: str) -> str:

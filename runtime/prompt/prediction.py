@@ -8,10 +8,7 @@ from collections.abc import Sequence
 from radix.tokens import WIDTH, pack
 from runtime.prompt.budget import CHARACTERS_PER_TOKEN
 from runtime.prompt.marks import well_formed
-from runtime.prompt.tokenizer import TextRun, Tokenizer
-
-_SLICE_CHARACTERS = 1 << 14
-_CUT_TOKENS = 32  # more than a cut through a word adds to the count
+from runtime.prompt.tokenizer import SLICE_CHARACTERS, Tokenizer
 
 # Long runs are matched first, so that a chance match cannot break one up. Runs below the last length are chance.
 _RUN_LENGTHS = 12, 3
@@ -22,21 +19,11 @@ def encode_prediction(
 ) -> tuple[list[int], bool]:
     """The first tokens of the text, and whether it has more. Control strings in it are plain text."""
     head = well_formed(text[: CHARACTERS_PER_TOKEN * max_tokens])
-    end = _enough_characters(tokenizer, head, max_tokens)
-    [(ids, _)] = tokenizer.encode_runs([TextRun(head[:end], is_first=starts_reply)])
+    overflow = tokenizer.find_overflow(head, max_tokens) if len(head) > SLICE_CHARACTERS else None
+    end = overflow[0] if overflow else len(head)
+    ids = tokenizer.encode_plain(head[:end], is_first=starts_reply)
     is_cut = len(ids) > max_tokens or len(text) > CHARACTERS_PER_TOKEN * max_tokens or end < len(head)
     return ids[:max_tokens], is_cut
-
-
-def _enough_characters(tokenizer: Tokenizer, text: str, max_tokens: int) -> int:
-    """Count a large text slice by slice. Megabytes of it at once would take gigabytes."""
-    count = 0
-    for end in range(_SLICE_CHARACTERS, len(text), _SLICE_CHARACTERS):
-        [(ids, _)] = tokenizer.encode_runs([TextRun(text[end - _SLICE_CHARACTERS : end], is_first=False)])
-        count += len(ids) - _CUT_TOKENS
-        if count > max_tokens:
-            return end
-    return len(text)
 
 
 def count_accepted(prediction: bytes, outputs: Sequence[Sequence[int]]) -> int:

@@ -13,14 +13,12 @@ from radix.tokens import WIDTH, pack
 from runtime.errors import PromptTooLongError
 from runtime.prompt.budget import MAX_COUNTED_TOKENS, Budget
 from runtime.prompt.marks import BREAK, MARK, START
-from runtime.prompt.tokenizer import TextRun, Tokenizer
+from runtime.prompt.tokenizer import SLICE_CHARACTERS, TextRun, Tokenizer
 
 BUDGET_BYTES = 64 << 20
 _RUN_OVERHEAD_BYTES = 400
 _MARK_OVERHEAD_BYTES = 170
 
-_SLICE_CHARACTERS = 1 << 14
-_CUT_TOKENS = 32  # more than a cut through a word adds to the count
 _UNCOUNTED_TOKEN_BYTES = 3  # a text with more for each token of the context is counted before it is tokenized
 
 _RunKey: TypeAlias = tuple[str, str, bool]  # tenant, marked text, whether it starts the prompt
@@ -99,24 +97,19 @@ class RunCache:
         ]
 
     def _refuse_overflow(self, text: str, budget: Budget) -> None:
-        """Count a large text slice by slice until the context is full. Megabytes at once would take gigabytes."""
-        if len(text) <= _SLICE_CHARACTERS:
+        """Refuse a text that is far too long, before it is tokenized as a whole."""
+        if len(text) <= SLICE_CHARACTERS:
             return
-        slices = [text[start : start + _SLICE_CHARACTERS] for start in range(0, len(text), _SLICE_CHARACTERS)]
         size_bytes = 0
-        for each in slices:
-            size_bytes += self._tokenizer.normalized_bytes(each)
+        for start in range(0, len(text), SLICE_CHARACTERS):
+            size_bytes += self._tokenizer.normalized_bytes(text[start : start + SLICE_CHARACTERS])
             budget.check_size(size_bytes)
         max_tokens = budget.max_tokens or MAX_COUNTED_TOKENS
         if size_bytes <= (_UNCOUNTED_TOKEN_BYTES * max_tokens if budget.max_tokens else max_tokens):
             return
-        count = 0
-        for num_slices, each in enumerate(slices, 1):
-            [(ids, _)] = self._tokenizer.encode_runs([TextRun(each, is_first=False)])
-            count += len(ids)
-            if count - num_slices * _CUT_TOKENS > max_tokens:
-                estimated_tokens = count * len(slices) // num_slices
-                raise PromptTooLongError(estimated_tokens, max_tokens)
+        if overflow := self._tokenizer.find_overflow(text, max_tokens):
+            num_characters, num_tokens = overflow
+            raise PromptTooLongError(num_tokens * len(text) // num_characters, max_tokens)
 
     def _remember(self, runs: dict[_RunKey, _EncodedRun]) -> None:
         with self._lock:

@@ -23,6 +23,8 @@ _HTML_TAG = re.compile(
     r"|table|caption|t[dhr]|t(head|body|foot))>"
 )
 _BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+SLICE_CHARACTERS = 1 << 14  # a large text is measured in slices. Tokenizing megabytes at once would take gigabytes
+_CUT_TOKENS = 32  # more than a cut through a word adds to the count
 _BATCH_RUNS = 256  # the library holds the GIL while it takes a batch in, and while it frees the results
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as the characters from U+0100 on.
@@ -146,6 +148,21 @@ class Tokenizer:
                 positions = [_count_before(encoding, offset + lead_characters) - lead_tokens for offset in run.offsets]
                 encoded.append((encoding.ids[lead_tokens:], positions))
         return encoded
+
+    def encode_plain(self, text: str, *, is_first: bool) -> list[int]:
+        """The ids of a text in which even a control string is only text. `is_first` is as in `TextRun`."""
+        [(ids, _)] = self.encode_runs([TextRun(text, is_first)])
+        return ids
+
+    def find_overflow(self, text: str, max_tokens: int) -> tuple[int, int] | None:
+        """The characters and the tokens of a start of the text that is surely over `max_tokens`, if there is one."""
+        num_tokens = 0
+        for num_slices, start in enumerate(range(0, len(text), SLICE_CHARACTERS), 1):
+            end = min(start + SLICE_CHARACTERS, len(text))
+            num_tokens += len(self.encode_plain(text[start:end], is_first=False))
+            if num_tokens - num_slices * _CUT_TOKENS > max_tokens:
+                return end, num_tokens
+        return None
 
     def normalized_bytes(self, text: str) -> int:
         """The size of what is really tokenized. Unicode normalization can make a text 11 times as large."""

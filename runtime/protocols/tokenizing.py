@@ -16,7 +16,7 @@ from runtime.errors import InvalidRequestError
 from runtime.front.checks import check_token_ids
 from runtime.prompt.budget import Budget
 from runtime.prompt.conversation import Conversation
-from runtime.prompt.tokenizer import TextRun, Tokenizer
+from runtime.prompt.tokenizer import Tokenizer
 from runtime.protocols.bodies import MAX_BATCH, check_count, decode, first_given
 from runtime.protocols.call import Call, Json
 from runtime.protocols.openai.chat_request import ChatBody, to_job
@@ -101,8 +101,7 @@ def _text_tokens(call: Call, text: str, *, parses_controls: bool) -> list[int]:
     tokenizer = codec.tokenizer
     tokens: list[int] = unpack(codec.encode(text, call.caller.tenant).tokens).tolist()  # it also bounds the cost
     if not parses_controls:
-        [(tokens, _)] = tokenizer.encode_runs([TextRun(text, is_first=True)])
-        return tokens
+        return tokenizer.encode_plain(text, is_first=True)
     return tokens[len(tokenizer.opening) : len(tokens) - len(tokenizer.closing)]
 
 

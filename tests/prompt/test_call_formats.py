@@ -13,7 +13,7 @@ from runtime.errors import ConfigError
 from runtime.prompt.calls.format import Call
 from runtime.prompt.calls.formats import FORMATS, HERMES, NEAR_MISSES
 from runtime.prompt.calls.parser import CallParser
-from runtime.prompt.conversation import CallDelta, Marker, Tool, ToolCall, ToolResult
+from runtime.prompt.conversation import CallDelta, Marker, Thinking, Tool, ToolCall, ToolResult
 from tests.support.calls import answered, model_of
 from tests.support.prompts import assistant, chat, ids_of, joined, text_of, user
 
@@ -191,6 +191,8 @@ def test_what_only_looks_like_a_call_is_text(text):
         ({"anyOf": [{"type": "integer"}, {"type": "string"}]}, "12", 12),
         ({"enum": ["1", "2"]}, "1", "1"),
         ({"$ref": "#/$defs/Id"}, "1", "1"),
+        ({"$ref": "#id"}, "1", "1"),
+        ({"$ref": "#/components/schemas/Id"}, "1", "1"),
         ({"allOf": [{"$ref": "#/$defs/Loop"}]}, "1", 1),
         ({"type": "array"}, "['a', None]", ["a", None]),
         ({"type": ["string", "array"], "items": {"type": "string"}}, '["a"]', ["a"]),
@@ -200,7 +202,7 @@ def test_what_only_looks_like_a_call_is_text(text):
     ],
 )
 def test_a_bare_value_takes_its_type_from_the_schema(schema, text, expected):
-    definitions = {"Id": {"type": "string"}, "Loop": {"$ref": "#/$defs/Loop"}}
+    definitions = {"Id": {"type": "string", "$anchor": "id"}, "Loop": {"$ref": "#/$defs/Loop"}}
     asked = chat(user("U"), tools=(Tool("f", None, {"properties": {"v": schema}, "$defs": definitions}),))
     reply = f"<tool_call>\n<function=f>\n<parameter=v>\n{text}\n</parameter>\n</function>\n</tool_call>"
     [(_, arguments)] = model_of("chatml", "qwen3_coder").blocks(asked, reply)
@@ -345,8 +347,8 @@ def test_the_flags_select_formats(caplog):
     assert model_of(template, "qwen3-xml").codec._renderers["default"].dialect.has_calls
     with caplog.at_level(logging.WARNING, "radixserve"):
         assert "<function=" not in text_of(model_of(template, "hermes").codec, ASKED)
-        assert "<function=" in text_of(model_of(template, "kimi_k2").codec, ASKED)
-    assert "replaces the chat template's own" in caplog.text and "kimi_k2 is not known" in caplog.text
+        assert "<function=" in text_of(model_of(template, "hunyuan_x").codec, ASKED)
+    assert "replaces the chat template's own" in caplog.text and "hunyuan_x is not known" in caplog.text
 
 
 def test_a_named_reasoning_format_needs_no_sign_of_it_in_the_template():
@@ -361,3 +363,14 @@ def test_a_named_reasoning_format_needs_no_sign_of_it_in_the_template():
 def test_a_wrong_name_is_refused(options, complaint):
     with pytest.raises(ConfigError, match=complaint):
         model_of("chatml", **options)
+
+
+def test_a_thought_alone_ahead_of_a_call_suits_a_template_that_takes_it_as_text_but_none_beside_a_call(codec_of):
+    template = (
+        "{# <think> #}{{ tools | tojson }}{% for message in messages %}<|im_start|>{{ message.role }}\n"
+        "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>"
+        "{% else %}{{ message.content }}{% endfor %}<|im_end|>{% endfor %}"
+    )
+    reply = assistant(Thinking("Hm."), ToolCall("id", "f", {}))
+    text = text_of(codec_of(template), chat(user("U"), reply, user(ToolResult("id", ("ok",))), tools=TOOLS))
+    assert text.index("<think>\nHm.\n</think>") < text.index('<tool_call>{"name": "f"')

@@ -6,7 +6,7 @@ from dataclasses import replace
 from runtime.errors import ConfigError
 from runtime.prompt.calls.format import Call, CallFormat
 from runtime.prompt.calls.formats import FORMATS
-from runtime.prompt.parser_names import is_peers_name
+from runtime.prompt.parser_names import find_by_name
 
 log = logging.getLogger("radixserve")
 
@@ -22,9 +22,9 @@ def written_format(one_call: str, two_calls: str) -> CallFormat | None:
     if not found:
         return None
     format = max(found, key=lambda each: len(each.write([SAMPLE])))  # one may be a part of another
-    first, *between = two_calls.split(format.write_call(SAMPLE))[1:3] or [""]
-    takes_several = bool(between) and not first.strip(" \n,;")
-    return replace(format, separator=first if takes_several else None)
+    between_calls = two_calls.split(format.write_call(SAMPLE))[1:-1]
+    takes_several = bool(between_calls) and not between_calls[0].strip(" \n,;")
+    return replace(format, separator=between_calls[0] if takes_several else None)
 
 
 def mentioned_format(template_source: str) -> CallFormat | None:
@@ -34,16 +34,9 @@ def mentioned_format(template_source: str) -> CallFormat | None:
 
 def named_format(name: str | None, own: CallFormat | None) -> CallFormat | None:
     """The format that --tool-call-parser selects, given the template's `own`."""
-    if name in (None, "auto"):
-        return own
-    key = name.lower().replace("-", "_")
-    row = next((row for names, row in FORMATS.items() if key in names), None)
-    if row is None and is_peers_name(key):
-        log.warning("--tool-call-parser %s is not known here, so the format is found from the chat template", name)
-        return own
+    row = find_by_name("--tool-call-parser", name, FORMATS)
     if row is None:
-        choices = ", ".join(names[0] for names in FORMATS)
-        raise ConfigError(f"--tool-call-parser must be auto or one of {choices}, not {name!r}")
+        return own
     if own and any(replace(own, separator=format.separator) == format for format in row):
         return own
     if row[0].in_header:

@@ -6,7 +6,8 @@ A *branch* is one of the ways to satisfy a schema. It has one `type`, and no ref
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, TypeAlias
-from urllib.parse import unquote
+
+from runtime.prompt.grammars.subschemas import References
 
 Branch: TypeAlias = dict[str, Any]
 
@@ -30,6 +31,7 @@ def type_of(value: Any) -> str:
 class SchemaReader:
     def __init__(self, root: dict[str, Any]) -> None:
         self._root = root
+        self._references = References(root)
         self._steps = 0
         self.clashes: set[str] = set()  # keywords that two combined schemas both had, and of which one was dropped
 
@@ -85,13 +87,9 @@ class SchemaReader:
         yield from (schema[key] for key in ("anyOf", "oneOf") if _as_list(schema.get(key)))
 
     def _target(self, reference: str) -> Any:
-        target: Any = self._root
-        try:
-            for step in unquote(reference).split("/")[1:]:
-                target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
-        except (LookupError, TypeError, ValueError):
+        target = self._references.target(reference)
+        if target is None:
             self.clashes.add("$ref")
-            return {}
         return target
 
     def _both(self, first: Branch, second: Branch) -> Branch | None:

@@ -8,9 +8,8 @@ and `multipleOf`. A schema inside it may be `False`. What only llguidance can fi
 
 import re
 from typing import Any, Literal, TypeAlias
-from urllib.parse import unquote
 
-from runtime.prompt.grammars.subschemas import walk
+from runtime.prompt.grammars.subschemas import References, walk
 from runtime.prompt.patterns import pieces
 
 Node: TypeAlias = dict[str, Any]
@@ -49,8 +48,7 @@ _DEFINITION = "#/$defs/"
 class Weakened:
     def __init__(self, root: Node) -> None:
         self.left_out: set[str] = set()  # the keywords that are not enforced, or only in part
-        self._root = root
-        self._named: dict[str, Any] | None = None
+        self._references = References(root)
         self._names: dict[int, str] = {}  # by the id of a schema that is referred to
         self._unread: list[tuple[str, Any]] = []
 
@@ -220,7 +218,7 @@ class Weakened:
     def _reference(self, given: Node) -> Node:
         if "$ref" not in given:
             return {}
-        target = self._target(given["$ref"]) if isinstance(given["$ref"], str) else None
+        target = self._references.target(given["$ref"]) if isinstance(given["$ref"], str) else None
         if not isinstance(target, dict):
             self.left_out.add("$ref")
             return {}
@@ -228,30 +226,6 @@ class Weakened:
             self._names[id(target)] = f"d{len(self._names)}"
             self._unread.append((self._names[id(target)], target))
         return {"$ref": _DEFINITION + self._names[id(target)]}
-
-    def _target(self, reference: str) -> Any:
-        """What a reference names inside this schema, or None. Nothing is fetched."""
-        if reference != "#" and not reference.startswith("#/"):
-            return self._by_name(reference)
-        steps = [step.replace("~1", "/").replace("~0", "~") for step in unquote(reference).split("/")[1:]]
-        target: Any = self._root
-        for step in steps:
-            if isinstance(target, list):
-                target = {str(index): item for index, item in enumerate(target)}
-            if not isinstance(target, dict) or step not in target:
-                return self._by_name(steps[-1])  # a schema that was pasted into another keeps its old references
-            target = target[step]
-        return target
-
-    def _by_name(self, name: str) -> Any:
-        if self._named is None:
-            self._named = {}
-            for node in walk(self._root):
-                for key in ("$defs", "definitions"):
-                    self._named |= node[key] if isinstance(node.get(key), dict) else {}
-                for key, prefix in (("$id", ""), ("$anchor", "#")):
-                    self._named |= {prefix + node[key]: node} if isinstance(node.get(key), str) else {}
-        return self._named.get(name)
 
     def _end_recursions(self, definitions: dict[str, Node]) -> None:
         """A definition of which every value must hold another would let a reply run on for ever. Cut those links."""

@@ -4,7 +4,6 @@ A reply is a row of parts. A *header* opens one and names its channel, and a clo
 plainest case: a header with no name, and then an answer with no header.
 """
 
-import logging
 import re
 from bisect import bisect_right
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -12,13 +11,10 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Literal, NamedTuple, TypeAlias
 
-from runtime.errors import ConfigError
 from runtime.prompt.conversation import ThinkingDelta
-from runtime.prompt.parser_names import is_peers_name
+from runtime.prompt.parser_names import find_by_name
 from runtime.prompt.replies.alignment import Passage
 from runtime.prompt.scanner import Scanner, Trimmer
-
-log = logging.getLogger("radixserve")
 
 ReplyStart: TypeAlias = Literal["undecided", "thinking", "answer"]  # where the prompt leaves the reply
 
@@ -77,12 +73,14 @@ HARMONY = ReasoningFormat(  # gpt-oss's
 )
 BRACKETS = ReasoningFormat(opening="[THINK]", closing="[/THINK]", header_starts=("[THINK]",))  # Mistral's
 
+_THINK_NAMES = "think qwen3 qwen3_thinking deepseek_r1 deepseek_v3 deepseek_v4 glm45 glm47 olmo3 nemotron_v3 nemotron_3"
+
 # By the names that --reasoning-parser takes, of which the first is ours. A template is searched for them in this order.
-_FORMATS = {
-    "gpt_oss openai_gptoss": HARMONY,
-    "gemma4": THOUGHT_CHANNEL,
-    "mistral": BRACKETS,
-    "think qwen3 qwen3_thinking deepseek_r1 deepseek_v3 deepseek_v4 glm45 glm47 olmo3 nemotron_v3 nemotron_3": THINK,
+_FORMATS: dict[tuple[str, ...], ReasoningFormat] = {
+    ("gpt_oss", "openai_gptoss"): HARMONY,
+    ("gemma4",): THOUGHT_CHANNEL,
+    ("mistral",): BRACKETS,
+    tuple(_THINK_NAMES.split()): THINK,
 }
 
 
@@ -91,15 +89,8 @@ def find_format(template_source: str, control_ids: Container[str], name: str | N
 
     A model with a token for <think> may use it under any template.
     """
-    key = (name or "auto").lower().replace("-", "_")
-    for names, format in _FORMATS.items():
-        if key in names.split():
-            return format
-    if is_peers_name(key):
-        log.warning("--reasoning-parser %s is not known here, so the format is found from the chat template", name)
-    elif key != "auto":
-        choices = ", ".join(names.split()[0] for names in _FORMATS)
-        raise ConfigError(f"--reasoning-parser must be auto or one of {choices}, not {name!r}")
+    if named := find_by_name("--reasoning-parser", name, _FORMATS):
+        return named
     for format in _FORMATS.values():
         if format.opening.strip() in template_source:
             return format

@@ -9,6 +9,7 @@ import jinja2
 
 from runtime.errors import ConfigError, InvalidRequestError
 from runtime.prompt.budget import Budget
+from runtime.prompt.calls.format import ID_LENGTH
 from runtime.prompt.marks import BREAK, STUB_START, marked_json, unmarked, well_formed
 from runtime.prompt.templates.image_parts import as_parts, as_text
 from runtime.prompt.templates.sandbox import Program
@@ -24,7 +25,6 @@ CHATML = (
 )
 
 _MAX_REASON_CHARACTERS = 1000
-_ID_CHARACTERS = 9
 _NOT_IN_IDS = re.compile("[^A-Za-z0-9]+")
 
 
@@ -149,7 +149,7 @@ def _parts(turn: Turn) -> list[dict[str, str]]:
 
 def _short_id(id: str) -> str:
     """The end of an id, since that holds the one which the model wrote."""
-    return _NOT_IN_IDS.sub("", id)[-_ID_CHARACTERS:].rjust(_ID_CHARACTERS, "0")
+    return _NOT_IN_IDS.sub("", id)[-ID_LENGTH:].rjust(ID_LENGTH, "0")
 
 
 def _strftime_now(format: str) -> str:

@@ -216,9 +216,8 @@ class TurnWriter:
             elif self._dialect.has_calls:
                 calls += [self._past_call(block, label) for label, block in blocks]
             else:
-                texts.append(
-                    self._calls_as_text([self._past_call(block, label) for label, block in blocks], Lead(opener))
-                )
+                as_text = [self._past_call(block, label) for label, block in blocks]
+                texts.append(self._calls_as_text(as_text, Lead(opener)))
                 opener = None
         first = turn("assistant", join(*texts))
         has_called = any(isinstance(entry.block, ToolCall) for entry in entries)
@@ -226,20 +225,24 @@ class TurnWriter:
             first["content"] = THINK.written(join(*thoughts)) + first["content"]
         elif thoughts:
             first |= dict.fromkeys(REASONING_FIELDS, join(*thoughts))
-        split_text = None
-        if first["content"].strip() and calls and not self._dialect.has_text_with_calls:
-            split_text = [each.label for each in entries if isinstance(each.block, Text) and each.block.text.strip()][
-                -1
-            ]
-            is_thought_first = self._dialect.has_thought_without_call
-            yield first if is_thought_first else turn("assistant", first["content"])
-            first = turn("assistant", "") if is_thought_first else first | {"content": ""}
+        if not calls:
+            yield first
+            return
+        lead = Lead(None if thoughts else opener)
+        if first["content"].strip() and not self._dialect.has_text_with_calls:
+            text_turn, first = self._text_apart(first)
+            yield text_turn
+            lead = lead._replace(split_text=_last_text_label(entries))
         per_turn = 1 if self._dialect.calls.separator is None else len(calls)
-        if calls:
-            first["tool_calls"] = self._tool_calls(calls[:per_turn], Lead(None if thoughts else opener, split_text))
-        yield first
+        yield first | {"tool_calls": self._tool_calls(calls[:per_turn], lead)}
         for call in calls[per_turn:]:
             yield turn("assistant", "", tool_calls=self._tool_calls([call], Lead()))
+
+    def _text_apart(self, reply: Turn) -> tuple[Turn, Turn]:
+        """A turn for the text, and one for the calls. The reasoning goes where the template will show it."""
+        if self._dialect.has_thought_without_call:
+            return reply, turn("assistant", "")
+        return turn("assistant", reply["content"]), reply | {"content": ""}
 
     def _past_call(self, call: ToolCall, label: str) -> PastCall:
         id, name, arguments = defused((call.id, call.name, call.arguments), self._tokenizer, self._budget)
@@ -261,3 +264,8 @@ class TurnWriter:
             function = Located({"name": marked(name, label), "arguments": arguments}, label)
             written.append({"id": id, "type": "function", "function": function})
         return written
+
+
+def _last_text_label(entries: list[OutlineEntry]) -> str | None:
+    texts = [each.label for each in entries if isinstance(each.block, Text) and each.block.text.strip()]
+    return texts[-1] if texts else None
