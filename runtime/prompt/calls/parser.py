@@ -39,6 +39,7 @@ class _Call:
     notation: Notation | Listing = JSON  # of the arguments
     held: list[str] = field(default_factory=list)  # the JSON of the arguments, until the call is announced
     num_characters: int = 0  # of that JSON
+    passed_on_to: int = 0  # the offset up to which the reply has become that JSON
     is_announced: bool = False
     has_arguments: bool = False  # they are complete
     has_other_keys: bool = False  # its object has members that were skipped
@@ -291,7 +292,14 @@ class CallParser:
         call = self._call
         call.arguments_start = self._cursor.offset
         call.notation = notation
-        yield from read_arguments(self._cursor, self._add_json, notation, after, self._tools.get(call.name, {}))
+        call.passed_on_to = self._cursor.offset
+        try:
+            yield from read_arguments(self._cursor, self._add_json, notation, after, self._tools.get(call.name, {}))
+        except MismatchError:
+            stands = call.is_announced or self._header
+            if stands and (yield from self._cursor.peek()):
+                self._cursor.seek(call.passed_on_to)  # so that the word at fault is text too
+            raise
         call.has_arguments = True
 
     def _closing(self, framing: str) -> Reading[None]:
@@ -311,6 +319,7 @@ class CallParser:
 
     def _add_json(self, text: str) -> None:
         call = self._call
+        call.passed_on_to = self._cursor.offset
         if call.is_announced:
             self._out += [CallDelta(text)] if text else []
             return
