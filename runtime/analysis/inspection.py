@@ -4,6 +4,7 @@ It asks the same functions that a starting server asks. Weights that are already
 """
 
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -36,6 +37,10 @@ from runtime.scheduling.step import Limits
 _OTHER_FORMATS = ".bin", ".pt", ".pth", ".gguf"
 _ENDLESS = Memory(2**62, 2**62)
 
+_UNCHECKED_WEIGHTS = "the weights are not here yet, so their format, types and shapes are unchecked"
+_UNCOUNTED_IMAGE = "encoding an image takes more memory than is counted here; --language-model-only saves all of it"
+_UNCOUNTED_STEP = "the pool may be smaller, if the largest step needs more memory than is left beside it"
+
 
 @dataclass
 class Inspection:
@@ -48,7 +53,7 @@ class Inspection:
     num_parameters: int | None = None
     dtype: str | None = None
     quantized: bool | None = None  # then `dtype` is that of the tensors which are not
-    weight_bytes: int | None = None
+    weight_bytes: int | None = None  # of the language model
     kv_dtype: str | None = None
     kv_bytes_per_token: int | None = None
     checkpoint_bytes: int | None = None  # what resuming at a position needs beside the KV of the tokens before it
@@ -57,6 +62,7 @@ class Inspection:
     model_context_length: int | None = None
     sees_images: bool | None = None
     blindness: str | None = None  # why it sees none
+    encoder_bytes: int | None = None  # the image encoder's weights, if it sees images
     device: str | None = None
     free_bytes: int | None = None
     fits: bool | None = None
@@ -84,11 +90,7 @@ def inspect_model(config: Config, memory_gb: float | None = None) -> Inspection:
         weights = _open_weights(config, model, folder)
         budget = _Budget(config, model, weights, device)
         budget.report_sizes(result)
-        model.check_context(config.context_length)
-        model.check_tokenizer(folder, config.tokenizer_path)
-        has_prompt_flags = config.chat_template or config.tool_call_parser or config.reasoning_parser
-        if has_prompt_flags and (folder / "tokenizer.json").exists():
-            load_codec(config, folder)  # only for its refusals; it is too slow to load for every model
+        _check_prompts(config, model, folder)
         defaults = Defaults(config, model, folder)
         sight = find_sight(config, folder)
         check_layout(config, model)
@@ -96,6 +98,8 @@ def inspect_model(config: Config, memory_gb: float | None = None) -> Inspection:
         backend = placement.choose_backend(config.attention_backend, torch.device(device))
         if config.load_format != "dummy":
             _check_weight_files(config.model_path, model, folder)
+        if not isinstance(sight, Blindness):
+            result.encoder_bytes = budget.add_encoder(folder)
     except ConfigError as refusal:
         return _refused(result, refusal, values, config)
     result.supported = True
@@ -105,32 +109,37 @@ def inspect_model(config: Config, memory_gb: float | None = None) -> Inspection:
         result.blindness = sight.reason or "the model reads only text"
     budget.report_fit(result, memory, image_block_tokens(config, folder, model))
 
-    if config.load_format != "dummy" and _lacks_headers(folder):
-        result.notes.append("the weights are not here yet, so their format, types and shapes are unchecked")
-    if config.context_length and result.context_length and result.context_length < config.context_length:
-        result.notes.append(f"the pool is too small for --context-length {config.context_length}, which is cut to fit")
-    if result.context_length and (choice := model.rope_choice(result.context_length)):
-        result.notes.append(choice)
-    if config.load_format != "dummy" and (notice := model.unused_scales_notice(folder)):
-        result.notes.append(notice)
-    if notice := kv_dtype_notice(config.kv_cache_dtype):
-        result.notes.append(notice)
-    if defaults.notice:
-        result.notes.append(defaults.notice)
-    result.notes += weight_notices(config, model, weights, backend)
-    if model.unknown_keys:
-        result.notes.append(f"config.json has keys that are unknown, and not applied: {model.unknown_keys!r}")
-    if result.fits and device == "cpu":
-        assert result.weight_bytes and result.pool_bytes
-        all_bytes = config.num_local_replicas * (result.weight_bytes + result.pool_bytes)
-        if all_bytes > memory.free_bytes:  # a server would start, as each replica checks only its own pool
-            result.fits = False
-            result.shortfall = f"once their pools have filled, the replicas need {sizing.gigabytes(all_bytes)} in all"
-    if result.fits and result.sees_images:
-        result.notes.append("the image encoder's memory is not counted here; --language-model-only leaves it out")
-    if result.fits and device.startswith("cuda"):
-        result.notes.append("the pool may be smaller, if the largest step needs more memory than is left beside it")
+    is_dummy = config.load_format == "dummy"
+    notes = [
+        _UNCHECKED_WEIGHTS if not is_dummy and _lacks_headers(folder) else "",
+        *_context_notes(config, model, result.context_length),
+        "" if is_dummy else model.unused_scales_notice(folder),
+        kv_dtype_notice(config.kv_cache_dtype),
+        defaults.notice,
+        *weight_notices(config, model, weights, backend),
+        f"config.json has keys that are unknown, and not applied: {model.unknown_keys!r}" if model.unknown_keys else "",
+        _UNCOUNTED_IMAGE if result.fits and result.sees_images else "",
+        _UNCOUNTED_STEP if result.fits and device.startswith("cuda") else "",
+    ]
+    result.notes += filter(None, notes)
     return result
+
+
+def _check_prompts(config: Config, model: ModelConfig, folder: Path) -> None:
+    model.check_context(config.context_length)
+    model.check_tokenizer(folder, config.tokenizer_path)
+    flags = "chat_template", "template_date", "tool_call_parser", "reasoning_parser", "lookback_blocks"
+    has_prompt_flags = any(getattr(config, name) is not None for name in flags)
+    if has_prompt_flags and (folder / "tokenizer.json").exists():
+        load_codec(config, folder)  # only for its refusals; it is too slow to load for every model
+
+
+def _context_notes(config: Config, model: ModelConfig, context_length: int | None) -> Iterator[str]:
+    """`context_length` is the one that fits, if any does."""
+    if context_length:
+        if context_length < (config.context_length or 0):
+            yield f"the pool is too small for --context-length {config.context_length}, which is cut to fit"
+        yield model.rope_choice(context_length) or ""
 
 
 def _refused(result: Inspection, refusal: ConfigError, values: dict[str, Any] | None, config: Config) -> Inspection:
@@ -183,6 +192,24 @@ def _open_weights(config: Config, model: ModelConfig, folder: Path) -> Weights:
     return open_weights(config, folder, model, torch.device("cpu"))
 
 
+def _count_encoder_parameters(folder: Path) -> int:
+    """Builds the vision tower with no memory behind it. Only a model that sees pays for these slow imports."""
+    from transformers import AutoConfig
+
+    from runtime.encoder.towers import TOWERS
+
+    try:
+        config = AutoConfig.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+        with torch.device("meta"):
+            tower = TOWERS[config.model_type](config)
+    except Exception as error:  # a server refuses to start for any that its encoder meets
+        cause = str(error).strip().partition("\n")[0]
+        raise ConfigError(
+            f"the image encoder cannot be built: {cause}; pass --language-model-only to serve only text"
+        ) from None
+    return sum(tensor.numel() for tensor in tower.state_dict().values())
+
+
 class _Budget:
     """The memory that one model needs under these flags."""
 
@@ -194,6 +221,15 @@ class _Budget:
         self._device_type = device.partition(":")[0]
         self._dtype = sizing.choose_dtype(config, model, weights.dtype, self._device_type)
         self._kv_dtype = sizing.choose_kv_dtype(config, self._dtype, self._device_type)
+        self._encoder_bytes = 0
+
+    def add_encoder(self, folder: Path) -> int:
+        """Count the image encoder's weights from now on. Returns their bytes."""
+        dtype = "float32"
+        if self._device_type == "cuda":
+            dtype = sizing.choose_dtype(self._config, self._model, self._model.dtype, "cuda")
+        self._encoder_bytes = _count_encoder_parameters(folder) * getattr(torch, dtype).itemsize
+        return self._encoder_bytes
 
     def report_sizes(self, result: Inspection) -> None:
         result.architecture = self._model.architectures[0]
@@ -226,6 +262,13 @@ class _Budget:
         result.pool_bytes = limits.capacity * self._model.kv_bytes_per_token(self._kv_dtype)
         result.context_length = limits.context_length
         result.max_running_requests = limits.max_running
+        if result.fits and self._device == "cpu":
+            one_replica = self._weight_bytes(WHOLE) + self._encoder_bytes + result.pool_bytes
+            all_bytes = self._config.num_local_replicas * one_replica
+            if all_bytes > memory.free_bytes:  # a server would start, as each replica checks only its own pool
+                needed = sizing.gigabytes(all_bytes)
+                result.fits = False
+                result.shortfall = f"once their pools have filled, the replicas need {needed} in all"
 
     def _weight_bytes(self, place: Place) -> int:
         backend: str = self._config.attention_backend
@@ -247,11 +290,13 @@ class _Budget:
         num_sharing = config.num_ranks if on_cpu else 1
         weight_bytes = self._weight_bytes(place) * num_sharing
         num_replicas = config.num_local_replicas if on_cpu else 1
-        sizing.check_weights_fit(weight_bytes * num_replicas, memory, self._device)
+        encoder_bytes = self._encoder_bytes if on_cpu or place.rank == 0 else 0  # it is on a replica's first card
+        loaded_bytes = (weight_bytes + encoder_bytes) * num_replicas
+        sizing.check_weights_fit(loaded_bytes, memory, self._device)
         return sizing.choose_limits(
             config,
             on_gpu=self._device_type == "cuda",
-            memory=Memory(memory.total_bytes, memory.free_bytes - weight_bytes * num_replicas),
+            memory=Memory(memory.total_bytes, memory.free_bytes - loaded_bytes),
             weight_bytes=weight_bytes,
             token_bytes=self._model.kv_bytes_per_token(self._kv_dtype, place) * num_sharing,
             checkpoint_slots=self._model.checkpoint_slots(self._kv_dtype),

@@ -48,8 +48,10 @@ def _rows(result: Inspection) -> list[tuple[str, str]]:
         ]
     if result.kv_bytes_per_token:
         rows.append(("token", f"{result.kv_bytes_per_token:,} bytes of {result.kv_dtype} KV"))
-    if result.supported:
-        rows.append(("images", "yes" if result.sees_images else f"no: {result.blindness}"))
+    if result.sees_images:
+        rows.append(("images", f"yes, with an encoder of {_size(result.encoder_bytes)}"))
+    elif result.supported:
+        rows.append(("images", f"no: {result.blindness}"))
     if result.sampling:
         rows.append(("sampling", result.sampling))
     if result.checkpoint_bytes:

@@ -62,7 +62,7 @@ def test_the_sizes_are_those_of_a_real_start(tmp_path, inspect, monkeypatch, fla
 def test_a_checkpoints_cost_and_the_running_requests_are_those_of_a_real_start(tmp_path, inspect, capsys):
     write_case(tmp_path, CASES["qwen3_next"])
     report = inspect(tmp_path, "--device", "cpu", "--max-total-tokens", "1000")
-    info = load_runner(Config(device="cpu", max_total_tokens=1000), tmp_path).info
+    info = load_runner(Config(device="cpu", attention_backend="torch", max_total_tokens=1000), tmp_path).info
     # Three layers, each with 4 float32 matrices of 16 x 32 and 3 inputs of 192 channels: 54.75 tokens of 512 bytes.
     assert (report["kv_bytes_per_token"], report["checkpoint_tokens"], report["checkpoint_bytes"]) == (512, 55, 28_160)
     assert (info.limits.checkpoint_slots, info.checkpoint_bytes) == (55, 28_160)
@@ -116,6 +116,11 @@ def test_what_does_not_run_gets_the_servers_reason(tmp_path, inspect, keys, flag
     assert reason in report["reason"]
 
 
+@pytest.mark.parametrize("flag", ["--template-date=tomorrow", "--lookback-blocks=0"])
+def test_a_flag_about_prompts_is_refused_as_by_a_server(tiny_model, inspect, flag):
+    assert flag.partition("=")[0] in inspect(tiny_model, flag)["reason"]
+
+
 def test_weights_that_are_there_are_checked_against_the_config(tmp_path, inspect):
     make_checkpoint(tmp_path, attention_bias=True)
     make_config(tmp_path)
@@ -145,7 +150,7 @@ def test_a_window_counts_only_if_it_can_slide(tmp_path, inspect, context_length,
 def test_it_says_whether_a_model_sees_images_and_why_not(tmp_path, inspect, capsys):
     folder = write_vision_case(tmp_path / "sees", "gemma3")
     report = inspect(folder, "--device", "cpu", "--max-total-tokens", "2000")
-    limits = load_runner(Config(device="cpu", max_total_tokens=2000), folder).info.limits
+    limits = load_runner(Config(device="cpu", attention_backend="torch", max_total_tokens=2000), folder).info.limits
     assert (report["sees_images"], report["blindness"], report["context_length"]) == (True, None, limits.context_length)
 
     report = inspect(folder, "--language-model-only")
@@ -154,6 +159,23 @@ def test_it_says_whether_a_model_sees_images_and_why_not(tmp_path, inspect, caps
     main([str(folder)])
     assert re.search(r"images +no: .*preprocessor_config\.json", capsys.readouterr().out)
     assert inspect(write_case(tmp_path / "text", CASES["llama"]))["blindness"] == "the model reads only text"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["smolvlm", "qwen3_5", "gemma3", "gemma4", "gemma4_unified"])
+def test_the_image_encoders_weights_are_counted(tmp_path, inspect, name):
+    folder = write_vision_case(tmp_path, name)
+    stored = {key: tensor for path in folder.glob("*.safetensors") for key, tensor in load_file(path).items()}
+    num_in_tower = sum(tensor.numel() for key, tensor in stored.items() if re.search("vis|connector|projector", key))
+    flags = "--device", "cuda", "--dtype", "bfloat16", "--max-total-tokens", "4000", "--attention-backend", "torch"
+    report = inspect(folder, *flags, "--memory-gb", "1")
+    assert report["encoder_bytes"] == 2 * num_in_tower
+    assert inspect(folder, "--device", "cpu")["encoder_bytes"] == 4 * num_in_tower
+
+    room_for_text = str((report["weight_bytes"] + 1) / 1e9)
+    assert "the weights need" in inspect(folder, *flags, "--memory-gb", room_for_text)["shortfall"]
+    text_only = inspect(folder, *flags, "--memory-gb", room_for_text, "--language-model-only")
+    assert text_only["encoder_bytes"] is None and "--max-total-tokens" in text_only["shortfall"]
 
 
 def test_a_context_that_is_cut_is_noted(tmp_path, inspect):
