@@ -1,4 +1,4 @@
-"""Counts the steps that an output took, and what drafts did for it."""
+"""Statistics of speculative decoding: the steps that an output took, and its drafted and accepted tokens."""
 
 from collections.abc import Iterable
 from typing import Self

@@ -20,6 +20,7 @@ from runtime.prompt.conversation import Conversation, Message, Text
 from runtime.scheduling.request import SamplingParams
 
 _FILE = "generation_config.json"
+_OVERRIDE = "--override-generation-config"
 
 # These were released with OpenAI's defaults, so their users' replies must not change.
 _OPENAI_BY_DEFAULT = ("llama", "mistral", "qwen2", "qwen3")
@@ -55,28 +56,29 @@ class Defaults:
         self._seeds: dict[str, random.Random] = {}  # by tenant, so that one tenant's replies tell nothing of another's
         self.template_options = read_object(config.default_chat_template_kwargs or "{}")
         self.sampling: dict[str, Any] = {}
-        self.notice = ""
+        self.notice = ""  # for the operator: what the model asks for in vain
 
-        override = read_object(config.override_generation_config or "{}")
-        for name in override:
-            if name not in (*_SETTINGS, "do_sample"):
-                hint = suggest(name, _SETTINGS) or f"; use {', '.join(_SETTINGS)} or do_sample"
-                raise ConfigError(f"--override-generation-config cannot set {name[:80]!r}{hint}")
+        override = _read_override(config)
         source, stored = _stored_settings(config, model, folder)
         stored = {name: value for name, value in stored.items() if name not in override}
         if "temperature" in override:
             stored.pop("do_sample", None)
-        # A model's own limit is meant for a short demo. One that the operator gives bounds every reply, as in vLLM.
-        applied = _SETTINGS.keys() - (set() if config.generation_config else {"max_new_tokens"})
+        applied = set(_SETTINGS)
+        if not config.generation_config:
+            # A model's own limit is meant for a short demo. One from the operator bounds every reply, as in vLLM.
+            applied.remove("max_new_tokens")
         fix = "correct it, replace it with --override-generation-config, or pass --sampling-defaults openai"
         self._take({name: stored.get(name) for name in (*applied, "do_sample")}, source, fix)
-        self._take(override, "--override-generation-config", "correct it")
+        self._take(override, _OVERRIDE, "correct it")
 
         others = [name for name, idle in _NOT_APPLIED.items() if stored.get(name) not in (None, idle)]
         if not_applied := [name for name in others if name not in applied]:
             self.notice = f"of {source}, these are not applied: {', '.join(not_applied)}"
-        self._sources = [source] if self.sampling.keys() - override.keys() else []
-        self._sources += ["--override-generation-config"] if override else []
+        self._sources = []
+        if self.sampling.keys() - override.keys():
+            self._sources.append(source)
+        if override:
+            self._sources.append(_OVERRIDE)
 
     def __str__(self) -> str:
         if not self.sampling:
@@ -133,6 +135,15 @@ class Defaults:
         if checked.pop("do_sample", True) is False:
             checked = {name: value for name, value in checked.items() if name not in _FILTERS} | {"temperature": 0.0}
         self.sampling |= checked
+
+
+def _read_override(config: Config) -> dict[str, Any]:
+    override = read_object(config.override_generation_config or "{}")
+    for name in override:
+        if name not in (*_SETTINGS, "do_sample"):
+            hint = suggest(name, _SETTINGS) or f"; use {', '.join(_SETTINGS)} or do_sample"
+            raise ConfigError(f"{_OVERRIDE} cannot set {name[:80]!r}{hint}")
+    return override
 
 
 def _stored_settings(config: Config, model: ModelConfig, folder: Path) -> tuple[str, dict[str, Any]]:

@@ -111,8 +111,11 @@ class ChoiceState:
     def reply(self) -> Reply:
         return Reply(pack(self.tokens), self.deltas, self.was_cut, self.unseen, self.steps.acceptance())
 
-    def counted(self, deltas: list[Delta]) -> list[Delta]:
-        """A token whose text is held back, or is a tag, counts with the next text that is given out."""
+    def add_deltas(self, deltas: list[Delta]) -> list[Delta]:
+        """Keep the reader's output, count its tokens of reasoning, and return it.
+
+        A token whose text is held back, or is a tag, counts with the next text that is given out.
+        """
         if deltas:
             if type(deltas[0]) is ThinkingDelta:
                 self.num_reasoning_tokens += self.num_tokens - self._num_read
@@ -260,7 +263,7 @@ class Generation:
         if event.logprob:
             output.logprobs.append(event.logprob)
         if self.job.keep_stop or event.token not in self._stop_token_ids:
-            output.deltas += choice.counted(choice.reader.push(event.token))
+            output.deltas += choice.add_deltas(choice.reader.push(event.token))
             if choice.reader.matched_stop is not None:
                 self._end_early(choice, Finish("stop_string", choice.reader.matched_stop))
 
@@ -281,7 +284,7 @@ class Generation:
     def _finish(self, choice: ChoiceState, finish: Finish) -> None:
         output = self._output(choice)
         if not self.error:  # after an error nobody reads the output, and the reader may be what failed
-            output.deltas += choice.counted(choice.reader.flush())
+            output.deltas += choice.add_deltas(choice.reader.flush())
         output.finish = finish
         choice.finish = finish
         self.num_unfinished -= 1

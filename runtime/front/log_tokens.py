@@ -1,4 +1,4 @@
-"""How the request log names tokens without showing them.
+"""Hashes tokens for the request log, so that a replay finds shared prefixes although nobody can read them.
 
 A chained hash for each block of 16 tokens tells in which block two sequences part. One *digit*, 16 bits of hash, for
 each token tells where in that block. A line has digits only from the block in which its hit ended: the lines that

@@ -13,10 +13,6 @@ import psutil
 
 from runtime.core.startup import core_around
 from runtime.front.fleet import Fleet
-from runtime.front.service import Service
-from runtime.http.app import create_app
-from runtime.http.server import Server, bind
-from runtime.http.tenants import Tenants
 from tests.support.server import LiveServer, ScriptedRunner, wait_until
 
 MARK = {"cache_control": {"type": "ephemeral"}}
@@ -45,19 +41,13 @@ class ThreadFleet(Fleet):
 
 class FleetServer(LiveServer):
     def __init__(self, fleet=ThreadFleet, **flags):
-        self._connect = fleet
+        self.connect = fleet
         super().__init__(**flags)
+        self.fleet = self.service._link
 
     def slow_down(self, step_s):
         for runner in self.fleet.runners.values():
             runner.step_s = step_s
-
-    async def _start(self, config):
-        tenants = Tenants(config)
-        self.service = await Service.start(config, tenants.quotas, connect=self._connect)
-        self.fleet = self.service._link
-        self.app = create_app(self.service, tenants)
-        self._server = Server(self.app, bind("127.0.0.1", 0))
 
 
 def prose(seed, length):

@@ -15,6 +15,7 @@ import httpx
 
 from runtime.core.startup import core_around
 from runtime.embedded.flags import to_config
+from runtime.front.link import Link
 from runtime.front.service import Service
 from runtime.http.app import create_app
 from runtime.http.server import Server, bind
@@ -61,6 +62,8 @@ class SteadyLoop(asyncio.SelectorEventLoop):
 class LiveServer:
     """The app under uvicorn, on a free port. With a `runner` it needs no torch and no second process."""
 
+    connect = Link
+
     def __init__(self, runner=None, **flags):
         self.runner = runner
         self._loop = SteadyLoop()
@@ -104,7 +107,7 @@ class LiveServer:
     async def _start(self, config):
         tenants = Tenants(config)
         core = core_around(self.runner) if self.runner else None
-        self.service = await Service.start(config, quotas=tenants.quotas, core=core)
+        self.service = await Service.start(config, quotas=tenants.quotas, core=core, connect=self.connect)
         self.app = create_app(self.service, tenants)
         self._server = Server(self.app, bind("127.0.0.1", 0))
 

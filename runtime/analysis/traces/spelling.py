@@ -1,4 +1,4 @@
-"""Spells out a log's sequences with one symbol for each token, so that two agree exactly as far as their tokens did.
+"""Makes up tokens from a log's hashes, such that two sequences agree exactly as far as their real tokens did.
 
 A token's symbol is its digit; see `runtime.front.log_tokens`. The last token of a whole block has the block's hash
 instead, so a chance match of digits ends there. A block whose digits no line has is spelled with its hash alone.
