@@ -2,7 +2,6 @@
 
 import gc
 import io
-import socket
 import sys
 
 import pytest
@@ -16,6 +15,7 @@ from runtime.front.job import Job
 from runtime.prompt.conversation import Image, ToolCall, ToolResult
 from runtime.scheduling.request import SamplingParams
 from tests.support.chats import MARK, WEATHER, call_text, prose, text
+from tests.support.encoding import ZeroEncoder
 from tests.support.pictures import png, saved, to_base64
 from tests.support.prompts import FORGETFUL, assistant, chat, user
 from tests.support.server import LiveServer, ScriptedRunner, wait_until
@@ -25,31 +25,6 @@ pytestmark = pytest.mark.slow
 
 RULES = prose("rules", 60)
 SHOTS = [png(seed=seed) for seed in range(8)]
-
-
-class ZeroEncoder:
-    """Stands for the encoder's process, since a scripted runner reads no features."""
-
-    def __init__(self, *_):
-        self.ready, self._wake = socket.socketpair()
-        self._outcomes = []
-
-    def wait_until_loaded(self):
-        return "zeros"
-
-    def start(self, order):
-        self._outcomes.append((order.id, bytes(4 * order.image.num_features)))
-        self._wake.send(b"!")
-
-    def take_outcomes(self):
-        outcomes, self._outcomes = self._outcomes, []
-        if outcomes:
-            self.ready.recv(len(outcomes))
-        return outcomes
-
-    def close(self):
-        self.ready.close()
-        self._wake.close()
 
 
 @pytest.fixture(scope="module")
