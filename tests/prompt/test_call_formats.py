@@ -1,7 +1,9 @@
 """Calls in each model's own format: they are parsed, they stream, and they come back as the tokens that were made."""
 
+import dataclasses
 import json
 import logging
+import re
 from itertools import pairwise
 
 import pytest
@@ -10,11 +12,12 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from runtime.errors import ConfigError
-from runtime.prompt.calls.format import Call
+from runtime.prompt.calls.detection import SAMPLE, written_format
+from runtime.prompt.calls.format import Call, CallFormat, Listing
 from runtime.prompt.calls.formats import FORMATS, HERMES, NEAR_MISSES
 from runtime.prompt.calls.parser import CallParser
 from runtime.prompt.conversation import CallDelta, Marker, Thinking, Tool, ToolCall, ToolResult
-from tests.support.calls import answered, model_of
+from tests.support.calls import PARSER_NAMES, answered, model_of
 from tests.support.prompts import assistant, chat, ids_of, joined, text_of, user
 
 PROPERTIES = {"n": {"type": "integer"}, "s": {"type": "string"}}
@@ -34,7 +37,7 @@ GEMMA = '<|tool_call>call:f{n:1,s:<|"|>2<|"|>}<tool_call|>'
 ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 EVERY_FORMAT = sorted({format for row in FORMATS.values() for format in row if not format.in_header}, key=repr)
 
-# Spelt out as the models' documentation has them, and not by the code under test.
+# Spelt out as the models' documentation has them. A format that is not here is tried with what its own writer gives.
 BY_PARSER = {
     "hermes": HERMES_CALL,
     "qwen3_coder": XML,
@@ -42,12 +45,12 @@ BY_PARSER = {
     "glm47": GLM,
     "mistral": f"[TOOL_CALLS]f[ARGS]{ARGUMENTS}",
     "gemma4": GEMMA,
-    "llama3_json": f'{{"name": "f", "parameters": {ARGUMENTS}}}',
+    "llama3": f'{{"name": "f", "parameters": {ARGUMENTS}}}',
     "pythonic": '[f(n=1, s="2")]',
     "olmo3": '<function_calls>f(n=1, s="2")</function_calls>',
     "granite": f"<|tool_call|>[{OBJECT}]",
     "phi4_mini_json": f"functools[{OBJECT}]",
-    "xlam": f"<tool_call>[{OBJECT}]</tool_call>",
+    "json_list": f"<tool_call>[{OBJECT}]</tool_call>",
 }
 PUBLISHED = [
     ("chat-templates/qwen2_5", ASKED, f"{HERMES_CALL}\n{HERMES_CALL}"),
@@ -65,8 +68,8 @@ PUBLISHED = [
     ("chat-templates/qwen3_5_think", THINKING, f"Hm.\n</think>\n\n{XML}"),
     ("chat-templates/qwen3_6_v2", UNTHINKING, XML),
     ("chat-templates/qwen3_8_v2", THINKING, f"Hm.\n</think>\n\nSure.\n\n{XML}"),
-    ("chat-templates/llama3_1", ASKED, BY_PARSER["llama3_json"]),
-    ("chat-templates/llama3_1", ASKED, "<|python_tag|>" + BY_PARSER["llama3_json"]),
+    ("chat-templates/llama3_1", ASKED, BY_PARSER["llama3"]),
+    ("chat-templates/llama3_1", ASKED, "<|python_tag|>" + BY_PARSER["llama3"]),
     ("chat-templates/gemma4_v5", ASKED, GEMMA + GEMMA),
     ("chat-templates/gemma4_v5", ASKED, f"Sure.{GEMMA}"),
     ("chat-templates/gemma4_v10", THINKING, f"<|channel>thought\nHm.\n<channel|>{GEMMA}"),
@@ -93,16 +96,39 @@ def check_round_trip(model, asked, text):
     tokens = model.said(text)
     deltas = model.deltas(asked, tokens)
     calls = [block for block in joined(deltas) if block[0] not in ("text", "thinking")]
-    assert calls == CALLED * text.count("2")  # each call has one
+    assert calls == CALLED * len(re.findall(r"\b2\b", text))  # each call has one
     assert {block for block in joined(deltas) if block[0] == "text"} <= {("text", "Sure.")}
     generated = text_of(model.codec, asked) + text
     assert text_of(model.codec, answered(asked, deltas))[: len(generated)] == generated
 
 
-@pytest.mark.parametrize("parser", BY_PARSER)
+@pytest.mark.parametrize("parser", PARSER_NAMES)
 @pytest.mark.parametrize("has_tokens", [True, False])
 def test_a_named_format_is_parsed_and_comes_back_as_it_was_written(parser, has_tokens):
-    check_round_trip(model_of("chatml", parser, has_tokens=has_tokens), ASKED, BY_PARSER[parser])
+    model = model_of("chatml", parser, has_tokens=has_tokens)
+    check_round_trip(model, ASKED, BY_PARSER.get(parser) or model.written("f", json.loads(ARGUMENTS)))
+
+
+@pytest.mark.parametrize("format", EVERY_FORMAT, ids=lambda format: ascii(format.head))
+def test_no_format_is_taken_for_another(format):
+    found = written_format(format.write([SAMPLE]), format.write([SAMPLE] * 2))
+    assert dataclasses.replace(found, separator=format.separator) == format  # the template decides the separator
+
+
+def test_the_log_shows_how_a_template_writes_a_format_that_is_not_known(codec_of, caplog):
+    template = (
+        "{% for message in messages %}{{ message.content }}"
+        "{% for call in message.tool_calls or [] %}<do>{{ call.function.name }}</do>{% endfor %}{% endfor %}"
+    )
+    with caplog.at_level(logging.INFO, "radixserve"):
+        codec_of(template)
+    assert "it wrote a sample call as '<do>ProbeCall</do>'" in caplog.text
+
+
+def test_a_format_may_have_its_names_in_attributes_and_follow_text():
+    format = CallFormat('<call name="NAME">ARGUMENTS</call>', Listing('<arg name="KEY">VALUE</arg>'))
+    text = 'Sure. <call name="f"><arg name="n">1</arg><arg name="s">2</arg></call>'
+    assert joined(parsed(format, text)) == [("text", "Sure."), *CALLED]
 
 
 @pytest.mark.slow

@@ -8,17 +8,16 @@ from msgspec.structs import replace
 
 from runtime.errors import InvalidRequestError
 from runtime.prompt.conversation import Tool, ToolChange
-from tests.support.calls import answered, model_of
+from tests.support.calls import PARSER_NAMES, answered, model_of
 from tests.support.prompts import CLOCK, WEATHER, chat, joined, shared_text, system, text_of, user
 
-NAMED = ["hermes", "qwen3_coder", "glm45", "glm47", "mistral", "gemma4", "llama3", "pythonic", "olmo3", "granite"]
 PUBLISHED = [f"chat-templates/{name}" for name in ("qwen2_5", "qwen3_coder", "qwen3_6_v2", "llama3_1", "gemma4_v5")]
 PUBLISHED += ["chat-templates/gptoss", "more-templates/GLM-4.6", "more-templates/GLM-4.7-Flash"]
 PUBLISHED += [
     "more-templates/Mistral-Small-3.2-24B-Instruct-2506",
     "more-templates/mistralai-Mistral-Nemo-Instruct-2407",
 ]
-MODELS = [*(("chatml", name) for name in NAMED), ("hermes", None), ("bare_json", None)]
+MODELS = [*(("chatml", name) for name in PARSER_NAMES), ("hermes", None), ("bare_json", None)]
 MODELS += [(template, None) for template in PUBLISHED]
 UNTHINKING = {"template_options": {"enable_thinking": False}}
 

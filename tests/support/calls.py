@@ -13,12 +13,16 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from runtime.prompt.calls.format import Call
+from runtime.prompt.calls.formats import FORMATS
 from runtime.prompt.calls.spelling import spellings
 from runtime.prompt.codec import Codec
 from runtime.prompt.conversation import CallStart, Text, Thinking, ToolCall, ToolResult
 from runtime.prompt.grammars.matching import compile_grammar, next_mask
 from runtime.protocols.replies import call_id
 from tests.support.prompts import TEMPLATES, assistant, joined, open_reader, shared_text, tokenizer_json, user
+
+# One name for each row that --tool-call-parser can select under any template.
+PARSER_NAMES = [names[0] for names, row in FORMATS.items() if not row[0].in_header]
 
 _TAG = re.compile(r"<\|[^<>\s]+>|<[^<>\s]+\|>|<｜[^<>]+>|\[/?[A-Z_]+\]|</?(?:think|tool_call|arg_key|arg_value)>")  # noqa: RUF001
 
@@ -32,7 +36,7 @@ class Model(NamedTuple):
         return self.codec.tokenizer.encode(text)[1:]
 
     def written(self, name, arguments):
-        return self.codec._renderers["default"].dialect.calls.write([Call(name, arguments)])
+        return self.codec._renderers["default"].dialect.calls.write([Call(name, arguments, "aB3dE6gH9")])
 
     def deltas(self, asked, tokens):
         reader = open_reader(self.codec, asked)

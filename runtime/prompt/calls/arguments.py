@@ -21,7 +21,6 @@ _TELLING_CHARACTERS = 8
 _MAY_BE_NO_STRING = re.compile(r"[\s\d\[{-]|true|false|null|none", re.IGNORECASE)
 _WORD = re.compile(r"[\w.+-]+")
 _BARE_KEY = re.compile(r"""[^\n<>:=,(){}"']+""")
-_TAGGED_KEY = re.compile(r"[^\n<>]+")
 _PLAIN = {'"': re.compile(r'[^"\\]+'), "'": re.compile(r"[^'\\]+")}
 
 
@@ -74,12 +73,14 @@ class ArgumentReader:
         """The arguments up to the first of the words in `after`, which is the rest of the call."""
         cursor = self._cursor
         before_key, before_value, after_value = listing.framing
+        key_end = before_value.lstrip()[:1]
+        tagged_key = re.compile(rf"[^\n<>{re.escape(key_end)}]+")
         reader = SchemaReader(schema)
         self._sink("{")
         comma = ""
         while not (yield from self._sees_any(words_of(after))):
             yield from cursor.expect(before_key)
-            key = yield from self.key() if listing.quotes_strings else cursor.take_run(_TAGGED_KEY)
+            key = yield from self.key() if listing.quotes_strings else cursor.take_run(tagged_key)
             yield from cursor.expect(before_value)
             self._sink(f"{comma}{quoted(key.strip())}: ")
             comma = ", "

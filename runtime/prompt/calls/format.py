@@ -17,7 +17,7 @@ ARGUMENTS = "ARGUMENTS"
 ID_LENGTH = 9  # of an id that a model writes, in letters and digits
 
 _FIELD = re.compile(rf"(?<!_)({NAME}|{ID}|{ARGUMENTS})")  # but not the end of [CALL_ID]
-_TAG = re.compile(r"<[^<>\s]+[>=]|\[[A-Z_]+\]")
+_TAG = re.compile(r"<[^<>\s]+(?:[>=]| \w+=)|\[[A-Z_]+\]")  # <call>, <call=, <call name= or [CALL]
 _WORD = re.compile(rf"{_TAG.pattern}|\w+|\S")
 
 
@@ -35,7 +35,7 @@ def words_of(framing: str) -> tuple[str, ...]:
 
 @dataclass(frozen=True, kw_only=True)
 class Notation:
-    """JSON, or a relative of it."""
+    """How values are written: as JSON, or with other quotes, spacing or constants."""
 
     quote: str | None = None  # goes around a string, which then has no escapes, while keys have no quotes
     comma: str = ", "
@@ -77,6 +77,9 @@ class Listing:
     notation: Notation = JSON  # of the values
     quotes_strings: bool = False  # if not, only the tool's schema tells the string "1" from the number
 
+    def __post_init__(self) -> None:
+        assert re.findall("KEY|VALUE", self.argument) == ["KEY", "VALUE"], f"{self.argument!r} needs KEY, then VALUE"
+
     @cached_property
     def framing(self) -> tuple[str, str, str]:
         """What stands before the key, between the key and the value, and after the value."""
@@ -95,6 +98,8 @@ class Listing:
 
 @dataclass(frozen=True)
 class CallFormat:
+    """How a model writes the calls of one turn. The writer, the parser and the grammar all follow from this."""
+
     call: str  # with NAME, ARGUMENTS and perhaps ID
     arguments: Notation | Listing = JSON
     separator: str | None = "\n"  # between two calls; None if a turn holds only one
@@ -102,6 +107,10 @@ class CallFormat:
     closing: str = ""
     in_header: bool = False  # all that precedes the arguments is the header of a channel, which the splitter reads
     variants: tuple["CallFormat", ...] = ()  # what the model was also trained to write, though no template does
+
+    def __post_init__(self) -> None:
+        fields = [field for field in self.pieces[1::2] if field != ID]
+        assert fields == [NAME, ARGUMENTS], f"{self.call!r} needs NAME, then ARGUMENTS, once each"
 
     @cached_property
     def pieces(self) -> tuple[str, ...]:

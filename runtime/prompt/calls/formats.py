@@ -1,6 +1,9 @@
-"""The call formats that are known. To add one, describe it here, and list it under its name in `FORMATS`.
+"""The call formats that are known. To add one, give it a row in `FORMATS`. Nothing else needs to change:
 
-A template's format is the one that writes a sample call exactly as the template does.
+    ("my_model",): (CallFormat('<call name="NAME">ARGUMENTS</call>'),),
+
+A template has the format that writes a sample call exactly as it does, white space included. For one that has none,
+the start-up log shows how it wrote that call. The tests in tests/prompt/test_call_*.py try every row.
 """
 
 from dataclasses import replace

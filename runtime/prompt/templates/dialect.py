@@ -1,5 +1,6 @@
 """Learns what a chat template can express, by rendering small conversations. Nothing goes by a model's name."""
 
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -28,6 +29,8 @@ from runtime.prompt.templates.probes import (
     turn,
 )
 from runtime.prompt.templates.template import REASONING_FIELDS, Template, Turn
+
+log = logging.getLogger("radixserve")
 
 _EFFORT = "ProbeEffort"
 _DATE = "ProbeDate"
@@ -77,6 +80,12 @@ def learn_dialect(template: Template, tool_call_parser: str | None = None) -> Di
     calls = named_format(tool_call_parser, own)
     # Its wording for tools would ask for calls in a format that is not the one to be parsed.
     asks_for_other_calls = calls != own if own else prints_calls
+    if prints_calls and calls is None:
+        log.info(
+            "the chat template writes tool calls in a format that is not known here, so the model is asked for the "
+            "built-in one. Between a question and a result, it wrote a sample call as %a",
+            one_call.rpartition(USER)[2].partition(RESULT)[0],
+        )
 
     text_and_call = [_QUESTION, turn("assistant", REPLY, tool_calls=[call]), result]
     has_text_with_calls = shows(_with_tools(template, *text_and_call), REPLY, SAMPLE.name)
