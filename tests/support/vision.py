@@ -117,18 +117,20 @@ QWEN = Family(  # a feature for each 8 by 8 pixels: from 4 to 48 of them
     },
     image_processor="Qwen2VLImageProcessorPil",
 )
-GEMMA3 = Family(  # always 36 features, which is more than a window
+
+
+def _gemma(name, controls, placeholder, files):
+    bos, turn_start, turn_end, image_start, image_end, feature, *_ = controls
+    of_images = {"boi_token": image_start, "eoi_token": image_end, "image_token": feature}
+    named = {"bos_token": bos, "eos_token": turn_end} | of_images
+    template = _turns_template(placeholder, turn_start, turn_end, "model", "{{ bos_token }}")
+    return Family(controls, named, placeholder, feature, template, files, f"{name}ImageProcessorPil")
+
+
+GEMMA3 = _gemma(  # always 36 features, which is more than a window
+    "Gemma3",
     controls=("<bos>", "<start_of_turn>", "<end_of_turn>", "<start_of_image>", "<end_of_image>", "<image_soft_token>"),
-    named={
-        "bos_token": "<bos>",
-        "eos_token": "<end_of_turn>",
-        "boi_token": "<start_of_image>",
-        "eoi_token": "<end_of_image>",
-        "image_token": "<image_soft_token>",
-    },
     placeholder="<start_of_image>",
-    feature="<image_soft_token>",
-    template=_turns_template("<start_of_image>", "<start_of_turn>", "<end_of_turn>", "model", "{{ bos_token }}"),
     files={
         "preprocessor_config.json": {
             **_STEPS | _HALVES,
@@ -145,20 +147,11 @@ GEMMA3 = Family(  # always 36 features, which is more than a window
         },
         "processor_config.json": {"image_seq_length": 36, "processor_class": "Gemma3Processor"},
     },
-    image_processor="Gemma3ImageProcessorPil",
 )
-GEMMA4 = Family(  # up to 70 features, the fewest that its processor allows
+GEMMA4 = _gemma(  # up to 70 features, the fewest that its processor allows
+    "Gemma4",
     controls=("<bos>", "<|turn>", "<turn|>", "<|image>", "<image|>", "<|image|>", "<|audio|>", "<|video|>"),
-    named={
-        "bos_token": "<bos>",
-        "eos_token": "<turn|>",
-        "boi_token": "<|image>",
-        "eoi_token": "<image|>",
-        "image_token": "<|image|>",
-    },
     placeholder="<|image|>",
-    feature="<|image|>",
-    template=_turns_template("<|image|>", "<|turn>", "<turn|>", "model", "{{ bos_token }}"),
     files={
         "processor_config.json": {
             "image_processor": {
@@ -178,7 +171,6 @@ GEMMA4 = Family(  # up to 70 features, the fewest that its processor allows
             "processor_class": "Gemma4Processor",
         }
     },
-    image_processor="Gemma4ImageProcessorPil",
 )
 
 _TOWER = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
