@@ -18,7 +18,7 @@ from runtime.prompt.calls.formats import FORMATS, HERMES, NEAR_MISSES
 from runtime.prompt.calls.parser import CallParser
 from runtime.prompt.conversation import CallDelta, Marker, Thinking, Tool, ToolCall, ToolResult
 from tests.support.calls import PARSER_NAMES, answered, model_of
-from tests.support.prompts import assistant, chat, ids_of, joined, text_of, user
+from tests.support.prompts import assistant, chat, ids_of, joined, open_reader, read, text_of, user
 
 PROPERTIES = {"n": {"type": "integer"}, "s": {"type": "string"}}
 TOOLS = Tool("f", "Does.", {"type": "object", "properties": PROPERTIES}), Tool("fg", "Also.", {"type": "object"})
@@ -335,6 +335,12 @@ def test_calls_count_in_reasoning_only_if_the_reply_ends_with_them(text, expecte
 )
 def test_a_harmony_header_may_address_a_tool_in_many_ways(text, expected):
     assert model_of("chat-templates/gptoss").blocks(ASKED, text) == expected
+
+
+def test_text_that_may_begin_a_stop_string_stays_out_of_the_call_after_it():
+    model = model_of("chat-templates/gptoss")
+    text = f"<|channel|>final<|message|>Sure!<|end|><|start|>assistant to=functions.f<|message|>{ARGUMENTS}"
+    assert read(open_reader(model.codec, ASKED, stop=("!!",)), model.said(text)) == [("text", "Sure!"), *CALLED]
 
 
 def test_gemma_goes_on_thinking_after_a_result():

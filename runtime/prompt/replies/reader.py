@@ -154,8 +154,10 @@ class ReplyReader:
         return _as_thinking(parser.flush(is_closed=is_closed)) if parser else []
 
     def _address(self, address: Address) -> list[Delta]:
+        """A message to a tool begins, so all that was held back of the one before it is given out."""
         assert self._calls
-        deltas = self._placed(self._calls.flush(), self._calls.text_offsets)
+        deltas = self._read_answer("", final=True)
+        self._over = self.matched_stop is not None
         self._calls.address(address.tool, address.header)
         return deltas
 
