@@ -1,4 +1,11 @@
-"""One kernel interface with three back ends: Triton (GPU), Numba (CPU) and torch (the reference)."""
+"""One kernel interface with three back ends: Triton (GPU), Numba (CPU) and torch (the reference).
+
+Read `interface` first, and then `reference`, which is the same in plain torch. `cells` is the format of the KV pool,
+and `layouts` and `quantized` are that of quantized weights.
+
+In `cpu/`, `backend` turns each operation into tasks for the threads of `team`. The kernels are written with the types
+of `compiler` and `vector`. Every product of floats is made of `tile`, and `integer/` has those of quantized weights.
+"""
 
 from __future__ import annotations
 

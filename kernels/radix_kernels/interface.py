@@ -195,6 +195,8 @@ class Batch:
 
 
 class Backend(Protocol):
+    """The runner also uses two methods that only one back end has: Triton's `draw`, and Numba's `replayable`."""
+
     name: str
     device: device
     activation_dtype: dtype

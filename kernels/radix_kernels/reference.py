@@ -101,8 +101,9 @@ class TorchBackend:
     def pack(self, weight: HostMatrix | list[HostMatrix], bias: Tensor | None = None) -> Matrix:
         """Quantized weights are widened to the activations' type."""
         dtype = self.activation_dtype
-        whole = torch.cat([plain(part, dtype) for part in weight]) if isinstance(weight, list) else plain(weight, dtype)
-        return Matrix(whole.to(self.device), None if bias is None else bias.to(self.device, dtype))
+        if isinstance(weight, list):  # a quantized part is on the host, and a dummy plain one on the device already
+            weight = torch.cat([plain(part, dtype).to(self.device) for part in weight])
+        return Matrix(plain(weight, dtype).to(self.device), None if bias is None else bias.to(self.device, dtype))
 
     def pack_gated(
         self,

@@ -29,8 +29,8 @@ from runtime.model.decoder import Decoder
 from runtime.model.place import WHOLE, Place
 from runtime.model.pool import PoolLayout
 from runtime.model.weights import ITEM_BYTES
-from runtime.model.weights.grouping import has_quantized, is_unused_scale, match_parts
 from runtime.model.weights.methods import check_flag, quantization_files, read_scheme
+from runtime.model.weights.names import has_quantized, is_unused_scale, match_parts
 from runtime.model.weights.scheme import Scheme
 
 log = logging.getLogger("radixserve")

@@ -3,33 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from radix_kernels.interface import Activation, ClampedGate, Heads, Routing
+from radix_kernels.interface import Heads
 from runtime.checkpoint.keys import invalid, unsupported
-from runtime.errors import ConfigError
 from runtime.model.layers.attention import Attention
-from runtime.model.layers.base import Loader, RouterWeights, Weight
+from runtime.model.layers.base import Loader, Weight
 from runtime.model.layers.block import Block, LoadedBlock
 from runtime.model.layers.branch import Branch, LoadedBranch
 from runtime.model.layers.rope import Rope
 from runtime.model.layers.vocabulary import LoadedVocabulary, Vocabulary
+from runtime.model.listing import Use, WeightListing
 from runtime.model.place import WHOLE, Place
 from runtime.model.weights import Weights
-
-
-class StoredTensor(NamedTuple):
-    name: str  # in the checkpoint
-    shape: tuple[int, ...]  # that it must have
-
-
-class Use(NamedTuple):
-    """Weights that a kernel needs in one storage: one matrix of each of a layer's experts, or a single one."""
-
-    weights: Sequence[Weight]
-    is_packed: bool  # so they may stay quantized. Vectors and routers are not
 
 
 class LoadedDecoder(NamedTuple):
@@ -148,95 +136,19 @@ class Decoder:
 
     def uses(self, place: Place = WHOLE, weights: Weights | None = None) -> list[Use]:
         """The same, by what they are for. With `weights`, they are the tensors that this checkpoint has."""
-        listing = _Listing(place, weights.has if weights else lambda name: None, weights)
+        listing = WeightListing(place, weights.has if weights else lambda _: None, weights)
         self.load(listing)
         return listing.uses
 
     def all_weights(self, has: Callable[[str], bool]) -> list[Weight]:
         """All that is read of a checkpoint with these tensors. That includes a head which may be only a copy."""
-        listing = _Listing(WHOLE, has)
+        listing = WeightListing(WHOLE, has)
         self.load(listing)
         return [weight for use in listing.uses for weight in use.weights] + listing.copies
 
     def skips(self, stored_name: str) -> bool:
         return any(re.search(pattern, stored_name) for pattern in self.skipped)
 
-    def match_tensors(self, stored_names: Iterable[str]) -> dict[str, StoredTensor]:
-        """The tensors that are used, by the layers' names for them. None may be missing, and none left over."""
-        names: dict[str, str] = {}
-        for stored in stored_names:
-            name = stored
-            for pattern, replacement in self.renames:
-                name = re.sub(pattern, replacement, name)
-            if name in names:
-                raise ConfigError(f"the checkpoint holds one tensor twice, as {names[name]} and as {stored}")
-            names[name] = stored
-
-        shapes = {weight.name: weight.shape for weight in self.all_weights(names.__contains__)}
-        if missing := sorted(shapes.keys() - names.keys()):
-            raise ConfigError(f"the checkpoint lacks the tensor {_some(missing)}, which its config.json calls for")
-        left_over = [names[name] for name in sorted(names.keys() - shapes.keys())]
-        if unused := [name for name in left_over if not self.skips(name)]:
-            raise ConfigError(
-                f"the checkpoint holds the tensor {_some(unused)}, for which its config.json has no use; "
-                "check that the two belong together"
-            )
-        return {name: StoredTensor(names[name], shape) for name, shape in shapes.items()}
-
 
 def _listed(sizes: Iterable[int | None]) -> str:
     return ", ".join(sorted(map(str, sizes)))
-
-
-def _some(names: list[str]) -> str:
-    return names[0] if len(names) == 1 else f"{names[0]} (and {len(names) - 1} more)"
-
-
-class _Listing:
-    """A loader that loads nothing, and only notes what the layers ask for."""
-
-    def __init__(self, place: Place, has: Callable[[str], bool | None], weights: Weights | None = None) -> None:
-        self.place = place
-        self.uses: list[Use] = []
-        self.copies: list[Weight] = []
-        self._has = has
-        self._weights = weights
-
-    def has(self, name: str) -> bool | None:
-        return self._has(name)
-
-    def is_copy(self, weight: Weight, original: Weight) -> bool:
-        """It is taken for one, unless only one of the two is quantized, or in another way."""
-        self.copies.append(weight)
-        if not self._weights or not self._weights.mixes_types:
-            return True
-        return self._weights.storage(weight) == self._weights.storage(original)
-
-    def rounded(self, number: float) -> float:
-        return number
-
-    def number(self, weight: Weight) -> Any:
-        self.vector(weight)
-
-    def vector(self, *weights: Weight) -> Any:
-        self.uses += [Use([weight], is_packed=False) for weight in weights]
-
-    def exact(self, *weights: Weight, convert: Callable[[Any], Any] | None = None) -> Any:
-        self.vector(*weights)
-
-    def matrix(self, *weights: Weight, bias: bool = False) -> None:
-        self.uses += [Use([weight], is_packed=True) for weight in weights]
-        if bias:
-            self.vector(*(weight.bias for weight in weights))
-
-    def gated_matrix(self, gate: Weight, up: Weight, activation: Activation, *, bias: bool) -> None:
-        self.matrix(gate, up, bias=bias)
-
-    def router(self, weights: RouterWeights, routing: Routing) -> None:
-        self.vector(*filter(None, weights))
-
-    def experts(
-        self, weights: Sequence[Iterable[Weight]], activation: Activation | ClampedGate, biases: Sequence[Weight] = ()
-    ) -> None:
-        self.uses += [Use(of_all, is_packed=True) for of_all in zip(*weights, strict=True)]
-        self.vector(*biases)

@@ -40,8 +40,8 @@ def folder(tmp_path):
 
 
 def open_stored(folder):
-    decoder = ModelConfig.load(folder).decoder
-    return decoder, StoredWeights(folder, decoder)
+    model = ModelConfig.load(folder)
+    return model.decoder, StoredWeights(folder, model.decoder, model.quantization)
 
 
 def load(folder, attention_backend="torch", **flags):

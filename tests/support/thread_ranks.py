@@ -53,7 +53,7 @@ class ThreadRanks:
 def prompt_logits(folder, ranks):
     config = ModelConfig.load(folder)
     backend = TorchBackend(torch.device("cpu"), torch.float32)
-    model = Transformer(config, StoredWeights(folder, config.decoder), "float32", backend, ranks)
+    model = Transformer(config, StoredWeights(folder, config.decoder, config.quantization), "float32", backend, ranks)
     tokens = torch.tensor(random_prompt(60))
     slots = torch.arange(len(tokens))
     zero = np.zeros(1, np.int32)

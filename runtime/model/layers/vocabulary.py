@@ -5,6 +5,7 @@ Both are split over ranks by token id. Every rank holds the same number of ids, 
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -33,7 +34,7 @@ class Vocabulary:
     def load(self, loader: Loader, *, embeds: bool) -> LoadedVocabulary:
         """In a pipeline, only a stage that `embeds` has the embedding, and only the last has the head."""
         place = loader.place
-        num_ids = -(-self.size // place.tp_size)
+        num_ids = math.ceil(self.size / place.tp_size)
         ids = range(place.part * num_ids, (place.part + 1) * num_ids)
         embedding_weight = Weight(EMBEDDING, (self.size, self.hidden_size), ids)
         head_weight = Weight(HEAD, embedding_weight.shape, ids)

@@ -1,4 +1,7 @@
-"""Where weights come from, one file for each format.
+"""Where weights come from. `opening` chooses a source: `safetensors`, `gguf` or `dummy`, perhaps through `quantizer`.
+
+Each quantized safetensors format is one file, which `methods` lists. Its `describe` turns the checkpoint's config into
+a `scheme.Scheme`, and its reader takes one matrix's tensors through `parts`. `awq.py` is the plainest example.
 
 Tensors are handed out one at a time and not kept, so loading needs memory for the packed model and one tensor more.
 """

@@ -6,8 +6,7 @@ from functools import partial
 from runtime.checkpoint.keys import Keys
 from runtime.model.weights.integers import Integers
 from runtime.model.weights.parts import FLOATS, Packing, Parts, fields
-from runtime.model.weights.scheme import HEAD, LINEAR, Modules, Rule, Scheme
-from runtime.model.weights.settings import blocks_of, choice
+from runtime.model.weights.scheme import HEAD, LINEAR, Modules, Rule, Scheme, blocks_of, choice
 
 _PLACES = 0, 4, 1, 5, 2, 6, 3, 7  # of eight neighbouring outputs in their word
 

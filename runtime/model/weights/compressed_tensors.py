@@ -18,17 +18,15 @@ from runtime.model.weights.parts import (
     FLOATS,
     POWERS_OF_TWO,
     TENSOR,
-    Array,
     Blocks,
     Packing,
     Parts,
     Reader,
     ReadRows,
     fields,
-    nibbles,
+    take_nibbles,
 )
-from runtime.model.weights.scheme import LINEAR, Modules, Rule, Scheme
-from runtime.model.weights.settings import OTHER_WEIGHTS, blocks_of, choice
+from runtime.model.weights.scheme import LINEAR, OTHER_WEIGHTS, Modules, Rule, Scheme, blocks_of, choice
 
 _PACKED = "pack-quantized"
 _MIXED = "mixed-precision"
@@ -101,13 +99,8 @@ class PackedMxfp4:
         return mxfp4.MXFP4
 
     def open(self, parts: Parts) -> Packing:
-        count, depth = parts.shape
-        packed = parts.take("weight_packed", ("U8",), (count, -(-depth // 2)))
+        codes = take_nibbles(parts, "weight_packed")
         _, scales = Blocks(1, mxfp4.BLOCK_SIZE).take(parts, "weight_scale", POWERS_OF_TWO)
-
-        def codes(rows: Array) -> Array:
-            return nibbles(packed.rows(rows))[:, :depth]
-
         return Packing(mxfp4.MXFP4, codes, (scales,))
 
 
@@ -123,8 +116,12 @@ def describe(keys: Keys) -> Scheme:
             container = choice(group if group.get("format", str, None) else keys, "format", *_FORMATS)
             reader = _reader(group.section("weights"), container)
             rules.append(Rule(_modules(group.get("targets", list[str])), reader))
-    rules.sort(key=lambda rule: rule.reader is not None and LINEAR.patterns[0] in rule.modules.patterns)  # names first
-    return Scheme(tuple(rules))
+    return Scheme(tuple(sorted(rules, key=_is_fallback)))
+
+
+def _is_fallback(rule: Rule) -> bool:
+    """A group for all linear layers yields to those that name their modules."""
+    return rule.reader is not None and LINEAR.patterns[0] in rule.modules.patterns
 
 
 def _modules(entries: list[str]) -> Modules:

@@ -77,12 +77,10 @@ class DummyWeights:
 
         def read(wanted: Tensor) -> Rows:
             codes = noise.unfold(0, depth, 1)[_starts(weight, wanted + count * (weight.expert or 0))]
-            factors = (
-                torch.full((len(wanted), math.ceil(depth / factor.span)), float(number)).to(
-                    getattr(torch, factor.dtype)
-                )
-                for factor, number in zip(layout.factors, numbers, strict=False)
-            )
+            factors = []
+            for factor, number in zip(layout.factors, numbers, strict=False):
+                values = torch.full((len(wanted), math.ceil(depth / factor.span)), float(number))
+                factors.append(values.to(getattr(torch, factor.dtype)))
             return Rows(codes, tuple(factors))
 
         return Quantized(layout, (count, depth), read)

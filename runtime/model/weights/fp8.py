@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from radix_kernels.layouts import FactorType, Layout
 from runtime.checkpoint.keys import Keys
 from runtime.model.weights.parts import CHANNEL, FLOATS, POWERS_OF_TWO, TENSOR, Blocks, Packing, Parts
-from runtime.model.weights.scheme import HEAD, LINEAR, Modules, Rule, Scheme
-from runtime.model.weights.settings import blocks_of, choice
+from runtime.model.weights.scheme import HEAD, LINEAR, Modules, Rule, Scheme, blocks_of, choice
 
 _SCALE_TYPES = FLOATS | POWERS_OF_TWO
 _SCALE_NAMES = "weight_scale", "weight_scale_inv", "qscale_weight"  # all are multiplied, whatever they are called

@@ -19,6 +19,7 @@ from runtime.model.decoder import Decoder
 from runtime.model.layers.base import Weight
 from runtime.model.weights import ITEM_BYTES, Storage
 from runtime.model.weights.gguf_blocks import Bytes, unpack
+from runtime.model.weights.names import match_tensors
 from runtime.model.weights.sizes import common_storage
 
 
@@ -33,7 +34,7 @@ class GgufWeights:
         self._parts = index.parts
         self._tensors: dict[str, Mapped] = {}
         self._storages: dict[str, Storage] = {}
-        for name, (indexed_name, shape) in decoder.match_tensors(index.tensors).items():
+        for name, (indexed_name, shape) in match_tensors(decoder, index.tensors).items():
             tensor = index.tensors[indexed_name]
             if _squeezed(tensor.shape) != _squeezed(shape):
                 stored = tensor.sources[0].name

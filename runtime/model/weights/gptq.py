@@ -12,8 +12,7 @@ import numpy as np
 from runtime.checkpoint.keys import Keys
 from runtime.model.weights.integers import Integers
 from runtime.model.weights.parts import FLOATS, Array, Packing, Part, Parts, fields
-from runtime.model.weights.scheme import HEAD, LINEAR, Modules, Rule, Scheme
-from runtime.model.weights.settings import blocks_of, choice
+from runtime.model.weights.scheme import HEAD, LINEAR, Modules, Rule, Scheme, blocks_of, choice
 
 
 @dataclass(frozen=True)

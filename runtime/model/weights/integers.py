@@ -1,5 +1,6 @@
 """What AWQ, GPTQ and compressed-tensors have in common: weight = scale * (code - zero), with codes of 4 or 8 bits."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,7 +25,7 @@ class Integers:
         return 2 ** (self.bits - 1)
 
     def num_words(self, num_codes: int) -> int:
-        return -(-num_codes // self.per_word)
+        return math.ceil(num_codes / self.per_word)
 
     def layout(self, depth: int, dtype: FactorType = "float16") -> Layout:
         scale = self.blocks.factor(dtype, depth)

@@ -9,9 +9,8 @@ from runtime.checkpoint.keys import Keys, unsupported
 from runtime.config import OWN_QUANTIZATIONS
 from runtime.errors import ConfigError
 from runtime.model.weights import awq, compressed_tensors, fp8, gptq, modelopt, mxfp4
-from runtime.model.weights.grouping import has_quantized
-from runtime.model.weights.scheme import Scheme
-from runtime.model.weights.settings import OTHER_WEIGHTS
+from runtime.model.weights.names import has_quantized
+from runtime.model.weights.scheme import OTHER_WEIGHTS, Scheme
 
 _METHODS: dict[str, Callable[[Keys], Scheme]] = {
     "awq": awq.describe,
@@ -34,8 +33,7 @@ def read_scheme(folder: Path, keys: Keys) -> Scheme | None:
             stated.append((name, settings))
     if stated:
         name, settings = stated[0]
-        unnamed = "modelopt" if "producer" in settings else "MLX" if "bits" in settings else "an unnamed method"
-        return _describe(Keys(settings, f"{name}."), name, unnamed)
+        return _describe(Keys(settings, f"{name}."), name, _guess_method(settings))
     for file in quantization_files(folder):
         try:
             return _describe(Keys(read_json(file), f"({file.name}) "), file.name, QUANTIZATION_FILES[file.name])
@@ -63,6 +61,13 @@ def check_flag(quantization: str, *, is_quantized: bool) -> None:
             f"{flag} names a stored format, but this checkpoint is not quantized; "
             "pass --quantization int8 or int4 to quantize it as it loads"
         )
+
+
+def _guess_method(settings: dict[str, Any]) -> str:
+    """For the writers that state no `quant_method`."""
+    if "producer" in settings:
+        return "modelopt"
+    return "MLX" if "bits" in settings else "an unnamed method"
 
 
 def _describe(keys: Keys, source: str, default_method: str) -> Scheme:

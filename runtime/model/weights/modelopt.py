@@ -9,9 +9,8 @@ from typing import Any
 from radix_kernels.layouts import Layout
 from runtime.checkpoint.keys import Keys
 from runtime.model.weights.fp8 import Fp8
-from runtime.model.weights.parts import CHANNEL, TENSOR, Array, Blocks, Packing, Parts, Reader, ReadRows, nibbles
-from runtime.model.weights.scheme import LINEAR, Modules, Rule, Scheme
-from runtime.model.weights.settings import choice
+from runtime.model.weights.parts import CHANNEL, TENSOR, Blocks, Packing, Parts, Reader, ReadRows, take_nibbles
+from runtime.model.weights.scheme import LINEAR, Modules, Rule, Scheme, choice
 
 _BLOCKS = Blocks(1, 16)
 _MIXED = "MIXED_PRECISION"
@@ -25,14 +24,9 @@ class Nvfp4:
         return Layout("fp4", (TENSOR.factor("float32", depth), _BLOCKS.factor("float8_e4m3fn", depth)))
 
     def open(self, parts: Parts) -> Packing:
-        count, depth = parts.shape
-        packed = parts.take(self.codes_name, ("U8",), (count, -(-depth // 2)))
+        codes = take_nibbles(parts, self.codes_name)
         _, scales = _BLOCKS.take(parts, "weight_scale", ("F8_E4M3",))
-
-        def codes(rows: Array) -> Array:
-            return nibbles(packed.rows(rows))[:, :depth]
-
-        return Packing(self.layout(depth), codes, (self._matrix_scale(parts), scales))
+        return Packing(self.layout(parts.shape[1]), codes, (self._matrix_scale(parts), scales))
 
     def _matrix_scale(self, parts: Parts) -> ReadRows:
         _, scale = TENSOR.take(parts, "weight_scale_2", ("F32",))

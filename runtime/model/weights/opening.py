@@ -44,4 +44,4 @@ def _open_source(config: Config, folder: Path, model: ModelConfig, device: torch
         return DummyWeights(model.decoder, dtype, device, model.quantization)
     if is_derived(folder):
         return GgufWeights(folder, model.decoder, model.dtype)
-    return StoredWeights(folder, model.decoder)
+    return StoredWeights(folder, model.decoder, model.quantization)

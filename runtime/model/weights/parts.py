@@ -6,6 +6,7 @@ floats, so those travel as integers of the same size.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -115,7 +116,7 @@ class Parts:
 
     def refuse_untaken(self) -> None:
         for part in self._names.keys() - self._taken:
-            raise _no_use(self._names[part])
+            raise no_use_for(self._names[part])
 
     def _take_name(self, part: str) -> str:
         if part not in self:
@@ -128,10 +129,10 @@ class Parts:
 
 def expect_zeros(files: Files, name: str) -> None:
     if files.read(name, lambda array: array).any():
-        raise _no_use(name)
+        raise no_use_for(name)
 
 
-def _no_use(name: str) -> ConfigError:
+def no_use_for(name: str) -> ConfigError:
     return ConfigError(
         f"the checkpoint holds the tensor {name}, for which its config.json has no use; "
         "check that the two belong together"
@@ -149,7 +150,7 @@ class Blocks(NamedTuple):
 
     def grid(self, shape: tuple[int, int]) -> tuple[int, int]:
         count, depth = shape
-        return -(-count // (self.height or count)), -(-depth // (self.width or depth))
+        return math.ceil(count / (self.height or count)), math.ceil(depth / (self.width or depth))
 
     def take(self, parts: Parts, name: str, dtypes: Collection[str]) -> tuple[str, ReadRows]:
         """A part with one number for each block, whichever axes of size 1 its writer gave it. Returns its type too."""
@@ -176,6 +177,13 @@ def nibbles(packed: Array) -> Array:
     pairs |= pairs << 4
     pairs &= 0x0F0F
     return pairs.view(np.uint8)
+
+
+def take_nibbles(parts: Parts, name: str) -> ReadRows:
+    """The codes of a part that is [out, in / 2] bytes."""
+    count, depth = parts.shape
+    packed = parts.take(name, ("U8",), (count, math.ceil(depth / 2)))
+    return lambda rows: nibbles(packed.rows(rows))[:, :depth]
 
 
 def fields(read_words: ReadRows, rows: Array, places: Sequence[int]) -> Array:

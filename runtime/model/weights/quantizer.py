@@ -3,6 +3,7 @@
 A code depends on no column outside of its own span. So it is the same however the matrix is cut over ranks.
 """
 
+import math
 import re
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -57,7 +58,9 @@ class QuantizingWeights:
             return self._source.get(weight)
         count, depth = weight.matrix_shape
         wanted = weight.inputs or range(depth)
-        spans = range(wanted[0] // _SPAN * _SPAN, min(-(-(wanted[-1] + 1) // _SPAN) * _SPAN, depth))
+        first = wanted[0] // _SPAN * _SPAN
+        end = (wanted[-1] // _SPAN + 1) * _SPAN
+        spans = range(first, min(end, depth))  # the columns of the whole spans around the wanted ones
 
         def read(rows: Tensor) -> Rows:
             return self._quantize(_whole(weight), spans, bits)(rows)
@@ -67,6 +70,7 @@ class QuantizingWeights:
 
 
 def _choose_bits(weight: Weight, quantization: str) -> int | None:
+    """None leaves it in 16 bits. With int4, the matrices that suffer most from rounding get 6."""
     inputs = weight.inputs
     is_in_odd_slices = inputs and len(inputs) < weight.matrix_shape[1] and len(inputs) % GROUP  # even on one rank
     if is_in_odd_slices or _GATES.search(weight.name):
@@ -77,7 +81,10 @@ def _choose_bits(weight: Weight, quantization: str) -> int | None:
 
 
 def _find_guides(weights: list[Weight]) -> dict[str, Weight]:
-    """For each matrix that reads the residual stream, its block's `v_proj`. Only the others are cut by their inputs."""
+    """For each matrix that reads the residual stream, its block's `v_proj`, which hints at the important inputs.
+
+    Those matrices are the ones that ranks never cut by their inputs.
+    """
     values = {_block_of(weight): _whole(weight) for weight in weights if weight.name.endswith(_VALUES)}
     readers = (weight for weight in weights if weight.inputs is None and _block_of(weight) in values)
     return {weight.name: values[_block_of(weight)] for weight in readers}
@@ -107,7 +114,8 @@ class _Quantizer:
             round_rows = partial(rounding.round_to_grids, bits=bits, importance=importance)
 
         results = [np.empty(matrix.shape, np.uint8)]
-        results += [np.empty((len(matrix), -(-len(spans) // span)), dtype) for dtype, span in _LAYOUTS[bits].factors]
+        for dtype, span in _LAYOUTS[bits].factors:
+            results.append(np.empty((len(matrix), math.ceil(len(spans) / span)), dtype))
 
         def fill(first: int) -> None:
             for result, values in zip(results, round_rows(_chunk(matrix, first)), strict=True):

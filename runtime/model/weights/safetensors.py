@@ -10,16 +10,15 @@ import torch
 from torch import Tensor
 
 from radix_kernels.quantized import HostMatrix, Quantized, Rows
-from runtime.checkpoint.files import TensorHeader, read_json, tensor_headers
-from runtime.checkpoint.keys import Keys
+from runtime.checkpoint.files import TensorHeader, tensor_headers
 from runtime.errors import ConfigError
 from runtime.model.decoder import Decoder
 from runtime.model.layers.base import Weight
 from runtime.model.layers.vocabulary import EMBEDDING
 from runtime.model.weights import Storage
-from runtime.model.weights.grouping import match_parts
-from runtime.model.weights.methods import read_scheme
+from runtime.model.weights.names import match_parts
 from runtime.model.weights.parts import FLOATS, Array, Packing, Parts, Reader, expect_zeros
+from runtime.model.weights.scheme import Scheme
 
 _NUMPY_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8", "I32": "<i4", "I8": "i1"}
 _NUMPY_TYPES |= dict.fromkeys(["U8", "F8_E4M3", "F8_E8M0"], "u1")
@@ -29,9 +28,9 @@ _REMAP_BYTES = 2**24
 class StoredWeights:
     """The constructor reads no matrix, and refuses all that is wrong with names, types and shapes."""
 
-    def __init__(self, folder: Path, decoder: Decoder) -> None:
+    def __init__(self, folder: Path, decoder: Decoder, scheme: Scheme | None = None) -> None:
         self._files = _MappedFiles(tensor_headers(folder))
-        self._scheme = read_scheme(folder, Keys(read_json(folder / "config.json")))
+        self._scheme = scheme
         self._parts, spare_biases = match_parts(decoder, self._scheme, self._files.headers)
         self._readers: dict[str, Reader] = {}
         self._storages: dict[str, Storage] = {}

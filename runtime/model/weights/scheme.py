@@ -7,14 +7,18 @@ the tensors tell whether a matrix is quantized, and it may be in any of the ways
 from __future__ import annotations
 
 import fnmatch
+import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from runtime.checkpoint.keys import invalid
+from radix_kernels.layouts import is_span
+from runtime.checkpoint.keys import Keys, invalid, unsupported
 from runtime.model.layers.base import Weight
-from runtime.model.weights.parts import Reader
+from runtime.model.weights.parts import Blocks, Reader
+
+OTHER_WEIGHTS = "the model in 16 bits, or as GGUF, FP8, compressed-tensors, AWQ, GPTQ, MXFP4 or NVFP4"
 
 
 class Modules(NamedTuple):
@@ -77,3 +81,21 @@ class Scheme:
         """The expected one comes first."""
         readers = self.expected_reader(weight), *(rule.reader for rule in self.rules)
         return list(dict.fromkeys(reader for reader in readers if reader))
+
+
+def choice(keys: Keys, name: str, *values: Any) -> Any:
+    """The key's value, which must be one of these. An absent key has the first. Case does not matter."""
+    value = keys.get(name, Any, values[0])
+    for known in values:
+        if str(known).lower() == str(value).lower():
+            return known
+    supported = ", ".join(json.dumps(known) for known in values)
+    raise unsupported(f"a quantized checkpoint with {name} = {json.dumps(value)[:80]}", f"one with {supported}")
+
+
+def blocks_of(height: int, width: int) -> Blocks:
+    """A width of -1 is a whole row."""
+    if height < 1 or (width != -1 and not is_span(width)):
+        what = f"a quantized checkpoint with a scale for each {height} x {width} weights"
+        raise unsupported(what, "one with groups of 16, or of a multiple of 32")
+    return Blocks(height, max(width, 0))
