@@ -24,7 +24,6 @@ from runtime.execution.machine import usable_cores
 from runtime.model.config import resolve
 
 _LENGTH = 512  # of a chunk, as in llama.cpp's own tables
-_TARGET = 1.1  # our divergence over llama.cpp's, at most
 _VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
     "int8": ("`--quantization int8`", {"quantization": "int8"}),
     "int4": ("`--quantization int4`", {"quantization": "int4"}),
@@ -115,7 +114,7 @@ def _lines(options: Options, scratch: Path) -> Iterator[str]:
 
     compare = partial(base.compare, base_file, chunks)
     yield f"{options.model} on {options.text.name}: {len(chunks) * len(base.targets(chunks[0])):,} tokens judged.\n"
-    yield f"| Weights | Engine | Mean KL | Same top token, % | Perplexity | KL over llama.cpp's (at most {_TARGET}) |"
+    yield "| Weights | Engine | Mean KL | Same top token, % | Perplexity | KL over llama.cpp's |"
     yield "|---|---|--:|--:|--:|--:|"
     yield _line("16 bits", "radixserve", _kept(base_file.with_suffix(".json"), lambda: compare(written_logits())))
     for gguf in options.gguf:

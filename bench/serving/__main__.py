@@ -16,8 +16,9 @@ import tyro
 
 from bench.serving import latency
 from bench.serving.agreement import logprob_difference
-from bench.serving.limits import Machine, ModelShape, Roofline
+from bench.serving.limits import ModelShape, Roofline
 from bench.serving.llama_cpp import LlamaCpp
+from bench.serving.machine import Machine
 from bench.serving.openvino_side import OpenVino
 from bench.serving.options import Options
 from bench.serving.report import draw_chart, markdown

@@ -2,30 +2,13 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import tyro
 
 from bench.serving.results import Results, RowResult
 from bench.serving.rows import ROWS
 from bench.serving.sides import OURS, RELEASED
-
-
-class Goal(NamedTuple):
-    target: float  # the least ratio to the better peer
-    aim: str
-
-
-_QUANTIZED_GOALS = {
-    "prefill-512": Goal(1.2, "1.8"),
-    "prefill-2048": Goal(1.2, "1.8"),
-    "decode-1": Goal(1.1, "90% of the bandwidth"),
-    "decode-16": Goal(1.4, "2"),
-    "chats": Goal(3, "5"),
-}
-_READY_S = 10
-_MEMORY_FACTOR = 1.15  # of the checkpoint
-_MEMORY_EXTRA_MB = 600
 
 _COLORS = "#1f6feb", "#6e7781", "#c2c9d1", "#9ec3f7"
 
@@ -44,9 +27,6 @@ def _cells(results: Results, name: str) -> dict[str, str]:
         flags = f" (`{result.flags}`)" if result and result.flags else ""
         cells[f"{side}, tok/s"] = f"{result.rate:.1f}{flags}" if result else ""
     cells["Ratio to the better peer"] = ratio(row.better_peer_rate)
-    goal = _QUANTIZED_GOALS.get(name) if results.is_quantized else None
-    cells["Target"] = f"{goal.target:g}" if goal else ""
-    cells["Aim"] = goal.aim if goal else ""
     cells["Ratio to the release"] = ratio(row.sides[RELEASED].rate if RELEASED in row.sides else None)
     cells["Share of the bandwidth" if results.is_quantized else "Share of the limit"] = ratio(row.limit, ".0%")
     return cells
@@ -69,13 +49,12 @@ def _cached_shares(chats: RowResult) -> list[str]:
 
 
 def _start_notes(side: str, start: dict[str, float]) -> list[str]:
-    allowed_mb = _MEMORY_FACTOR * start["checkpoint_mb"] + _MEMORY_EXTRA_MB
     return [
-        f"{side}: a second start is ready in {start['ready_s']:.1f} s (target: {_READY_S} s), "
+        f"{side}: a second start is ready in {start['ready_s']:.1f} s, "
         f"and the first in {start['first_ready_s']:.0f} s.",
         f"{side}: peak memory beyond the KV pool: {start['beyond_pool_mb']:.0f} MB while serving, "
-        f"{start['loading_mb']:.0f} MB while loading, and {start['first_loading_mb']:.0f} MB in the first start "
-        f"(target: {allowed_mb:.0f} MB, for a checkpoint of {start['checkpoint_mb']:.0f} MB).",
+        f"{start['loading_mb']:.0f} MB while loading, and {start['first_loading_mb']:.0f} MB in the first start, "
+        f"for a checkpoint of {start['checkpoint_mb']:.0f} MB.",
     ]
 
 

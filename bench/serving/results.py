@@ -8,7 +8,7 @@ from statistics import median
 
 import msgspec
 
-from bench.serving.limits import Machine
+from bench.serving.machine import Machine
 from bench.serving.rows import Turn
 from bench.serving.sides import OURS, RELEASED
 

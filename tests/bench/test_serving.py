@@ -14,7 +14,8 @@ import pytest
 import torch
 
 from bench.serving.__main__ import measure
-from bench.serving.limits import Machine, ModelShape, Roofline, expected_experts
+from bench.serving.limits import ModelShape, Roofline, expected_experts
+from bench.serving.machine import Machine
 from bench.serving.report import markdown
 from bench.serving.results import Results, RowResult
 from bench.serving.rows import ROWS
@@ -58,7 +59,7 @@ def test_the_ratio_is_against_the_better_peer_with_its_best_flags(tmp_path):
     row = RowResult(measure(ROWS["prefill-512"], {side: list(side.rates) for side in sides}, rounds=3))
     Results("model", True, 2, "avx2", Machine(1, 1), {"prefill-512": row}).write(tmp_path / "results.json")
     table = markdown(Results.read(tmp_path / "results.json"))
-    assert "| Prefill 512 | 30.0 | 20.0 (`-b`) | 10.0 | 1.50 | 1.2 | 1.8 |" in table
+    assert "| Prefill 512 | 30.0 | 20.0 (`-b`) | 10.0 | 1.50 |" in table.splitlines()
 
 
 def test_an_offline_server_has_no_network_and_nothing_of_the_user(monkeypatch):
