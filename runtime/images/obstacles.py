@@ -27,7 +27,7 @@ class _TokenizerFile(Struct):
 
 
 def check_extra() -> None:
-    """It does not import them, which takes seconds."""
+    """The `vision` extra's packages are only looked for, because importing them takes seconds."""
     if missing := [name for name in ("PIL", "transformers") if find_spec(name) is None]:
         raise ConfigError(f"images need {' and '.join(missing)}; run pip install 'radixserve[vision]'")
 

@@ -76,11 +76,13 @@ class Sight:
 
 
 class Blindness(NamedTuple):
+    """In place of a `Sight`, for a model that sees no images here."""
+
     reason: str  # why images are not seen, and the fix if there is one. Empty for a model that reads only text
 
 
 def find_sight(config: Config, folder: Path) -> Sight | Blindness:
-    """A fault in the checkpoint's image half leaves its text half running. One in the flag is a `ConfigError`."""
+    """A model whose vision tower cannot be used still serves text. With --mm-processor-kwargs, that is an error."""
     overrides = parse_overrides(config.mm_processor_kwargs)
     keys = Keys(read_json(folder / "config.json"))
     model_type = keys.get("model_type", str, "")

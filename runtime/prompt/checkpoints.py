@@ -35,12 +35,12 @@ def find_checkpoints(conversation: Conversation, chat: TokenizedChat, habits: Ha
 
 
 def image_ends(images: tuple[PromptImage, ...]) -> list[int]:
-    """Another question about the same pictures leaves a prompt behind one of the last."""
+    """Where the last few images end. Another question about the same pictures forks from the prompt there."""
     return [image.end for image in images[-_MAX_IMAGE_ENDS:]]
 
 
 def _after_handover(chat: TokenizedChat, message: int, handover: bytes) -> int:
-    """Where the handover ends that follows a message. If the template wrote another, where the message's text ends."""
+    """The position after the template's tokens between a message and its reply, or else the end of its text."""
     end = chat.end_of(message)
     is_last = message == len(chat.outline.messages) - 1
     limit = len(chat.tokens) if is_last else chat.end_of(message + 1) * WIDTH

@@ -112,7 +112,7 @@ class Codec:
         self._has_checkpoints = True
 
     def measured(self, images: Sequence[Image], max_tokens: int | None = None) -> tuple[Image, ...]:
-        """Each with its tokens, and without its file. The methods that encode do this for any that has none."""
+        """The images with their tokens in place of their files. Encoding does this too, for any that needs it."""
         return tuple(self._expander_for(images[0]).measured(images, max_tokens)) if images else ()
 
     def measured_chat(self, conversation: Conversation, max_tokens: int | None = None) -> Conversation:

@@ -51,7 +51,7 @@ class NextTurnFinder:
         self._unseen_ids = {id for id in tokenizer.special_ids if not is_reasoning_tag(tokenizer.spelling(id))}
 
     def rewritten_history(self, exchange: Exchange, max_tokens: int) -> History | None:
-        """None if it starts with the text of this prompt and its reply, or if the server would refuse it."""
+        """The start of the next prompt, for a prewarm. None if it only continues this one, or would be refused."""
         parts = join_deltas(exchange.deltas)
         if self._is_kept_by_habit(exchange, parts) or self._is_kept_in_miniature(exchange, parts, max_tokens):
             return None
@@ -63,7 +63,7 @@ class NextTurnFinder:
         return history if fits and self._is_rewritten(exchange, history) else None
 
     def _is_kept_by_habit(self, exchange: Exchange, parts: list[ReplyPart]) -> bool:
-        """For a reply that is nothing but its text."""
+        """Whether the template's habits alone show that it keeps this reply. They tell only for plain text."""
         conversation = exchange.conversation
         habits = self._habits.find(conversation, exchange.tenant)
         if any(part.kind is not TextDelta for part in parts):
@@ -83,7 +83,7 @@ class NextTurnFinder:
         return any(each.startswith(starts) for each in written)
 
     def _is_kept_in_miniature(self, exchange: Exchange, parts: list[ReplyPart], max_tokens: int) -> bool:
-        """Try the same reply in a small chat."""
+        """Whether the template keeps the same reply in a small chat, which is quick to render."""
         if exchange.conversation.prefill:
             return False
         small = miniature(exchange.conversation)

@@ -1,4 +1,4 @@
-"""The jobs of one call, run together. However the call ends, all of them are closed."""
+"""Runs the jobs of one call together, and merges their outputs. However the call ends, all of them are closed."""
 
 import asyncio
 from collections import deque
@@ -26,7 +26,10 @@ _MANY_VALUES = 4096  # from here on, JSON is written in a thread
 
 
 class Choice:
-    """All that one sequence has produced so far."""
+    """What the writer of a reply has been handed of one sequence so far.
+
+    The front's `ChoiceState` runs ahead of this, since it takes the core's events whether or not the caller listens.
+    """
 
     admission: Admission  # set before the first output
 
@@ -65,7 +68,10 @@ SizeOf: TypeAlias = Callable[[Choice, Output], int]
 
 
 def update_size(choice: Choice, output: Output) -> int:
-    """At most about this many values are written for an update. Logprobs may wait for their text, so all count."""
+    """About how many JSON values an update takes, at most. Much JSON is written in a thread, not on the event loop.
+
+    A logprob may be held until its text is given out, so all of the choice's count.
+    """
     num_tokens = len(choice.tokens if output.finish else output.tokens)  # at the end, the whole reply is looked over
     return num_tokens + choice.num_logprobs
 

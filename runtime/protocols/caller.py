@@ -1,4 +1,4 @@
-"""Who a request is made for, under which betas, and whether images are seen. Translators need no more."""
+"""What a translator must know beside the body: the tenant, the betas, and whether the model sees images."""
 
 import secrets
 

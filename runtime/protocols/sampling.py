@@ -115,7 +115,7 @@ class Sampling(Struct, kw_only=True):
 
 
 def _forced_tool_notices(prompt: Conversation | str | list[int]) -> list[str]:
-    """Only where a single tool can be called: reading all of an agent's schemas once more would cost too much."""
+    """What is not enforced of a forced tool's schema. With several tools it would take too long to find out."""
     if not isinstance(prompt, Conversation) or prompt.tool_choice != "required":
         return []
     tools = [tool for tool in prompt.tools if prompt.forced_tool in (None, tool.name)]
@@ -125,7 +125,7 @@ def _forced_tool_notices(prompt: Conversation | str | list[int]) -> list[str]:
 
 
 def _clash_notices(prompt: Conversation | str | list[int], constraint: Constraint | None) -> list[str]:
-    """A JSON schema is for an answer in words, beside any calls. The other constraints are for the whole reply."""
+    """Where tools and a regex or a grammar exclude each other. A JSON schema holds only for an answer in words."""
     if not isinstance(prompt, Conversation) or constraint is None or constraint.kind == "json_schema":
         return []
     if prompt.tool_choice == "required":

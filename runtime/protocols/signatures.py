@@ -1,4 +1,4 @@
-"""Thinking can travel in a field that clients send back unread: a block's signature, or `encrypted_content`.
+"""Packs reasoning into a field that clients send back unread: a block's signature, or `encrypted_content`.
 
 The next turn can then render it again, and reuse its KV. This is an encoding, neither a secret nor a proof.
 """

@@ -49,7 +49,10 @@ def marked_calls(format: CallFormat, calls: Sequence[PastCall]) -> str:
 
 
 class Respeller:
-    """Is told the calls of one conversation, and then puts them into its rendering as the model wrote them."""
+    """Rewrites the past calls in a rendered prompt as the model wrote them, so that the prompt hits their KV.
+
+    Call `add_turn` for each turn with calls while the conversation is written, and `apply` on the template's text.
+    """
 
     def __init__(self, own: CallFormat) -> None:
         self._own = own
@@ -94,7 +97,7 @@ class Respeller:
 
 
 def _rejoined(before: str, split_text: str | None) -> str:
-    """Without the end of a turn between the text and the calls, unless a block such as reasoning stands there too."""
+    """Remove the template's end of turn between a reply's text and its calls, unless another block stands there."""
     if split_text is None:
         return before
     text, mark, between = before.partition(end_mark(split_text))
@@ -102,14 +105,14 @@ def _rejoined(before: str, split_text: str | None) -> str:
 
 
 def _with_gap(before: str, gap: str | None) -> str:
-    """Only white space between a block and the calls is the template's to give up."""
+    """Put the model's own white space between the reply's text and its calls, in place of the template's."""
     body = before.rstrip()
     ends_in_block = MARK.fullmatch(body, max(body.rfind(END), 0))
     return body + gap if gap is not None and ends_in_block else before
 
 
 def _with_thought(before: str, opener: str | None, thought: str) -> str:
-    """It goes ahead of the reply's text, or if there is none, ahead of the calls."""
+    """Put back the empty thought that the model was prompted with: ahead of the reply's text, or else of its calls."""
     if opener is None:
         return before
     header, mark, text = before.partition(start_mark(opener))

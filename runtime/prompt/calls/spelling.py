@@ -53,6 +53,11 @@ class Written(NamedTuple):
 
 
 def id_suffix(own: CallFormat, call: Call, written: Written) -> str:
+    """The end of a call's id, such as `_w3cl`, or nothing if the template would write the call as the model did.
+
+    After `_w` come the format's index in `spellings`, `c` for compact JSON, a letter of `_GAPS`, and `e` for an empty
+    thought. Clients keep ids, so this code must stay as it is.
+    """
     if own.has_id:  # the template prints the end of the id
         return f"_{call.id}" if _MODEL_ID.fullmatch(call.id) else ""
 

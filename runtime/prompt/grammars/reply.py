@@ -31,7 +31,7 @@ def callable_tools(conversation: Conversation) -> list[Tool]:
 
 
 def binds_calls(conversation: Conversation, tools: list[Tool]) -> bool:
-    """Whether a call must be more than well formed, so that only one which the grammar has checked may count."""
+    """Whether calls need a grammar: one is required, a tool is strict, or only one call is allowed."""
     is_limited = conversation.tool_choice == "required" or not conversation.parallel_tool_calls
     return any(is_limited or tool.strict for tool in tools)
 

@@ -14,6 +14,7 @@ from runtime.prompt.templates.needs import learn_needs, waive_checks
 from runtime.prompt.templates.probes import (
     LATER,
     PARAMETER,
+    QUESTION,
     REPLY,
     RESULT,
     SYSTEM,
@@ -37,7 +38,6 @@ _DATE = "ProbeDate"
 
 _RULES = turn("system", SYSTEM)
 _REMINDER = turn("system", LATER)
-_QUESTION = turn("user", USER)
 _ANSWER = turn("assistant", REPLY)
 
 
@@ -71,9 +71,9 @@ def learn_dialect(template: Template, tool_call_parser: str | None = None) -> Di
 
     call = {"id": SAMPLE.id, "type": "function", "function": {"name": SAMPLE.name, "arguments": SAMPLE.arguments}}
     result = answering(name=SAMPLE.name, id=SAMPLE.id)
-    one_call = _with_tools(template, _QUESTION, turn("assistant", "", tool_calls=[call]), result)
-    two_calls = _with_tools(template, _QUESTION, turn("assistant", "", tool_calls=[call, call]), result, result)
-    prints_tools = TOOL in _with_tools(template, _QUESTION)
+    one_call = _with_tools(template, QUESTION, turn("assistant", "", tool_calls=[call]), result)
+    two_calls = _with_tools(template, QUESTION, turn("assistant", "", tool_calls=[call, call]), result, result)
+    prints_tools = TOOL in _with_tools(template, QUESTION)
     written = written_format(one_call, two_calls) if RESULT in one_call else None
     prints_calls = SAMPLE.name in one_call
     own = mentioned_format(template.source) if prints_tools and not prints_calls else written
@@ -87,11 +87,11 @@ def learn_dialect(template: Template, tool_call_parser: str | None = None) -> Di
             one_call.rpartition(USER)[2].partition(RESULT)[0],
         )
 
-    text_and_call = [_QUESTION, turn("assistant", REPLY, tool_calls=[call]), result]
+    text_and_call = [QUESTION, turn("assistant", REPLY, tool_calls=[call]), result]
     has_text_with_calls = shows(_with_tools(template, *text_and_call), REPLY, SAMPLE.name)
-    keeps_text = shows(_with_tools(template, *text_and_call, turn("assistant", LATER), _QUESTION), REPLY)
+    keeps_text = shows(_with_tools(template, *text_and_call, turn("assistant", LATER), QUESTION), REPLY)
     thoughtful = _ANSWER | dict.fromkeys(REASONING_FIELDS, THOUGHT)
-    two_questions = rendered(template, [_QUESTION, turn("user", LATER)])
+    two_questions = rendered(template, [QUESTION, turn("user", LATER)])
     has_system = _has_system(template)
     dialect = Dialect(
         has_system=has_system,
@@ -103,7 +103,7 @@ def learn_dialect(template: Template, tool_call_parser: str | None = None) -> Di
         has_calls=written is not None and calls == written,
         has_text_with_calls=has_text_with_calls,
         takes_text_for_thought=has_text_with_calls and not keeps_text,
-        has_thought_without_call=THOUGHT in _with_tools(template, _QUESTION, thoughtful, calling(), answering()),
+        has_thought_without_call=THOUGHT in _with_tools(template, QUESTION, thoughtful, calling(), answering()),
         takes_thought_in_text=_takes_thought_in_text(template),
         has_lone_results=_has_lone_results(template),
         has_errors=_has_errors(template),
@@ -111,8 +111,8 @@ def learn_dialect(template: Template, tool_call_parser: str | None = None) -> Di
         splits_tools=_splits_tools(template),
         hidden_parameters=_hidden_parameters(template),
         calls=calls or HERMES,
-        prints_effort=_EFFORT in attempt(template, [_RULES, _QUESTION], None, {"reasoning_effort": _EFFORT}),
-        prints_date=_DATE in attempt(template, [_RULES, _QUESTION], None, {"strftime_now": lambda _: _DATE}),
+        prints_effort=_EFFORT in attempt(template, [_RULES, QUESTION], None, {"reasoning_effort": _EFFORT}),
+        prints_date=_DATE in attempt(template, [_RULES, QUESTION], None, {"strftime_now": lambda _: _DATE}),
     )
     waive_checks(template, has_calls=dialect.has_calls)
     return dialect
@@ -123,23 +123,23 @@ def _with_tools(template: Template, *turns: Turn) -> str:
 
 
 def _has_system(template: Template) -> bool:
-    first = rendered(template, [_RULES, _QUESTION])
+    first = rendered(template, [_RULES, QUESTION])
     # Mistral Nemo's has the system text in the last user turn. A template for a single turn refuses this probe.
-    later = rendered(template, [_RULES, _QUESTION, _ANSWER, turn("user", LATER)])
+    later = rendered(template, [_RULES, QUESTION, _ANSWER, turn("user", LATER)])
     moves_it = shows(later, REPLY, SYSTEM) and not shows(later, SYSTEM, REPLY)
     return SYSTEM in first and USER in first and not moves_it
 
 
 def _has_several_systems(template: Template, *, prints_tools: bool) -> bool:
-    turns = [_RULES, _REMINDER, _QUESTION]
+    turns = [_RULES, _REMINDER, QUESTION]
     keeps_tools = not prints_tools or TOOL in _with_tools(template, *turns)
     return keeps_tools and shows(rendered(template, turns), SYSTEM, LATER, USER)
 
 
 def _has_late_system(template: Template) -> bool:
-    last = rendered(template, [_RULES, _QUESTION, _ANSWER, _QUESTION, _REMINDER])
+    last = rendered(template, [_RULES, QUESTION, _ANSWER, QUESTION, _REMINDER])
     # A template that counts turns may take a system message in the assistant's place, but not in the user's.
-    between = rendered(template, [_RULES, _QUESTION, _ANSWER, _REMINDER, _QUESTION])
+    between = rendered(template, [_RULES, QUESTION, _ANSWER, _REMINDER, QUESTION])
     return SYSTEM in last and last.find(LATER) > last.rfind(USER) and bool(between)
 
 
@@ -152,46 +152,46 @@ def _unfit_openers(template: Template, system: list[Turn]) -> frozenset[tuple[st
 
 
 def _refused_openers(render: Callable[[list[Turn]], str], system: list[Turn]) -> Iterator[str]:
-    bare = render([_QUESTION])
+    bare = render([QUESTION])
 
     def keeps(text: str, *words: str) -> bool:
         return shows(text, *words) and (TOOL in text or TOOL not in bare)  # some have the tools in a user's turn
 
     # Llama 3.1's, given tools, shows the first message as the user's, whoever wrote it.
-    answer_first = render([*system, _ANSWER, _QUESTION])
-    if not keeps(answer_first, REPLY, USER) or answer_first == render([*system, turn("user", REPLY), _QUESTION]):
+    answer_first = render([*system, _ANSWER, QUESTION])
+    if not keeps(answer_first, REPLY, USER) or answer_first == render([*system, turn("user", REPLY), QUESTION]):
         yield from ("assistant", "tool")
     # Hermes 3's gives no header to a result that has no turn ahead of it.
-    size_at_first = len(render([answering(), _QUESTION])) - len(bare)
-    if size_at_first != len(render([_QUESTION, answering(), _QUESTION])) - len(render([_QUESTION, _QUESTION])):
+    size_at_first = len(render([answering(), QUESTION])) - len(bare)
+    if size_at_first != len(render([QUESTION, answering(), QUESTION])) - len(render([QUESTION, QUESTION])):
         yield "tool"
     if not keeps(render(system), SYSTEM):
         yield "nobody"
 
 
 def _takes_thought_in_text(template: Template) -> bool:
-    in_field = _with_tools(template, _QUESTION, calling() | dict.fromkeys(REASONING_FIELDS, THOUGHT), answering())
+    in_field = _with_tools(template, QUESTION, calling() | dict.fromkeys(REASONING_FIELDS, THOUGHT), answering())
     text = THINK.written(THOUGHT) + REPLY
-    in_text = rendered(template, [_QUESTION, turn("assistant", text), _QUESTION])
+    in_text = rendered(template, [QUESTION, turn("assistant", text), QUESTION])
     return THINK.opening in template.source and THOUGHT not in in_field and text in in_text
 
 
 def _has_lone_results(template: Template) -> bool:
-    histories = [_QUESTION], [_QUESTION, _ANSWER], [_QUESTION, calling(), answering(), _QUESTION]
+    histories = [QUESTION], [QUESTION, _ANSWER], [QUESTION, calling(), answering(), QUESTION]
     stray = turn("tool", LATER, tool_call_id="call00002", name="")
     return all(shows(_with_tools(template, *history, stray), LATER) for history in histories)
 
 
 def _has_errors(template: Template) -> bool:
-    failed = _with_tools(template, _QUESTION, calling(), answering(is_error=True))
-    return shows(failed, RESULT) and failed != _with_tools(template, _QUESTION, calling(), answering())
+    failed = _with_tools(template, QUESTION, calling(), answering(is_error=True))
+    return shows(failed, RESULT) and failed != _with_tools(template, QUESTION, calling(), answering())
 
 
 def _answers_last_call(template: Template) -> bool:
     """gpt-oss's names each result's tool, and takes the name from the call before it."""
     first = {"name": "ProbeFirst", "id": "call00001"}
     second = {"name": "ProbeSecond", "id": "call00002"}
-    turns = [_QUESTION, calling(**first), calling(**second), answering(**first), answering(**second)]
+    turns = [QUESTION, calling(**first), calling(**second), answering(**first), answering(**second)]
     rendering = _with_tools(template, *turns)
     return shows(rendering, RESULT) and rendering.count(second["name"]) > rendering.count(first["name"])
 
@@ -201,11 +201,11 @@ def _hidden_parameters(template: Template) -> frozenset[str]:
     names = [PARAMETER, "type", "description", "properties", "required", "nullable", "items", "enum", "default"]
     properties = {name: {"type": "string", "description": f"Probe{name}Told"} for name in names}
     tool["function"]["parameters"]["properties"] = properties
-    rendering = attempt(template, [_QUESTION], [tool])
+    rendering = attempt(template, [QUESTION], [tool])
     hidden = frozenset(name for name in names if properties[name]["description"] not in rendering)
     return frozenset() if PARAMETER in hidden else hidden
 
 
 def _splits_tools(template: Template) -> bool:
     tool = Located({"type": "function", "function": Located(probe_tool()["function"], "0")}, "0")
-    return end_mark("0") not in attempt(template, [_QUESTION], [tool])
+    return end_mark("0") not in attempt(template, [QUESTION], [tool])

@@ -20,7 +20,7 @@ def image_stub(label: str) -> str:
 
 
 def join_blocks(texts: Iterable[str]) -> str:
-    """A line break parts two texts. Nothing goes beside an image, as in the chats that models are trained on."""
+    """Join texts by a line break, but put nothing beside an image, as in the chats that models are trained on."""
     pieces: list[str] = []
     for text in filter(None, texts):
         if pieces and not pieces[-1].endswith(STUB_END) and not text.startswith(STUB_START):

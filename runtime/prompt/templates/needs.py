@@ -15,6 +15,7 @@ from runtime.prompt.templates.image_parts import image_stub
 from runtime.prompt.templates.probes import (
     ARGUMENT,
     LATER,
+    QUESTION,
     REPLY,
     RESULT,
     SYSTEM,
@@ -33,8 +34,7 @@ from runtime.prompt.templates.template import REASONING_FIELDS, Template, Templa
 
 log = logging.getLogger("radixserve")
 
-_QUESTION = turn("user", USER)
-_DIALOGUE = [_QUESTION, turn("assistant", REPLY), turn("user", LATER)]
+_DIALOGUE = [QUESTION, turn("assistant", REPLY), turn("user", LATER)]
 _FIX = "give --chat-template a Jinja template that prints the `content` of each of `messages`"
 
 
@@ -42,6 +42,7 @@ def learn_needs(template: Template) -> None:
     """Sets `template.needs`, and refuses a template that cannot serve a dialogue even so."""
 
     def meet(passes: Callable[[], bool], **need: Any) -> None:
+        """Set these fields of `Needs`, if that makes a failing probe pass."""
         if passes():
             return
         before = template.needs
@@ -52,12 +53,12 @@ def learn_needs(template: Template) -> None:
     def showing(turns: list[Turn], *words: str) -> Callable[[], bool]:
         return lambda: shows(rendered(template, turns), *words)
 
-    meet(lambda: bool(attempt(template, [_QUESTION])), list_of_tools=True)
-    meet(lambda: bool(attempt(template, [_QUESTION])), functions_variable=True)
+    meet(lambda: bool(attempt(template, [QUESTION])), list_of_tools=True)
+    meet(lambda: bool(attempt(template, [QUESTION])), functions_variable=True)
     # Templates of models that see images may take a list of parts, and pass over a string without a word.
-    meet(showing([_QUESTION], USER), roles_with_parts=frozenset({"user"}))
+    meet(showing([QUESTION], USER), roles_with_parts=frozenset({"user"}))
     meet(showing(_DIALOGUE, REPLY), roles_with_parts=template.needs.roles_with_parts | {"assistant"})
-    with_system = [turn("system", SYSTEM), _QUESTION]
+    with_system = [turn("system", SYSTEM), QUESTION]
     meet(showing(with_system, SYSTEM), roles_with_parts=template.needs.roles_with_parts | {"system"})
     meet(showing(_DIALOGUE, REPLY), reasoning_field=True)
     _check_dialogue(template)
@@ -67,7 +68,7 @@ def learn_needs(template: Template) -> None:
     meet(lambda: _shows_thought(template), short_reasoning_name=True)
     meet(lambda: _shows_thought(template), reasoning_part=True)
     long_id = "call_0123456789"
-    meet(showing([_QUESTION, calling(id=long_id), answering(id=long_id)], RESULT), short_ids=True)
+    meet(showing([QUESTION, calling(id=long_id), answering(id=long_id)], RESULT), short_ids=True)
     meet(lambda: shows(attempt(template, _DIALOGUE, [probe_tool()]), TOOL, REPLY), pinned_tools=True)
     if template.placeholder:
         _learn_image_roles(template)
@@ -80,11 +81,11 @@ def waive_checks(template: Template, *, has_calls: bool) -> None:
     as one of an option or of what a message says. Call this last, since the dialect is learned from the refusals.
     """
     histories = [
-        ([_QUESTION, turn("assistant", ""), turn("user", LATER)], (USER, LATER)),
+        ([QUESTION, turn("assistant", ""), turn("user", LATER)], (USER, LATER)),
         ([turn("user", f"<tool_response>\n{RESULT}\n</tool_response>")], (RESULT,)),
     ]
     if has_calls:
-        histories.append(([_QUESTION, calling(), answering(), turn("user", LATER)], (USER, RESULT, LATER)))
+        histories.append(([QUESTION, calling(), answering(), turn("user", LATER)], (USER, RESULT, LATER)))
     for turns, words in histories:
         try:
             template.render(turns, None, {}, Budget())
@@ -98,7 +99,7 @@ def waive_checks(template: Template, *, has_calls: bool) -> None:
 def _learn_image_roles(template: Template) -> None:
     """A template gets image parts wherever it shows them, since it may write more for one than the placeholder."""
     content = image_stub("0") + LATER
-    chats = {"user": [turn("user", content)], "tool": [_QUESTION, calling(), answering() | {"content": content}]}
+    chats = {"user": [turn("user", content)], "tool": [QUESTION, calling(), answering() | {"content": content}]}
     for role, turns in chats.items():
         before = template.needs
         template.needs = replace(before, roles_with_images=before.roles_with_images | {role})
@@ -108,12 +109,12 @@ def _learn_image_roles(template: Template) -> None:
 
 
 def _shows_arguments(template: Template, arguments: Any) -> bool:
-    return shows(attempt(template, [_QUESTION, calling(arguments), answering()], [probe_tool()]), ARGUMENT)
+    return shows(attempt(template, [QUESTION, calling(arguments), answering()], [probe_tool()]), ARGUMENT)
 
 
 def _shows_thought(template: Template) -> bool:
     reply = turn("assistant", REPLY, **dict.fromkeys(REASONING_FIELDS, THOUGHT))
-    rendering = rendered(template, [_QUESTION, reply])
+    rendering = rendered(template, [QUESTION, reply])
     is_data = f"'{THOUGHT}'" in rendering or f'"{THOUGHT}"' in rendering  # it printed a list of parts as a value
     return shows(rendering, THOUGHT, REPLY) and not is_data
 
@@ -121,9 +122,9 @@ def _shows_thought(template: Template) -> bool:
 def _check_dialogue(template: Template) -> None:
     """System texts and tool results can go into a user's turn, but nothing can stand in for these two roles."""
     try:
-        first = template.render([_QUESTION], None, {}, Budget())
+        first = template.render([QUESTION], None, {}, Budget())
     except TemplateRefusalError as refusal:
-        first = rendered(template, [_QUESTION])
+        first = rendered(template, [QUESTION])
         if not first and template.options():  # it may need one, which requests can set
             log.warning("chats may all be refused, since one with a single user message is: %s", refusal)
             return

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from runtime.errors import InvalidRequestError
 from runtime.prompt.marks import CUT, unmarked
 from runtime.prompt.replies.reasoning import ReasoningFormat
-from runtime.prompt.templates.probes import REPLY, THOUGHT, USER, shows, turn
+from runtime.prompt.templates.probes import QUESTION, REPLY, THOUGHT, shows, turn
 from runtime.prompt.templates.template import REASONING_FIELDS, Turn
 
 
@@ -33,7 +33,7 @@ def loses_some(turns: list[Turn], format: ReasoningFormat, render: Callable[[lis
         thoughtful.append(turn("assistant", f"{format.opening}{THOUGHT}{format.closing}{REPLY}"))
     # The history matters: Qwen3's keeps a thought only if a user has asked something.
     keeps_thought = all(shows(render([*history, probe]), THOUGHT, REPLY) for probe in thoughtful)
-    keeps_text = shows(render([turn("user", USER), turn("assistant", REPLY)]), REPLY)
+    keeps_text = shows(render([QUESTION, turn("assistant", REPLY)]), REPLY)
     return not (keeps_thought and keeps_text)
 
 

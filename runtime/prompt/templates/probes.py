@@ -20,6 +20,9 @@ def turn(role: str, content: str, **fields: Any) -> Turn:
     return {"role": role, "content": content, **fields}
 
 
+QUESTION = turn("user", USER)
+
+
 def probe_tool(name: str = TOOL) -> dict[str, Any]:
     properties = {PARAMETER: {"type": "string", "description": "A text."}}
     schema = {"type": "object", "properties": properties, "required": [PARAMETER]}

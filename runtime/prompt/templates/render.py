@@ -22,9 +22,19 @@ from runtime.prompt.templates.dialect import learn_dialect
 from runtime.prompt.templates.image_parts import mark_placeholders
 from runtime.prompt.templates.omissions import with_omissions_told
 from runtime.prompt.templates.printable import printable
-from runtime.prompt.templates.probes import RESULT, SYSTEM, USER, answering, attempt, calling, probe_tool, turn
+from runtime.prompt.templates.probes import (
+    QUESTION,
+    RESULT,
+    SYSTEM,
+    USER,
+    answering,
+    attempt,
+    calling,
+    probe_tool,
+    turn,
+)
 from runtime.prompt.templates.template import Template, Variables
-from runtime.prompt.templates.tool_passage import Attempt, find_late_passage, mark_ends, move_ahead
+from runtime.prompt.templates.tool_passage import Attempt, ToolPassage, find_late_passage, mark_ends, move_ahead
 from runtime.prompt.templates.turns import TurnWriter, defused, describe_tools
 from runtime.prompt.tokenizer import Tokenizer
 
@@ -49,7 +59,15 @@ class Parsers(NamedTuple):
     reasoning: str | None = None
 
 
+class _ToolPlacement(NamedTuple):
+    tools: list[Located]  # for the template; none if it has no wording for them
+    preface: str  # goes ahead of the system text: the built-in wording, or the place for the passage
+    passage: ToolPassage | None  # the template's text for the tools, if that must move ahead of the system text
+
+
 class Renderer:
+    """One chat template, and what was learned about it at start-up."""
+
     def __init__(
         self, source: str, tokenizer: Tokenizer, date: datetime | None, parsers: Parsers, placeholder: str = ""
     ) -> None:
@@ -64,17 +82,7 @@ class Renderer:
         variables = self._variables(conversation, budget)
         probe = partial(attempt, self._template, variables=variables, budget=budget)
         writer = TurnWriter(outline, self.dialect, self._tokenizer, budget)
-        tools = writer.tools()
-        preface = ""  # goes ahead of the system text
-        passage = None
-        if tools and not self.dialect.has_tools:
-            preface = describe_tools(map(marked_json, tools), self.dialect.calls)
-            tools = []
-        tools = self._fitted(tools, probe)
-        if tools and conversation.tools_first:
-            passage = find_late_passage(tools, probe, self._tokenizer)
-            if passage and not passage.is_turn:
-                preface = SLOT
+        tools, preface, passage = self._place_tools(writer.tools(), probe, tools_first=conversation.tools_first)
         turns = writer.turns(preface, has_tools=bool(tools))
 
         ending = None  # a prefilled turn that the template cannot write
@@ -89,7 +97,8 @@ class Renderer:
         is_cut = conversation.prefill and ending is None
         reply = conversation.opens_reply and not is_cut
 
-        # The marks might change what a template does, so a second rendering without them gives the true text.
+        # The template runs twice. Marks might change what it does, so the true text is the one without them, and the
+        # rendering with them only tells where each block lies.
         text = self._template.render(unmarked(turns), unmarked(tools), variables, budget, reply=reply)
         if with_marks := probe(turns, tools, reply=reply):  # else the template checks something that they changed
             shown = with_marks + (ending["content"] if ending else "")
@@ -137,17 +146,23 @@ class Renderer:
         return conversation.asks_for_thinking or bool(self.reasoning.answer_channel)
 
     def printed_day(self) -> int:
-        """As `Prompt.day`."""
+        """The ordinal of today if the template prints the date, and else 0."""
         return self._now().toordinal() if self.dialect.prints_date else 0
+
+    def _place_tools(self, tools: list[Located], probe: Attempt, *, tools_first: bool) -> _ToolPlacement:
+        if tools and not self.dialect.has_tools:
+            return _ToolPlacement([], describe_tools(map(marked_json, tools), self.dialect.calls), None)
+        tools = self._fitted(tools, probe)
+        passage = find_late_passage(tools, probe, self._tokenizer) if tools and tools_first else None
+        return _ToolPlacement(tools, SLOT if passage and not passage.is_turn else "", passage)
 
     def _fitted(self, tools: list[Located], probe: Attempt) -> list[Located]:
         """The tools, each in a form that the template can print and of which it loses no text."""
-        question = [turn("user", USER)]
 
         def render(tool: Located) -> str:
-            return probe(question, [tool])
+            return probe([QUESTION], [tool])
 
-        if tools and not probe(question, tools):
+        if tools and not probe([QUESTION], tools):
             tools = [printable(tool, lambda form: bool(render(form))) for tool in tools]
         if self.dialect.splits_tools:
             tools = [with_omissions_told(tool, self.dialect.hidden_parameters, render) for tool in tools]
@@ -171,13 +186,12 @@ class Renderer:
     def _up_to_calls(self, variables: Variables) -> tuple[str, str]:
         """What follows a user's text: in a prompt that ends there, and in a history, up to the reply's calls."""
         written = self.dialect.calls.write([SAMPLE])
-        question = turn("user", USER)
         if self.dialect.has_calls:
             reply = [calling(SAMPLE.arguments, name=SAMPLE.name), answering(name=SAMPLE.name)]
         else:
             reply = [turn("assistant", written)]
-        asked = attempt(self._template, [question], [probe_tool()], variables).rpartition(USER)[2]
-        answered = attempt(self._template, [question, *reply], [probe_tool()], variables).rpartition(USER)[2]
+        asked = attempt(self._template, [QUESTION], [probe_tool()], variables).rpartition(USER)[2]
+        answered = attempt(self._template, [QUESTION, *reply], [probe_tool()], variables).rpartition(USER)[2]
         ahead, has_call, _ = answered.partition(written)
         return asked, ahead if has_call else ""
 
@@ -190,9 +204,9 @@ class Renderer:
     def _handover(self, variables: Variables, budget: Budget, *, after_result: bool = False) -> str:
         """What the template writes between a user's text, or a tool's result, and the reply."""
         if after_result:
-            turns = [turn("user", USER), calling(), answering()]
+            turns = [QUESTION, calling(), answering()]
             return attempt(self._template, turns, [probe_tool()], variables, budget).rpartition(RESULT)[2]
-        return attempt(self._template, [turn("user", USER)], None, variables, budget).rpartition(USER)[2]
+        return attempt(self._template, [QUESTION], None, variables, budget).rpartition(USER)[2]
 
 
 def _with_own_system(text: str, probe: Attempt, *, has_tools: bool) -> str:
@@ -200,10 +214,9 @@ def _with_own_system(text: str, probe: Attempt, *, has_tools: bool) -> str:
 
     It cannot go in as a message: SmolLM3's template would take the "/think" in it for an order.
     """
-    question = turn("user", USER)
     for tools in [[probe_tool()], None] if has_tools else [None]:
-        bare = probe([question], tools)
-        before, found, after = probe([turn("system", SYSTEM), question], tools).partition(SYSTEM)
+        bare = probe([QUESTION], tools)
+        before, found, after = probe([turn("system", SYSTEM), QUESTION], tools).partition(SYSTEM)
         is_same_around = found and bare.startswith(before) and bare.endswith(after)
         if is_same_around and (own := bare[len(before) : len(bare) - len(after)]):
             return text.replace(OWN_SYSTEM, own)

@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 from runtime.prompt.marks import MARK, SLOT, Located, common_ends, end_mark, label_of, start_mark, unmarked
-from runtime.prompt.templates.probes import SYSTEM, USER, probe_tool, turn
+from runtime.prompt.templates.probes import QUESTION, SYSTEM, USER, probe_tool, turn
 from runtime.prompt.templates.template import Turn
 from runtime.prompt.tokenizer import Tokenizer
 
@@ -23,7 +23,7 @@ class ToolPassage(NamedTuple):
 
 def find_late_passage(tools: list[Located], attempt: Attempt, tokenizer: Tokenizer) -> ToolPassage | None:
     """The text that tools insert after the system text. None if they come first anyway, or cannot be cut out."""
-    turns = [turn("system", SYSTEM), turn("user", USER)]
+    turns = [turn("system", SYSTEM), QUESTION]
     full = attempt(turns, tools)
     first_mark = MARK.search(full)
     if not first_mark or not 0 <= full.find(SYSTEM) < first_mark.start():
@@ -80,7 +80,7 @@ def mark_ends(text: str, tools: list[Located], attempt: Attempt, tokenizer: Toke
 
 def _ending(tool: Located, attempt: Attempt, tokenizer: Tokenizer) -> str:
     """The tool's text from its last mark on: as far as it differs from another tool's."""
-    turns = [turn("user", USER)]
+    turns = [QUESTION]
     rendering = attempt(turns, [tool])
     mark = end_mark(label_of(tool))
     start = rendering.rfind(mark)

@@ -172,13 +172,16 @@ def _read_items(inputs: Inputs, notices: list[str]) -> list[tuple[str, items.Ite
             notices.append(f"items of the type {items.type_of(value)} were left out; this server cannot run that tool")
             continue
         if index < 0:
-            _drop_own_markers(item)
+            _drop_markers(item)
         found.append((path, item))
     return found
 
 
-def _drop_own_markers(item: items.Item) -> None:
-    """Those of earlier requests would add up to more than are allowed. A global one stays, as it decides the path."""
+def _drop_markers(item: items.Item) -> None:
+    """Remove an inherited item's `cache_control`, since those of all earlier requests would be too many.
+
+    A global one stays, because it decides under which owner the prefix is cached.
+    """
     holders: list[items.Item | items.Part] = [item, *parts_of(item)]
     for holder in holders:
         if holder.cache_control and holder.cache_control.scope != "global":

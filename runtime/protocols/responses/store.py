@@ -125,7 +125,7 @@ class ResponseStore:
 
 
 def _needs_original(item: Json) -> bool:
-    """Some clients send back only the id and the summary of their reasoning. Others give all items one made-up id."""
+    """Whether to look an item up in the store: a reference, or our reasoning that has come back without its text."""
     if type_of(item) != "reasoning":
         return type_of(item) == "item_reference"
     has_text = item.get("content") or item.get("encrypted_content")

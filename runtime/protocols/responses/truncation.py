@@ -56,7 +56,10 @@ async def truncate(service: Service, job: Job) -> Job:
 
 
 def _cuts(messages: tuple[Message, ...], stride_bytes: int, sight: Sight | Blindness) -> list[int]:
-    """The messages that may come first. None is a call's result. After the last full stride, each one will do."""
+    """The indexes of the messages with which a shortened chat may start, never between a call and its result.
+
+    They are `stride_bytes` apart. After the last full stride, every such message is listed.
+    """
     cuts = []
     rest = []
     num_bytes = 0
@@ -73,7 +76,7 @@ def _cuts(messages: tuple[Message, ...], stride_bytes: int, sight: Sight | Blind
 
 
 def _size_bytes(message: Message, sight: Sight | Blindness) -> int:
-    """An image's name does not count, as it changes once the image is part of a previous response."""
+    """The size by which cuts are placed. It leaves out an image's name, which changes from one turn to the next."""
     images = images_in(Conversation(messages=(message,)))
     size = bytes_without_images(message, images)
     for image in images:
