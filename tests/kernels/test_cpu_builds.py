@@ -1,5 +1,6 @@
 """The kernels as other CPUs get them, and their cache on disk. Both are fixed at import, so each case is a process."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -9,24 +10,29 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 from llvmlite import binding
 
 import radix_kernels
+from radix_kernels.cpu.backend import NumbaBackend
 from radix_kernels.cpu.target import has_sdot
 from tests.support.cpu_compile import CPUS
+from tests.support.quantized import random_quantized
 
 pytestmark = pytest.mark.slow
 
 PACKAGE = Path(radix_kernels.__file__).parent
 
 WIDE = {"RADIXSERVE_CPU_TILE": "avx512", "RADIXSERVE_CPU_DOT": "generic"}
-EVERY_KERNEL = "fp16 or add_norm or rowwise or (bf16 and not attention and not pool)"
+# Each type of each kernel is compiled anew. Only bfloat16 weights lie in an order that depends on the tile, and the
+# experts read them with the same code as the other products.
+EVERY_KERNEL = "fp16 or add_norm or rowwise or (bf16 and (test_products or test_embedding))"
+PRODUCTS_AND_ATTENTION = "fp16 and (test_products or test_experts or attention)"
 # The settings of each CPU, and the tests to run for it.
 OTHER_CPUS = [
     (WIDE, EVERY_KERNEL),
     ({"NUMBA_CPU_NAME": "generic"}, EVERY_KERNEL),  # on x86 it has no fused multiply-add and no float16 instructions
-    # This differs from `avx2` only in the rows of its tile, which the recurrence and the rowwise kernels do not use.
-    ({"RADIXSERVE_CPU_TILE": "neon"}, "fp16 and not test_cpu_delta"),
+    ({"RADIXSERVE_CPU_TILE": "neon"}, PRODUCTS_AND_ATTENTION),  # it differs from `avx2` only in the rows of their tile
 ]
 
 # Loaded without the package's own __init__, which would import torch.
@@ -64,26 +70,25 @@ def test_the_kernels_pass_their_tests_as_built_for_other_cpus():
         assert status == 0, f"{cpu}\n{output}"
 
 
-DIGEST = """
-import hashlib, torch
-from radix_kernels.cpu.backend import NumbaBackend
-from tests.support.quantized import random_quantized
-cpu, digest = NumbaBackend(1), hashlib.sha256()
-x = torch.randn(9, 296, generator=torch.Generator().manual_seed(0))
-for name in "q8_0", "nvfp4":
-    matrix = cpu.pack(random_quantized(name, 45, 296))
-    for rows in x, x[:2]:
-        digest.update(cpu.linear(rows, matrix).numpy().tobytes())
-print(digest.hexdigest())
-"""
+def digest_of_products():
+    cpu = NumbaBackend(1)
+    digest = hashlib.sha256()
+    x = torch.randn(9, 296, generator=torch.Generator().manual_seed(0))
+    for name in "q8_0", "nvfp4":
+        matrix = cpu.pack(random_quantized(name, 45, 296))
+        for rows in x, x[:2]:
+            digest.update(cpu.linear(rows, matrix).numpy().tobytes())
+    return digest.hexdigest()
 
 
 def test_every_integer_instruction_gives_the_same_bits():
     """The generic dot has the operands, the zeros and the sums of VNNI, so this covers all of that but one line."""
-    status, own = python("-c", DIGEST)
-    assert (status, len(own)) == (0, 64), own
-    assert python("-c", DIGEST, **WIDE) == (0, own)
-    assert "use one that this CPU has" in python("-c", DIGEST, RADIXSERVE_CPU_DOT="amx")[1]
+    script = "from tests.kernels.test_cpu_builds import digest_of_products; print(digest_of_products())"
+    assert python("-c", script, **WIDE) == (0, digest_of_products())
+
+
+def test_an_integer_instruction_that_the_cpu_lacks_is_refused():
+    assert "use one that this CPU has" in python("-c", "import radix_kernels.cpu.target", RADIXSERVE_CPU_DOT="amx")[1]
 
 
 @pytest.mark.parametrize("cpu", CPUS)
