@@ -118,7 +118,6 @@ class Scheduler:
             masks=self.masks,
             speculation=self.speculation,
             report=self._report,
-            finish=self._finish,
         )
 
         self._in_flight: deque[_StepInFlight] = deque()
@@ -242,7 +241,8 @@ class Scheduler:
             for run, length in zip(runs[num_decodes:], step.lengths[num_decodes:].tolist(), strict=True):
                 if run.live:
                     self._take_prefill(run, length, now)
-        self._output.take(step, result, runs, drafts)
+        for ticket, reason in self._output.take(step, result, runs, drafts):
+            self._finish(ticket, reason)
 
     def coast(self, most: int, output: Callable[[int, int, int], list[int]]) -> int:
         """For simulators: skip up to `most` decode steps in which nothing would happen. Returns how many.

@@ -94,7 +94,7 @@ def a_sample_for_a_finished_request_is_believed(patch):
         for entry, token in zip(step.sampled.tolist(), result.tokens, strict=True):
             if not runs[entry].live:
                 self._report(Sampled(runs[entry].ticket.request.id, token, None))
-        take(self, step, result, runs, drafts)
+        return take(self, step, result, runs, drafts)
 
 
 @breaks("a request that has ended holds no entry or budget")
@@ -448,7 +448,7 @@ def _end_with_a_draft(patch, spoil):
         with patch.context() as meanwhile:
             if samples[num_kept - 1] in run.params.stop_token_ids and num_kept <= len(draft):
                 meanwhile.setattr(RunningRequest, "take_draft", spoil)
-            take_draft(self, run, draft, result, first)
+            return take_draft(self, run, draft, result, first)
 
 
 @breaks("a row reads only the KV of its own prefix", world=World)
