@@ -170,7 +170,7 @@ def test_callers_that_leave_start_no_more_tokenizing_than_those_that_stay(server
 def test_nothing_is_kept_for_a_tenant_whose_work_has_ended(server):
     for number in range(50):
         server.wait(server.service.count_tokens(server.job("a", tenant=str(number))))
-    assert not server.service._worker_turns._shares
+    assert not server.service._worker_limit._shares
 
 
 @pytest.mark.parametrize(("question", "command", "most"), [("tree", wire.GetTree, 1), ("stats", wire.GetStats, 4)])
