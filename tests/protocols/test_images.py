@@ -224,8 +224,8 @@ def test_a_placeholder_without_an_image_runs_as_text_with_a_notice(host):
     forgotten, *others = (each["meta_info"] for each in host.post("/generate", sampling_params=GREEDY, **body).json())
     assert "send it as image_data" in forgotten["notice"]
     assert not any("notice" in each for each in others)
-    completion = host.gpt.completions.create(model="m", prompt=raw_prompt(), max_tokens=1)
-    assert completion.usage.engine["notice"] == forgotten["notice"]
+    completion = host.post("/v1/completions", prompt=raw_prompt(), max_tokens=1).json()
+    assert completion["usage"]["engine"]["notice"] == forgotten["notice"]
 
 
 def test_images_beside_the_content_of_a_message_get_a_notice(host):
