@@ -81,17 +81,17 @@ def _broken_invariant(scheduler: Scheduler) -> str | None:
 
 def _stats(scheduler: Scheduler) -> wire.Stats:
     waiting_tokens, waiting_uncached_tokens = scheduler.count_waiting_tokens()
-    num_checkpoints = count_checkpoints(scheduler.cache)
+    cache = scheduler.cache
     return wire.Stats(
-        **scheduler.cache.stats()._asdict(),
-        available=scheduler.cache.available,
+        **cache.stats()._asdict(),
+        available=cache.available,
         budget_tokens=scheduler.contract.budget_tokens,
         running=scheduler.num_running,
         waiting=scheduler.num_waiting,
         waiting_tokens=waiting_tokens,
         waiting_uncached_tokens=waiting_uncached_tokens,
         computed_tokens=scheduler.computed_tokens,
-        evicted_tokens=scheduler.cache.evicted_tokens,
+        evicted_tokens=cache.evicted_tokens,
         retractions=scheduler.num_retractions,
         scored_tokens=scheduler.num_scored_tokens,
         prewarmed_tokens=scheduler.prewarms.computed_tokens,
@@ -100,5 +100,5 @@ def _stats(scheduler: Scheduler) -> wire.Stats:
         accepted_draft_tokens=scheduler.speculation.accepted_tokens,
         draft_steps=scheduler.speculation.num_drafts,
         tiers=[wire.TierStats(*tier) for tier in scheduler.tiers.stats()],
-        checkpoints=wire.CheckpointStats(num_checkpoints, count_checkpoint_slots(scheduler.cache)),
+        checkpoints=wire.CheckpointStats(count_checkpoints(cache), count_checkpoint_slots(cache)),
     )

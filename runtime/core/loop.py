@@ -81,14 +81,11 @@ class StepLoop:
                 self._launch(step)
             if self._publisher:
                 self._publisher.send()
-            idle = not (self._in_flight or freed_memory or failed_images or self._grammars.has_outcomes)
+            # No socket tells of these, so the loop must not sleep on them.
+            has_news = freed_memory or failed_images or self._grammars.has_outcomes
+            idle = not self._in_flight and not has_news
 
-            is_full = len(self._in_flight) == self._scheduler.limits.steps_in_flight
-            if self._in_flight and (is_full or not step):
-                self._complete()
-            # After a failed launch, a further step would use rows that the failed one never bound.
-            while self._in_flight and isinstance(self._in_flight[-1].outcome, Exception):
-                self._complete()
+            self._complete_due_steps(has_launched=step is not None)
             self._start_masks()
             send_events(self._channel, self._scheduler)
 
@@ -118,7 +115,7 @@ class StepLoop:
             self._scheduler.masked(id, mask)
 
     def _start_encodes(self) -> bool:
-        """True if some have failed at once. That takes a front that sees images, on a node unlike this one."""
+        """True if some have failed at once, because the front accepts images and this replica has no encoder."""
         orders = self._scheduler.images.take_orders()
         for order in orders:
             if self._encoder:
@@ -155,6 +152,15 @@ class StepLoop:
         except Exception as error:
             self._in_flight.append(_Launched(step, error))
 
+    def _complete_due_steps(self, *, has_launched: bool) -> None:
+        """Wait for the oldest step, unless another could be planned meanwhile."""
+        is_full = len(self._in_flight) == self._scheduler.limits.steps_in_flight
+        if self._in_flight and (is_full or not has_launched):
+            self._complete()
+        # After a failed launch, a further step would use rows that the failed one never bound.
+        while self._in_flight and isinstance(self._in_flight[-1].outcome, Exception):
+            self._complete()
+
     def _complete(self) -> None:
         """Wait for the oldest step in flight, and give its result to the scheduler."""
         step, outcome = self._in_flight.popleft()
@@ -170,7 +176,7 @@ class StepLoop:
         self._scheduler.complete(step, result, time.monotonic())
 
     def _fails_a_trial(self) -> bool:
-        """Some errors outlast their step, as CUDA's do. One token is tried alone, so no request can be the cause."""
+        """Is the device broken for good, as after a CUDA error? A token is tried alone, so no request is the cause."""
         scheduler = self._scheduler
         if self._in_flight or scheduler.num_running or scheduler.num_waiting:
             return False

@@ -7,10 +7,10 @@ passes from one history to another.
 from array import array
 from collections.abc import Sequence
 
+from runtime.drafting.chances import ChanceModel, Source, new_weights
 from runtime.drafting.draft import NO_DRAFT, Draft
 from runtime.drafting.histories import Histories
 from runtime.drafting.matching import Matcher
-from runtime.drafting.record import Record, Source, new_weights
 from runtime.drafting.text import END, KEY_TOKENS
 
 
@@ -35,6 +35,8 @@ class Drafter:
 
 
 class Guesser:
+    """Drafts for one request: `Matcher` finds what may follow, and `ChanceModel` how much of it is likely."""
+
     def __init__(self, histories: Histories, tenant: str, namespace: str, num_prompt: int, prediction: bytes) -> None:
         self._histories = histories
         self._tenant = tenant
@@ -43,7 +45,7 @@ class Guesser:
         self._prediction = prediction
         self._num_seen = num_prompt
         self._matcher: Matcher | None = None  # made at the first draft, which many requests never ask for
-        self._record = Record()
+        self._chances = ChanceModel()
         self._weights = new_weights()  # used while there is no history, which has its own
 
     def propose(self, tokens: Sequence[int], most: int, least_chance: float = 0.0) -> Draft:
@@ -60,14 +62,14 @@ class Guesser:
         if len(tokens) > self._num_seen:
             output = tokens[self._num_seen :]
             self._num_seen = len(tokens)
-            self._record.learn(weights, output)
+            self._chances.learn(weights, output)
             matcher.advance(output)
         match = matcher.choose(history.text if history else None)
         if match is None:
             return NO_DRAFT
         guess = matcher.continuation(match, most)
         previous = matcher.own.tokens[-1]
-        return self._record.rate(weights, guess, previous, match.source, match.length, match.support, least_chance)
+        return self._chances.rate(weights, guess, previous, match.source, match.length, match.support, least_chance)
 
     def remember(self, tokens: Sequence[int]) -> None:
         """The request has ended with these tokens. Keep its output for the tenant's later requests."""

@@ -6,7 +6,7 @@ The work for a token has a bound that depends on no text: at most 14 places are 
 from array import array
 from collections.abc import Sequence
 
-from runtime.drafting.record import LONG_MATCH, Source, Support
+from runtime.drafting.chances import LONG_MATCH, Source, Support
 from runtime.drafting.text import MAX_MATCH, MAX_TOKENS, Text
 
 _RESUME_TOKENS = 32  # how much an edit may have left out, for the copy to be found again by one token
@@ -24,7 +24,7 @@ class Match:
 
 
 class Matcher:
-    """For one request."""
+    """Keeps the current match of one request, in its prediction, its own tokens or its tenant's history."""
 
     def __init__(self, prompt: Sequence[int], prediction: bytes) -> None:
         self.own = Text()  # the prompt and the output
@@ -82,7 +82,8 @@ class Matcher:
         own = self.own.tokens
         keys = self.own.last_keys()
         votes = []  # the next token at each place that the index knows
-        for source, text in [*self._texts, (Source.HISTORY, history)] if history else self._texts:
+        texts = [*self._texts, (Source.HISTORY, history)] if history else self._texts
+        for source, text in texts:
             tokens = text.tokens
             for position in text.find(keys):
                 if tokens[position - 1] != own[-1] or tokens[position] < 0:

@@ -32,7 +32,7 @@ class _Timed(NamedTuple):
 
 
 class _Costs:
-    """Of the steps whose numbers of decodes lie between two powers of 2."""
+    """What drafts cost in the steps whose numbers of decodes lie between two powers of 2."""
 
     def __init__(self, num_decodes: int, wait: float) -> None:
         self.least = self._first_guess = min(0.2 * num_decodes.bit_length(), 0.6)
@@ -75,7 +75,7 @@ class _Costs:
             self._doubt()
 
     def _doubt(self) -> None:
-        """A dear band is not tried, so it would stay dear for ever. Now and then it forgets its dearer half."""
+        """Forget the higher measurements of the bands that were not tried, or a costly one would never be again."""
         for band, measurements in self._measurements.items():
             if band not in self._recent_bands:
                 for cost in sorted(measurements)[len(measurements) // 2 :]:
@@ -85,7 +85,7 @@ class _Costs:
         self._update()
 
     def _update(self) -> None:
-        """The first guess counts as one measurement, so that no single step decides."""
+        """Take each band's median. The first guess counts as one measurement, so that no single step decides."""
         self._costs = {band: median([self._first_guess, *each]) for band, each in self._measurements.items() if each}
         self.least = min([self._first_guess, *self._costs.values()])
 
@@ -102,7 +102,7 @@ class RowCost:
         return self._recent[0].seconds
 
     def least(self, num_decodes: int) -> float:
-        """No drafted token costs less. It is 1 while a step with no drafts is needed."""
+        """The cost of the cheapest drafted token. It is 1, so that none pays, while a step with no drafts is needed."""
         costs = self._costs(num_decodes)
         return 1.0 if costs.needs_a_plain_step else costs.least
 

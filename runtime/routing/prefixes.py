@@ -49,6 +49,8 @@ class _Contents:
 
 
 class PrefixIndex:
+    """Maps the name of a prefix to the replicas that are thought to have it."""
+
     def __init__(self) -> None:
         self._holders: dict[Name, ReplicaSet] = {}
         self._forks: Counter[Name] = Counter()

@@ -142,7 +142,7 @@ class Copier:
 
     @contextmanager
     def _saying_if_slow(self) -> Iterator[None]:
-        """Start-up waits for the disk, since going on without it would drop its leases. But it says so."""
+        """Warn every few seconds while the disk is read. Start-up must wait for it, or its leases would be lost."""
         done = threading.Event()
 
         def complain() -> None:

@@ -37,7 +37,7 @@ class _ChangeJob:
 
     @property
     def is_removal(self) -> bool:
-        """Such a job is done when the disk is back, even if it was reported as failed."""
+        """A removal is carried out when the disk is back, even if it was reported as failed."""
         return isinstance(self.order, Delete | Clear)
 
 

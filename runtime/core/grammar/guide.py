@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from llguidance import LLMatcher, LLTokenizer
 
-from runtime.core.grammar.words import BadWords, Begun, mask_of
+from runtime.core.grammar.bad_words import BadWords, Begun, mask_of
 from runtime.errors import InvalidRequestError
 from runtime.prompt.grammars.matching import compile_grammar, next_mask
 
@@ -48,6 +48,8 @@ class Rules:
 
 
 class Guide:
+    """Where one request is in its `Rules`, and so which tokens may come next."""
+
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
         self._matcher = rules.matcher.deep_copy() if rules.matcher else None
@@ -80,7 +82,7 @@ class Guide:
         return self._rules.is_ending(token)
 
     def forced_token(self) -> int | None:
-        """llguidance leaves one token wherever text is forced, up to the last token of that text."""
+        """The only token allowed, if there is just one. In forced text that holds for all tokens but the last."""
         return self._allowed.bit_length() - 1 if self._allowed.bit_count() == 1 else None
 
     def likely_token(self) -> int | None:
@@ -121,7 +123,10 @@ class Guide:
 
 
 class _Lookahead:
-    """Of "cat" and "dog", with "cat" banned, the reply must not begin with "c"."""
+    """Finds the tokens after which a grammar would force a bad word.
+
+    If the choices are "cat" and "dog", and "cat" is banned, the reply must not begin with "c".
+    """
 
     def __init__(self, rules: Rules, matcher: LLMatcher) -> None:
         self._rules = rules

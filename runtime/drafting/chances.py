@@ -1,4 +1,4 @@
-"""How often drafted tokens came true: a logistic regression that learns as the output arrives.
+"""Estimates the chance that a drafted token is accepted: a logistic regression that learns as the output arrives.
 
 A token's log-odds start from the length of the match before it. To that are added learned weights: for the source at
 that length, for how the match was found, for the token, for the token before it, and for the source in this request.
@@ -51,8 +51,8 @@ def new_weights() -> "array[float]":
     return weights
 
 
-class Record:
-    """For one request. It learns from every token that it rated, whether or not a step checked that token."""
+class ChanceModel:
+    """Rates the guesses of one request. It learns from every token that it rated, even if no step checked that."""
 
     __slots__ = ("_biases", "_rated", "_source")
 
