@@ -1,7 +1,8 @@
-"""python -m tests.support.simulation STEPS [FIRST_SEED [dense | recurrent | window]]
+"""python -m tests.support.simulation STEPS [FIRST_SEED [dense | recurrent | window]] [--plain]
 
 Each seed is a world of 1,000 steps. The seed chooses its model, unless one is given, and whether it has prewarms, and
 images too. So `1000 SEED` replays one. A world that breaks an invariant is reported, and the others still run.
+With `--plain` no world has prewarms or images, which take twice as long.
 """
 
 import argparse
@@ -25,18 +26,20 @@ def main(arguments=None):
     parser.add_argument("steps", type=int)
     parser.add_argument("first_seed", type=int, nargs="?", default=0)
     parser.add_argument("model", choices=MODELS, nargs="?")
+    parser.add_argument("--plain", action="store_true")
     options = parser.parse_args(arguments)
     if options.steps < _WORLD_STEPS:
         parser.error(f"STEPS must be at least {_WORLD_STEPS}")
 
     models = [options.model] if options.model else MODELS
+    kinds = [World] if options.plain else _KINDS
     counts = {model: Counter() for model in models}
     seeds = range(options.first_seed, options.first_seed + options.steps // _WORLD_STEPS)
     failed = []
     for num_done, seed in enumerate(seeds, 1):
         model = models[seed % len(models)]
         try:
-            simulate(seed, _WORLD_STEPS, model=model, kind=_KINDS[seed % len(_KINDS)], counts=counts[model])
+            simulate(seed, _WORLD_STEPS, model=model, kind=kinds[seed % len(kinds)], counts=counts[model])
         except Exception:
             traceback.print_exc()
             failed.append(seed)
