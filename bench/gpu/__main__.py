@@ -1,136 +1,107 @@
-"""Checks the GPU path, then measures it. Each measurement has its own process, so a failure harms no other."""
+"""Checks and times every Triton kernel and three whole models on a CUDA card, within ten minutes."""
 
-import json
-import multiprocessing
+import os
 import sys
 import time
-import traceback
-from contextlib import suppress
 from dataclasses import dataclass
-from importlib import import_module
-from importlib.metadata import version
-from multiprocessing.connection import Connection
+from fnmatch import fnmatch
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Literal
 
-import psutil
+import numpy as np
 import tyro
 
-from bench.gpu.measurements import MEASUREMENTS
-from bench.gpu.results import Figures
-from bench.gpu.rows import ROWS, Row
+from bench.gpu import sglang
+
+if TYPE_CHECKING:
+    from bench.gpu.rows import Stage
+
+_DAY_S = 86_400
 
 
 @dataclass(frozen=True)
 class Options:
-    """Check and measure radixserve on a CUDA card."""
+    """Check and measure radixserve on a CUDA card of 80 GB. The weights are random, so it needs no network."""
 
-    rows: tuple[str, ...] = tuple(name for name in ROWS if name != "chats-sdpa")
-    """What to measure. There is also chats-sdpa, which takes minutes."""
+    rows: tuple[str, ...] = ()
+    """Only these rows: whole names, their parts before the slash, or patterns. '*' adds those that run on request."""
     json: Path = Path("bench-gpu.json")
-    """Where the results go, with every figure."""
-    timeout_s: float = 300
-    """For each measurement."""
+    """Where the results go, after every row."""
+    total_s: float | None = None
+    """For the whole run, which names the rows that did not fit. 570 on a card, and no limit otherwise."""
+    timeout_s: float | None = None
+    """For each row. On a card, 20 to 300 by its kind."""
+    sglang: Path | None = None
+    """SGLang's wheel, or the folder that `python -m bench.gpu.sglang` makes of it, to time its kernels beside ours."""
+    rehearse: bool = False
+    """With no card: run the rows at tiny shapes in Triton's interpreter. The times then mean nothing."""
+    compile_for: Literal[75, 80, 86, 89, 90, 100, 120] | None = None
+    """With no card: only compile the rows' kernels for this compute capability. Spills and lack of memory fail."""
+    list: bool = False
+    """Only print the rows, in their order."""
 
 
-def _run_in_child(name: str, parent: Connection) -> None:
-    module, function, arguments = MEASUREMENTS[name]
-    try:
-        measure = getattr(import_module(f"bench.gpu.{module}"), function)
-        parent.send(measure(*arguments))
-    except Exception as error:
-        traceback.print_exc()
-        first_line = str(error).strip().partition("\n")[0]
-        parent.send({"error": f"{type(error).__name__}: {first_line}"})
+def _select(stages: "list[Stage]", patterns: tuple[str, ...]) -> "list[Stage]":
+    def matches(name: str, pattern: str) -> bool:
+        return fnmatch(name, pattern) or name.partition("/")[0] == pattern
+
+    if not patterns:
+        return [stage for stage in stages if stage.is_default]
+    for pattern in patterns:
+        if not any(matches(row.name, pattern) for stage in stages for row in stage.rows):
+            raise SystemExit(f"there is no row {pattern}; --list --rows '*' names them all")
+    selected = []
+    for stage in stages:
+        if rows := [row for row in stage.rows if any(matches(row.name, pattern) for pattern in patterns)]:
+            selected.append(stage._replace(rows=rows))
+    return selected
 
 
-def _receive(child: Connection, timeout_s: float) -> Figures:
-    if not child.poll(timeout_s):
-        return {"error": f"no result in {timeout_s:g} s"}
-    try:
-        return dict(child.recv())
-    except EOFError:
-        return {"error": "its process died"}
+def _prepare_interpreter() -> None:
+    from bench.gpu import interpreter
+
+    interpreter.skip_idle_work()
+    np.matmul = interpreter.ordered_matmul  # type: ignore[assignment]
+    np.seterr(all="ignore")  # it also computes on padding
 
 
-def _kill_with_children(process: psutil.Process) -> None:
-    """After a timeout, an engine or a test worker would otherwise keep using the card."""
-    for each in [*process.children(recursive=True), process]:
-        with suppress(psutil.NoSuchProcess):
-            each.kill()
-
-
-def _measure(name: str, timeout_s: float) -> Figures:
-    context = multiprocessing.get_context("fork")  # safe, because this process never touches the card
-    receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_run_in_child, args=(name, sender))
-    start = time.perf_counter()
-    process.start()
-    sender.close()
-    try:
-        figures = _receive(receiver, timeout_s)
-    finally:
-        _kill_with_children(psutil.Process(process.pid))
-        process.join()
-    print(f"{name} ({time.perf_counter() - start:.0f} s): {figures}", file=sys.stderr)
-    return figures
-
-
-def _verdict(row: Row, value: float) -> str:
-    if row.target is None or row.aim is None:
-        return "passed"
-    progress = (value - row.target) / (row.aim - row.target)  # this also works where lower is better
-    if progress >= 1:
-        return "aim met"
-    return "target met" if progress >= 0 else "MISSED"
-
-
-def _judge(row: Row, figures: list[Figures]) -> Figures:
-    result: Figures = {"title": row.title, "target": row.target, "aim": row.aim}
-    errors = [each["error"] for each in figures if "error" in each]
-    if errors:
-        return result | {"value": None, "verdict": "FAILED", "detail": errors[0]}
-    value, detail = row.evaluate(*figures)
-    return result | {"value": value, "verdict": _verdict(row, value), "detail": detail}
-
-
-def _table(results: dict[str, Figures]) -> str:
-    lines = ["| | Result | Target | Aim | | From |", "|---|---|---|---|---|---|"]
-    for name, result in results.items():
-        cells = [result["title"]]
-        for number in result["value"], result["target"], result["aim"]:
-            cells.append("" if number is None else ROWS[name].style.format(number))
-        cells += [result["verdict"], result["detail"]]
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
-
-
-def main(options: Options) -> int:
-    if unknown := set(options.rows) - set(ROWS):
-        raise SystemExit(f"there is no row {', '.join(sorted(unknown))}; choose from {', '.join(ROWS)}")
+def main(options: Options, scratch: Path) -> int:
+    started = time.monotonic()
     if not options.json.parent.is_dir():
         raise SystemExit(f"--json: there is no folder {options.json.parent}")
-    import_module("torch")  # imported before the forks, so that the children need not
-    card = _measure("card", options.timeout_s)
-    if "error" in card:
-        raise SystemExit(f"this benchmark needs a CUDA card ({card['error']})")
+    if options.rehearse and options.compile_for:
+        raise SystemExit("Triton either interprets or compiles, so pass only one of --rehearse and --compile-for")
+    sglang_folder = sglang.as_folder(options.sglang, scratch) if options.sglang else None
 
-    versions = {package: version(package) for package in ("torch", "triton")}
-    measured = {"card": card}
-    results = {}
-    for name, row in ROWS.items():
-        if name not in options.rows:
-            continue
-        for need in row.needs:
-            if need not in measured:
-                measured[need] = _measure(need, options.timeout_s)
-        results[name] = _judge(row, [measured[need] for need in row.needs])
-        # Written after every row, so that an interrupted run keeps what it has.
-        options.json.write_text(json.dumps({"versions": versions, "rows": results, "figures": measured}, indent=2))
+    os.environ["TRITON_INTERPRET"] = str(int(options.rehearse))  # Triton reads it when it is first imported
+    import torch
 
-    print(f"{card['name']}, torch {versions['torch']}, Triton {versions['triton']}\n\n{_table(results)}")
-    has_failure = any(result["verdict"] in ("FAILED", "MISSED") for result in results.values())
-    return 1 if has_failure else 0
+    from bench.gpu import rows, shapes
+    from bench.gpu.card import Card
+    from bench.gpu.report import Report
+    from bench.gpu.run import Run
+
+    stages = _select(rows.stages(shapes.TINY if options.rehearse else shapes.REAL), options.rows)
+    if options.list:
+        for stage in stages:
+            print(f"{stage.name}:", *(row.name for row in stage.rows), sep="\n  ")
+        return 0
+
+    has_card = not (options.rehearse or options.compile_for)
+    deadline = started + (options.total_s or (570 if has_card else _DAY_S))
+    report = Report(options.json, [] if options.compile_for else [row for stage in stages for row in stage.rows])
+    run = Run(report, deadline, options.timeout_s or (None if has_card else _DAY_S))
+    if options.compile_for:
+        return 0 if run.compile_for(options.compile_for, stages) else 1
+
+    if options.rehearse:
+        _prepare_interpreter()
+    run.measure(Card(torch.device("cpu" if options.rehearse else "cuda"), sglang=sglang_folder), stages)
+    report.summarize()
+    return 1 if report.named("failed") else 0
 
 
 if __name__ == "__main__":
-    sys.exit(main(tyro.cli(Options)))
+    with TemporaryDirectory() as folder:
+        sys.exit(main(tyro.cli(Options), Path(folder)))

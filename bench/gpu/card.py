@@ -1,64 +1,117 @@
-"""What the measurements of single kernels share: timing on the card, and a comparison with the reference."""
+"""Where a row runs: on a card, in Triton's interpreter on the CPU, or on the `meta` device, to list its kernels."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from statistics import median
+from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from triton.testing import do_bench
 
-DEVICE = torch.device("cuda")
-DTYPE = torch.bfloat16
-NUM_INPUTS = 4  # a measurement takes turns on so many inputs, so that a call does not find its data in the L2 cache
-TOLERANCE = 1e-2
+from bench.gpu.launches import Recorder
+from radix_kernels.gpu.backend import TritonBackend
+from radix_kernels.gpu.tiles import Chip
+from radix_kernels.reference import TorchBackend
 
-_CALLS_PER_GRAPH = 2 * NUM_INPUTS
-
-
-def microseconds(call: Callable[[int], object]) -> float:
-    """The median time of `call(number of an input)`. It is replayed from a graph, so that launching does not count."""
-    call(0)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for index in range(_CALLS_PER_GRAPH):
-            call(index % NUM_INPUTS)
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(16)]
-    for event in events:
-        graph.replay()
-        event.record()
-    torch.cuda.synchronize()
-    replay_ms = median(map(torch.cuda.Event.elapsed_time, events, events[1:]))
-    return 1000 * replay_ms / _CALLS_PER_GRAPH
+Figures: TypeAlias = dict[str, Any]
 
 
-def compare(actual: Tensor, expected: Tensor) -> float:
-    """Return the largest relative error of any token, and raise if it is beyond the tolerance."""
-    differences = (actual.float() - expected).flatten(1).norm(dim=1)
-    error = float((differences / expected.flatten(1).norm(dim=1)).max())
-    if not error < TOLERANCE:  # written this way so that NaN fails too
-        raise AssertionError(f"a token differs from the reference by {error:.2g} of its norm")
-    return error
+class Work(NamedTuple):
+    """What a kernel cannot avoid."""
+
+    num_bytes: float = 0  # read or written
+    flops: float = 0  # on tensor cores
+    float32_flops: float = 0
 
 
-def last_visible_with_images(num_rows: int, context: int, new: int) -> NDArray[np.int32]:
-    """Each row's `new` tokens start with the last 20 of an image. Then come text, an image of 256, and text again."""
-    last_visible = np.arange(context - new, context, dtype=np.int32)
-    for image in last_visible[:20], last_visible[30:286]:
-        image[:] = image[-1:]
-    return np.tile(last_visible, num_rows)
+@dataclass(frozen=True)
+class Card:
+    device: torch.device
+    chip: Chip | None = None  # by default the device's own
+    per_second: Work | None = None  # the most of each kind of work, once it has been measured
+    sglang: Path | None = None
+
+    @property
+    def is_real(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32 if self.device.type == "cpu" else torch.bfloat16
+
+    @property
+    def num_copies(self) -> int:
+        """A timed call takes turns on so many copies of its data, so that it finds none of it in the L2 cache."""
+        return 4 if self.is_real else 1
+
+    @cached_property
+    def launcher(self) -> Recorder:
+        return Recorder(self.device, self.dtype, self.chip)
+
+    def backend(self, deterministic: bool = False, kind: type[TritonBackend] = TritonBackend) -> TritonBackend:
+        backend = kind(self.device, self.dtype, deterministic)
+        backend.launcher = self.launcher
+        return backend
+
+    def reference(self, dtype: torch.dtype = torch.float32) -> TorchBackend:
+        return TorchBackend(self.device, dtype)
+
+    def random(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.randn(shape, dtype=dtype or self.dtype, device=self.device)
+
+    def shuffled(self, count: int) -> Tensor:
+        return torch.randperm(count, dtype=torch.int32, device=self.device)
+
+    def microseconds(self, calls: Sequence[Callable[[], object]]) -> float:
+        """The mean time of the calls. On a card they replay from a graph, so that launching does not count."""
+        start = time.perf_counter()
+        for call in calls:
+            call()
+        if not self.is_real:
+            return 1e6 * (time.perf_counter() - start) / len(calls)
+
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            for call in [*calls, *calls]:
+                call()
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(8)]
+        for event in events:
+            graph.replay()
+            event.record()
+        torch.cuda.synchronize()
+        replay_ms = median(map(torch.cuda.Event.elapsed_time, events, events[1:]))
+        return 1000 * replay_ms / (2 * len(calls))
+
+    def limit_us(self, work: Work) -> float:
+        """The roofline: the longest of the times that each kind of work takes by itself."""
+        assert self.per_second
+        return 1e6 * max(amount / rate for amount, rate in zip(work, self.per_second, strict=True))
 
 
-def describe() -> dict[str, object]:
-    """The card's name, the bandwidth of its fastest copy (bytes read plus bytes written), and its float32 speed."""
-    source = torch.randn(1 << 29, dtype=DTYPE, device=DEVICE)
+def measure_card(card: Card) -> Figures:
+    """The limits are what torch reaches: in a copy (bytes read plus written), and in two large square products."""
+    side = 8192 if card.is_real else 64
+    source = card.random(8 * side, side)
     target = torch.empty_like(source)
-    # `copy_` is timed outside a graph. Inside one it goes to the copy engines, which are slower than a kernel.
-    driver_us = 1000 * do_bench(lambda: target.copy_(source), return_mode="median")
-    kernel_us = microseconds(lambda _: torch.neg(source, out=target))
-    bytes_per_s = 2 * source.nbytes / min(driver_us, kernel_us) * 1e6
-    square = torch.randn(8192, 8192, device=DEVICE)  # by default, torch multiplies float32 without tensor cores
-    multiply_adds_per_s = len(square) ** 3 / do_bench(lambda: square @ square, return_mode="median") * 1e3
-    name = torch.cuda.get_device_name()
-    return {"name": name, "bytes_per_s": bytes_per_s, "multiply_adds_per_s": multiply_adds_per_s}
+    copy_us = card.microseconds([lambda: torch.neg(source, out=target)])
+    if card.is_real:  # `copy_` is timed outside a graph. Inside one it goes to the copy engines, which are slower.
+        copy_us = min(copy_us, 1000 * do_bench(lambda: target.copy_(source), return_mode="median"))
+
+    def flops_per_s(square: Tensor) -> float:
+        return 2e6 * side**3 / card.microseconds([lambda: square @ square])
+
+    # By default, torch multiplies float32 without tensor cores.
+    per_second = Work(2e6 * source.nbytes / copy_us, flops_per_s(source[:side]), flops_per_s(source[:side].float()))
+    if not card.is_real:
+        return {"name": "Triton's interpreter", "per_second": per_second, "memory_bytes": 0}
+    properties = torch.cuda.get_device_properties(card.device)
+    return {
+        "name": properties.name,
+        "per_second": per_second,
+        "memory_bytes": properties.total_memory,
+        "chip": Chip.of(card.device),
+    }

@@ -1,120 +1,90 @@
-"""One recurrent layer alone, on states whose slots are shuffled one by one."""
+"""One recurrent layer, on states whose slots are shuffled one by one: the four kernels of the gated delta rule."""
 
 import math
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from bench.gpu.card import DEVICE, DTYPE, NUM_INPUTS, compare, microseconds
-from radix_kernels import load_backend
+from bench.gpu.card import Card, Work
+from bench.gpu.cases import Case, compare
 from radix_kernels.interface import Backend, Batch, DeltaHeads, DeltaRule, Heads, Plan, States
-from radix_kernels.reference import TorchBackend
+from radix_kernels.reference_pool import DeltaState, read_state
 
-CELL_SIZE = 256
-NUM_PLANES = 8
-KERNELS = "convolve", "keep_inputs", "recur", "gated_norm"
-
-
-def _random(*shape: int) -> Tensor:
-    return torch.randn(shape, device=DEVICE)
+_CELL_SIZE = 256
+_NUM_PLANES = 8
 
 
-class _Layers:
-    """NUM_INPUTS layers with the same weights, each with its own part of `num_rows` states. Those start as NaN."""
+class Delta(Case):
+    """Each of `num_rows` sequences goes on from a random state by `new` tokens.
 
-    def __init__(self, heads: DeltaHeads, num_rows: int, first_slot: int = 0) -> None:
-        torch.manual_seed(0)
-        self.heads = heads
-        rule = DeltaRule(
+    With `far`, the last plane lies more than 2^31 float32 into the pool.
+    """
+
+    def __init__(self, card: Card, *, heads: DeltaHeads, num_rows: int, new: int, far: bool = False) -> None:
+        self._card = card
+        self._backend = card.backend()
+        self._num_rows = num_rows
+        self._new = new
+        self.rule = DeltaRule(
             heads=heads,
-            conv=_random(heads.conv_width, heads.conv_channels) / 2,
-            decay_rate=torch.logspace(-3, 0, heads.num_value, device=DEVICE),  # memories of 1 to 1,000 tokens
-            decay_bias=_random(heads.num_value),
-            gain=_random(heads.value_size),
+            conv=card.random(heads.conv_width, heads.conv_channels, dtype=torch.float32) / 2,
+            decay_rate=torch.logspace(-3, 0, heads.num_value, device=card.device),  # memories of 1 to 1,000 tokens
+            decay_bias=card.random(heads.num_value, dtype=torch.float32),
+            gain=card.random(heads.value_size, dtype=torch.float32),
             eps=1e-6,
             first_cell=0,
         )
-        num_cells = heads.matrix_cells(CELL_SIZE * DTYPE.itemsize) + heads.conv_cells(CELL_SIZE)
-        self.state_bytes = num_cells * CELL_SIZE * DTYPE.itemsize
-        self.rules = [replace(rule, first_cell=number * num_cells) for number in range(NUM_INPUTS)]
-        num_slots = num_rows * math.ceil(NUM_INPUTS * num_cells / NUM_PLANES)
-        self.table = first_slot + torch.randperm(num_slots, dtype=torch.int32, device=DEVICE).view(num_rows, -1)
-        self.pool = torch.empty(NUM_PLANES, first_slot + num_slots, CELL_SIZE, dtype=DTYPE, device=DEVICE)
-        self.pool[:, first_slot:] = torch.nan
+        self.projected = card.random(num_rows * new, heads.conv_channels + heads.num_value * (heads.value_size + 2))
 
-    def inputs(self, num_tokens: int) -> Tensor:
-        heads = self.heads
-        return _random(num_tokens, heads.conv_channels + heads.num_value * (heads.value_size + 2)).to(DTYPE)
+        cell_bytes = _CELL_SIZE * card.dtype.itemsize
+        num_cells = heads.matrix_cells(cell_bytes) + heads.conv_cells(_CELL_SIZE)
+        num_slots = 2 * num_rows * math.ceil(num_cells / _NUM_PLANES)  # the second half is for the reference
+        first = 4 * 2**31 // ((_NUM_PLANES - 1) * cell_bytes) if far else 0
+        self._table = first + card.shuffled(num_slots).view(2 * num_rows, -1)
+        self._pool = card.launcher.empty(_NUM_PLANES, first + num_slots, _CELL_SIZE)
+        self._pool[:, first:].normal_()  # two random bfloat16 also make a random float32
+        self._plan = self._plan_for(self._backend, first_row=0)
 
-    def plan(self, backend: Backend, entries: list[tuple[int, int, int]], saves: dict[int, int] | None = None) -> Plan:
-        """`entries` lists (row, source, length), and `saves` maps tokens to rows."""
-        rows, sources, lengths = np.array(entries, np.int32).T
-        saved_rows = np.full(lengths.sum(), -1, np.int32)
-        for token, row in (saves or {}).items():
-            saved_rows[token] = row
-        zeros = torch.zeros(len(saved_rows), dtype=torch.int32, device=DEVICE)
-        states = States(self.table, sources, saved_rows)
-        batch = Batch(zeros[None], zeros, zeros, rows, np.zeros_like(rows), lengths, num_decodes=0, states=states)
-        return backend.plan(batch, Heads(1, 1, CELL_SIZE))
+    def run(self) -> Tensor:
+        return self._backend.delta_rule(self.projected, self.rule, self._pool, self._plan)
 
-    def run(self, backend: Backend, projected: Tensor, plan: Plan, number: int = 0) -> Tensor:
-        return backend.delta_rule(projected.to(backend.activation_dtype), self.rules[number], self.pool, plan)
+    def expected(self) -> Tensor:
+        """What the next `run` should return. The states after it go to other rows."""
+        reference = self._card.reference()
+        plan = self._plan_for(reference, first_row=self._num_rows)
+        return reference.delta_rule(self.projected.float(), self.rule, self._pool, plan)
 
+    def states(self, first_row: int = 0) -> DeltaState:
+        """Those of all sequences, stacked."""
+        rows = self._table[first_row : first_row + self._num_rows]
+        states = [read_state(self._pool, slots, self.rule) for slots in rows]
+        return DeltaState(*map(torch.stack, zip(*states, strict=True)))
 
-def check(heads: DeltaHeads, length: int, first_slot: int) -> dict[str, float]:
-    """A prefill against the reference. Then a decode, and a prefill from a checkpoint, must repeat its bits."""
-    backend = load_backend("triton", DEVICE, DTYPE)
-    reference = TorchBackend(DEVICE, torch.float32)
-    layers = _Layers(heads, num_rows=4, first_slot=first_slot)
-    x = layers.inputs(length)
-    fork = length // 3
+    def check(self) -> float:
+        expected = self.expected()
+        error = compare(self.run(), expected, 0.01)
+        return max(error, *map(compare, self.states(), self.states(self._num_rows)))
 
-    expected = layers.run(reference, x, layers.plan(reference, [(0, -1, length)]), number=1)
-    whole = layers.run(backend, x, layers.plan(backend, [(0, -1, length)], saves={fork - 1: 1, length - 2: 2}))
-    plan = layers.plan(backend, [(2, 2, 1), (3, 1, length - fork)])
-    resumed = layers.run(backend, torch.cat([x[-1:], x[fork:]]), plan)
-    if not torch.equal(resumed, torch.cat([whole[-1:], whole[fork:]])):
-        raise AssertionError("tokens after a checkpoint differ from the same tokens in one prefill")
-    return {"largest_error": compare(whole, expected)}
+    def work(self) -> dict[str, Work]:
+        heads = self.rule.heads
+        num_tokens = len(self.projected)
+        itemsize = self.projected.itemsize
+        recent_bytes = self._num_rows * (heads.conv_width - 1) * heads.conv_channels * itemsize
+        outputs = heads.num_value * heads.value_size
+        elements = heads.key_size * outputs  # of one sequence's matrices
+        recur_bytes = 4 * (2 * self._num_rows * elements + num_tokens * (heads.conv_channels + outputs))
+        return {
+            "convolve": Work(recent_bytes + num_tokens * heads.conv_channels * (itemsize + 4)),
+            "keep_inputs": Work(2 * recent_bytes),
+            # Each element takes four multiply-adds: the decay, the product with k, the update and the product with q.
+            "recur": Work(recur_bytes, float32_flops=8 * num_tokens * elements),
+        }
 
-
-def _launch_only(name: str, launch: Callable[..., None], kernel: Any, *arguments: object, **keywords: object) -> None:
-    if kernel.__name__ == name:
-        launch(kernel, *arguments, **keywords)
-
-
-def layer(heads: DeltaHeads, num_rows: int, length: int) -> dict[str, float]:
-    """Each row goes on by `length` tokens. Besides the times, this gives the work that no kernel can avoid."""
-    backend = load_backend("triton", DEVICE, DTYPE)
-    reference = TorchBackend(DEVICE, torch.float32)
-    layers = _Layers(heads, num_rows)
-    prompts = layers.inputs(num_rows * heads.conv_width)
-    plan = layers.plan(backend, [(row, -1, heads.conv_width) for row in range(num_rows)])
-    for number in range(NUM_INPUTS):
-        layers.run(backend, prompts, plan, number)
-
-    entries = [(row, row, length) for row in range(num_rows)]
-    inputs = [layers.inputs(num_rows * length) for _ in range(NUM_INPUTS)]
-    expected = layers.run(reference, inputs[0], layers.plan(reference, entries), number=1)
-    plan = layers.plan(backend, entries)
-    out = layers.run(backend, inputs[0], plan)
-
-    def time(plan: Plan) -> float:
-        return microseconds(lambda number: layers.run(backend, inputs[number], plan, number))
-
-    figures = {
-        "largest_error": compare(out, expected),
-        "us": time(plan),
-        "bytes": 2 * num_rows * layers.state_bytes + inputs[0].nbytes + out.nbytes,
-        # For each element of a matrix: the decay, the product with k, the update and the product with q.
-        "multiply_adds": 4 * len(out) * heads.num_value * heads.key_size * heads.value_size,
-    }
-    for name in KERNELS:  # last, because a kernel alone works on whatever its buffers hold
-        alone = plan.recurrence._replace(launch=partial(_launch_only, name, plan.recurrence.launch))
-        figures[f"{name}_us"] = time(replace(plan, recurrence=alone))
-    return figures
+    def _plan_for(self, backend: Backend, first_row: int) -> Plan:
+        sources = np.arange(self._num_rows, dtype=np.int32)
+        states = States(self._table, sources, saves=np.full(len(self.projected), -1, np.int32))
+        unused = self._table.new_zeros(len(self.projected))  # only attention needs slots and positions
+        lengths = np.full_like(sources, self._new)
+        batch = Batch(unused[None], unused, unused, first_row + sources, 0 * sources, lengths, 0, states=states)
+        return backend.plan(batch, Heads(1, 1, _CELL_SIZE))

@@ -1,272 +1,250 @@
-"""The shapes of the models that are measured. Their weights are random, so nothing is downloaded."""
+"""Whole models with random weights, driven by the real scheduler and runner, with no front and no socket."""
 
 import json
-from collections.abc import Iterator
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
-from radix_kernels.interface import Activation, ClampedGate, DeltaHeads, Heads
-from radix_kernels.layouts import Factor, Layout
-from runtime import Engine
-from runtime.checkpoint.gguf.types import BLOCK_TYPES
+import numpy as np
+import torch
+from msgspec.structs import replace
 
-_COMMON = {"hidden_act": "silu", "head_dim": 128, "num_key_value_heads": 8, "dtype": "bfloat16", "eos_token_id": 2}
+from bench.gpu.card import Card, Figures, Work
+from bench.gpu.cases import require
+from bench.gpu.shapes import Shapes, TextConfig, config_json
+from bench.gpu.weights import RandomBackend, ShapesOnly
+from radix.tokens import pack
+from radix_kernels.interface import Batch, States, Windows
+from runtime.config import Config
+from runtime.execution.graphs import BUCKETS
+from runtime.execution.loading import Loading
+from runtime.execution.runner import ModelRunner
+from runtime.execution.states import StateTable
+from runtime.execution.windows import WindowTable
+from runtime.model.config import ModelConfig
+from runtime.model.place import WHOLE
+from runtime.model.transformer import Transformer
+from runtime.model.weights.opening import open_weights
+from runtime.model.weights.sizes import count_bytes
+from runtime.scheduling.request import Admitted, Finished, PromptImage, Request, Sampled, SamplingParams, Scored
+from runtime.scheduling.scheduler import Scheduler
+from runtime.scheduling.step import Limits, Step
 
-LLAMA_8B: dict[str, Any] = _COMMON | {
-    "model_type": "llama",
-    "architectures": ["LlamaForCausalLM"],
-    "vocab_size": 128_256,
-    "hidden_size": 4096,
-    "intermediate_size": 14_336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "rms_norm_eps": 1e-5,
-    "rope_theta": 500_000.0,
-    "max_position_embeddings": 131_072,
-    "tie_word_embeddings": False,
-}
-
-QWEN_06B: dict[str, Any] = _COMMON | {
-    "model_type": "qwen3",
-    "architectures": ["Qwen3ForCausalLM"],
-    "vocab_size": 151_936,
-    "hidden_size": 1024,
-    "intermediate_size": 3072,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 16,
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 1_000_000.0,
-    "max_position_embeddings": 40_960,
-    "tie_word_embeddings": True,
-}
-
-QWEN_30B_A3B: dict[str, Any] = _COMMON | {
-    "model_type": "qwen3_moe",
-    "architectures": ["Qwen3MoeForCausalLM"],
-    "vocab_size": 151_936,
-    "hidden_size": 2048,
-    "intermediate_size": 6144,
-    "moe_intermediate_size": 768,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "norm_topk_prob": True,
-    "num_hidden_layers": 48,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 1_000_000.0,
-    "max_position_embeddings": 40_960,
-    "tie_word_embeddings": False,
-}
-
-# Few enough layers for four copies to share a card, one of them in float32.
-QWEN_30B_A3B_CUT = QWEN_30B_A3B | {"num_hidden_layers": 4}
-
-_QWEN35 = _COMMON | {
-    "model_type": "qwen3_5_text",
-    "architectures": ["Qwen3_5ForCausalLM"],
-    "vocab_size": 248_320,
-    "head_dim": 256,
-    "full_attention_interval": 4,
-    "linear_num_key_heads": 16,
-    "linear_key_head_dim": 128,
-    "linear_value_head_dim": 128,
-    "linear_conv_kernel_dim": 4,
-    "rms_norm_eps": 1e-6,
-    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
-    "max_position_embeddings": 262_144,
-}
-
-# With random weights, bfloat16's rounding alone moves this model's logprobs by more than the check allows.
-QWEN35_08B_FLOAT16: dict[str, Any] = _QWEN35 | {
-    "dtype": "float16",
-    "hidden_size": 1024,
-    "intermediate_size": 3584,
-    "num_hidden_layers": 24,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 2,
-    "linear_num_value_heads": 16,
-    "tie_word_embeddings": True,
-}
-
-QWEN35_27B: dict[str, Any] = _QWEN35 | {
-    "hidden_size": 5120,
-    "intermediate_size": 17_408,
-    "num_hidden_layers": 64,
-    "num_attention_heads": 24,
-    "num_key_value_heads": 4,
-    "linear_num_value_heads": 48,
-    "tie_word_embeddings": False,
-}
-
-_SLIDING, _FULL = "sliding_attention", "full_attention"
-
-# Gemma and gpt-oss stay in bfloat16, because with their real weights they can overflow float16.
-GEMMA4_26B_A4B: dict[str, Any] = {
-    "model_type": "gemma4_text",
-    "architectures": ["Gemma4ForCausalLM"],
-    "dtype": "bfloat16",
-    "eos_token_id": 1,
-    "vocab_size": 262_144,
-    "hidden_size": 2816,
-    "hidden_size_per_layer_input": 0,
-    "hidden_activation": "gelu_pytorch_tanh",
-    "intermediate_size": 2112,
-    "enable_moe_block": True,
-    "moe_intermediate_size": 704,
-    "num_experts": 128,
-    "top_k_experts": 8,
-    "num_hidden_layers": 30,
-    "layer_types": ([_SLIDING] * 5 + [_FULL]) * 5,
-    "sliding_window": 1024,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 8,
-    "head_dim": 256,
-    "num_global_key_value_heads": 2,
-    "global_head_dim": 512,
-    "attention_k_eq_v": True,
-    "final_logit_softcapping": 30.0,
-    "rms_norm_eps": 1e-6,
-    "max_position_embeddings": 262_144,
-    "tie_word_embeddings": False,  # tied, random weights give the last token a probability of 1 whatever the layers do
-}
-
-# In these two, every token takes all the experts. Among more, bfloat16's rounding changes some choices, which moves
-# logprobs by more than the check allows.
-GEMMA4_26B_A4B_CUT = GEMMA4_26B_A4B | {
-    "num_experts": 8,
-    "num_hidden_layers": 3,
-    "layer_types": [_SLIDING, _SLIDING, _FULL],
-}
-
-# As they are published, beside an encoder. The checks give them random features, so they need none.
-GEMMA4_26B_A4B_CUT_IMAGES: dict[str, Any] = {
-    "model_type": "gemma4",
-    "architectures": ["Gemma4ForConditionalGeneration"],
-    "dtype": "bfloat16",
-    "text_config": GEMMA4_26B_A4B_CUT | {"use_bidirectional_attention": "vision"},
-}
-QWEN35_08B_CUT_IMAGES: dict[str, Any] = {
-    "model_type": "qwen3_5",
-    "architectures": ["Qwen3_5ForConditionalGeneration"],
-    "dtype": "float16",
-    "text_config": QWEN35_08B_FLOAT16 | {"num_hidden_layers": 8},
-}
-
-GPT_OSS_20B_CUT: dict[str, Any] = {
-    "model_type": "gpt_oss",
-    "architectures": ["GptOssForCausalLM"],
-    "dtype": "bfloat16",
-    "eos_token_id": 200_002,
-    "vocab_size": 201_088,
-    "hidden_size": 2880,
-    "intermediate_size": 2880,
-    "num_local_experts": 4,  # of 32
-    "num_experts_per_tok": 4,
-    "swiglu_limit": 7.0,
-    "num_hidden_layers": 2,
-    "layer_types": [_SLIDING, _FULL],
-    "sliding_window": 128,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 8,
-    "head_dim": 64,
-    "attention_bias": True,
-    "rms_norm_eps": 1e-5,
-    "max_position_embeddings": 131_072,
-    "tie_word_embeddings": False,
-}
+_CONTEXT = 8192
+_LONGEST_PERIOD = 6  # after so many layers, each of the models has used all its kernels
+_MOST_LOGIT_ROWS = 256
 
 
-# Dummy weights are made in the format that a config names.
-_AWQ = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}}
-_FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
-_MXFP4 = {"quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}}
+@dataclass(frozen=True)
+class Setup:
+    """A model and the server's flags for it."""
 
-QWEN_06B_AWQ = QWEN_06B | _AWQ
-QWEN_30B_A3B_AWQ = QWEN_30B_A3B | _AWQ
-QWEN_30B_A3B_CUT_FP8 = QWEN_30B_A3B_CUT | _FP8
-GPT_OSS_20B_CUT_MXFP4 = GPT_OSS_20B_CUT | _MXFP4
-GPT_OSS_20B_MXFP4 = GPT_OSS_20B_CUT_MXFP4 | {
-    "num_local_experts": 32,
-    "num_hidden_layers": 24,
-    "layer_types": [_SLIDING, _FULL] * 12,
-}
+    model: TextConfig
+    weights: str = "16bit"  # or "awq", or a value of --quantization
+    int8_kv: bool = False
+    deterministic: bool = False
+    step_tokens: int = 8192
+    pool_tokens: int | None = None  # by default, what the weights leave of the card
 
-_AWQ_SCALE = Factor("float16", 128)
-LAYOUTS = {name.lower(): BLOCK_TYPES[name].layout for name in ("Q4_0", "Q4_K", "Q5_0", "Q6_K", "Q8_0", "MXFP4")} | {
-    "awq": Layout("uint4", (_AWQ_SCALE,), (_AWQ_SCALE, Factor("int8", 128))),
-    "fp8": Layout("fp8", (Factor("float32", 128),)),
-}
+    def config(self, card: Card, **flags: Any) -> Config:
+        own_flags = {
+            "load_format": "dummy",
+            "device": card.device.type,
+            "attention_backend": "triton",
+            "quantization": None if self.weights in ("16bit", "awq") else self.weights,
+            "kv_cache_dtype": "int8" if self.int8_kv else "auto",
+            "enable_deterministic_inference": self.deterministic,
+            "context_length": _CONTEXT,
+            "chunked_prefill_size": self.step_tokens,
+            "max_running_requests": 64,
+            "max_total_tokens": self.pool_tokens,
+        }
+        return Config(**own_flags | flags)
 
+    @contextmanager
+    def folder(self) -> Iterator[Path]:
+        with TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(config_json(self.model, awq=self.weights == "awq")))
+            yield Path(folder)
 
-class ExpertShape(NamedTuple):
-    num_experts: int
-    top_k: int
-    hidden_size: int
-    inner_size: int
-    activation: Activation | ClampedGate = "silu"  # a clamped one comes with biases
-
-
-QWEN_EXPERTS = ExpertShape(num_experts=128, top_k=8, hidden_size=2048, inner_size=768)  # Qwen3-30B-A3B
-MIXTRAL_EXPERTS = ExpertShape(num_experts=8, top_k=2, hidden_size=4096, inner_size=14_336)  # Mixtral-8x7B
-GPT_OSS_EXPERTS = ExpertShape(num_experts=32, top_k=4, hidden_size=2880, inner_size=2880, activation=ClampedGate(7.0))
-
-
-def attention_heads(shape: dict[str, Any]) -> Heads:
-    """Those of the window layers, if the model has any."""
-    sizes = shape["num_attention_heads"], shape["num_key_value_heads"], shape["head_dim"]
-    return Heads(*sizes, window=shape.get("sliding_window"))
+    def transformer(self, card: Card, folder: Path) -> Transformer:
+        """Its weights are made on the card."""
+        model = ModelConfig.load(folder).for_context(_CONTEXT)
+        weights = ShapesOnly(open_weights(self.config(card), folder, model, torch.device("cpu")), card.device)
+        return Transformer(model, weights, model.dtype, card.backend(self.deterministic, RandomBackend))
 
 
-def global_heads(shape: dict[str, Any]) -> Heads:
-    """Those of Gemma 4's full layers."""
-    return Heads(shape["num_attention_heads"], shape["num_global_key_value_heads"], shape["global_head_dim"])
+class Prompt(NamedTuple):
+    tokens: bytes
+    images: tuple[PromptImage, ...] = ()
+    prediction: bytes = b""  # the reply that is expected, for drafts
 
 
-def delta_heads(shape: dict[str, Any]) -> DeltaHeads:
-    keys = "num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim"
-    return DeltaHeads(*(shape[f"linear_{key}"] for key in keys))
+@dataclass
+class Reply:
+    """Two are equal if their tokens and all bits of their logprobs are."""
+
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    scores: list[float] = field(default_factory=list, compare=False)  # the logprobs of the prompt
+    cached: int = field(default=0, compare=False)
 
 
-def _mixer_rows(shape: dict[str, Any]) -> int:
-    """The rows of the matrices of attention and of the recurrence, in all layers."""
-    num_layers: int = shape["num_hidden_layers"]
-    heads = attention_heads(shape)
-    attention_rows = 2 * (heads.num_query + heads.num_kv) * heads.size
-    if "global_head_dim" in shape:
-        full = global_heads(shape)
-        full_rows = (2 * full.num_query + full.num_kv) * full.size  # one matrix gives both keys and values
-        return sum(full_rows if kind == _FULL else attention_rows for kind in shape["layer_types"])
-    if "full_attention_interval" not in shape:
-        return num_layers * attention_rows
-    num_attentions: int = num_layers // shape["full_attention_interval"]
-    gate_rows = heads.num_query * heads.size
-    delta = delta_heads(shape)
-    delta_rows = delta.conv_channels + 2 * delta.num_value * (delta.value_size + 1)
-    return num_attentions * (attention_rows + gate_rows) + (num_layers - num_attentions) * delta_rows
+class Session:
+    """An empty cache over a runner. Without a `clock`, time stands still, so that drafts do not depend on it."""
+
+    def __init__(
+        self, runner: ModelRunner, *, drafts: bool = False, image_tokens: int = 0, clock: Callable[[], float] = float
+    ) -> None:
+        # A server learns the length of an image from the files of the image processor.
+        limits = replace(runner.info.limits, image_block_tokens=image_tokens * runner.model.config.decoder.sees_ahead)
+        self.scheduler = Scheduler(Config(speculative_algorithm="auto" if drafts else "none"), limits)
+        self.steps: list[tuple[Step, float]] = []  # of the last call, each with the time when it had completed
+        self._runner = runner
+        self._clock = clock
+
+    def generate(self, prompts: Sequence[Prompt], params: SamplingParams) -> list[Reply]:
+        for id, (tokens, images, prediction) in enumerate(prompts):
+            own = replace(params, seed=len(tokens) + sum(tokens[-8:]))  # the same in any batch
+            fields: dict[str, Any] = {"images": images, "prediction": prediction, "tenant": "", "namespace": ""}
+            self.scheduler.submit(Request(id=id, prompt=tokens, params=own, **fields), self._clock())
+        self._run_steps()
+        return self._take_replies(len(prompts))
+
+    def _run_steps(self) -> None:
+        scheduler = self.scheduler
+        self.steps = []
+        in_flight: deque[tuple[Step, Any]] = deque()
+        while scheduler.num_running or scheduler.num_waiting or in_flight:
+            if step := scheduler.plan(self._clock()):
+                in_flight.append((step, self._runner.launch(step)))
+            for order in scheduler.images.take_orders():
+                scheduler.encoded(order.id, self._features(order.image))
+            if in_flight and (not step or len(in_flight) == scheduler.limits.steps_in_flight):
+                oldest, wait = in_flight.popleft()
+                scheduler.complete(oldest, wait(), self._clock())
+                self.steps.append((oldest, self._clock()))
+
+    def _features(self, image: PromptImage) -> bytes:
+        shape = image.num_features, self._runner.model.config.hidden_size
+        return np.random.default_rng(list(image.digest)).standard_normal(shape, np.float32).tobytes()
+
+    def _take_replies(self, count: int) -> list[Reply]:
+        replies = [Reply() for _ in range(count)]
+        for event in self.scheduler.take_events():
+            reply = replies[event.id]
+            match event:
+                case Admitted():
+                    reply.cached = event.cached_tokens
+                case Scored():
+                    reply.scores += [each.logprob for each in event.logprobs]
+                case Sampled():
+                    reply.tokens.append(event.token)
+                    reply.logprobs += [event.logprob.logprob] if event.logprob else []
+                case Finished():
+                    require(event.reason == "length", f"a request ended with {event.reason}: {event.message}")
+        return replies
 
 
-def bytes_per_decode(shape: dict[str, Any]) -> int:
-    """The size of the matrices that one token must read: the layers', less the experts not chosen, and the head's."""
-    if "enable_moe_block" in shape:  # the experts run beside a dense MLP
-        inner_size = shape["intermediate_size"] + shape["moe_intermediate_size"] * shape["top_k_experts"]
-        mlp_rows = shape["num_experts"] + 3 * inner_size
-    elif "num_experts" in shape:
-        router_rows = shape["num_experts"]
-        mlp_rows = router_rows + 3 * shape["moe_intermediate_size"] * shape["num_experts_per_tok"]
-    else:
-        mlp_rows = 3 * shape["intermediate_size"]
-    rows = _mixer_rows(shape) + shape["num_hidden_layers"] * mlp_rows + shape["vocab_size"]
-    return int(2 * rows * shape["hidden_size"])
+def random_tokens(model: TextConfig, count: int, *seed: int) -> list[int]:
+    return np.random.default_rng(seed).integers(20, model["vocab_size"], count).tolist()
 
 
-@contextmanager
-def dummy_engine(shape: dict[str, Any], **flags: Any) -> Iterator[Engine]:
-    """It makes no drafts unless it is told to: greedy output of random weights can loop, which would flatter them."""
-    flags = {"speculative_algorithm": "none"} | flags
-    with TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(shape))
-        with Engine(folder, load_format="dummy", **flags) as engine:
-            yield engine
+def launch_model(setup: Setup, card: Card) -> None:
+    """On the `meta` device: a step of each size that has a graph, and the longest. They use all the kernels."""
+    with setup.folder() as folder:
+        model = setup.transformer(card, folder)
+    kv_dtype = "int8" if setup.int8_kv else str(card.dtype).removeprefix("torch.")
+    limits = Limits(
+        capacity=_CONTEXT,
+        context_length=_CONTEXT,
+        max_rows=1,
+        step_tokens=setup.step_tokens,
+        checkpoint_slots=model.config.checkpoint_slots(kv_dtype),
+        window=model.config.window,
+    )
+    memories = model.memories(model.new_pool(limits.capacity + 1, kv_dtype))[:_LONGEST_PERIOD]
+    model.blocks = model.blocks[:_LONGEST_PERIOD]
+    rope_tables = model.rope_tables(_CONTEXT)
+    for size in *BUCKETS, setup.step_tokens:
+        batch = _one_prompt(card, limits, size)
+        states = model.forward(batch.positions, rope_tables, memories, model.plan(batch), None)
+        logits = model.logits(states[:_MOST_LOGIT_ROWS]).float()
+    card.backend().draw(logits, logits.new_empty(len(logits), 5))
+
+
+def _one_prompt(card: Card, limits: Limits, size: int) -> Batch:
+    def ints(*shape: int) -> torch.Tensor:
+        return card.launcher.empty(*shape, dtype=torch.int32)
+
+    zero = np.zeros(1, np.int32)
+    states = windows = None
+    if limits.state_slots:
+        states = States(StateTable(limits, card.device).slots, zero, np.full(size, -1, np.int32))
+    if limits.window:
+        windows = Windows(WindowTable(limits, card.device).slots, ints(size, limits.window_slots))
+    table = ints(1, limits.context_length)
+    return Batch(table, ints(size), ints(size), zero, zero, zero + size, 0, states=states, windows=windows)
+
+
+def time_model(setup: Setup, shapes: Shapes, card: Card) -> Figures:
+    """A lone decode, a long prompt, and a batch of decodes on one prefix. In deterministic mode, also drafts."""
+    start = time.perf_counter()
+    with setup.folder() as folder:
+        loading = Loading(setup.config(card), folder, ModelConfig.load(folder))
+        runner = loading.start_runner(setup.transformer(card, folder))
+    assert runner.graphs
+    require(not card.is_real or len(runner.graphs.captured) == len(runner.graphs.sizes), "a graph was not captured")
+    figures: Figures = {"start_s": time.perf_counter() - start}
+    session = Session(runner, clock=time.perf_counter)
+    params = SamplingParams(max_new_tokens=shapes.reply)
+
+    def prompt(length: int, seed: int, prefix: Sequence[int] = ()) -> Prompt:
+        return Prompt(pack([*prefix, *random_tokens(setup.model, length, seed)]))
+
+    lone = prompt(shapes.reply, seed=0)
+    (reply,) = session.generate([lone], params)
+    figures["decode_ms"], _ = _decode_ms(session)
+    figures["decode_of_limit"] = card.limit_us(Work(_bytes_per_token(setup, card))) / 1000 / figures["decode_ms"]
+
+    for seed in 1, 2:  # the first is a warm-up
+        start = time.perf_counter()
+        session.generate([prompt(shapes.prompt, seed)], replace(params, max_new_tokens=1))
+        figures["prefill_ms"] = 1000 * (time.perf_counter() - start)
+
+    prefix = random_tokens(setup.model, shapes.prompt // 4, 3)
+    session.generate([prompt(shapes.draft, 4 + index, prefix) for index in range(-(-shapes.batch // 2))], params)
+    figures["batch_step_ms"], figures["batch"] = _decode_ms(session)
+
+    if setup.deterministic:  # only then is the reply sure to repeat, so that every draft is right
+        session = Session(runner, drafts=True, clock=time.perf_counter)
+        session.generate([lone._replace(prediction=pack(reply.tokens))], params)
+        figures["drafted_ms"] = 1000 * (session.steps[-1][1] - session.steps[0][1]) / (shapes.reply - 1)
+    return figures
+
+
+def _decode_ms(session: Session) -> tuple[float, int]:
+    """The median time of the steps that had the most decodes and nothing else, and how many they had."""
+    times: dict[int, list[float]] = {}
+    for (_, before), (step, after) in pairwise(session.steps):
+        if step.num_decodes == len(step.tokens):
+            times.setdefault(step.num_decodes, []).append(after - before)
+    most = max(times)
+    return 1000 * median(times[most]), most
+
+
+def _bytes_per_token(setup: Setup, card: Card) -> int:
+    """The weights that one token must read: all but the embedding and the experts that it does not choose."""
+    top_k = setup.model.get("num_experts_per_tok") or setup.model.get("top_k_experts")
+    read = setup.model | {"tie_word_embeddings": True} | ({"num_experts": top_k} if top_k else {})
+    with Setup(read, setup.weights).folder() as folder:
+        model = ModelConfig.load(folder)
+        weights = open_weights(setup.config(card), folder, model, torch.device("cpu"))
+    return count_bytes(model.decoder, WHOLE, weights, model.dtype, widens=False)

@@ -1,260 +1,223 @@
-"""The rows of the GPU benchmark's table, with their targets."""
+"""What the GPU benchmark runs, most important first."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
+from typing import NamedTuple
 
-from bench.gpu import models, results
-from bench.gpu.measurements import EXPERT_STEP_SIZES, PRODUCT_FORMATS, PRODUCT_STEP_SIZES
-from bench.gpu.results import Result
+from bench.gpu import chats, sglang_peers, suite
+from bench.gpu.attention import Attention, torch_flash
+from bench.gpu.card import Card, Figures
+from bench.gpu.cases import Case, MakeCase, MakePeer, check_cases, launch_cases, time_beside_peer, time_case
+from bench.gpu.delta import Delta
+from bench.gpu.layers import OPERATIONS, Activation, Draw, InPlace
+from bench.gpu.model_check import check_model, launch_both_modes
+from bench.gpu.models import Setup, launch_model, time_model
+from bench.gpu.products import Embedding, Experts, Product, SameBits
+from bench.gpu.shapes import LAYOUTS, Shapes, cut
 
-
-@dataclass(frozen=True)
-class Row:
-    title: str
-    needs: tuple[str, ...]  # names of measurements
-    evaluate: Callable[..., Result]  # takes the figures of each of those
-    style: str = "{:.2g}"
-    target: float | None = None  # on an H100; a check has none, and its measurement raises if it fails
-    aim: float | None = None
-
-
-_share_row = partial(Row, style="{:.1%}")
-_speedup_row = partial(Row, style="{:.2f} x")
-_drafts_check_row = partial(Row, evaluate=results.count_drafted, style="{:d}")
-_growth_row = partial(Row, evaluate=results.growth_with_context, style="{:.2f} x", target=1.1, aim=1.02)
+_ALL_LAYOUTS = {"16bit": None, **LAYOUTS}
+_EXPERT_LAYOUTS = {"qwen3": ("16bit", "awq"), "gemma4": ("16bit", "q4_0"), "gpt-oss": ("mxfp4",)}
 
 
-def _expert_rows(measurement: str, model: str) -> dict[str, Row]:
-    return {
-        f"{measurement}-{num_tokens}": _speedup_row(
-            f"Experts of {model}, a step of {num_tokens:,}, against torch's grouped_mm",
-            (measurement,),
-            partial(results.expert_speedup, num_tokens),
-            target=1,
-            aim=1.5,
-        )
-        for num_tokens in EXPERT_STEP_SIZES
+class Row(NamedTuple):
+    name: str
+    measure: Callable[[Card], Figures]  # it raises if a check fails
+    launch: Callable[[Card], None] | None = None  # makes the same launches on the `meta` device, to compile them ahead
+    baseline: str | None = None  # an earlier row, to whose times this one's are compared
+    warm_up: Callable[[Card], object] | None = None  # compiles a peer's kernels, by running them
+
+    def obstacle(self, card: Card) -> str | None:
+        """Why it cannot run here."""
+        if self.name.startswith("sglang/") and not card.sglang:
+            return "it needs --sglang"
+        if self.name.startswith("sglang/delta") and not card.is_real:
+            return "the interpreter cannot run these kernels of SGLang"
+        return None
+
+
+class Stage(NamedTuple):
+    """Its rows' kernels are compiled on all cores, and then the rows run."""
+
+    name: str
+    rows: list[Row]
+    limit_s: float  # for each row
+    side_by_side: bool = False  # only where nothing is timed
+    reuses_process: bool = True
+    is_default: bool = True
+
+
+def stages(shapes: Shapes) -> list[Stage]:
+    default_models, other_models = _model_rows(shapes)
+    return [
+        Stage("kernel checks", list(_kernel_checks(shapes)), 45, side_by_side=True),
+        Stage("model checks", list(_model_checks(shapes)), 90, side_by_side=True, reuses_process=False),
+        Stage("kernel times", [*_attention_times(shapes), *_weight_times(shapes), *_small_times(shapes)], 20),
+        Stage("whole models", default_models, 60, reuses_process=False),
+        Stage("peers", list(_peer_rows(shapes)), 30),
+        Stage("the rest", list(_last_rows(shapes)), 300, reuses_process=False),
+        Stage("on request", [*other_models, _sdpa_row(shapes)], 300, reuses_process=False, is_default=False),
+    ]
+
+
+def _checked(name: str, *makers: MakeCase) -> Row:
+    return Row(f"kernel-check/{name}", partial(check_cases, makers), partial(launch_cases, makers))
+
+
+def _timed(name: str, make: MakeCase, baseline: str | None = None) -> Row:
+    return Row(name, partial(time_case, make), partial(launch_cases, [make]), baseline)
+
+
+def _beside(name: str, make: MakeCase, make_peer: MakePeer) -> Row:
+    measure = partial(time_beside_peer, make, make_peer)
+    return Row(name, measure, partial(launch_cases, [make]), warm_up=lambda card: make_peer(card, make(card)))
+
+
+def _decodes(shapes: Shapes, name: str) -> partial[Case]:
+    return partial(Attention, heads=shapes.heads[name], num_rows=shapes.batch, context=shapes.prompt, new=1)
+
+
+def _prompt(shapes: Shapes, name: str) -> partial[Case]:
+    return partial(_decodes(shapes, name), num_rows=1, new=shapes.prompt)
+
+
+def _down_product(shapes: Shapes, layout: str, num_tokens: int, kind: type[Product] = Product) -> partial[Case]:
+    """The last product of a layer of Qwen3.5."""
+    model = shapes.models["qwen3.5"]
+    shape = model["hidden_size"], model["intermediate_size"]
+    return partial(kind, layout=_ALL_LAYOUTS[layout], shape=shape, num_tokens=num_tokens)
+
+
+def _experts(shapes: Shapes, model: str, layout: str, num_tokens: int) -> partial[Case]:
+    return partial(Experts, layout=_ALL_LAYOUTS[layout], shape=shapes.experts[model], num_tokens=num_tokens)
+
+
+def _small_cases(shapes: Shapes) -> dict[str, MakeCase]:
+    model = shapes.models["qwen3.5"]
+    shape = shapes.prompt, model["hidden_size"]
+    table = cut(model)["vocab_size"], model["hidden_size"]
+    return {name: partial(InPlace, operation=name, shape=shape) for name in OPERATIONS} | {
+        "activation": partial(Activation, shape=(shapes.prompt, model["intermediate_size"])),
+        "draw": partial(Draw, vocab_size=model["vocab_size"], num_rows=shapes.batch),
+        "embedding": partial(Embedding, layout=LAYOUTS["q6_k"], shape=table, num_tokens=shapes.prompt),
+        "shuffled-inputs": partial(_down_product(shapes, "awq", shapes.batch), shuffled=True),
     }
 
 
-def _quantized_rows(measurement: str, subject: str, step_sizes: tuple[int, ...]) -> dict[str, Row]:
-    """The shortest steps must gain from the bytes that are saved. The longest has nothing to gain."""
-    return {
-        f"{measurement}-{num_tokens}": _speedup_row(
-            f"{subject}, a step of {num_tokens:,}, against 16 bits",
-            (measurement,),
-            partial(results.quantized_speedup, num_tokens),
-            target=1 if num_tokens < max(step_sizes) else 0.7,
-            aim=1.5 if num_tokens < max(step_sizes) else 0.9,
-        )
-        for num_tokens in step_sizes
-    }
+def _kernel_checks(shapes: Shapes) -> Iterator[Row]:
+    for (name, heads), int8 in product(shapes.heads.items(), [False, True]):
+        context = shapes.shared_prefix + 16 * shapes.draft
+        step = partial(Attention, heads=heads, num_rows=3, context=context, int8=int8, far=True)
+        new = shapes.prompt // 3
+        steps = [partial(step, new=new, image=new // 2 * heads.sees_ahead), partial(step, new=shapes.draft)]
+        steps.append(partial(step, new=1, shared=0 if heads.window else shapes.shared_prefix))
+        yield _checked(f"attention-{name}{'-int8' * int8}", *steps)
+    delta = partial(Delta, heads=shapes.delta_heads, num_rows=2, far=True)
+    yield _checked("delta", partial(delta, new=1), partial(delta, new=shapes.prompt // 4))
+    for model, layouts in _EXPERT_LAYOUTS.items():
+        for layout in layouts:
+            sizes = 1, shapes.batch, shapes.prompt
+            yield _checked(f"experts-{model}-{layout}", *(_experts(shapes, model, layout, size) for size in sizes))
+    for layout in _ALL_LAYOUTS:
+        exact = partial(_down_product(shapes, layout, shapes.prompt, SameBits), deterministic=True)
+        yield _checked(f"product-{layout}", _down_product(shapes, layout, 1), exact)
+    yield _checked("small", *_small_cases(shapes).values())
 
 
-def _product_rows() -> dict[str, Row]:
-    rows: dict[str, Row] = {}
-    for name in PRODUCT_FORMATS:
-        rows |= _quantized_rows(f"{name}-products", f"An 8B layer's products in {name.upper()}", PRODUCT_STEP_SIZES)
-    return rows
+def _model_checks(shapes: Shapes) -> Iterator[Row]:
+    for weights, (name, model) in product(["awq", "16bit"], shapes.models.items()):
+        is_small = weights == "awq"  # so int8 KV is checked with it
+        setup = Setup(cut(model), weights, int8_kv=is_small, step_tokens=2048, pool_tokens=40_000)
+        title = f"model-check/{name}-{weights}{'-int8kv' * is_small}"
+        yield Row(title, partial(check_model, setup, shapes), partial(launch_both_modes, setup))
 
 
-_quantized_decode_row = partial(_speedup_row, evaluate=results.quantized_decode_speedup)
+def _attention_times(shapes: Shapes) -> Iterator[Row]:
+    for name in shapes.heads:
+        yield _timed(f"decode-attention/{name}", _decodes(shapes, name))
+        yield _timed(f"extend-attention/{name}", _prompt(shapes, name))
+    for name in "qwen3", "qwen3.5", "gemma4-full":
+        prefix = shapes.shared_prefix
+        on_prefix = partial(_decodes(shapes, name), context=prefix + 2 * shapes.draft, shared=prefix)
+        yield _timed(f"shared-prefix/{name}-plain", partial(on_prefix, grouped=False))
+        yield _timed(f"shared-prefix/{name}", on_prefix, f"shared-prefix/{name}-plain")
+    for name in "qwen3", "qwen3.5", "gemma4-full", "gemma4-window":
+        for kind, make in ("decode", _decodes(shapes, name)), ("extend", _prompt(shapes, name)):
+            default = f"{kind}-attention/{name}"
+            yield _timed(f"deterministic/{kind}-attention-{name}", partial(make, deterministic=True), default)
+        decodes = f"decode-attention/{name}"
+        yield _timed(f"{decodes}-int8", partial(_decodes(shapes, name), int8=True), decodes)
+    yield _timed("draft-attention/qwen3", partial(_decodes(shapes, "qwen3"), num_rows=shapes.draft, new=shapes.draft))
+    far_into_context = partial(_decodes(shapes, "gemma4-window"), context=32 * shapes.prompt)
+    yield _timed("decode-attention/gemma4-window-long", far_into_context, "decode-attention/gemma4-window")
 
-ROWS = {
-    "tests": Row("Tests marked gpu", ("tests",), results.count_tests, style="{:d}"),
-    "kernel-check": Row(
-        "Attention against the reference, on slots beyond 2^31 elements", ("kernel-check",), results.largest_error
-    ),
-    "wide-check": Row("The same with heads of 256", ("wide-check",), results.largest_error),
-    "widest-check": Row("The same with heads of 512", ("widest-check",), results.largest_error),
-    "window-check": Row(
-        "Windows, sinks and Gemma's gates against the reference", ("window-check",), results.largest_error
-    ),
-    "image-check": Row(
-        "Attention both ways in an image, against the reference", ("image-check",), results.largest_error
-    ),
-    "image-window-check": Row("The same in window layers", ("image-window-check",), results.largest_error),
-    "int8-kv-check": Row("int8 KV against the reference", ("int8-kv-check",), results.largest_error),
-    "delta-check": Row(
-        "Delta rule against the reference, and the same bits after a checkpoint",
-        ("delta-check",),
-        results.largest_error,
-    ),
-    "quantized-check": Row(
-        "Quantized products against float32, and the same bits in every step",
-        ("quantized-check",),
-        results.largest_error,
-    ),
-    "model-check": Row(
-        "0.6B: graphs equal eager, a hit equals a miss, logprobs against float32",
-        ("model-check",),
-        results.largest_error,
-    ),
-    "moe-check": Row("The same for four layers of 30B-A3B", ("moe-check",), results.largest_error),
-    "hybrid-check": Row("The same for Qwen3.5-0.8B, in float16", ("hybrid-check",), results.largest_error),
-    "gemma-check": Row("The same for three layers of Gemma-4-26B-A4B", ("gemma-check",), results.largest_error),
-    "gpt-oss-check": Row("The same for two layers of gpt-oss-20b", ("gpt-oss-check",), results.largest_error),
-    "awq-check": Row("The same for the 0.6B in AWQ", ("awq-check",), results.largest_error),
-    "fp8-check": Row("The same for four layers of 30B-A3B in FP8", ("fp8-check",), results.largest_error),
-    "mxfp4-check": Row("The same for two layers of gpt-oss-20b in MXFP4", ("mxfp4-check",), results.largest_error),
-    "gemma-images-check": Row(
-        "Three layers of Gemma-4-26B-A4B with images: graphs, hits, and logprobs against float32",
-        ("gemma-images-check",),
-        results.largest_error,
-    ),
-    "hybrid-images-check": Row(
-        "The same for eight layers of Qwen3.5-0.8B", ("hybrid-images-check",), results.largest_error
-    ),
-    "drafts-check": _drafts_check_row("0.6B: drafts change no bit, with graphs and steps in flight", ("drafts-check",)),
-    "hybrid-drafts-check": _drafts_check_row("The same for Qwen3.5-0.8B", ("hybrid-drafts-check",)),
-    "gemma-drafts-check": _drafts_check_row("The same for three layers of Gemma-4-26B-A4B", ("gemma-drafts-check",)),
-    "decode-attention": _share_row(
-        "Decode attention, 64 x 4,096, share of copy bandwidth",
-        ("decode", "card"),
-        results.bandwidth_share,
-        target=0.75,
-        aim=0.9,
-    ),
-    "extend-attention": _speedup_row(
-        "Extend attention, 4,096 tokens, against torch's flash attention",
-        ("extend",),
-        partial(results.speedup, "flash_us"),
-        target=0.8,
-        aim=1.1,
-    ),
-    "shared-prefix": _speedup_row(
-        "Shared-prefix decode, 64 on 8,192, against plain decode",
-        ("shared",),
-        partial(results.speedup, "plain_us"),
-        target=4,
-        aim=10,
-    ),
-    "wide-decode-attention": _share_row(
-        "Decode attention with heads of 256, share of copy bandwidth",
-        ("wide-decode", "card"),
-        results.bandwidth_share,
-        target=0.75,
-        aim=0.9,
-    ),
-    "wide-extend-attention": _speedup_row(
-        "Extend attention with heads of 256, against torch's flash attention",
-        ("wide-extend",),
-        partial(results.speedup, "flash_us"),
-        target=0.8,
-        aim=1.1,
-    ),
-    "widest-decode-attention": _share_row(
-        "Decode attention with heads of 512, share of copy bandwidth",
-        ("widest-decode", "card"),
-        results.bandwidth_share,
-        target=0.75,
-        aim=0.9,
-    ),
-    "int8-kv-decode-attention": _share_row(
-        "Decode attention with int8 KV, share of copy bandwidth",
-        ("int8-kv-decode", "card"),
-        results.bandwidth_share,
-        target=0.6,
-        aim=0.85,
-    ),
-    "window-decode-attention": _share_row(
-        "Decode attention in a window of 1,024, share of copy bandwidth",
-        ("window-decode", "card"),
-        results.bandwidth_share,
-        target=0.75,
-        aim=0.9,
-    ),
-    "window-decode-growth": _growth_row("A window layer's 64 decodes, slowest context to shortest", ("window-decode",)),
-    "window-extend-growth": _growth_row("The same for a chunk of 2,048 tokens", ("window-extend",)),
-    "delta-decode": _share_row(
-        "Delta rule, 64 decodes, share of the roofline",
-        ("delta-decode", "card"),
-        results.share_of_roofline,
-        target=0.6,
-        aim=0.85,
-    ),
-    "delta-prefill": _share_row(
-        "Delta rule, one prompt of 4,096, share of the roofline",
-        ("delta-prefill", "card"),
-        results.share_of_roofline,
-        target=0.25,
-        aim=0.5,
-    ),
-    **_expert_rows("qwen-experts", "Qwen3-30B-A3B"),
-    **_expert_rows("mixtral-experts", "Mixtral-8x7B"),
-    **_expert_rows("gpt-oss-experts", "gpt-oss-20b"),
-    **_product_rows(),
-    **_quantized_rows("awq-experts", "Experts of Qwen3-30B-A3B in AWQ", EXPERT_STEP_SIZES),
-    **_quantized_rows("mxfp4-experts", "Experts of gpt-oss-20b in MXFP4", EXPERT_STEP_SIZES),
-    "decode": _share_row(
-        "8B decode at batch 1, share of the weight-read limit",
-        ("engine", "card"),
-        partial(results.share_of_read_limit, models.LLAMA_8B),
-        target=0.65,
-        aim=0.85,
-    ),
-    "moe-decode": _share_row(
-        "30B-A3B decode at batch 1, share of the weight-read limit",
-        ("moe-engine", "card"),
-        partial(results.share_of_read_limit, models.QWEN_30B_A3B),
-        target=0.45,
-        aim=0.65,
-    ),
-    "hybrid-decode": _share_row(
-        "Qwen3.5-27B decode at batch 1, share of the weight-read limit",
-        ("hybrid-engine", "card"),
-        partial(results.share_of_read_limit, models.QWEN35_27B),
-        target=0.65,
-        aim=0.85,
-    ),
-    "gemma-decode": _share_row(
-        "Gemma-4-26B-A4B decode at batch 1, share of the weight-read limit",
-        ("gemma-engine", "card"),
-        partial(results.share_of_read_limit, models.GEMMA4_26B_A4B),
-        target=0.45,
-        aim=0.65,
-    ),
-    "int4-decode": _quantized_decode_row(
-        "8B decode with int4, against 16 bits", ("int4-engine", "engine"), target=1.5, aim=2
-    ),
-    "int8-decode": _quantized_decode_row("The same with int8", ("int8-engine", "engine"), target=1.25, aim=1.5),
-    "awq-moe-decode": _quantized_decode_row(
-        "The same for 30B-A3B in AWQ", ("awq-moe-engine", "moe-engine"), target=1, aim=1.5
-    ),
-    "gpt-oss-decode": Row(
-        "gpt-oss-20b in MXFP4, decode at batch 1", ("gpt-oss-engine",), results.decode_time, style="{:.2f} ms"
-    ),
-    "drafts-repeated": _speedup_row(
-        "8B decode of a reply that it gave before, against no drafts",
-        ("drafted", "undrafted"),
-        partial(results.draft_speedup, "repeated"),
-        target=2.5,
-        aim=5,
-    ),
-    "drafts-new": _speedup_row(
-        "The same for a new reply", ("drafted", "undrafted"), partial(results.draft_speedup, "new"), target=0.97, aim=1
-    ),
-    "deterministic": _share_row(
-        "Cost of deterministic mode", ("engine", "deterministic"), results.slowdown, target=0.3, aim=0.1
-    ),
-    "chats": _speedup_row(
-        "8B chats, against transformers", ("engine", "transformers"), results.against_transformers, target=3, aim=6
-    ),
-    "moe-chats": _speedup_row(
-        "30B-A3B chats, against transformers",
-        ("moe-engine", "moe-transformers"),
-        results.against_transformers,
-        target=3,
-        aim=6,
-    ),
-    "hybrid-chats": Row("Qwen3.5-27B chats", ("hybrid-engine",), results.chat_speed, style="{:,.0f} tok/s"),
-    "gemma-chats": Row("Gemma-4-26B-A4B chats", ("gemma-engine",), results.chat_speed, style="{:,.0f} tok/s"),
-    "chats-sdpa": _speedup_row(
-        "8B chats, against transformers with no flash attention",
-        ("engine", "transformers-sdpa"),
-        results.against_transformers,
-        target=3,
-        aim=6,
-    ),
-}
+    delta = partial(Delta, heads=shapes.delta_heads)
+    yield _timed("delta/decode", partial(delta, num_rows=shapes.batch, new=1))
+    yield _timed("delta/prefill", partial(delta, num_rows=1, new=shapes.prompt))
+
+
+def _step_sizes(shapes: Shapes) -> dict[str, int]:
+    return {"decode": 1, "batch": shapes.batch, "prefill": shapes.prompt}
+
+
+def _weight_times(shapes: Shapes) -> Iterator[Row]:
+    for step, size in _step_sizes(shapes).items():
+        for model, layouts in _EXPERT_LAYOUTS.items():
+            for layout in layouts:
+                baseline = f"experts/{model}-16bit-{step}" if layout != layouts[0] else None
+                yield _timed(f"experts/{model}-{layout}-{step}", _experts(shapes, model, layout, size), baseline)
+        for layout in _ALL_LAYOUTS:
+            name = f"product/{layout}-{step}"
+            make = _down_product(shapes, layout, size)
+            if layout in ("16bit", "awq"):
+                yield _timed(name, make, f"product/16bit-{step}" if layout == "awq" else None)
+                yield _timed(f"deterministic/product-{layout}-{step}", partial(make, deterministic=True), name)
+            elif step != "batch":
+                yield _timed(name, make, f"product/16bit-{step}")
+
+
+def _small_times(shapes: Shapes) -> Iterator[Row]:
+    return (_timed(f"small/{name}", make) for name, make in _small_cases(shapes).items())
+
+
+def _model_rows(shapes: Shapes) -> tuple[list[Row], list[Row]]:
+    """Each model in 16 and 4 bits, and then in deterministic mode. The other mixtures of flags run on request."""
+    default: list[Row] = []
+    others: list[Row] = []
+    for int8_kv, deterministic, weights in product([False, True], [False, True], ["16bit", "awq", "int4"]):
+        for name, model in shapes.models.items():
+            setup = Setup(model, weights, int8_kv, deterministic)
+            title = f"decode/{name}-{weights}{'-int8kv' * int8_kv}"
+            baseline = None if title.endswith("16bit") else f"decode/{name}-16bit"
+            if deterministic:
+                title, baseline = title.replace("decode/", "deterministic/"), title
+            is_default = not int8_kv and (weights == "16bit" or (weights == "awq" and not deterministic))
+            row = Row(title, partial(time_model, setup, shapes), partial(launch_model, setup), baseline)
+            (default if is_default else others).append(row)
+    return default, others
+
+
+def _peer_rows(shapes: Shapes) -> Iterator[Row]:
+    for name in "qwen3", "qwen3.5":
+        yield _beside(f"torch/extend-attention-{name}", _prompt(shapes, name), torch_flash)
+        yield _beside(f"sglang/decode-attention-{name}", _decodes(shapes, name), sglang_peers.decode_attention)
+        yield _beside(f"sglang/extend-attention-{name}", _prompt(shapes, name), sglang_peers.extend_attention)
+    delta = partial(Delta, heads=shapes.delta_heads)
+    yield _beside("sglang/delta-decode", partial(delta, num_rows=shapes.batch, new=1), sglang_peers.delta_decode)
+    yield _beside("sglang/delta-prefill", partial(delta, num_rows=1, new=shapes.prompt), sglang_peers.delta_prefill)
+    for step, size in _step_sizes(shapes).items():
+        for model, layout in ("qwen3", "16bit"), ("qwen3", "awq"), ("gemma4", "16bit"):
+            make = _experts(shapes, model, layout, size)
+            yield _beside(f"sglang/experts-{model}-{layout}-{step}", make, sglang_peers.experts)
+        yield _beside(f"sglang/product-awq-{step}", _down_product(shapes, "awq", size), sglang_peers.product)
+
+
+def _last_rows(shapes: Shapes) -> Iterator[Row]:
+    llama = Setup(shapes.llama)
+    yield Row("chats/radixserve", partial(chats.on_engine, llama, shapes), partial(launch_model, llama))
+    yield Row("chats/transformers", partial(chats.on_transformers, shapes, True), baseline="chats/radixserve")
+    yield Row("tests", suite.run)
+
+
+def _sdpa_row(shapes: Shapes) -> Row:
+    return Row("chats-sdpa", partial(chats.on_transformers, shapes, False), baseline="chats/radixserve")

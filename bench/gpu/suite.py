@@ -7,17 +7,20 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from xml.etree import ElementTree
 
+from bench.gpu.card import Card, Figures
+
 ROOT = Path(__file__).parents[2]
 FOLDERS = ("tests/kernels", "tests/model", "tests/storage")  # the others have no such test, and need more packages
+REHEARSED = "tests/kernels/test_triton_planning.py"  # without a card, all those are skipped
 MAX_WORKERS = 12
 
 
-def run() -> dict[str, int]:
+def run(card: Card) -> Figures:
     workers = min(os.cpu_count() or 1, MAX_WORKERS)
+    selection = ["-m", "gpu", f"--numprocesses={workers}", *FOLDERS] if card.is_real else [REHEARSED]
     with TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
-        options = ["-q", "-m", "gpu", "--tb=short", f"--numprocesses={workers}", f"--junitxml={report}"]
-        command = [sys.executable, "-m", "pytest", *options, *FOLDERS]
+        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", f"--junitxml={report}", *selection]
         environment = os.environ | {"OMP_NUM_THREADS": "1"}
         status = subprocess.run(command, cwd=ROOT, env=environment, stdout=sys.stderr).returncode
         if not report.exists():

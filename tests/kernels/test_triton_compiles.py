@@ -1,4 +1,4 @@
-"""Every tile in the tables, compiled to machine code for Ampere, Ada and Hopper cards. No card is needed."""
+"""Every kernel and tile compiled for Hopper, and a few for Ampere, or with ALL_CARDS=1 all. No card is needed."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.cards import SHARED_KIB
+from tests.support.cards import SHARED_KIB, triton_kernel_names
 
 triton = pytest.importorskip("triton")
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -17,19 +17,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 MAX_SPILLED_BYTES = 32 if triton.__version__.startswith("3.6.") else 0
 MAX_INT8_KV_SPILLED_BYTES = 64  # before Hopper, the loads of the scales can take a few registers too many
 RECURRENT_KERNELS = "convolve", "keep_inputs", "recur", "gated_norm"
-KERNELS = {
-    *("activate_multiply", "add", "add_norm", "norm_columns", "rope_store", "scale", "multiply_by_gate", "soft_cap"),
-    *("choose_experts", "sort_choices", "expert_matmul", "sum_choices"),
-    *("attend", "merge", "matmul", "draw"),
-    *("sum_splits", "gather_inputs", "look_up"),
-    *RECURRENT_KERNELS,
-}
 
-# sm_80 and sm_89 share their tables and their instructions with sm_86. Only sm_80 has more shared memory, so some of
-# its tiles shrink less.
-FLAGS = {80: ["--unlike", "86"], 86: [], 90: []}
+# sm_80 and sm_89 share their tables and their instructions with sm_86.
+FLAGS = {86: ["--few"], 90: []}
 if os.environ.get("ALL_CARDS"):
-    FLAGS = {capability: ["--every-model"] for capability in (80, 86, 89, 90)}
+    FLAGS = {capability: [] for capability in (80, 86, 89, 90)}
 
 
 def compile_for(capability):
@@ -47,12 +39,12 @@ def test_every_kernel_fits_the_card_and_uses_what_it_offers(capability):
     kernels = compile_for(capability)
 
     names = {kernel["name"] for kernel in kernels}
-    assert "attend" in names if "--unlike" in FLAGS[capability] else names == KERNELS
+    assert names >= {"attend", "matmul", "recur"} if FLAGS[capability] else names == triton_kernel_names()
     # Steps of every size and all layers run the same machine code, so the compiler cannot round them differently.
     variants = Counter((kernel["name"], str(kernel["constants"])) for kernel in kernels)
     assert {count for (name, _), count in variants.items() if name in RECURRENT_KERNELS} <= {1}
     windowed = [kernel for kernel in kernels if kernel["constants"].get("WINDOW")]
-    assert {variants["attend", str(kernel["constants"])] for kernel in windowed} == {1}
+    assert {variants["attend", str(kernel["constants"])] for kernel in windowed} <= {1}
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_KIB[capability] * 1024, kernel
         may_spill = kernel.get("pool") == "torch.int8" and capability < 90

@@ -1,12 +1,14 @@
-"""Cards that are not in this machine."""
+"""Cards that are not in this machine, and the kernels for them."""
 
+import ast
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
 
-# The most shared memory for one block, by compute capability, as NVIDIA's programming guide lists it.
-SHARED_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+import radix_kernels
+from bench.gpu.shapes import SHARED_KIB
 
 
 def properties_of(capability):
@@ -25,3 +27,16 @@ def chip_of(capability):
 
     with mock.patch.object(torch.cuda, "get_device_properties", return_value=properties_of(capability)):
         return Chip.of(torch.device("cuda"))
+
+
+def triton_kernel_names():
+    """Found in the sources: the functions under `triton.jit` that no other such function calls."""
+    sources = Path(radix_kernels.__file__).with_name("gpu").rglob("*.py")
+    functions = [
+        node
+        for source in sources
+        for node in ast.parse(source.read_text()).body
+        if isinstance(node, ast.FunctionDef) and any("triton.jit" in ast.unparse(each) for each in node.decorator_list)
+    ]
+    calls = (node for function in functions for node in ast.walk(function) if isinstance(node, ast.Call))
+    return {function.name for function in functions} - {ast.unparse(call.func) for call in calls}

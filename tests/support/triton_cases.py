@@ -23,14 +23,15 @@ every_dtype = pytest.mark.parametrize("dtype", list(TOLERANCE) if ON_CARD else [
 both_modes = pytest.mark.parametrize("deterministic", [False, True], ids=["fast", "deterministic"])
 
 if not ON_CARD and find_spec("triton"):
-    from tests.support.interpreter import skip_idle_work
+    from bench.gpu import interpreter
 
-    skip_idle_work()
+    interpreter.skip_idle_work()
 
 
 def order_products(monkeypatch):
-    """The interpreter multiplies with BLAS, whose sums depend on a row's place in its tile. A card's do not."""
-    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: np.einsum("ik,kj->ij", a, b, dtype=dtype))
+    """For tests of equal bits. On a card it changes nothing."""
+    if not ON_CARD and find_spec("triton"):
+        monkeypatch.setattr(np, "matmul", interpreter.ordered_matmul)
 
 
 def triton_backend(dtype, deterministic=False):

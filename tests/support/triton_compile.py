@@ -1,31 +1,28 @@
-"""Compiles what the Triton back end would launch on a given card, with no card, and prints each kernel's resources.
+"""Compiles the Triton kernels for a given card, with no card, and prints each kernel's resources as a line of JSON.
 
-    python -m tests.support.triton_compile 90
-    python -m tests.support.triton_compile 80 --unlike 86  # only what the other card would launch differently
-    python -m tests.support.triton_compile 86 --wide  # every type, head size and mode; this takes minutes
+    python -m tests.support.triton_compile 90         # every tile in the tables
+    python -m tests.support.triton_compile 86 --few   # one of each kernel that depends on the card
+    python -m tests.support.triton_compile 86 --wide  # every type, head size, layout and mode; this takes minutes
 
+`python -m bench.gpu --compile-for 90` compiles whole models instead.
 It needs a process of its own, because a Triton that was imported as an interpreter cannot compile.
 """
 
 import argparse
 import json
 import re
-import subprocess
-import tempfile
 from dataclasses import replace
-from functools import partial
 from itertools import product
 from typing import get_args
 
 import numpy as np
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
+from bench.gpu.launches import Recorder, resources, target_absent_card
+from bench.gpu.shapes import SHARED_KIB
 from radix_kernels.cells import Cell, split_kv
 from radix_kernels.gpu import packed_tiles, tiles
 from radix_kernels.gpu.backend import TritonBackend
-from radix_kernels.gpu.launcher import Launcher
 from radix_kernels.gpu.mixture import ExpertMatrices, Experts, Router
 from radix_kernels.gpu.packing import Packed, packing_of
 from radix_kernels.gpu.products import Matrix
@@ -41,7 +38,6 @@ from radix_kernels.interface import (
     States,
     Windows,
 )
-from tests.support.cards import SHARED_KIB, chip_of
 from tests.support.quantized import LAYOUTS, random_quantized
 
 # name -> (hidden size, an expert's inner size, number of experts, routing, and an activation other than SiLU)
@@ -58,8 +54,6 @@ HYBRIDS = {
     "Qwen3.5-27B": (Heads(24, 4, 256), DeltaHeads(16, 48, 128, 128, 4), 2349),
     "Qwen3.5-35B-A3B": (Heads(16, 2, 256), DeltaHeads(16, 32, 128, 128, 4), 3144),
 }
-# These take the tiles and the paths of the others, with other sizes. GROUPED_ROUTING has GLM's sigmoid and bias.
-OTHER_SIZES = {"Qwen3-30B-A3B", "GLM-4.5-Air", "Qwen3.5-0.8B", "Qwen3.5-35B-A3B"}
 GEMMA_4 = {"norms_values": True}
 GPT_OSS = {"sinks": torch.empty(64)}
 # name -> (the window layers' heads, the full layers' heads, the options of both)
@@ -85,63 +79,32 @@ INSTRUCTIONS = "tcgen05.mma", "wgmma.mma_async", "mma.sync", "cp.async.cg"
 HOPPER_INSTRUCTIONS = "griddepcontrol", "cp.async.bulk"
 
 
-class AbsentCard:
-    """As much of a driver as compiling needs."""
+class Target:
+    """Hands out back ends for the card that only record their launches."""
 
     def __init__(self, capability):
-        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
-        self.get_current_device = lambda: 0
-        self.get_current_stream = lambda device: 0
+        self.chip = target_absent_card(capability)
+        self.types = [torch.bfloat16] * (capability >= 80) + [torch.float16, torch.float32]  # the usual one first
+        self._recorders = []
 
+    def backend(self, dtype=None, deterministic=False):
+        device = torch.device("meta")
+        backend = TritonBackend(device, dtype or self.types[0], deterministic)
+        backend.launcher = Recorder(device, backend.activation_dtype, self.chip)
+        backend.launcher.launches = []
+        self._recorders.append(backend.launcher)
+        return backend
 
-class Kernels:
-    """What has been compiled. A launch is told by its kernel, its tensors' types and all its other arguments."""
-
-    def __init__(self):
-        self.by_hash = {}
-        self._left_out = set()
-        self._is_leaving_out = False
-
-    def leave_out(self, launch, capability):
-        self._is_leaving_out = True
-        launch(capability, self)
-        self._is_leaving_out = False
-
-    def wants(self, launch):
-        if self._is_leaving_out:
-            self._left_out.add(launch)
-        return launch not in self._left_out
-
-
-class Compiler(Launcher):
-    """Compiles each kernel instead of launching it. Its tensors are never touched, so they take no memory."""
-
-    def __init__(self, capability, dtype, kernels):
-        super().__init__(torch.device("cpu"), dtype)
-        self.chip = chip_of(capability)
-        self.kernels = kernels
-
-    def launch(self, kernel, grid, *arguments, **keywords):
-        keywords |= self._options()
-        values = [getattr(value, "dtype", value) for value in (*arguments, *keywords.values())]
-        if not self.kernels.wants(f"{kernel.__name__} {values}"):
-            return
-        compiled = kernel.warmup(*arguments, grid=grid, **keywords)
-        constants = {name: value for name, value in keywords.items() if name.isupper()}
-        facts = {"dtype": str(self.dtype), "constants": constants}
-        if compiled.name == "attend":
-            pool = arguments[1]
-            tile = tiles.AttentionTile(keywords["BLOCK_M"], keywords["BLOCK_N"], 0, keywords["num_stages"], 0)
-            facts["pool"] = str(pool.dtype)
-            facts["estimate"] = tiles.attention_bytes(self.chip, tile, self.dtype, pool.dtype, pool.shape[3])
-        self.kernels.by_hash.setdefault(compiled.hash, (compiled, facts))
-
-
-class CompilingBackend(TritonBackend):
-    def __init__(self, capability, dtype, deterministic, kernels):
-        super().__init__(torch.device("cpu"), dtype, deterministic)
-        self.activation_dtype = dtype
-        self.launcher = Compiler(capability, dtype, kernels)
+    def compile(self):
+        """Describe each distinct kernel."""
+        described = {}
+        for recorder in self._recorders:
+            for launch in recorder.launches:
+                compiled = launch.kernel.warmup(grid=launch.grid, **launch.arguments)
+                assert launch.variant().compile() is compiled, "the benchmark would compile another kernel ahead"
+                if compiled.hash not in described:
+                    described[compiled.hash] = describe(compiled, launch.arguments, recorder)
+        return described.values()
 
 
 def plan_prefill(backend, heads, num_tokens, **memories):
@@ -182,12 +145,12 @@ def window_model(backend, window_heads, full_heads, options, pool_dtype=None):
         backend.attend(q, pool, plan, layer)
 
 
-def int8_attention(backend, heads, num_tokens, sizes=(), first_head=None):
+def int8_attention(backend, heads, num_tokens, sizes=(), first_head=None, **options):
     """`sizes` are those of the model's other heads."""
     cell = Cell.for_heads({heads.size, *sizes}, 1)
     planes = torch.empty(heads.num_kv * cell.count_for(heads.size), 64, cell.size, dtype=torch.int8)
     pool, scales = split_kv(planes, heads.size)
-    layer = AttentionLayer(heads=heads, first_head=first_head, scales=scales)
+    layer = AttentionLayer(heads=heads, first_head=first_head, scales=scales, **options)
     windows = Windows(torch.zeros(1, 10, 9472, dtype=torch.int32), torch.zeros(num_tokens, 10, dtype=torch.int32))
     plan = plan_prefill(backend, heads, num_tokens, windows=windows)
     qkv = backend.launcher.empty(num_tokens, (heads.num_query + 2 * heads.num_kv) * heads.size)
@@ -239,16 +202,18 @@ def quantized_products(backend, name, step_sizes=STEP_SIZES, shuffled=False):
             backend.gated_linear(backend.launcher.empty(num_rows, 4096), Matrix(weight, None, "silu"))
 
 
-def quantized_mixture(backend, name, hidden_size, inner_size, num_experts, routing, activation="silu"):
+def quantized_mixture(
+    backend, name, hidden_size, inner_size, num_experts, routing, activation="silu", step_sizes=STEP_SIZES
+):
     bias = backend.launcher.empty(16) if isinstance(activation, ClampedGate) else None
     gate_up = ExpertMatrices(packed(backend, name, num_experts, 2 * inner_size, hidden_size), bias, activation)
     experts = Experts(gate_up, ExpertMatrices(packed(backend, name, num_experts, hidden_size, inner_size), bias))
-    for num_tokens in STEP_SIZES:
+    for num_tokens in step_sizes:
         chosen = torch.empty(num_tokens, routing.top_k, dtype=torch.int32)
         backend.run_experts(backend.launcher.empty(num_tokens, hidden_size), experts, chosen, chosen.float())
 
 
-def mixture(backend, hidden_size, inner_size, num_experts, routing, activation="silu"):
+def mixture(backend, hidden_size, inner_size, num_experts, routing, activation="silu", step_sizes=STEP_SIZES):
     """As in the models, a clamped gate comes with biases, and GELU with a scale for each expert."""
     empty = backend.launcher.empty
     has_biases = isinstance(activation, ClampedGate)
@@ -262,13 +227,13 @@ def mixture(backend, hidden_size, inner_size, num_experts, routing, activation="
     bias = empty(16) if has_biases else None
     gate_up = ExpertMatrices(empty(num_experts, 2 * inner_size, hidden_size), bias, activation)
     experts = Experts(gate_up, ExpertMatrices(empty(num_experts, hidden_size, inner_size), bias))
-    for num_tokens in STEP_SIZES:
+    for num_tokens in step_sizes:
         x = empty(num_tokens, hidden_size)
         backend.run_experts(x, experts, *backend.route(x, router))
 
 
 def small_kernels(backend):
-    x = torch.zeros(100, 4096, dtype=backend.activation_dtype)
+    x = backend.launcher.empty(100, 4096)
     backend.add_norm(x, x, x[0], 1e-6)
     backend.norm_columns(x, 1024, x[0, :1024], 1e-6)
     backend.add(x, x)
@@ -283,78 +248,75 @@ def small_kernels(backend):
         backend.gated_linear(x[:, :16], Matrix(x[:64, :16], None, activation))
 
 
-def types_of(capability):
-    """The usual type comes first."""
-    return [torch.bfloat16, torch.float16, torch.float32] if capability >= 80 else [torch.float16, torch.float32]
-
-
-def models(table, every_model):
-    return [shape for name, shape in table.items() if every_model or name not in OTHER_SIZES]
-
-
-def launch_every_tile(capability, kernels, every_model):
-    usual = types_of(capability)[0]
-    fast = CompilingBackend(capability, usual, False, kernels)
-    deterministic = CompilingBackend(capability, usual, True, kernels)
-    wide = CompilingBackend(capability, torch.float32, True, kernels)
-    for backend in fast, deterministic:
-        for heads in Heads(9, 3, 64), Heads(32, 32, 96), Heads(32, 8, 128):
-            for num_tokens in 1, LONG_STEP:
-                attention(backend, heads, num_tokens)
-    attention(CompilingBackend(capability, torch.float32, False, kernels), Heads(32, 8, 128), 1)
-    # These need the most shared memory, and shrink on the smaller cards.
-    attention(fast, Heads(32, 8, 128), LONG_STEP, torch.float32)
-    attention(wide, Heads(16, 2, 256), 1)
-    for heads, *recurrent in models(HYBRIDS, every_model):
-        for backend, num_tokens in product([fast, deterministic], [1, LONG_STEP]):
-            attention(backend, heads, num_tokens)
-        recurrence(fast, heads, *recurrent)
-    for backend, model in product([fast, deterministic], WINDOW_MODELS.values()):
-        window_model(backend, *model)
-    for heads in GEMMA_3_27B:  # of the tiles that see ahead, these have the fewest registers to spare
-        attention(fast, heads, 1)
-    int8_attention(fast, Heads(32, 8, 128), 1)
-    int8_attention(deterministic, Heads(64, 8, 64, window=128), 1, first_head=24)
+def launch_few(target):
+    fast = target.backend()
+    deterministic = target.backend(deterministic=True)
+    attention(fast, Heads(32, 8, 128), 1)
+    attention(deterministic, Heads(16, 2, 512), 1)  # it needs the most shared memory, and shrinks on the smaller cards
     products(deterministic)
-    products(wide)
-    for name in "q4_k", "widened":  # the second takes the most shared memory
-        quantized_products(fast, name)
-    for name in "q5_0", "q6_k", "fp8_channel":
+    quantized_products(fast, "widened", [1])  # so does this layout
+    mixture(fast, *MIXTURES["Qwen3-30B-A3B"], step_sizes=[1])
+    recurrence(fast, *HYBRIDS["Qwen3.5-27B"])
+    fast.draw(torch.empty(1, 128256), torch.empty(1, 5))
+
+
+def launch_every_tile(target):
+    """Also every kernel, and each branch that a constant chooses."""
+    fast = target.backend()
+    deterministic = target.backend(deterministic=True)
+    float32 = target.backend(torch.float32, deterministic=True)
+    for backend, heads, num_tokens in product(
+        [fast, deterministic], [Heads(9, 3, 64), Heads(32, 8, 128)], [1, LONG_STEP]
+    ):
+        attention(backend, heads, num_tokens)
+    attention(fast, Heads(32, 32, 96), 1)
+    attention(float32, Heads(16, 2, 256), 1)
+    attention(fast, GEMMA_3_27B[0], 1)  # of the tiles that see ahead, this has the fewest registers to spare
+    for backend in fast, deterministic:
+        window_model(backend, *WINDOW_MODELS["Gemma-4-26B-A4B"])
+    int8_attention(fast, Heads(32, 8, 128), 1)
+    int8_attention(deterministic, Heads(64, 8, 64, window=128), 1, first_head=24, **GPT_OSS)
+    recurrence(fast, *HYBRIDS["Qwen3.5-27B"])
+
+    products(deterministic)
+    products(float32)
+    quantized_products(fast, "q4_k")
+    for name in "q5_0", "fp8_channel", "widened":
         quantized_products(deterministic, name, [1])
-    quantized_products(wide, "awq", [1], shuffled=True)
-    quantized_mixture(fast, "mxfp4", *MIXTURES["gpt-oss-20b"])
+    quantized_products(float32, "awq", [1], shuffled=True)
     fast.embed(Matrix(packed(fast, "q6_k", 128256, 4096), None), torch.empty(1, dtype=torch.int32))
-    for shape in models(MIXTURES, every_model):
-        mixture(fast, *shape)
-    mixture(wide, *MIXTURES["Qwen3-30B-A3B"])
+    mixture(fast, *MIXTURES["Gemma-4-26B-A4B"])
+    quantized_mixture(fast, "mxfp4", *MIXTURES["gpt-oss-20b"], step_sizes=[1, LONG_STEP])
     float32_router = Router(Matrix(torch.empty(256, 4096), None), GROUPED_ROUTING, torch.empty(256), None)
-    for num_tokens in 1, 1024:
-        wide.route(fast.launcher.empty(num_tokens, 4096), float32_router)
+    fast.route(fast.launcher.empty(1, 4096), float32_router)
     small_kernels(fast)
 
 
-def launch_widely(capability, kernels):
+def launch_widely(target):
+    launch_every_tile(target)
     all_heads = Heads(4, 2, 32), Heads(9, 3, 64), Heads(32, 8, 128), Heads(128, 1, 128), Heads(16, 2, 256)
-    for dtype, deterministic in product(types_of(capability), [False, True]):
-        backend = CompilingBackend(capability, dtype, deterministic, kernels)
+    for dtype, deterministic in product(target.types, [False, True]):
+        backend = target.backend(dtype, deterministic)
         for heads, num_tokens, pool_dtype in product(all_heads, [1, LONG_STEP], [dtype, torch.float32]):
             attention(backend, heads, num_tokens, pool_dtype)
         for model, pool_dtype in product((WINDOW_MODELS | MORE_WINDOW_MODELS).values(), [dtype, torch.float32]):
             window_model(backend, *model, pool_dtype)
         for heads, num_tokens in product(all_heads, [1, LONG_STEP]):
             int8_attention(backend, heads, num_tokens)
-        for window_heads, full_heads, _ in WINDOW_MODELS.values():
-            int8_attention(backend, window_heads, 1, [full_heads.size], first_head=24)
-            int8_attention(backend, full_heads, 1, [window_heads.size])
+        for window_heads, full_heads, options in WINDOW_MODELS.values():
+            int8_attention(backend, window_heads, 1, [full_heads.size], first_head=24, **options)
+            int8_attention(backend, full_heads, 1, [window_heads.size], **options)
         if deterministic:
             products(backend)
-            mixture(backend, *MIXTURES["Qwen3-30B-A3B"])
-        else:
-            for name in LAYOUTS:
-                quantized_products(backend, name)
-            small_kernels(backend)
-            for shape, pool_dtype in product([HYBRIDS["Qwen3.5-27B"], TINY_HYBRID], [dtype, torch.float32]):
-                recurrence(backend, *shape, pool_dtype)
+            for shape in MIXTURES.values():
+                mixture(backend, *shape)
+            continue
+        for name in LAYOUTS:
+            quantized_products(backend, name)
+        quantized_mixture(backend, "mxfp4", *MIXTURES["gpt-oss-20b"])
+        small_kernels(backend)
+        for shape, pool_dtype in product([*HYBRIDS.values(), TINY_HYBRID], [dtype, torch.float32]):
+            recurrence(backend, *shape, pool_dtype)
 
 
 def main_loop(compiled):
@@ -363,37 +325,32 @@ def main_loop(compiled):
     return ptx[ptx.find("cp.async.wait_group") : max(ptx.rfind("mma.sync"), ptx.rfind("wgmma.mma_async"), 0)]
 
 
-def describe(compiled, facts):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(compiled.asm["cubin"])
-        file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
-    return {
+def describe(compiled, arguments, launcher):
+    ptx = compiled.asm["ptx"]
+    facts = {
         "name": compiled.name,
-        **facts,
-        "shared": compiled.metadata.shared,
-        "registers": int(registers),
-        "spilled": int(stack),
-        "instructions": [name for name in INSTRUCTIONS if name in compiled.asm["ptx"]],
+        "dtype": str(launcher.dtype),
+        "constants": {name: value for name, value in arguments.items() if name.isupper()},
+        **resources(compiled),
+        "instructions": [name for name in INSTRUCTIONS if name in ptx],
         "stages_registers": bool(re.search(r"st(matrix|\.shared)", main_loop(compiled))),
-        "needs_hopper": compiled.metadata.launch_pdl
-        or any(name in compiled.asm["ptx"] for name in HOPPER_INSTRUCTIONS),
+        "needs_hopper": compiled.metadata.launch_pdl or any(name in ptx for name in HOPPER_INSTRUCTIONS),
     }
+    if compiled.name == "attend":
+        pool = arguments["pool"]
+        tile = tiles.AttentionTile(arguments["BLOCK_M"], arguments["BLOCK_N"], 0, arguments["num_stages"], 0)
+        facts["pool"] = str(pool.dtype)
+        facts["estimate"] = tiles.attention_bytes(launcher.chip, tile, launcher.dtype, pool.dtype, pool.shape[3])
+    return facts
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("capability", type=int, choices=SHARED_KIB)
-    parser.add_argument("--wide", action="store_true")
-    parser.add_argument("--every-model", action="store_true", help="also those that differ only in their sizes")
-    parser.add_argument("--unlike", type=int, choices=SHARED_KIB)
+    parser.add_argument("--few", dest="launch", action="store_const", const=launch_few, default=launch_every_tile)
+    parser.add_argument("--wide", dest="launch", action="store_const", const=launch_widely, default=launch_every_tile)
     options = parser.parse_args()
-    kernels = Kernels()
-    triton.runtime.driver.set_active(AbsentCard(options.capability))
-    launch = launch_widely if options.wide else partial(launch_every_tile, every_model=options.every_model)
-    if options.unlike:
-        kernels.leave_out(launch, options.unlike)
-    launch(options.capability, kernels)
-    for kernel in kernels.by_hash.values():
-        print(json.dumps(describe(*kernel), default=repr))
+    target = Target(options.capability)
+    options.launch(target)
+    for kernel in target.compile():
+        print(json.dumps(kernel, default=repr))

@@ -115,7 +115,7 @@ class AttentionStep:
             DETERMINISTIC=self._deterministic,
             num_warps=tile.warps,
             num_stages=tile.stages,
-            # As for products. Hopper's tiles for narrower heads were tuned without it.
+            # With no stated limit, the assembler spills to fit more programs. Hopper's tiles were tuned with none.
             maxnreg=None if chip.is_hopper and heads.size <= 256 else 255,
         )
         self._merge(layer, out)

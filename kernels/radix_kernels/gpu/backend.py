@@ -198,7 +198,7 @@ class TritonBackend:
         if batch.states is None:
             return None
         self.launcher.upload(recurrence.plan_stops(batch, batch.states), self._stops)
-        return recurrence.Recurrence(self.launcher.launch, self.launcher.chip, self._stops, batch.states.table)
+        return recurrence.Recurrence(self.launcher, self._stops, batch.states.table)
 
     def _uses_cublas(self, x: Tensor) -> bool:
         return not self.deterministic and not tiles.beats_cublas(self.launcher.chip, x.dtype, len(x))

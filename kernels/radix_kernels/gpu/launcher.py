@@ -35,7 +35,7 @@ class Launcher:
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **keywords: object) -> None:
         try:
-            kernel[grid](*arguments, **keywords, **self._options())
+            kernel[grid](*arguments, **keywords, **self.options)
         except triton.OutOfResources as error:
             raise KernelTooLargeError(
                 f"the kernel `{kernel.__name__}` needs more {error.name} than this card has "
@@ -71,6 +71,8 @@ class Launcher:
         warps = min(max(block // 512, 1), 16)
         self.launch(kernel, (num_tokens,), *arguments, SIZE=size, BLOCK=block, num_warps=warps)
 
-    def _options(self) -> dict[str, bool]:
+    @property
+    def options(self) -> dict[str, bool]:
+        """What every launch gets."""
         chained = self.chip.can_chain
         return {"CHAINED": chained, "launch_pdl": chained, "enable_fp_fusion": True}

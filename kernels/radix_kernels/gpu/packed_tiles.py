@@ -11,24 +11,21 @@ import torch
 from triton import cdiv
 
 from radix_kernels.gpu.packing import PANEL_ROWS, Packing
-from radix_kernels.gpu.tiles import SLACK_BYTES, Chip, ProductTile
-
-_ANY = 1 << 31
+from radix_kernels.gpu.tiles import ANY, INTERPRETED_PRODUCT, SLACK_BYTES, Chip, ProductTile
 
 # (most rows, tile)
 _HOPPER_PRODUCTS = (
     (16, ProductTile(16, 64, 256, 4, 3, prefetch=1024, splits=8)),
     (64, ProductTile(64, 64, 128, 4, 4, splits=4)),
     (256, ProductTile(128, 128, 64, 8, 4, splits=2)),
-    (_ANY, ProductTile(256, 128, 64, 8, 4)),
+    (ANY, ProductTile(256, 128, 64, 8, 4)),
 )
 _OTHER_PRODUCTS = (
     (16, ProductTile(16, 64, 128, 4, 4, splits=8)),
     (128, ProductTile(64, 64, 64, 4, 4, splits=4)),
-    (_ANY, ProductTile(128, 128, 64, 8, 3)),
+    (ANY, ProductTile(128, 128, 64, 8, 3)),
 )
 _FLOAT32_PRODUCT = ProductTile(16, 32, 64, 4, 2, splits=4)
-_INTERPRETED_PRODUCT = ProductTile(64, 256, 128, 4, 1, splits=2)
 _PROGRAMS_PER_PROCESSOR = 4  # no sum is split to make more
 
 
@@ -55,7 +52,7 @@ def _tile(chip: Chip, dtype: torch.dtype, packing: Packing, num_rows: float) -> 
 @cache
 def _fit(chip: Chip, dtype: torch.dtype, packing: Packing, tile: ProductTile) -> ProductTile:
     if chip.is_interpreter:
-        return _INTERPRETED_PRODUCT
+        return replace(INTERPRETED_PRODUCT, splits=2)
     if not chip.uses_tensor_cores(dtype):
         tile = _FLOAT32_PRODUCT
     words = sum(tile.depth // math.gcd(field.columns, tile.depth) * field.run_words for field in packing.fields)

@@ -13,7 +13,6 @@ replay any step.
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +22,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from radix_kernels.gpu import delta, tiles
+from radix_kernels.gpu.launcher import Launcher
 from radix_kernels.interface import Batch, DeltaRule, States
 
 
@@ -53,8 +53,7 @@ def plan_stops(batch: Batch, states: States) -> NDArray[np.int32]:
 class Recurrence(NamedTuple):
     """The recurrent layers of one step."""
 
-    launch: Callable[..., None]  # takes a kernel, its grid and its arguments
-    chip: tiles.Chip
+    launcher: Launcher
     plan: Tensor  # the result of `plan_stops`, on the device
     table: Tensor  # `States.table`
 
@@ -72,7 +71,7 @@ class Recurrence(NamedTuple):
         qkv = projected.new_empty(num_tokens, heads.conv_channels, dtype=torch.float32)
         gates = qkv.new_empty(num_tokens, heads.num_value, 2)
         block_tokens = 8
-        self.launch(
+        self.launcher.launch(
             delta.convolve,
             (cdiv(num_tokens, block_tokens), 2 * heads.num_key + heads.num_value),
             *(projected, rule.conv, rule.decay_rate, rule.decay_bias, qkv, gates),
@@ -91,7 +90,7 @@ class Recurrence(NamedTuple):
     def _keep_inputs(self, projected: Tensor, rule: DeltaRule, pool: Tensor, first_cell: int) -> None:
         heads = rule.heads
         block_channels = 256
-        self.launch(
+        self.launcher.launch(
             delta.keep_inputs,
             self._entry_grid(cdiv(heads.conv_channels, block_channels), len(projected)),
             projected,
@@ -106,8 +105,8 @@ class Recurrence(NamedTuple):
     def _recur(self, qkv: Tensor, gates: Tensor, rule: DeltaRule, pool: Tensor) -> Tensor:
         heads = rule.heads
         outputs = qkv.new_empty(len(qkv), heads.num_value * heads.value_size)
-        columns = math.gcd(tiles.state_columns(self.chip), heads.value_size, pool.shape[2])
-        self.launch(
+        columns = math.gcd(tiles.state_columns(self.launcher.chip), heads.value_size, pool.shape[2])
+        self.launcher.launch(
             delta.recur,
             self._entry_grid(outputs.shape[1] // columns, len(qkv)),
             *(qkv, gates, outputs),
@@ -127,7 +126,7 @@ class Recurrence(NamedTuple):
         heads = rule.heads
         out = torch.empty_like(outputs, dtype=z.dtype)
         block_heads = 8
-        self.launch(
+        self.launcher.launch(
             delta.gated_norm,
             (len(out), cdiv(heads.num_value, block_heads)),
             *(outputs, z, rule.gain, out, rule.eps),
@@ -153,5 +152,5 @@ class Recurrence(NamedTuple):
 
     def _entry_grid(self, programs_per_entry: int, num_tokens: int) -> tuple[int, int]:
         """A graph does not know the number of entries. So this fills the chip, and programs loop if there are more."""
-        chip_programs = self.chip.num_processors * tiles.MOST_RESIDENT_PROGRAMS
+        chip_programs = self.launcher.chip.num_processors * tiles.MOST_RESIDENT_PROGRAMS
         return programs_per_entry, min(num_tokens, cdiv(chip_programs, programs_per_entry))

@@ -91,7 +91,7 @@ class _AttentionTiles(NamedTuple):
 
 
 LONG_STEP_TOKENS = 2048  # above this a step is mostly prefill, which may gain from more queries per tile
-_ANY = 1 << 31
+ANY = 1 << 31  # in a table, a bound that every size meets
 
 # By head size. Deterministic tiles have fewer keys, because a second accumulator takes up registers.
 _HOPPER_ATTENTION = {
@@ -127,22 +127,22 @@ _INTERPRETED_ATTENTION = AttentionTile(64, 256, 4, 1, 1)
 # multiprocessor's shared memory. Programs that start early would otherwise crowd onto the few that are free.
 _HOPPER_PRODUCTS = (
     (16, 4096, ProductTile(16, 32, 256, 4, 6, prefetch=1024)),
-    (16, _ANY, ProductTile(16, 16, 512, 2, 3, prefetch=1024)),
+    (16, ANY, ProductTile(16, 16, 512, 2, 3, prefetch=1024)),
     (64, 4096, ProductTile(64, 32, 256, 4, 4)),
     (64, 8192, ProductTile(64, 64, 128, 4, 6)),
-    (64, _ANY, ProductTile(64, 128, 128, 4, 4)),
+    (64, ANY, ProductTile(64, 128, 128, 4, 4)),
     (128, 4096, ProductTile(64, 64, 128, 4, 6)),
     (128, 8192, ProductTile(128, 64, 128, 8, 4)),
-    (128, _ANY, ProductTile(128, 128, 64, 8, 5)),
+    (128, ANY, ProductTile(128, 128, 64, 8, 5)),
     (256, 4096, ProductTile(128, 64, 128, 8, 4)),
     (256, 8192, ProductTile(128, 128, 64, 8, 5)),
     (512, 4096, ProductTile(128, 128, 64, 8, 5)),
-    (_ANY, _ANY, ProductTile(128, 256, 64, 8, 3)),
+    (ANY, ANY, ProductTile(128, 256, 64, 8, 3)),
 )
 _OTHER_PRODUCTS = (
-    (16, _ANY, ProductTile(16, 32, 256, 4, 4)),
-    (128, _ANY, ProductTile(64, 64, 64, 4, 4)),
-    (_ANY, _ANY, ProductTile(128, 128, 32, 8, 4)),
+    (16, ANY, ProductTile(16, 32, 256, 4, 4)),
+    (128, ANY, ProductTile(64, 64, 64, 4, 4)),
+    (ANY, ANY, ProductTile(128, 128, 32, 8, 4)),
 )
 
 # (most tokens, tile). A router has few columns, so its tiles are narrow to keep more multiprocessors busy.
@@ -150,27 +150,27 @@ _FEW_ROUTED_TOKENS = 256
 _FLOAT32_ROUTER = ProductTile(16, 16, 64, 4, 4)
 _HOPPER_ROUTERS = (
     (_FEW_ROUTED_TOKENS, ProductTile(16, 16, 256, 2, 8, prefetch=2048)),
-    (_ANY, ProductTile(64, 64, 128, 4, 4)),
+    (ANY, ProductTile(64, 64, 128, 4, 4)),
 )
 _OTHER_ROUTERS = (
     (_FEW_ROUTED_TOKENS, ProductTile(16, 16, 256, 2, 4)),
-    (_ANY, ProductTile(64, 64, 64, 4, 4)),
+    (ANY, ProductTile(64, 64, 64, 4, 4)),
 )
 
 # (most rows that an expert gets on average, tile)
 _HOPPER_EXPERTS = (
     (8, ProductTile(16, 64, 128, 4, 4)),
     (48, ProductTile(64, 128, 64, 4, 4)),
-    (_ANY, ProductTile(128, 256, 64, 8, 4)),
+    (ANY, ProductTile(128, 256, 64, 8, 4)),
 )
 _OTHER_EXPERTS = (
     (8, ProductTile(16, 64, 128, 4, 4)),
     (48, ProductTile(64, 64, 64, 4, 4)),
-    (_ANY, ProductTile(128, 128, 32, 8, 4)),
+    (ANY, ProductTile(128, 128, 32, 8, 4)),
 )
 
 _FLOAT32_PRODUCT = ProductTile(32, 64, 32, 4, 2)
-_INTERPRETED_PRODUCT = ProductTile(64, 256, 128, 4, 1)
+INTERPRETED_PRODUCT = ProductTile(64, 256, 128, 4, 1)
 
 
 def padded_head_size(head_size: int) -> int:
@@ -255,7 +255,7 @@ def merge_block(head_size: int) -> int:
 def _fit_product(chip: Chip, dtype: torch.dtype, listed: ProductTile) -> ProductTile:
     """A table's tile, as this card can run it. No change here moves a bit of the result."""
     if chip.is_interpreter:
-        return _INTERPRETED_PRODUCT
+        return INTERPRETED_PRODUCT
     if not chip.uses_tensor_cores(dtype):
         return _FLOAT32_PRODUCT
     rows = max(listed.rows, chip.least_product_rows)

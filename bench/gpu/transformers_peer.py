@@ -1,4 +1,4 @@
-"""The chats on `transformers`' continuous batching, with its prefix sharing and CUDA graphs.
+"""`transformers`' continuous batching, with its prefix sharing and CUDA graphs.
 
 It is meant to run with flash attention, which is a separate package. Where that is missing, this file registers the
 FlashAttention-2 kernel inside torch in its place, so that the peer is not measured on its slow fallback.
@@ -7,6 +7,8 @@ FlashAttention-2 kernel inside torch in its place, so that the peer is not measu
 import queue
 import threading
 from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
@@ -14,7 +16,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from bench.gpu.serving import NUM_CHATS, chat_throughput
+from bench.gpu.card import Card, Figures
 
 _TORCH_FLASH = "paged|flash_in_torch"
 
@@ -35,23 +37,28 @@ def _flash_in_torch(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, **
     return outputs[0], None
 
 
-def _load(shape: dict[str, Any], use_flash: bool) -> Any:
-    with torch.device("cuda"):
+def _load(shape: dict[str, Any], card: Card, use_flash: bool) -> Any:
+    with card.device:
         config = transformers.AutoConfig.for_model(**shape)
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=card.dtype)
     has_flash = transformers.utils.is_flash_attn_2_available() or transformers.utils.is_flash_attn_3_available()
-    if use_flash and not has_flash:
+    if use_flash and card.is_real and not has_flash:
         for name in _TORCH_FLASH, _TORCH_FLASH.removeprefix("paged|"):  # later versions drop the prefix
             transformers.AttentionInterface.register(name, _flash_in_torch)
         model.config._attn_implementation = _TORCH_FLASH
     return model
 
 
-def serve(shape: dict[str, Any], use_flash: bool) -> dict[str, Any]:
-    model = _load(shape, use_flash)
+@contextmanager
+def serving(
+    shape: dict[str, Any], card: Card, batch: int, use_flash: bool
+) -> Iterator[tuple[Callable[[list[int], int], list[int]], Figures]]:
+    """Yield a function from a prompt and a number of tokens to the greedy output, and what it runs on."""
+    model = _load(shape, card, use_flash)
+    memory = {"max_memory_percent": 0.8} if card.is_real else {"num_blocks": 16, "max_batch_tokens": 64}
     manager = model.init_continuous_batching(
         transformers.GenerationConfig(do_sample=False, eos_token_id=-1, pad_token_id=0),
-        transformers.ContinuousBatchingConfig(max_requests_per_batch=NUM_CHATS, max_memory_percent=0.8),
+        transformers.ContinuousBatchingConfig(max_requests_per_batch=batch, **memory),
     )
     manager.warmup()
     manager.start()
@@ -73,10 +80,6 @@ def serve(shape: dict[str, Any], use_flash: bool) -> dict[str, Any]:
 
     threading.Thread(target=deliver, daemon=True).start()
     try:
-        return {
-            "chat_tokens_per_s": chat_throughput(generate),
-            "attention": model.config._attn_implementation,
-            "version": transformers.__version__,
-        }
+        yield generate, {"attention": model.config._attn_implementation, "version": transformers.__version__}
     finally:
         manager.stop(block=False)
