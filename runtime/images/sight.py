@@ -87,7 +87,10 @@ def find_sight(config: Config, folder: Path) -> Sight | Blindness:
     keys = Keys(read_json(folder / "config.json"))
     model_type = keys.get("model_type", str, "")
     if is_derived(folder) and _was_trained_to_see(model_type, keys):
-        return Blindness("a GGUF file holds only the language model; for images, use a safetensors checkpoint")
+        reason = "a GGUF file holds only the language model; for images, use a safetensors checkpoint"
+        if overrides and not config.language_model_only:
+            raise ConfigError(reason)
+        return Blindness(reason)
     if keys.get("vision_config", Any, None) is None:
         return Blindness("")
     if config.language_model_only:
