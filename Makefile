@@ -8,7 +8,7 @@ WORKERS := --numprocesses auto --maxprocesses 8 --dist loadfile --no-loadscope-r
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/python -m pytest $(WORKERS)
 
-.PHONY: run quick test lowest lint notebooks
+.PHONY: run quick test together lowest lint notebooks
 
 run: .venv/.runtime
 	$(BIN)/python -m runtime $(ARGS)
@@ -18,6 +18,10 @@ quick: lint
 
 test: lint
 	$(PYTEST) $(ARGS)
+
+# Every pair of features, of which `make test` runs a sample. The cases share little, so any worker may take any.
+together: .venv/.dev
+	TOGETHER=all $(PYTEST) --dist load tests/together $(ARGS)
 
 # The tests on the oldest versions that pyproject.toml allows. This needs uv, and downloads a CUDA build of torch.
 lowest:
