@@ -78,14 +78,17 @@ class Soak:
         chat = Chat()
         while (wake := self.later_wave()) < end:
             await asyncio.sleep(wake - time.monotonic())
-            route = self.rng.choice(_ROUTES)
+            goes_on = chat.response_id and self.rng.random() < 0.5
+            route = "/v1/responses" if goes_on else self.rng.choice(_ROUTES)
             body = self.traffic.request(chat, route, stream=pause_s > 0 or self.rng.random() < 0.6)
             patience_s = {"leaves": self.rng.expovariate(4), "stalls": self.rng.uniform(1, 20)}.get(manner, _HANG_S)
             call = self.server.call(route, body, tenant, beta=_BETA, read_bytes=size, on_read=dawdle)
+            served_before = self.outcomes["served"]
             try:
                 self.judge(chat, route, body, await asyncio.wait_for(call, patience_s))
             except TimeoutError:
-                self.expect(patience_s < _HANG_S, f"{route} hung")
+                others = self.outcomes["served"] - served_before  # many if it starved, few on an overloaded machine
+                self.expect(patience_s < _HANG_S, f"{route} hung while {others} other requests were served")
                 self.outcomes["disconnected"] += 1
 
     def judge(self, chat: Chat, route: str, body: dict[str, Any], reply: Reply) -> None:
