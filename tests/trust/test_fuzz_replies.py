@@ -10,16 +10,18 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
-from hypothesis import given, note
+from hypothesis import given, note, settings
 from hypothesis import strategies as st
 
+from runtime.prompt.calls.cursor import Cursor
 from runtime.prompt.calls.format import Call, CallFormat, words_of
-from runtime.prompt.calls.formats import FORMATS, NEAR_MISSES
+from runtime.prompt.calls.formats import FORMATS, GEMMA_4, HERMES, NEAR_MISSES, QWEN_XML
 from runtime.prompt.calls.parser import CallParser
 from runtime.prompt.conversation import CallStart
 from runtime.prompt.replies import reasoning
 from runtime.prompt.replies.parts import as_message, join_deltas
 from runtime.prompt.replies.reader import ReplyReader
+from runtime.prompt.scanner import Scanner
 from runtime.protocols.responses.custom_input import CustomInput
 
 pytestmark = pytest.mark.slow
@@ -153,6 +155,61 @@ def test_the_word_at_which_an_announced_call_goes_wrong_is_text():
     model = Model(FORMATS["mistral",][0], None, vouched=True)
     parts = model.read('[TOOL_CALLS]f[ARGS]{"s": Paris, "n": 1}')
     assert [part.text for part in parts] == ['{"s": ', 'Paris, "n": 1}']
+
+
+def characters_handled(model, text):
+    """What the parser copies or searches, when tokens have 4 characters. Unlike a time, this is exact."""
+    sizes = []
+
+    def watch(owner, name):
+        method = getattr(owner, name)
+
+        def watched(self, argument):
+            held = getattr(self, "_text", None)
+            result = method(self, argument)
+            copy = self._text if getattr(self, "_text", None) is not held else ""
+            sizes.append(1 + sum(len(each) for each in (argument, result, copy) if isinstance(each, str)))
+            return result
+
+        patch.setattr(owner, name, watched)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for owner, name in (Cursor, "feed"), (Cursor, "seek"), (Cursor, "since"), (Scanner, "feed"):
+            watch(owner, name)
+        model.read(text[start : start + 4] for start in range(0, len(text), 4))
+    return sum(sizes)
+
+
+def check_linear(model, before, loop, after):
+    """Four times the text would take 16 times the work if that were quadratic."""
+    count = max(1000 // len(loop), 10)
+    short, long = (characters_handled(model, before + loop * count * factor + after) for factor in (1, 4))
+    assert long < 7 * short
+
+
+@pytest.mark.parametrize(
+    ("calls", "before", "loop"),
+    [
+        (HERMES, "", "<tool_call>"),
+        (GEMMA_4, "", "<|tool_call>call:f{}<tool_call|>"),
+        (HERMES, "<function=f>\n<parameter=s>\n", "</parameter>\n"),
+        (QWEN_XML, "<tool_call>\n<function=f>\n<parameter=n>\n", "</parameter>\n"),
+    ],
+)
+def test_a_model_that_is_stuck_on_a_tag_costs_linear_work(calls, before, loop):
+    check_linear(Model(calls, None), before, loop, "")
+
+
+@settings(max_examples=settings().max_examples // 4)
+@given(rng=st.randoms(use_true_random=True))
+def test_a_model_that_is_stuck_in_any_loop_costs_linear_work(rng):
+    model = some_model(rng, rng.choice(CALL_FORMATS))._replace(stop=())
+    pieces = re.split(r'(?=[<\[{"\n,])|(?<=[>\]}"\n])', some_reply(rng, model))
+    start = rng.randrange(len(pieces))
+    end = start + rng.choice([1, 1, 2, 3, 5, 12])
+    before, loop, after = map("".join, (pieces[:start], pieces[start:end], pieces[end:]))
+    note(f"{model}\n{before!a}\n{loop!a}\n{after!a}")
+    check_linear(model, before, loop or " ", rng.choice([after, ""]))
 
 
 @given(rng=st.randoms(use_true_random=True))

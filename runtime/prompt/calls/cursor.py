@@ -16,6 +16,7 @@ Reading: TypeAlias = Generator[None, None, T]
 Sink: TypeAlias = Callable[[str], None]
 
 _SPACE = re.compile(r"\s+")
+_SCANNED_CHARACTERS = 256  # at a time. After going back there may be much text, with a needle every few words
 
 
 class MismatchError(Exception):
@@ -45,8 +46,12 @@ class Cursor:
         index = self._index + offset - self.offset
         pieces = [self._text]
         while index < 0:
-            pieces.append(self._passed.pop())
-            index += len(pieces[-1])
+            piece = self._passed.pop()
+            if len(piece) > -index:  # taking back more than is needed would make the pieces snowball
+                self._passed.append(piece[:index])
+                piece = piece[index:]
+            pieces.append(piece)
+            index += len(piece)
         self._text = "".join(reversed(pieces))
         self._index = index
 
@@ -114,8 +119,9 @@ class Cursor:
         """Give `sink` the text up to the first needle, stop ahead of that, and return it. None at the end."""
         scanner = Scanner(needles)
         while (yield from self.peek()):
-            before, needle, after = scanner.feed(self._text[self._index :])
-            self._index = len(self._text)
+            piece = self._text[self._index : self._index + _SCANNED_CHARACTERS]
+            self._index += len(piece)
+            before, needle, after = scanner.feed(piece)
             sink(before)
             if needle:
                 self.seek(self.offset - len(after) - len(needle))

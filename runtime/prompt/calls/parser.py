@@ -35,6 +35,7 @@ class _Call:
 
     name: str = ""
     id: str = ""
+    is_first: bool = True  # of its run
     arguments_start: int | None = None  # an offset in the reply
     notation: Notation | Listing = JSON  # of the arguments
     held: list[str] = field(default_factory=list)  # the JSON of the arguments, until the call is announced
@@ -175,7 +176,7 @@ class CallParser:
             end = cursor.offset
             yield from cursor.accept("," if format.opening.endswith("[") else ";")
             try:
-                goes_on = yield from self._one_call(format)
+                goes_on = yield from self._one_call(format, is_first=False)
             except MismatchError:
                 cursor.seek(end)
                 break
@@ -191,9 +192,9 @@ class CallParser:
             cursor.seek(end)
         self._out += self._waiting
 
-    def _one_call(self, format: CallFormat) -> Reading[bool]:
+    def _one_call(self, format: CallFormat, *, is_first: bool = True) -> Reading[bool]:
         """Returns False if the call went wrong after it was announced."""
-        self._call = call = _Call()
+        self._call = call = _Call(is_first=is_first)
         try:
             closing = yield from self._object_call(format) if format.around_object else self._fields(format)
         except MismatchError:
@@ -333,11 +334,10 @@ class CallParser:
         if call.is_announced:
             return
         call.is_announced = True
-        text = self._cursor.since(self._start)
-        split = len(text) if call.arguments_start is None else call.arguments_start - self._start
-        written = Written(
-            self._header + text[:split], text[split:], call.notation, self._gap, self._after_empty_thought
-        )
+        arguments = "" if call.arguments_start is None else self._cursor.since(call.arguments_start)
+        # Only the first call's head tells the format. A later one's would hold all the calls before it.
+        head = self._header + self._cursor.since(self._start).removesuffix(arguments) if call.is_first else ""
+        written = Written(head, arguments, call.notation, self._gap, self._after_empty_thought)
         suffix = id_suffix(self._own, Call(call.name, None, call.id), written)
         out = self._waiting if self._must_wait else self._out
         out += CallStart(call.name, suffix), CallDelta("".join(call.held))
