@@ -67,8 +67,8 @@ class Template:
                 f"the chat template has an error on line {error.lineno} ({error.message}); "
                 "give --chat-template a Jinja file without it"
             ) from None
-        except (RecursionError, SyntaxError):  # the latter is Python's limit on the nested blocks that Jinja makes
-            raise ConfigError("the chat template is nested too deeply; give --chat-template a flatter one") from None
+        except (RecursionError, SyntaxError, ValueError) as error:  # Python's limits on nesting and on digits
+            raise ConfigError(f"the chat template cannot be compiled ({error}); give --chat-template another") from None
 
     def options(self) -> set[str]:
         """The variables that it reads and that only a request can set."""
