@@ -19,7 +19,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 FOLDERS = "bench", "docs", "kernels", "radix", "runtime", "tests"
 # Those of other programs, and of the benchmarks.
-FOREIGN_FLAGS = "--bare --build-arg --continue --gpus --help --lm-eval --seed --sglang --shm-size"
+FOREIGN_FLAGS = "--bare --build-arg --continue --gpus --help --lm-eval --no-deps --seed --sglang --shm-size"
 
 
 def read(path):
