@@ -368,7 +368,7 @@ def only_the_kv_is_written_to_the_tiers(patch):
 # Kept scores
 
 
-@breaks("prompt logprobs are those of a run with no cache", first_seed=54)
+@breaks("prompt logprobs are those of a run with no cache", first_seed=137)
 def a_reused_slot_keeps_the_score_of_its_last_token(patch):
     @instead_of(patch, scores.ScoreCache, "keep")
     def _(keep, cache, *args):
@@ -558,7 +558,7 @@ def a_request_that_ends_in_its_prompt_keeps_its_features(patch):
             release(images, ticket)
 
 
-@breaks("every request ends", world=ImageWorld, first_seed=2)
+@breaks("every request ends", world=ImageWorld, first_seed=9)
 def no_request_is_exempt_from_the_bound_on_features(patch):
     never_set = property(lambda queue: None, lambda queue, ticket: None)
     patch.setattr(EncoderQueue, "_exempt", never_set, raising=False)
