@@ -18,8 +18,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 FOLDERS = "bench", "docs", "kernels", "radix", "runtime", "tests"
-# Those of other programs, and of the benchmarks.
-FOREIGN_FLAGS = "--bare --build-arg --continue --gpus --help --lm-eval --no-deps --seed --sglang --shm-size"
+FOREIGN_FLAGS = "--bare", "--build-arg", "--continue", "--gpus", "--shm-size", "--sglang"  # of other programs
 
 
 def read(path):
@@ -83,9 +82,10 @@ def test_every_flag_is_listed():
 
 
 def test_every_flag_in_the_prose_exists():
-    named = {flag for page in PAGES for flag in re.findall(r"[` ](--[a-z][\w-]*)", prose(page))}
+    text = re.sub(r"`(bench\.|pip )[^`]*`", "", "".join(map(prose, PAGES)))
+    named = set(re.findall(r"[` ](--[a-z][\w-]*)", text))
     reader = FlagReader(InspectFlags, from_text=True)
-    others = named - OWN_FLAGS - set(FOREIGN_FLAGS.split())
+    others = named - OWN_FLAGS - set(FOREIGN_FLAGS)
     assert [flag for flag in others if not reader.find(flag.removeprefix("--"))] == []
 
 
