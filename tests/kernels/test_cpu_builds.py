@@ -15,7 +15,7 @@ from llvmlite import binding
 
 import radix_kernels
 from radix_kernels.cpu.backend import NumbaBackend
-from radix_kernels.cpu.target import has_sdot
+from radix_kernels.cpu.target import TILE_NAME, has_sdot
 from tests.support.cpu_compile import CPUS
 from tests.support.quantized import random_quantized
 
@@ -28,12 +28,13 @@ WIDE = {"RADIXSERVE_CPU_TILE": "avx512", "RADIXSERVE_CPU_DOT": "generic"}
 # experts read them with the same code as the other products.
 EVERY_KERNEL = "fp16 or add_norm or rowwise or (bf16 and (test_products or test_embedding))"
 PRODUCTS_AND_ATTENTION = "fp16 and (test_products or test_experts or attention)"
-# The settings of each CPU, and the tests to run for it.
-OTHER_CPUS = [
-    (WIDE, EVERY_KERNEL),
-    ({"NUMBA_CPU_NAME": "generic"}, EVERY_KERNEL),  # on x86 it has no fused multiply-add and no float16 instructions
-    ({"RADIXSERVE_CPU_TILE": "neon"}, PRODUCTS_AND_ATTENTION),  # it differs from `avx2` only in the rows of their tile
-]
+NEON = {"RADIXSERVE_CPU_TILE": "neon"}  # it differs from `avx2` only in the rows of the products' tile
+GENERIC = {"NUMBA_CPU_NAME": "generic"}  # on x86 it has no fused multiply-add and no float16 instructions
+# The settings of each CPU, and the tests to run for it. The other test files cover this machine's own tile.
+if TILE_NAME == "avx512":
+    OTHER_CPUS = [(GENERIC, EVERY_KERNEL), (NEON, EVERY_KERNEL)]
+else:
+    OTHER_CPUS = [(GENERIC, EVERY_KERNEL), (WIDE, EVERY_KERNEL), (NEON, PRODUCTS_AND_ATTENTION)]
 
 # Loaded without the package's own __init__, which would import torch.
 PROBE = """

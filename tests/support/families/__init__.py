@@ -4,13 +4,12 @@ A new family needs one entry in `cases.py`, or in `window_cases.py` if its layer
 """
 
 from tests.support.families import cases
-from tests.support.families.cases import GLM4_MOE, LLAMA, MISTRAL, QWEN3, QWEN3_5, QWEN3_5_MOE, QWEN3_MOE, QWEN3_NEXT
+from tests.support.families.cases import LLAMA, QWEN3_5, QWEN3_5_MOE, QWEN3_MOE
 from tests.support.families.checkpoints import change_tensors, load_oracle, read_tensors, write_case
-from tests.support.families.configs import CONTEXT, Case, case, changed, gemma, longrope, qwen3_5, smolvlm, without
+from tests.support.families.configs import CONTEXT, Case, case, changed, gemma, longrope, qwen3_5, without
 from tests.support.families.window_cases import (
     GEMMA3,
     GEMMA4,
-    GEMMA4_MOE,
     GEMMA4_SMALL,
     GEMMA4_UNIFIED,
     GPT_OSS,
@@ -25,18 +24,13 @@ __all__ = [
     "CONTEXT",
     "GEMMA3",
     "GEMMA4",
-    "GEMMA4_MOE",
     "GEMMA4_SMALL",
     "GEMMA4_UNIFIED",
-    "GLM4_MOE",
     "GPT_OSS",
     "LLAMA",
-    "MISTRAL",
-    "QWEN3",
     "QWEN3_5",
     "QWEN3_5_MOE",
     "QWEN3_MOE",
-    "QWEN3_NEXT",
     "WINDOW",
     "WINDOW_CASES",
     "Case",
@@ -48,7 +42,6 @@ __all__ = [
     "longrope",
     "qwen3_5",
     "read_tensors",
-    "smolvlm",
     "without",
     "write_case",
 ]
