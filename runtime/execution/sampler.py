@@ -21,6 +21,7 @@ from runtime.scheduling.step import Binding
 _NO_LOGPROBS = -1
 _BANNED = -2 * LOGIT_LIMIT  # under every logit, yet finite: a grammar that allows only EOS overrules the ban
 _NO_PENALTIES = 1.0, 0.0, 0.0
+_PENALTY_TOKENS = 2**22  # in one group of rows; each takes some 40 bytes of scratch memory
 
 
 class Sampler:
@@ -127,13 +128,19 @@ class Sampler:
         return tokens, read_logprobs
 
     def _penalize(self, logits: Tensor, rows: IntArray, positions: IntArray) -> None:
+        """Rows that are penalized together are padded to the longest, so beside a long one they go in groups."""
+        members = np.flatnonzero(self._penalized[rows])
+        members = members[np.argsort(-positions[members])]
+        while len(members):
+            group_size = max(1, _PENALTY_TOKENS // int(positions[members[0]]))
+            self._penalize_group(logits, rows, positions, members[:group_size])
+            members = members[group_size:]
+
+    def _penalize_group(self, logits: Tensor, rows: IntArray, positions: IntArray, members: NDArray[np.intp]) -> None:
         """Touches only the logits of the ids in each sequence, which are far fewer than the vocabulary.
 
         An id that occurs twice, or beyond the sample's position, does no harm: both writes store the same value.
         """
-        members = np.flatnonzero(self._penalized[rows])
-        if not len(members):
-            return
         prompt_lengths = self._prompt_lengths[rows[members]]
         at, own_rows, prompt_ends, ends = upload_ints(
             self._device, members, rows[members], prompt_lengths, positions[members]

@@ -6,6 +6,7 @@ import torch
 from transformers.generation import logits_process as oracle
 
 from runtime.execution import draw as draw_module
+from runtime.execution import sampler as sampler_module
 from runtime.execution.draw import draw_by_batch, draw_by_row, draw_settings, uniforms
 from runtime.execution.sampler import Sampler
 from runtime.scheduling.request import SamplingParams
@@ -180,3 +181,25 @@ def test_extreme_settings_and_logits_fail_nothing_and_harm_no_other_row(start, p
         assert alone(logits[0]) == (tokens[:1], {0: logprobs[0]})
         assert all(0 <= token < VOCAB for token in tokens)
         assert all(np.isfinite([each.logprob, *dict(each.top).values()]).all() for each in logprobs.values())
+
+
+def test_short_rows_are_not_padded_to_a_long_one_for_their_penalties(monkeypatch):
+    lengths = np.array([5, 60, 7, 4, 20, 6], np.int32)
+    rows = np.arange(len(lengths), dtype=np.int32)
+    sampler = Sampler(len(rows), 64, VOCAB, torch.device("cpu"))
+    params = SamplingParams(temperature=0, repetition_penalty=1.5, frequency_penalty=0.3)
+    for row, length in enumerate(lengths):
+        sampler.bind(Binding(row, params, np.arange(length, dtype=np.int32) % (row + 2), 2))
+    logits = torch.randn(len(rows), VOCAB, generator=torch.Generator().manual_seed(0))
+    at_once, in_groups = logits.clone(), logits.clone()
+    sampler.sample(at_once, rows, lengths, {})
+
+    shapes = set()
+    count = sampler._count
+    monkeypatch.setattr(sampler, "_count", lambda ids, counted: shapes.add(ids.shape) or count(ids, counted))
+    monkeypatch.setattr(sampler_module, "_PENALTY_TOKENS", 50)
+    sampler.sample(in_groups, rows, lengths, {})
+
+    assert shapes == {(1, 60), (2, 20), (3, 6)}
+    assert torch.equal(in_groups, at_once)
+    assert (at_once != logits).any(1).all()
