@@ -31,7 +31,7 @@ class Options:
     total_s: float | None = None
     """For the whole run, which names the rows that did not fit. 570 on a card, and no limit otherwise."""
     timeout_s: float | None = None
-    """For each row. On a card, 20 to 300 by its kind."""
+    """For each row. On a card, 20 to 540 by its kind."""
     sglang: Path | None = None
     """SGLang's wheel, or the folder that `python -m bench.gpu.sglang` makes of it, to time its kernels beside ours."""
     rehearse: bool = False

@@ -47,7 +47,7 @@ class Attention(Case):
         self._new = new
         first_seen = max(context - new - heads.window + 1, 0) if heads.window else 0
         num_own = context - first_seen - shared
-        self._num_keys = num_rows * num_own + shared * (1 if grouped else num_rows)  # that must be read
+        self._num_keys = num_rows * num_own + shared  # that must be read
 
         # A window layer shares its slots with others. This one's heads lie in two of a token's slots.
         slots_per_token = 2 if heads.window else 1

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor
 
 from bench.gpu.card import Card, Figures, Work
@@ -58,7 +59,11 @@ def launch_cases(makers: Sequence[MakeCase], card: Card) -> None:
 
 
 def check_cases(makers: Sequence[MakeCase], card: Card) -> Figures:
-    return {"error": max(make(card).check() for make in makers)}
+    errors = []
+    for make in makers:
+        errors.append(make(card).check())
+        torch.cuda.empty_cache()  # for the checks that run beside this one
+    return {"error": max(errors)}
 
 
 def time_case(make: MakeCase, card: Card) -> Figures:

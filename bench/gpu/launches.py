@@ -36,6 +36,11 @@ class Variant(NamedTuple):
     name: str
     arguments: tuple[tuple[str, Any], ...]  # by name, with a stand-in for each tensor and for each run-time number
 
+    def describe(self) -> str:
+        types = {str(value.dtype).removeprefix("torch.") for _, value in self.arguments if isinstance(value, Pointer)}
+        constants = [f"{name}={value}" for name, value in self.arguments if name.isupper() and value]
+        return f"{self.name} on {', '.join(sorted(types))} with {' '.join(constants)}"
+
     def compile(self) -> Any:
         kernel = getattr(import_module(self.module), self.name)
         arguments = {name: _as_argument(value) for name, value in self.arguments}

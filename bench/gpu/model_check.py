@@ -96,7 +96,7 @@ class _Check:
     def _check_drafts_and_hits(self, runner: ModelRunner, prompt: Prompt, reply: Reply) -> None:
         """The reply is predicted, with one wrong token. The next turn then hits what those steps have left."""
         prediction = list(reply.tokens)
-        prediction[-2] ^= 1
+        prediction[len(prediction) // 2] ^= 1
         session = self.session(runner, drafts=True)
         drafted = session.generate([prompt._replace(prediction=pack(prediction))], self._params)
         require(drafted == [reply], "drafts have changed a token or a logprob")

@@ -64,6 +64,7 @@ class Setup:
             "context_length": _CONTEXT,
             "chunked_prefill_size": self.step_tokens,
             "max_running_requests": 64,
+            "threads": 4,  # several checks share the host
             "max_total_tokens": self.pool_tokens,
         }
         return Config(**own_flags | flags)

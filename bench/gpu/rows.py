@@ -55,7 +55,8 @@ def stages(shapes: Shapes) -> list[Stage]:
         Stage("kernel times", [*_attention_times(shapes), *_weight_times(shapes), *_small_times(shapes)], 20),
         Stage("whole models", default_models, 60, reuses_process=False),
         Stage("peers", list(_peer_rows(shapes)), 30),
-        Stage("the rest", list(_last_rows(shapes)), 300, reuses_process=False),
+        Stage("chats", list(_chat_rows(shapes)), 120, reuses_process=False),
+        Stage("tests", [Row("tests", suite.run)], 540),
         Stage("on request", [*other_models, _sdpa_row(shapes)], 300, reuses_process=False, is_default=False),
     ]
 
@@ -212,11 +213,10 @@ def _peer_rows(shapes: Shapes) -> Iterator[Row]:
         yield _beside(f"sglang/product-awq-{step}", _down_product(shapes, "awq", size), sglang_peers.product)
 
 
-def _last_rows(shapes: Shapes) -> Iterator[Row]:
+def _chat_rows(shapes: Shapes) -> Iterator[Row]:
     llama = Setup(shapes.llama)
     yield Row("chats/radixserve", partial(chats.on_engine, llama, shapes), partial(launch_model, llama))
     yield Row("chats/transformers", partial(chats.on_transformers, shapes, True), baseline="chats/radixserve")
-    yield Row("tests", suite.run)
 
 
 def _sdpa_row(shapes: Shapes) -> Row:

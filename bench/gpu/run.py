@@ -45,7 +45,7 @@ class Run:
                 if obstacle := row.obstacle(card):
                     self._report.add(row, Outcome(0, "not run", obstacle))
             stage = whole_stage._replace(rows=[row for row in whole_stage.rows if not row.obstacle(card)])
-            if card.chip and time.monotonic() < self._deadline:
+            if card.chip and any(row.launch for row in stage.rows) and time.monotonic() < self._deadline:
                 self._compile(stage, card.chip, on_card=True)
                 warm_ups = [partial(_warm_up, row.warm_up, card) for row in stage.rows if row.warm_up]
                 list(self._run(warm_ups, most_checks, _COMPILE_LIMIT_S))  # a failure shows again in its row
@@ -82,7 +82,7 @@ class Run:
             usage = outcome.result
             core_seconds += usage["core_seconds"] if outcome.status == "passed" else 0
             if outcome.status != "passed" or usage["spilled"] or usage["shared"] > chip.shared_bytes:
-                faults.append(f"{variants[outcome.number]}: {usage}")
+                faults.append(f"{variants[outcome.number].describe()}: {usage}")
         figures = {"kernels": len(variants), "seconds": time.monotonic() - start, "core_seconds": core_seconds}
         self._report.note(f"compiled for {stage.name}", figures | ({"faults": faults} if faults else {}))
         return faults

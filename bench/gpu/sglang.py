@@ -30,6 +30,7 @@ _MODULES = (
     *(f"kernels.ops.attention.{name}" for name in ("decode_attention", "extend_attention", "metadata", "score_mod")),
     *(f"kernels.ops.attention.fla.{name}" for name in _FLA.split()),
     *(f"kernels.arch.{name}" for name in ("__init__", "_cuda", "base")),
+    "_logging_once",
     "kernels.numerics",
     "kernels.spec",
     "kernels.ops.moe.fused_moe_triton_kernels",
@@ -73,6 +74,7 @@ def load(folder: Path, name: str) -> Any:
 def _install(folder: Path) -> None:
     os.environ["FLA_CACHE_RESULTS"] = "0"  # or it would keep what it has tuned while warm-ups shared the card
     sys.meta_path.insert(0, _Finder(folder))
+    import_module("sglang._logging_once").install_logging_once()  # as its package does when it is imported
 
 
 class _Finder(MetaPathFinder, Loader):
