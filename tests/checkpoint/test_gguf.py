@@ -24,7 +24,7 @@ from runtime.embedded.engine import Engine
 from runtime.errors import ConfigError
 from runtime.model.config import ModelConfig, resolve
 from runtime.storage.fingerprint import hash_checkpoint
-from tests.support.gguf_files import convert, derived, write_gguf
+from tests.support.gguf_files import convert, derived, encode, mixed_types, read_gguf, write_gguf
 
 ROOT = Path(__file__).parents[2]
 
@@ -140,6 +140,33 @@ def test_a_damaged_file_is_refused(file, change, words):
     with pytest.raises(ConfigError, match=words) as refusal:
         derived([file])
     assert str(file) in str(refusal.value)
+
+
+def test_a_header_reads_as_the_gguf_package_reads_it(tiny_model, tmp_path):
+    metadata, tensors = convert(tiny_model)
+    tensors |= {"rope_freqs.weight": np.linspace(1, 8, 32, dtype=np.float32)}
+    writer = gguf.GGUFWriter(tmp_path / "a.gguf", "llama")
+    writer.add_custom_alignment(256)
+    writer.add_token_list(metadata["tokenizer.ggml.tokens"][:40])
+    for kind in set(gguf.GGUFValueType) - {gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.STRING}:
+        value = -1.5 if "FLOAT" in kind.name else -100 if kind.name.startswith("INT") else 200
+        writer.add_key_value(f"one.{kind.name}", value, kind)
+        writer.add_key_value(f"many.{kind.name}", [value] * 3, gguf.GGUFValueType.ARRAY, kind)
+    types = mixed_types(tensors)
+    for name, values in tensors.items():
+        writer.add_tensor(name, encode(values, types.get(name, Type.F32)), raw_dtype=types.get(name, Type.F32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+    header = read_header([tmp_path / "a.gguf"])
+    assert header.metadata == read_gguf([tmp_path / "a.gguf"])[0]
+    assert header.rope_factors == {"rope_freqs.weight": tensors["rope_freqs.weight"].tolist()}
+    assert [(each.name, each.offset, each.type, each.shape) for each in header.tensors.values()] == [
+        (each.name, each.data_offset, each.tensor_type.name, tuple(reversed(each.shape)))
+        for each in gguf.GGUFReader(tmp_path / "a.gguf").tensors
+    ]
 
 
 def test_a_big_endian_file_is_refused(model, tmp_path):

@@ -1,13 +1,11 @@
 """Real models' tokenizers, rebuilt from llama.cpp's vocabulary files, against the ids that it is tested with."""
 
-import io
 import os
-import struct
 from pathlib import Path
 
 import pytest
-from gguf import GGUFValueType
 
+from runtime.checkpoint.gguf.header import read_header
 from runtime.checkpoint.gguf.tokenizer import tokenizer_files
 from runtime.checkpoint.tokenizer_files import read_tokenizer
 from runtime.errors import ConfigError
@@ -18,7 +16,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not SOURCE, reason="needs LLA
 
 ACCEPTED = "llama-spm phi-3 gemma-4 llama-bpe qwen2 qwen35 gpt-2 mpt starcoder refact command-r deepseek-coder"
 SEPARATOR = "\n__ggml_vocab_test__\n"
-NUMBER_FORMATS = "BbHhIif?  Qqd"  # by value type
 
 
 def path_of(name, suffix=""):
@@ -26,22 +23,7 @@ def path_of(name, suffix=""):
 
 
 def metadata_of(name):
-    """The `gguf` package takes a minute for these files."""
-    file = io.BytesIO(path_of(name).read_bytes())
-
-    def number(format):
-        return struct.unpack(f"<{format}", file.read(struct.calcsize(format)))[0]
-
-    def value(type):
-        if type == GGUFValueType.STRING:
-            return file.read(number("Q")).decode()
-        if type == GGUFValueType.ARRAY:
-            inner = number("I")
-            return [value(inner) for _ in range(number("Q"))]
-        return number(NUMBER_FORMATS[type])
-
-    file.seek(16)
-    return {value(GGUFValueType.STRING): value(number("I")) for _ in range(number("Q"))}
+    return read_header([path_of(name)]).metadata
 
 
 def rebuilt(metadata, folder):

@@ -10,7 +10,7 @@ from runtime.checkpoint.gguf.derive import write_folder
 from runtime.checkpoint.gguf.folder import REFUSED, RefusedFileError
 from runtime.errors import ConfigError
 
-# A damaged length makes the reader take all that follows for one array. The largest vocabulary needs half of this.
+# The last guard against a header that takes more memory than any real one. The largest needs under half of this.
 _MAX_BYTES = 1_600_000_000
 
 if __name__ == "__main__":

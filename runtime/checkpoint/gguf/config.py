@@ -5,13 +5,14 @@ With no RoPE base it states none: the original had none either, and so the famil
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any
 
 from msgspec import Meta
 
-from runtime.checkpoint.gguf.header import Header
 from runtime.checkpoint.gguf.metadata import Metadata
 from runtime.checkpoint.gguf.ollama import refuse_ollamas
+from runtime.checkpoint.gguf.reader import Header
 from runtime.checkpoint.gguf.types import FLOAT_TYPES
 from runtime.checkpoint.keys import NotNegative, Whole, unsupported
 from runtime.errors import ConfigError
@@ -26,7 +27,7 @@ _SOFTMAX = 1
 _SIGMOID = 2
 
 
-def architecture_of(metadata: Json) -> str:
+def _architecture(metadata: Json) -> str:
     architecture = str(metadata.get("general.architecture", "(none stated)"))
     kind = metadata.get("general.type", "model")
     if kind == "adapter":
@@ -42,7 +43,7 @@ def architecture_of(metadata: Json) -> str:
 
 def make_config(header: Header) -> Json:
     refuse_ollamas(header)
-    architecture = architecture_of(header.metadata)
+    architecture = _architecture(header.metadata)
     keys = Metadata(header, architecture)
     config = _sizes(keys)
     config |= _ARCHITECTURES[architecture](keys, config)
@@ -50,17 +51,18 @@ def make_config(header: Header) -> Json:
 
 
 def _sizes(keys: Metadata) -> Json:
+    vocab_size = keys.shape("token_embd.weight")[0]
     num_layers = keys.get("block_count", _Few) - keys.get("nextn_predict_layers", Whole, 0)
     if num_layers < 1:
-        raise keys.refusal("nextn_predict_layers")
-    hidden_size = keys.count("embedding_length")
+        raise keys.invalid("nextn_predict_layers", "no other layer is left")
+    hidden_size = keys.size("embedding_length")
     num_heads = keys.each_layer("attention.head_count", num_layers)[0]
-    head_size = keys.count("attention.key_length", hidden_size // num_heads)
+    head_size = keys.size("attention.key_length", hidden_size // num_heads)
     keys.expect("attention.value_length", head_size)
     keys.pass_over("vocab_size")  # the embedding tells
     # Where layers differ from the first, the shapes of their tensors give it away.
     return {
-        "vocab_size": keys.shape("token_embd.weight")[0],
+        "vocab_size": vocab_size,
         "hidden_size": hidden_size,
         "intermediate_size": keys.each_layer("feed_forward_length", num_layers, 0, Whole)[0] or None,
         "num_hidden_layers": num_layers,
@@ -150,7 +152,7 @@ def _biases(keys: Metadata) -> Json:
 
 def _experts(keys: Metadata, gating: int = _SOFTMAX) -> Json:
     keys.expect("expert_gating_func", gating, 0)
-    return {"num_experts": keys.count("expert_count"), "num_experts_per_tok": keys.count("expert_used_count")}
+    return {"num_experts": keys.size("expert_count"), "num_experts_per_tok": keys.count("expert_used_count")}
 
 
 def _width(keys: Metadata, key: str, down: str) -> int | None:
@@ -168,6 +170,11 @@ def _qwen_experts(keys: Metadata) -> Json:
 
 def _dense(keys: Metadata, sizes: Json) -> Json:
     return _biases(keys) | {"rope_parameters": _rope(keys, sizes), "mlp_bias": keys.has_tensor("ffn_down.bias")}
+
+
+def _plain(model_type: str, keys: Metadata, sizes: Json) -> Json:
+    """For a family with no key of its own."""
+    return _dense(keys, sizes) | {"model_type": model_type}
 
 
 def _llama(keys: Metadata, sizes: Json) -> Json:
@@ -212,14 +219,6 @@ def _phi3(keys: Metadata, sizes: Json) -> Json:
     return config | {"model_type": "phi3", _TRAINED: config["rope_parameters"][_TRAINED]}
 
 
-def _qwen2(keys: Metadata, sizes: Json) -> Json:
-    return _dense(keys, sizes) | {"model_type": "qwen2"}
-
-
-def _qwen3(keys: Metadata, sizes: Json) -> Json:
-    return _dense(keys, sizes) | {"model_type": "qwen3"}
-
-
 def _qwen2moe(keys: Metadata, sizes: Json) -> Json:
     config = {"model_type": "qwen2_moe", "rope_parameters": _rope(keys, sizes), "norm_topk_prob": False}
     return config | _qwen_experts(keys) | {"qkv_bias": _biases(keys)["attention_bias"]}
@@ -237,16 +236,19 @@ def _qwen35(keys: Metadata, sizes: Json) -> Json:
     is_recurrent = keys.each_layer("attention.recurrent_layers", num_layers, default, bool)
     num_key_heads = keys.count("ssm.group_count")
     num_value_heads = keys.get("ssm.time_step_rank", _Few)
-    value_size, left_over = divmod(keys.count("ssm.inner_size"), num_value_heads)
+    value_size, left_over = divmod(keys.size("ssm.inner_size"), num_value_heads)
     if left_over or num_value_heads % num_key_heads:
-        raise keys.refusal("ssm.time_step_rank")
+        raise keys.invalid("ssm.time_step_rank", "it must divide ssm.inner_size, and be a multiple of ssm.group_count")
+    key_size = keys.count("ssm.state_size")
+    if num_key_heads * key_size > keys.longest_dimension:
+        raise keys.invalid("ssm.state_size", "no tensor is that large")
     return _dense(keys, sizes) | {
         "model_type": "qwen3_5_text",
         "layer_types": ["linear_attention" if recurrent else _FULL for recurrent in is_recurrent],
         "linear_conv_kernel_dim": keys.count("ssm.conv_kernel"),
         "linear_num_key_heads": num_key_heads,
         "linear_num_value_heads": num_value_heads,
-        "linear_key_head_dim": keys.count("ssm.state_size"),
+        "linear_key_head_dim": key_size,
         "linear_value_head_dim": value_size,
     }
 
@@ -275,7 +277,7 @@ def _gemma4(keys: Metadata, sizes: Json) -> Json:
     kinds = config["layer_types"]
     if kinds[-1:] != [_FULL]:
         raise keys.refusal("attention.sliding_window_pattern")
-    head_sizes = {_FULL: sizes["head_dim"], _SLIDING: keys.count("attention.key_length_swa")}
+    head_sizes = {_FULL: sizes["head_dim"], _SLIDING: keys.size("attention.key_length_swa")}
     keys.expect("attention.value_length_swa", head_sizes[_SLIDING])
     keys.expect("rope.dimension_count_swa", head_sizes[_SLIDING])
     kv_heads = keys.each_layer("attention.head_count_kv", len(kinds))
@@ -310,10 +312,6 @@ def _gpt_oss(keys: Metadata, sizes: Json) -> Json:
     return config | {"model_type": "gpt_oss", "rope_parameters": rope, "intermediate_size": width}
 
 
-def _glm4(keys: Metadata, sizes: Json) -> Json:
-    return _dense(keys, sizes) | {"model_type": "glm4"}
-
-
 def _glm4moe(keys: Metadata, sizes: Json) -> Json:
     config = _dense(keys, sizes) | _experts(keys, _SIGMOID)
     return config | {
@@ -332,7 +330,7 @@ def _glm4moe(keys: Metadata, sizes: Json) -> Json:
 _ARCHITECTURES: dict[str, Callable[[Metadata, Json], Json]] = {
     "gemma3": _gemma3,
     "gemma4": _gemma4,
-    "glm4": _glm4,
+    "glm4": partial(_plain, "glm4"),
     "glm4moe": _glm4moe,
     "gpt-oss": _gpt_oss,
     "granite": _granite,
@@ -340,9 +338,9 @@ _ARCHITECTURES: dict[str, Callable[[Metadata, Json], Json]] = {
     "mistral3": _mistral3,
     "olmo2": _olmo2,
     "phi3": _phi3,
-    "qwen2": _qwen2,
+    "qwen2": partial(_plain, "qwen2"),
     "qwen2moe": _qwen2moe,
-    "qwen3": _qwen3,
+    "qwen3": partial(_plain, "qwen3"),
     "qwen35": _qwen35,
     "qwen35moe": _qwen35moe,
     "qwen3moe": _qwen3moe,

@@ -1,7 +1,6 @@
 """Writes the folder that stands for a GGUF model. It appears whole, or not at all."""
 
 import json
-import re
 import shutil
 import uuid
 from collections.abc import Mapping, Sequence
@@ -12,10 +11,11 @@ import msgspec
 
 from runtime.checkpoint.gguf.config import make_config
 from runtime.checkpoint.gguf.folder import RefusedFileError
-from runtime.checkpoint.gguf.header import check_types, read_header
+from runtime.checkpoint.gguf.header import read_header
 from runtime.checkpoint.gguf.index import INDEX, Index, Part, stamp_of
+from runtime.checkpoint.gguf.reader import check_types
 from runtime.checkpoint.gguf.sizes import sizes_as_config
-from runtime.checkpoint.gguf.tensors import map_tensors
+from runtime.checkpoint.gguf.tensors import layer_of, map_tensors
 from runtime.checkpoint.gguf.tokenizer import generation_files, tokenizer_files
 from runtime.checkpoint.tokenizer_files import REFUSAL
 from runtime.errors import ConfigError
@@ -33,7 +33,7 @@ def write_folder(folder: Path, paths: Sequence[Path], *, heads_only: bool = Fals
         config = make_config(header)
         # Further blocks predict tokens beyond the next, which plain decoding does not need.
         extra_blocks = range(config["num_hidden_layers"], header.metadata[f"{architecture}.block_count"])
-        used = [tensor for name, tensor in header.tensors.items() if _block(name) not in extra_blocks]
+        used = [tensor for name, tensor in header.tensors.items() if layer_of(name) not in extra_blocks]
         check_types(used)
         tensors = map_tensors(str(architecture), config, used)
     except ConfigError as refusal:
@@ -43,11 +43,6 @@ def write_folder(folder: Path, paths: Sequence[Path], *, heads_only: bool = Fals
     files = {name: text.encode() for name, text in texts.items()}
     index = Index(parts, tensors, {name: len(content) for name, content in files.items()})
     _publish(folder, files | {INDEX: msgspec.json.encode(index)})
-
-
-def _block(tensor_name: str) -> int | None:
-    match = re.match(r"blk\.(\d+)\.", tensor_name)
-    return int(match[1]) if match else None
 
 
 def _tokenizer_files(metadata: Mapping[str, Any]) -> dict[str, str]:

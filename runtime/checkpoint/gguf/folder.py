@@ -1,6 +1,6 @@
 """Finds the folder that stands for a GGUF model in the user's cache, or has it made.
 
-It is made by another process, as reading a large vocabulary takes seconds and leaves hundreds of megabytes behind.
+It is made by another process, as rebuilding a large tokenizer takes seconds and leaves hundreds of megabytes behind.
 """
 
 import atexit

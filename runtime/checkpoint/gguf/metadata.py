@@ -1,11 +1,12 @@
 """Reads the keys that describe a GGUF file's model, and refuses any that was not read: all are about the maths."""
 
 import re
+from functools import cached_property
 from typing import Any
 
 import msgspec
 
-from runtime.checkpoint.gguf.header import Header
+from runtime.checkpoint.gguf.reader import Header
 from runtime.checkpoint.keys import Count, Positive, unsupported
 from runtime.errors import ConfigError
 
@@ -55,11 +56,22 @@ class Metadata:
             return default
         try:
             return msgspec.convert(self._values[key], kind)
-        except msgspec.ValidationError:
-            raise self.refusal(name) from None
+        except msgspec.ValidationError as error:
+            raise self.invalid(name, str(error)) from None
 
     def count(self, name: str, default: Any = _REQUIRED) -> int:
         return self.get(name, Count, default)
+
+    def size(self, name: str, default: Any = _REQUIRED) -> int:
+        """A count that is part of some tensor's shape. Lists are made from these, so an absurd one must not pass."""
+        size = self.count(name, default)
+        if size > self.longest_dimension:
+            raise self.invalid(name, "no tensor is that large")
+        return size
+
+    @cached_property
+    def longest_dimension(self) -> int:
+        return max(max(tensor.shape) for tensor in self.tensors.values())
 
     def number(self, name: str, default: Any = _REQUIRED) -> float:
         return self.get(name, Positive, default)
@@ -70,7 +82,7 @@ class Metadata:
         if not isinstance(values, list):
             return [values] * num_layers
         if len(values) < num_layers:
-            raise self.refusal(name)
+            raise self.invalid(name, f"there are {num_layers} layers")
         return values[:num_layers]
 
     def expect(self, name: str, *values: Any) -> None:
@@ -91,6 +103,9 @@ class Metadata:
     def refusal(self, name: str) -> ConfigError:
         return self._refusal(self._prefix + name)
 
+    def invalid(self, name: str, why: str) -> ConfigError:
+        return ConfigError(f"{self._stated(self._prefix + name)} is not valid ({why}); convert the model again")
+
     def finish(self) -> list[str]:
         """Refuse the unread keys that may change the maths, and return those of which we know nothing."""
         unknown = []
@@ -107,4 +122,7 @@ class Metadata:
         return unknown
 
     def _refusal(self, key: str) -> ConfigError:
-        return unsupported(f"the GGUF key {key} = {str(self._values.get(key))[:80]}", "a model without it")
+        return unsupported(self._stated(key), "a model without it")
+
+    def _stated(self, key: str) -> str:
+        return f"the GGUF key {key} = {str(self._values.get(key))[:80]}"

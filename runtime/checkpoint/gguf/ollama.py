@@ -5,7 +5,7 @@ They leave out what Ollama has built in, such as Gemma 3's RoPE scaling. Taken a
 
 import re
 
-from runtime.checkpoint.gguf.header import Header
+from runtime.checkpoint.gguf.reader import Header
 from runtime.checkpoint.keys import unsupported
 
 _ARCHITECTURES = "gptoss", "olmo3"  # llama.cpp calls them gpt-oss and olmo2

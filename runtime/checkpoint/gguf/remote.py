@@ -78,7 +78,7 @@ class Repository(NamedTuple):
         return snapshot / found[0] if is_whole else None
 
     def _fetch_head(self, file: str, path: Path, num_bytes: int) -> None:
-        """The rest of the file becomes a hole, because the reader wants it at its full size."""
+        """The rest of the file becomes a hole, because each tensor must lie inside the file."""
         url = hf_hub_url(self.name, file, revision=self.revision)
         headers = utils.build_hf_headers() | {"range": f"bytes=0-{num_bytes - 1}", "accept-encoding": "identity"}
         timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT

@@ -93,16 +93,22 @@ _TILED_VALUE_HEADS = "qwen35", "qwen35moe"
 _HYBRIDS = "qwen3next", *_TILED_VALUE_HEADS
 _NORMS_PLUS_ONE = "gemma3", *_HYBRIDS
 _SUFFIXES = "weight", "bias"
+_IN_LAYER = re.compile(r"blk\.(\d+)\.(.+)")
 
 _Group = dict[str, Mapped]  # the tensors of one layer, or those outside the layers, by their names in the file
 _Numbers = NDArray[np.int_]
+
+
+def layer_of(tensor_name: str) -> int | None:
+    match = _IN_LAYER.fullmatch(tensor_name)
+    return int(match[1]) if match else None
 
 
 def map_tensors(architecture: str, config: dict[str, Any], tensors: Iterable[Stored]) -> dict[str, Mapped]:
     outside: _Group = {}
     layers: dict[int, _Group] = defaultdict(dict)
     for tensor in tensors:
-        if match := re.fullmatch(r"blk\.(\d+)\.(.+)", tensor.name):
+        if match := _IN_LAYER.fullmatch(tensor.name):
             stacked = match[2].endswith(("_exps.weight", "_exps.bias")) and len(tensor.shape) > 1
             layers[int(match[1])][match[2]] = Mapped((tensor,), stacked)
         elif tensor.name not in _ROPE_FACTORS:

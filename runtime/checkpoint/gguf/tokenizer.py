@@ -160,10 +160,11 @@ class _Builder:
     def _merges_from_scores(self) -> _Merges:
         """SentencePiece joins whichever two neighbours make the token with the best score."""
         scores = self._scores()
+        lengths = set(map(len, self._ids))  # they spare a very long token most of its cuts
         merges = []
         for text in self._ids:
             for cut in range(1, len(text)):
-                if self._can_merge(text[:cut], text[cut:]):
+                if cut in lengths and self._can_merge(text[:cut], text[cut:]):
                     merges.append((text[:cut], text[cut:]))
         # Among equal scores it takes the leftmost pair, so a run of spaces grows from its start. Ranks know no
         # positions, but the longest left half has the same effect.
