@@ -120,6 +120,7 @@ QWEN3_NEXT = case(
     use_sliding_window=False,
     **_HYBRID | _HYBRID_EXPERTS,
 )
+EXAONE4 = case("exaone4", "Exaone4ForCausalLM", head_dim=64, layer_types=["full_attention"] * 2, rope_theta=1e6)
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 _SMOLVLM_LEFTOVERS = {"perceiver_config": {"resampler_depth": 6}, "qk_layer_norms": False, "torchscript": False}
 
@@ -222,4 +223,10 @@ CASES = {
     ),
     "olmo2": case("olmo2", "Olmo2ForCausalLM", attention_bias=False, rope_theta=5e5),
     "olmo2-one-kv-head": case("olmo2", "Olmo2ForCausalLM", attention_bias=True, num_key_value_heads=1),
+    "seed_oss": case("seed_oss", "SeedOssForCausalLM", head_dim=64, residual_dropout=0.1, rope_theta=1e7),
+    "seed_oss-other-biases": case(
+        "seed_oss", "SeedOssForCausalLM", attention_bias=False, attention_out_bias=True, mlp_bias=True
+    ),
+    "exaone4": changed(EXAONE4, as_saved=True, sliding_window=None, sliding_window_pattern=None),
+    "exaone4-no-rope": changed(EXAONE4, sliding_window=64),  # a window that no layer has still turns RoPE off
 }

@@ -1,6 +1,6 @@
 """The cases with sliding windows. The context is several windows long."""
 
-from tests.support.families.cases import MINISTRAL3, MISTRAL, MIXTRAL, PHI3, QWEN2_MOE, QWEN3, QWEN3_MOE
+from tests.support.families.cases import EXAONE4, MINISTRAL3, MISTRAL, MIXTRAL, PHI3, QWEN2_MOE, QWEN3, QWEN3_MOE
 from tests.support.families.configs import TRAINING, YARN, case, changed, gemma, without
 
 WINDOW = 24
@@ -146,4 +146,8 @@ WINDOW_CASES = {
     "smollm3-window": case("smollm3", "SmolLM3ForCausalLM", **_SWITCHED, no_rope_layers=[1, 0]),
     "olmo3": OLMO3,
     "olmo3-saved": changed(OLMO3, as_saved=True, num_hidden_layers=2, layer_types=[_FULL, _SLIDING]),
+    "exaone4-window": changed(
+        EXAONE4, sliding_window=WINDOW, sliding_window_pattern="LG", layer_types=[_SLIDING, _FULL], rope_scaling=YARN
+    ),
+    "exaone4-period": changed(EXAONE4, sliding_window=WINDOW, sliding_window_pattern=2, layer_types=None),
 }
