@@ -36,6 +36,7 @@ SPACED_GLM = GLM.replace("><arg", ">\n<arg").replace("f<", "f\n<").replace("></t
 GEMMA = '<|tool_call>call:f{n:1,s:<|"|>2<|"|>}<tool_call|>'
 ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 EVERY_FORMAT = sorted({format for row in FORMATS.values() for format in row if not format.in_header}, key=repr)
+NAME_OF = {format: names[0] for names, row in reversed(FORMATS.items()) for format in row}  # so that -k finds a row
 
 # Spelt out as the models' documentation has them. A format that is not here is tried with what its own writer gives.
 BY_PARSER = {
@@ -109,7 +110,7 @@ def test_a_named_format_is_parsed_and_comes_back_as_it_was_written(parser, has_t
     check_round_trip(model, ASKED, BY_PARSER.get(parser) or model.written("f", json.loads(ARGUMENTS)))
 
 
-@pytest.mark.parametrize("format", EVERY_FORMAT, ids=lambda format: ascii(format.head))
+@pytest.mark.parametrize("format", EVERY_FORMAT, ids=NAME_OF.get)
 def test_no_format_is_taken_for_another(format):
     found = written_format(format.write([SAMPLE]), format.write([SAMPLE] * 2))
     assert dataclasses.replace(found, separator=format.separator) == format  # the template decides the separator
@@ -123,6 +124,17 @@ def test_the_log_shows_how_a_template_writes_a_format_that_is_not_known(codec_of
     with caplog.at_level(logging.INFO, "radixserve"):
         codec_of(template)
     assert "it wrote a sample call as '<do>ProbeCall</do>'" in caplog.text
+
+
+def test_the_log_shows_what_a_row_writes_that_is_one_space_off(codec_of, caplog):
+    template = (
+        "{% for message in messages %}{{ message.content }}{% for call in message.tool_calls or [] %}"
+        "<function={{ call.function.name }}> {{ call.function.arguments | tojson }}</function>{% endfor %}{% endfor %}"
+    )
+    with caplog.at_level(logging.INFO, "radixserve"):
+        codec_of(template)
+    assert "sample call as '<function=ProbeCall> {" in caplog.text
+    assert "nearest known format writes '<function=ProbeCall>{" in caplog.text
 
 
 def test_a_format_may_have_its_names_in_attributes_and_follow_text():
@@ -258,7 +270,7 @@ def parsed(format, text, cuts=(), *, vouched=False):
     return deltas + parser.flush()
 
 
-@pytest.mark.parametrize("format", EVERY_FORMAT, ids=lambda format: ascii(format.head))
+@pytest.mark.parametrize("format", EVERY_FORMAT, ids=NAME_OF.get)
 def test_long_arguments_stream_and_are_never_patched_up(format):
     words = "word " * 40
     text = format.write([Call("f", {"s": words}, "123456789")])

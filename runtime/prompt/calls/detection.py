@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from difflib import SequenceMatcher
 
 from runtime.errors import ConfigError
 from runtime.prompt.calls.format import Call, CallFormat
@@ -25,6 +26,12 @@ def written_format(one_call: str, two_calls: str) -> CallFormat | None:
     between_calls = two_calls.split(format.write_call(SAMPLE))[1:-1]
     takes_several = bool(between_calls) and not between_calls[0].strip(" \n,;")
     return replace(format, separator=between_calls[0] if takes_several else None)
+
+
+def nearest_sample(rendering: str) -> str:
+    """`SAMPLE` in the known format that is most like this rendering of it. It shows where a new row is off."""
+    samples = [format.write([SAMPLE]) for format in _KNOWN]
+    return max(samples, key=lambda sample: SequenceMatcher(None, rendering, sample, autojunk=False).ratio())
 
 
 def mentioned_format(template_source: str) -> CallFormat | None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from runtime.prompt.calls.detection import SAMPLE, mentioned_format, named_format, written_format
+from runtime.prompt.calls.detection import SAMPLE, mentioned_format, named_format, nearest_sample, written_format
 from runtime.prompt.calls.format import CallFormat
 from runtime.prompt.calls.formats import HERMES
 from runtime.prompt.marks import Located, end_mark
@@ -81,10 +81,13 @@ def learn_dialect(template: Template, tool_call_parser: str | None = None) -> Di
     # Its wording for tools would ask for calls in a format that is not the one to be parsed.
     asks_for_other_calls = calls != own if own else prints_calls
     if prints_calls and calls is None:
+        rendering = one_call.rpartition(USER)[2].partition(RESULT)[0]
         log.info(
             "the chat template writes tool calls in a format that is not known here, so the model is asked for the "
-            "built-in one. Between a question and a result, it wrote a sample call as %a",
-            one_call.rpartition(USER)[2].partition(RESULT)[0],
+            "built-in one. Between a question and a result, it wrote a sample call as %a. The nearest known format "
+            "writes %a",
+            rendering,
+            nearest_sample(rendering),
         )
 
     text_and_call = [QUESTION, turn("assistant", REPLY, tool_calls=[call]), result]
