@@ -11,6 +11,7 @@ RAW_PROTOCOLS = "completions", "generate"  # they take a prompt's text, and so h
 # Sampled output does not repeat itself, so a draft can only come from an earlier answer.
 _SAMPLING = {"temperature": 1.0, "ignore_eos": True}
 _SEED = 7
+_MARKER = MARK | {"ttl": "1h"}  # on a busy machine, five minutes can pass during a flood
 
 
 class Question(NamedTuple):
@@ -23,7 +24,7 @@ class Question(NamedTuple):
     salt: str = "warm"
 
     def content(self, image_part):
-        parts = [text(self.prefix, **MARK) if self.is_marked else text(self.prefix), text(self.tail)]
+        parts = [text(self.prefix, **_MARKER) if self.is_marked else text(self.prefix), text(self.tail)]
         return [{"role": "user", "content": [image_part(self.image), *parts] if self.image else parts}]
 
     @property

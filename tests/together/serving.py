@@ -52,11 +52,11 @@ def stats(http):
 
 
 def settle(http):
-    """Wait until no request, prewarm or copy is under way."""
+    """Wait until no request and no write to a tier is under way."""
 
     def is_idle():
         now = stats(http)
-        return not any([now["running"], now["waiting"], now["in_use"], *(tier["pending"] for tier in now["tiers"])])
+        return not any([now["running"], now["waiting"], *(tier["pending"] for tier in now["tiers"])])
 
     wait_until(is_idle)
 
@@ -89,6 +89,7 @@ def check_idle(http):
         assert response.status_code == 200, response.text
 
     audit()
+    wait_until(lambda: not stats(http)["in_use"])  # a prewarm may still be running
     call(http, "/cache/release", {})
     audit()
     now = stats(http)

@@ -18,6 +18,17 @@ CASES = generate() if RUNS_ALL else SAMPLE
 PREFIX_TOKENS = 64  # each question's prefix has more
 HEADER_TOKENS = 16  # the template writes fewer before a question, and those are the same in every chat
 MOST_REPEATS = 40
+TIER_TOKENS = 2 * POOL_TOKENS
+FLAGS = {
+    "int8": {"quantization": "int8"},
+    "int4": {"quantization": "int4"},
+    "kv8": {"kv_cache_dtype": "int8"},
+    "nodrafts": {"speculative_algorithm": "none"},
+    "host": {"host_cache_tokens": TIER_TOKENS},
+    "tp2": {"tp_size": 2},
+    "pp2": {"pp_size": 2},
+    "dp2": {"dp_size": 2},
+}
 
 
 def test_every_pair_is_in_a_case_or_has_a_reason():
@@ -34,8 +45,7 @@ def test_the_sample_has_every_value_and_no_two_features_share_a_name():
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_a_hit_equals_a_miss_a_lease_survives_and_nothing_leaks(case, models, tmp_path):
-    flags = {"model": models.of(case, tmp_path), **flags_of(case, tmp_path)}
-    assert inspect_model(to_config(flags | {"device": "cpu"}), memory_gb=8).quantized == (case.weights != "w16")
+    flags = flags_of(case, models.of(case, tmp_path), tmp_path / "cache")
     trial = Trial(case)
     with serve(**flags) as http:
         trial.check_settings(http)
@@ -53,19 +63,17 @@ def test_a_hit_equals_a_miss_a_lease_survives_and_nothing_leaks(case, models, tm
         check_idle(http)
 
 
-def flags_of(case, scratch):
-    by_value = {
-        "int8": {"quantization": "int8"},
-        "int4": {"quantization": "int4"},
-        "kv8": {"kv_cache_dtype": "int8"},
-        "nodrafts": {"speculative_algorithm": "none"},
-        "host": {"host_cache_tokens": 2 * POOL_TOKENS},
-        "disk": {"cache_dir": scratch / "cache", "cache_dir_gb": 0.004},
-        "tp2": {"tp_size": 2},
-        "pp2": {"pp_size": 2},
-        "dp2": {"dp_size": 2},
-    }
-    return {name: setting for value in case for name, setting in by_value.get(value, {}).items()}
+def flags_of(case, model, cache_dir):
+    flags = {"model": model, "device": "cpu"}
+    for value in case:
+        flags |= FLAGS.get(value, {})
+    config = to_config(flags)
+    inspection = inspect_model(config, memory_gb=8)
+    assert inspection.quantized == (case.weights != "w16")
+    if case.tier == "disk":
+        token_bytes = inspection.kv_bytes_per_token * config.num_ranks  # at most, as each rank stores its whole slot
+        flags |= {"cache_dir": cache_dir, "cache_dir_gb": TIER_TOKENS * token_bytes / 1e9}
+    return flags
 
 
 class Trial:
