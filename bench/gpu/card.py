@@ -107,7 +107,7 @@ def measure_card(card: Card) -> Figures:
     # By default, torch multiplies float32 without tensor cores.
     per_second = Work(2e6 * source.nbytes / copy_us, flops_per_s(source[:side]), flops_per_s(source[:side].float()))
     if not card.is_real:
-        return {"name": "Triton's interpreter", "per_second": per_second, "memory_bytes": 0}
+        return {"name": "Triton's interpreter", "per_second": per_second}
     properties = torch.cuda.get_device_properties(card.device)
     return {
         "name": properties.name,

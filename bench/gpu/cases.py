@@ -34,7 +34,7 @@ class Peer(NamedTuple):
     stands_for: tuple[str, ...]  # those of our kernels that do the same job
 
 
-MakeCase: TypeAlias = Callable[[Card], Case]
+MakeCase: TypeAlias = Callable[..., Case]  # takes the card. Keywords may still change its sizes
 MakePeer: TypeAlias = Callable[[Card, Any], Peer]  # takes a case of the kind that it knows
 
 

@@ -54,7 +54,7 @@ class Setup:
     pool_tokens: int | None = None  # by default, what the weights leave of the card
 
     def config(self, card: Card, **flags: Any) -> Config:
-        own_flags = {
+        own_flags: dict[str, Any] = {
             "load_format": "dummy",
             "device": card.device.type,
             "attention_backend": "triton",

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from bench.gpu import chats, sglang_peers, suite
 from bench.gpu.attention import Attention, torch_flash
 from bench.gpu.card import Card, Figures
-from bench.gpu.cases import Case, MakeCase, MakePeer, check_cases, launch_cases, time_beside_peer, time_case
+from bench.gpu.cases import MakeCase, MakePeer, check_cases, launch_cases, time_beside_peer, time_case
 from bench.gpu.delta import Delta
 from bench.gpu.layers import OPERATIONS, Activation, Draw, InPlace
 from bench.gpu.model_check import check_model, launch_both_modes
@@ -74,22 +74,22 @@ def _beside(name: str, make: MakeCase, make_peer: MakePeer) -> Row:
     return Row(name, measure, partial(launch_cases, [make]), warm_up=lambda card: make_peer(card, make(card)))
 
 
-def _decodes(shapes: Shapes, name: str) -> partial[Case]:
+def _decodes(shapes: Shapes, name: str) -> MakeCase:
     return partial(Attention, heads=shapes.heads[name], num_rows=shapes.batch, context=shapes.prompt, new=1)
 
 
-def _prompt(shapes: Shapes, name: str) -> partial[Case]:
+def _prompt(shapes: Shapes, name: str) -> MakeCase:
     return partial(_decodes(shapes, name), num_rows=1, new=shapes.prompt)
 
 
-def _down_product(shapes: Shapes, layout: str, num_tokens: int, kind: type[Product] = Product) -> partial[Case]:
+def _down_product(shapes: Shapes, layout: str, num_tokens: int, kind: type[Product] = Product) -> MakeCase:
     """The last product of a layer of Qwen3.5."""
     model = shapes.models["qwen3.5"]
     shape = model["hidden_size"], model["intermediate_size"]
     return partial(kind, layout=_ALL_LAYOUTS[layout], shape=shape, num_tokens=num_tokens)
 
 
-def _experts(shapes: Shapes, model: str, layout: str, num_tokens: int) -> partial[Case]:
+def _experts(shapes: Shapes, model: str, layout: str, num_tokens: int) -> MakeCase:
     return partial(Experts, layout=_ALL_LAYOUTS[layout], shape=shapes.experts[model], num_tokens=num_tokens)
 
 

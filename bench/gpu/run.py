@@ -18,7 +18,7 @@ from bench.gpu.workers import Outcome, run_tasks
 from radix_kernels.gpu.tiles import Chip
 
 _COMPILE_LIMIT_S = 90  # to list one row's kernels, or to compile one
-_BYTES_PER_CHECK = 13e9  # of the card's memory, for each of the checks that run side by side
+_BYTES_PER_CHECK = 13 * 10**9  # of the card's memory, for each of the checks that run side by side
 
 
 class Run:
@@ -39,7 +39,9 @@ class Run:
         versions = {"torch": torch.__version__, "triton": triton.__version__}
         self._report.note("card", {"name": found["name"], **versions, "per_second": found["per_second"]._asdict()})
 
-        most_checks = max(min(int(found["memory_bytes"] / _BYTES_PER_CHECK), self._cores), 1)
+        most_checks = self._cores
+        if card.is_real:
+            most_checks = min(max(found["memory_bytes"] // _BYTES_PER_CHECK, 1), most_checks)
         for whole_stage in stages:
             for row in whole_stage.rows:
                 if obstacle := row.obstacle(card):
@@ -51,8 +53,6 @@ class Run:
                 list(self._run(warm_ups, most_checks, _COMPILE_LIMIT_S))  # a failure shows again in its row
             tasks = [partial(_measure, row, card) for row in stage.rows]
             width = most_checks if stage.side_by_side else 1
-            if not card.is_real:  # the interpreter's times mean nothing anyway
-                width = self._cores
             for outcome in self._run(tasks, width, stage.limit_s, stage.reuses_process):
                 self._report.add(stage.rows[outcome.number], outcome)
 

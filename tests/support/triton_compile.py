@@ -288,7 +288,7 @@ def launch_every_tile(target):
     mixture(fast, *MIXTURES["Gemma-4-26B-A4B"])
     quantized_mixture(fast, "mxfp4", *MIXTURES["gpt-oss-20b"], step_sizes=[1, LONG_STEP])
     float32_router = Router(Matrix(torch.empty(256, 4096), None), GROUPED_ROUTING, torch.empty(256), None)
-    fast.route(fast.launcher.empty(1, 4096), float32_router)
+    float32.route(fast.launcher.empty(1, 4096), float32_router)
     small_kernels(fast)
 
 
