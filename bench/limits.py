@@ -24,7 +24,7 @@ Case = tuple[str, dict[str, Any] | bytes]
 
 _CONTEXT = 131_072
 _FLAGS = f"--max-total-tokens {4 * _CONTEXT}"
-_FULL_SIZE = {
+_FULL_SIZE: dict[str, Any] = {
     "hidden_size": 576,
     "intermediate_size": 1536,
     "num_hidden_layers": 30,

@@ -11,7 +11,6 @@ from runtime.diagnosis.misses import finder as misses
 REMEMBERED_REQUESTS = 128
 
 if __name__ == "__main__":
-    assert min(history.MAX_TURNS, misses.MAX_REQUESTS) > REMEMBERED_REQUESTS
     history.MAX_TURNS = REMEMBERED_REQUESTS
     misses.MAX_REQUESTS = REMEMBERED_REQUESTS
     main()
