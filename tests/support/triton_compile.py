@@ -274,7 +274,8 @@ def launch_every_tile(target):
     attention(fast, GEMMA_3_27B[0], 1)  # of the tiles that see ahead, this has the fewest registers to spare
     for backend in fast, deterministic:
         window_model(backend, *WINDOW_MODELS["Gemma-4-26B-A4B"])
-    int8_attention(fast, Heads(32, 8, 128), 1)
+    int8_attention(fast, Heads(32, 4, 128), LONG_STEP)  # this tile and the next shrink for int8
+    int8_attention(deterministic, Heads(32, 4, 128), 1)
     int8_attention(deterministic, Heads(64, 8, 64, window=128), 1, first_head=24, **GPT_OSS)
     recurrence(fast, *HYBRIDS["Qwen3.5-27B"])
 

@@ -213,8 +213,9 @@ def fit_attention(
     chip: Chip, tile: AttentionTile, dtype: torch.dtype, pool_dtype: torch.dtype, head_size: int
 ) -> AttentionTile:
     """Give up stages, and then keys, until the tile fits. Its rows stay, because a plan is made for them."""
-    if pool_dtype == torch.int8 and tile.rows > 64:
-        tile = replace(tile, keys=min(tile.keys, 32))  # widening the codes takes registers, and more keys would spill
+    if pool_dtype == torch.int8:  # widening codes and loading scales take registers, so the largest tiles would spill
+        keys = min(tile.keys, 32) if tile.rows > 64 else tile.keys
+        tile = replace(tile, keys=keys, stages=min(tile.stages, 5))
     while attention_bytes(chip, tile, dtype, pool_dtype, head_size) > chip.shared_bytes:
         if tile.stages > 1:
             tile = replace(tile, stages=max(tile.stages - 2, 1))
