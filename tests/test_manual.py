@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 FOLDERS = "bench", "docs", "kernels", "radix", "runtime", "tests"
-FOREIGN_FLAGS = "--bare", "--build-arg", "--continue", "--gpus", "--shm-size", "--sglang"  # of other programs
+FOREIGN_FLAGS = "--bare", "--build-arg", "--continue", "--gpus", "--rows", "--sglang", "--shm-size"
 
 
 def read(path):
