@@ -112,7 +112,8 @@ class Hub(BaseHTTPRequestHandler):
 
     def reply(self, status, body=b"", headers=None):
         self.send_response(status)
-        for name, value in ((headers or {}) | {"content-length": len(body)}).items():
+        size = {"content-length": len(body)} if self.server.tells_sizes else {}
+        for name, value in ((headers or {}) | size).items():
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
@@ -138,7 +139,7 @@ def hub(model, tmp_path, monkeypatch, derivations):
     write_gguf(tmp_path / "old/tiny-Q4_K_M.gguf", metadata | {"llama.context_length": 99}, tensors)
     (tmp_path / "main/mmproj-Q8_0.gguf").touch()
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        vars(server).update(root=tmp_path, requests=[], lists=True, has_ranges=True)
+        vars(server).update(root=tmp_path, requests=[], lists=True, has_ranges=True, tells_sizes=True)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setenv("no_proxy", "*")
@@ -207,6 +208,12 @@ def test_a_part_that_the_hub_lacks_is_named(hub):
     (hub.root / "main/Q8_0/tiny-Q8_0-00001-of-00002.gguf").unlink()
     with pytest.raises(ConfigError, match="lacks Q8_0/tiny-Q8_0-00001-of-00002"):
         resolve(f"{NAME}:Q8_0")
+
+
+def test_a_mirror_that_tells_no_size_is_named(hub):
+    hub.has_ranges = hub.tells_sizes = False
+    with pytest.raises(ConfigError, match="does not tell the size of tiny-Q4_K_M"):
+        resolve(f"{NAME}:Q4_K_M")
 
 
 @pytest.mark.slow

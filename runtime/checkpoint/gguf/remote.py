@@ -91,5 +91,8 @@ class Repository(NamedTuple):
                 head.write(chunk)
                 if head.tell() >= num_bytes:  # a mirror may send it all
                     break
-            size = response.headers.get("content-range") or response.headers["content-length"]
-            head.truncate(int(size.rpartition("/")[2]))
+            size = response.headers.get("content-range") or response.headers.get("content-length", "")
+            total = size.rpartition("/")[2]
+            if not total.isdecimal():
+                raise ConfigError(f"the hub does not tell the size of {file}; download it, and give its path")
+            head.truncate(int(total))
