@@ -161,7 +161,10 @@ class Fleet(ABC):
         config = dataclasses.replace(self._start.config, api_key=None, admin_api_key=None)
         if not config.cache_dir:
             return config
-        parent = os.path.abspath(os.path.expanduser(config.cache_dir))  # a Ray actor has another working directory
+        parent = config.cache_dir
+        if not os.path.isdir(parent):  # the first release took a ~ literally, and what it stored must stay in use
+            parent = os.path.expanduser(parent)
+        parent = os.path.abspath(parent)  # a Ray actor has another working directory
         return dataclasses.replace(config, cache_dir=os.path.join(parent, f"replica-{number}"))
 
     def _run_task(self, work: Coroutine[Any, Any, object]) -> None:

@@ -234,3 +234,8 @@ def test_replicas_find_a_cache_folder_in_the_home_as_one_server_does(serve, tmp_
     fleet = serve().fleet
     fleet._start = replace(fleet._start, config=Config(cache_dir="~/kv"))
     assert fleet._config_of(1).cache_dir == str(tmp_path / "kv" / "replica-1")
+
+    monkeypatch.chdir(tmp_path)
+    released = tmp_path / "~" / "kv" / "replica-1"  # where the first release put it
+    released.mkdir(parents=True)
+    assert fleet._config_of(1).cache_dir == str(released)
