@@ -14,7 +14,7 @@ from bench.gpu.layers import OPERATIONS, Activation, Draw, InPlace
 from bench.gpu.model_check import check_model, launch_both_modes
 from bench.gpu.models import Setup, launch_model, time_model
 from bench.gpu.products import Embedding, Experts, Product, SameBits
-from bench.gpu.shapes import LAYOUTS, Shapes, cut
+from bench.gpu.shapes import LAYOUTS, OTHER_LAYOUTS, Shapes, cut
 
 _ALL_LAYOUTS = {"16bit": None, **LAYOUTS}
 _EXPERT_LAYOUTS = {"qwen3": ("16bit", "awq"), "gemma4": ("16bit", "q4_0"), "gpt-oss": ("mxfp4",)}
@@ -122,6 +122,10 @@ def _kernel_checks(shapes: Shapes) -> Iterator[Row]:
     for layout in _ALL_LAYOUTS:
         exact = partial(_down_product(shapes, layout, shapes.prompt, SameBits), deterministic=True)
         yield _checked(f"product-{layout}", _down_product(shapes, layout, 1), exact)
+    batch = _down_product(shapes, "awq", shapes.batch)
+    for name, other in OTHER_LAYOUTS.items():
+        yield _checked(f"product-{name}", partial(batch, layout=other))
+    yield _checked("product-gated", partial(batch, gated=True), partial(batch, gated=True, layout=None))
     yield _checked("small", *_small_cases(shapes).values())
 
 

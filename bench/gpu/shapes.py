@@ -118,6 +118,11 @@ LAYOUTS = {
     "fp8": Layout("fp8", (Factor("float32", 128),)),
     **{name.lower(): BLOCK_TYPES[name].layout for name in ("Q4_0", "Q4_K", "Q5_0", "Q6_K", "Q8_0", "MXFP4")},
 }
+# These differ from one of the above only in how their scales are read, so they are checked but not timed.
+OTHER_LAYOUTS = {
+    "nvfp4": Layout("fp4", (Factor("float32", 128), Factor("float8_e4m3fn", 16))),
+    "w4a16": Layout("uint4", (Factor("bfloat16", 128),), zero=8),
+}
 
 
 class ExpertShape(NamedTuple):

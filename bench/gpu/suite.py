@@ -10,7 +10,8 @@ from xml.etree import ElementTree
 from bench.gpu.card import Card, Figures
 
 ROOT = Path(__file__).parents[2]
-FOLDERS = ("tests/kernels", "tests/model", "tests/storage")  # the others have no such test, and need more packages
+# The other folders have no such test, and need more packages.
+FOLDERS = ("tests/kernels", "tests/model", "tests/storage", "tests/execution", "tests/encoder")
 REHEARSED = "tests/kernels/test_triton_planning.py"  # without a card, all those are skipped
 MAX_WORKERS = 12
 

@@ -132,6 +132,10 @@ class Soak:
                 self.expect(bill["cached_tokens"], f"a lease was lost: {answer['usage']['engine']['miss']}")
                 self.expect(answer["choices"] == first["choices"], "an answer changed")
                 self.outcomes["reads of one lease"] += 1
+                # A failing disk may cost the KV of a lease, which is then computed again and still billed as a read.
+                self.outcomes["hits of that lease"] += (
+                    answer["usage"]["engine"]["cached_tokens"] >= bill["cached_tokens"]
+                )
             elif bill["cache_write_tokens"]:  # until then the budget was full, and nothing was promised
                 first = answer
             await asyncio.sleep(_WAVE_S)
@@ -174,6 +178,7 @@ class Soak:
             self.expect(late - early < _MAX_GROWTH_MB, f"the memory of the {name} grew")
             print(f"Memory of the {name}: {early:.1f} MB in the second quarter, {late:.1f} MB in the last.")
         self.expect(self.outcomes["reads of one lease"], "no lease was ever granted")
+        self.expect(self.outcomes["hits of that lease"], "the lease was billed, but its KV was never hit")
         self.expect(not self.features.unused, f"the load had no {', no '.join(self.features.unused)}")
         print(f"Features: {dict(self.features.counts)}.")
         print(f"Faults: {dict(self.faults.counts)}.")

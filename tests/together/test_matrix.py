@@ -111,6 +111,13 @@ class Trial:
         answer = self.ask(http)
         assert answer.hit >= self.leased
         assert answer.bits == self.miss.bits
+        if self.case.kind in ("recurrent", "window"):
+            assert stats(http)["checkpoints"]["count"]
+        if self.case.protocol == "messages":  # it shows no logprobs, and the same text could hide a wrong bit
+            miss = ask(http, "chat", self.question._replace(salt="cold chat", is_marked=False))
+            hit = ask(http, "chat", self.question)
+            assert miss.hit == 0 and hit.hit >= self.leased
+            assert hit.bits == miss.bits
         if self.question.image:
             other = self.ask(http, image=png(seed=1), is_marked=False)
             assert other.hit < HEADER_TOKENS, "the image must lie inside the prefix"
