@@ -1,10 +1,10 @@
 # One image for the CPU and for NVIDIA cards: torch brings the CUDA libraries, and the host brings the driver.
 #
 #   docker build --tag radixserve .
-#   docker run --init --publish 127.0.0.1:30000:30000 --volume radixserve:/home/radixserve/.cache radixserve
+#   docker run --init --publish 127.0.0.1:30000:30000 --volume radixserve:/home/radixserve/.cache radixserve --api-key KEY
 #
-# The server's flags follow the image's name. Before it, put `--gpus all --shm-size 8g` for cards,
-# or `--entrypoint radixserve` for another command, such as `inspect`.
+# The model and the server's flags follow the image's name, without the word `serve`. Before that name, put
+# `--gpus all --shm-size 8g` for cards, or `--entrypoint radixserve` for another command, such as `inspect`.
 FROM python:3.12-slim
 
 # Triton compiles a small launcher in C when it first meets a card.
