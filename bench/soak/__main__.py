@@ -43,6 +43,10 @@ _WAVE_S = 5.0
 _SAMPLES = 80  # of memory and of the pool, over the load
 _HANG_S = 120.0
 _MAX_GROWTH_MB = 8.0
+# A draft history's index has its full size from 65,536 tokens on. Adaptive eviction remembers some 5,000 prompts.
+_FILL_BATCHES = 260
+_FILL_BATCH_SIZE = 5
+_FILL_REPLY_TOKENS = 48
 _EXPECTED_LOG_LINES = "tenants", "cache", "disk", "infinite"  # a warning or an error must be about a fault
 
 
@@ -145,6 +149,14 @@ class Soak:
         for _ in range(REMEMBERED_REQUESTS):
             body = self.traffic.request(Chat(), "/v1/messages", stream=False) | {"max_tokens": 1, "no_store": False}
             reply = await self.server.call("/v1/messages", body, tenant, beta=_BETA)
+            reply.check()
+
+    async def fill_the_core(self, tenant: str) -> None:
+        """The same for the tenant's earlier output, which drafts come from, and for what eviction has seen."""
+        body: dict[str, Any] = {"max_tokens": _FILL_REPLY_TOKENS, "ignore_eos": True}
+        for _ in range(_FILL_BATCHES):
+            body["prompt"] = [self.rng.choices(range(100, 200), k=20) for _ in range(_FILL_BATCH_SIZE)]
+            reply = await self.server.call("/v1/completions", body, tenant, beta=_BETA)
             reply.check()
 
     async def load(self, num_clients: int, seconds: float) -> None:
@@ -252,6 +264,7 @@ class Soak:
 
     async def run(self, num_clients: int, seconds: float) -> None:
         await asyncio.gather(*map(self.warm_up, _TENANTS))
+        await asyncio.gather(*map(self.fill_the_core, _TENANTS))
         await self.faults.fill_the_store_of_tokens()
         await self.load(num_clients, seconds)
         await self.check_idle()
