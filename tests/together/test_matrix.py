@@ -17,7 +17,7 @@ from tests.together.serving import POOL_TOKENS, check_idle, flood, serve, stats
 CASES = generate() if RUNS_ALL else SAMPLE
 PREFIX_TOKENS = 64  # each question's prefix has more
 HEADER_TOKENS = 16  # the template writes fewer before a question, and those are the same in every chat
-MOST_REPEATS = 40
+MOST_REPEATS = 200  # a busy machine can make drafts look too dear, and they are tried again only every 256 steps
 TIER_TOKENS = 2 * POOL_TOKENS
 FLAGS = {
     "int8": {"quantization": "int8"},
