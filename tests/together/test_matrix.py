@@ -17,7 +17,7 @@ from tests.together.serving import POOL_TOKENS, check_idle, flood, serve, stats
 CASES = generate() if RUNS_ALL else SAMPLE
 PREFIX_TOKENS = 64  # each question's prefix has more
 HEADER_TOKENS = 16  # the template writes fewer before a question, and those are the same in every chat
-MOST_REPEATS = 200  # a busy machine can make drafts look too dear, and they are tried again only every 256 steps
+MOST_REPEATS = 40
 TIER_TOKENS = 2 * POOL_TOKENS
 FLAGS = {
     "int8": {"quantization": "int8"},
@@ -50,7 +50,8 @@ def test_a_hit_equals_a_miss_a_lease_survives_and_nothing_leaks(case, models, tm
     with serve(**flags) as http:
         trial.check_settings(http)
         trial.check_hit(http)
-        trial.check_drafts(http)
+        trial.check_drafts(http)  # early: once this small pool is full, a recurrent draft may find no room
+        trial.check_logprobs(http)
         trial.check_lease_under_pressure(http)
         trial.check_busy_steps(http)
         check_idle(http)
@@ -113,11 +114,6 @@ class Trial:
         assert answer.bits == self.miss.bits
         if self.case.kind in ("recurrent", "window"):
             assert stats(http)["checkpoints"]["count"]
-        if self.case.protocol == "messages":  # it shows no logprobs, and the same text could hide a wrong bit
-            miss = ask(http, "chat", self.question._replace(salt="cold chat", is_marked=False))
-            hit = ask(http, "chat", self.question)
-            assert miss.hit == 0 and hit.hit >= self.leased
-            assert hit.bits == miss.bits
         if self.question.image:
             other = self.ask(http, image=png(seed=1), is_marked=False)
             assert other.hit < HEADER_TOKENS, "the image must lie inside the prefix"
@@ -134,6 +130,14 @@ class Trial:
             if stats(http)["accepted_draft_tokens"] > before:
                 return
         pytest.fail("no draft was accepted")
+
+    def check_logprobs(self, http):
+        """Messages shows none, and the same text could hide a wrong bit. So a chat hits the same KV."""
+        if self.case.protocol == "messages":
+            miss = ask(http, "chat", self.question._replace(salt="cold chat", is_marked=False))
+            hit = ask(http, "chat", self.question)
+            assert miss.hit == 0 and hit.hit >= self.leased
+            assert hit.bits == miss.bits
 
     def check_lease_under_pressure(self, http):
         ask_unleased = partial(self.ask, http, prefix=prose(2, 60), image=None, is_marked=False)
