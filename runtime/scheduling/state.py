@@ -58,7 +58,7 @@ class Ticket:
         self.score_from = min(params.score_from or self.num_prompt, self.num_prompt)
         self.num_kept_scores = 0  # while it waits: of how many tokens from there on the cache has the logprobs
         self.loaded: list[ChunkPart] = []  # what was loaded from the tiers for it
-        self.num_loads = 0  # since it last started
+        self.num_loads = 0  # since it last started, or had to wait for room
         self.skips_loads = False  # a load for it took too long, so it recomputes
         self.admitted = False  # it has had a row before, so its bill is fixed
         self.num_retractions = 0

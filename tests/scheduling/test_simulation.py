@@ -73,3 +73,8 @@ def test_a_planted_bug_fails_on_the_invariant_that_it_breaks(name, monkeypatch):
         if bug.invariant in broken:
             break
     assert bug.invariant in broken
+
+
+def test_a_request_that_waits_for_room_keeps_its_right_to_load_what_it_is_billed_for():
+    """In this world, others evict a request's loaded checkpoint eight times before it fits."""
+    assert simulate(14093, model="window")

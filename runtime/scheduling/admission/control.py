@@ -228,6 +228,7 @@ class Admission:
         else:
             ticket.due_since = None
         if not self._has_room(needed):
+            ticket.num_loads = 0  # it has to wait for others, who may evict what it has loaded, so it may load again
             sequence.close()
             return False
         if parts and parts != self._parts_to_load(ticket, now):  # a retraction has changed the tree
