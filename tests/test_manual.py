@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 FOLDERS = "bench", "docs", "kernels", "radix", "runtime", "tests"
-FOREIGN_FLAGS = "--bare", "--build-arg", "--continue", "--gpus", "--rows", "--sglang", "--shm-size"
+FOREIGN_FLAGS = "--bare", "--build-arg", "--continue", "--entrypoint", "--gpus", "--rows", "--sglang", "--shm-size"
 
 
 def read(path):
@@ -82,7 +82,7 @@ def test_every_flag_is_listed():
 
 
 def test_every_flag_in_the_prose_exists():
-    text = re.sub(r"`(bench\.|pip )[^`]*`", "", "".join(map(prose, PAGES)))
+    text = re.sub(r"`(bench\.|tests\.|pip )[^`]*`", "", "".join(map(prose, PAGES)))
     named = set(re.findall(r"[` ](--[a-z][\w-]*)", text))
     reader = FlagReader(InspectFlags, from_text=True)
     others = named - OWN_FLAGS - set(FOREIGN_FLAGS)
